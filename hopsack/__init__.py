@@ -1,0 +1,1 @@
+"""Hopsack: a schedule-based tensor compiler for NVIDIA Hopper."""

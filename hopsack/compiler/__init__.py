@@ -1,0 +1,1 @@
+"""The entry points that tie scheduling, lowering and the runtime together."""

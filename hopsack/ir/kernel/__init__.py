@@ -1,0 +1,1 @@
+"""Kernel IR: per-thread structured code, consumed by the LLVM emitter and the simulator."""

@@ -1,0 +1,144 @@
+"""Writes kernel IR one statement at a time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Literal, TypeVar
+
+from hopsack.ir.dtypes import DType, int32, uint64
+from hopsack.ir.errors import Location, caller
+from hopsack.ir.index import IndexLike, index
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.kernel.values import Parameter, Register, Shared, Value, ValueLike, as_value
+from hopsack.ir.launch import Argument, Computed, Launch, Pointer, Scalar
+from hopsack.ir.target import MBARRIER_BYTES, VECTOR_BYTES
+
+A = TypeVar("A", bound=Argument)
+
+
+class KernelBuilder:
+    def __init__(self, name: str, *, block: int, cluster: int = 1) -> None:
+        self.name, self.block, self.cluster = name, block, cluster
+        self.location: Location | None = None
+        """The line that new statements come from; the caller's, if None."""
+        self.loop_depth = 0
+        self._arguments: dict[Argument, None] = {}
+        self._buffers: list[Shared] = []
+        self._bodies: list[list[st.Statement]] = [[]]
+        self._names: Counter[str] = Counter()
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((buffer.start + buffer.size for buffer in self._buffers), default=0)
+
+    def argument(self, argument: A) -> A:
+        self._arguments[argument] = None
+        return argument
+
+    def parameter(self, argument: Scalar | Computed) -> Value:
+        return Parameter(argument.dtype, 1, self.argument(argument))
+
+    def shared(
+        self, name: str, dtype: DType, count: int, *, alignment: int = VECTOR_BYTES, start: int | None = None
+    ) -> Shared:
+        """A buffer of `count` elements, at `start` or else after all others."""
+        if start is None:
+            start = -(-self.shared_bytes // alignment) * alignment
+        self._buffers.append(Shared(self._unique(name), dtype, start, count * dtype.itemsize))
+        return self._buffers[-1]
+
+    def mbarriers(self, name: str, count: int) -> Shared:
+        return self.shared(name, uint64, count, alignment=MBARRIER_BYTES)
+
+    def add(self, statement: st.Statement) -> None:
+        self._bodies[-1].append(replace(statement, location=self.location or caller()))
+
+    def register(self, name: str, dtype: DType, width: int = 1) -> Register:
+        """A fresh register, for a statement to define."""
+        return Register(dtype, width, self._unique(name))
+
+    def let(self, value: Value, name: str = "t") -> Register:
+        result = self.register(name, value.dtype, value.width)
+        self.add(st.Let(result, value))
+        return result
+
+    def declare(self, name: str, dtype: DType, width: int = 1, initial: ValueLike | None = None) -> Register:
+        register = self.register(name, dtype, width)
+        self.add(st.Declare(register))
+        if initial is not None:
+            self.assign(register, initial)
+        return register
+
+    def assign(self, register: Register, value: ValueLike, elements: tuple[int, ...] | None = None) -> None:
+        self.add(st.Assign(register, as_value(value, register.dtype), elements))
+
+    def load(
+        self,
+        buffer: Pointer | Shared,
+        offset: ValueLike,
+        *,
+        vector: int = 1,
+        mask: Value | None = None,
+        rank: Value | None = None,
+    ) -> Register:
+        offset = as_value(offset)
+        result = self.register(f"{buffer.name}_value", buffer.dtype, offset.width * vector)
+        self.add(st.Load(result, buffer, offset, vector, mask, rank))
+        return result
+
+    def store(
+        self,
+        buffer: Pointer | Shared,
+        offset: ValueLike,
+        value: ValueLike,
+        *,
+        vector: int = 1,
+        mask: Value | None = None,
+        rank: Value | None = None,
+    ) -> None:
+        self.add(st.Store(buffer, as_value(offset), as_value(value, buffer.dtype), vector, mask, rank))
+
+    def shuffle(self, value: Value, mode: Literal["bfly", "idx"], lane: ValueLike) -> Register:
+        result = self.register("shuffled", value.dtype, value.width)
+        self.add(st.Shuffle(result, value, mode, as_value(lane)))
+        return result
+
+    def barrier(self, name: ValueLike = 0, threads: int | None = None) -> None:
+        self.add(st.Barrier(as_value(name), threads or self.block))
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        return self._nested(lambda body: st.If(condition, body))
+
+    def role(self, name: str, warps: range) -> AbstractContextManager[None]:
+        return self._nested(lambda body: st.Role(name, warps, body))
+
+    @contextmanager
+    def loop(
+        self, name: str, stop: ValueLike, *, start: ValueLike = 0, step: ValueLike = 1
+    ) -> Iterator[Register]:
+        counter = self.register(name, stop.dtype if isinstance(stop, Value) else int32)
+        first, last, stride = (as_value(bound, counter.dtype) for bound in (start, stop, step))
+        self.loop_depth += 1
+        with self._nested(lambda body: st.For(counter, first, last, stride, body)):
+            yield counter
+        self.loop_depth -= 1
+
+    def finish(self, grid: IndexLike, *, dependent: bool = False, min_blocks: int = 1) -> st.Kernel:
+        arguments = tuple(self._arguments)
+        launch = Launch(
+            self.name, arguments, index(grid), self.block, self.cluster, self.shared_bytes, dependent
+        )
+        return st.Kernel(launch, tuple(self._buffers), tuple(self._bodies[0]), min_blocks)
+
+    @contextmanager
+    def _nested(self, make: Callable[[st.Body], st.Statement]) -> Iterator[None]:
+        self._bodies.append([])
+        yield
+        self.add(make(tuple(self._bodies.pop())))
+
+    def _unique(self, name: str) -> str:
+        self._names[name] += 1
+        return name if self._names[name] == 1 else self._unique(f"{name}_{self._names[name]}")

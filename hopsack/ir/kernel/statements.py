@@ -1,0 +1,387 @@
+"""The statements of kernel IR. Those that stand for a PTX instruction carry its name and its rules.
+
+Offsets count elements of the buffer's type. They are int32, or int64 into global memory, where
+they may be negative. An access of `vector` elements takes one offset, and one element of the mask,
+for each `vector` elements of its value; it spans at most 16 bytes and is aligned to its size.
+A mask of width 1 covers all accesses, and one of None lets all through.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+from hopsack.ir.dtypes import DType
+from hopsack.ir.errors import Location
+from hopsack.ir.kernel.values import Register, Shared, Value
+from hopsack.ir.launch import Launch, Pointer, ProgramSpec, TensorMap
+
+Body: TypeAlias = "tuple[Statement, ...]"
+Eviction: TypeAlias = Literal["normal", "first", "last"]
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    location: Location | None = field(default=None, kw_only=True)
+    """The user's line that this statement comes from."""
+
+
+# Variables and control flow
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Statement):
+    """Defines a register that never changes."""
+
+    result: Register
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Declare(Statement):
+    """Defines a register that may change. Its elements are undefined until they are assigned."""
+
+    register: Register
+
+
+@dataclass(frozen=True, eq=False)
+class Assign(Statement):
+    """Sets the listed elements of a declared register, or all. A value of width 1 is repeated."""
+
+    register: Register
+    value: Value
+    elements: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class If(Statement):
+    condition: Value
+    body: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, eq=False)
+class For(Statement):
+    """`for counter in range(start, stop, step)`, bounds evaluated once; `step` > 0. Never unrolled."""
+
+    counter: Register
+    start: Value
+    stop: Value
+    step: Value
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Role(Statement):
+    """Code that only the listed warps run.
+
+    Roles stand at the top level, side by side, and share no warp. They run at the same time.
+    """
+
+    name: str
+    warps: range
+    body: Body
+
+
+# Memory
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Statement):
+    """Defines `result`. Elements that are masked off are zero."""
+
+    result: Register
+    buffer: Pointer | Shared
+    offset: Value
+    vector: int = 1
+    mask: Value | None = None
+    rank: Value | None = None
+    """Whose shared memory in the cluster, if not the block's own: one rank, or one for each access."""
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Statement):
+    buffer: Pointer | Shared
+    offset: Value
+    value: Value
+    vector: int = 1
+    mask: Value | None = None
+    rank: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Statement):
+    """`shfl.sync` over the whole warp, of any type: defines `result` as another lane's `value`."""
+
+    result: Register
+    value: Value
+    mode: Literal["bfly", "idx"]
+    lane: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Stmatrix(Statement):
+    """`stmatrix.m8n8.b16` of 1, 2 or 4 matrices: `value` has two 16-bit elements for each.
+
+    Lane `8 * i + r` gives the offset of row `r` of matrix `i`. Other lanes' offsets are ignored.
+    """
+
+    buffer: Shared
+    offset: Value
+    value: Value
+    transpose: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Ldmatrix(Statement):
+    """`ldmatrix.m8n8.b16`, the reverse of `Stmatrix`. `result` has 4 bytes for each matrix, in any type."""
+
+    result: Register
+    buffer: Shared
+    offset: Value
+    transpose: bool = False
+
+
+# Barriers and fences
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Statement):
+    """`barrier.sync`: waits until `threads` threads, in whole warps, reach barrier `name` (0 to 15)."""
+
+    name: Value
+    threads: int
+
+
+@dataclass(frozen=True, eq=False)
+class WarpBarrier(Statement):
+    """`bar.warp.sync` over the whole warp."""
+
+
+@dataclass(frozen=True, eq=False)
+class ClusterArrive(Statement):
+    """`barrier.cluster.arrive`, with release semantics unless `relaxed`. Exited threads need not arrive."""
+
+    relaxed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ClusterWait(Statement):
+    """`barrier.cluster.wait.acquire`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mbarrier:
+    """One of a buffer of mbarriers."""
+
+    buffer: Shared
+    slot: Value
+
+
+@dataclass(frozen=True, eq=False)
+class MbarrierInit(Statement):
+    barrier: Mbarrier
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class MbarrierArrive(Statement):
+    """`mbarrier.arrive`, once for each thread that runs it; with `.expect_tx` if `expect_bytes`."""
+
+    barrier: Mbarrier
+    expect_bytes: int = 0
+    rank: Value | None = None
+    """Whose barrier in the cluster, if not the block's own."""
+    cluster_scope: bool = False
+    """`.release.cluster`, which hands this block's writes to another. Handing back reads needs none."""
+
+
+@dataclass(frozen=True, eq=False)
+class MbarrierWait(Statement):
+    """Spins on `mbarrier.try_wait.parity` until the phase of this parity (0 or 1) is over."""
+
+    barrier: Mbarrier
+    parity: Value
+    cluster_scope: bool = False
+    """`.acquire.cluster`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fence(Statement):
+    """`fence.proxy.async.shared::cta`, or `fence.mbarrier_init.release.cluster`."""
+
+    kind: Literal["proxy_async", "mbarrier_init"]
+
+
+# Asynchronous copies
+
+
+@dataclass(frozen=True, eq=False)
+class PrefetchTensorMap(Statement):
+    tensor_map: TensorMap
+
+
+@dataclass(frozen=True, eq=False)
+class TmaLoad(Statement):
+    """`cp.async.bulk.tensor` of one box into shared memory, once for each thread that runs it."""
+
+    buffer: Shared
+    offset: Value
+    tensor_map: TensorMap
+    coordinates: tuple[Value, ...]
+    """int32, innermost axis first."""
+    barrier: Mbarrier
+    multicast: Value | None = None
+    """An int32 bit mask of the ranks that receive the box, and count its bytes, at the same offsets."""
+    eviction: Eviction = "normal"
+
+
+@dataclass(frozen=True, eq=False)
+class TmaStore(Statement):
+    """`cp.async.bulk.tensor` of one box out of shared memory, as part of the thread's next bulk group."""
+
+    buffer: Shared
+    offset: Value
+    tensor_map: TensorMap
+    coordinates: tuple[Value, ...]
+    eviction: Eviction = "normal"
+
+
+@dataclass(frozen=True, eq=False)
+class BulkCommit(Statement):
+    """`cp.async.bulk.commit_group`."""
+
+
+@dataclass(frozen=True, eq=False)
+class BulkWait(Statement):
+    """`cp.async.bulk.wait_group.read`: all but the newest `pending` groups have read their source."""
+
+    pending: int
+
+
+@dataclass(frozen=True, eq=False)
+class CpAsync(Statement):
+    """`cp.async` of 4, 8 or 16 bytes for each offset.
+
+    `valid` is how many of the `vector` elements to read; the rest are written as zero. The source
+    offset must be aligned even where it is 0. An access that is masked off does nothing.
+    """
+
+    buffer: Shared
+    offset: Value
+    source: Pointer
+    source_offset: Value
+    vector: int
+    valid: Value | None = None
+    mask: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class CpAsyncArrive(Statement):
+    """`cp.async.mbarrier.arrive.noinc`: one arrival, once all the thread's earlier `CpAsync` have landed."""
+
+    barrier: Mbarrier
+
+
+# Tensor cores
+
+
+@dataclass(frozen=True, eq=False)
+class Wgmma(Statement):
+    """`wgmma.mma_async` of shape 64 x `n` x 32 bytes, into `n / 2` elements of a declared register.
+
+    `b` is a uint64 descriptor. So is `a`, unless it is a fragment: 16 bytes of type `a_dtype`, as a
+    `Register` or a `Pick` of one. Operands of type float32 are read as tf32.
+    """
+
+    accumulator: Register
+    first: int
+    n: int
+    a: Value
+    b: Value
+    a_dtype: DType
+    b_dtype: DType
+    accumulate: Value
+    """A bool: if false, the product replaces the accumulator, which may then be undefined."""
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class WgmmaFence(Statement):
+    """`wgmma.fence`, which orders earlier accesses to `registers` before the wgmmas that follow."""
+
+    registers: tuple[Register, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class WgmmaCommit(Statement):
+    """`wgmma.commit_group`."""
+
+
+@dataclass(frozen=True, eq=False)
+class WgmmaWait(Statement):
+    """`wgmma.wait_group`. `registers` are the accumulators that it makes safe to touch."""
+
+    pending: int
+    registers: tuple[Register, ...] = ()
+
+
+# Launch
+
+
+@dataclass(frozen=True, eq=False)
+class SetMaxRegisters(Statement):
+    """`setmaxnreg.inc` or `.dec`, which every thread of a warpgroup must run."""
+
+    count: int
+    increase: bool
+
+
+@dataclass(frozen=True, eq=False)
+class GridDependency(Statement):
+    """`griddepcontrol`. A dependent launch may touch no global memory before its `wait`."""
+
+    action: Literal["wait", "launch_dependents"]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    launch: Launch
+    buffers: tuple[Shared, ...]
+    body: Body
+    min_blocks: int = 1
+    """How many blocks must fit on a multiprocessor, which caps the registers of each."""
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    """A whole program, with one kernel for each of `spec.launches`."""
+
+    spec: ProgramSpec
+    kernels: tuple[Kernel, ...]
+
+
+def walk(body: Body) -> Iterator[Statement]:
+    """Every statement in `body`, each before those inside it."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, If | For | Role):
+            yield from walk(statement.body)
+        if isinstance(statement, If):
+            yield from walk(statement.otherwise)
+
+
+def rewrite(body: Body, change: Callable[[Statement], Body]) -> Body:
+    """`body` with every statement that has no body of its own replaced by `change` of it."""
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, If):
+            branches = rewrite(statement.body, change), rewrite(statement.otherwise, change)
+            result.append(replace(statement, body=branches[0], otherwise=branches[1]))
+        elif isinstance(statement, For | Role):
+            result.append(replace(statement, body=rewrite(statement.body, change)))
+        else:
+            result.extend(change(statement))
+    return tuple(result)

@@ -1,0 +1,133 @@
+"""How to run a compiled program: its arrays, the facts it relies on, and its kernel launches.
+
+Everything here is plain data. Indices are in terms of symbols that are known at launch: the named
+sizes, `stride_symbol` and `address_symbol` of each input and output, and `RESIDENT_CLUSTERS`,
+which is worked out for each kernel.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from hopsack.ir.dtypes import DType
+from hopsack.ir.index import MAX_SIZE, ZERO, Condition, Index, symbol
+from hopsack.ir.target import VECTOR_BYTES
+
+
+def stride_symbol(array: str, axis: int) -> Index:
+    """The stride of an array's axis, in elements; 0 where it is never stepped along."""
+    return symbol(f"{array}.strides[{axis}]", -MAX_SIZE, MAX_SIZE)
+
+
+def address_symbol(array: str) -> Index:
+    """The address of an array's first element modulo 16, which is all that a kernel may rely on."""
+    return symbol(f"{array}.address", 0, VECTOR_BYTES - 1)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A description of an array, to compile for without having it.
+
+    `strides` count elements, and default to dense row-major. `offset` is how many elements the
+    first one lies past a 16-byte boundary.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    strides: tuple[int, ...] | None = None
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array in global memory, which the caller passes or the runtime allocates."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Index, ...]
+    """Of an input: each a constant or a lone symbol, which the argument defines."""
+    strides: tuple[Index, ...] | None = None
+    """Only of a temporary, which starts on a 256-byte boundary and has room for every padded row."""
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number that the caller passes. As a kernel's argument, that number."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of an array's first element."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Computed:
+    """An integer worked out at launch."""
+
+    name: str
+    dtype: DType
+    value: Index
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """The arguments of `cuTensorMapEncodeTiled`, innermost axis first. Elements outside read as zero.
+
+    A map with an empty axis is never used by its kernel, and any valid map may stand in for it.
+    """
+
+    name: str
+    array: str
+    dtype: DType
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    """In bytes, for every axis but the innermost, which is dense."""
+    box: tuple[int, ...]
+    swizzle: Literal[0, 32, 64, 128] | int = 0
+    offset: Index = ZERO
+    """Bytes from the array's first element to the map's."""
+
+
+Argument: TypeAlias = Pointer | Scalar | Computed | TensorMap
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. Grid, cluster and block are one-dimensional; an empty grid launches nothing."""
+
+    name: str
+    arguments: tuple[Argument, ...]
+    grid: Index
+    """In blocks: a multiple of `cluster`."""
+    block: int
+    cluster: int = 1
+    shared_bytes: int = 0
+    dependent: bool = False
+    """Whether it may start before the kernel ahead of it in the stream has ended."""
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Something that the kernels rely on, which must be checked before they run."""
+
+    condition: Condition
+    reason: str
+    """Who relies on it, as a phrase: "TMA loads of x"."""
+
+
+@dataclass(frozen=True)
+class ProgramSpec:
+    inputs: tuple[Array | Scalar, ...]
+    outputs: tuple[Array, ...]
+    launches: tuple[Launch, ...]
+    temporaries: tuple[Array, ...] = ()
+    facts: tuple[Fact, ...] = ()
+    in_place: frozenset[tuple[str, str]] = frozenset()
+    """The (input, output) pairs that may be the very same array. No other overlap is safe."""

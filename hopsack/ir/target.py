@@ -1,0 +1,50 @@
+"""The GPU that a schedule is made for, and the constants that all Hopper GPUs share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hopsack.ir.index import Index, symbol
+
+WARP = 32
+WARPGROUP = 128
+MAX_THREADS = 1024
+MAX_CLUSTER = 16
+PORTABLE_CLUSTER = 8
+MAX_BLOCKS = 2**31 - 1
+MAX_THREAD_REGISTERS = 255
+MULTIPROCESSOR_REGISTERS = 65_536
+NAMED_BARRIERS = 16
+MBARRIER_BYTES = 8
+BANKS = 32
+BANK_BYTES = 4
+SECTOR_BYTES = 32
+VECTOR_BYTES = 16
+"""The widest access of one thread, and the unit of TMA's alignment rules and of every swizzle."""
+SWIZZLES = (0, 32, 64, 128)
+TMA_MAX_RANK = 5
+TMA_MAX_BOX = 256
+TMA_SHARED_ALIGNMENT = 128
+WGMMA_M = 64
+WGMMA_MAX_N = 256
+WGMMA_K_BYTES = 32
+
+RESIDENT_CLUSTERS = symbol("resident_clusters", 1, 2**16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The properties in which Hopper GPUs differ. The defaults describe the H100 SXM."""
+
+    name: str = "H100"
+    multiprocessors: int = 132
+    shared_bytes: int = 232_448
+    """The most shared memory that one block can have."""
+    l2_bytes: int = 50 * 2**20
+    memory_bandwidth: float = 3.35e12
+    """Peak bytes per second."""
+
+    @property
+    def resident_clusters(self) -> Index:
+        """How many clusters (or lone blocks) of a kernel fit on the GPU at once; known at launch."""
+        return RESIDENT_CLUSTERS

@@ -1,0 +1,1 @@
+"""Arrays, launch checks, and the two devices: the GPU and the simulator."""

@@ -1,0 +1,1 @@
+"""Schedules, their primitives, and the automatic schedulers written with them."""
