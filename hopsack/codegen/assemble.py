@@ -1,0 +1,94 @@
+"""Finds NVIDIA's tools, and turns PTX into a cubin with ptxas.
+
+The driver's own compiler and nvJitLink are no substitute: they may drop `setmaxnreg`.
+"""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from hopsack.ir.errors import Error
+
+ARCHITECTURE = "sm_90a"
+_INSTALL = "Install the packages cuda-pathfinder and nvidia-cuda-nvcc, or run with device='sim'."
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    registers: int
+    """Of each thread, at launch."""
+    spill_bytes: int
+    """Stored and loaded, for want of registers."""
+    messages: tuple[str, ...]
+    """What ptxas gave up on while still succeeding (C75xx), such as a serialised wgmma."""
+
+
+def assemble(ptx: str) -> Binary:
+    command = [str(ptxas_path()), f"--gpu-name={ARCHITECTURE}", "--verbose"]
+    if re.search(r"^\s*\.loc\s", ptx, re.MULTILINE):
+        command.append("--generate-line-info")
+    with tempfile.TemporaryDirectory(prefix="hopsack-") as folder:
+        Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
+        # Relative names, so that the temporary folder's does not reach the cubin.
+        done = _run([*command, "kernel.ptx", "--output-file=kernel.cubin"], folder)
+        if done.returncode:
+            raise Error(f"ptxas refused the kernel (status {done.returncode}):\n{done.stdout.strip()}")
+        cubin = Path(folder, "kernel.cubin").read_bytes()
+    registers = max(map(int, re.findall(r"Used (\d+) registers", done.stdout)), default=0)
+    spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill", done.stdout)))
+    return Binary(cubin, registers, spill_bytes, tuple(re.findall(r"\(C75\d\d\).*", done.stdout)))
+
+
+@cache
+def tool_versions() -> str:
+    """Text that changes whenever a tool that shapes the cubin does. Loads and runs none of them."""
+    import llvmlite
+
+    versions = [f"llvmlite {llvmlite.__version__}"]
+    for name, find in (("ptxas", ptxas_path), ("libdevice", libdevice_path)):
+        try:
+            status = find().stat()
+            versions.append(f"{name} of {status.st_size} bytes, written {status.st_mtime_ns}")
+        except Error:
+            versions.append(f"no {name}")
+    return "; ".join(versions)
+
+
+@cache
+def ptxas_path() -> Path:
+    try:
+        from cuda.pathfinder import find_nvidia_binary_utility
+    except ImportError:
+        path = None
+    else:
+        path = find_nvidia_binary_utility("ptxas")
+    if path is None:
+        raise Error(f"Assembling a kernel needs NVIDIA's ptxas, which was not found. {_INSTALL}")
+    return Path(path).absolute()
+
+
+@cache
+def libdevice_path() -> Path:
+    try:
+        from cuda.pathfinder import find_bitcode_lib
+
+        return Path(find_bitcode_lib("device"))
+    except (ImportError, RuntimeError) as error:
+        raise Error(
+            f"This kernel's maths needs NVIDIA's libdevice, which was not found. {_INSTALL}"
+        ) from error
+
+
+def _run(command: list[str], folder: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise Error(f"Could not run {command[0]}: {error.strerror}. {_INSTALL}") from error

@@ -1,0 +1,85 @@
+"""Branch-free float32 functions for `Call.fast`, built on the special function unit.
+
+Each has a relative error under 2**-16, may flush a subnormal result (never an argument that
+matters), and is right for NaN, infinities and signed zeros. `tanh.approx` gives only 11 bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from hopsack.codegen.emit.literals import real
+from hopsack.codegen.emit.writer import Operand, Writer
+
+_LOG2_E = math.log2(math.e)
+
+# A minimax fit of erfc(x) * exp(x * x) as t * P(t), with t = 1 / (1 + _ERFC_SCALE * x). Its relative
+# error is 6.5e-7 from 0 up to 9.3, where erfc has become subnormal.
+_ERFC_SCALE = 0.375
+_ERFC = (0.211339586, 0.215687534, 0.166672496, 0.283041873, -0.129570768, 0.387919345, -0.135090698)
+_ERF_SERIES = tuple(2 / math.sqrt(math.pi) * term for term in (1, -1 / 3, 1 / 10, -1 / 42))
+_TANH_SERIES = (1, -1 / 3)
+
+
+def _exp2(w: Writer, x: Operand) -> Operand:
+    return w.pure_ptx("float", "ex2.approx.ftz.f32 $0, $1;", x)
+
+
+def _exp(w: Writer, x: Operand, scale: float = 1) -> Operand:
+    return _exp2(w, w.binary("fmul", x, real(scale * _LOG2_E)))
+
+
+def _reciprocal(w: Writer, x: Operand) -> Operand:
+    return w.pure_ptx("float", "rcp.approx.ftz.f32 $0, $1;", x)
+
+
+def _sigmoid(w: Writer, x: Operand, scale: float = 1) -> Operand:
+    return _reciprocal(w, w.binary("fadd", _exp(w, x, -scale), real(1)))
+
+
+def _tanh(w: Writer, x: Operand) -> Operand:
+    far = w.intrinsic("fma", _sigmoid(w, x, -2), real(-2), real(1))
+    return _series_near_zero(w, x, _TANH_SERIES, 0.08, far)
+
+
+def _erfc_of_magnitude(w: Writer, x: Operand) -> Operand:
+    t = _reciprocal(w, w.intrinsic("fma", w.intrinsic("fabs", x), real(_ERFC_SCALE), real(1)))
+    scaled = w.binary("fmul", t, _polynomial(w, t, _ERFC))
+    return w.binary("fmul", scaled, _exp(w, w.binary("fmul", x, x), -1))
+
+
+def _erfc(w: Writer, x: Operand) -> Operand:
+    tail = _erfc_of_magnitude(w, x)
+    return w.select(w.compare("olt", x, real(0)), w.binary("fsub", real(2), tail), tail)
+
+
+def _erf(w: Writer, x: Operand) -> Operand:
+    far = w.intrinsic("copysign", w.binary("fsub", real(1), _erfc_of_magnitude(w, x)), x)
+    return _series_near_zero(w, x, _ERF_SERIES, 0.4, far)
+
+
+def _series_near_zero(w: Writer, x: Operand, series: Sequence[float], limit: float, far: Operand) -> Operand:
+    """An odd power series below `limit`, where the subtraction in `far` would cancel."""
+    near = w.binary("fmul", x, _polynomial(w, w.binary("fmul", x, x), series))
+    return w.select(w.compare("olt", w.intrinsic("fabs", x), real(limit)), near, far)
+
+
+def _polynomial(w: Writer, x: Operand, coefficients: Sequence[float]) -> Operand:
+    result = real(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = w.intrinsic("fma", result, x, real(coefficient))
+    return result
+
+
+APPROXIMATIONS: dict[str, Callable[..., Operand]] = {
+    "exp": _exp,
+    "exp2": _exp2,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "erf": _erf,
+    "erfc": _erfc,
+    "sqrt": lambda w, x: w.pure_ptx("float", "sqrt.approx.f32 $0, $1;", x),
+    # Unlike a product with `rcp.approx`, this holds for the largest and smallest divisors too.
+    "divide": lambda w, x, y: w.pure_ptx("float", "div.full.f32 $0, $1, $2;", x, y),
+}

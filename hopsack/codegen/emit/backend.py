@@ -1,0 +1,76 @@
+"""Runs LLVM's NVPTX back end over the text of a kernel.
+
+The text is already in SSA form with its common subexpressions shared, and ptxas does the real
+optimising, so only a few clean-up passes run. Each call has an LLVM context of its own, which makes
+it independent of other threads and of whatever was compiled before.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import cache, lru_cache
+from typing import Any
+
+from hopsack.codegen.assemble import ARCHITECTURE, libdevice_path
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+_FEATURES = "+ptx84"
+"""The first version with wgmma on a mix of int8 and uint8."""
+
+
+def compile_llvm(text: str, libdevice_functions: frozenset[str]) -> str:
+    llvm = _llvm()
+    with ExitStack() as stack:
+        context, machine = stack.enter_context(llvm.create_context()), stack.enter_context(_machine())
+        header = f'target triple = "{_TRIPLE}"\ntarget datalayout = "{machine.target_data}"\n'
+        module = stack.enter_context(llvm.parse_assembly(header + text, context))
+        module.verify()
+        if libdevice_functions:
+            module.link_in(llvm.parse_bitcode(_libdevice(libdevice_functions), context))
+            for name in libdevice_functions:
+                module.get_function(name).linkage = "internal"
+        builder = stack.enter_context(_pass_builder(machine))
+        passes = stack.enter_context(llvm.create_new_module_pass_manager())
+        passes.add_always_inliner_pass()  # a call would make ptxas serialise wgmma
+        passes.add_instruction_combine_pass()
+        passes.add_aggressive_dce_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_global_dead_code_eliminate_pass()
+        passes.run(module, builder)
+        return str(machine.emit_assembly(module))
+
+
+@lru_cache(maxsize=64)
+def _libdevice(names: frozenset[str]) -> bytes:
+    """Just these functions, optimised once here and not again at each of their calls."""
+    llvm, bitcode = _llvm(), libdevice_path().read_bytes()
+    with ExitStack() as stack:
+        context, machine = stack.enter_context(llvm.create_context()), stack.enter_context(_machine())
+        module = stack.enter_context(llvm.parse_bitcode(bitcode, context))
+        module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
+        for function in module.functions:
+            if not function.is_declaration and function.name not in names:
+                function.linkage = "internal"
+        builder = stack.enter_context(_pass_builder(machine))
+        pruning = stack.enter_context(llvm.create_new_module_pass_manager())
+        pruning.add_global_dead_code_eliminate_pass()
+        pruning.run(module, builder)
+        stack.enter_context(builder.getModulePassManager()).run(module, builder)
+        return bytes(module.as_bitcode())
+
+
+@cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm  # slow to import, so only on demand
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+def _machine() -> Any:
+    return _llvm().Target.from_triple(_TRIPLE).create_target_machine(ARCHITECTURE, _FEATURES, opt=2)
+
+
+def _pass_builder(machine: Any) -> Any:
+    return _llvm().create_pass_builder(machine, _llvm().create_pipeline_tuning_options(speed_level=2))

@@ -1,0 +1,115 @@
+"""The functions of `ir.maths` on float32 and float64, to within a few units in the last place.
+
+No instruction carries a fast-math flag, so LLVM writes `.rn` on each and ptxas contracts none.
+"""
+
+from __future__ import annotations
+
+import math
+
+from hopsack.codegen.emit.literals import real
+from hopsack.codegen.emit.writer import Operand, Writer
+
+_OPCODES = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+_PREDICATES = {
+    "equal": "oeq",
+    "not_equal": "une",
+    "less": "olt",
+    "less_equal": "ole",
+    "greater": "ogt",
+    "greater_equal": "oge",
+}
+_INTRINSICS = {
+    "abs": "fabs",
+    "round": "roundeven",
+    **{name: name for name in ("floor", "ceil", "trunc", "sqrt", "fma", "copysign", "maximum", "minimum")},
+}
+
+
+def apply(w: Writer, function: str, args: list[Operand]) -> Operand:
+    x, y = args[0], args[-1]
+    match function:
+        case _ if function in _OPCODES:
+            return w.binary(_OPCODES[function], x, y)
+        case _ if function in _PREDICATES:
+            return w.compare(_PREDICATES[function], x, y)
+        case _ if function in _INTRINSICS:
+            return w.intrinsic(_INTRINSICS[function], *args)
+        case "negative":
+            return w.pure(x.type, f"fneg {x}")
+        case "isnan":
+            return w.compare("uno", x, x)
+        case "isinf" | "isfinite":
+            predicate = "oeq" if function == "isinf" else "olt"
+            return w.compare(predicate, w.intrinsic("fabs", x), real(math.inf, x.type))
+        case "signbit":
+            return w.compare("slt", _bits(w, x), 0)
+        case "sign":
+            zero, unit = real(0, x.type), w.intrinsic("copysign", real(1, x.type), x)
+            return w.select(w.compare("one", x, zero), unit, w.intrinsic("fabs", x))
+        case "rsqrt" if x.type == "float":  # good to 2 units in the last place
+            return w.pure_ptx(x.type, "rsqrt.approx.f32 $0, $1;", x)
+        case "sigmoid":
+            return _sigmoid(w, x)
+        case "nextafter":
+            return _nextafter(w, x, y)
+        case "floor_divide":
+            return _floor_divide(w, x, y)
+        case "remainder":
+            return _remainder(w, x, y)
+    return _libdevice(w, function, *args)
+
+
+def _libdevice(w: Writer, function: str, *args: Operand) -> Operand:
+    name = f"__nv_{function}{'f' if args[0].type == 'float' else ''}"
+    w.libdevice.add(name)
+    return w.call(args[0].type, name, *args)
+
+
+def _bits(w: Writer, x: Operand) -> Operand:
+    return w.convert("bitcast", x, "i32" if x.type == "float" else "i64")
+
+
+def _sigmoid(w: Writer, x: Operand) -> Operand:
+    """From `exp(-|x|)`, which cannot overflow, so that the smallest results are right too."""
+    one = real(1, x.type)
+    small = _libdevice(w, "exp", w.pure(x.type, f"fneg {w.intrinsic('fabs', x)}"))
+    numerator = w.select(w.compare("olt", x, real(0, x.type)), small, one)
+    return w.binary("fdiv", numerator, w.binary("fadd", one, small))
+
+
+def _nextafter(w: Writer, x: Operand, y: Operand) -> Operand:
+    zero, bits = real(0, x.type), _bits(w, x)
+    outwards = w.binary("xor", w.compare("olt", x, y), w.compare("olt", x, zero))
+    stepped = w.select(outwards, w.binary("add", bits, 1), w.binary("sub", bits, 1))
+    least = w.intrinsic("copysign", real(2.0 ** (-149 if x.type == "float" else -1074), x.type), y)
+    result = w.select(w.compare("oeq", x, zero), least, w.convert("bitcast", stepped, x.type))
+    result = w.select(w.compare("oeq", x, y), y, result)
+    return w.select(w.compare("uno", x, y), real(math.nan, x.type), result)
+
+
+def _truncated_remainder(w: Writer, x: Operand, y: Operand) -> tuple[Operand, Operand]:
+    """C's `fmod`, and whether its quotient lies above the floor."""
+    zero, remainder = real(0, x.type), _libdevice(w, "fmod", x, y)
+    signs_differ = w.binary("xor", w.compare("olt", y, zero), w.compare("olt", remainder, zero))
+    return remainder, w.binary("and", w.compare("one", remainder, zero), signs_differ)
+
+
+def _remainder(w: Writer, x: Operand, y: Operand) -> Operand:
+    remainder, rounded_up = _truncated_remainder(w, x, y)
+    return w.intrinsic("copysign", w.select(rounded_up, w.binary("fadd", remainder, y), remainder), y)
+
+
+def _floor_divide(w: Writer, x: Operand, y: Operand) -> Operand:
+    """As NumPy defines it: consistent with `remainder`, which `floor(x / y)` is not."""
+    zero, half, one = (real(number, x.type) for number in (0, 0.5, 1))
+    remainder, rounded_up = _truncated_remainder(w, x, y)
+    near = w.binary("fdiv", w.binary("fsub", x, remainder), y)
+    near = w.select(rounded_up, w.binary("fsub", near, one), near)
+    whole = w.intrinsic("floor", near)
+    whole = w.select(
+        w.compare("ogt", w.binary("fsub", near, whole), half), w.binary("fadd", whole, one), whole
+    )
+    ratio = w.binary("fdiv", x, y)
+    whole = w.select(w.compare("oeq", near, zero), w.intrinsic("copysign", zero, ratio), whole)
+    return w.select(w.compare("oeq", y, zero), ratio, whole)

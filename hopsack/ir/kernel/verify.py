@@ -1,0 +1,340 @@
+"""Checks that a kernel is well formed: types, widths, scopes, arguments, buffers and operand rules.
+
+What depends on run-time values, such as bounds, alignment and races, is the simulator's to find.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from hopsack.ir import dtypes, target
+from hopsack.ir.dtypes import DType, bool_, int32, int64, uint64
+from hopsack.ir.errors import DefinitionError
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.kernel import values as v
+from hopsack.ir.kernel.printer import show_statement, type_name
+from hopsack.ir.kernel.traversal import in_order, values_in
+from hopsack.ir.launch import Argument, Pointer, TensorMap
+from hopsack.ir.maths import FUNCTIONS
+
+_WGMMA_FAMILIES = (
+    {dtypes.float16},
+    {dtypes.bfloat16},
+    {dtypes.float32},
+    {dtypes.float8_e4m3fn, dtypes.float8_e5m2},
+    {dtypes.int8, dtypes.uint8},
+)
+_MATRIX_BYTES = (4, 8, 16)
+_MAX_MBARRIER_COUNT = 2**20 - 1
+_ROLE_REGISTERS = range(24, 257, 8)
+
+
+class _Fault(Exception):
+    """A broken rule, on its way to where the statement and the kernel are known."""
+
+
+def verify(kernel: st.Kernel) -> None:
+    """Raises a `DefinitionError` that names the first statement to break a rule."""
+    verifier = _Verifier(kernel)
+    try:
+        verifier.run()
+    except _Fault as fault:
+        statement, message = verifier.statement, f"In kernel {kernel.launch.name}: {fault}."
+        if statement is None:
+            raise DefinitionError(message) from None
+        raise DefinitionError(f"{message}\n  in {show_statement(statement)}", statement.location) from None
+
+
+def _expect(
+    what: str, value: v.Value | None, types: Collection[DType], widths: Collection[int] = (1,)
+) -> None:
+    if value is not None and (value.dtype not in types or value.width not in widths):
+        legal = " or ".join(map(str, types))
+        sizes = " or ".join(map(str, sorted(set(widths))))
+        raise _Fault(f"{what} is {type_name(value)}, but must be {legal} of width {sizes}")
+
+
+def _one_of(what: str, found: object, legal: Collection[object]) -> None:
+    if found not in legal:
+        if isinstance(legal, range):
+            choices = f"from {legal[0]} to {legal[-1]}" + f" in steps of {legal.step}" * (legal.step > 1)
+        else:
+            choices = " or ".join(map(str, legal))
+        raise _Fault(f"{what} is {found}, but must be {choices}")
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """Stands in the work list where a body starts and where it ends."""
+
+    opens: bool
+    counter: v.Register | None = None
+
+
+class _Verifier:
+    def __init__(self, kernel: st.Kernel) -> None:
+        self.kernel = kernel
+        self.statement: st.Statement | None = None
+        self._resources = {*kernel.launch.arguments, *kernel.buffers}
+        self._names: set[str] = set()
+        self._declared: set[v.Register] = set()
+        self._visible: dict[v.Register, None] = {}
+        self._scope_starts: list[int] = []
+        self._role_warps: set[int] = set()
+
+    def run(self) -> None:
+        _check_launch(self.kernel)
+        work: list[st.Statement | _Scope] = list(reversed(self.kernel.body))
+        previous: st.Statement | None = None
+        while work:
+            item = work.pop()
+            if isinstance(item, _Scope):
+                self._cross(item)
+                continue
+            self.statement = item
+            if not self._scope_starts:
+                if not isinstance(item, st.Role) or not isinstance(previous, st.Role):
+                    self._role_warps.clear()
+                previous = item
+            self._check(item)
+            if isinstance(item, st.If):
+                work += [_Scope(False), *reversed(item.otherwise), _Scope(True)]
+            if isinstance(item, st.If | st.For | st.Role):
+                counter = item.counter if isinstance(item, st.For) else None
+                work += [_Scope(False), *reversed(item.body), _Scope(True, counter)]
+
+    def _cross(self, scope: _Scope) -> None:
+        if scope.opens:
+            self._scope_starts.append(len(self._visible))
+            if scope.counter is not None:
+                self._define(scope.counter)
+        else:
+            for _ in range(len(self._visible) - self._scope_starts.pop()):
+                self._visible.popitem()
+
+    def _define(self, register: v.Register) -> None:
+        if register.name in self._names:
+            raise _Fault(f"the name {register.name} is defined twice, but must be unique")
+        self._names.add(register.name)
+        self._visible[register] = None
+
+    def _check(self, s: st.Statement) -> None:
+        if isinstance(s, st.Declare):
+            self._define(s.register)
+            self._declared.add(s.register)
+        for value in in_order(values_in(s)):
+            self._check_value(value)
+        for field in vars(s).values():
+            if isinstance(field, st.Mbarrier):
+                self._check_known(field.buffer)
+                _one_of(f"the type of mbarriers {field.buffer.name}", field.buffer.dtype, [uint64])
+                _expect("the mbarrier's slot", field.slot, [int32])
+            elif isinstance(field, v.Shared | Pointer | TensorMap):
+                self._check_known(field)
+        if isinstance(s, st.Assign | st.Wgmma):
+            changed = s.register if isinstance(s, st.Assign) else s.accumulator
+            if changed not in self._declared:
+                raise _Fault(f"{changed.name} is changed, but only a declared register may be")
+        if isinstance(s, st.Role):
+            self._check_role(s)
+        _check_operands(s, self.kernel.launch.block)
+        if isinstance(s, st.Let | st.Load | st.Shuffle | st.Ldmatrix):
+            self._define(s.result)
+
+    def _check_known(self, resource: Argument | v.Shared) -> None:
+        if resource not in self._resources:
+            kind = "buffers" if isinstance(resource, v.Shared) else "arguments"
+            raise _Fault(f"{resource.name} is not one of the kernel's {kind}")
+
+    def _check_role(self, role: st.Role) -> None:
+        if self._scope_starts:
+            raise _Fault(f"role {role.name} is nested, but must stand at the top level")
+        warps = -(-self.kernel.launch.block // target.WARP)
+        if role.warps.step != 1 or not 0 <= role.warps.start < role.warps.stop <= warps:
+            raise _Fault(f"role {role.name} has warps {role.warps}, but needs a run of the block's {warps}")
+        if shared := self._role_warps.intersection(role.warps):
+            raise _Fault(f"warp {min(shared)} is in role {role.name} and another, but may be in only one")
+        self._role_warps.update(role.warps)
+
+    def _check_value(self, value: v.Value) -> None:
+        if value.width < 1:
+            raise _Fault(f"a value has width {value.width}, but needs at least one element")
+        match value:
+            case v.Call():
+                _check_call(value)
+            case v.Register() if value not in self._visible:
+                raise _Fault(f"{value.name} is used outside the scope that defines it")
+            case v.Constant():
+                _expect("a constant", value, [value.dtype], [len(value.numbers)])
+            case v.Parameter():
+                self._check_known(value.argument)
+                _expect(f"parameter {value.argument.name}", value, [value.argument.dtype])
+            case v.SharedAddress():
+                self._check_known(value.buffer)
+                _expect("a shared address", value, [int32])
+            case v.Pick():
+                _expect("a pick", value, [value.source.dtype], [len(value.elements)])
+                _check_elements(value.elements, value.source)
+            case v.Join():
+                for part in value.parts:
+                    _expect("a part of a join", part, [value.dtype], [part.width])
+                _expect("a join", value, [value.dtype], [sum(part.width for part in value.parts)])
+
+
+def _check_launch(kernel: st.Kernel) -> None:
+    launch = kernel.launch
+    if not re.fullmatch(r"[A-Za-z]\w*|_\w+", launch.name, re.ASCII):
+        raise _Fault("its name must be an identifier of ASCII letters, digits and underscores")
+    _one_of("the block's size", launch.block, range(1, target.MAX_THREADS + 1))
+    _one_of("the cluster's size", launch.cluster, range(1, target.MAX_CLUSTER + 1))
+    for argument, count in Counter(launch.arguments).items():
+        if count > 1:
+            raise _Fault(f"argument {argument.name} is listed {count} times, but must be listed once")
+        if isinstance(argument, TensorMap):
+            _one_of(f"the rank of {argument.name}", len(argument.shape), range(1, target.TMA_MAX_RANK + 1))
+            _one_of(f"the rank of {argument.name}'s box", len(argument.box), [len(argument.shape)])
+            _one_of(
+                f"the number of {argument.name}'s strides", len(argument.strides), [len(argument.box) - 1]
+            )
+            _one_of(f"the swizzle of {argument.name}", argument.swizzle, target.SWIZZLES)
+    for buffer in kernel.buffers:
+        end = buffer.start + buffer.size
+        if buffer.start < 0 or buffer.start % buffer.dtype.itemsize or end > launch.shared_bytes:
+            raise _Fault(
+                f"buffer {buffer.name} takes bytes {buffer.start} to {end}, but must be aligned for "
+                f"{buffer.dtype} and lie within the launch's {launch.shared_bytes}"
+            )
+
+
+def _check_elements(elements: tuple[int, ...], source: v.Value) -> None:
+    for element in (min(elements), max(elements)) if elements else ():
+        _one_of(f"an element of a {type_name(source)}", element, range(source.width))
+
+
+def _check_call(call: v.Call) -> None:
+    name, args = call.function, call.args
+    if name not in FUNCTIONS:
+        raise _Fault(f"{name} is not a function of kernel IR")
+    function = FUNCTIONS[name]
+    _one_of(f"the number of arguments of {name}", len(args), [function.arity])
+    dtype, widths = args[-1].dtype, (1, call.width)
+    for i, arg in enumerate(args):
+        _expect(f"argument {i + 1} of {name}", arg, [bool_ if (name, i) == ("where", 0) else dtype], widths)
+    if name == "bitcast":
+        _one_of(f"the size of a bitcast from {dtype}", call.dtype.itemsize, [dtype.itemsize])
+    elif name != "cast":
+        _one_of(f"the kind of type given to {name}", dtype.kind, sorted(function.kinds))
+        if dtype.is_narrow and name != "where":
+            raise _Fault(f"{name} is applied to {dtype}, which must be cast to float32 first")
+        _expect(f"the result of {name}", call, [bool_ if function.gives_bool else dtype], [call.width])
+
+
+def _check_operands(s: st.Statement, block: int) -> None:
+    match s:
+        case st.Let():
+            _expect(f"the value of {s.result.name}", s.value, [s.result.dtype], [s.result.width])
+        case st.Assign():
+            _check_elements(s.elements or (), s.register)
+            count = s.register.width if s.elements is None else len(s.elements)
+            _expect(f"the value of {s.register.name}", s.value, [s.register.dtype], (1, count))
+        case st.If():
+            _expect("the condition", s.condition, [bool_])
+        case st.For():
+            _expect("the counter", s.counter, [int32, int64, dtypes.uint32, uint64])
+            for bound in (s.start, s.stop, s.step):
+                _expect("a bound of the loop", bound, [s.counter.dtype])
+            if isinstance(s.step, v.Constant) and s.step.numbers[0] <= 0:
+                raise _Fault(f"the step is {s.step.numbers[0]}, but must be positive")
+        case st.Load() | st.Store():
+            count = _check_access(s.buffer, s.offset, s.vector, s.mask, (1, 2, 4, 8, 16))
+            if isinstance(s, st.Load):
+                _expect("the result", s.result, [s.buffer.dtype], [count * s.vector])
+            else:
+                _expect("the stored value", s.value, [s.buffer.dtype], (1, count * s.vector))
+            _expect("the rank", s.rank, [int32], (1, count))
+            if s.rank is not None and isinstance(s.buffer, Pointer):
+                raise _Fault(f"{s.buffer.name} is in global memory, but only shared memory has a rank")
+        case st.CpAsync():
+            count = _check_access(s.buffer, s.offset, s.vector, s.mask, (4, 8, 16))
+            _one_of(f"the type of {s.source.name}", s.source.dtype, [s.buffer.dtype])
+            _expect("the source offset", s.source_offset, [int32, int64], [count])
+            _expect("the number of valid elements", s.valid, [int32], (1, count))
+        case st.Shuffle():
+            _expect("the result", s.result, [s.value.dtype], [s.value.width])
+            _expect("the lane", s.lane, [int32])
+        case st.Stmatrix():
+            _expect("the offset", s.offset, [int32])
+            _one_of("the size of a stored element", s.value.dtype.itemsize, [2])
+            _expect("the stored value", s.value, [s.buffer.dtype], (2, 4, 8))
+        case st.Ldmatrix():
+            _expect("the offset", s.offset, [int32])
+            _one_of("the size of the result", s.result.width * s.result.dtype.itemsize, _MATRIX_BYTES)
+        case st.TmaLoad() | st.TmaStore():
+            _expect("the offset", s.offset, [int32])
+            _one_of("the number of coordinates", len(s.coordinates), [len(s.tensor_map.box)])
+            for coordinate in s.coordinates:
+                _expect("a coordinate", coordinate, [int32])
+            _expect("the multicast mask", s.multicast if isinstance(s, st.TmaLoad) else None, [int32])
+            _one_of("the eviction policy", s.eviction, ("normal", "first", "last"))
+        case st.Wgmma():
+            _check_wgmma(s)
+        case _:
+            _check_synchronization(s, block)
+
+
+def _check_access(
+    buffer: Pointer | v.Shared, offset: v.Value, vector: int, mask: v.Value | None, sizes: Collection[int]
+) -> int:
+    """Returns the number of accesses."""
+    _expect("the offset", offset, [int32, int64] if isinstance(buffer, Pointer) else [int32], [offset.width])
+    _one_of("the size of an access in bytes", vector * buffer.dtype.itemsize, sizes)
+    _expect("the mask", mask, [bool_], (1, offset.width))
+    return offset.width
+
+
+def _check_synchronization(s: st.Statement, block: int) -> None:
+    match s:
+        case st.Barrier():
+            _expect("the barrier's name", s.name, [int32])
+            if isinstance(s.name, v.Constant):
+                _one_of("the barrier's name", s.name.numbers[0], range(target.NAMED_BARRIERS))
+            _one_of("the number of threads", s.threads, range(target.WARP, block + target.WARP, target.WARP))
+        case st.MbarrierInit():
+            _one_of("the number of arrivals", s.count, range(1, _MAX_MBARRIER_COUNT + 1))
+        case st.MbarrierArrive():
+            _one_of("the number of expected bytes", s.expect_bytes, range(_MAX_MBARRIER_COUNT + 1))
+            _expect("the rank", s.rank, [int32])
+        case st.MbarrierWait():
+            _expect("the parity", s.parity, [int32])
+        case st.BulkWait() | st.WgmmaWait() if s.pending < 0:
+            raise _Fault(f"the number of pending groups is {s.pending}, but must not be negative")
+        case st.SetMaxRegisters():
+            _one_of("the number of registers", s.count, _ROLE_REGISTERS)
+
+
+def _check_wgmma(s: st.Wgmma) -> None:
+    if not any({s.a_dtype, s.b_dtype} <= family for family in _WGMMA_FAMILIES):
+        raise _Fault(
+            f"wgmma cannot multiply {s.a_dtype} by {s.b_dtype}; it takes two of float16, of bfloat16, "
+            "of float32, of 8-bit floats or of 8-bit integers"
+        )
+    _one_of("n", s.n, range(8, target.WGMMA_MAX_N + 1, 8))
+    if s.a_dtype.is_integer and s.n > 24 and s.n % 16:
+        raise _Fault(f"n is {s.n}, but for integers must be 8, 24 or a multiple of 16")
+    _one_of("the accumulator's type", s.accumulator.dtype, [dtypes.float32 if s.a_dtype.is_float else int32])
+    _check_elements((s.first, s.first + s.n // 2 - 1), s.accumulator)
+    _expect("descriptor b", s.b, [uint64])
+    _expect("accumulate", s.accumulate, [bool_])
+    if (s.transpose_a or s.transpose_b) and s.a_dtype.itemsize != 2:
+        raise _Fault(f"an operand of {s.a_dtype} is transposed, but only 16-bit operands can be")
+    if s.a.dtype is uint64:
+        _expect("descriptor a", s.a, [uint64])
+        return
+    _expect("fragment a", s.a, [s.a_dtype], [target.VECTOR_BYTES // s.a_dtype.itemsize])
+    if not isinstance(s.a.source if isinstance(s.a, v.Pick) else s.a, v.Register):
+        raise _Fault("fragment a is an expression, but must be a register or a pick of one")
+    if s.transpose_a:
+        raise _Fault("fragment a is transposed, but only an operand in shared memory can be")
