@@ -31,7 +31,7 @@ def write_kernel(kernel: st.Kernel, *, lines: bool) -> tuple[str, frozenset[str]
     w, launch = Writer(), kernel.launch
     if lines:
         w.enable_lines(launch.name)
-    e = Evaluator(w, launch)
+    e = Evaluator(w, kernel)
     _write_body(e, kernel.body)
     bounds = f'"nvvm.maxntid"="{launch.block}" "nvvm.minctasm"="{kernel.min_blocks}"'
     return w.finish(launch.name, e.parameters(), f'{bounds} "no-jump-tables"="true"'), frozenset(w.libdevice)
@@ -51,6 +51,8 @@ def _write_statement(e: Evaluator, s: st.Statement) -> None:
     match s:
         case st.Let():
             e.registers[s.result] = e.elements(s.value)
+        case st.Declare(register) if register in e.accumulators:
+            tensor_cores.declare(e, register)
         case st.Declare(register):
             undefined = Operand("i32" if is_packed(register.dtype) else llvm_type(register.dtype), "undef")
             e.registers[register] = from_registers(
@@ -59,7 +61,11 @@ def _write_statement(e: Evaluator, s: st.Statement) -> None:
         case st.Assign():
             elements, new = list(e.registers[s.register]), e.elements(s.value)
             for i, place in enumerate(range(len(elements)) if s.elements is None else s.elements):
-                elements[place] = new[i % len(new)]
+                element = new[i % len(new)]
+                is_accumulator = s.register in e.accumulators
+                elements[place] = (
+                    tensor_cores.overwrite(e, elements[place], element) if is_accumulator else element
+                )
             e.registers[s.register] = elements
         case st.If():
             arms = partial(_write_body, e, s.body), partial(_write_body, e, s.otherwise)

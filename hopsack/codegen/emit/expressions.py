@@ -19,8 +19,9 @@ from hopsack.codegen.emit.literals import literal
 from hopsack.codegen.emit.writer import Operand, Writer, integer
 from hopsack.ir.dtypes import bool_, float32
 from hopsack.ir.kernel import values as v
+from hopsack.ir.kernel.statements import Kernel, Wgmma, walk
 from hopsack.ir.kernel.traversal import in_order, operands
-from hopsack.ir.launch import Argument, Launch, Pointer, TensorMap
+from hopsack.ir.launch import Argument, Pointer, TensorMap
 from hopsack.ir.target import MAX_BLOCKS, MAX_CLUSTER, WARP
 
 _SHARED = '@"hopsack$shared"'
@@ -30,10 +31,13 @@ _TENSOR_MAP = 'byval([128 x i8]) align 64 "nvvm.grid_constant"'
 class Evaluator:
     """Knows the kernel's arguments, and what each register in scope holds at this point."""
 
-    def __init__(self, writer: Writer, launch: Launch) -> None:
-        self.writer, self.launch = writer, launch
+    def __init__(self, writer: Writer, kernel: Kernel) -> None:
+        self.writer, self.launch = writer, kernel.launch
+        self.accumulators = {each.accumulator for each in walk(kernel.body) if isinstance(each, Wgmma)}
         self.registers: dict[v.Register, list[Element]] = {}
-        self.arguments = {argument: writer.fresh(_argument_type(argument)) for argument in launch.arguments}
+        self.arguments = {
+            argument: writer.fresh(_argument_type(argument)) for argument in self.launch.arguments
+        }
 
     def parameters(self) -> list[str]:
         return [

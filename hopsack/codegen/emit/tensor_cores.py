@@ -6,9 +6,16 @@ pass through it as tied operands, which keeps their other uses on the right side
 
 from __future__ import annotations
 
-from hopsack.codegen.emit.elements import PTX_NAMES, from_registers, to_registers, to_words
+from hopsack.codegen.emit.elements import (
+    PTX_NAMES,
+    Element,
+    from_registers,
+    llvm_type,
+    to_registers,
+    to_words,
+)
 from hopsack.codegen.emit.expressions import Evaluator
-from hopsack.codegen.emit.writer import placeholders
+from hopsack.codegen.emit.writer import Operand, placeholders
 from hopsack.ir.dtypes import float32, int8, uint8, uint64
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Register
@@ -48,6 +55,26 @@ def fence(e: Evaluator, s: st.WgmmaFence) -> None:
 
 def wait(e: Evaluator, s: st.WgmmaWait) -> None:
     _pass_through(e, f"wgmma.wait_group.sync.aligned {s.pending};", s.registers)
+
+
+def declare(e: Evaluator, accumulator: Register) -> None:
+    """Starts an accumulator's life here, at no cost.
+
+    ptxas counts a wgmma as reading its accumulator even when it only overwrites it. With no definition
+    in sight it would keep the registers all round an outer loop, and so deny them to the epilogue.
+    """
+    text, type = "{ .reg .b32 undefined; mov.b32 $0, undefined; }", llvm_type(accumulator.dtype)
+    e.registers[accumulator] = [e.writer.ptx(text, results=[type])[0] for _ in range(accumulator.width)]
+
+
+def overwrite(e: Evaluator, old: Element, new: Element) -> Element:
+    """Assigns an element of an accumulator in its own register.
+
+    Left to itself, LLVM sets up the new values before a branch that assigns them, which takes twice
+    the registers.
+    """
+    assert isinstance(old, Operand) and isinstance(new, Operand)
+    return e.writer.ptx("mov.b32 $0, $1;", new, tied=[old])[0]
 
 
 def _pass_through(e: Evaluator, text: str, registers: tuple[Register, ...]) -> None:
