@@ -9,13 +9,15 @@ A node of a narrow float type stands for a float32 value, which is rounded only 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location
 from hopsack.ir.index import Index, symbol
+from hopsack.ir.launch import Fact
 
 
 def position(axis: int) -> Index:
@@ -122,6 +124,26 @@ class Node:
     location: Location | None = None
     name: str | None = None
     """Unique in its graph. Inputs always have one, and other nodes if the user gave one."""
+    requirements: tuple[Fact, ...] = field(default=(), repr=False)
+    """What must hold of the run-time sizes for this node to make sense."""
+    weak: bool = field(default=False, repr=False)
+    """Whether this stands for a Python number, and so takes the type of the tensor that it meets."""
+    call: Call | None = field(default=None, repr=False)
+    """The public operation that returned this node. Inputs and an operation's inner nodes have none."""
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of a public operation, with nodes in place of tensors, kept to be printed or made again."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: tuple[Node, ...]
+    """The nodes among the arguments."""
+    results: tuple[Node, ...]
+    returns_tuple: bool
+    location: Location | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,13 +153,22 @@ class Graph:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     name: str = "fusion"
+    requirements: tuple[Fact, ...] = ()
+    """Those of all its nodes, each once. They must be checked before a launch."""
 
     def nodes(self) -> list[Node]:
         """The inputs and all that the outputs need, each after its operands."""
         return in_order((*self.inputs, *self.outputs))
 
+    def calls(self) -> list[Call]:
+        """The public operations that made the outputs, each after those that made its arguments."""
+        results = in_order(self.outputs, lambda node: node.call.operands if node.call else ())
+        return list(dict.fromkeys(node.call for node in results if node.call))
 
-def in_order(roots: Iterable[Node]) -> list[Node]:
+
+def in_order(
+    roots: Iterable[Node], operands: Callable[[Node], tuple[Node, ...]] = lambda node: node.operands
+) -> list[Node]:
     done: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -146,5 +177,43 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
             done[node] = None
         elif node not in done:
             stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node.operands))
+            stack.extend((operand, False) for operand in reversed(operands(node)))
     return list(done)
+
+
+def sizes(graph: Graph) -> dict[str, tuple[Node, int]]:
+    """Each run-time size, with the input and the axis that first have it."""
+    found: dict[str, tuple[Node, int]] = {}
+    for node in graph.inputs:
+        for axis, size in enumerate(node.shape):
+            if size.terms:
+                found.setdefault(size.name, (node, axis))
+    return found
+
+
+def names(graph: Graph) -> dict[Node, str]:
+    """A unique name for every node: the user's, or one like `exp0` that depends on structure alone."""
+    nodes, outputs = graph.nodes(), set(graph.outputs)
+    taken = {node.name for node in nodes} | set(sizes(graph))
+    counts = Counter[str]()
+    found: dict[Node, str] = {}
+    for node in (*graph.outputs, *(node for node in nodes if node not in outputs)):
+        stem = "output" if node in outputs else _stem(node.operation)
+        name = node.name
+        while name is None or (node.name is None and name in taken):
+            name = f"{stem}{counts[stem]}"
+            counts[stem] += 1
+        taken.add(name)
+        found[node] = name
+    return {node: found[node] for node in nodes}
+
+
+def _stem(operation: Operation) -> str:
+    match operation:
+        case Elementwise(function):
+            return f"{function}_" if function[-1].isdigit() else function
+        case Reduce(reducer):
+            return {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}[reducer]
+        case Contract():
+            return "matmul"
+    return type(operation).__name__.lower()
