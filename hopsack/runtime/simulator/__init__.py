@@ -1,0 +1,11 @@
+"""Runs kernel IR with NumPy, and reports whatever the hardware would leave undefined.
+
+`program` flattens a kernel into instructions, and `machine` runs them on the `state` of one cluster
+at a time. `clocks` and `shadow` find races. The other modules each model a family of instructions.
+"""
+
+from hopsack.runtime.simulator.counters import Counters
+from hopsack.runtime.simulator.estimate import estimate_seconds
+from hopsack.runtime.simulator.launch import simulate
+
+__all__ = ["Counters", "estimate_seconds", "simulate"]

@@ -1,0 +1,226 @@
+"""Runs a module: binds its arrays, then simulates each launch, one cluster after another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from random import Random
+from types import MappingProxyType
+from typing import Any, get_args
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from hopsack.ir import launch as spec
+from hopsack.ir.binding import bind, spec_of
+from hopsack.ir.errors import LaunchError, SimulationError
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.kernel.values import Shared, constant
+from hopsack.ir.target import (
+    MAX_BLOCKS,
+    MAX_CLUSTER,
+    MAX_THREADS,
+    MBARRIER_BYTES,
+    MULTIPROCESSOR_REGISTERS,
+    RESIDENT_CLUSTERS,
+    VECTOR_BYTES,
+    Target,
+)
+from hopsack.runtime.simulator import expressions
+from hopsack.runtime.simulator.barriers import REGISTER_STEP
+from hopsack.runtime.simulator.bitsets import Array
+from hopsack.runtime.simulator.clocks import Timeline
+from hopsack.runtime.simulator.counters import Counters
+from hopsack.runtime.simulator.machine import Landing, Machine
+from hopsack.runtime.simulator.memory import GlobalArray, plan_regions
+from hopsack.runtime.simulator.program import Program
+from hopsack.runtime.simulator.reports import Fault
+from hopsack.runtime.simulator.state import Cluster, Grid
+from hopsack.runtime.simulator.tma import EncodedMap
+
+_programs: WeakKeyDictionary[st.Kernel, Program] = WeakKeyDictionary()
+
+
+def simulate(
+    module: st.Module,
+    arrays: Mapping[str, Array],
+    scalars: Mapping[str, Any] = MappingProxyType({}),
+    *,
+    seed: int = 0,
+    multiprocessors: int | None = None,
+    landing: Landing = "late",
+) -> Counters:
+    """Runs a module on its input and output `arrays`, in place, or raises a `SimulationError`.
+
+    `landing` says when asynchronous copies signal their barriers. "random" draws that, and the order
+    of the roles, from `seed`.
+    """
+    if landing not in get_args(Landing):
+        raise LaunchError(f"landing is {landing!r}; it must be one of {get_args(Landing)}.")
+    if multiprocessors is not None and multiprocessors < 1:
+        raise LaunchError(f"multiprocessors is {multiprocessors}; it must be at least 1.")
+    for item in (*module.spec.inputs, *module.spec.outputs):
+        if item.name not in (scalars if isinstance(item, spec.Scalar) else arrays):
+            raise LaunchError(f"The simulator was given no value for {item.name}.")
+    inputs = [array for array in module.spec.inputs if isinstance(array, spec.Array)]
+    values = bind((array, spec_of(arrays[array.name])) for array in (*inputs, *module.spec.outputs))
+    memory = _global_memory(module.spec, arrays, values)
+    counters, random = Counters(), Random(seed)
+    with np.errstate(all="ignore"):
+        for kernel in module.kernels:
+            if kernel not in _programs:
+                _programs[kernel] = Program(kernel.body)
+            program = _programs[kernel]
+            try:
+                grid = _grid(
+                    kernel,
+                    program,
+                    memory,
+                    scalars,
+                    with_residents(values, kernel, multiprocessors),
+                    counters,
+                )
+            except Fault as fault:
+                raise SimulationError(f"Kernel {kernel.launch.name}: {fault}") from None
+            for number in range(grid.blocks // kernel.launch.cluster):
+                Machine(program, Cluster(grid, number), landing, random).run()
+    for output in module.spec.outputs:
+        if len(missed := memory[output.name].unwritten()):
+            raise SimulationError(
+                f"{len(missed)} elements of output {output.name} were never written; the first is {missed[0].tolist()}."
+            )
+    return Counters(dict(counters.bank_conflicts), dict(counters.sectors))
+
+
+def with_residents(
+    values: Mapping[str, int], kernel: st.Kernel, multiprocessors: int | None
+) -> dict[str, int]:
+    residents = max(1, (multiprocessors or Target().multiprocessors) // kernel.launch.cluster)
+    return {**values, RESIDENT_CLUSTERS.name: residents}
+
+
+def _global_memory(
+    program: spec.ProgramSpec, arrays: Mapping[str, Array], values: Mapping[str, int]
+) -> dict[str, GlobalArray]:
+    memory: dict[str, GlobalArray] = {}
+    distinct: dict[object, GlobalArray] = {}
+    for item in (*program.inputs, *program.outputs):
+        if isinstance(item, spec.Array):
+            array = arrays[item.name]
+            strides = tuple(
+                stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1
+            )
+            identity = array.ctypes.data, array.shape, strides, array.itemsize
+            if identity not in distinct:
+                distinct[identity] = GlobalArray(item.name, array, written=item in program.inputs)
+            elif array.flags.writeable and not distinct[identity].data.flags.writeable:
+                distinct[identity].data = GlobalArray(item.name, array, written=True).data
+            memory[item.name] = distinct[identity]
+    for item in program.temporaries:
+        memory[item.name] = GlobalArray(item.name, _allocate(item, values), written=False)
+    return memory
+
+
+def _allocate(array: spec.Array, values: Mapping[str, int]) -> Array:
+    """A temporary, as a flat run that includes its padding."""
+    shape = [int(size.evaluate(values)) for size in array.shape]
+    count = int(np.prod(shape))
+    if count and array.strides:
+        count = max(
+            count,
+            *(size * int(stride.evaluate(values)) for size, stride in zip(shape, array.strides, strict=True)),
+        )
+    size = count * array.dtype.itemsize
+    raw = np.zeros(size + VECTOR_BYTES, np.uint8)
+    return raw[-raw.ctypes.data % VECTOR_BYTES :][:size].view(array.dtype.numpy)
+
+
+def _grid(
+    kernel: st.Kernel,
+    program: Program,
+    memory: Mapping[str, GlobalArray],
+    scalars: Mapping[str, Any],
+    values: Mapping[str, int],
+    counters: Counters,
+) -> Grid:
+    launch, statements = kernel.launch, [site.statement for site in program.sites]
+    blocks = int(launch.grid.evaluate(values))
+    _check_launch(kernel, blocks)
+    parameters, tensor_maps = {}, {}
+    for argument in launch.arguments if blocks else ():
+        if isinstance(argument, spec.TensorMap):
+            tensor_maps[argument.name] = EncodedMap(argument, memory[argument.array], values)
+        elif isinstance(argument, spec.Scalar | spec.Computed):
+            number = (
+                scalars[argument.name]
+                if isinstance(argument, spec.Scalar)
+                else argument.value.evaluate(values)
+            )
+            parameters[argument.name] = expressions.constant(
+                constant(argument.dtype, np.asarray(number).item())
+            )
+    barriers = {s.barrier.buffer for s in statements if isinstance(s, st.MbarrierInit)}
+    timeline = Timeline(launch, program.sites, sum(buffer.size for buffer in barriers) // MBARRIER_BYTES)
+    in_shared, in_global, written = _smallest_accesses(statements, memory)
+    for array in memory.values():
+        array.start_launch(timeline, in_global.get(array, VECTOR_BYTES) if array in written else None)
+    regions = plan_regions(kernel.buffers, in_shared)
+    registers = _thread_registers(kernel, statements)
+    return Grid(launch, blocks, timeline, regions, registers, memory, parameters, tensor_maps, counters)
+
+
+def _check_launch(kernel: st.Kernel, blocks: int) -> None:
+    launch = kernel.launch
+    limits = [
+        ("blocks", blocks, 0, MAX_BLOCKS),
+        ("threads a block", launch.block, 1, MAX_THREADS),
+        ("blocks a cluster", launch.cluster, 1, MAX_CLUSTER),
+        (
+            "bytes of shared memory",
+            launch.shared_bytes,
+            max((b.start + b.size for b in kernel.buffers), default=0),
+            Target().shared_bytes,
+        ),
+    ]
+    for what, found, least, most in limits:
+        if not least <= found <= most:
+            raise Fault(f"The launch has {found} {what}; it needs {least} to {most}.")
+    if blocks % launch.cluster:
+        raise Fault(
+            f"The launch has {blocks} blocks; it needs a multiple of its cluster of {launch.cluster}."
+        )
+
+
+def _smallest_accesses(
+    statements: list[st.Statement], memory: Mapping[str, GlobalArray]
+) -> tuple[dict[str, int], dict[GlobalArray, int], set[GlobalArray]]:
+    """The bytes of the smallest access to each shared buffer and each array, and the arrays written."""
+    in_shared: dict[str, int] = {}
+    in_global: dict[GlobalArray, int] = {}
+    written: set[GlobalArray] = set()
+
+    def note(buffer: Shared | spec.Pointer, vector: int) -> None:
+        size = vector * buffer.dtype.itemsize
+        if isinstance(buffer, Shared):
+            in_shared[buffer.name] = min(size, in_shared.get(buffer.name, size))
+        else:
+            in_global[memory[buffer.name]] = min(size, in_global.get(memory[buffer.name], size))
+
+    for statement in statements:
+        if isinstance(statement, st.Load | st.Store | st.CpAsync):
+            note(statement.buffer, statement.vector)
+        if isinstance(statement, st.CpAsync):
+            note(statement.source, statement.vector if statement.valid is None else 1)
+        if isinstance(statement, st.Store) and isinstance(statement.buffer, spec.Pointer):
+            written.add(memory[statement.buffer.name])
+        if isinstance(statement, st.TmaStore):
+            written.add(memory[statement.tensor_map.array])
+    return in_shared, in_global, written
+
+
+def _thread_registers(kernel: st.Kernel, statements: list[st.Statement]) -> int:
+    """What a thread starts with: its share under the launch bounds, unless no role asks for that many."""
+    share = (
+        MULTIPROCESSOR_REGISTERS // (kernel.launch.block * kernel.min_blocks) // REGISTER_STEP * REGISTER_STEP
+    )
+    wanted = [s.count for s in statements if isinstance(s, st.SetMaxRegisters) and s.increase]
+    return min(share, max(wanted, default=256))

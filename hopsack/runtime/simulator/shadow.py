@@ -1,0 +1,190 @@
+"""Finds races, by remembering the last write to each cell of memory and the reads since.
+
+A cell is the smallest piece that the kernel ever accesses. An asynchronous access is recorded when
+it is issued, under an agent that nobody hears of before the matching wait. So whatever could have
+come between the two is a race, in whichever order the simulator happened to run them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from hopsack.runtime.simulator.bitsets import Array
+from hopsack.runtime.simulator.clocks import ORDER, PROXY, VISIBLE, Clock, Knowledge, Timeline
+from hopsack.runtime.simulator.reports import Fault, Site
+
+# A write is stamped with one int64, which is 0 for none: its time, then its site, then its agent.
+_FIELD_BITS = 18
+_FIELD = (1 << _FIELD_BITS) - 1
+_TIME_SHIFT = 2 * _FIELD_BITS
+_UNORDERED = "Neither is ordered before the other: a barrier or a wait is missing."
+
+
+@dataclass(slots=True)
+class Access:
+    """Who touches a list of cells. Arrays have one entry for each cell."""
+
+    site: Site
+    time: int
+    agents: int | Array
+    clock: Clock
+    """What all the threads that issue the access know."""
+    issuers: tuple[Knowledge, Array] | None = None
+    """The thread behind each cell, unless the access is one whole, made in the async proxy."""
+
+    def repeated(self, count: int) -> Access:
+        """The same access, where each entry has become `count` cells."""
+        return self if count == 1 else self._rearranged(lambda entries: entries.repeat(count))
+
+    def only(self, chosen: Array) -> Access:
+        return self._rearranged(lambda entries: entries[chosen])
+
+    def _rearranged(self, change: Callable[[Array], Array]) -> Access:
+        if not self.issuers:
+            return self
+        knowledge, threads = self.issuers
+        agents = change(np.asarray(self.agents))
+        return Access(self.site, self.time, agents, self.clock, (knowledge, change(threads)))
+
+
+@dataclass(slots=True, eq=False)
+class _Read:
+    site: Site
+    time: int
+    agents: int | Array
+    cells: Array
+    earlier: list[_Read]
+    """The reads that this one displaced from some cell, but does not stand for."""
+
+
+class Shadow:
+    def __init__(self, timeline: Timeline, cells: int, name: Callable[[int], str], *, shared: bool) -> None:
+        self._timeline, self._name = timeline, name
+        self._shared = shared
+        """Shared memory starts out unwritten, and ends with its cluster."""
+        self._writes = np.zeros(cells, np.int64)
+        self._reads: Array | None = None
+
+    def read(self, cells: Array, access: Access) -> None:
+        stamps = self._writes.take(cells)
+        if self._shared and not stamps.all():
+            raise Fault(f"Read of {self._name(cells[stamps.argmin()])}, which was never written.")
+        self._follow_writes(cells, stamps, access, VISIBLE if access.issuers else PROXY, "read")
+        if self._reads is None:
+            self._reads = np.empty(len(self._writes), object)
+        read = _Read(access.site, access.time, access.agents, cells, [])
+        displaced = self._last_reads(cells)
+        seen = set(displaced)
+        while displaced:
+            old = displaced.pop()
+            if self._is_over(old, access.clock) or (
+                old.time >= self._timeline.starts[-1] and _repeats(read, old)
+            ):
+                displaced += [older for older in old.earlier if older not in seen]
+                seen.update(old.earlier)
+            else:
+                read.earlier.append(old)
+        self._reads[cells] = read
+
+    def write(self, cells: Array, access: Access) -> None:
+        self._follow_writes(cells, self._writes.take(cells), access, ORDER, "write")
+        if self._reads is not None:
+            self._follow_reads(cells, access)
+            self._reads[cells] = None
+        stamps = (access.time << _TIME_SHIFT | access.site.number << _FIELD_BITS) | access.agents
+        self._writes[cells] = stamps
+        if access.issuers and (lost := self._writes.take(cells) != stamps).any():
+            at = int(lost.argmax())
+            self._race(cells[at], "write", access, at, "write", *self._decode(self._writes[cells[at]]))
+
+    def _follow_writes(self, cells: Array, stamps: Array, access: Access, plane: int, verb: str) -> None:
+        if not stamps.any():
+            return
+        times, agents = stamps >> _TIME_SHIFT, stamps & _FIELD
+        unknown = self._unknown(access, plane, slice(None), agents, times)
+        if not unknown.any():
+            return
+        at = int(unknown.argmax())
+        site, agent, time = self._decode(stamps[at])
+        advice = _UNORDERED
+        if plane != ORDER and not self._unknown(access, ORDER, slice(None), agents, times)[at]:
+            advice = "The write comes first, but nothing releases it to the reader at this scope."
+            if plane == PROXY and access.clock[VISIBLE, agent] >= time:
+                raise Fault(
+                    f"Missing proxy fence: {self._name(cells[at])} is read in the async proxy, but no "
+                    f"proxy_async fence follows the write by {self._timeline.describe(site, agent, time)}."
+                )
+        self._race(cells[at], verb, access, at, "write", site, agent, time, advice)
+
+    def _follow_reads(self, cells: Array, access: Access) -> None:
+        reads = self._last_reads(cells)
+        seen = set(reads)
+        while reads:
+            read = reads.pop()
+            reads += [older for older in read.earlier if older not in seen]
+            seen.update(read.earlier)
+            if self._is_over(read, access.clock):
+                continue
+            order = cells.argsort()
+            nearest = order.take(np.searchsorted(cells, read.cells, sorter=order), mode="clip")
+            same = cells[nearest] == read.cells
+            ours, agents = nearest[same], np.broadcast_to(read.agents, same.shape)[same]
+            unknown = self._unknown(access, ORDER, ours, agents, np.full(len(ours), read.time))
+            if unknown.any():
+                at, agent = int(ours[unknown][0]), int(agents[unknown][0])
+                self._race(cells[at], "write", access, at, "read", read.site, agent, read.time)
+
+    def _last_reads(self, cells: Array) -> list[_Read]:
+        assert self._reads is not None
+        return [read for read in dict.fromkeys(self._reads.take(cells).tolist()) if read]
+
+    def _is_over(self, read: _Read, clock: Clock) -> bool:
+        known = clock[ORDER][read.agents]
+        return bool(self._timeline.starts[-1] <= read.time <= (known.min() if known.ndim else known))
+
+    def _unknown(
+        self, access: Access, plane: int, which: slice | Array, agents: Array, times: Array
+    ) -> Array:
+        """For `which` cells of the access, whether it might come before what `agents` did at `times`."""
+        unknown: Array = access.clock[plane].take(agents) < times
+        if access.issuers and unknown.any():
+            knowledge, threads = access.issuers
+            unknown = knowledge.lookup(plane, threads[which], agents) < times
+        if not self._shared:
+            unknown |= (times > 0) & (times < self._timeline.starts[-1])
+        return unknown
+
+    def _decode(self, stamp: int) -> tuple[Site, int, int]:
+        site = self._timeline.sites[stamp >> _FIELD_BITS & _FIELD]
+        return site, int(stamp & _FIELD), int(stamp >> _TIME_SHIFT)
+
+    def _race(
+        self,
+        cell: int,
+        verb: str,
+        access: Access,
+        at: int,
+        other_verb: str,
+        site: Site,
+        agent: int,
+        time: int,
+        advice: str = _UNORDERED,
+    ) -> NoReturn:
+        who = f" by thread {access.issuers[1][at]}" if access.issuers else ""
+        other = self._timeline.describe(site, agent, time)
+        raise Fault(
+            f"Race on {self._name(cell)}: this {verb}{who}, and the {other_verb} by {other}. {advice}"
+        )
+
+
+def _repeats(new: _Read, old: _Read) -> bool:
+    """Whether the same agents read the same cells again, so that the later read stands for both."""
+    return (
+        new.site is old.site
+        and np.array_equal(new.cells, old.cells)
+        and np.array_equal(new.agents, old.agents)
+    )
