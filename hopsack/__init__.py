@@ -1,1 +1,108 @@
-"""Hopsack: a schedule-based tensor compiler for NVIDIA Hopper."""
+"""Hopsack: a schedule-based tensor compiler for NVIDIA Hopper.
+
+Everything public is here. The scheduler, the compiler and the runtime load when first used.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from hopsack.ir import ops as _ops
+from hopsack.ir.dtypes import (
+    bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from hopsack.ir.dtypes import bool_ as bool
+from hopsack.ir.errors import DefinitionError, Error, LaunchError, ScheduleError, SimulationError
+from hopsack.ir.fusion import Fusion
+from hopsack.ir.launch import Dim, Spec
+from hopsack.ir.ops import *  # noqa: F403
+from hopsack.ir.target import Target
+from hopsack.ir.tensor import Tensor
+
+_LAZY = {
+    "MatmulParams": "hopsack.scheduler.matmul",
+    "Plan": "hopsack.compiler.plan",
+    "Program": "hopsack.compiler.program",
+    "Schedule": "hopsack.scheduler.schedule",
+    "auto_schedule": "hopsack.scheduler.automatic",
+    "compile": "hopsack.compiler.program",
+    "jit": "hopsack.compiler.program",
+    "load": "hopsack.compiler.loading",
+    "schedule_matmul": "hopsack.scheduler.matmul",
+    **dict.fromkeys(("cp_async", "stmatrix", "tma_load", "tma_store", "wgmma"), "hopsack.ir.instructions"),
+}
+
+if _TYPE_CHECKING:
+    from hopsack.compiler.loading import load
+    from hopsack.compiler.plan import Plan
+    from hopsack.compiler.program import Program, compile, jit
+    from hopsack.ir.instructions import cp_async, stmatrix, tma_load, tma_store, wgmma
+    from hopsack.scheduler.automatic import auto_schedule
+    from hopsack.scheduler.matmul import MatmulParams, schedule_matmul
+    from hopsack.scheduler.schedule import Schedule
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'hopsack' has no attribute {name!r}")
+        globals()[name] = getattr(_import_module(_LAZY[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "DefinitionError",
+    "Dim",
+    "Error",
+    "Fusion",
+    "LaunchError",
+    "MatmulParams",
+    "Plan",
+    "Program",
+    "Schedule",
+    "ScheduleError",
+    "SimulationError",
+    "Spec",
+    "Target",
+    "Tensor",
+    "auto_schedule",
+    "bfloat16",
+    "bool",
+    "compile",
+    "cp_async",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "float64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "jit",
+    "load",
+    "schedule_matmul",
+    "stmatrix",
+    "tma_load",
+    "tma_store",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "wgmma",
+]
+__all__ += _ops.__all__

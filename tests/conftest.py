@@ -6,6 +6,8 @@ import tempfile
 
 import pytest
 
+pytest_plugins = ["tests.support.fake_driver"]
+
 
 def pytest_configure(config):
     # Workers and subprocesses inherit the folder, and no test sees the user's own cache.
@@ -18,7 +20,7 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        from hopsack.runtime.device import find_hopper
+        from hopsack.runtime.gpu import find_hopper
 
         if find_hopper() is None:
             pytest.skip("needs a Hopper GPU")

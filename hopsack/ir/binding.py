@@ -4,31 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from hopsack.ir.dtypes import DTYPES
 from hopsack.ir.errors import Error, LaunchError
 from hopsack.ir.index import Condition
 from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
 from hopsack.ir.target import VECTOR_BYTES
+from hopsack.ir.views import dense_strides as dense_strides
+from hopsack.ir.views import view_of
 
 
-def spec_of(array: object) -> Spec:
-    """Describes a `Spec` or a NumPy array."""
-    import numpy as np
-
-    if isinstance(array, Spec):
-        return array
-    assert isinstance(array, np.ndarray)
-    strides = tuple(stride // array.itemsize for stride in array.strides)
-    return Spec(
-        array.shape, DTYPES[array.dtype.name], strides, array.ctypes.data % VECTOR_BYTES // array.itemsize
-    )
-
-
-def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for size in reversed(shape):
-        strides.insert(0, strides[0] * size)
-    return tuple(strides[1:])
+def spec_of(array: object, name: str = "An example") -> Spec:
+    """Describes a `Spec`, or an array of any kind that a program takes."""
+    return array if isinstance(array, Spec) else view_of(array, name).spec
 
 
 def bind(arrays: Iterable[tuple[Array, Spec | None]], error: type[Error] = LaunchError) -> dict[str, int]:
@@ -65,7 +51,12 @@ def idle_strides(arrays: Iterable[Array], values: Mapping[str, int]) -> frozense
     return frozenset(idle)
 
 
-def holds(condition: Condition, values: Mapping[str, int], idle: frozenset[str]) -> bool:
-    """Whether a fact is true, or is about nothing but a stride that cannot matter."""
+def is_moot(condition: Condition, idle: frozenset[str]) -> bool:
+    """Whether a fact is about nothing but a stride that cannot matter."""
     strides = {name for name in condition.symbols if ".strides[" in name}
-    return (len(strides) == 1 and strides <= idle) or bool(condition.evaluate(values))
+    return len(strides) == 1 and strides <= idle
+
+
+def holds(condition: Condition, values: Mapping[str, int], idle: frozenset[str]) -> bool:
+    """Whether a fact is true, or moot."""
+    return is_moot(condition, idle) or bool(condition.evaluate(values))

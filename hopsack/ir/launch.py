@@ -7,10 +7,14 @@ which is worked out for each kernel.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, TypeAlias
 
-from hopsack.ir.dtypes import DType
+import numpy as np
+
+from hopsack.ir.dtypes import DTYPES, DType
+from hopsack.ir.errors import DefinitionError
 from hopsack.ir.index import MAX_SIZE, ZERO, Condition, Index, symbol
 from hopsack.ir.target import VECTOR_BYTES
 
@@ -26,17 +30,72 @@ def address_symbol(array: str) -> Index:
 
 
 @dataclass(frozen=True)
+class Dim:
+    """In a `Spec`, every size from `min` to `max`. Axes whose `Dim`s share a name have the same size."""
+
+    name: str
+    _: KW_ONLY
+    max: int
+    min: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.isidentifier():
+            raise DefinitionError(f"A Dim is named {self.name!r}; expected an identifier such as 'M'.")
+        low, high = _integers(f"The range of Dim {self.name}", (self.min, self.max), 0)
+        if low > high:
+            raise DefinitionError(f"Dim {self.name} has min={low} and max={high}; expected min <= max.")
+        vars(self).update(min=low, max=high)
+
+
+@dataclass(frozen=True, init=False)
 class Spec:
     """A description of an array, to compile for without having it.
 
     `strides` count elements, and default to dense row-major. `offset` is how many elements the
-    first one lies past a 16-byte boundary.
+    first one lies past a 16-byte boundary. A size may be a `Dim`, which `Program.save` takes as a
+    range and all else as its `max`. `dtype` may be NumPy's or PyTorch's too.
     """
 
     shape: tuple[int, ...]
     dtype: DType
-    strides: tuple[int, ...] | None = None
-    offset: int = 0
+    strides: tuple[int, ...] | None
+    offset: int
+    dims: tuple[tuple[int, Dim], ...] = field(repr=False)
+    """The axes that were given as ranges."""
+
+    def __init__(
+        self,
+        shape: Sequence[int | Dim],
+        dtype: object,
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
+        dims: tuple[tuple[int, Dim], ...] = (),
+    ) -> None:
+        if not isinstance(shape, tuple | list):
+            raise DefinitionError(f"A Spec's shape is {shape!r}; expected a tuple of sizes.")
+        dims += tuple((axis, size) for axis, size in enumerate(shape) if isinstance(size, Dim))
+        sizes = _integers("A Spec's shape", [n.max if isinstance(n, Dim) else n for n in shape], 0)
+        if strides is not None:
+            strides = _integers("A Spec's strides", strides, -MAX_SIZE)
+            if len(strides) != len(sizes):
+                raise DefinitionError(f"A Spec of shape {sizes} has strides {strides}; expected one an axis.")
+        (offset,) = _integers("A Spec's offset", (offset,), 0)
+        vars(self).update(shape=sizes, dtype=_dtype(dtype), strides=strides, offset=offset, dims=dims)
+
+
+def _dtype(given: object) -> DType:
+    name = np.dtype(given).name if isinstance(given, type | np.dtype) else str(given).removeprefix("torch.")
+    if name not in DTYPES:
+        raise DefinitionError(f"A Spec's dtype is {given!r}; expected one of {', '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def _integers(what: str, values: Sequence[object], least: int) -> tuple[int, ...]:
+    if isinstance(values, tuple | list):
+        numbers = tuple(int(n) for n in values if isinstance(n, int | np.integer) and not isinstance(n, bool))
+        if len(numbers) == len(values) and all(least <= n <= MAX_SIZE for n in numbers):
+            return numbers
+    raise DefinitionError(f"{what} is {values!r}; expected integers from {least:,} to {MAX_SIZE:,}.")
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,16 @@
 """Runs hand-built kernel IR, in the simulator or on the GPU."""
 
+from types import SimpleNamespace
+
+import numpy as np
+
+from hopsack.ir.binding import bind
 from hopsack.ir.dtypes import DTYPES
 from hopsack.ir.index import index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.launch import Array, Pointer, ProgramSpec, Scalar
+from hopsack.ir.views import view_of
+from hopsack.runtime.checks import arrays_of
 
 
 def run_kernel(kernel, device, *, scalars=None, **arrays):
@@ -49,4 +56,25 @@ def module_of(kernel, **arrays):
 
 
 def _run_on_gpu(module, arrays, scalars):
-    raise NotImplementedError
+    from hopsack.codegen.assemble import assemble
+    from hopsack.codegen.emit import emit_ptx
+    from hopsack.runtime.gpu import hopper
+    from hopsack.runtime.gpu.launcher import Launcher
+    from hopsack.runtime.gpu.staging import run_on_copies
+
+    spec = module.spec
+    views = {name: view_of(array, name) for name, array in arrays.items()}
+    values = bind((array, views[array.name].spec) for array in arrays_of(spec))
+    cubins = [assemble(emit_ptx(kernel)).cubin for kernel in module.kernels]
+    launcher = Launcher(hopper(), SimpleNamespace(spec=spec, cubins=lambda: cubins), values)
+    inputs = [scalars[x.name] if isinstance(x, Scalar) else views[x.name] for x in spec.inputs]
+    buffers = [view_of(_whole_buffer(arrays[output.name])) for output in spec.outputs]
+    run_on_copies(launcher, inputs, [views[output.name] for output in spec.outputs], watched=buffers)
+
+
+def _whole_buffer(array):
+    """The array that owns the memory of a view, even of one made by `as_strided`."""
+    owner, link = array, array
+    while (link := getattr(link, "base", None)) is not None:
+        owner = link if isinstance(link, np.ndarray) else owner
+    return owner

@@ -1,0 +1,103 @@
+"""Runs a saved program. Nothing here schedules, lowers or assembles."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import log2
+from typing import Any
+
+from hopsack.compiler import archive
+from hopsack.compiler.archive import Assembled
+from hopsack.ir.errors import LaunchError
+from hopsack.ir.launch import Spec
+from hopsack.runtime.call import Choice, Signature
+from hopsack.runtime.checks import bind_call, broken_fact, check_count, check_facts
+from hopsack.runtime.dispatch import Dispatcher
+
+
+@dataclass(frozen=True)
+class _Variant:
+    program: Assembled
+    sizes: Mapping[str, range]
+    """Where its graph is the right one. Its facts must hold as well."""
+    example: Mapping[str, int]
+    """The sizes that it was scheduled for."""
+
+    def distance(self, point: Mapping[str, int]) -> float:
+        return sum(abs(log2((size + 1) / (self.example[name] + 1))) for name, size in point.items())
+
+
+class LoadedProgram(Dispatcher):
+    """Called as a `Program` is, with the run-time inputs by position."""
+
+    def __init__(self, manifest: Mapping[str, Any], programs: Sequence[Assembled]) -> None:
+        super().__init__(manifest["name"], "cuda")
+        self._single = bool(manifest["single"])
+        self._sizes = _ranges(manifest["sizes"])
+        names = [parameter.name for parameter in programs[0].spec.inputs]
+        self._shapes: dict[str, list[int | str] | None] = dict(zip(names, manifest["shapes"], strict=True))
+        self._variants = [
+            _Variant(programs[variant["program"]], _ranges(variant["sizes"]), variant["example"])
+            for variant in manifest["variants"]
+        ]
+
+    def __repr__(self) -> str:
+        return f"<hopsack program {self._name}, loaded>"
+
+    def _argument_names(self, count: int, keywords: Sequence[str]) -> Sequence[str]:
+        check_count(list(self._shapes), count, keywords)
+        return list(self._shapes)
+
+    def _choose(self, signature: Signature) -> Choice:
+        point = self._point(signature.args)
+        nearby = (v for v in self._variants if all(size in v.sizes[name] for name, size in point.items()))
+        choices = []
+        for variant in sorted(nearby, key=lambda variant: variant.distance(point)):
+            values = bind_call(variant.program.spec, signature.args, signature.out)
+            choices.append(Choice(variant.program, values, self._single))
+            if not broken_fact(variant.program.spec, values):
+                return choices[-1]
+        advice = (
+            "A loaded program compiles nothing. Save it with specs that have these strides and alignment."
+        )
+        check_facts(choices[0].executable.spec, choices[0].values, advice)
+        return choices[0]
+
+    def _point(self, args: Sequence[object]) -> dict[str, int]:
+        """The size of each `Dim` in a call. Arguments of the wrong kind are left for binding to refuse."""
+        point: dict[str, int] = {}
+        for (name, shape), spec in zip(self._shapes.items(), args, strict=True):
+            if shape is None or not isinstance(spec, Spec) or len(shape) != len(spec.shape):
+                continue
+            for axis, (saved, found) in enumerate(zip(shape, spec.shape, strict=True)):
+                if isinstance(saved, int):
+                    fits, legal = found == saved, f"the size {saved}"
+                elif saved in point:
+                    fits, legal = (
+                        found == point[saved],
+                        f"{saved} there, which is {point[saved]} in this call",
+                    )
+                else:
+                    sizes, point[saved] = self._sizes[saved], found
+                    fits, legal = found in sizes, f"{saved} from {sizes[0]} to {sizes[-1]}"
+                if not fits:
+                    raise LaunchError(
+                        f"Axis {axis} of {name} has size {found}; the program was saved for {legal}."
+                    )
+        return point
+
+
+def _ranges(bounds: Mapping[str, Sequence[int]]) -> dict[str, range]:
+    return {name: range(low, high + 1) for name, (low, high) in bounds.items()}
+
+
+def load(path: str | os.PathLike[str], /) -> LoadedProgram:
+    """The program that `Program.save` wrote to `path`. It runs on a GPU only, and compiles nothing."""
+    path = archive.as_path(path)
+    manifest, programs = archive.read(path)
+    try:
+        return LoadedProgram(manifest, programs)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise archive.damaged(path, error) from error

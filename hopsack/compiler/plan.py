@@ -1,0 +1,170 @@
+"""What a program would launch for one signature, to look at or to simulate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from hopsack.compiler.compiled import Compiled
+from hopsack.ir.binding import bind
+from hopsack.ir.errors import LaunchError
+from hopsack.ir.graph_printer import replay
+from hopsack.ir.index import index
+from hopsack.ir.launch import Array, ProgramSpec, Scalar, address_symbol, stride_symbol
+from hopsack.ir.target import RESIDENT_CLUSTERS, Target
+from hopsack.runtime.call import Arguments, Choice
+from hopsack.runtime.dispatch import finished, host_outputs
+from hopsack.runtime.host import run_in_simulator
+from hopsack.runtime.workspace import arrays_used
+from hopsack.scheduler.matmul import MatmulParams
+from hopsack.scheduler.schedule import Schedule
+
+
+class PlannedKernel:
+    """One launch. Reading `ptx` runs LLVM; reading `registers` or `spill_bytes` runs ptxas as well."""
+
+    def __init__(
+        self, compiled: Compiled, number: int, schedule: Schedule, values: Mapping[str, int]
+    ) -> None:
+        self._compiled, self._number, self._choices = compiled, number, schedule.choices
+        launch = compiled.spec.launches[number]
+        resident = max(schedule.target.multiprocessors // launch.cluster, 1)
+        self.name: str = launch.name
+        self.grid: int = launch.grid.evaluate({**values, RESIDENT_CLUSTERS.name: resident})
+        """In blocks. A persistent kernel's is for one block a multiprocessor; a launch asks the driver."""
+        self.block: int = launch.block
+        self.cluster: int = launch.cluster
+        self.shared_bytes: int = launch.shared_bytes
+
+    @property
+    def ptx(self) -> str:
+        return self._compiled.ptx(self._number)
+
+    @property
+    def registers(self) -> int:
+        return self._compiled.assembled().binaries[self._number].registers
+
+    @property
+    def spill_bytes(self) -> int:
+        return self._compiled.assembled().binaries[self._number].spill_bytes
+
+    @property
+    def params(self) -> MatmulParams | None:
+        """The matmul scheduler's choices, if it scheduled this kernel."""
+        return self._choices.get(self._compiled.lowered().roots[self._number])
+
+    def __repr__(self) -> str:
+        cluster = f" in clusters of {self.cluster}" if self.cluster > 1 else ""
+        return (
+            f"{self.name}: {self.grid:,} blocks of {self.block} threads{cluster}, "
+            f"{self.shared_bytes:,} bytes of shared memory"
+        )
+
+
+@dataclass(frozen=True)
+class Simulation:
+    outputs: tuple[Any, ...]
+    bank_conflicts: Mapping[str, int]
+    """Shared-memory wavefronts beyond the fewest possible, by statement."""
+    sectors: Mapping[str, int]
+    """32-byte sectors of global memory that were accessed, by statement."""
+
+
+class Plan:
+    """What `Program.lower` returns."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        compiled: Compiled,
+        values: Mapping[str, int],
+        accept: Callable[..., tuple[Arguments, Choice]],
+    ) -> None:
+        """`accept` checks a call's args, kwargs and out against these kernels."""
+        self._schedule, self._compiled, self._accept = schedule, compiled, accept
+        count = len(compiled.spec.launches)
+        self.kernels = tuple(PlannedKernel(compiled, number, schedule, values) for number in range(count))
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """A copy of the schedule, to edit and compile. The plan does not change with it."""
+        return self._schedule.copy()
+
+    def explain(self) -> str:
+        """What was fused, each choice and its reason, Python that replays both, and the loop nest."""
+        schedule, spec = self._schedule, self._compiled.spec
+        sections = {
+            "Kernels": "\n".join(f"{kernel}\n  {self._fused(at)}" for at, kernel in enumerate(self.kernels)),
+            "Choices": "\n".join(f"- {note}" for note in schedule.notes),
+            "Facts that each launch checks": "\n".join(
+                f"- {fact.condition}, for {fact.reason}" for fact in spec.facts
+            ),
+            "As Python": "\n".join(
+                [replay(schedule.graph), _construction(schedule, spec), schedule.replay()]
+            ),
+            "Loop nest": self._compiled.lowered().loop_nest,
+        }
+        return "\n\n".join(f"# {title}\n{text.rstrip()}" for title, text in sections.items() if text)
+
+    def simulate(
+        self, /, *args: Any, out: Any = None, seed: int = 0, multiprocessors: int | None = None, **kwargs: Any
+    ) -> Simulation:
+        """Runs these kernels in the simulator, on host arrays that are passed as in a call.
+
+        `multiprocessors` pretends that the GPU has so few, so that a small problem takes several waves.
+        """
+        arguments, choice = self._accept(args, kwargs, out)
+        for name, _, view in arguments.arrays:
+            if view.gpu is not None:
+                raise LaunchError(f"{name} is on a GPU, but the simulator takes host arrays only.")
+        outputs, views = host_outputs(choice, arguments)
+        multiprocessors = (
+            self._schedule.target.multiprocessors if multiprocessors is None else multiprocessors
+        )
+        counters = run_in_simulator(
+            self._compiled, arguments.inputs, views, seed=seed, multiprocessors=multiprocessors
+        )
+        return Simulation(finished(arguments, outputs), counters.bank_conflicts, counters.sectors)
+
+    def __repr__(self) -> str:
+        return f"<hopsack.Plan of {', '.join(kernel.name for kernel in self.kernels) or 'no kernels'}>"
+
+    def _fused(self, number: int) -> str:
+        """The stages of one kernel: the arrays that it is first to touch, and all that goes into them."""
+        spec, schedule = self._compiled.spec, self._schedule
+        ready = {parameter.name for parameter in spec.inputs}.union(*map(arrays_used, spec.launches[:number]))
+        pending = [schedule[name] for name in arrays_used(spec.launches[number]) - ready]
+        inside = set(pending)
+        while pending:
+            producers = {stage for stage in pending.pop().producers if stage.name not in ready} - inside
+            inside |= producers
+            pending += producers
+        return "computes " + ", ".join(stage.name for stage in schedule.stages if stage in inside)
+
+
+def _construction(schedule: Schedule, spec: ProgramSpec) -> str:
+    """Python that makes a fresh schedule `s` with examples like this one's, and so with the same facts."""
+    values = schedule.facts.values
+
+    def example(array: Array | Scalar, if_plain: str | None = None) -> str:
+        if isinstance(array, Scalar):
+            return "None"
+        shape = tuple(size.evaluate(values) for size in array.shape)
+        plain = bind([(replace(array, shape=tuple(map(index, shape))), None)])
+        if plain.items() <= values.items():
+            return if_plain or f"hs.Spec({shape}, hs.{array.dtype})"
+        strides = tuple(values[stride_symbol(array.name, axis).name] for axis in range(len(shape)))
+        offset = values[address_symbol(array.name).name] // array.dtype.itemsize
+        return f"hs.Spec({shape}, hs.{array.dtype}, strides={strides}, offset={offset})"
+
+    arguments = ["f"]
+    if values:
+        arguments += map(example, spec.inputs)
+        out = [example(array, "None") for array in spec.outputs]
+        if set(out) != {"None"}:
+            arguments.append(f"out=[{', '.join(out)}]")
+    if schedule.target != Target():
+        arguments.append(f"target=hs.{schedule.target}")
+    return f"s = hs.Schedule({', '.join(arguments)})"

@@ -1,0 +1,238 @@
+"""`compile` and `jit`, and the programs that they return.
+
+For each new signature, a program finds its graph, checks the arrays against it, schedules it, and
+looks the result up in the caches. The three kinds of program differ in which steps were done once.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, overload
+
+from hopsack.codegen.lower import needs_wide
+from hopsack.compiler.compiled import Compiled, compiled
+from hopsack.compiler.definition import Definition
+from hopsack.compiler.plan import Plan
+from hopsack.compiler.tracing import is_input, trace
+from hopsack.ir.binding import spec_of
+from hopsack.ir.errors import DefinitionError, LaunchError, ScheduleError
+from hopsack.ir.fusion import Fusion
+from hopsack.ir.target import Target
+from hopsack.ir.views import kind_of, view_of
+from hopsack.runtime import gpu
+from hopsack.runtime.call import Arguments, Choice, Signature, constant_key, entries
+from hopsack.runtime.checks import check_count, check_facts, check_outputs
+from hopsack.runtime.dispatch import Dispatcher
+from hopsack.scheduler.automatic import auto_schedule
+from hopsack.scheduler.matmul import MatmulParams
+from hopsack.scheduler.schedule import Schedule
+
+Scheduling: TypeAlias = MatmulParams | Mapping[str, MatmulParams] | Callable[[Schedule], object] | None
+Device: TypeAlias = Literal["cuda", "sim"] | None
+
+_FIXED = (
+    "A hand-written schedule is not specialised again. Make it with examples like these arrays, "
+    "or pass compile a function as schedule=."
+)
+
+
+class Program(Dispatcher):
+    """Call it with arrays to run it. Kernels are compiled when a call first needs them."""
+
+    def __init__(self, name: str, scheduling: Scheduling, device: Device) -> None:
+        super().__init__(name, device)
+        if isinstance(scheduling, Schedule):
+            raise ScheduleError(
+                "schedule= is a Schedule, which has its fusion already; call compile(schedule)."
+            )
+        pinned = list(scheduling.values()) if isinstance(scheduling, Mapping) else [scheduling]
+        if not (
+            scheduling is None or callable(scheduling) or all(isinstance(p, MatmulParams) for p in pinned)
+        ):
+            raise ScheduleError(
+                f"schedule is {scheduling!r}; expected None, a MatmulParams, a dict of them by name, "
+                "or a function that takes a Schedule."
+            )
+        self._scheduling = dict(scheduling) if isinstance(scheduling, Mapping) else scheduling
+
+    def lower(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
+        """The kernels that a call would launch. Takes arrays or `Spec`s, and needs no GPU."""
+        with self._named_in_errors():
+            signature = self._signature(args, kwargs, out)
+            definition, schedule, kernels, values = self._specialise(signature)
+
+        def accept(*call: Any) -> tuple[Arguments, Choice]:
+            with self._named_in_errors():
+                return self._accept(definition, kernels, self._describe(*call))
+
+        return Plan(schedule, kernels, values, accept)
+
+    def save(self, path: str | os.PathLike[str], /, *specs: Any, **kwargs: Any) -> None:
+        """Compiles for these arguments, whose sizes may be `Dim`s, into a file for `load`. Needs no GPU."""
+        from hopsack.compiler.saving import save
+
+        def specialise(signature: Signature) -> Compiled:
+            return self._specialise(signature)[2]
+
+        with self._named_in_errors():
+            signature = self._signature(specs, kwargs, None)
+            save(path, self._name, signature, self._define, specialise, traced=self._has_constants)
+
+    def __repr__(self) -> str:
+        return f"<hopsack.Program {self._name}>"
+
+    @abstractmethod
+    def _define(self, signature: Signature) -> tuple[Definition, Sequence[Any]]:
+        """The graph for a signature, and the arguments that are its inputs."""
+
+    def _choose(self, signature: Signature) -> Choice:
+        definition, _, kernels, values = self._specialise(signature)
+        return Choice(kernels, values, definition.single)
+
+    def _specialise(self, signature: Signature) -> tuple[Definition, Schedule, Compiled, dict[str, int]]:
+        definition, inputs = self._define(signature)
+        values = definition.bind(inputs, signature.out)
+        schedule = Schedule(definition.graph, *inputs, target=signature.target, out=signature.out)
+        if callable(self._scheduling):
+            self._scheduling(schedule)
+            schedule = schedule.copy()  # the function may have kept it
+        else:
+            auto_schedule(schedule, self._scheduling)
+        kernels = compiled(definition.key, schedule, needs_wide(schedule, values))
+        check_facts(kernels.spec, values)
+        return definition, schedule, kernels, values
+
+    def _signature(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Signature:
+        """The signature of a call that is not made, whose arrays may therefore be specs."""
+        names = self._argument_names(len(args), tuple(kwargs))
+        given = (*args, *kwargs.values())
+        values = [spec_of(x, name) if kind_of(x) else x for name, x in zip(names, given, strict=True)]
+        outs = None if out is None else tuple(None if x is None else spec_of(x, "out") for x in entries(out))
+        target = gpu.target_of(next((view_of(x).gpu for x in given if gpu.holds(x)), None))
+        return Signature(
+            tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True)), outs, target
+        )
+
+    def _accept(
+        self, planned: Definition, kernels: Compiled, arguments: Arguments
+    ) -> tuple[Arguments, Choice]:
+        """Checks a call against kernels that were chosen for another."""
+        signature = arguments.signature(Target())
+        definition, inputs = self._define(signature)
+        if definition.key != planned.key:
+            raise LaunchError(
+                "These arguments trace to another graph than the plan's; lower the program for them."
+            )
+        values = definition.bind(inputs, signature.out)
+        check_facts(kernels.spec, values, "The plan was made for other arrays; lower the program for these.")
+        check_outputs(kernels.spec, arguments.inputs, arguments.out or ())
+        return arguments, Choice(kernels, values, definition.single)
+
+
+class _FusionProgram(Program):
+    def __init__(self, definition: Definition, scheduling: Scheduling, device: Device) -> None:
+        super().__init__(definition.graph.name, scheduling, device)
+        self._definition = definition
+        self._inputs = [parameter.name for parameter in definition.interface.inputs]
+
+    def _argument_names(self, count: int, keywords: Sequence[str]) -> Sequence[str]:
+        check_count(self._inputs, count, keywords)
+        return self._inputs
+
+    def _define(self, signature: Signature) -> tuple[Definition, Sequence[Any]]:
+        return self._definition, signature.args
+
+
+class _ScheduledProgram(_FusionProgram):
+    def __init__(self, schedule: Schedule, device: Device) -> None:
+        super().__init__(Definition.of(schedule.graph), None, device)
+        self._schedule = schedule.copy()
+        self._kernels: dict[bool, Compiled] = {}
+        examples = schedule.facts.values
+        self._of_width(bool(examples) and needs_wide(schedule, examples))  # so that a bad schedule fails here
+
+    def _of_width(self, wide: bool) -> Compiled:
+        if wide not in self._kernels:
+            self._kernels[wide] = compiled(self._definition.key, self._schedule, wide)
+        return self._kernels[wide]
+
+    def _specialise(self, signature: Signature) -> tuple[Definition, Schedule, Compiled, dict[str, int]]:
+        values = self._definition.bind(signature.args, signature.out)
+        kernels = self._of_width(needs_wide(self._schedule, values))
+        check_facts(kernels.spec, values, _FIXED)
+        return self._definition, self._schedule, kernels, values
+
+
+class _TracedProgram(Program):
+    _has_constants = True
+
+    def __init__(self, function: Callable[..., Any], scheduling: Scheduling, device: Device) -> None:
+        functools.update_wrapper(self, function, updated=())
+        super().__init__(getattr(function, "__name__", type(function).__name__), scheduling, device)
+        self._function = function
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:  # a built-in that does not say
+            parameters = []
+        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+    def _argument_names(self, count: int, keywords: Sequence[str]) -> Sequence[str]:
+        unnamed = (f"argument {at}" for at in range(len(self._positional), count))
+        return [*self._positional[:count], *unnamed, *keywords]
+
+    def _define(self, signature: Signature) -> tuple[Definition, Sequence[Any]]:
+        given = (*signature.args, *signature.kwargs.values())
+        for name, value in zip(
+            self._argument_names(len(signature.args), list(signature.kwargs)), given, strict=True
+        ):
+            if not is_input(value):
+                constant_key(value, name)
+        traced = trace(self._function, signature.args, signature.kwargs)
+        return Definition.of(traced.fusion.graph(), traced.single), list(filter(is_input, given))
+
+
+def compile(source: Fusion | Schedule, /, *, schedule: Scheduling = None, device: Device = None) -> Program:
+    """Makes a program of a fusion, or of a hand-written schedule, as it stands now.
+
+    `schedule` is None for the automatic scheduler; a `MatmulParams`, or a dict of them by name, to
+    pin some of its choices; or a function, which gets a fresh `Schedule` for each new signature.
+    `device` is "cuda", "sim", or None for a Hopper GPU if there is one and else the simulator.
+    """
+    if isinstance(source, Fusion):
+        return _FusionProgram(Definition.of(source.graph()), schedule, device)
+    if not isinstance(source, Schedule):
+        advice = " For a function, use jit." if callable(source) else ""
+        raise DefinitionError(
+            f"compile got a {type(source).__name__}; expected a Fusion or a Schedule.{advice}"
+        )
+    if schedule is not None:
+        raise ScheduleError("compile got a Schedule and also schedule=; expected only one of them.")
+    return _ScheduledProgram(source, device)
+
+
+@overload
+def jit(
+    function: Callable[..., Any], /, *, schedule: Scheduling = None, device: Device = None
+) -> Program: ...
+@overload
+def jit(*, schedule: Scheduling = None, device: Device = None) -> Callable[[Callable[..., Any]], Program]: ...
+def jit(
+    function: Callable[..., Any] | None = None, /, *, schedule: Scheduling = None, device: Device = None
+) -> Program | Callable[[Callable[..., Any]], Program]:
+    """Makes a program of a function of tensors, which is traced for each new signature. Also a decorator.
+
+    Floats and NumPy scalars are run-time values; ints, bools, strings, tuples and None are constants.
+    The options are those of `compile`.
+    """
+    if function is None:
+        return lambda function: jit(function, schedule=schedule, device=device)
+    if not callable(function):
+        advice = (
+            " For a Fusion or a Schedule, use compile." if isinstance(function, Fusion | Schedule) else ""
+        )
+        raise DefinitionError(f"jit got a {type(function).__name__}; expected a function.{advice}")
+    return _TracedProgram(function, schedule, device)

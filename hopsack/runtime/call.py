@@ -1,0 +1,106 @@
+"""One call's arguments, described, and the kernels that were chosen for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+from hopsack.ir.dtypes import DType
+from hopsack.ir.errors import LaunchError
+from hopsack.ir.launch import ProgramSpec, Spec
+from hopsack.ir.target import Target
+from hopsack.ir.views import View
+
+if TYPE_CHECKING:
+    from hopsack.ir.kernel.statements import Module
+
+CONSTANT_TYPES = (int, bool, str, tuple, type(None), DType)
+"""The arguments that a traced function is specialised on."""
+
+
+class Executable(Protocol):
+    """A compiled program. Each form of its kernels is asked for only by the device that needs it."""
+
+    @property
+    def spec(self) -> ProgramSpec: ...
+
+    def module(self) -> Module: ...
+
+    def cubins(self) -> Sequence[bytes]: ...
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A call with a `Spec` in place of each array: all that the choice of kernels may depend on."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    out: tuple[Spec | None, ...] | None
+    target: Target
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A call's arguments, with a `View` in place of each array."""
+
+    values: list[Any]
+    """The positional ones, then the keywords'."""
+    keywords: tuple[str, ...]
+    inputs: list[Any]
+    """`values` without the constants."""
+    out: list[View | None] | None
+    given: tuple[Any, ...]
+    """What the caller passed as `out`."""
+    arrays: list[tuple[str, Any, View]]
+    """The name, the caller's object and the view of each array, those of `out` last."""
+
+    @property
+    def like(self) -> Any:
+        """The array whose kind the new outputs take."""
+        return self.arrays[0][1] if self.arrays else None
+
+    def signature(self, target: Target) -> Signature:
+        values = [value.spec if isinstance(value, View) else value for value in self.values]
+        count = len(values) - len(self.keywords)
+        out = None if self.out is None else tuple(view.spec if view else None for view in self.out)
+        return Signature(
+            tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True)), out, target
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """Kernels whose facts hold for a signature."""
+
+    executable: Executable
+    values: Mapping[str, int]
+    """The launch symbols."""
+    single: bool
+    """Whether the caller gets one array, and not a tuple."""
+
+    @cached_property
+    def outputs(self) -> list[Spec]:
+        """Each output as it is when new."""
+        arrays = self.executable.spec.outputs
+        return [Spec([size.evaluate(self.values) for size in array.shape], array.dtype) for array in arrays]
+
+
+def constant_key(value: object, name: str = "An argument") -> tuple[object, ...]:
+    """Tells apart the constants that Python calls equal, such as 1 and True, or (0.0,) and (-0.0,)."""
+    if isinstance(value, tuple):
+        return type(value), *(constant_key(item, f"{name}[{at}]") for at, item in enumerate(value))
+    if isinstance(value, float):
+        return type(value), value.hex()
+    if isinstance(value, CONSTANT_TYPES):
+        return type(value), value
+    raise LaunchError(
+        f"{name} is of type {type(value).__name__}; expected an array, a number, a string, None, "
+        "or a tuple of Python's numbers, strings, tuples and None."
+    )
+
+
+def entries(out: object) -> tuple[Any, ...]:
+    """`out=` as a tuple."""
+    return tuple(out) if isinstance(out, tuple | list) else (out,)

@@ -1,0 +1,165 @@
+"""What must be true of a call's arguments on every device, before anything is written."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hopsack.ir.binding import bind, holds, idle_strides
+from hopsack.ir.errors import LaunchError
+from hopsack.ir.launch import Array, Fact, ProgramSpec, Scalar, Spec
+from hopsack.ir.views import ARRAY_KINDS, View, span
+
+_OVERLAP_WORK: Any = 100_000
+"""How hard NumPy may look for a shared element. Arrays that it cannot tell apart count as overlapping."""
+
+
+def check_count(names: Sequence[str], count: int, keywords: Sequence[str] = ()) -> None:
+    if keywords:
+        raise LaunchError(f"Got the keyword {keywords[0]}; inputs go by position: {', '.join(names)}.")
+    if count != len(names):
+        raise LaunchError(f"Got {count} arguments; expected {len(names)}: {', '.join(names)}.")
+
+
+def bind_inputs(spec: ProgramSpec, arguments: Sequence[object]) -> dict[str, int]:
+    """The launch symbols that the inputs define, given a spec in place of each array."""
+    return bind(_paired(spec, arguments))
+
+
+def bind_call(
+    spec: ProgramSpec, arguments: Sequence[object], out: Sequence[Spec | None] | None
+) -> dict[str, int]:
+    """All the launch symbols."""
+    count = len(spec.outputs)
+    if out is not None and len(out) != count:
+        raise LaunchError(f"out has {len(out)} entries; expected {count}, an array or None for each output.")
+    return bind([*_paired(spec, arguments), *zip(spec.outputs, out or (None,) * count, strict=True)])
+
+
+def _paired(spec: ProgramSpec, arguments: Sequence[object]) -> list[tuple[Array, Spec | None]]:
+    arrays: list[tuple[Array, Spec | None]] = []
+    for expected, argument in zip(spec.inputs, arguments, strict=True):
+        if isinstance(expected, Scalar):
+            if isinstance(argument, Spec):
+                raise LaunchError(f"{expected.name} is an array; expected a number of type {expected.dtype}.")
+        elif isinstance(argument, Spec):
+            arrays.append((expected, argument))
+        else:
+            raise LaunchError(
+                f"{expected.name} is of type {type(argument).__name__}; expected {ARRAY_KINDS}."
+            )
+    return arrays
+
+
+def arrays_of(spec: ProgramSpec) -> list[Array]:
+    return [array for array in (*spec.inputs, *spec.outputs) if isinstance(array, Array)]
+
+
+def broken_fact(spec: ProgramSpec, values: Mapping[str, int]) -> Fact | None:
+    idle = idle_strides(arrays_of(spec), values)
+    return next((fact for fact in spec.facts if not holds(fact.condition, values, idle)), None)
+
+
+def check_facts(spec: ProgramSpec, values: Mapping[str, int], advice: str = "") -> None:
+    if fact := broken_fact(spec, values):
+        found = ", ".join(f"{name} = {values[name]}" for name in sorted(fact.condition.symbols))
+        message = f"This call has {found}; expected {fact.condition}, for {fact.reason}."
+        raise LaunchError(f"{message}\n  {advice}" if advice else message)
+
+
+def number(scalar: Scalar, value: Any) -> bool | int | float:
+    """`value` as the Python number that a scalar input takes. Only a float may be rounded."""
+    dtype, given = scalar.dtype, value
+    if isinstance(value, np.generic):
+        value = value.item()
+    if dtype.is_float and isinstance(value, int | float):
+        try:
+            return float(value)
+        except OverflowError:
+            return math.inf if value > 0 else -math.inf
+    if dtype.kind == "bool" and isinstance(value, bool):
+        return value
+    expected = "a real number" if dtype.is_float else "True or False"
+    if dtype.is_integer:
+        limits = np.iinfo(dtype.numpy)
+        if isinstance(value, int) and limits.min <= value <= limits.max:
+            return int(value)
+        expected = f"an integer from {limits.min} to {limits.max}"
+    raise LaunchError(f"{scalar.name} is {given!r}; its type is {dtype}, so expected {expected}.")
+
+
+def check_no_gradient(name: str, view: View) -> None:
+    if view.kind != "torch":
+        return
+    torch = sys.modules["torch"]
+    tangent = torch.autograd.forward_ad.unpack_dual(view.owner).tangent
+    if (view.owner.requires_grad and torch.is_grad_enabled()) or tangent is not None:
+        raise LaunchError(
+            f"{name} needs a gradient, which a bare program would drop. "
+            "Pass it through .detach(), or call the program under torch.inference_mode()."
+        )
+
+
+def check_outputs(spec: ProgramSpec, inputs: Sequence[object], out: Sequence[View | None]) -> None:
+    """Refuses an `out` that cannot be written, or whose elements are also someone else's."""
+    earlier = [(a.name, view) for a, view in zip(spec.inputs, inputs, strict=True) if isinstance(view, View)]
+    for output, view in zip(spec.outputs, out, strict=False):
+        if view is None:
+            continue
+        what = f"The array passed as out for {output.name}"
+        if not view.writable:
+            raise LaunchError(f"{what} is read-only; expected one that can be written.")
+        if _overlaps_itself(view):
+            raise LaunchError(
+                f"{what} overlaps itself, with shape {view.spec.shape} and strides {view.spec.strides}; "
+                "expected an address for each element."
+            )
+        for name, other in earlier:
+            may_be_same = (name, output.name) in spec.in_place
+            is_same = view.address == other.address and same_elements(view.spec, other.spec)
+            if not (may_be_same and is_same) and _overlap(view, other):
+                legal = (
+                    "the very same array, or one apart from it" if may_be_same else "an array apart from it"
+                )
+                raise LaunchError(f"{what} overlaps {name}, so the result would be a race; expected {legal}.")
+        earlier.append((output.name, view))
+
+
+def same_elements(a: Spec, b: Spec) -> bool:
+    """Whether two arrays that start at one address have each of their elements at the same one."""
+
+    def layout(spec: Spec) -> object:
+        axes = zip(spec.shape, spec.strides or (), strict=True)
+        return spec.dtype.itemsize, [(size, stride) for size, stride in axes if size > 1]
+
+    return layout(a) == layout(b)
+
+
+def _overlap(a: View, b: View) -> bool:
+    (a_low, a_high), (b_low, b_high) = span(a.spec), span(b.spec)
+    apart = a.address + a_high <= b.address + b_low or b.address + b_high <= a.address + a_low
+    return not apart and _share_memory(a.unsigned(), b.unsigned())
+
+
+def _overlaps_itself(view: View) -> bool:
+    if 0 in view.spec.shape:
+        return False
+    # Two elements at one address first differ along some axis, and can be shifted to 0 along it.
+    array = view.unsigned()
+    while array.ndim:
+        if _share_memory(array[:1], array[1:]):
+            return True
+        array = array[0, ...]
+    return False
+
+
+def _share_memory(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+    """Looks at addresses only, so it serves arrays on a GPU too."""
+    try:
+        return bool(np.shares_memory(a, b, _OVERLAP_WORK))
+    except np.exceptions.TooHardError:
+        return True

@@ -1,0 +1,213 @@
+"""Takes a call from its arguments to a device: describe, choose kernels, check, run.
+
+Which kernels suit a signature is a subclass's business. The answer is kept for each signature,
+and calls on PyTorch's CUDA tensors also leave a shortcut past all of this (`gpu/shortcuts.py`).
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from hopsack.ir import dlpack
+from hopsack.ir.errors import LaunchError
+from hopsack.ir.launch import Spec
+from hopsack.ir.target import Target
+from hopsack.ir.views import View, kind_of, view_of
+from hopsack.runtime import gpu, host
+from hopsack.runtime.bounded import BoundedCache
+from hopsack.runtime.call import CONSTANT_TYPES, Arguments, Choice, Signature, constant_key, entries
+from hopsack.runtime.checks import check_no_gradient, check_outputs
+
+if TYPE_CHECKING:
+    from hopsack.runtime.gpu.device import Device
+    from hopsack.runtime.gpu.launcher import Launcher
+    from hopsack.runtime.gpu.shortcuts import Shortcuts
+
+SIGNATURES = 1024
+"""How many signatures one program keeps ready to launch."""
+SIMULATOR_SECONDS = 60
+"""The most work that goes to the simulator unasked."""
+
+
+class Dispatcher(ABC):
+    _has_constants: ClassVar[bool] = False
+    """Whether arguments of `CONSTANT_TYPES` select kernels instead of being passed to them."""
+
+    def __init__(self, name: str, device: Literal["cuda", "sim"] | None) -> None:
+        if not (device is None or (isinstance(device, str) and device in ("cuda", "sim"))):
+            raise LaunchError(f'device is {device!r}; expected "cuda", "sim" or None.')
+        self._name, self._device = name, device
+        self._prepared = BoundedCache[tuple[Choice, "Launcher | None"]](SIGNATURES)
+        self._shortcuts: Shortcuts | None = None
+        self._choosing = threading.RLock()
+
+    @abstractmethod
+    def _argument_names(self, count: int, keywords: Sequence[str]) -> Sequence[str]:
+        """What to call each argument in errors. Refuses too many, too few or unknown ones."""
+
+    @abstractmethod
+    def _choose(self, signature: Signature) -> Choice:
+        """Kernels for a signature, or a `LaunchError` if its arrays do not fit."""
+
+    def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
+        """Runs the program. Returns one array, or a tuple of them, of the same kind as the inputs.
+
+        `out` gives arrays to write the outputs into, with None for those that are to be new.
+        `stream` replaces the current stream of the arrays' library.
+        """
+        if (
+            self._shortcuts
+            and stream is None
+            and (result := self._shortcuts.call(args, kwargs, out)) is not None
+        ):
+            return result
+        with self._named_in_errors():
+            if any(map(gpu.holds, (*args, *kwargs.values(), *entries(out)))):
+                return self._call_on_gpu_arrays(args, kwargs, out, stream)
+            if stream is not None:
+                raise LaunchError(
+                    "Got stream= with no array on a GPU; a call on host arrays ends before it returns."
+                )
+            return self._call_on_host_arrays(self._describe(args, kwargs, out))
+
+    def _call_on_host_arrays(self, arguments: Arguments) -> Any:
+        device = None if self._device == "sim" else gpu.hopper() if self._device else gpu.find_hopper()
+        choice, launcher = self._prepare(arguments, device)
+        outputs, views = host_outputs(choice, arguments)
+        if launcher:
+            from hopsack.runtime.gpu.staging import run_on_copies
+
+            run_on_copies(launcher, arguments.inputs, views)
+        else:
+            host.run_in_simulator(choice.executable, arguments.inputs, views)
+        results = finished(arguments, outputs)
+        return results[0] if choice.single else results
+
+    def _call_on_gpu_arrays(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any
+    ) -> Any:
+        if self._device == "sim":
+            raise LaunchError('Got an array on a GPU, but device="sim" takes host arrays only.')
+        gpu.require_driver()
+        from hopsack.runtime.gpu import interchange
+
+        given = (*args, *kwargs.values(), *entries(out))
+        handle = interchange.choose_stream(given, stream)
+        arguments = self._describe(args, kwargs, out, interchange.dlpack_stream(given, handle))
+        device = interchange.common_device(arguments)
+        choice, launcher = self._prepare(arguments, device)
+        assert launcher
+        outputs = interchange.run_in_place(launcher, choice, arguments, handle, explicit=stream is not None)
+        if stream is None and all(view.kind == "torch" for _, _, view in arguments.arrays):
+            from hopsack.runtime.gpu.shortcuts import Shortcuts
+
+            self._shortcuts = self._shortcuts or Shortcuts(SIGNATURES, self._has_constants)
+            self._shortcuts.add((args, kwargs, out), arguments, choice, launcher)
+        results = finished(arguments, outputs)
+        return results[0] if choice.single else results
+
+    def _describe(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any, stream: int = dlpack.NO_SYNC
+    ) -> Arguments:
+        arrays = []
+
+        def view(name: str, array: Any) -> View:
+            described = view_of(array, name, stream)
+            check_no_gradient(name, described)
+            arrays.append((name, array, described))
+            return described
+
+        named = zip(self._argument_names(len(args), tuple(kwargs)), (*args, *kwargs.values()), strict=True)
+        values = [view(name, x) if kind_of(x) or isinstance(x, Spec) else x for name, x in named]
+        inputs = [x for x in values if not self._is_constant(x)]
+        given = () if out is None else entries(out)
+        names = [f"out[{i}]" for i in range(len(given))] if isinstance(out, tuple | list) else ["out"]
+        views = [
+            None if array is None else view(name, array) for name, array in zip(names, given, strict=False)
+        ]
+        return Arguments(values, tuple(kwargs), inputs, None if out is None else views, given, arrays)
+
+    def _is_constant(self, value: object) -> bool:
+        return self._has_constants and isinstance(value, CONSTANT_TYPES) and not isinstance(value, View)
+
+    def _prepare(self, arguments: Arguments, device: Device | None) -> tuple[Choice, Launcher | None]:
+        """Checks a call, and gets its kernels ready on `device` or else for the simulator."""
+
+        def part(value: object) -> object:
+            if isinstance(value, View):
+                return value.spec
+            return constant_key(value) if self._is_constant(value) else type(value)
+
+        def prepare() -> tuple[Choice, Launcher | None]:
+            with self._choosing:
+                choice = self._choose(arguments.signature(device.target if device else Target()))
+            if device:
+                from hopsack.runtime.gpu.launcher import Launcher
+
+                return choice, Launcher(device, choice.executable, choice.values)
+            if self._device is None:
+                _fall_back_to_simulator(choice)
+            return choice, None
+
+        out = None if arguments.out is None else tuple(map(part, arguments.out))
+        choice, launcher = self._prepared.get(
+            (device, arguments.keywords, out, *map(part, arguments.values)), prepare
+        )
+        check_outputs(choice.executable.spec, arguments.inputs, arguments.out or ())
+        return choice, launcher
+
+    @contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except LaunchError as error:
+            error.message += f"\n  in program {self._name}"
+            error.args = (error.message, error.location)
+            raise
+
+
+def host_outputs(choice: Choice, arguments: Arguments) -> tuple[list[Any], list[View]]:
+    """An array for each output of a call on host arrays, the caller's or a new one; and their views."""
+    given = arguments.given or (None,) * len(choice.outputs)
+    outputs = [
+        host.new_output(arguments.like, spec) if array is None else array
+        for array, spec in zip(given, choice.outputs, strict=True)
+    ]
+    return outputs, [view_of(array) for array in outputs]
+
+
+def finished(arguments: Arguments, outputs: Sequence[Any]) -> tuple[Any, ...]:
+    """The outputs as the caller gets them."""
+    for array in arguments.given:
+        if kind_of(array) == "torch":  # so that autograd notices if it had saved the old contents
+            sys.modules["torch"].autograd.graph.increment_version(array)
+    return tuple(
+        array if any(array is own for own in arguments.given) else host.as_callers_kind(arguments.like, array)
+        for array in outputs
+    )
+
+
+def _fall_back_to_simulator(choice: Choice) -> None:
+    from hopsack.runtime.simulator import estimate_seconds
+
+    seconds = estimate_seconds(choice.executable.module(), choice.values)
+    if seconds > SIMULATOR_SECONDS:
+        raise LaunchError(
+            f"There is no Hopper GPU, and this call would keep the simulator busy for {seconds:,.0f} s; "
+            f'the limit is {SIMULATOR_SECONDS} s. Use smaller arrays, or pass device="sim" to run it anyway.'
+        )
+    _give_notice()
+
+
+@cache
+def _give_notice() -> None:
+    logging.getLogger("hopsack").warning(
+        'Hopsack found no Hopper GPU, and runs kernels in its simulator. Pass device="sim" to silence this.'
+    )

@@ -1,0 +1,190 @@
+"""One Hopper GPU: its properties, its primary context, and the kernels loaded into that."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+from hopsack.ir.errors import LaunchError
+from hopsack.ir.launch import Launch
+from hopsack.ir.target import MAX_CLUSTER, PORTABLE_CLUSTER, VECTOR_BYTES, Target
+from hopsack.runtime.gpu.driver import call, cu, failure, outside_capture
+
+_HOPPER = (9, 0)
+_UNREADABLE_CUBIN = (
+    "CUDA_ERROR_INVALID_IMAGE",
+    "CUDA_ERROR_NO_BINARY_FOR_GPU",
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+)
+
+
+@dataclass(frozen=True)
+class Function:
+    handle: Any
+    resident_clusters: int
+
+
+class Device:
+    def __init__(self, ordinal: int) -> None:
+        name, capability = _name(ordinal), _capability(ordinal)
+        if capability != _HOPPER:
+            raise LaunchError(
+                f"GPU {ordinal} is an {name}, of compute capability {capability[0]}.{capability[1]}; "
+                "expected a Hopper GPU (9.0), such as an H100 or H200."
+            )
+        # Memory moves on both edges of a clock that is given in kHz.
+        bandwidth = (
+            2e3
+            * _attribute(ordinal, "MEMORY_CLOCK_RATE")
+            * _attribute(ordinal, "GLOBAL_MEMORY_BUS_WIDTH")
+            / 8
+        )
+        model = re.search(r"\bG?H\d+\b", name)
+        self.ordinal = ordinal
+        self.target = Target(
+            name=model[0] if model else name,
+            multiprocessors=_attribute(ordinal, "MULTIPROCESSOR_COUNT"),
+            shared_bytes=_attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            l2_bytes=_attribute(ordinal, "L2_CACHE_SIZE"),
+            memory_bandwidth=float(f"{bandwidth:.3g}") or Target().memory_bandwidth,
+        )
+        self.context = int(call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal)))
+        self._functions: dict[tuple[object, ...], Function] = {}
+        self._loading = threading.Lock()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes the primary context current on this thread, and then the caller's again."""
+        call(cu.cuCtxPushCurrent, self.context)
+        try:
+            yield
+        finally:
+            call(cu.cuCtxPopCurrent)
+
+    @cached_property
+    def placeholder(self) -> int:
+        """An address for tensor maps that are never used, but must be valid."""
+        with self.current(), outside_capture():
+            return int(call(cu.cuMemAlloc, VECTOR_BYTES))
+
+    def function(self, launch: Launch, cubin: bytes) -> Function:
+        """The kernel in `cubin`, known to fit. It stays loaded, since a CUDA graph may come to hold it."""
+        key = (cubin, launch.name, launch.block, launch.cluster, launch.shared_bytes)
+        with self._loading:
+            if key not in self._functions:
+                with self.current(), outside_capture():
+                    self._functions[key] = self._load(launch, cubin)
+            return self._functions[key]
+
+    def _load(self, launch: Launch, cubin: bytes) -> Function:
+        kernel = f"kernel {launch.name}"
+        if launch.shared_bytes > self.target.shared_bytes:
+            raise LaunchError(
+                f"The {kernel} needs {launch.shared_bytes:,} bytes of shared memory; "
+                f"a block of this {self.target.name} has {self.target.shared_bytes:,}."
+            )
+        if launch.cluster > MAX_CLUSTER:
+            raise LaunchError(
+                f"The {kernel} has clusters of {launch.cluster} blocks; the most is {MAX_CLUSTER}."
+            )
+        status, module = cu.cuModuleLoadData(cubin)
+        if status.name in _UNREADABLE_CUBIN:
+            major, minor = divmod(call(cu.cuDriverGetVersion) // 10, 100)
+            raise LaunchError(
+                f"The driver cannot load the {kernel} ({status.name}). It supports CUDA {major}.{minor}; "
+                "expected one as new as the major version of the ptxas that assembled it."
+            )
+        if status:
+            raise failure(cu.cuModuleLoadData, status, kernel)
+        try:
+            return self._configure(
+                launch, call(cu.cuModuleGetFunction, module, launch.name.encode(), about=kernel)
+            )
+        except LaunchError:
+            call(cu.cuModuleUnload, module)
+            raise
+
+    def _configure(self, launch: Launch, handle: Any) -> Function:
+        kernel, names = f"kernel {launch.name}", cu.CUfunction_attribute
+        threads = call(cu.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
+        if launch.block > threads:
+            registers = call(cu.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_NUM_REGS, handle)
+            raise LaunchError(
+                f"The {kernel} has blocks of {launch.block} threads; "
+                f"with {registers} registers each, the most is {threads}."
+            )
+        settings = {names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: launch.shared_bytes}
+        if launch.cluster > PORTABLE_CLUSTER:
+            settings[names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
+        for name, value in settings.items():
+            call(cu.cuFuncSetAttribute, handle, name, value, about=kernel)
+        if launch.cluster > 1:
+            config = launch_config(launch, launch.cluster, dependent=False)
+            resident = call(cu.cuOccupancyMaxActiveClusters, handle, config, about=kernel)
+        else:
+            query = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            blocks = call(query, handle, launch.block, launch.shared_bytes, about=kernel)
+            resident = blocks * self.target.multiprocessors
+        if not resident:
+            raise LaunchError(
+                f"Not one cluster of the {kernel} fits on this {self.target.name}: "
+                f"{launch.cluster} blocks, each of {launch.block} threads and {launch.shared_bytes:,} bytes "
+                "of shared memory. Use smaller clusters or blocks."
+            )
+        return Function(handle, resident)
+
+
+def launch_config(launch: Launch, grid: int, *, dependent: bool) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block, 1, 1
+    config.sharedMemBytes = launch.shared_bytes
+    attributes = []
+    if launch.cluster > 1:
+        cluster = cu.CUlaunchAttribute()
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = launch.cluster, 1, 1
+        attributes.append(cluster)
+    if dependent:
+        early = cu.CUlaunchAttribute()
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(early)
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+open_device = cache(Device)
+
+
+def default_device() -> Device:
+    ordinals = hopper_ordinals()
+    if int(call(cu.cuCtxGetCurrent)) and (current := int(call(cu.cuCtxGetDevice))) in ordinals:
+        return open_device(current)
+    return open_device(ordinals[0] if ordinals else 0)  # GPU 0 then says what it is instead
+
+
+@cache
+def hopper_ordinals() -> tuple[int, ...]:
+    return tuple(ordinal for ordinal in range(call(cu.cuDeviceGetCount)) if _capability(ordinal) == _HOPPER)
+
+
+def _attribute(ordinal: int, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call(cu.cuDeviceGetAttribute, attribute, call(cu.cuDeviceGet, ordinal)))
+
+
+def _capability(ordinal: int) -> tuple[int, int]:
+    return _attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR"), _attribute(ordinal, "COMPUTE_CAPABILITY_MINOR")
+
+
+def _name(ordinal: int) -> str:
+    padded: bytes = call(cu.cuDeviceGetName, 256, call(cu.cuDeviceGet, ordinal))
+    return padded.partition(b"\0")[0].decode()

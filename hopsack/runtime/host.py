@@ -1,0 +1,70 @@
+"""Calls on host arrays: new outputs of the caller's kind, and running in the simulator."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hopsack.ir.dtypes import DType
+from hopsack.ir.errors import LaunchError
+from hopsack.ir.launch import Scalar, Spec
+from hopsack.ir.views import View, kind_of
+from hopsack.runtime.call import Executable
+from hopsack.runtime.checks import number
+
+if TYPE_CHECKING:
+    from hopsack.runtime.simulator import Counters
+
+
+def new_output(like: Any, spec: Spec) -> Any:
+    """A dense host array to write into, for a caller whose first array is `like`."""
+    kind = kind_of(like)
+    if kind == "jax":
+        check_jax_type(spec.dtype)
+    try:
+        if kind == "torch":
+            torch = sys.modules["torch"]
+            return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype.name), device="cpu")
+        return np.empty(spec.shape, spec.dtype.numpy)
+    except (MemoryError, RuntimeError, ValueError) as error:
+        raise LaunchError(f"The host is out of memory for a {spec.dtype} output {spec.shape}.") from error
+
+
+def as_callers_kind(like: Any, array: Any) -> Any:
+    """A finished output, which has `__dlpack__`, handed to the library of `like` if that is another."""
+    match kind_of(like):
+        case "jax" if kind_of(array) == "numpy":
+            return sys.modules["jax"].device_put(array, like.sharding)
+        case "dlpack" if hasattr(like, "__array_namespace__"):
+            return like.__array_namespace__().from_dlpack(array)
+    return array
+
+
+def check_jax_type(dtype: DType) -> None:
+    held = sys.modules["jax"].dtypes.canonicalize_dtype(dtype.numpy)
+    if held != dtype.numpy:
+        raise LaunchError(
+            f"An output has type {dtype}, which JAX would cut to {held}. "
+            f"Set jax_enable_x64, or cast the output with .astype(hs.{held})."
+        )
+
+
+def run_in_simulator(
+    executable: Executable, inputs: Sequence[Any], outputs: Sequence[View], **options: Any
+) -> Counters:
+    """`inputs` are views and numbers; `options` are those of `simulator.simulate`."""
+    from hopsack.runtime.simulator import simulate
+
+    module = executable.module()
+    arrays, scalars = {}, {}
+    for parameter, value in zip(
+        (*module.spec.inputs, *module.spec.outputs), (*inputs, *outputs), strict=True
+    ):
+        if isinstance(parameter, Scalar):
+            scalars[parameter.name] = number(parameter, value)
+        else:
+            arrays[parameter.name] = value.numpy()
+    return simulate(module, arrays, scalars, **options)

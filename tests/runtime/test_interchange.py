@@ -1,0 +1,231 @@
+"""Arrays that are on a GPU already, and their streams, seen through the fake driver."""
+
+import gc
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import hopsack as hs
+from hopsack.ir import dlpack
+from hopsack.ir.views import view_of
+from hopsack.runtime import dispatch, gpu
+from tests.support.fake_driver import memory_at
+from tests.support.fake_programs import FixedProgram, scaling
+
+X = np.arange(40, dtype=np.float32)
+
+
+def on_gpu(driver, values=X):
+    array = memory_at(driver.allocate(values.nbytes), values.size, values.dtype)
+    array[:] = values
+    return array
+
+
+class Interface:
+    def __init__(self, array, read_only=False, **more):
+        self.__cuda_array_interface__ = {
+            **array.__array_interface__,
+            "data": (array.ctypes.data, read_only),
+            **more,
+        }
+
+
+class Producer:
+    """Exports a NumPy array by DLPack, with its address split in two, as if it were on a GPU."""
+
+    def __init__(self, array, ordinal=0):
+        self.array, self.ordinal, self.streams = array, ordinal, []
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA, self.ordinal
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        self.streams.append(stream)
+        capsule = self.array.__dlpack__(max_version=max_version)
+        tensor, _ = dlpack.open_capsule(capsule)
+        tensor.data, tensor.byte_offset = tensor.data - 64, 64
+        return capsule
+
+
+def stream(handle):
+    return SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+
+
+def contents(array):
+    return memory_at(view_of(array).address, array.shape[0], np.float32)
+
+
+def test_the_interface_is_read_in_bytes_and_nothing_is_copied(driver):
+    x = on_gpu(driver)[::-2]
+    result = scaling(driver)(Interface(x, stream=7), 2.0)
+    np.testing.assert_array_equal(contents(result), x * 2)
+    assert driver.launches[0].arguments[:2] == [x.ctypes.data, -2]
+    assert driver.log == [("launch", 7)]
+    assert result.__cuda_array_interface__["stream"] == 7
+
+
+def test_a_named_stream_is_ordered_both_ways(driver):
+    scaling(driver)(Interface(on_gpu(driver), stream=7), 2.0, stream=stream(9))
+    assert driver.log == [(9, "waits for", 7), ("launch", 9), (7, "waits for", 9)]
+
+
+@pytest.mark.parametrize(
+    "given, told, then", [(None, 1, [("synchronize", 0)]), (stream(9), 9, []), (9, 9, [])]
+)
+def test_a_dlpack_producer_is_told_the_stream_that_will_be_used(driver, given, told, then):
+    x = Producer(on_gpu(driver)[1::3])
+    result = scaling(driver)(x, 2.0, stream=given)
+    np.testing.assert_array_equal(contents(result), x.array * 2)
+    assert x.streams == [told]
+    assert driver.log == [("launch", 0 if given is None else 9), *then]
+
+
+def test_a_capture_sees_no_sync_and_no_plain_allocation(driver):
+    x, out = Producer(on_gpu(driver)), Interface(on_gpu(driver), stream=7)
+    program = scaling(driver, through_temporary=True)
+    driver.capturing.add(9)
+    with pytest.raises(hs.LaunchError, match=r"being captured.*Pass every output in out="):
+        program(x, 2.0, stream=stream(9))
+    program(x, 2.0, out=out, stream=stream(9))
+    assert x.streams == [dlpack.NO_SYNC] * 2
+    assert driver.log == [("launch", 9)] * 2
+    assert len(driver.allocations) == 2
+
+
+def test_a_new_output_can_be_passed_on_and_is_freed_with_its_last_user(driver):
+    program = scaling(driver)
+    result = program(Interface(on_gpu(driver), stream=7), 2.0)
+    np.testing.assert_array_equal(contents(program(result, 2.0)), X * 4)
+    capsule = result.__dlpack__(stream=9)
+    assert driver.log[-1] == (9, "waits for", 7)
+    tensor, _ = dlpack.open_capsule(capsule)
+    assert (tensor.device_type, tensor.code, tensor.bits, tensor.shape[0]) == (dlpack.CUDA, 2, 32, 40)
+    del result
+    gc.collect()
+    assert len(driver.allocations) == 2
+    del capsule
+    assert len(driver.allocations) == 1
+
+
+def test_an_array_api_library_gets_its_own_kind_back(driver):
+    x = Producer(on_gpu(driver))
+    x.__array_namespace__ = lambda: SimpleNamespace(from_dlpack=lambda array: ("adopted", array.shape))
+    assert scaling(driver)(x, 2.0) == ("adopted", (40,))
+
+
+def test_bad_device_arrays_are_refused(driver):
+    driver.capabilities = [(9, 0)] * 2
+    program, x = scaling(driver), on_gpu(driver)
+    frozen = on_gpu(driver)
+    frozen.flags.writeable = False
+    for array, options, message in [
+        (
+            Interface(x),
+            {"out": X.copy()},
+            "x is on GPU 0 and out is on the host; expected all arrays on one device",
+        ),
+        (Producer(x), {"out": Producer(on_gpu(driver), 1)}, "x is on GPU 0 and out is on GPU 1"),
+        (Interface(x), {"out": Interface(on_gpu(driver), read_only=True)}, "out for y is read-only"),
+        (Interface(x), {"out": Producer(frozen)}, "out for y is read-only"),
+        (Interface(x[:30]), {"out": Interface(x[10:])}, "out for y overlaps x"),
+        (Interface(X), {}, "x, whose address 0x[0-9a-f]+ should be on a GPU"),
+        (Interface(x, mask=x), {}, "x is a masked array"),
+        (Interface(x, typestr=None, shape=None), {}, "expected a shape, typestr and data"),
+        (Interface(x), {"stream": "main"}, "stream is 'main'; expected an object with __cuda_stream__"),
+        (X, {"stream": 9}, "stream= with no array on a GPU"),
+    ]:
+        with pytest.raises(hs.LaunchError, match=message):
+            program(array, 2.0, **options)
+    with pytest.raises(hs.LaunchError, match='device="sim" takes host arrays only'):
+        FixedProgram(program.spec, "sim")(Interface(x), 2.0)
+    assert not driver.launches
+
+
+@pytest.fixture
+def torch(driver, monkeypatch):
+    """PyTorch, with its host tensors posing as those of GPU 0, whose current stream is `torch.handle`."""
+    torch = pytest.importorskip("torch")
+    empty = torch.empty
+    monkeypatch.setattr(torch, "handle", 0, raising=False)
+    monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: empty(shape, dtype=dtype))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda self: 0, raising=False)
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=torch.handle)
+    )
+    monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
+    return torch
+
+
+@pytest.mark.parametrize("through_temporary", [False, True])
+def test_a_warm_call_only_patches_and_launches(driver, torch, through_temporary):
+    program, x = scaling(driver, through_temporary), torch.arange(40.0)
+    program(x, 2.0)
+    driver.calls.clear()
+    torch.handle = 7
+    result = program(x + 1, 3.0)
+    assert torch.equal(result, (x + 1) * (9 if through_temporary else 3))
+    assert {name for name in driver.calls if not name.startswith("cuCtx")} == {"cuLaunchKernelEx"}
+    assert driver.launches[-1].stream == 7
+
+
+def test_a_warm_call_is_still_checked(driver, torch):
+    program, buffer = scaling(driver), torch.arange(120.0)
+    x = buffer[:40]
+    program(x, 2.0)
+    program(x, 2.0, out=buffer[80:])
+    driver.launches.clear()
+    with pytest.raises(hs.LaunchError, match="out for y overlaps x"):
+        program(x, 2.0, out=buffer[36:76])
+    with pytest.raises(hs.LaunchError, match="x needs a gradient"):
+        program(x.clone().requires_grad_(), 2.0)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(hs.LaunchError, match="x needs a gradient"):
+        program(torch.autograd.forward_ad.make_dual(x.clone(), x), 2.0)
+    with pytest.raises(hs.LaunchError, match="x is negated lazily"):
+        program(x._neg_view(), 2.0)
+    with pytest.raises(hs.LaunchError, match="x has type float64"):
+        program(x.double(), 2.0)
+    with pytest.raises(hs.LaunchError, match="factor is '2'"):
+        program(x, "2")
+    assert not driver.launches
+    assert torch.equal(program(buffer[1:41], 1.0), buffer[1:41])
+    assert torch.equal(program(buffer[:80:2], 1.0), buffer[:80:2])
+    assert program.choices == 6
+
+
+def test_a_warm_call_in_place_is_noticed_by_autograd(driver, torch):
+    program, x = scaling(driver), torch.ones(40)
+    for count in (1, 2):
+        assert program(x, 2.0, out=x) is x
+        assert x._version == count
+    assert torch.equal(x, torch.full((40,), 4.0))
+
+
+def test_the_first_action_of_a_thread_can_be_a_warm_call(driver, torch):
+    program, x, results = scaling(driver), torch.arange(40.0), []
+    program(x, 2.0)
+    thread = threading.Thread(target=lambda: results.extend([program(x, 3.0), driver.contexts]))
+    thread.start()
+    thread.join()
+    assert torch.equal(results[0], x * 3)
+    assert results[1] == []
+
+
+def test_another_librarys_stream_is_ordered_with_the_first_ones(driver, torch):
+    torch.handle = 5
+    scaling(driver)(torch.arange(40.0), 2.0, out=Interface(on_gpu(driver), stream=7))
+    assert driver.log == [(5, "waits for", 7), ("launch", 5), (7, "waits for", 5)]
+
+
+def test_changing_shapes_leave_a_bounded_number_of_records(driver, torch, monkeypatch):
+    from hopsack.runtime.gpu.launcher import Launcher
+
+    monkeypatch.setattr(dispatch, "SIGNATURES", 8)
+    program = scaling(driver)
+    for n in range(1, 50):
+        program(torch.ones(n), 2.0)
+    gc.collect()
+    device = gpu.hopper()
+    assert sum(type(x) is Launcher and x.device is device for x in gc.get_objects()) == 8
