@@ -10,7 +10,7 @@ from hopsack.ir.dtypes import DType, bool_, float32, int32
 from hopsack.ir.graph import Contract, Convert, Elementwise, Input, Node, View, position
 from hopsack.ir.index import ONE, ZERO, Index
 from hopsack.ir.ops.arguments import as_dtype, describe, refusal
-from hopsack.ir.ops.nodes import cast, common_type, make, promoted, spread, view
+from hopsack.ir.ops.nodes import apply, cast, common_type, make, promoted, spread, view
 from hopsack.ir.ops.shapes import squeeze
 from hopsack.ir.promotion import promote
 from hopsack.ir.tensor import Tensor
@@ -70,11 +70,14 @@ def contract(
     if precision is not None and a.dtype is not float32:
         raise refusal(f'precision="tf32" is for float32 products, but this one is in {a.dtype}.')
 
-    order = [*output, *summed]
-    operation = Contract(
-        tuple(map(order.index, left.labels)), tuple(map(order.index, right.labels)), precision
-    )
-    result = make(operation, [a, b], [sizes[label] for label in output], accumulator)
+    if summed:
+        order = [*output, *summed]
+        numbers = [tuple(map(order.index, factor.labels)) for factor in (left, right)]
+        shape = [sizes[label] for label in output]
+        result = make(Contract(numbers[0], numbers[1], precision), [a, b], shape, accumulator)
+    else:
+        pair = Factor(promoted(a, accumulator), left.labels), Factor(promoted(b, accumulator), right.labels)
+        result = apply("multiply", [factor.arranged(output, sizes).tensor for factor in pair], accumulator)
     return result if accumulator is dtype else cast(result, dtype)
 
 
@@ -88,22 +91,22 @@ def product_type(*operands: Tensor) -> DType:
 
 def _operands(a: Tensor, b: Tensor, dtype: DType) -> tuple[Tensor, Tensor, DType]:
     """The operands of a product whose result has type `dtype`, and the type to accumulate in."""
-    common, natural = common_type(a, b), product_type(a, b)
-    of_bytes = a.dtype.bits == b.dtype.bits == 8 and a.dtype.is_float == b.dtype.is_float
-    of_bytes = of_bytes and bool_ not in (a.dtype, b.dtype)
-    if common is bool_:
+    common, natural = common_type(a, b), product_type(a, b).computed
+    of_bytes = all(x.dtype.bits == 8 and x.dtype is not bool_ for x in (a, b))
+    if natural is bool_:
         common = natural = int32
     if natural.is_integer and dtype.is_integer:
-        wanted = dtype if dtype.bits > natural.bits else natural
-    elif natural is int32 and of_bytes:
-        wanted = natural  # exact and fast, where a float32 sum would be neither
+        wide = dtype if dtype.bits > natural.bits else natural
+    elif natural.is_integer and of_bytes:
+        wide = natural  # exact and fast, where a float sum would be neither
     else:
-        wanted = promote(natural.computed, dtype.computed)
-    if wanted is not natural.computed:
-        common = wanted
-    elif of_bytes:
-        return a, b, dtype if dtype.computed is wanted else wanted  # tensor cores mix byte types as they are
-    return _operand(a, common), _operand(b, common), dtype if dtype.computed is wanted else wanted
+        wide = promote(natural, dtype.computed)
+    accumulator = dtype if dtype.computed is wide else wide
+    if wide is not natural:
+        common = wide
+    elif of_bytes and a.dtype.is_float == b.dtype.is_float:
+        return a, b, accumulator  # tensor cores mix the byte types of one kind as they are
+    return _operand(a, common), _operand(b, common), accumulator
 
 
 def _operand(x: Tensor, dtype: DType) -> Tensor:

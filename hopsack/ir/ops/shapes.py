@@ -91,7 +91,9 @@ def broadcast_to(x: Tensor, /, shape: Sequence[Size]) -> Tensor:
         raise refusal(f"{problem}, which has fewer axes.")
     for size, wanted in zip(reversed(x.node.shape), reversed(target), strict=False):
         if size is not wanted and size is not ONE:
-            raise mismatch(size, wanted, f"{problem}: its size {size} must be {wanted} or 1.")
+            raise mismatch(
+                size, wanted, f"{problem}: its size {size} cannot become {wanted}; only a 1 stretches."
+            )
     result = stretch(x, target)
     if result is not x:
         result.node.requirements = not_negative(target)
