@@ -152,8 +152,8 @@ def store(
     if (batch := _batch(group, site, rows, mask)) is None:
         return
     value = np.broadcast_to(value.view(f"u{value.itemsize}"), (rows * vector, len(group.ids)))
-    bits = value.reshape(rows, vector, -1).swapaxes(1, 2).reshape(-1, vector)
-    bits = np.ascontiguousarray(bits if batch.live is None else bits[batch.live]).ravel()
+    vectors = value.reshape(rows, vector, -1).swapaxes(1, 2).reshape(-1, vector)
+    bits = (vectors if batch.live is None else vectors[batch.live]).ravel()
     if isinstance(buffer, Shared):
         pieces, which = _in_shared(batch, buffer, offset, vector * bits.itemsize, rank, write=True)
         pieces[which] = bits.view(pieces.dtype)

@@ -54,7 +54,8 @@ def _meet(block: Block, site: Site, threads: int, name: int, warps: int) -> Wait
     meeting.waits.append((block, wait))
     if missing() < 0:
         raise Fault(
-            f"Over-arrival at barrier {name}: it counts {warps * WARP} threads, but {name_threads(meeting.arrived)} arrive."
+            f"Over-arrival at barrier {name}: it counts {warps * WARP} threads, "
+            f"but {name_threads(meeting.arrived)} arrive."
         )
     if missing() == 0:
         meeting.ended = meeting.clock[ORDER, knowledge.first + members(meeting.arrived)] = (

@@ -18,6 +18,9 @@ from hopsack.runtime.simulator.state import Group
 
 Evaluator: TypeAlias = Callable[[Group], list[Array]]
 
+_RANK_SHIFT = 24
+"""A shared address carries its block's rank from this bit up, which a descriptor must mask off."""
+
 
 def _scalar(number: int) -> Array:
     return np.array([[number]], np.int32)
@@ -110,8 +113,7 @@ def _leaf(node: v.Value, registers: Registers) -> Callable[[Group], Array]:
         case v.Parameter(argument=argument):
             return lambda group: group.block.grid.parameters[argument.name]
         case v.SharedAddress(buffer=buffer):
-            address = _scalar(SHARED_BASE + buffer.start)
-            return lambda group: address
+            return lambda group: _scalar((group.block.rank << _RANK_SHIFT) + SHARED_BASE + buffer.start)
     raise TypeError(f"{type(node).__name__} is not a value of kernel IR.")
 
 

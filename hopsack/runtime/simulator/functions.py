@@ -77,7 +77,7 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
         part = total - product
         result = _to_odd(total, (product - (total - part)) + (c - part)).astype(np.float32)
     elif a.dtype == np.float64:
-        result = np.frompyfunc(_exact_fma, 3, 1)(a, b, c).astype(np.float64)
+        result = np.asarray(np.frompyfunc(_exact_fma, 3, 1)(a, b, c), np.float64)
     else:
         result = a * b + c
     return result

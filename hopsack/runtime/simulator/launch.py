@@ -86,7 +86,8 @@ def simulate(
     for output in module.spec.outputs:
         if len(missed := memory[output.name].unwritten()):
             raise SimulationError(
-                f"{len(missed)} elements of output {output.name} were never written; the first is {missed[0].tolist()}."
+                f"{len(missed)} elements of output {output.name} were never written; "
+                f"the first is {missed[0].tolist()}."
             )
     return Counters(dict(counters.bank_conflicts), dict(counters.sectors))
 
@@ -101,23 +102,25 @@ def with_residents(
 def _global_memory(
     program: spec.ProgramSpec, arrays: Mapping[str, Array], values: Mapping[str, int]
 ) -> dict[str, GlobalArray]:
+    """One `GlobalArray` for each name. An input that is also an output shares it, under the latter's name."""
+    inputs = [item.name for item in program.inputs if isinstance(item, spec.Array)]
+    given = {_identity(arrays[name]) for name in inputs}
     memory: dict[str, GlobalArray] = {}
     distinct: dict[object, GlobalArray] = {}
-    for item in (*program.inputs, *program.outputs):
-        if isinstance(item, spec.Array):
-            array = arrays[item.name]
-            strides = tuple(
-                stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1
-            )
-            identity = array.ctypes.data, array.shape, strides, array.itemsize
-            if identity not in distinct:
-                distinct[identity] = GlobalArray(item.name, array, written=item in program.inputs)
-            elif array.flags.writeable and not distinct[identity].data.flags.writeable:
-                distinct[identity].data = GlobalArray(item.name, array, written=True).data
-            memory[item.name] = distinct[identity]
+    for name in (*(output.name for output in program.outputs), *inputs):
+        identity = _identity(arrays[name])
+        if identity not in distinct:
+            distinct[identity] = GlobalArray(name, arrays[name], written=identity in given)
+        memory[name] = distinct[identity]
     for item in program.temporaries:
         memory[item.name] = GlobalArray(item.name, _allocate(item, values), written=False)
     return memory
+
+
+def _identity(array: Array) -> object:
+    """Equal for two views of the very same elements."""
+    strides = tuple(stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1)
+    return array.ctypes.data, array.shape, strides, array.itemsize
 
 
 def _allocate(array: spec.Array, values: Mapping[str, int]) -> Array:
@@ -174,16 +177,18 @@ def _check_launch(kernel: st.Kernel, blocks: int) -> None:
         ("blocks", blocks, 0, MAX_BLOCKS),
         ("threads a block", launch.block, 1, MAX_THREADS),
         ("blocks a cluster", launch.cluster, 1, MAX_CLUSTER),
-        (
-            "bytes of shared memory",
-            launch.shared_bytes,
-            max((b.start + b.size for b in kernel.buffers), default=0),
-            Target().shared_bytes,
-        ),
     ]
     for what, found, least, most in limits:
         if not least <= found <= most:
             raise Fault(f"The launch has {found} {what}; it needs {least} to {most}.")
+    if launch.shared_bytes > Target().shared_bytes:
+        raise Fault(
+            f"The launch has {launch.shared_bytes} bytes of shared memory; "
+            f"it may have at most {Target().shared_bytes}."
+        )
+    for buffer in kernel.buffers:
+        if buffer.start + buffer.size > launch.shared_bytes:
+            raise Fault(f"Shared {buffer.name} ends past the launch's {launch.shared_bytes} bytes.")
     if blocks % launch.cluster:
         raise Fault(
             f"The launch has {blocks} blocks; it needs a multiple of its cluster of {launch.cluster}."

@@ -88,7 +88,8 @@ class Mbarrier:
         if self._past and not self._follows(self._past[-1], clock):
             raise Fault(
                 f"Over-arrival on mbarrier {self.name}: this arrival is not ordered after the end of phase "
-                f"{phase.number - 1}, which has its {self.count} without it. The count is too low, or a wait is missing."
+                f"{phase.number - 1}, which has its {self.count} without it. The count is too low, "
+                "or a wait is missing."
             )
         phase.missing -= count
         phase.expected_bytes += count * expect_bytes
@@ -100,7 +101,8 @@ class Mbarrier:
         if self._past and not self._follows(last := self._past[-1], clock):
             raise Fault(
                 f"Wrong byte count on mbarrier {self.name}: these {size} bytes could count in phase "
-                f"{last.number}, which has its {last.expected_bytes} without them. It expects too few, or a wait is missing."
+                f"{last.number}, which has its {last.expected_bytes} without them. It expects too few, "
+                "or a wait is missing."
             )
         self._phase.issued_bytes += size
         self._check_bytes()
@@ -136,7 +138,8 @@ class Mbarrier:
         phase = self._phase
         if phase.expected_bytes > _MAX_COUNT:
             raise Fault(
-                f"Wrong byte count on mbarrier {self.name}: {phase.expected_bytes} is over the limit of {_MAX_COUNT}."
+                f"Wrong byte count on mbarrier {self.name}: "
+                f"{phase.expected_bytes} is over the limit of {_MAX_COUNT}."
             )
         if not phase.missing and phase.issued_bytes > phase.expected_bytes:
             raise Fault(
@@ -212,7 +215,8 @@ def find(user: Block, owner: Block, buffer: Shared, slot: int, clock: Clock) -> 
     mbarrier = owner.mbarriers.get(_address(buffer, slot))
     if mbarrier is None:
         raise Fault(
-            f"Use of mbarrier {buffer.name}[{slot}] of block {owner.number} is not ordered after any MbarrierInit."
+            f"Use of mbarrier {buffer.name}[{slot}] of block {owner.number} is not ordered after any "
+            "MbarrierInit."
         )
     mbarrier.check_initialised(user, clock)
     return mbarrier

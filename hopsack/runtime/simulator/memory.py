@@ -39,7 +39,8 @@ class GlobalArray:
         self.origin = -sum(min(reach, 0) for reach in reaches) if array.size else 0
         count = 1 + sum(map(abs, reaches)) if array.size else 0
         self.address = array.ctypes.data % VECTOR_BYTES if array.size else 0
-        ascending = array[(..., *(slice(None, None, -1 if reach < 0 else 1) for reach in reaches))]
+        backwards = tuple(axis for axis, reach in enumerate(reaches) if reach < 0)
+        ascending = np.flip(array, backwards) if backwards else array
         self.data = as_strided(ascending.view(f"u{self.itemsize}"), (count,), (self.itemsize,))
         self.state: Array | None = None
         """`GAP`, `UNWRITTEN` or `WRITTEN` for each position, or None if all are `WRITTEN`."""
@@ -145,7 +146,7 @@ def plan_regions(buffers: Iterable[Shared], smallest: Mapping[str, int]) -> dict
             runs[-1] = runs[-1][0], max(stop, runs[-1][1]), (*runs[-1][2], buffer)
         else:
             runs.append((start, stop, (buffer,)))
-    regions = {}
+    regions: dict[str, Region] = {}
     for start, stop, held in runs:
         cell = min(smallest.get(buffer.name, VECTOR_BYTES) for buffer in held)
         regions |= dict.fromkeys([buffer.name for buffer in held], Region(held, start, stop - start, cell))

@@ -134,7 +134,7 @@ class Program:
 
     def _action(self, site: Site) -> Action:
         statement = site.statement
-        model, *operands = _model(statement)
+        model, operands = _model(statement)
         evaluate = compile_values(operands, self._registers)
         written = getattr(statement, "result", None) or getattr(statement, "register", None)
         check = written and self._registers.before_write(written, getattr(statement, "elements", None))
@@ -148,65 +148,65 @@ class Program:
         return run
 
 
-def _model(s: st.Statement) -> tuple[Callable[..., None], *tuple[Value | None, ...]]:
+def _model(s: st.Statement) -> tuple[Callable[..., None], list[Value | None]]:
     """The function that carries out a statement, and the values that it takes."""
     match s:
         case st.Let():
-            return registers.let, s.value
+            return registers.let, [s.value]
         case st.Declare():
-            return (registers.declare,)
+            return registers.declare, []
         case st.Assign():
-            return registers.assign_elements, s.value
+            return registers.assign_elements, [s.value]
         case st.Shuffle():
-            return registers.shuffle, s.value, s.lane
+            return registers.shuffle, [s.value, s.lane]
         case st.Load():
-            return accesses.load, s.offset, s.mask, s.rank
+            return accesses.load, [s.offset, s.mask, s.rank]
         case st.Store():
-            return accesses.store, s.offset, s.value, s.mask, s.rank
+            return accesses.store, [s.offset, s.value, s.mask, s.rank]
         case st.Stmatrix():
-            return accesses.stmatrix, s.offset, s.value
+            return accesses.stmatrix, [s.offset, s.value]
         case st.Ldmatrix():
-            return accesses.ldmatrix, s.offset
+            return accesses.ldmatrix, [s.offset]
         case st.CpAsync():
-            return accesses.cp_async, s.offset, s.source_offset, s.valid, s.mask
+            return accesses.cp_async, [s.offset, s.source_offset, s.valid, s.mask]
         case st.Barrier():
-            return barriers.barrier, s.name
+            return barriers.barrier, [s.name]
         case st.WarpBarrier():
-            return (barriers.warp_barrier,)
+            return barriers.warp_barrier, []
         case st.ClusterArrive():
-            return (barriers.cluster_arrive,)
+            return barriers.cluster_arrive, []
         case st.ClusterWait():
-            return (barriers.cluster_wait,)
+            return barriers.cluster_wait, []
         case st.Fence():
-            return (barriers.fence,)
+            return barriers.fence, []
         case st.SetMaxRegisters():
-            return (barriers.set_max_registers,)
+            return barriers.set_max_registers, []
         case st.GridDependency():
-            return (barriers.grid_dependency,)
+            return barriers.grid_dependency, []
         case st.MbarrierInit():
-            return mbarriers.init, s.barrier.slot
+            return mbarriers.init, [s.barrier.slot]
         case st.MbarrierArrive():
-            return mbarriers.arrive, s.barrier.slot, s.rank
+            return mbarriers.arrive, [s.barrier.slot, s.rank]
         case st.MbarrierWait():
-            return mbarriers.wait, s.barrier.slot, s.parity
+            return mbarriers.wait, [s.barrier.slot, s.parity]
         case st.CpAsyncArrive():
-            return mbarriers.arrive_after_copies, s.barrier.slot
+            return mbarriers.arrive_after_copies, [s.barrier.slot]
         case st.PrefetchTensorMap():
-            return (tma.prefetch,)
+            return tma.prefetch, []
         case st.TmaLoad():
-            return tma.load, s.offset, s.barrier.slot, s.multicast, *s.coordinates
+            return tma.load, [s.offset, s.barrier.slot, s.multicast, *s.coordinates]
         case st.TmaStore():
-            return tma.store, s.offset, *s.coordinates
+            return tma.store, [s.offset, *s.coordinates]
         case st.BulkCommit():
-            return (tma.commit,)
+            return tma.commit, []
         case st.BulkWait():
-            return (tma.wait,)
+            return tma.wait, []
         case st.Wgmma():
-            return wgmma.multiply, s.accumulate, s.b, *(() if registers.fragment(s) else (s.a,))
+            return wgmma.multiply, [s.accumulate, s.b, *(() if registers.fragment(s) else (s.a,))]
         case st.WgmmaFence():
-            return (wgmma.fence,)
+            return wgmma.fence, []
         case st.WgmmaCommit():
-            return (wgmma.commit,)
+            return wgmma.commit, []
         case st.WgmmaWait():
-            return (wgmma.wait,)
+            return wgmma.wait, []
     raise TypeError(f"{type(s).__name__} is not a statement of kernel IR.")

@@ -81,9 +81,7 @@ class Shadow:
         seen = set(displaced)
         while displaced:
             old = displaced.pop()
-            if self._is_over(old, access.clock) or (
-                old.time >= self._timeline.starts[-1] and _repeats(read, old)
-            ):
+            if self._stands_for(read, access, old):
                 displaced += [older for older in old.earlier if older not in seen]
                 seen.update(old.earlier)
             else:
@@ -127,16 +125,31 @@ class Shadow:
             read = reads.pop()
             reads += [older for older in read.earlier if older not in seen]
             seen.update(read.earlier)
-            if self._is_over(read, access.clock):
-                continue
-            order = cells.argsort()
-            nearest = order.take(np.searchsorted(cells, read.cells, sorter=order), mode="clip")
-            same = cells[nearest] == read.cells
-            ours, agents = nearest[same], np.broadcast_to(read.agents, same.shape)[same]
-            unknown = self._unknown(access, ORDER, ours, agents, np.full(len(ours), read.time))
-            if unknown.any():
-                at, agent = int(ours[unknown][0]), int(agents[unknown][0])
+            if not self._is_over(read, access.clock) and (clash := self._clash(read, cells, access)):
+                at, agent = clash
                 self._race(cells[at], "write", access, at, "read", read.site, agent, read.time)
+
+    def _stands_for(self, new: _Read, access: Access, old: _Read) -> bool:
+        """Whether a write that follows the new read must follow the old one too, where they overlap.
+
+        Saying no is always safe. Saying yes keeps the chains of earlier reads short.
+        """
+        if self._is_over(old, access.clock):
+            return True
+        if old.time < self._timeline.starts[-1]:
+            return False
+        if np.array_equal(new.agents, old.agents) and np.array_equal(new.cells, old.cells):
+            return True
+        return access.issuers is not None and not self._clash(old, new.cells, access)
+
+    def _clash(self, read: _Read, cells: Array, access: Access) -> tuple[int, int] | None:
+        """An entry of the access, and an agent of the read, that share a cell and are not ordered."""
+        order = cells.argsort()
+        nearest = order.take(np.searchsorted(cells, read.cells, sorter=order), mode="clip")
+        same = cells[nearest] == read.cells
+        ours, agents = nearest[same], np.broadcast_to(read.agents, same.shape)[same]
+        unknown = self._unknown(access, ORDER, ours, agents, np.full(len(ours), read.time))
+        return (int(ours[unknown][0]), int(agents[unknown][0])) if unknown.any() else None
 
     def _last_reads(self, cells: Array) -> list[_Read]:
         assert self._reads is not None
@@ -179,12 +192,3 @@ class Shadow:
         raise Fault(
             f"Race on {self._name(cell)}: this {verb}{who}, and the {other_verb} by {other}. {advice}"
         )
-
-
-def _repeats(new: _Read, old: _Read) -> bool:
-    """Whether the same agents read the same cells again, so that the later read stands for both."""
-    return (
-        new.site is old.site
-        and np.array_equal(new.cells, old.cells)
-        and np.array_equal(new.agents, old.agents)
-    )

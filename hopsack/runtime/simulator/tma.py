@@ -50,14 +50,18 @@ class EncodedMap:
             raise Fault(f"The driver would refuse tensor map {spec.name} of {spec.array}: {problem}.")
         if 0 not in self.shape and spec.box[0] * self.itemsize < spec.swizzle:
             raise Fault(
-                f"Tensor map {spec.name} of {spec.array} has box rows of {spec.box[0] * self.itemsize} bytes; "
+                f"Tensor map {spec.name} of {spec.array} has box rows of {spec.box[0] * self.itemsize} "
+                "bytes; "
                 f"the simulator knows the layout only of rows that fill the {spec.swizzle}-byte swizzle."
             )
 
     def _refusal(self) -> str | None:
         box, swizzle, rank = self.spec.box, self.spec.swizzle, len(self.shape)
         if not 1 <= rank <= TMA_MAX_RANK or not rank == len(box) == len(self.strides):
-            return f"it has {rank} axes, {len(self.strides) - 1} strides and a box of {box}; the rank must be 1 to {TMA_MAX_RANK}"
+            return (
+                f"it has {rank} axes, {len(self.strides) - 1} strides and a box of {box}; "
+                f"the rank must be 1 to {TMA_MAX_RANK}"
+            )
         if excess := (self.array.address + self.offset) % VECTOR_BYTES:
             return f"its address is {excess} bytes past a multiple of {VECTOR_BYTES}"
         if not all(1 <= size <= _MAX_SIZE for size in self.shape):
@@ -85,11 +89,13 @@ class EncodedMap:
             raise Fault(f"Tensor map {name} is used, but has the empty shape {self.shape}.")
         if coordinates[0] * self.itemsize % VECTOR_BYTES:
             raise Fault(
-                f"Misaligned box of {name} at {coordinates}: its rows must start at a multiple of {VECTOR_BYTES} bytes."
+                f"Misaligned box of {name} at {coordinates}: "
+                f"its rows must start at a multiple of {VECTOR_BYTES} bytes."
             )
         if store and min(coordinates) < 0:
             raise Fault(
-                f"Out-of-bounds store through {name} at {coordinates}: a store's coordinates cannot be negative."
+                f"Out-of-bounds store through {name} at {coordinates}: "
+                "a store's coordinates cannot be negative."
             )
         slices = [
             slice(max(-at, 0), min(size - at, extent))
@@ -150,7 +156,8 @@ def load(
     for thread, (offset, slot, ranks, *coordinates) in group.each_thread(offsets, slots, multicast, *corner):
         if not 0 < ranks < 1 << len(block.cluster.blocks):
             raise Fault(
-                f"The multicast mask is {ranks:#b}; it must name some of the cluster's {len(block.cluster.blocks)} ranks."
+                f"The multicast mask is {ranks:#b}; "
+                f"it must name some of the cluster's {len(block.cluster.blocks)} ranks."
             )
         block.check_dependency(1 << thread, encoded.array.name)
         time, clock = block.timeline.tick(), block.knowledge.release(1 << thread)

@@ -39,7 +39,7 @@ _TF32_BITS = np.uint32(0xFFFFE000)
 
 @dataclass(frozen=True)
 class _Operand:
-    """Where a descriptor's matrix lies in rank 0's shared memory."""
+    """Where a descriptor's matrix lies in shared memory."""
 
     region: Region
     chunks: Array
@@ -49,7 +49,7 @@ class _Operand:
 
 @lru_cache(maxsize=1024)
 def _decode(
-    regions: tuple[Region, ...], descriptor: int, rows: int, itemsize: int, transposed: bool
+    regions: tuple[Region, ...], rank: int, descriptor: int, rows: int, itemsize: int, transposed: bool
 ) -> _Operand:
     if descriptor & ~_KNOWN_BITS:
         raise Fault(f"Descriptor {descriptor:#018x} sets bits outside its address, offsets and swizzle mode.")
@@ -74,7 +74,7 @@ def _decode(
     first, end = int(addresses.min()), int(addresses.max()) + VECTOR_BYTES
     for region in regions:
         if any(buffer.start <= first and end <= buffer.start + buffer.size for buffer in region.buffers):
-            places = addresses - region.start
+            places = addresses - region.start + rank * region.size
             return _Operand(region, places // VECTOR_BYTES, region.cells(places.ravel(), VECTOR_BYTES))
     holders = [b.name for region in regions for b in region.buffers if b.start <= first < b.start + b.size]
     raise Fault(
@@ -100,10 +100,12 @@ def _from_shared(
     """A matrix of `rows` by K."""
     if transposed and dtype.itemsize != 2:
         raise Fault(f"wgmma cannot transpose an operand of type {dtype}; only 16-bit ones.")
-    operand = _decode(tuple(block.grid.regions.values()), descriptor, rows, dtype.itemsize, transposed)
-    memory, base = block.cluster.memory(operand.region), block.rank * operand.region.size
-    memory.shadow.read(operand.cells + base // operand.region.cell, access)
-    matrix = _widen(memory.chunks[base // VECTOR_BYTES :].take(operand.chunks), dtype)
+    operand = _decode(
+        tuple(block.grid.regions.values()), block.rank, descriptor, rows, dtype.itemsize, transposed
+    )
+    memory = block.cluster.memory(operand.region)
+    memory.shadow.read(operand.cells, access)
+    matrix = _widen(memory.chunks.take(operand.chunks), dtype)
     return matrix.T if transposed else matrix
 
 
@@ -132,7 +134,8 @@ def _check_fenced(warpgroup: Warpgroup, name: str, elements: int) -> None:
     read, written = warpgroup.unfenced[name]
     if touched := (read | written) & elements:
         raise Fault(
-            f"Missing wgmma fence: {name}[{lowest(touched)}] has been touched, and no WgmmaFence that lists it follows."
+            f"Missing wgmma fence: {name}[{lowest(touched)}] has been touched, "
+            "and no WgmmaFence that lists it follows."
         )
 
 
@@ -159,7 +162,8 @@ def multiply(group: Group, site: Site, statement: st.Wgmma, accumulates: Array, 
                 continue
             if warpgroup.threads & ~threads:
                 raise Fault(
-                    "Wgmma under divergence: the threads of a warpgroup differ in a descriptor or in `accumulate`."
+                    "Wgmma under divergence: the threads of a warpgroup differ in a descriptor or in "
+                    "`accumulate`."
                 )
             _check_fenced(warpgroup, register.name, elements)
             time = block.timeline.tick()
