@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from hopsack.ir.errors import Error
@@ -48,9 +49,9 @@ def assemble(ptx: str) -> Binary:
 @cache
 def tool_versions() -> str:
     """Text that changes whenever a tool that shapes the cubin does. Loads and runs none of them."""
-    import llvmlite
-
-    versions = [f"llvmlite {llvmlite.__version__}"]
+    llvmlite = find_spec("llvmlite")
+    installed = Path(llvmlite.origin).stat().st_mtime_ns if llvmlite and llvmlite.origin else None
+    versions = [f"llvmlite written {installed}"]
     for name, find in (("ptxas", ptxas_path), ("libdevice", libdevice_path)):
         try:
             status = find().stat()
