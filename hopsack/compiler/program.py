@@ -13,7 +13,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, overload
 
-from hopsack.codegen.lower import needs_wide
+from hopsack.codegen.lower import lower, needs_wide
 from hopsack.compiler.compiled import Compiled, compiled
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.plan import Plan
@@ -25,7 +25,7 @@ from hopsack.ir.target import Target
 from hopsack.ir.views import kind_of, view_of
 from hopsack.runtime import gpu
 from hopsack.runtime.call import Arguments, Choice, Signature, constant_key, entries
-from hopsack.runtime.checks import check_count, check_facts, check_outputs
+from hopsack.runtime.checks import broken_fact, check_count, check_facts, check_outputs
 from hopsack.runtime.dispatch import Dispatcher
 from hopsack.scheduler.automatic import auto_schedule
 from hopsack.scheduler.matmul import MatmulParams
@@ -102,7 +102,10 @@ class Program(Dispatcher):
             schedule = schedule.copy()  # the function may have kept it
         else:
             auto_schedule(schedule, self._scheduling)
-        kernels = compiled(definition.key, schedule, needs_wide(schedule, values))
+        wide = needs_wide(schedule, values)
+        kernels = compiled(definition.key, schedule, wide)
+        if broken_fact(kernels.spec, values):
+            lower(schedule, wide=wide)  # cached kernels were made for other examples; this says why not these
         check_facts(kernels.spec, values)
         return definition, schedule, kernels, values
 
@@ -175,9 +178,10 @@ class _TracedProgram(Program):
         super().__init__(getattr(function, "__name__", type(function).__name__), scheduling, device)
         self._function = function
         try:
-            parameters = list(inspect.signature(function).parameters.values())
+            self._takes = inspect.signature(function)
         except ValueError:  # a built-in that does not say
-            parameters = []
+            self._takes = inspect.signature(lambda *args, **kwargs: None)
+        parameters = self._takes.parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
     def _argument_names(self, count: int, keywords: Sequence[str]) -> Sequence[str]:
@@ -185,6 +189,10 @@ class _TracedProgram(Program):
         return [*self._positional[:count], *unnamed, *keywords]
 
     def _define(self, signature: Signature) -> tuple[Definition, Sequence[Any]]:
+        try:
+            self._takes.bind(*signature.args, **signature.kwargs)
+        except TypeError as error:
+            raise LaunchError(f"The arguments do not fit {self._name}{self._takes}: {error}.") from None
         given = (*signature.args, *signature.kwargs.values())
         for name, value in zip(
             self._argument_names(len(signature.args), list(signature.kwargs)), given, strict=True

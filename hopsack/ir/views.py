@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -22,7 +23,8 @@ UNKNOWN_GPU = -1
 _CLASSES: dict[Kind, str] = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
 
 
-class View(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class View:
     """Where an array's elements are. Its `spec` always has strides."""
 
     kind: Kind
@@ -107,7 +109,7 @@ def view_of(array: Any, name: str = "The array", stream: int = dlpack.NO_SYNC) -
                     "program. Call it outside jax.jit, jax.grad and jax.vmap."
                 )
             # With no stream, JAX waits on the host until the array is ready.
-            return _dlpack_view(array, name, None)._replace(kind="jax", writable=False)
+            return replace(_dlpack_view(array, name, None), kind="jax", writable=False)
         case "dlpack":
             return _dlpack_view(array, name, stream)
         case "interface":

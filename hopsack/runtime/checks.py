@@ -100,7 +100,7 @@ def check_no_gradient(name: str, view: View) -> None:
     if (view.owner.requires_grad and torch.is_grad_enabled()) or tangent is not None:
         raise LaunchError(
             f"{name} needs a gradient, which a bare program would drop. "
-            "Pass it through .detach(), or call the program under torch.inference_mode()."
+            "Pass it through .detach(), or call the program under torch.no_grad()."
         )
 
 

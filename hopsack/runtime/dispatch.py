@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from hopsack.ir import dlpack
 from hopsack.ir.errors import LaunchError
@@ -77,6 +77,10 @@ class Dispatcher(ABC):
                 )
             return self._call_on_host_arrays(self._describe(args, kwargs, out))
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """Like a function, a program is shared by the copies of a model that holds it."""
+        return self
+
     def _call_on_host_arrays(self, arguments: Arguments) -> Any:
         device = None if self._device == "sim" else gpu.hopper() if self._device else gpu.find_hopper()
         choice, launcher = self._prepare(arguments, device)
@@ -135,7 +139,7 @@ class Dispatcher(ABC):
         return Arguments(values, tuple(kwargs), inputs, None if out is None else views, given, arrays)
 
     def _is_constant(self, value: object) -> bool:
-        return self._has_constants and isinstance(value, CONSTANT_TYPES) and not isinstance(value, View)
+        return self._has_constants and isinstance(value, CONSTANT_TYPES)
 
     def _prepare(self, arguments: Arguments, device: Device | None) -> tuple[Choice, Launcher | None]:
         """Checks a call, and gets its kernels ready on `device` or else for the simulator."""

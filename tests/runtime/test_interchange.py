@@ -203,6 +203,12 @@ def test_a_warm_call_in_place_is_noticed_by_autograd(driver, torch):
     assert torch.equal(x, torch.full((40,), 4.0))
 
 
+def test_a_warm_call_allocates_the_outputs_that_out_leaves_open(driver, torch):
+    program, x = scaling(driver), torch.arange(40.0)
+    first, second = (program(x, factor, out=(None,)) for factor in (2.0, 3.0))
+    assert torch.equal(torch.stack([first, second]), torch.stack([x * 2, x * 3]))
+
+
 def test_the_first_action_of_a_thread_can_be_a_warm_call(driver, torch):
     program, x, results = scaling(driver), torch.arange(40.0), []
     program(x, 2.0)

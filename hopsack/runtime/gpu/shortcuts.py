@@ -26,6 +26,8 @@ from hopsack.runtime.gpu.driver import cu
 from hopsack.runtime.gpu.launcher import Launcher
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_NEW = type("New", (), {})()
+"""Stands for a None in `out`, which unlike a constant None has a word."""
 _grad_enabled, _current_context = torch.is_grad_enabled, cu.cuCtxGetCurrent
 
 
@@ -105,24 +107,23 @@ class Shortcuts:
                 del self._records[next(iter(self._records))]
 
     def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]) -> Hashable:
-        """Also adds to `words` each input's address or number, and the address or None of each `out`."""
+        """Also adds to `words` each input's address or number, and a word for each entry of `out`."""
         key: list[Any] = [len(args)]
         if kwargs:
             key.append(tuple(kwargs))
             args += tuple(kwargs.values())
-        inputs = len(args)
         if out is not None:
             key.append(type(out))
-            args += entries(out)
+            args += tuple(_NEW if array is None else array for array in entries(out))
         for x in args:
             kind = type(x)
-            inputs -= 1
             if kind in _PLAIN:
                 address = x.data_ptr()
-                unusual = (x.requires_grad and _grad_enabled()) or x.is_neg() or not address
-                key += x.shape, x.stride(), x.dtype, x.get_device(), address % VECTOR_BYTES, unusual
+                refused = (x.requires_grad and _grad_enabled()) or x.is_neg()
+                alignment = address % VECTOR_BYTES if address else None
+                key += x.shape, x.stride(), x.dtype, x.get_device(), alignment, refused
                 words.append(address)
-            elif kind in self._constant_types and inputs >= 0:
+            elif kind in self._constant_types:
                 key.append(constant_key(x))
             elif isinstance(x, torch.Tensor):
                 return None
@@ -149,7 +150,7 @@ class Shortcuts:
 
 
 def _current_stream(ordinal: int) -> int:
-    """The public way, which takes 40 times as long."""
+    """The public way, which is much slower."""
     return int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 

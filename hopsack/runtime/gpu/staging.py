@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -82,4 +83,4 @@ def _copy_back(view: View, address: int) -> None:
     else:  # the gaps are not ours to write
         landing = np.empty(high - low, np.uint8)
         call(cu.cuMemcpyDtoH, landing.ctypes.data, address + low, high - low)
-        view.unsigned()[...] = view._replace(address=landing.ctypes.data - low, owner=landing).unsigned()
+        view.unsigned()[...] = replace(view, address=landing.ctypes.data - low, owner=landing).unsigned()

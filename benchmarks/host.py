@@ -1,0 +1,150 @@
+"""Measures what Hopsack costs on the host. Needs a Hopper GPU and PyTorch.
+
+    python -m benchmarks.host                  # call, compile and memory
+    python -m benchmarks.host call inductor    # any of those, and torch.compile's compile time
+
+call      a warm call, output allocation included, beside PyTorch's own
+compile   a fused matmul in a new process, with an empty disk cache and then with a full one
+inductor  the same function through torch.compile with max-autotune, with empty caches
+memory    host and device memory over calls whose shapes never repeat
+"""
+
+import argparse
+import gc
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import hopsack as hs
+
+ROUNDS, CALLS = 21, 200
+"""A round is short enough that the launch queue never fills, so the GPU's time does not show."""
+
+FIRST_CALL = """
+import json, time
+import torch
+x, w, b = (torch.randn(s, device="cuda", dtype=torch.bfloat16) for s in [(8192, 768), (3072, 768), (3072,)])
+torch.cuda.synchronize()
+ready = time.time()
+{definition}
+defined = time.time()
+y = layer(x, w, b)
+torch.cuda.synchronize()
+done = time.time()
+exact = torch.nn.functional.gelu(x.double() @ w.double().T + b.double(), approximate="tanh")
+assert (y - exact).norm() < 1e-2 * exact.norm()
+print(json.dumps([ready, defined, done]))
+"""
+OURS = """
+import hopsack as hs
+layer = hs.jit(lambda x, w, b: hs.gelu(x @ w.T + b, approximate="tanh"))
+"""
+INDUCTOR = """
+layer = torch.compile(
+    lambda x, w, b: torch.nn.functional.gelu(x @ w.T + b, approximate="tanh"),
+    mode="max-autotune-no-cudagraphs",
+)
+"""
+
+
+def microseconds_a_call(contenders):
+    """The median and the range for each, over rounds whose order alternates."""
+    times = {name: [] for name in contenders}
+    for turn in range(ROUNDS + 1):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            call = contenders[name]
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            times[name].append((time.perf_counter() - start) / CALLS * 1e6)
+    return {name: (statistics.median(t[1:]), min(t[1:]), max(t[1:])) for name, t in times.items()}
+
+
+def warm_call(_):
+    # More operands than one, so that tensor maps get new addresses as they do in a model.
+    operands = [torch.randint(-2, 3, (2, 128, 128), device="cuda").bfloat16().unbind() for _ in range(2)]
+    product, add = hs.jit(lambda a, b: a @ b), hs.jit(lambda a, b: a + b)
+    for a, b in operands * 2:
+        assert torch.equal(product(a, b), (a.double() @ b.double()).bfloat16())
+        assert torch.equal(add(a, b), a + b)
+
+    def in_turn(function):
+        operands.reverse()
+        function(*operands[0])
+
+    functions = {"Hopsack matmul": product, "torch.mm": torch.mm, "Hopsack add": add, "torch.add": torch.add}
+    results = microseconds_a_call({name: partial(in_turn, function) for name, function in functions.items()})
+    for name, (median, low, high) in results.items():
+        print(f"{name:16}{median:6.2f} µs a warm call ({low:.2f} to {high:.2f})")
+    print(f"Hopsack matmul / torch.mm: {results['Hopsack matmul'][0] / results['torch.mm'][0]:.2f}")
+
+
+def first_call(title, definition, cache):
+    folders = dict.fromkeys(("HOPSACK_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), cache)
+    command = [sys.executable, "-c", FIRST_CALL.format(definition=definition)]
+    start = time.time()
+    output = subprocess.check_output(command, env=os.environ | folders, cwd=Path(__file__).parents[1])
+    ready, defined, done = json.loads(output.splitlines()[-1])
+    print(
+        f"{title:16}{done - defined:7.3f} s in the first call, after {defined - ready:.3f} s of imports; "
+        f"{done - start:.2f} s from process start, {ready - start:.2f} s of it PyTorch's start-up"
+    )
+    return done - defined
+
+
+def compile_times(_):
+    with tempfile.TemporaryDirectory() as cache:
+        cold, cached = (first_call(f"Hopsack, {state}", OURS, cache) for state in ("cold", "cached"))
+    print(f"cached / cold: {cached / cold:.2f}")
+
+
+def inductor_time(_):
+    with tempfile.TemporaryDirectory() as cache:
+        first_call("torch.compile", INDUCTOR, cache)
+
+
+def memory(options):
+    f = hs.Fusion()
+    f.output(f.input("x", ("N",), hs.float32) * 2)
+    program, buffer = hs.compile(f), torch.ones(options.calls, device="cuda")
+    start = time.perf_counter()
+    for n in range(1, options.calls + 1):
+        program(buffer[:n])
+        if n % max(options.calls // 5, 1) == 0:
+            gc.collect()
+            free, total = torch.cuda.mem_get_info()
+            resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            print(
+                f"{n:9,} shapes: host {resident / 2**20:8.1f} MiB, device {(total - free) / 2**20:8.1f} MiB"
+            )
+    print(f"{(time.perf_counter() - start) / options.calls * 1e3:.2f} ms for each new shape")
+
+
+PARTS = {"call": warm_call, "compile": compile_times, "inductor": inductor_time, "memory": memory}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--calls", type=int, default=100_000, help="how many shapes the memory part calls")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"unknown part {unknown.pop()}; choose from {', '.join(PARTS)}")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for part in options.parts or ("call", "compile", "memory"):
+        PARTS[part](options)
+
+
+if __name__ == "__main__":
+    main()
