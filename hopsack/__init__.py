@@ -41,14 +41,16 @@ _LAZY = {
     "jit": "hopsack.compiler.program",
     "load": "hopsack.compiler.loading",
     "schedule_matmul": "hopsack.scheduler.matmul",
-    **dict.fromkeys(("cp_async", "stmatrix", "tma_load", "tma_store", "wgmma"), "hopsack.ir.instructions"),
+    **dict.fromkeys(
+        ("cp_async", "ldmatrix", "stmatrix", "tma_load", "tma_store", "wgmma"), "hopsack.ir.instructions"
+    ),
 }
 
 if _TYPE_CHECKING:
     from hopsack.compiler.loading import load
     from hopsack.compiler.plan import Plan
     from hopsack.compiler.program import Program, compile, jit
-    from hopsack.ir.instructions import cp_async, stmatrix, tma_load, tma_store, wgmma
+    from hopsack.ir.instructions import cp_async, ldmatrix, stmatrix, tma_load, tma_store, wgmma
     from hopsack.scheduler.automatic import auto_schedule
     from hopsack.scheduler.matmul import MatmulParams, schedule_matmul
     from hopsack.scheduler.schedule import Schedule
@@ -94,6 +96,7 @@ __all__ = [
     "int32",
     "int64",
     "jit",
+    "ldmatrix",
     "load",
     "schedule_matmul",
     "stmatrix",

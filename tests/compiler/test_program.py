@@ -132,7 +132,7 @@ def test_a_hand_written_schedule_refuses_arrays_that_break_its_facts(device):
     s.assume(s.symbols["N"] <= 100)
     program = hs.compile(s, device=device)
     for x, message in [
-        (X, r"N = 300; expected N < 101, for the assumption at .*test_program.py"),
+        (X, r"N = 300; expected N <= 100, for the assumption at .*test_program.py"),
         (X[:20:2], r"x.strides\[0\] = 2; expected x.strides\[0\] == 1"),
         (X[1:9], "x.address = 4; expected x.address == 0"),
     ]:
@@ -242,7 +242,7 @@ def test_a_plan_simulates_the_arrays_that_it_fits():
     plan = hs.jit(lambda x, n: x + n, schedule=spread).lower(X, 1)
     result = plan.simulate(X[:128], 1)
     np.testing.assert_array_equal(result.outputs[0], X[:128] + 1)
-    assert (sum(result.sectors.values()), sum(result.bank_conflicts.values())) in [(32, 0), (36, 0), (40, 0)]
+    assert (sum(result.sectors.values()), sum(result.bank_conflicts.values())) == (2 * 128 * 4 // 32, 0)
     with pytest.raises(hs.LaunchError, match="trace to another graph than the plan's"):
         plan.simulate(X, 2)
     with pytest.raises(hs.LaunchError, match="The plan was made for other arrays"):

@@ -10,12 +10,15 @@ import pytest
 
 import hopsack as hs
 from hopsack.ir.index import ONE, symbol
+from hopsack.ir.kernel.builder import KernelBuilder
+from hopsack.ir.kernel.values import THREAD
 from hopsack.ir.launch import Array, Computed, Launch, Pointer, ProgramSpec, Scalar, TensorMap, stride_symbol
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.runtime import gpu
 from hopsack.runtime.workspace import plan_workspace
 from tests.support import fake_driver
 from tests.support.fake_programs import FixedProgram, N, scaling, vector
+from tests.support.kernels import run_kernel
 
 X = np.arange(300, dtype=np.float32)
 BARE = Launch("bare", (Pointer("y", hs.float32),), ONE, 128)
@@ -233,3 +236,12 @@ def test_temporaries_make_room_after_their_last_use():
     size, offsets = plan_workspace(spec, [{"N": 1000}] * 5)
     assert offsets == {"t1": 0, "t0": 8192, "t2": 8192, "t3": 0}
     assert size == 8192 + 4096
+
+
+def test_run_kernel_shows_what_the_gpu_wrote_into_the_gaps_of_a_view(driver):
+    builder = KernelBuilder("overrun", block=32)
+    builder.store(builder.argument(Pointer("y", hs.float32)), THREAD, 1.0)
+    driver.kernels["overrun"] = "Q", lambda y: fake_driver.memory_at(y, 32, np.float32).fill(1)
+    buffer = np.zeros(64, np.float32)
+    run_kernel(builder.finish(1), "cuda", y=buffer[4:14])
+    np.testing.assert_array_equal(np.flatnonzero(buffer), range(4, 36))
