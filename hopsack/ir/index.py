@@ -14,9 +14,9 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
-from math import gcd
-from typing import Any, Literal, TypeAlias
+from functools import reduce, wraps
+from math import gcd, prod
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -39,6 +39,19 @@ class Atom:
 
 Product: TypeAlias = tuple[Atom, ...]
 IndexLike: TypeAlias = "Index | int"
+_Result = TypeVar("_Result")
+
+
+def _binary(method: Callable[[Index, Index], _Result]) -> Callable[[Index, IndexLike], _Result]:
+    """An operator that takes indices and ints, and leaves other operands, such as tensors, to theirs."""
+
+    @wraps(method)
+    def checked(self: Index, other: IndexLike) -> _Result:
+        if not isinstance(other, Index | int | np.integer):
+            return cast(_Result, NotImplemented)
+        return method(self, index(other))
+
+    return checked
 
 
 class Index:
@@ -58,6 +71,11 @@ class Index:
                 self.symbols |= atom.symbols
             self.lo += lo
             self.hi += hi
+
+    @staticmethod
+    def term(atoms: Product, coefficient: int) -> Index:
+        """One of the `terms` of an index, on its own."""
+        return _intern(0, ((atoms, coefficient),))
 
     @property
     def value(self) -> int | None:
@@ -125,6 +143,12 @@ class Index:
             result = result + term
         return result
 
+    def min(self, other: IndexLike) -> Index:
+        return minimum(self, other)
+
+    def max(self, other: IndexLike) -> Index:
+        return maximum(self, other)
+
     def __add__(self, other: IndexLike) -> Index:
         if not isinstance(other, Index):
             if not isinstance(other, int | np.integer):
@@ -135,10 +159,8 @@ class Index:
             terms[product] = terms.get(product, 0) + coefficient
         return _recombine(_sum(self.constant + other.constant, terms))
 
-    def __mul__(self, other: IndexLike) -> Index:
-        if not isinstance(other, Index | int | np.integer):
-            return NotImplemented
-        other = index(other)
+    @_binary
+    def __mul__(self, other: Index) -> Index:
         terms: dict[Product, int] = {}
         for p, c in (*self.terms, ((), self.constant)):
             for q, d in (*other.terms, ((), other.constant)):
@@ -152,43 +174,54 @@ class Index:
     def __neg__(self) -> Index:
         return self * -1
 
-    def __sub__(self, other: IndexLike) -> Index:
+    @_binary
+    def __sub__(self, other: Index) -> Index:
         return self + -other
 
-    def __rsub__(self, other: IndexLike) -> Index:
+    @_binary
+    def __rsub__(self, other: Index) -> Index:
         return -self + other
 
-    def __floordiv__(self, other: IndexLike) -> Index:
-        return _divide(self, index(other))
+    @_binary
+    def __floordiv__(self, other: Index) -> Index:
+        return _divide(self, other)
 
-    def __rfloordiv__(self, other: IndexLike) -> Index:
-        return _divide(index(other), self)
+    @_binary
+    def __rfloordiv__(self, other: Index) -> Index:
+        return _divide(other, self)
 
-    def __mod__(self, other: IndexLike) -> Index:
-        return _remainder(self, index(other))
+    @_binary
+    def __mod__(self, other: Index) -> Index:
+        return _remainder(self, other)
 
-    def __rmod__(self, other: IndexLike) -> Index:
-        return _remainder(index(other), self)
+    @_binary
+    def __rmod__(self, other: Index) -> Index:
+        return _remainder(other, self)
 
-    def __xor__(self, other: IndexLike) -> Index:
+    @_binary
+    def __xor__(self, other: Index) -> Index:
         """Exclusive or, of indices that are not negative."""
-        a, b = sorted((self, index(other)), key=str)
+        a, b = sorted((self, other), key=str)
         if not a.terms and not b.terms:
             return index(a.constant ^ b.constant)
         if a is ZERO or b is ZERO:
             return a + b
         return _apply("xor", a, b, 0, (1 << max(a.hi, b.hi).bit_length()) - 1)
 
-    def __ge__(self, other: IndexLike) -> Condition:
+    @_binary
+    def __ge__(self, other: Index) -> Condition:
         return Condition.of(">=", self - other)
 
-    def __le__(self, other: IndexLike) -> Condition:
+    @_binary
+    def __le__(self, other: Index) -> Condition:
         return Condition.of(">=", other - self)
 
-    def __gt__(self, other: IndexLike) -> Condition:
+    @_binary
+    def __gt__(self, other: Index) -> Condition:
         return self - 1 >= other
 
-    def __lt__(self, other: IndexLike) -> Condition:
+    @_binary
+    def __lt__(self, other: Index) -> Condition:
         return self + 1 <= other
 
     def __eq__(self, other: object) -> Condition:  # type: ignore[override]
@@ -215,7 +248,7 @@ class Index:
             if coefficient:
                 factors = [str(abs(coefficient))] if abs(coefficient) != 1 or not product else []
                 bare = len(product) == 1 and (coefficient == 1 or (coefficient == -1 and bool(text)))
-                factors += [a.text if bare or a.op not in _INFIX else f"({a.text})" for a in product]
+                factors += [a.text if bare or a.op not in INFIX else f"({a.text})" for a in product]
                 text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
         return text[3:] if text.startswith(" +") else "-" + text[3:] if text else "0"
 
@@ -255,6 +288,11 @@ class Condition:
     @property
     def symbols(self) -> frozenset[str]:
         return self.index.symbols
+
+    def __invert__(self) -> Condition:
+        """The opposite of an inequality."""
+        assert self.op == ">="
+        return self.index < 0
 
     def substitute(self, values: Mapping[str, IndexLike]) -> Condition:
         changed = self.index.substitute(values)
@@ -304,11 +342,17 @@ def ceil_div(a: IndexLike, b: IndexLike) -> Index:
 
 
 def total(parts: Iterable[IndexLike]) -> Index:
-    return sum(map(index, parts), ZERO)
+    result = ZERO
+    for part in parts:
+        result += part
+    return result
 
 
 def product(factors: Iterable[IndexLike]) -> Index:
-    return reduce(Index.__mul__, factors, ONE)
+    result = ONE
+    for factor in factors:
+        result *= factor
+    return result
 
 
 def minimum(x: IndexLike, y: IndexLike) -> Index:
@@ -330,6 +374,14 @@ def undecided(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
     return tuple(dict.fromkeys(condition for condition in conditions if not condition.always))
 
 
+def every_point(indices: Iterable[Index], limit: int = 2**20) -> dict[str, Any] | None:
+    """Arrays to `evaluate` with, which broadcast to every value of the symbols; None past `limit` points."""
+    leaves = {name: leaf for value in indices for name, leaf in value.leaves().items()}
+    if prod(leaf.hi - leaf.lo + 1 for leaf in leaves.values()) > limit:
+        return None
+    return dict(zip(leaves, np.ix_(*(np.arange(x.lo, x.hi + 1) for x in leaves.values())), strict=True))
+
+
 def to_data(value: Index) -> Any:
     """`value` as nested lists that JSON can hold."""
 
@@ -347,7 +399,7 @@ def from_data(data: Any) -> Index:
     return total(product(atom(*a) for a in atoms) * coefficient for coefficient, *atoms in terms) + constant
 
 
-_INFIX = {"div": "//", "mod": "%", "xor": "^"}
+INFIX = {"div": "//", "mod": "%", "xor": "^"}
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 _interning = threading.RLock()
 
@@ -387,11 +439,11 @@ def _apply(op: str, a: Index, b: Index, lo: int, hi: int) -> Index:
     key = (op, id(a), id(b))  # the atom keeps its arguments alive, so their ids stay theirs
     found = _interned.get(key)
     if found is None:
-        if op in _INFIX:
+        if op in INFIX:
             left, right = (
                 str(x) if not x.terms or (x.atom and not x.atom.args) else f"({x})" for x in (a, b)
             )
-            text = f"{left} {_INFIX[op]} {right}"
+            text = f"{left} {INFIX[op]} {right}"
         else:
             text = f"{op}({a}, {b})"
         found = _atom(key, op, (a, b), f"({text})" if op == "xor" else text, lo, hi)

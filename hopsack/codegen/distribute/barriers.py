@@ -1,0 +1,67 @@
+"""Barriers over a warp, over part of a role, over a role, and over a role in every block of the cluster."""
+
+from __future__ import annotations
+
+from hopsack.codegen.distribute.rings import Cursor
+from hopsack.codegen.distribute.scope import Scope
+from hopsack.ir import tile as t
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.kernel.values import Shared
+from hopsack.ir.target import NAMED_BARRIERS, WARP
+
+
+def spans_cluster(statement: t.Statement) -> bool:
+    if isinstance(statement, t.Combine):
+        return any(digit.unit == "rank" for digit in statement.across)
+    return isinstance(statement, t.Sync) and statement.threads is None
+
+
+def name_barriers(kernel: t.TileKernel) -> dict[tuple[t.Role, int], int]:
+    """The first hardware barrier for each size of team in each role. 0 is the whole block's."""
+    wanted = [(role, role.threads) for role in kernel.roles]
+    wanted += [
+        (r, s.threads) for r in kernel.roles for s in t.walk(r.body) if isinstance(s, t.Sync) and s.threads
+    ]
+    names, free = {}, 1
+    for role, team in dict.fromkeys(wanted):
+        count = role.threads * role.ways // team
+        if team > WARP and free + count <= NAMED_BARRIERS:
+            names[role, team], free = free, free + count
+    return names
+
+
+class Barriers:
+    """`rendezvous` is a pair of mbarriers. It stands in for the cluster's barrier when that would wait for other roles."""
+
+    def __init__(self, scope: Scope, names: dict[tuple[t.Role, int], int], rendezvous: Shared | None) -> None:
+        self.scope, self.names, self.rendezvous = scope, names, rendezvous
+        uses = rendezvous and any(map(spans_cluster, t.walk(scope.role.body)))
+        self.cursor = Cursor(scope, "rendezvous", 2, 0) if uses else None
+
+    def sync(self, team: int | None = None) -> None:
+        """Within each run of `team` threads, or the whole role if hardware barriers have run out."""
+        scope, role = self.scope, self.scope.role
+        team = team or role.threads
+        if team == WARP:
+            scope.builder.add(st.WarpBarrier())
+            return
+        team = team if (role, team) in self.names else role.threads
+        which = scope.way * (role.threads // team) + scope.thread // team
+        scope.builder.barrier(scope.indices.value(which + self.names[role, team]), team)
+
+    def sync_cluster(self) -> None:
+        scope, builder = self.scope, self.scope.builder
+        if self.cursor is None:
+            builder.add(st.ClusterArrive())
+            builder.add(st.ClusterWait())
+            return
+        # Two barriers in turn, since a quick block may arrive again before a slow one has been counted.
+        assert self.rendezvous and self.cursor.phase
+        barrier = st.Mbarrier(self.rendezvous, self.cursor.slot)
+        self.sync()
+        with scope.when([scope.thread < scope.kernel.cluster]):
+            builder.add(
+                st.MbarrierArrive(barrier, rank=scope.indices.value(scope.thread), cluster_scope=True)
+            )
+        builder.add(st.MbarrierWait(barrier, self.cursor.phase, cluster_scope=True))
+        self.cursor.advance()

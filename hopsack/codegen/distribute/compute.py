@@ -1,0 +1,160 @@
+"""Maps and reductions: evaluates a statement's values for a thread's points, and stores or folds them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hopsack.codegen.distribute import matrices, memory
+from hopsack.codegen.distribute.points import Points, points_of
+from hopsack.codegen.distribute.registers import read_registers, written_registers
+from hopsack.codegen.distribute.scope import Scope
+from hopsack.ir import expressions as ex
+from hopsack.ir import tile as t
+from hopsack.ir.index import Condition, Index
+from hopsack.ir.kernel.values import Call, Value, call, constant, join, pick
+from hopsack.ir.launch import Scalar
+from hopsack.ir.maths import identity
+
+
+def emit_map(scope: Scope, statement: t.Map) -> None:
+    name = statement.instruction and statement.instruction.name
+    with points_of(scope, statement) as points:
+        guards = [_store_guards(points, statement.tile, write) for write in statement.writes]
+        if name == "cp_async":
+            memory.copy_async(points, statement, guards[0])
+            return
+        values = _Evaluator(points, statement, guards).run([write.value for write in statement.writes])
+        for write, value, own in zip(statement.writes, values, guards, strict=True):
+            if isinstance(write.buffer, t.Registers):
+                _assign(points, write.buffer, value)
+            elif name == "stmatrix":
+                matrices.store_matrices(points, statement, value, own)
+            else:
+                memory.store(points, write, value, own)
+
+
+def emit_reduce(scope: Scope, statement: t.Reduce) -> None:
+    (write,) = statement.writes
+    builder, register = scope.builder, scope.registers[write.buffer]
+    with points_of(scope, statement) as points:
+        operands = write.value.args if statement.fused else (write.value,)
+        values = _Evaluator(points, statement, [write.guards]).run(operands)
+        layout = points.layout
+        summed = {
+            name
+            for axis, value in layout.axes.items()
+            if axis in statement.tile.reduced
+            for name in value.symbols
+        }
+        if once := scope.indices.mask(points.guards(c for c in layout.primary if c.symbols & summed)):
+            neutral = identity(statement.reducer, register.dtype)
+            values = [builder.let(call("where", once, value, neutral)) for value in values]
+        groups: dict[int, list[int]] = defaultdict(list)
+        for point, target in enumerate(written_registers(points, write.buffer)):
+            groups[target].append(point)
+        # Term by term, with one element of each for every register.
+        order = [point for term in zip(*groups.values(), strict=True) for point in term]
+        terms = [pick(value, [point % value.width for point in order]) for value in values]
+        count, total = len(groups), pick(register, list(groups))
+        if statement.fused:
+            for first in range(0, len(order), count):
+                total = builder.let(
+                    call("fma", *(pick(x, range(first, first + count)) for x in terms), total)
+                )
+        else:
+            total = call(statement.reducer, total, _fold(scope, statement.reducer, terms[0], count))
+        builder.assign(register, total, tuple(groups))
+
+
+def _fold(scope: Scope, reducer: str, terms: Value, count: int) -> Value:
+    """Pairwise, which is both quicker and more accurate than one after another."""
+    while terms.width > count:
+        half = terms.width // count // 2 * count
+        pairs = call(reducer, pick(terms, range(half)), pick(terms, range(half, 2 * half)))
+        odd = [pick(terms, range(2 * half, terms.width))] if terms.width > 2 * half else []
+        terms = scope.builder.let(join(pairs, *odd))
+    return terms
+
+
+def _assign(points: Points, buffer: t.Registers, value: Value) -> None:
+    scope = points.scope
+    sources = {target: point % value.width for point, target in enumerate(written_registers(points, buffer))}
+    targets = sorted(sources)
+    value = pick(value, [sources[target] for target in targets])
+    if buffer in scope.registers:
+        scope.builder.assign(scope.registers[buffer], value, tuple(targets))
+    else:
+        scope.registers[buffer] = scope.builder.let(value, buffer.name)
+
+
+def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Condition, ...]:
+    """Of the threads that compute the same element, one stores it."""
+    if isinstance(write.buffer, t.Registers):
+        return write.guards
+    layout = points.layout
+    places = (*write.indices, *(guard.index for guard in write.guards))
+    used = {name for value in places for name in value.substitute(layout.axes).symbols}
+    used |= {digit.name for digit in getattr(write.buffer, "private_to", ())}
+    digits = [digit for digit in (*tile.digits, *layout.digits) if digit.name in used]
+    replica = points.scope.one_replica(digits, of_cluster=isinstance(write.buffer, t.Global))
+    return (*write.guards, *(c for c in layout.primary if c.symbols <= used), *replica)
+
+
+class _Evaluator:
+    """Each value has an element for every point, or one for all."""
+
+    def __init__(self, points: Points, statement: t.Compute, guards: Sequence[Sequence[Condition]]) -> None:
+        self.points, self.statement, self.scope = points, statement, points.scope
+        self.matters = [guard for guard in guards[0] if all(guard in others for others in guards)]
+        """Where one of these fails, nothing is kept of a point."""
+        # Replicas need not read what they will not store, and must not where an output overwrites it.
+        keeps = any(isinstance(write.buffer, t.Registers) for write in statement.writes)
+        own = {guard for write in statement.writes for guard in write.guards}
+        self.worth_reading = [] if keeps else [guard for guard in self.matters if guard not in own]
+
+    def run(self, roots: Sequence[ex.Expr]) -> list[Value]:
+        values: dict[ex.Expr, Value] = {}
+        for node in ex.in_order(roots):
+            values[node] = self._node(node, [values[arg] for arg in node.args])
+        return [values[root] for root in roots]
+
+    def _node(self, node: ex.Expr, args: list[Value]) -> Value:
+        points, builder, indices = self.points, self.scope.builder, self.scope.indices
+        match node:
+            case ex.Literal(dtype, number):
+                return constant(dtype, number)
+            case ex.ScalarArgument(dtype, name):
+                return builder.parameter(Scalar(name, dtype))
+            case ex.IndexValue(dtype, index):
+                each = points.each(index)
+                # Summed in its own type: unlike a position, a number need not fit the kernel's width.
+                return indices.numbers(each if len(set(each)) > 1 else each[:1], dtype)
+            case ex.Read(source=t.Registers()):
+                return read_registers(points, self.statement.tile, node, self.matters)
+            case ex.Read(source=t.SharedTile()) if self._is_ldmatrix():
+                assert isinstance(self.statement, t.Map)
+                return matrices.load_matrices(points, self.statement, node)
+            case ex.Read():
+                return memory.load(points, node, self.worth_reading)
+            case ex.Choose(conditions=conditions):
+                mask = indices.mask(points.guards(conditions))
+                return builder.let(call("where", mask, *args)) if mask else args[0]
+            case ex.Define(symbol=symbol):
+                self._define(symbol, args[0])
+                return args[0]
+            case ex.Given():
+                return args[1]
+        assert isinstance(node, ex.Apply)
+        return builder.let(
+            Call(node.dtype, max(arg.width for arg in args), node.function, tuple(args), node.fast)
+        )
+
+    def _is_ldmatrix(self) -> bool:
+        instruction = self.statement.instruction if isinstance(self.statement, t.Map) else None
+        return instruction is not None and instruction.name == "ldmatrix"
+
+    def _define(self, symbol: Index, value: Value) -> None:
+        indices = self.scope.indices
+        own = [indices.bind("at", pick(value, [element]), symbol.hi) for element in range(value.width)]
+        self.points.defined[symbol.name] = own * (self.points.count // value.width)

@@ -1,0 +1,160 @@
+"""Turns indices and conditions into values of kernel IR."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+from hopsack.codegen.requirements import Requirements
+from hopsack.ir.dtypes import DType, bool_, int32, int64, uint32, uint64
+from hopsack.ir.index import ZERO, Atom, Condition, Index, index, symbol
+from hopsack.ir.kernel.builder import KernelBuilder
+from hopsack.ir.kernel.values import Value, call, constant, join, pick
+from hopsack.ir.launch import Computed
+from hopsack.ir.tile import Names
+
+_FUNCTIONS = {
+    "div": "floor_divide",
+    "mod": "remainder",
+    "min": "minimum",
+    "max": "maximum",
+    "xor": "bitwise_xor",
+}
+_UNSIGNED = {"div": "unsigned_divide", "mod": "unsigned_remainder"}
+
+
+class Indices:
+    """Symbols that were not `bind`-ed are known at launch, and whatever depends only on them is worked out there.
+
+    In a narrow kernel every index that matters fits 32 bits, as its facts say; in a wide one each
+    index takes the width that its range needs.
+    """
+
+    def __init__(self, builder: KernelBuilder, requirements: Requirements, names: Names, wide: bool) -> None:
+        self._builder, self._requirements, self._names, self._wide = builder, requirements, names, wide
+        self._bound: set[str] = set()
+        self._values: dict[Index, Value] = {}
+
+    def bind(self, name: str, value: Value, hi: int, lo: int = 0) -> Index:
+        """A fresh symbol for a value in `lo..hi`. A declared register is read wherever the symbol is used."""
+        fresh = symbol(self._names.new(name + "'"), lo, hi)
+        self._bound |= fresh.symbols
+        if fresh.terms:
+            self._values[fresh] = value
+        return fresh
+
+    def dtype(self, *values: Index) -> DType:
+        return int64 if self._wide and any(max(-value.lo, value.hi) >= 2**31 for value in values) else int32
+
+    def value(self, value: Index | int, dtype: DType | None = None) -> Value:
+        value = index(value)
+        if value not in self._values:
+            self._values[value] = self._convert(value)
+        return self._values[value].astype(dtype or self.dtype(value))
+
+    def values(self, values: Sequence[Index], dtype: DType | None = None) -> Value:
+        """A vector, written as shared bases plus constants so that addresses fold."""
+        dtype = dtype or self.dtype(*values)
+        base = self._bases(values, dtype)
+        constants = constant(dtype, *(_wrapped(value.constant, dtype) for value in values))
+        if base is None:
+            return constants
+        return base + constants if any(constants.numbers) or base.width < len(values) else base
+
+    def numbers(self, values: Sequence[Index], dtype: DType) -> Value:
+        """Like `values`, but with every sum and product taken in `dtype`."""
+
+        def exact(value: Index) -> Value:
+            total: Value = constant(dtype, 0)
+            for atoms, coefficient in value.terms:
+                factors = (self.value(Index.term((atom,), 1), dtype) for atom in atoms)
+                total += reduce(Value.__mul__, factors) * coefficient
+            return total
+
+        bases = {base: exact(base) for base in dict.fromkeys(value - value.constant for value in values)}
+        return join(*(bases[x - x.constant] for x in values)) + constant(dtype, *(x.constant for x in values))
+
+    def test(self, conditions: Iterable[Condition]) -> Value | None:
+        """Whether all hold; None if that is sure."""
+        return self.mask([list(conditions)])
+
+    def mask(self, rows: Sequence[Sequence[Condition]]) -> Value | None:
+        """For each row, whether all its conditions hold; of width 1 if the rows are alike."""
+        rows = [tightest(row) for row in rows]
+        common = [condition for condition in rows[0] if all(condition in row for row in rows)]
+        own = [[condition.index for condition in row if condition not in common] for row in rows]
+        columns = [[condition.index] for condition in common]
+        columns += [[row[at] if at < len(row) else ZERO for row in own] for at in range(max(map(len, own)))]
+        tests = [self._not_negative(column) for column in columns]
+        return reduce(Value.__and__, tests) if tests else None
+
+    def _not_negative(self, values: Sequence[Index]) -> Value:
+        dtype = self.dtype(*values)
+        base = self._bases(values, dtype)
+        if base is None:
+            return constant(bool_, *(value.constant >= 0 for value in values))
+        return base >= constant(dtype, *(_wrapped(-value.constant, dtype) for value in values))
+
+    def _bases(self, values: Sequence[Index], dtype: DType) -> Value | None:
+        bases = [value - value.constant for value in values]
+        places = {base: at for at, base in enumerate(dict.fromkeys(bases))}
+        if len(places) == 1:
+            return self.value(bases[0], dtype) if bases[0].terms else None
+        return pick(join(*(self.value(base, dtype) for base in places)), [places[base] for base in bases])
+
+    def _convert(self, value: Index) -> Value:
+        dtype = self.dtype(value)
+        if not value.terms:
+            return constant(dtype, _wrapped(value.constant, dtype))
+        if value.atom:
+            return self._atom(value, value.atom, dtype)
+        if value.constant:
+            return self.value(value - value.constant, dtype) + _wrapped(value.constant, dtype)
+        if len(value.terms) > 1:
+            last = Index.term(*value.terms[-1])
+            return self.value(value - last, dtype) + self.value(last, dtype)
+        ((atoms, coefficient),) = value.terms
+        factors = [self.value(Index.term((atom,), 1), dtype) for atom in atoms]
+        product = reduce(Value.__mul__, factors)
+        return product if coefficient == 1 else product * _wrapped(coefficient, dtype)
+
+    def _atom(self, whole: Index, atom: Atom, dtype: DType) -> Value:
+        if atom.symbols.isdisjoint(self._bound):
+            return self._computed(whole, dtype)
+        a, b = atom.args
+        if atom.op == "mod" and self._has_reciprocal(a, b):
+            return self.value(a) - self.value(a // b) * self.value(b)
+        if atom.op == "div" and self._has_reciprocal(a, b):
+            # Multiplying by floor((2**32 - 1) / b) falls short of the quotient by at most 1.
+            x, divisor = self.value(a), self.value(b)
+            reciprocal = self._computed((2**32 - 1) // b, uint32)
+            estimate = (x.astype(uint32).astype(uint64) * reciprocal.astype(uint64) >> 32).astype(int32)
+            return estimate + (x - estimate * divisor >= divisor).astype(int32)
+        wider = self.dtype(a, b, whole)
+        function = _UNSIGNED.get(atom.op) if a.lo >= 0 else None
+        return call(function or _FUNCTIONS[atom.op], self.value(a, wider), self.value(b, wider))
+
+    def _has_reciprocal(self, a: Index, b: Index) -> bool:
+        return a.lo >= 0 and bool(b.terms) and b.symbols.isdisjoint(self._bound) and self.dtype(a, b) is int32
+
+    def _computed(self, value: Index, dtype: DType) -> Value:
+        name = re.sub(r"\W+", "_", str(value)).strip("_")[:40]
+        return self._builder.parameter(Computed(name, dtype, self._requirements.restore(value)))
+
+
+def tightest(conditions: Iterable[Condition]) -> list[Condition]:
+    """The inequalities that are not sure to hold, keeping only the strictest of those that differ by a constant."""
+    kept: dict[Index, Condition] = {}
+    for condition in conditions:
+        base = condition.index - condition.index.constant
+        if not condition.always and (
+            base not in kept or condition.index.constant < kept[base].index.constant
+        ):
+            kept[base] = condition
+    return list(kept.values())
+
+
+def _wrapped(number: int, dtype: DType) -> int:
+    half = 1 << dtype.bits - 1
+    return (number + half) % (2 * half) - half

@@ -1,0 +1,139 @@
+"""The frame of a kernel: its shared memory and barriers, its set-up, its roles side by side, and its exit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from hopsack.codegen.distribute.barriers import Barriers, name_barriers, spans_cluster
+from hopsack.codegen.distribute.rings import LoadRing, Rings
+from hopsack.codegen.distribute.role import RoleWriter
+from hopsack.codegen.distribute.scope import Scope
+from hopsack.codegen.distribute.tma import Boxes, plan_boxes
+from hopsack.codegen.plan_shared import shared_elements
+from hopsack.codegen.requirements import Requirements
+from hopsack.codegen.split_roles import only_issues
+from hopsack.ir import tile as t
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.index import product
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.kernel.builder import KernelBuilder
+from hopsack.ir.kernel.values import LANE, THREAD, WARP_INDEX, Shared, as_value
+from hopsack.ir.target import MAX_BLOCKS, MULTIPROCESSOR_REGISTERS, WARP, WARPGROUP, Target
+
+_ISSUER_REGISTERS = 40
+_LOADER_REGISTERS = 88
+_MOST_REGISTERS = 240
+_REGISTER_STEP = 8
+
+
+def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements, wide: bool) -> st.Kernel:
+    teams = _teams(kernel)
+    budgets = _register_budgets(kernel, teams)
+    threads = kernel.roles[-1].first + kernel.roles[-1].threads * kernel.roles[-1].ways
+    builder = KernelBuilder(
+        kernel.name, block=_whole_warpgroups(threads) if budgets else threads, cluster=kernel.cluster
+    )
+    builder.location = kernel.location
+    shared = {
+        tile: builder.shared(tile.name, tile.dtype, shared_elements(kernel, tile), start=address)
+        for tile, address in kernel.addresses.items()
+    }
+    statements = list(t.walk(kernel.body))
+    boxes = {
+        s: plan_boxes(kernel, s, requirements) for s in dict.fromkeys(statements) if isinstance(s, t.Transfer)
+    }
+    filled = dict.fromkeys(s.ring for s in statements if isinstance(s, t.Fill))
+    rings = {ring: LoadRing.plan(builder, kernel, ring, boxes) for ring in filled}
+    counts = {buffer: count for ring in rings.values() for buffer, count in ring.counts.items()}
+    if any(spans_cluster(s) for role in kernel.roles[1:] for s in t.walk(role.body)):
+        raise ScheduleError(
+            "The producer of a warp-specialised ring cannot reduce across a cluster.", kernel.location
+        )
+    reads_peers = any(map(spans_cluster, statements))
+    rendezvous = builder.mbarriers("rendezvous", 2) if reads_peers and len(kernel.roles) > 1 else None
+    counts |= {rendezvous: kernel.cluster} if rendezvous else {}
+    has_peers = reads_peers or any(ring.multicast for ring in rings.values())
+
+    _set_up(builder, list(boxes.values()), counts, has_peers)
+    if kernel.launches_early:
+        builder.add(st.GridDependency("wait"))
+        builder.add(st.GridDependency("launch_dependents"))
+    names = name_barriers(kernel)
+    for at, roles in enumerate(teams):
+        with ExitStack() as outer:
+            if len(teams) > 1:
+                end = teams[at + 1][0].first if at + 1 < len(teams) else builder.block
+                name = " and ".join(role.name for role in roles)
+                outer.enter_context(builder.role(name, range(roles[0].first // WARP, end // WARP)))
+            if budgets:
+                builder.add(st.SetMaxRegisters(budgets[at], increase=at == 0))
+            for role in roles:
+                with ExitStack() as inner:
+                    is_alone = role is not kernel.roles[0] and only_issues(role.body)
+                    if is_alone:
+                        inner.enter_context(
+                            builder.when(WARP_INDEX.equals(role.first // WARP) & LANE.equals(0))
+                        )
+                    scope = Scope(builder, kernel, role, shared, requirements, wide)
+                    scope.is_alone = is_alone
+                    RoleWriter(scope, Rings(scope, rings), Barriers(scope, names, rendezvous), boxes).write()
+    if has_peers:  # no block may leave while another can still reach its shared memory
+        builder.add(st.ClusterArrive())
+        builder.add(st.ClusterWait())
+
+    if builder.shared_bytes > target.shared_bytes:
+        raise ScheduleError(
+            f"With the scratch of its reductions, {kernel.name} needs {builder.shared_bytes:,} bytes of shared "
+            f"memory; a block has {target.shared_bytes:,}.",
+            kernel.location,
+        )
+    grid = product(extent for _, extent in kernel.grid) * kernel.cluster
+    if "resident_clusters" not in grid.symbols:
+        requirements.require(grid <= MAX_BLOCKS, f"the grid of {kernel.name}", kernel.location)
+    return builder.finish(requirements.restore(grid), dependent=kernel.launches_early)
+
+
+def _set_up(
+    builder: KernelBuilder, boxes: Sequence[Boxes], counts: Mapping[Shared, int], has_peers: bool
+) -> None:
+    if not boxes and not counts:
+        return
+    with builder.when(THREAD.equals(0)):
+        for tensor_map in (found.tensor_map for found in boxes):
+            builder.add(st.PrefetchTensorMap(builder.argument(tensor_map)))
+        for buffer, count in counts.items():
+            for slot in range(buffer.size // buffer.dtype.itemsize):
+                builder.add(st.MbarrierInit(st.Mbarrier(buffer, as_value(slot)), count))
+        if counts:
+            builder.add(st.Fence("mbarrier_init"))
+    if counts and has_peers:
+        builder.add(st.ClusterArrive(relaxed=True))
+        builder.add(st.ClusterWait())
+    elif counts:
+        builder.barrier()
+
+
+def _teams(kernel: t.TileKernel) -> list[list[t.Role]]:
+    """The roles, with all that only issue TMA loads together, since a warpgroup sets its registers as one."""
+    issuers = [role for role in kernel.roles[1:] if only_issues(role.body)]
+    return [[role] for role in kernel.roles if role not in issuers] + [issuers] * bool(issuers)
+
+
+def _whole_warpgroups(threads: int) -> int:
+    return -(-threads // WARPGROUP) * WARPGROUP
+
+
+def _register_budgets(kernel: t.TileKernel, teams: Sequence[Sequence[t.Role]]) -> list[int]:
+    """Registers for each team's threads, if producers can spare some that a wgmma consumer lacks."""
+    sizes = [_whole_warpgroups(sum(role.threads * role.ways for role in roles)) for roles in teams]
+    at_launch = MULTIPROCESSOR_REGISTERS // sum(sizes) // _REGISTER_STEP * _REGISTER_STEP
+    budgets = [_ISSUER_REGISTERS if only_issues(roles[0].body) else _LOADER_REGISTERS for roles in teams[1:]]
+    spare = at_launch * sum(sizes) - sum(
+        budget * size for budget, size in zip(budgets, sizes[1:], strict=True)
+    )
+    consumer = min(spare // sizes[0] // _REGISTER_STEP * _REGISTER_STEP, _MOST_REGISTERS)
+    multiplies = any(isinstance(s, t.Mma) for s in t.walk(kernel.roles[0].body))
+    aligned = all(roles[0].first % WARPGROUP == 0 for roles in teams)
+    helps = budgets and max(budgets) < at_launch < consumer
+    return [consumer, *budgets] if multiplies and aligned and helps else []

@@ -1,0 +1,119 @@
+"""The points of a tile that one thread handles side by side, as the elements of a vector."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from hopsack.codegen.distribute.scope import Scope
+from hopsack.ir import tile as t
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.index import Condition, Index, undecided
+from hopsack.ir.layouts import Digit, Layout
+
+PREFERRED_ELEMENTS = 64
+"""A thread loops over what it has of a tile beyond this, unless registers or the schedule forbid."""
+MAX_KERNEL_ELEMENTS = 2**16
+
+
+class Points:
+    def __init__(
+        self, scope: Scope, layout: Layout, local: Sequence[Digit], looped: dict[str, Index]
+    ) -> None:
+        self.scope, self.layout, self.local = scope, layout, tuple(local)
+        self.count = prod(digit.extent for digit in local)
+        self._digits = scope.symbols | scope.of_digits(layout.digits) | looped
+        grid = np.indices([digit.extent for digit in local]).reshape(len(local), self.count)
+        self.numbers: dict[str, Any] = {digit.name: row for digit, row in zip(local, grid, strict=True)}
+        """The value of each local digit at each element."""
+        self.defined: dict[str, list[Index]] = {}
+        """Likewise for each symbol that is read from memory."""
+
+    def generic(self, value: Index) -> Index:
+        """An index of tile IR in terms of the scope's symbols and the local digits."""
+        return value.substitute(self.layout.axes).substitute(self._digits)
+
+    def each(self, value: Index) -> list[Index]:
+        found = self._each(value)
+        for name in sorted(value.symbols & self.defined.keys()):
+            found = [x.substitute({name: own}) for x, own in zip(found, self.defined[name], strict=True)]
+        return found
+
+    def _each(self, value: Index) -> list[Index]:
+        varying, rest = self.generic(value).partition(self.numbers)
+        if varying.symbols <= self.numbers.keys():
+            return [rest + n for n in np.broadcast_to(varying.evaluate(self.numbers), self.count).tolist()]
+        names = [name for name in self.numbers if name in varying.symbols]
+        keys = list(zip(*(self.numbers[name].tolist() for name in names), strict=True))
+        found = {
+            key: rest + varying.substitute(dict(zip(names, key, strict=True))) for key in dict.fromkeys(keys)
+        }
+        return [found[key] for key in keys]
+
+    def guards(self, conditions: Iterable[Condition]) -> list[tuple[Condition, ...]]:
+        """For each element, those of `conditions` that may fail."""
+        columns = []
+        for condition in conditions:
+            values = self.each(condition.index)
+            normal = {value: Condition.of(">=", value) for value in dict.fromkeys(values)}
+            columns.append([normal[value] for value in values])
+        return [undecided(row) for row in zip(*columns, strict=True)] if columns else [()] * self.count
+
+
+@contextmanager
+def points_of(scope: Scope, statement: t.Compute) -> Iterator[Points]:
+    """Opens a loop for each local digit that need not be written out."""
+    layout = scope.kernel.layouts[statement.tile]
+    accesses = [(w.buffer, w.indices) for w in statement.writes] + [
+        (r.source, r.indices) for r in statement.reads
+    ]
+    picking = {
+        name
+        for buffer, indices in accesses
+        if isinstance(buffer, t.Registers)
+        for value in indices
+        for name in value.substitute(layout.axes).symbols
+    }
+    picking |= {
+        name
+        for w in statement.writes
+        if (r := scope.kernel.registers.get(w.buffer))
+        for name in r.register.symbols
+    }
+    is_matrix = (
+        isinstance(statement, t.Map)
+        and statement.instruction
+        and statement.instruction.name.endswith("matrix")
+    )
+    digits = layout.of_unit("local")
+    widths = {d: d.extent for d in digits if d.unrolled or d.name in picking or is_matrix}
+    for digit in reversed(digits):
+        room = PREFERRED_ELEMENTS // prod(widths.values())
+        widths.setdefault(digit, max(n for n in range(1, max(room, 1) + 1) if digit.extent % n == 0))
+    spend(scope, prod(widths.values()), statement.tile)
+    local, looped = [], {}
+    with ExitStack() as loops:
+        for digit in digits:
+            width = widths[digit]
+            kept = digit if width == digit.extent else Digit.of(f"{digit.name}.kept", width, "local")
+            local += [kept] * (width > 1)
+            if width < digit.extent:
+                counter = loops.enter_context(scope.builder.loop("i", digit.extent // width))
+                looped[digit.name] = (
+                    scope.indices.bind("i", counter, digit.extent // width - 1) * width + kept.symbol
+                )
+        yield Points(scope, layout, local, looped)
+
+
+def spend(scope: Scope, elements: int, tile: t.Tile) -> None:
+    scope.elements += elements
+    if scope.elements > MAX_KERNEL_ELEMENTS:
+        raise ScheduleError(
+            f"With its loops unrolled, {tile.stage} takes the code of {scope.kernel.name} past {MAX_KERNEL_ELEMENTS:,} "
+            "elements a thread. Unroll less, or keep smaller tiles in registers.",
+            tile.location,
+        )

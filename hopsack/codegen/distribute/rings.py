@@ -1,0 +1,254 @@
+"""Rings as mbarriers and cursors.
+
+Each slot has a `full` barrier that its readers wait on, and an `empty` one that its filler waits
+on. A cursor counts every slot that its role has passed, across all tiles: it is a slot and the
+parity of the lap. A ring that TMA stores from needs neither barrier, only bulk groups.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from hopsack.codegen.distribute.scope import Scope
+from hopsack.codegen.distribute.tma import Boxes
+from hopsack.codegen.form_rings import fills, is_async_load, tma_stores
+from hopsack.codegen.insert_sync import groups_in_use
+from hopsack.ir import tile as t
+from hopsack.ir.dtypes import int32
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.index import ZERO, Index
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.kernel.builder import KernelBuilder
+from hopsack.ir.kernel.values import Shared, Value, ValueLike, as_value, call
+from hopsack.ir.layouts import Digit
+from hopsack.ir.target import WARP, WARPGROUP
+
+
+class Cursor:
+    def __init__(self, scope: Scope, name: str, stages: int, phase: ValueLike | None) -> None:
+        self.builder, self.stages = scope.builder, stages
+        self.slot = scope.builder.declare(f"{name}_slot", int32, initial=0)
+        self.phase = None if phase is None else scope.builder.declare(f"{name}_phase", int32, initial=phase)
+        self.symbol = scope.indices.bind("slot", self.slot, stages - 1)
+
+    def advance(self) -> None:
+        wraps = self.slot.equals(self.stages - 1)
+        if self.phase:
+            self.builder.assign(self.phase, self.phase ^ wraps.astype(int32))
+        self.builder.assign(self.slot, call("where", wraps, 0, self.slot + 1))
+
+    def skip(self, count: Value) -> None:
+        assert self.phase
+        total = self.builder.let(self.slot + call("unsigned_remainder", count, 2 * self.stages).astype(int32))
+        self.builder.assign(self.phase, self.phase ^ call("unsigned_divide", total, self.stages) & 1)
+        self.builder.assign(self.slot, call("unsigned_remainder", total, self.stages))
+
+    def behind(self, steps: int) -> Value:
+        return call("where", self.slot < steps, self.slot + (self.stages - steps), self.slot - steps)
+
+
+@dataclass(frozen=True, eq=False)
+class LoadRing:
+    """Who arrives on a ring's barriers, which all its roles must agree on."""
+
+    ring: t.Ring
+    full: Shared
+    empty: Shared
+    turns: Shared | None
+    tma_bytes: int
+    copies_async: bool
+    stores: bool
+    """Whether it is filled, also or only, with ordinary stores."""
+    releasers: int
+    """How many threads release a slot through one of them."""
+    multicast: tuple[Digit, ...]
+    counts: Mapping[Shared, int]
+
+    @staticmethod
+    def plan(
+        builder: KernelBuilder, kernel: t.TileKernel, ring: t.Ring, boxes: Mapping[t.Transfer, Boxes]
+    ) -> LoadRing:
+        filler, fill = next((role, s) for role in kernel.roles for s in t.walk(role.body) if fills(ring)(s))
+        reader = next(role for role in kernel.roles if ring.buffers[0] in t.buffers_read(role.body))
+        assert isinstance(fill, t.Fill)
+        writers = [
+            s for s in t.computes(fill.body) if any(write.buffer in ring.buffers for write in s.writes)
+        ]
+        readers = [s for s in t.computes(reader.body) if set(t.buffers_read([s])) & set(ring.buffers)]
+        tma_bytes = _tma_bytes(fill.body, ring, boxes)
+        copies_async = any(is_async_load(s) and isinstance(s, t.Map) for s in writers)
+        stores = not all(map(is_async_load, writers))
+        # A wgmma is the whole warpgroup's, so once it is waited for any one thread can speak for all.
+        by_wgmma = all(isinstance(s, t.Mma) for s in readers) and groups_in_use(reader.body, ring)
+        releasers = WARPGROUP if by_wgmma else WARP
+        multicast = tuple(
+            dict.fromkeys(s.multicast for s in writers if isinstance(s, t.Transfer) and s.multicast)
+        )
+        if multicast and filler.ways > 1:
+            raise ScheduleError(
+                "A ring that is multicast in a loop that alternates must be warp-specialised.", ring.location
+            )
+        full, empty = (
+            builder.mbarriers(f"{ring.name}_{x}", ring.stages * filler.ways) for x in ("full", "empty")
+        )
+        counts = {
+            full: bool(tma_bytes) + copies_async * filler.threads + stores * filler.threads // WARP,
+            empty: reader.threads // releasers * (1 + sum(digit.extent - 1 for digit in multicast)),
+        }
+        turns = builder.mbarriers(f"{ring.name}_turn", reader.ways) if reader.ways > filler.ways else None
+        if turns:
+            counts[turns] = reader.threads // WARP
+        return LoadRing(
+            ring, full, empty, turns, tma_bytes, copies_async, stores, releasers, multicast, counts
+        )
+
+
+def _tma_bytes(body: t.Body, ring: t.Ring, boxes: Mapping[t.Transfer, Boxes]) -> int:
+    found = 0
+    for statement in body:
+        if isinstance(statement, t.Transfer) and statement.writes[0].buffer in ring.buffers:
+            found += boxes[statement].bytes
+        elif isinstance(statement, t.Block) and (inside := _tma_bytes(statement.body, ring, boxes)):
+            trips = statement.extent.value if isinstance(statement, t.Loop) else 1
+            if trips is None or isinstance(statement, t.Guard):
+                raise ScheduleError(
+                    f"The TMA loads of {ring.buffers[0].name} must have a fixed number of bytes.",
+                    ring.location,
+                )
+            found += inside * trips
+    return found
+
+
+class Rings:
+    """One role's cursors."""
+
+    def __init__(self, scope: Scope, plans: Mapping[t.Ring, LoadRing]) -> None:
+        self.scope, self.plans = scope, plans
+        builder, steps = (
+            scope.builder,
+            [s for s in t.walk(scope.role.body) if isinstance(s, t.RingStep | t.Fill)],
+        )
+        filled = dict.fromkeys(s.ring for s in steps if isinstance(s, t.Fill))
+        used = dict.fromkeys(s.ring for s in steps if isinstance(s, t.RingStep))
+        # A fresh barrier counts as having just finished a phase of parity 1: every slot starts empty.
+        self.filling = {ring: Cursor(scope, f"{ring.name}_fill", ring.stages, 1) for ring in filled}
+        self.reading = {
+            ring: Cursor(scope, ring.name, ring.stages, 0 if ring in plans else None) for ring in used
+        }
+        self.held = {
+            ring: builder.declare(f"{ring.name}_held", int32, initial=0) for ring in used if ring.in_flight
+        }
+        self.turns = {
+            ring: builder.declare(
+                f"{ring.name}_turn", int32, initial=scope.indices.value(scope.way).equals(0).astype(int32)
+            )
+            for ring in used
+            if ring in plans and plans[ring].turns
+        }
+        self.full: dict[t.Buffer, st.Mbarrier] = {}
+        """The barrier of the slot that is being filled."""
+        scope.slots |= {
+            buffer: cursor.symbol for ring, cursor in self.reading.items() for buffer in ring.buffers
+        }
+
+    def _barrier(self, ring: t.Ring, buffer: Shared, slot: Value) -> st.Mbarrier:
+        way = ZERO if ring.specialized else self.scope.way
+        return st.Mbarrier(buffer, slot + self.scope.indices.value(way * ring.stages) if way else slot)
+
+    @contextmanager
+    def fill(self, ring: t.Ring) -> Iterator[None]:
+        scope, builder, plan, cursor = self.scope, self.scope.builder, self.plans[ring], self.filling[ring]
+        assert cursor.phase
+        full = self._barrier(ring, plan.full, cursor.slot)
+        wait = st.MbarrierWait(self._barrier(ring, plan.empty, cursor.slot), cursor.phase)
+        reading = scope.slots
+        scope.slots = reading | dict.fromkeys(ring.buffers, cursor.symbol)
+        self.full |= dict.fromkeys(ring.buffers, full)
+        if plan.copies_async or plan.stores:
+            builder.add(wait)
+        if plan.tma_bytes:
+            with scope.first_thread():
+                if not (plan.copies_async or plan.stores):
+                    builder.add(wait)
+                builder.add(st.MbarrierArrive(full, plan.tma_bytes))
+        yield
+        if plan.copies_async:
+            builder.add(st.CpAsyncArrive(full))
+        if plan.stores:
+            builder.add(st.WarpBarrier())
+            with scope.when([scope.lane < 1]):
+                builder.add(st.MbarrierArrive(full))
+        scope.slots = reading
+        cursor.advance()
+
+    def step(self, step: t.RingStep) -> None:
+        scope, builder, ring = self.scope, self.scope.builder, step.ring
+        cursor, held = self.reading[ring], self.held.get(ring)
+        match step.action:
+            case "wait":
+                assert cursor.phase
+                builder.add(
+                    st.MbarrierWait(self._barrier(ring, self.plans[ring].full, cursor.slot), cursor.phase)
+                )
+            case "release" if held:
+                with builder.when(held.equals(ring.in_flight)):
+                    self._release(ring, cursor.behind(ring.in_flight))
+                builder.assign(held, call("minimum", held + 1, ring.in_flight))
+                cursor.advance()
+            case "release":
+                self._release(ring, cursor.slot)
+                cursor.advance()
+            case "drain":
+                assert held
+                for late in range(ring.in_flight, 0, -1):
+                    with builder.when(held >= late):
+                        self._release(ring, cursor.behind(late))
+                builder.assign(held, 0)
+            case "skip":
+                cursor.skip(scope.indices.value(scope.here(step.count)))
+            case "take_turn":
+                builder.add(st.MbarrierWait(self._turn(ring, scope.way), self.turns[ring]))
+                builder.assign(self.turns[ring], self.turns[ring] ^ 1)
+            case "pass_turn":
+                builder.add(st.WarpBarrier())
+                with scope.when([scope.lane < 1]):
+                    builder.add(st.MbarrierArrive(self._turn(ring, (scope.way + 1) % scope.role.ways)))
+            case "reuse" | "flush":
+                self._as_issuer(ring, st.BulkWait(ring.stages - 1 if step.action == "reuse" else 0))
+            case "commit":
+                self._as_issuer(ring, st.BulkCommit())
+                cursor.advance()
+
+    def _turn(self, ring: t.Ring, way: Index) -> st.Mbarrier:
+        turns = self.plans[ring].turns
+        assert turns
+        return st.Mbarrier(turns, self.scope.indices.value(way))
+
+    def _release(self, ring: t.Ring, slot: Value) -> None:
+        """Tells every block that writes to the slot; each is told by a different thread."""
+        scope, plan = self.scope, self.plans[ring]
+        peers = [scope.rank]
+        for digit in plan.multicast:
+            own = scope.here(digit.symbol)
+            peers += [
+                scope.rank + ((own + step) % digit.extent - own) * digit.stride
+                for step in range(1, digit.extent)
+            ]
+        who = scope.thread % plan.releasers
+        rank: Value | None = None
+        if plan.multicast:
+            rank = as_value(0)
+            for at, peer in enumerate(peers):
+                rank = call("where", scope.indices.value(who).equals(at), scope.indices.value(peer), rank)
+        if plan.releasers == WARP:
+            scope.builder.add(st.WarpBarrier())
+        with scope.when([who < len(peers)]):
+            scope.builder.add(st.MbarrierArrive(self._barrier(ring, plan.empty, slot), rank=rank))
+
+    def _as_issuer(self, ring: t.Ring, statement: st.Statement) -> None:
+        """Bulk groups belong to the thread that issued the stores."""
+        stores = [s for s in tma_stores(self.scope.role.body) if set(t.buffers_read([s])) & set(ring.buffers)]
+        with self.scope.when(self.scope.one_replica(stores[0].tile.digits, of_cluster=False)):
+            self.scope.builder.add(statement)

@@ -1,0 +1,151 @@
+"""Writes the program of one role, statement by statement."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from hopsack.codegen.distribute.barriers import Barriers
+from hopsack.codegen.distribute.compute import emit_map, emit_reduce
+from hopsack.codegen.distribute.rings import Cursor, Rings
+from hopsack.codegen.distribute.scope import Scope
+from hopsack.codegen.distribute.tma import Boxes, emit_transfer
+from hopsack.codegen.distribute.wgmma import emit_mma
+from hopsack.ir import tile as t
+from hopsack.ir.dtypes import int32
+from hopsack.ir.index import Condition, index
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.kernel.collectives import Team, all_reduce
+from hopsack.ir.kernel.values import BLOCK
+
+
+class RoleWriter:
+    def __init__(
+        self, scope: Scope, rings: Rings, barriers: Barriers, boxes: Mapping[t.Transfer, Boxes]
+    ) -> None:
+        self.scope, self.rings, self.barriers, self.boxes = scope, rings, barriers, boxes
+        self.builder, self.kernel = scope.builder, scope.kernel
+        self.turn = Cursor(scope, "turn", scope.role.ways, None) if scope.role.ways > 1 else None
+
+    def write(self) -> None:
+        scope, cluster = self.scope, self.kernel.cluster
+        number = scope.indices.bind("block", BLOCK, 2**31 - 1) // cluster
+        for at, (symbol, extent) in reversed(list(enumerate(self.kernel.grid))):
+            if symbol.terms:
+                own = self.builder.let(
+                    scope.indices.value(number % extent if at else number, int32), symbol.name
+                )
+                scope.symbols[symbol.name] = scope.indices.bind(symbol.name, own, min(symbol.hi, 2**31 - 1))
+                number //= extent
+        self.body(scope.role.body)
+
+    def body(self, body: t.Body) -> None:
+        for statement in body:
+            if isinstance(statement, t.Compute | t.Combine):
+                self.builder.location = statement.tile.location or self.kernel.location
+            elif isinstance(statement, t.RingStep | t.Fill):
+                self.builder.location = statement.ring.location or self.kernel.location
+            self.statement(statement)
+
+    def statement(self, statement: t.Statement) -> None:
+        scope, builder = self.scope, self.builder
+        match statement:
+            case t.Loop():
+                self.loop(statement)
+            case t.Guard(body, conditions):
+                self.guarded(scope.holds(conditions), body)
+            case t.Produce(body, buffers):
+                self.declare(body, buffers)
+                self.body(body)
+            case t.Ahead(body, symbol, distance):
+                with scope.binding({symbol.name: scope.here(symbol) + distance}):
+                    self.body(body)
+            case t.Turn(body=body, otherwise=otherwise):
+                assert self.turn
+                ours = builder.let(self.turn.slot.equals(scope.indices.value(scope.way)), "ours")
+                self.turn.advance()
+                for test, branch in ((ours, body), (~ours, otherwise)):
+                    with builder.when(test):
+                        self.body(branch)
+            case t.Fill(body, ring):
+                with self.rings.fill(ring):
+                    self.body(body)
+            case t.RingStep():
+                self.rings.step(statement)
+            case t.Sync(None):
+                self.barriers.sync_cluster()
+            case t.Sync(threads):
+                self.barriers.sync(threads)
+            case t.ProxyFence():
+                builder.add(st.Fence("proxy_async"))
+            case t.MmaGroup(body):
+                used = [
+                    b for b in (*t.buffers_written(body), *t.buffers_read(body)) if isinstance(b, t.Registers)
+                ]
+                builder.add(st.WgmmaFence(tuple(scope.registers[buffer] for buffer in used)))
+                self.body(body)
+                builder.add(st.WgmmaCommit())
+            case t.MmaWait(pending, accumulators):
+                builder.add(st.WgmmaWait(pending, tuple(scope.registers[buffer] for buffer in accumulators)))
+            case t.Init(buffer, number):
+                builder.assign(scope.registers[buffer], number)
+            case t.Combine():
+                self.combine(statement)
+            case t.Map():
+                emit_map(scope, statement)
+            case t.Reduce():
+                emit_reduce(scope, statement)
+            case t.Mma():
+                emit_mma(scope, statement)
+            case t.Transfer():
+                emit_transfer(
+                    scope, statement, self.boxes[statement], self.rings.full.get(statement.writes[0].buffer)
+                )
+
+    def guarded(self, conditions: tuple[Condition, ...], body: t.Body) -> None:
+        if not any(condition.never for condition in conditions):
+            with self.scope.when(conditions):
+                self.body(body)
+
+    def loop(self, loop: t.Loop) -> None:
+        scope, name = self.scope, loop.symbol.name
+        extent = scope.here(loop.extent)
+        if loop.unrolled:
+            for iteration in map(index, range(extent.hi)):
+                with scope.binding({name: iteration}):
+                    self.guarded((iteration < extent,), loop.body)
+        else:
+            with self.builder.loop(name, scope.indices.value(extent)) as counter:
+                with scope.binding({name: scope.indices.bind(name, counter, max(extent.hi - 1, 0))}):
+                    self.body(loop.body)
+
+    def declare(self, body: t.Body, buffers: tuple[t.Buffer, ...]) -> None:
+        """Registers that one map writes whole are left for it to define; those of wgmma are tied to fences."""
+        operands = t.buffers_read(s for s in t.computes(self.scope.role.body) if isinstance(s, t.Mma))
+        at_once = t.buffers_written(statement for statement in body if isinstance(statement, t.Map))
+        for buffer in (buffer for buffer in buffers if isinstance(buffer, t.Registers)):
+            self.scope.registers.pop(buffer, None)
+            if buffer not in at_once or buffer in operands:
+                size = self.kernel.registers[buffer].size
+                self.scope.registers[buffer] = self.builder.declare(buffer.name, buffer.dtype, size)
+
+    def combine(self, combine: t.Combine) -> None:
+        scope, register = self.scope, self.scope.registers[combine.buffer]
+        digits = dict.fromkeys((*combine.tile.digits, *self.kernel.layouts[combine.tile].digits))
+        threads = [digit for digit in digits if digit.unit == "thread"]
+        total = all_reduce(
+            self.builder,
+            register,
+            combine.reducer,
+            [(digit.stride, digit.extent) for digit in threads if digit in combine.across],
+            team=Team(
+                scope.indices.value(scope.way * scope.role.threads + scope.thread),
+                scope.role.threads * scope.role.ways,
+            ),
+            barrier=self.barriers.sync,
+            others=[(d.stride, d.extent) for d in threads if d not in combine.across]
+            + [(scope.role.threads, scope.role.ways)],
+            primary=scope.indices.test(scope.one_replica(threads, of_cluster=False)),
+            ranks=[(digit.stride, digit.extent) for digit in combine.across if digit.unit == "rank"],
+            cluster_sync=self.barriers.sync_cluster,
+        )
+        self.builder.assign(register, total)

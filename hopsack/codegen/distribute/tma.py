@@ -1,0 +1,187 @@
+"""TMA copies: the tensor map of a tile, and the boxes that cover it.
+
+A box lands densely in shared memory, so it is one strip wide, and takes in further axes only while
+those before are whole. A multicast tile's boxes are shared out among the blocks that receive it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+
+from hopsack.codegen.distribute.scope import Scope
+from hopsack.codegen.requirements import Requirements
+from hopsack.ir import tile as t
+from hopsack.ir.dtypes import int32
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.expressions import Read
+from hopsack.ir.index import ZERO, Index, index, maximum, total
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.launch import TensorMap
+from hopsack.ir.layouts import Digit
+from hopsack.ir.target import TMA_MAX_BOX, TMA_MAX_RANK, VECTOR_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    tensor_map: TensorMap
+    tile: t.SharedTile
+    corners: tuple[tuple[tuple[Index, ...], tuple[Index, ...]], ...]
+    """Of each box that a block issues: in the shared tile, and in the map."""
+    bytes: int
+    """What arrives in each block."""
+
+
+def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Requirements) -> Boxes:
+    (write,), read = transfer.writes, transfer.writes[0].value
+    assert isinstance(read, Read)
+    is_load = transfer.instruction.name == "tma_load"
+    ends = (write.buffer, write.indices), (read.source, read.indices)
+    (tile, local), (array, position) = ends if is_load else ends[::-1]
+    assert isinstance(tile, t.SharedTile) and isinstance(array, t.Global)
+    layout, itemsize = kernel.shared[tile], tile.dtype.itemsize
+
+    def refusal(reason: str) -> ScheduleError:
+        name = transfer.instruction.name
+        return ScheduleError(
+            f"Cannot use {name} for {transfer.tile.stage}: {reason}.", transfer.tile.location
+        )
+
+    if is_load and any(digit.unit == "thread" for digit in transfer.tile.digits):
+        raise refusal("one thread issues it, so none of its loops can be bound to threads")
+
+    # Pair each axis of the shared tile, innermost first, with the tile axis and the array axis along it.
+    names = {axis.name: axis for axis in transfer.tile.axes}
+    along: dict[int, tuple[Digit, int]] = {}
+    for at in reversed(layout.order if local else ()):
+        part = local[at].partition(names)[0]
+        found = [axis for axis, value in enumerate(position) if part and value.partition(names)[0] is part]
+        if found and part.atom and not part.atom.args:
+            along[at] = names[part.name], found[0]
+    moving = sum(bool(value.symbols & names.keys()) for value in (*local, *position))
+    if (
+        layout.order[-1] not in along
+        or len({d for d, _ in along.values()}) != len(names)
+        or moving != 2 * len(names)
+    ):
+        raise refusal(
+            f"each tensorized axis must step along one axis of {tile.name} and of {array.name}, the contiguous one too"
+        )
+
+    sizes, is_whole = {}, True
+    for at in reversed(layout.order):
+        extent = along[at][0].extent if at in along else 1
+        if at == layout.order[-1]:
+            sizes[at] = layout.strip
+            if extent % layout.strip:
+                raise refusal(
+                    f"it moves rows of {extent} elements, but {tile.name} lies in strips of {layout.strip}"
+                )
+        else:
+            sizes[at] = max(n for n in range(1, TMA_MAX_BOX + 1) if extent % n == 0) if is_whole else 1
+            is_whole = is_whole and sizes[at] == layout.shape[at]
+    steps = {along[at][0].name: [index(n) for n in range(0, along[at][0].extent, sizes[at])] for at in along}
+    if rank := transfer.multicast:
+        shared_out = next((name for name, starts in steps.items() if len(starts) % rank.extent == 0), None)
+        if shared_out is None:
+            at = [at for at in along if sizes[at] > 1][-1]
+            if at == layout.order[-1] or sizes[at] % rank.extent:
+                raise refusal(
+                    f"its tile of {list(tile.shape)} cannot be shared out among {rank.extent} blocks"
+                )
+            sizes[at] //= rank.extent
+            shared_out = along[at][0].name
+            steps[shared_out] = [index(n) for n in range(0, along[at][0].extent, sizes[at])]
+        starts = steps[shared_out]
+        count = len(starts) // rank.extent
+        steps[shared_out] = [start + rank.symbol * count * starts[1] for start in starts[:count]]
+
+    box = {axis: sizes[at] for at, (_, axis) in along.items()}
+    for axis, (size, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
+        if size.value != 1 and (stride is not ZERO or axis in box):
+            box.setdefault(axis, 1)
+    if len(box) > TMA_MAX_RANK:
+        raise refusal(f"{array.name} has {len(box)} axes, and a tensor map at most {TMA_MAX_RANK}")
+    corners = []
+    for start in (dict(zip(steps, starts, strict=True)) for starts in product(*steps.values())):
+        corner = tuple(value.substitute(start) for value in local)
+        coordinates = tuple(position[axis].substitute(start) for axis in box)
+        if layout.offset(corner, swizzled=False).divisor * itemsize % layout.alignment:
+            raise refusal(
+                f"a box of {list(box.values())} would not start on a {layout.alignment}-byte boundary of {tile.name}"
+            )
+        if coordinates[0].divisor * itemsize % VECTOR_BYTES:
+            raise refusal(
+                f"a box would start at column {coordinates[0]}, which is no multiple of {VECTOR_BYTES} bytes"
+            )
+        corners.append((corner, coordinates))
+    tensor_map = _tensor_map(kernel, transfer, array, box, layout.swizzle, requirements)
+    return Boxes(
+        tensor_map, tile, tuple(corners), prod(axis.extent for axis in transfer.tile.axes) * itemsize
+    )
+
+
+def _tensor_map(
+    kernel: t.TileKernel,
+    transfer: t.Transfer,
+    array: t.Global,
+    box: dict[int, int],
+    swizzle: int,
+    requirements: Requirements,
+) -> TensorMap:
+    itemsize, (inner, *outer) = array.dtype.itemsize, box
+    is_load = transfer.instruction.name == "tma_load"
+    needs = [array.strides[inner] == 1, (array.address + array.offset * itemsize) % VECTOR_BYTES == 0]
+    for axis in outer:
+        if array.shape[axis].value != 1:
+            needs += [array.strides[axis] >= 1, array.strides[axis] * itemsize % VECTOR_BYTES == 0]
+    if array.shape[inner].value == 1:
+        del needs[0]
+    if not is_load:  # a store rounds each row up to 16 bytes
+        needs.append(array.shape[inner] * itemsize % VECTOR_BYTES == 0)
+    needs += [array.shape[axis] < 2**31 for axis in box]
+    for condition in needs:
+        reason = f"TMA to {'load from' if is_load else 'store to'} {array.name}"
+        requirements.require(condition, reason, transfer.tile.location)
+    restore = requirements.restore
+    # The stride of an axis of length 1 is never used, but the driver checks it all the same.
+    strides = [array.strides[axis] * itemsize if array.shape[axis].value != 1 else ZERO for axis in outer]
+    return TensorMap(
+        kernel.names.new(f"{array.name}_map"),
+        array.name,
+        array.dtype,
+        tuple(restore(array.shape[axis]) for axis in box),
+        tuple(restore(maximum(stride, VECTOR_BYTES)) for stride in strides),
+        tuple(box.values()),
+        swizzle,
+        restore(array.offset * itemsize),
+    )
+
+
+def emit_transfer(scope: Scope, transfer: t.Transfer, boxes: Boxes, full: st.Mbarrier | None) -> None:
+    """A load counts its bytes on `full`."""
+    builder, indices, eviction = scope.builder, scope.indices, transfer.instruction.eviction
+    (write,), buffer = transfer.writes, scope.shared[boxes.tile]
+    if full:
+        issuer = scope.first_thread()
+    else:
+        used = {
+            name
+            for value in (*write.indices, *(guard.index for guard in write.guards))
+            for name in value.symbols
+        }
+        digits = [digit for digit in transfer.tile.digits if digit.name in used]
+        issuer = scope.when([*scope.holds(write.guards), *scope.one_replica(digits, of_cluster=True)])
+    receivers = None
+    if digit := transfer.multicast:
+        first = indices.value(scope.here(scope.rank - digit.symbol * digit.stride), int32)
+        receivers = indices.value(total(1 << at * digit.stride for at in range(digit.extent)), int32) << first
+    with issuer:
+        for corner, coordinates in boxes.corners:
+            offset = indices.value(scope.here(scope.shared_offset(boxes.tile, corner, swizzled=False)), int32)
+            at = tuple(indices.value(scope.here(value), int32) for value in coordinates)
+            if full:
+                builder.add(st.TmaLoad(buffer, offset, boxes.tensor_map, at, full, receivers, eviction))
+            else:
+                builder.add(st.TmaStore(buffer, offset, boxes.tensor_map, at, eviction))

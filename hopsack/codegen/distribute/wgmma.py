@@ -1,0 +1,146 @@
+"""wgmma instructions, with matrix descriptors derived from the layout of their operands.
+
+A descriptor can say only two distances ("Strides" in the PTX manual). They are read off the
+layout, and then every address that the hardware would form from them is compared with the layout's.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hopsack.codegen.distribute.points import Points, spend
+from hopsack.codegen.distribute.registers import read_registers
+from hopsack.codegen.distribute.scope import Scope
+from hopsack.codegen.fragments import operand_layout
+from hopsack.ir import tile as t
+from hopsack.ir.dtypes import bool_, int32, uint32, uint64
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.expressions import Read
+from hopsack.ir.index import Index, every_point, symbol
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.kernel.values import SharedAddress, Value, constant, pick
+from hopsack.ir.layouts import SWIZZLE_ROWS, Digit
+from hopsack.ir.target import VECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
+
+_ADDRESS_MASK = 0x3FFFF
+_LEADING_BIT, _STRIDE_BIT, _MODE_BIT = 16, 32, 62
+_MODES = {0: 0, 128: 1, 64: 2, 32: 3}
+
+
+def operand_fragments(scope: Scope, mma: t.Mma) -> Value | None:
+    """All of A, if it is in registers: 16 bytes for each instruction, in the order of `emit_mma`."""
+    if not isinstance(mma.a.source, t.Registers):
+        return None
+    layout = operand_layout(mma)
+    return read_registers(Points(scope, layout, layout.of_unit("local"), {}), mma.tile, mma.a)
+
+
+def emit_mma(scope: Scope, mma: t.Mma) -> None:
+    m, n, k = mma.tile.axes
+    (write,) = mma.writes
+    depth, per_fragment = WGMMA_K_BYTES // mma.a.dtype.itemsize, VECTOR_BYTES // mma.a.dtype.itemsize
+    fragments = operand_fragments(scope, mma)
+    a = None if fragments else _Operand(scope, mma, mma.a, m, WGMMA_M)
+    b = _Operand(scope, mma, mma.b, n, n.extent)
+    own = {digit.name: 0 for digit in scope.kernel.layouts[mma.tile].digits}
+    base = int(scope.here(scope.kernel.registers[write.buffer].register.substitute(own)))
+    later = None if mma.first is None else scope.indices.test(scope.holds([~mma.first]))
+    blocks, steps = m.extent // WGMMA_M, k.extent // depth
+    spend(scope, blocks * steps * n.extent // 8, mma.tile)
+    for step in range(steps):
+        for block in range(blocks):
+            if a:
+                left = a.descriptor(block * WGMMA_M, step * depth)
+            else:
+                assert fragments
+                first = (block * steps + step) * per_fragment
+                left = pick(fragments, range(first, first + per_fragment))
+            scope.builder.add(
+                st.Wgmma(
+                    scope.registers[write.buffer],
+                    base + block * n.extent // 2,
+                    n.extent,
+                    left,
+                    b.descriptor(0, step * depth),
+                    mma.a.dtype,
+                    mma.b.dtype,
+                    later if later and not step else constant(bool_, True),
+                    bool(a and a.transposed),
+                    b.transposed,
+                )
+            )
+
+
+class _Operand:
+    """A shared tile as a matrix of `rows` by 32 bytes of k, wherever the instructions start in it."""
+
+    def __init__(self, scope: Scope, mma: t.Mma, read: Read, axis: Digit, rows: int) -> None:
+        tile, k = read.source, mma.tile.axes[2]
+        assert isinstance(tile, t.SharedTile)
+        self.scope, self.tile, self.names = scope, tile, (axis.name, k.name)
+        size, self.swizzle = tile.dtype.itemsize, scope.kernel.shared[tile].swizzle
+        self.bytes = scope.shared_offset(tile, read.indices, swizzled=False) * size
+        depth, width = WGMMA_K_BYTES // size, self.swizzle or VECTOR_BYTES
+
+        # Every start of an instruction, by the rows and the columns that it reads.
+        block, step = symbol("#block", 0, axis.extent // rows - 1), symbol("#step", 0, k.extent // depth - 1)
+        within = scope.kernel.shared[tile].offset(read.indices, swizzled=False) * size
+        within = self._at(
+            within, block * rows + symbol("#row", 0, rows - 1), step * depth + symbol("#k", 0, depth - 1)
+        )
+        starts = every_point(
+            [leaf for name, leaf in within.leaves().items() if name not in ("#row", "#k")], 2**12
+        )
+        row, column = np.arange(rows)[:, None], np.arange(depth)
+        if starts is not None and not tile.spread_over and not read.guards:
+            values = {name: x[..., None, None] for name, x in starts.items()} | {"#row": row, "#k": column}
+            actual = (within.evaluate(values) + 0 * row * column).reshape(-1, rows, depth)
+            start, actual = actual[:, 0, 0], actual - actual[:, :1, :1]
+
+            def distance(r: int, c: int) -> int:
+                return int(actual[0, r, c]) if r < rows and c < depth else VECTOR_BYTES
+
+            self.transposed = distance(0, 1) != size
+            across = width // size
+            if not self.transposed:
+                self.leading, self.stride = distance(0, VECTOR_BYTES // size), distance(SWIZZLE_ROWS, 0)
+                chunk = VECTOR_BYTES if self.swizzle else self.leading
+                formed = (
+                    row % 8 * width
+                    + row // 8 * self.stride
+                    + column * size // 16 * chunk
+                    + column * size % 16
+                )
+            else:
+                along, down = distance(across, 0), distance(0, SWIZZLE_ROWS)
+                self.leading, self.stride = (along, down) if self.swizzle else (down, along)
+                formed = row % across * size + row // across * along + column % 8 * width + column // 8 * down
+            if self.transposed and size != 2:
+                raise _refusal(
+                    mma, f"a {tile.dtype} operand must have k contiguous, and {tile.name} does not"
+                )
+            aligned = not (start % VECTOR_BYTES).any() and not (
+                self.swizzle and (start // width % SWIZZLE_ROWS).any()
+            )
+            if aligned and min(self.leading, self.stride) > 0 and (actual == formed).all():
+                return
+        raise _refusal(
+            mma,
+            f"no matrix descriptor reads {tile.name}{list(read.indices)} with {scope.kernel.shared[tile]}",
+        )
+
+    def _at(self, offset: Index, row: Index | int, column: Index | int) -> Index:
+        return offset.substitute(dict(zip(self.names, (row, column), strict=True)))
+
+    def descriptor(self, row: int, column: int) -> Value:
+        scope = self.scope
+        offset = scope.here(self._at(self.bytes, row, column)) // VECTOR_BYTES
+        base = (SharedAddress(int32, 1, scope.shared[self.tile]) & _ADDRESS_MASK) >> 4
+        low = base + scope.indices.value(offset + (self.leading >> 4 << _LEADING_BIT), int32)
+        return low.astype(uint32).astype(uint64) | (
+            self.stride >> 4 << _STRIDE_BIT | _MODES[self.swizzle] << _MODE_BIT
+        )
+
+
+def _refusal(mma: t.Mma, reason: str) -> ScheduleError:
+    return ScheduleError(f"Cannot use wgmma for {mma.tile.stage}: {reason}.", mma.tile.location)

@@ -1,0 +1,209 @@
+"""Inserts the barriers, fences and wgmma waits that each role's own accesses need.
+
+    for k:                        for k:
+      produce a_s                   wait for wgmma; sync       # the last iteration still reads a_s
+      mma a_s              =>       produce a_s; fence; sync
+    c = acc                         wgmma group: mma a_s
+                                  wait for wgmma
+                                  c = acc
+
+Each is put as late as it can be, and a barrier spans only the threads that share the tile. A ring
+that is filled orders its own tiles, so those need nothing here but the waits before a release.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from hopsack.codegen.form_rings import stored_by_tma
+from hopsack.codegen.plan_shared import shared_elements
+from hopsack.ir import tile as t
+from hopsack.ir.target import WARP
+
+
+@dataclass(frozen=True)
+class _Pending:
+    written: frozenset[t.Buffer] = frozenset()
+    """Shared tiles written, and `read`, since the last barrier over their threads."""
+    read: frozenset[t.Buffer] = frozenset()
+    in_flight: frozenset[t.Buffer] = frozenset()
+    """The accumulators and operands of wgmmas that may not have finished."""
+
+    def __or__(self, other: _Pending) -> _Pending:
+        return _Pending(
+            self.written | other.written, self.read | other.read, self.in_flight | other.in_flight
+        )
+
+
+def insert_sync(kernel: t.TileKernel) -> t.TileKernel:
+    asynchronous = t.buffers_read(s for s in t.computes(kernel.body) if isinstance(s, t.Mma | t.Transfer))
+    writers = {write.buffer: s for s in t.computes(kernel.body) for write in s.writes}
+
+    def needs_fence(buffer: t.Buffer, *, after_landing: bool) -> bool:
+        writer = writers.get(buffer)
+        if (
+            not isinstance(buffer, t.SharedTile)
+            or buffer not in asynchronous
+            or not isinstance(writer, t.Map)
+        ):
+            return False
+        return after_landing == (writer.instruction is not None and writer.instruction.name == "cp_async")
+
+    def fence(s: t.Statement) -> t.Body:
+        written = isinstance(s, t.Produce) and any(needs_fence(b, after_landing=False) for b in s.buffers)
+        waited = isinstance(s, t.RingStep) and s.action == "wait"
+        landed = (
+            waited
+            and isinstance(s, t.RingStep)
+            and any(needs_fence(b, after_landing=True) for b in s.ring.buffers)
+        )
+        return (s, t.ProxyFence()) if written or landed else (s,)
+
+    roles = []
+    for role in kernel.roles:
+        body, _ = _Hazards(kernel, role).body(t.rewrite(_group_mmas(role.body), fence), _Pending())
+        roles.append(replace(role, body=body))
+    return replace(kernel, roles=tuple(roles))
+
+
+def groups_in_use(body: t.Body, ring: t.Ring) -> int:
+    """How many wgmma groups are sure to be issued between waiting for a slot and releasing it."""
+
+    def count(statements: t.Body) -> int:
+        inner = sum(count(s.body) for s in statements if isinstance(s, t.Produce))
+        return inner + sum(isinstance(s, t.MmaGroup) for s in statements)
+
+    for statements in (body, *(s.body for s in t.walk(body) if isinstance(s, t.Block))):
+        steps = {
+            s.action: at for at, s in enumerate(statements) if isinstance(s, t.RingStep) and s.ring is ring
+        }
+        if "release" in steps:
+            return count(statements[steps["wait"] : steps["release"]])
+    return 0
+
+
+def _group_mmas(body: t.Body) -> t.Body:
+    def is_mma(s: t.Statement) -> bool:
+        is_static = isinstance(s, t.Loop) and s.unrolled and not s.extent.terms
+        return isinstance(s, t.Mma) or (is_static and isinstance(s, t.Loop) and all(map(is_mma, s.body)))
+
+    result: list[t.Statement] = []
+    for grouped, run in groupby(body, is_mma):
+        if grouped:
+            result.append(t.MmaGroup(tuple(run)))
+        else:
+            result += (replace(s, body=_group_mmas(s.body)) if isinstance(s, t.Block) else s for s in run)
+    return tuple(result)
+
+
+class _Hazards:
+    def __init__(self, kernel: t.TileKernel, role: t.Role) -> None:
+        self.role = role
+        stored = stored_by_tma(kernel.body)
+        self.filled = {b for ring in kernel.rings if stored.isdisjoint(ring.buffers) for b in ring.buffers}
+        self.accumulators = t.buffers_written(s for s in t.computes(role.body) if isinstance(s, t.Mma))
+        spans = {
+            b: (at, at + shared_elements(kernel, b) * b.dtype.itemsize) for b, at in kernel.addresses.items()
+        }
+        self.overlaps = {
+            b: frozenset(other for other, (lo, hi) in spans.items() if lo < stop and start < hi)
+            for b, (start, stop) in spans.items()
+        }
+        self.teams = {buffer: self._team(buffer) for buffer in spans}
+
+    def _team(self, tile: t.Buffer) -> int | None:
+        """How many neighbouring threads share one copy of a tile; None if the cluster does."""
+        assert isinstance(tile, t.SharedTile)
+        if tile.spread_over:
+            return None
+        team = self.role.threads
+        for digit in sorted(tile.private_to, key=lambda digit: -digit.stride):
+            if (
+                digit.span == team
+                and len(self.overlaps[tile]) == 1
+                and not (digit.stride % WARP and WARP % digit.stride)
+            ):
+                team = digit.stride
+        return max(team, WARP)
+
+    def body(self, body: t.Body, pending: _Pending) -> tuple[t.Body, _Pending]:
+        result: list[t.Statement] = []
+        for statement in body:
+            for needed in self._needs(statement, pending, result):
+                result.append(needed)
+                pending = self._after(needed, pending)
+            if isinstance(statement, t.Block) and not isinstance(statement, t.MmaGroup):
+                inside, after = self.body(statement.body, pending)
+                if isinstance(statement, t.Loop):  # once more, as the next iteration finds things
+                    inside, after = self.body(inside, pending | after)
+                always = isinstance(statement, t.Produce | t.Fill | t.Ahead)
+                always = always or (isinstance(statement, t.Loop) and statement.extent.lo > 0)
+                statement, pending = replace(statement, body=inside), after if always else pending | after
+            else:
+                pending = self._after(statement, pending)
+            result.append(statement)
+        return tuple(result), pending
+
+    def _needs(
+        self, statement: t.Statement, pending: _Pending, before: list[t.Statement]
+    ) -> list[t.Statement]:
+        if isinstance(statement, t.RingStep):
+            return self._before_step(statement, pending, before)
+        inside = list(t.walk([statement]))
+        plain = [s for s in inside if isinstance(s, t.Compute) and not isinstance(s, t.Mma)]
+        touched = {*t.buffers_read(plain), *(s.buffer for s in inside if isinstance(s, t.Init | t.Combine))}
+        touched = {b for b in touched if isinstance(b, t.Registers)}
+        touched |= {b for b in getattr(statement, "buffers", ()) if isinstance(b, t.Registers)}
+        conflicts = set(t.buffers_read([statement])) & pending.written
+        if isinstance(statement, t.Compute):
+            for buffer in t.buffers_written([statement]):
+                if isinstance(buffer, t.SharedTile) and buffer not in self.filled:
+                    conflicts |= self.overlaps[buffer] & pending.read
+                    touched |= self.overlaps[buffer]
+        needed: list[t.Statement] = [self._wait(pending)] if touched & pending.in_flight else []
+        if conflicts:
+            teams = {self.teams[buffer] for buffer in conflicts}
+            needed.append(
+                t.Sync(None if None in teams else teams.pop() if len(teams) == 1 else self.role.threads)
+            )
+        return needed
+
+    def _before_step(
+        self, step: t.RingStep, pending: _Pending, before: list[t.Statement]
+    ) -> list[t.Statement]:
+        if step.action not in ("release", "drain") or pending.in_flight.isdisjoint(step.ring.buffers):
+            return []
+        newer = (
+            step.ring.in_flight * groups_in_use((*before, step), step.ring) if step.action == "release" else 0
+        )
+        if not newer:
+            return [self._wait(pending)]
+        return [] if isinstance(before[-1], t.MmaWait) else [t.MmaWait(newer)]
+
+    def _wait(self, pending: _Pending) -> t.MmaWait:
+        return t.MmaWait(
+            0, tuple(b for b in self.accumulators if b in pending.in_flight and isinstance(b, t.Registers))
+        )
+
+    def _after(self, statement: t.Statement, pending: _Pending) -> _Pending:
+        match statement:
+            case t.Sync(threads):
+                ordered = {
+                    b for b, team in self.teams.items() if threads is None or (team and threads % team == 0)
+                }
+                return replace(
+                    pending,
+                    written=pending.written - ordered,
+                    read=pending.read - (ordered - pending.in_flight),
+                )
+            case t.MmaWait(0):
+                return replace(pending, in_flight=frozenset())
+            case t.RingStep(ring, "reuse"):  # only the thread that waited knows that TMA is done
+                return pending | _Pending(read=frozenset(ring.buffers))
+        read, written = frozenset(t.buffers_read([statement])), frozenset(t.buffers_written([statement]))
+        return pending | _Pending(
+            (written & self.teams.keys()) - self.filled,
+            frozenset() if isinstance(statement, t.Transfer) else read & frozenset(self.teams),
+            read | written if isinstance(statement, t.MmaGroup) else frozenset(),
+        )

@@ -1,0 +1,81 @@
+"""Describes a lowered program to the launcher: its arrays, and all that must be true of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hopsack.codegen.nest.ownership import can_overwrite
+from hopsack.codegen.nest.tree import Tree
+from hopsack.codegen.requirements import Requirements
+from hopsack.ir.expressions import reads
+from hopsack.ir.index import Condition, maximum, product, total, undecided
+from hopsack.ir.kernel.statements import Kernel
+from hopsack.ir.launch import Array, Fact, ProgramSpec, Scalar, stride_symbol
+from hopsack.ir.target import RESIDENT_CLUSTERS
+from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.views import is_passed, strides_of
+
+_NARROW_COUNT = 2**30
+"""A loop this long can still be rounded up to any tile size within 32 bits."""
+
+
+def narrow_conditions(schedule: Schedule) -> tuple[Condition, ...]:
+    """When every position and every offset fits 32 bits."""
+    counts = {product(stage.shape): None for stage in schedule.stages}
+    counts |= {axis.extent.substitute({RESIDENT_CLUSTERS.name: 1}): None for axis in schedule.all_axes}
+    conditions = [count <= _NARROW_COUNT for count in counts]
+    for stage in schedule.stages:
+        if is_passed(stage):
+            strides = [stride_symbol(stage.name, axis) for axis in range(len(stage.shape))]
+        elif stage.storage.padding or stage.storage.align > 1:
+            strides = list(map(schedule.facts.knowledge.restore, strides_of(stage)))
+        else:
+            continue
+        reach = total(
+            (size - 1) * maximum(step, -step) for size, step in zip(stage.shape, strides, strict=True)
+        )
+        conditions.append(reach < 2**31)
+    return undecided(conditions)
+
+
+def describe(
+    schedule: Schedule,
+    trees: Sequence[Tree],
+    kernels: Sequence[Kernel],
+    requirements: Requirements,
+    wide: bool,
+) -> ProgramSpec:
+    def array(stage: Stage) -> Array:
+        strides = None if is_passed(stage) else tuple(map(requirements.restore, strides_of(stage)))
+        return Array(stage.name, stage.dtype, stage.shape, strides)
+
+    narrow = (
+        () if wide else tuple(Fact(condition, "32-bit indices") for condition in narrow_conditions(schedule))
+    )
+    return ProgramSpec(
+        tuple(Scalar(stage.name, stage.dtype) if stage.body else array(stage) for stage in schedule.inputs),
+        tuple(map(array, schedule.outputs)),
+        tuple(kernel.launch for kernel in kernels),
+        tuple(array(stage) for tree in trees for stage in tree.nests[0].stages if not stage.is_output),
+        (*schedule.graph.requirements, *requirements.listed(), *narrow),
+        frozenset(_in_place(schedule, trees)),
+    )
+
+
+def _in_place(schedule: Schedule, trees: Sequence[Tree]) -> list[tuple[str, str]]:
+    """An output may overwrite an input that no later kernel reads, if its own kernel allows."""
+    last_read = {
+        read.source: at
+        for at, tree in enumerate(trees)
+        for read in reads(body for nest in tree.nests for body in nest.bodies.values())
+    }
+    return [
+        (source.name, output.name)
+        for at, tree in enumerate(trees)
+        for output in tree.nest_of
+        if output.is_output
+        for source in schedule.inputs
+        if source.body is None and source.dtype is output.dtype and len(source.shape) == len(output.shape)
+        if last_read.get(source, 0) <= at and can_overwrite(tree, source, output)
+    ]

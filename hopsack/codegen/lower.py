@@ -1,0 +1,70 @@
+"""Lowers a schedule to a module of kernel IR. This is the list of passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from hopsack.codegen.assign_layouts import assign_layouts
+from hopsack.codegen.distribute import distribute
+from hopsack.codegen.form_rings import form_rings
+from hopsack.codegen.insert_sync import insert_sync
+from hopsack.codegen.interface import describe, narrow_conditions
+from hopsack.codegen.lay_out_shared import lay_out_shared
+from hopsack.codegen.nest.statements import build_nest
+from hopsack.codegen.nest.tree import Tree
+from hopsack.codegen.placement import place
+from hopsack.codegen.plan_shared import plan_shared
+from hopsack.codegen.requirements import Requirements
+from hopsack.codegen.split_roles import split_roles
+from hopsack.ir import tile_printer
+from hopsack.ir.kernel import printer
+from hopsack.ir.kernel.statements import Module
+from hopsack.ir.kernel.verify import verify
+from hopsack.ir.tile import TileKernel
+from hopsack.scheduler.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Lowered:
+    module: Module
+    roots: tuple[str, ...]
+    """The stage that each kernel is built around."""
+    loop_nest: str
+
+
+def lower(
+    schedule: Schedule, *, wide: bool = False, dump: Callable[[str, str], None] | None = None
+) -> Lowered:
+    """`wide` allows 64-bit indices. `dump` is called with a title and the program after each pass."""
+    requirements, placement = Requirements(schedule), place(schedule)
+    passes: dict[str, Callable[[TileKernel], TileKernel]] = {
+        "assign_layouts": assign_layouts,
+        "lay_out_shared": lay_out_shared,
+        "form_rings": form_rings,
+        "plan_shared": lambda kernel: plan_shared(kernel, schedule.target),
+        "split_roles": split_roles,
+        "insert_sync": insert_sync,
+    }
+    trees, kernels, nests = [Tree(root, placement) for root in placement.kernels], [], []
+    for tree in trees:
+        tiled = build_nest(tree, requirements)
+        if dump:
+            dump(f"{tiled.name}: build_nest", tile_printer.show(tiled))
+        for name, run in passes.items():
+            tiled = run(tiled)
+            if dump:
+                dump(f"{tiled.name}: {name}", tile_printer.show(tiled))
+        kernel = distribute(tiled, schedule.target, requirements, wide)
+        verify(kernel)
+        if dump:
+            dump(f"{tiled.name}: distribute", printer.show(kernel))
+        kernels.append(kernel)
+        nests.append(tile_printer.show(tiled))
+    spec = describe(schedule, trees, kernels, requirements, wide)
+    return Lowered(Module(spec, tuple(kernels)), tuple(tree.root.name for tree in trees), "\n\n".join(nests))
+
+
+def needs_wide(schedule: Schedule, values: Mapping[str, int]) -> bool:
+    """Whether some index needs 64 bits, given the value of every size and stride."""
+    return not all(condition.evaluate(values) for condition in narrow_conditions(schedule))

@@ -1,0 +1,9 @@
+"""Builds the loop nest of one kernel, as tile IR.
+
+    s[c].compute_at(d, io)          for io:
+    s[d].split(i, 64)        =>       produce c: tile i < 64: c[i] = a[64*io + i] + 1
+                                      tile ii < 64: d[64*io + ii] = c[ii] * 2  if 64*io + ii < n
+
+`tree` places each stage and finds its footprint, `threads` numbers the bound loops, and
+`statements` writes the result out.
+"""

@@ -1,0 +1,138 @@
+"""Makes the buffer of each stage in a kernel, and points the reads of the stage at it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hopsack.codegen.nest.footprints import Box
+from hopsack.codegen.nest.threads import Threads
+from hopsack.codegen.nest.tree import Nest, Tree, in_leaders_order
+from hopsack.ir import tile as t
+from hopsack.ir.expressions import Apply, Choose, Expr, Literal, Read, rewrite, uncast
+from hopsack.ir.index import ZERO, Condition, Index, undecided
+from hopsack.ir.layouts import Digit, Storage
+from hopsack.scheduler.stage import Stage, With
+from hopsack.scheduler.views import address_of, strides_of
+
+
+class Buffers:
+    def __init__(self, tree: Tree, threads: Threads) -> None:
+        self.tree, self.threads = tree, threads
+        self._arrays: dict[Stage, t.Global] = {}
+        self.on_chip = {stage: self._tile(nest, stage) for nest in tree.nests[1:] for stage in nest.stages}
+        self.zeroed: dict[Stage, set[int]] = {stage: set() for stage in self.on_chip}
+        """The axes past whose end a tile must hold zeros, because a product sums over them."""
+
+    def array(self, stage: Stage) -> t.Global:
+        if stage not in self._arrays:
+            shape = tuple(self.tree.sizes(stage)[: len(stage.axes)])
+            self._arrays[stage] = t.Global(
+                stage.name, stage.dtype, shape, strides_of(stage), address_of(stage)
+            )
+        return self._arrays[stage]
+
+    def _tile(self, nest: Nest, stage: Stage) -> t.Registers | t.SharedTile:
+        assert nest.footprint
+        location = stage.refusal("").location
+        if stage.memory != "shared":
+            if stage.stored_at or "set_layout" in stage.lines:
+                raise stage.refusal(
+                    f"{stage} is in registers; store_at and set_layout are for shared memory."
+                )
+            return t.Registers(stage.name, stage.dtype, nest.footprint.shape, location)
+        shape, storage = list(nest.footprint.shape), stage.storage
+        if not isinstance(nest.footprint, Box):
+            storage = replace(storage, order=None)
+        elif isinstance(stage.placement, With):
+            storage = _paired_storage(stage, stage.placement)
+        private = tuple(self.threads.digits[loop] for loop in nest.inherited if loop in self.threads.digits)
+        spread = self._spread(nest, shape)
+        kept_for = self._kept_for(nest, stage)
+        return t.SharedTile(
+            stage.name, stage.dtype, tuple(shape), storage, private, spread, kept_for, location
+        )
+
+    def _spread(self, nest: Nest, shape: list[int]) -> tuple[int, Digit] | None:
+        """Each block keeps the piece that it computes, which `shape` is cut down to."""
+        own = [
+            loop for loop in nest.loops if loop.kind == "rank" and loop.symbol.terms and not loop.is_reduction
+        ]
+        if not own:
+            return None
+        digit = self.tree.rank_digits[own[0].symbol.name]
+        for axis, coordinate in enumerate(nest.coordinates):
+            part, rest = coordinate.partition([digit.name])
+            if len(own) == 1 and part is digit.symbol * (rest.hi + 1):
+                shape[axis] = rest.hi + 1
+                return axis, digit
+        raise nest.leader.refusal(
+            f'A shared tile can bind only the outermost part of one axis to "cluster_rank"; {nest.leader} binds '
+            f"{[loop.axis for loop in own]}.",
+            "bind",
+        )
+
+    def _kept_for(self, nest: Nest, stage: Stage) -> Index | None:
+        if stage.stored_at is None:
+            return None
+        around = nest.enclosing()
+        axes = [loop.axis for loop in around]
+        if stage.stored_at.axis not in axes:
+            raise stage.refusal(
+                f"{stage} cannot be stored at {stage.stored_at.axis}; the loops around it are {axes}.",
+                "store_at",
+            )
+        outside = around[: axes.index(stage.stored_at.axis) + 1]
+        return next((x.symbol for x in reversed(outside) if x.kind == "serial" and x.symbol.terms), ZERO)
+
+    def is_zero_unless(self, value: Expr, guard: Condition) -> bool:
+        """Whether `value` is zero where `guard` fails; a tile that it is read from is asked to make it so."""
+        read = uncast(value)
+        if not isinstance(read, Read) or not isinstance(read.source, Stage):
+            return False
+        if not self.tree.placement.is_on_chip(read.source, self.tree.root):
+            return self._concerns(guard, read)
+        sizes = self.tree.sizes(read.source)
+        axes = [axis for axis, at in enumerate(read.indices) if (at < sizes[axis]) == guard]
+        self.zeroed[read.source].update(axes[:1])
+        return bool(axes)
+
+    def zero_unless(self, value: Expr, guards: Sequence[Condition]) -> Expr:
+        masks = tuple(guard for guard in guards if not self.is_zero_unless(value, guard))
+        return Choose(value.dtype, (value, Literal(value.dtype, 0)), masks) if masks else value
+
+    def mask_factors(self, product: Expr, guards: Sequence[Condition]) -> Expr:
+        assert isinstance(product, Apply)
+        return replace(product, parts=tuple(self.zero_unless(factor, guards) for factor in product.parts))
+
+    def _concerns(self, guard: Condition, read: Read) -> bool:
+        loops = guard.symbols & self.tree.symbols.keys()
+        return not loops or any(not loops.isdisjoint(value.symbols) for value in read.indices)
+
+    def resolve(self, values: Sequence[Expr], guards: Sequence[Condition]) -> list[Expr]:
+        """`values` reading buffers. Each global read takes the `guards` that keep it in bounds."""
+
+        def change(node: Expr) -> Expr:
+            if not isinstance(node, Read) or not isinstance(stage := node.source, Stage):
+                return node
+            if not self.tree.placement.is_on_chip(stage, self.tree.root):
+                needed = (guard for guard in guards if self._concerns(guard, node))
+                return Read(node.dtype, self.array(stage), node.indices, undecided([*needed, *node.guards]))
+            found = self.tree.nest_of[stage].footprint
+            assert found
+            at = found.coordinates(in_leaders_order(stage, node.indices))
+            inside = [
+                c for value, extent in zip(at, found.shape, strict=True) for c in (value >= 0, value < extent)
+            ]
+            return Read(node.dtype, self.on_chip[stage], at, undecided(inside))
+
+        return rewrite(values, change)
+
+
+def _paired_storage(stage: Stage, pairing: With) -> Storage:
+    """The tile of a stage that is computed with another has that one's axes."""
+    axes = pairing.leader.axes
+    own = [
+        axes.index(axis) for at in stage.storage.order or range(len(stage.axes)) if (axis := pairing.axes[at])
+    ]
+    return replace(stage.storage, order=(*(at for at in range(len(axes)) if at not in own), *own))

@@ -1,0 +1,90 @@
+"""Finds the part of a stage that one iteration of its host reads.
+
+Each index of a read is an origin, made of the loops outside, plus an offset made of those inside.
+The footprint is then a box. Where the two do not come apart, as under a fused axis, or where a box
+would be mostly holes, it is instead laid out along the inner loops themselves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from hopsack.ir.index import ZERO, Condition, Index, every_point
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """A read, with the guards of the statement that makes it."""
+
+    indices: tuple[Index, ...]
+    guards: tuple[Condition, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    origin: tuple[Index, ...]
+    shape: tuple[int, ...]
+
+    def coordinates(self, indices: Sequence[Index]) -> tuple[Index, ...]:
+        return tuple(value - start for value, start in zip(indices, self.origin, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Gathering:
+    """The elements at `indices`, for every value of the inner `symbols` in them."""
+
+    indices: tuple[Index, ...]
+    symbols: tuple[Index, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(symbol.hi + 1 for symbol in self.symbols)
+
+    def coordinates(self, indices: Sequence[Index]) -> tuple[Index, ...]:
+        return self.symbols
+
+
+def footprint(
+    accesses: Sequence[Access], sizes: Sequence[Index], inner: Sequence[str], *, needs_box: bool
+) -> Box | Gathering:
+    """`inner` names the symbols that vary within one iteration, outermost first."""
+    ranges = [
+        _range([(a.indices[axis], a.guards) for a in accesses], set(inner)) for axis in range(len(sizes))
+    ]
+    whole = [found or (ZERO, max(size.hi, 1)) for found, size in zip(ranges, sizes, strict=True)]
+    box = Box(tuple(origin for origin, _ in whole), tuple(extent for _, extent in whole))
+    if needs_box or len({access.indices for access in accesses}) > 1:
+        return box
+    indices = accesses[0].indices
+    leaves = {name: leaf for value in indices for name, leaf in value.leaves().items()}
+    gathering = Gathering(indices, tuple(leaves[name] for name in inner if name in leaves))
+    return box if all(ranges) and prod(box.shape) <= prod(gathering.shape) else gathering
+
+
+def _range(uses: Sequence[tuple[Index, Sequence[Condition]]], inner: set[str]) -> tuple[Index, int] | None:
+    """The origin and the extent along one axis, if all reads agree on an origin."""
+    origins, lows, highs = set(), [], []
+    for value, guards in uses:
+        offset, origin = value.partition(inner)
+        if not offset.symbols <= inner:
+            return None
+        static = [guard for guard in guards if guard.symbols <= inner and guard.symbols & offset.symbols]
+        taken = values_taken(offset, static) if static else None
+        lo, hi = (taken[0], taken[-1]) if taken else (offset.lo, offset.hi)
+        origins.add(origin - origin.constant)
+        lows.append(origin.constant + lo)
+        highs.append(origin.constant + hi)
+    return (origins.pop() + min(lows), max(highs) - min(lows) + 1) if len(origins) == 1 else None
+
+
+def values_taken(value: Index, guards: Collection[Condition]) -> list[int] | None:
+    """Every value of an index where `guards` hold, in order; None if there are too many to try."""
+    points = every_point([value, *(guard.index for guard in guards)])
+    if points is None:
+        return None
+    found, *masks = np.broadcast_arrays(value.evaluate(points), True, *(g.evaluate(points) for g in guards))
+    return [int(x) for x in np.unique(found[np.all(masks, axis=0)])]

@@ -1,0 +1,76 @@
+"""Writes a stage's body out at given indices, down to the stages that are stored somewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+from hopsack.ir.expressions import Apply, Choose, Compound, Define, Expr, Given, Read, cast, substitute
+from hopsack.ir.graph import position
+from hopsack.ir.index import Condition, Index, symbol, undecided
+from hopsack.ir.tile import Names
+from hopsack.scheduler.stage import Stage
+
+GATHERED = "?"
+"""Starts the name of a symbol whose value is read from memory."""
+
+Request: TypeAlias = tuple[Stage, tuple[Index, ...], tuple[Condition, ...]]
+Expansion: TypeAlias = Generator[Request, Expr, Expr]
+
+
+class Inliner:
+    """Shares what one nest's stages have in common. Chains of stages can be too long to recurse down."""
+
+    def __init__(self, is_inlined: Callable[[Stage], bool], facts: Mapping[str, Index], names: Names) -> None:
+        self._is_inlined, self._facts, self._names = is_inlined, facts, names
+        self._done: dict[Request, Expr] = {}
+
+    def body(self, stage: Stage, indices: tuple[Index, ...]) -> Expr:
+        first: Request = (stage, indices, ())
+        stack = [(first, self._stage(*first))]
+        reply: Expr | None = None
+        while stack:
+            request, expansion = stack[-1]
+            try:
+                wanted = expansion.send(reply) if reply else next(expansion)
+            except StopIteration as finished:
+                reply = self._done[request] = finished.value
+                stack.pop()
+                continue
+            if wanted not in self._done and not self._is_inlined(wanted[0]):
+                self._done[wanted] = Read(wanted[0].dtype, *wanted)
+            reply = self._done.get(wanted)
+            if reply is None:
+                stack.append((wanted, self._stage(*wanted)))
+        return self._done.pop(first)
+
+    def _stage(self, stage: Stage, indices: tuple[Index, ...], guards: tuple[Condition, ...]) -> Expansion:
+        assert stage.body
+        values = {**self._facts, **{position(axis).name: value for axis, value in enumerate(indices)}}
+        return self._node(stage.body, values, guards)
+
+    def _node(self, node: Expr, values: dict[str, Index], guards: tuple[Condition, ...]) -> Expansion:
+        node = substitute(node, values)
+        match node:
+            case Read(source=Stage() as source):
+                return (yield source, node.indices, undecided(guards + node.guards))
+            case Choose(parts=(then, otherwise), conditions=(condition,)):
+                if condition.always or condition.never:
+                    return (yield from self._node(then if condition.always else otherwise, values, guards))
+                then = yield from self._node(then, values, (*guards, condition))
+                otherwise = yield from self._node(otherwise, values, (*guards, ~condition))
+                return replace(node, parts=(then, otherwise))
+            case Given(parts=(Define() as define, use)):
+                fresh = symbol(self._names.new(GATHERED))
+                value = yield from self._node(define.args[0], values, guards)
+                use = yield from self._node(use, values | {define.symbol.name: fresh}, guards)
+                return replace(node, parts=(Define(define.dtype, (value,), fresh), use))
+            case Compound():
+                parts = []
+                for part in node.parts:
+                    parts.append((yield from self._node(part, values, guards)))
+                if isinstance(node, Apply) and node.function == "cast":
+                    return cast(parts[0], node.dtype)
+                return replace(node, parts=tuple(parts))
+        return node

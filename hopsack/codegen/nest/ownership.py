@@ -1,0 +1,104 @@
+"""Works out which iteration owns each element of a placed stage.
+
+An output that is computed inside a consumer must still be stored exactly once, and an input can
+share memory with an output only if each element is read by the iteration that overwrites it.
+"""
+
+from __future__ import annotations
+
+from hopsack.codegen.nest.footprints import Access, Box, values_taken
+from hopsack.codegen.nest.tree import Nest, Tree
+from hopsack.ir.expressions import reads
+from hopsack.ir.index import ZERO, Condition, Index, undecided
+from hopsack.scheduler.stage import Stage
+
+
+def ownership(tree: Tree, nest: Nest) -> tuple[list[Condition], list[Index]] | None:
+    """Guards under which the nest visits each element once, provided that the listed sizes are not 0."""
+    if nest.parent is None:
+        return [], []
+    for reader, access in nest.accesses:
+        inherited = ownership(tree, reader)
+        unread = _unread_axes(tree, nest, reader, access)
+        if inherited is None or unread is None:
+            continue
+        guards = [*inherited[0], *(reader.position[axis] <= 0 for axis in unread)]
+        spanned = set[str]()
+        if isinstance(nest.footprint, Box):
+            if not _fills(nest, nest.footprint, reader, access):
+                continue
+        else:
+            spanned = {name for value in nest.coordinates for name in value.symbols}
+            guards += [bound.condition for bound in reader.bounds if not bound.is_edge]
+        first = {name: 0 for name in nest.inner if name not in spanned}
+        sizes = tree.sizes(reader.leader)
+        return list(undecided(g.substitute(first) for g in guards)), inherited[1] + [sizes[a] for a in unread]
+    return None
+
+
+def _unread_axes(tree: Tree, nest: Nest, reader: Nest, access: Access) -> list[int] | None:
+    """The reader's axes that the access does not vary with; None unless it only permutes the others."""
+    if reader.leader.terms:
+        return None
+    sizes = tree.sizes(reader.leader)
+    unread = [axis for axis, size in enumerate(sizes) if size.value != 1]
+    for value, size in zip(access.indices, tree.sizes(nest.leader), strict=False):
+        match = next((a for a in unread if reader.position[a] is value and sizes[a] is size), None)
+        if match is not None:
+            unread.remove(match)
+        elif value is not ZERO or size.value != 1:
+            return None
+    return unread
+
+
+def _fills(nest: Nest, box: Box, reader: Nest, access: Access) -> bool:
+    """Whether in every iteration the access touches the whole box, short of the tensor's edge."""
+    inner = set(nest.inner)
+    cuts = [bound.condition for bound in reader.bounds if not bound.is_edge]
+    seen = set[str]()
+    for offset, extent in zip(box.coordinates(access.indices), box.shape, strict=True):
+        static = [cut for cut in cuts if cut.symbols & offset.symbols]
+        if not offset.symbols <= inner - seen or values_taken(offset, static) != list(range(extent)):
+            return False
+        seen |= offset.symbols
+    used = {name for value in access.indices for name in value.symbols}
+    return all(cut.symbols <= inner or cut.symbols.isdisjoint(used) for cut in cuts)
+
+
+def can_overwrite(tree: Tree, source: Stage, output: Stage) -> bool:
+    """Whether a kernel that stores `output` gives the same results when that is the array of `source`."""
+    root = tree.nests[0]
+    found = [
+        (nest, read) for nest in tree.nests for read in reads(nest.bodies.values()) if read.source is source
+    ]
+    if not found:
+        return True
+    nest, read = found[0]
+    if (
+        len(found) > 1
+        or output not in root.stages
+        or (nest is root and len(root.stages) > 1 and _is_split(root))
+    ):
+        return False
+    rank = len(output.axes)
+    if read.indices != nest.position[:rank] or len(nest.leader.axes) != rank:
+        return False
+    if root.position_of(output)[:rank] != root.position[: len(root.leader.axes)]:
+        return False
+    return _is_same_tile(tree, nest)
+
+
+def _is_split(nest: Nest) -> bool:
+    """Whether its stages take more than one statement."""
+    return any(stage.instruction or stage.reducer for stage in nest.stages)
+
+
+def _is_same_tile(tree: Tree, nest: Nest) -> bool:
+    """Whether each iteration computes just the elements that the root stores in it."""
+    rank = len(nest.leader.axes)
+    for reader, access in nest.accesses:
+        identical = len(reader.leader.axes) == rank and access.indices == reader.position[:rank]
+        fills = not isinstance(nest.footprint, Box) or _fills(nest, nest.footprint, reader, access)
+        if identical and fills and _is_same_tile(tree, reader):
+            return True
+    return nest.parent is None

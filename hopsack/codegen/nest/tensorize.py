@@ -1,0 +1,130 @@
+"""Checks that a tensorized stage is what its instruction does, and makes the statement for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hopsack.ir import dtypes
+from hopsack.ir import tile as t
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.expressions import Apply, Read, uncast
+from hopsack.ir.index import Condition, Index
+from hopsack.ir.layouts import Digit
+from hopsack.ir.target import WGMMA_K_BYTES, WGMMA_M, WGMMA_MAX_N
+from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.views import window_of
+
+_FP8 = {dtypes.float8_e4m3fn, dtypes.float8_e5m2}
+_BYTES = {dtypes.int8, dtypes.uint8}
+_COPIES = {
+    "tma_load": (t.Global, t.SharedTile),
+    "cp_async": (t.Global, t.SharedTile),
+    "tma_store": (t.SharedTile, t.Global),
+    "ldmatrix": (t.SharedTile, t.Registers),
+}
+_MEMORY = {t.Global: "global memory", t.SharedTile: "shared memory", t.Registers: "registers"}
+
+
+def refusal(stage: Stage, reason: str) -> ScheduleError:
+    assert stage.instruction
+    return stage.refusal(f"Cannot use {stage.instruction.name} for {stage}: {reason}", "tensorize")
+
+
+def check_copy(stage: Stage, writes: Sequence[t.Write]) -> None:
+    assert stage.instruction
+    if stage.reducer or stage.instruction.name == "wgmma":
+        raise refusal(stage, "wgmma is for matrix products, and matrix products take no other instruction.")
+    write = writes[0]
+    if len(writes) > 1:
+        raise refusal(stage, "it is an output placed inside another stage. Tensorize a cache of it.")
+    if stage.instruction.name in ("stmatrix", "ldmatrix") and stage.dtype.itemsize != 2:
+        raise refusal(stage, f"it moves 16-bit elements, not {stage.dtype}.")
+    source, destination = _COPIES.get(stage.instruction.name, (None, t.SharedTile))
+    if not isinstance(write.buffer, destination):
+        raise refusal(stage, f"it writes to {_MEMORY[destination]}, not {_MEMORY[type(write.buffer)]}.")
+    if source and not (isinstance(write.value, Read) and isinstance(write.value.source, source)):
+        raise refusal(
+            stage, f"the stage must be a plain copy from {_MEMORY[source]}. Add a cache_read or cache_write."
+        )
+
+
+def transfer(
+    stage: Stage,
+    tile: t.Tile,
+    write: t.Write,
+    position: tuple[Index, ...],
+    cuts: Sequence[Condition],
+    multicast: Digit | None,
+) -> t.Transfer:
+    """`cuts` are the guards that are not the tensor's edge, where TMA clips by itself."""
+    assert stage.instruction and isinstance(write.value, Read)
+    inside = {axis.name for axis in tile.axes}
+    is_load = stage.instruction.name == "tma_load"
+    ragged = [cut for cut in cuts if is_load or cut.symbols & inside]
+    if ragged:
+        raise refusal(
+            stage, f"TMA clips only at the tensor's edge, but the tile is cut short by {ragged[0]}."
+        )
+    if is_load:
+        window, array = window_of(stage), write.value.source
+        assert isinstance(array, t.Global)
+        if window is None or window.base.name != array.name:
+            raise refusal(stage, f"it is not a strided view of {array.name}.")
+        view = replace(array, shape=window.shape, strides=window.strides, offset=window.offset)
+        write = replace(write, value=Read(array.dtype, view, position))
+    return t.Transfer(tile, (replace(write, guards=tuple(cuts)),), stage.instruction, multicast)
+
+
+def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first: Condition | None) -> t.Mma:
+    """`order` names the tile's axes as they were given to `tensorize`."""
+    value = write.value
+    if not (stage.is_contraction and isinstance(value, Apply)):
+        raise refusal(stage, "it is not a matrix product.")
+    axes = tuple(sorted(tile.axes, key=lambda axis: order.index(axis.name)))
+    if [axis.name in tile.reduced for axis in axes] != [False, False, True]:
+        raise refusal(
+            stage, f"it takes axes (m, n, k), of which k is summed, not ({', '.join(map(str, axes))})."
+        )
+    if write.guards:
+        raise refusal(stage, f"its tile is cut short by {write.guards[0]}. Split it in whole tiles.")
+    operands = [uncast(factor) for factor in value.args]
+    if not all(isinstance(x, Read) and not isinstance(x.source, t.Global) for x in operands):
+        raise refusal(
+            stage,
+            "each operand must be cached in shared memory (A may be in registers), after any arithmetic on it, "
+            "and K may be ragged only at the tensor's edge.",
+        )
+    m, n, k = axes
+    reads = [x for x in operands if isinstance(x, Read)]
+    a, b = sorted(reads, key=lambda read: not any(m.name in value.symbols for value in read.indices))
+    for read, own, other in ((a, m, n), (b, n, m)):
+        used = {name for value in read.indices for name in value.symbols}
+        if not {own.name, k.name} <= used or other.name in used:
+            raise refusal(
+                stage, f"{read.source.name} must vary with {own.name} and {k.name}, but not {other.name}."
+            )
+    if not isinstance(b.source, t.SharedTile):
+        raise refusal(stage, f"its B operand, {b.source.name}, must be in shared memory. Swap m and n.")
+    _check_types(stage, a, b, value.dtype)
+    step = 16 if a.dtype in _BYTES and n.extent > 24 else 8
+    depth = WGMMA_K_BYTES // a.dtype.itemsize
+    if m.extent % WGMMA_M or n.extent % step or n.extent > WGMMA_MAX_N or k.extent % depth:
+        raise refusal(
+            stage,
+            f"the tile is {m.extent}x{n.extent}x{k.extent}. For {a.dtype}, m must be a multiple of {WGMMA_M}, "
+            f"n of {step} up to {WGMMA_MAX_N}, and k of {depth}.",
+        )
+    return t.Mma(replace(tile, axes=axes), (write,), a, b, first)
+
+
+def _check_types(stage: Stage, a: Read, b: Read, accumulator: dtypes.DType) -> None:
+    pair = {a.dtype, b.dtype}
+    floats = pair in ({dtypes.float16}, {dtypes.bfloat16}) or pair <= _FP8
+    floats = floats or (pair == {dtypes.float32} and stage.is_tf32)
+    if not ((floats and accumulator is dtypes.float32) or (pair <= _BYTES and accumulator is dtypes.int32)):
+        raise refusal(
+            stage,
+            f"it cannot sum {a.dtype} times {b.dtype} in {accumulator}. It takes float16, bfloat16, fp8, 8-bit "
+            'integers, or float32 with precision="tf32".',
+        )

@@ -1,0 +1,114 @@
+"""Gives each loop that is bound to threads its stride, and each role its number of threads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from hopsack.codegen.nest.tree import Loop, Nest, Tree
+from hopsack.ir.layouts import Digit
+from hopsack.ir.target import MAX_CLUSTER, MAX_THREADS, WARP, WARPGROUP
+from hopsack.scheduler.trace import Ring
+
+_BASE = {"warpgroup": WARPGROUP, "warp": WARP, "lane": 1, "thread": 1}
+
+
+@dataclass(frozen=True)
+class Threads:
+    digits: dict[Loop, Digit]
+    counts: dict[Ring | None, int]
+    """For the producer of each warp-specialised ring, and under None for the rest."""
+    cluster: int
+
+    def around(self, nest: Nest) -> tuple[Digit, ...]:
+        loops = (*nest.inherited, *nest.loops)
+        return (*nest.ranks, *(self.digits[loop] for loop in loops if loop in self.digits))
+
+
+def producer_of(nest: Nest) -> Ring | None:
+    """The warp-specialised ring whose producer runs this nest."""
+    schedule = nest.leader.schedule
+    for inside in (nest, *(host for host, _ in nest.path())):
+        for ring in schedule.rings:
+            if ring in schedule.specialized and set(ring.members) & set(inside.stages):
+                return ring
+    return None
+
+
+def count_threads(tree: Tree) -> Threads:
+    digits: dict[Loop, Digit] = {}
+    for base in sorted(set(_BASE.values())):
+        _assign(tree.nests[0], base, digits)
+    cluster = max((digit.span for digit in tree.rank_digits.values()), default=1)
+    if cluster > MAX_CLUSTER or any(cluster % digit.span for digit in tree.rank_digits.values()):
+        raise tree.root.refusal(
+            f'The loops bound to "cluster_rank" ask for {sorted(d.span for d in tree.rank_digits.values())} '
+            f"blocks. Each must divide the largest, which may be at most {MAX_CLUSTER}.",
+            "bind",
+        )
+    threads = Threads(digits, {}, cluster)
+    for role in dict.fromkeys(map(producer_of, tree.nests)):
+        nests = [nest for nest in tree.nests if producer_of(nest) is role]
+        needed = max(_needed(nest, threads) for nest in nests)
+        only_tma = role and all(
+            s.instruction and s.instruction.name == "tma_load" for n in nests for s in n.stages
+        )
+        if only_tma and needed == 0:
+            needed = WARP
+        elif needed == 0 or role:
+            needed = max(needed, WARPGROUP)
+        uses_wgmma = any(map(_uses_wgmma, nests))
+        unit = WARPGROUP if uses_wgmma else WARP
+        threads.counts[role] = -(-needed // unit) * unit
+    return threads
+
+
+def _uses_wgmma(nest: Nest) -> bool:
+    return any(stage.instruction and stage.instruction.name == "wgmma" for stage in nest.stages)
+
+
+def _assign(nest: Nest, base: int, digits: dict[Loop, Digit]) -> int:
+    """Numbers the loops bound to units of `base` threads, innermost fastest; returns how many it takes."""
+    width = 1
+    for level in reversed(range(len(nest.loops) + 1)):
+        if level < len(nest.loops) and (loop := nest.loops[level]).kind == "thread":
+            assert loop.unit
+            if _BASE[loop.unit] == base and loop.symbol.terms:
+                digits[loop] = Digit(loop.symbol, "thread", base * width)
+                width *= digits[loop].extent
+        around = len(nest.inherited) + sum(loop.kind == "thread" for loop in nest.loops[:level])
+        for child in nest.children[level]:
+            needed = _assign(child, base, digits)
+            width = max(width, needed if len(child.inherited) == around else 1)
+    return width
+
+
+def _needed(nest: Nest, threads: Threads) -> int:
+    """How many threads a nest's bindings take; 0 if it has none."""
+    leader = nest.leader
+    loops = [loop for loop in (*nest.inherited, *nest.loops) if loop.kind == "thread"]
+    bound = sorted(
+        ((threads.digits[x], x) for x in loops if x in threads.digits), key=lambda pair: pair[0].stride
+    )
+    for (low, inner), (high, outer) in pairwise(bound):
+        if low.span > high.stride:
+            raise leader.refusal(
+                f"In {leader}, loop {inner.axis} takes {low.span} threads, but each iteration of {outer.axis}, "
+                f"which is bound to {outer.unit!r}, has {high.stride}.",
+                "bind",
+            )
+    for digit, loop in bound:
+        limit = WARP if loop.unit == "lane" else MAX_THREADS
+        if digit.span > limit:
+            whole = "warp" if loop.unit == "lane" else "block"
+            raise leader.refusal(
+                f"Binding {loop.axis} to {loop.unit!r} takes {digit.span:,} threads; a {whole} has {limit:,}.",
+                "bind",
+            )
+        if _uses_wgmma(nest) and digit.stride % WARPGROUP:
+            raise leader.refusal(
+                f"wgmma needs a whole warpgroup, but {leader} is inside {loop.axis}, bound to {loop.unit!r}.",
+                "tensorize",
+            )
+    least = [_BASE[loop.unit] for loop in loops if loop.unit] + [WARPGROUP] * _uses_wgmma(nest)
+    return max([0, *least, *(digit.span for digit, _ in bound)])

@@ -1,0 +1,33 @@
+"""Collects what the kernels of a module rely on."""
+
+from __future__ import annotations
+
+from hopsack.ir.errors import Location
+from hopsack.ir.index import Condition, Index
+from hopsack.ir.launch import Fact
+from hopsack.scheduler.schedule import Schedule
+
+
+class Requirements:
+    """The facts that a module will have checked at launch: the schedule's, and those that instructions add."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._facts = schedule.facts
+        self.knowledge = schedule.facts.knowledge
+        self._added: dict[Condition, str] = {}
+
+    def restore(self, value: Index) -> Index:
+        return self.knowledge.restore(value)
+
+    def require(self, condition: Condition, reason: str, location: Location | None = None) -> None:
+        """Adds a condition on resolved indices, or refuses the schedule if its examples break it."""
+        if not condition.always:
+            condition = Condition.of(condition.op, self.restore(condition.index))
+            self._facts.check(condition, reason, location)
+            self._added.setdefault(condition, reason)
+
+    def listed(self) -> tuple[Fact, ...]:
+        return (
+            *self._facts.listed(),
+            *(Fact(condition, reason) for condition, reason in self._added.items()),
+        )

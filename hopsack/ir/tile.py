@@ -1,0 +1,357 @@
+"""Tile IR: the program of one cluster, as loops around statements that work on whole tiles.
+
+Loops that are bound inside the cluster do not appear. Their symbols are `Digit`s, and every thread
+runs every statement. Control flow never depends on a digit, so a barrier may stand anywhere.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+from hopsack.ir.dtypes import DType
+from hopsack.ir.errors import Location
+from hopsack.ir.expressions import Expr, Read, reads
+from hopsack.ir.index import ZERO, Condition, Index
+from hopsack.ir.instructions import Instruction
+from hopsack.ir.layouts import Digit, Layout, RegisterLayout, SharedLayout, Storage
+
+Body: TypeAlias = "tuple[Statement, ...]"
+
+
+# Buffers
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Global(Buffer):
+    """The array `name`, or a strided window that starts `offset` elements into it."""
+
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    address: Index
+    """Of the array's first element, modulo 16."""
+    offset: Index = ZERO
+
+
+@dataclass(frozen=True, eq=False)
+class Registers(Buffer):
+    shape: tuple[int, ...]
+    location: Location | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class SharedTile(Buffer):
+    shape: tuple[int, ...]
+    storage: Storage
+    private_to: tuple[Digit, ...] = ()
+    """Each value of these thread digits has a copy of its own."""
+    spread_over: tuple[int, Digit] | None = None
+    """An axis that is cut into one piece of this `shape` for each value of a rank digit."""
+    kept_for: Index | None = None
+    """The symbol of the loop for whose whole iteration the memory is set aside."""
+    location: Location | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """Slots for shared tiles that are filled together."""
+
+    name: str
+    buffers: tuple[SharedTile, ...]
+    stages: int = 1
+    in_flight: int = 0
+    specialized: bool = False
+    location: Location | None = None
+
+
+# Statements on tiles
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """The points that a statement covers, and the threads that it has for them."""
+
+    stage: str
+    axes: tuple[Digit, ...]
+    digits: tuple[Digit, ...]
+    """The bound loops that it stands in."""
+    threads: int
+    """Of its role."""
+    is_open: bool
+    """Whether `axes` may be dealt out to the threads that `digits` leave together."""
+    reduced: frozenset[str] = frozenset()
+    vectorized: frozenset[str] = frozenset()
+    location: Location | None = None
+
+    @property
+    def team(self) -> int:
+        return min((digit.stride for digit in self.digits if digit.unit == "thread"), default=self.threads)
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    value: Expr
+    guards: tuple[Condition, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Statement):
+    """Evaluates the values of `writes` at every point of `tile`; the subclasses say what becomes of them."""
+
+    tile: Tile
+    writes: tuple[Write, ...]
+
+    @property
+    def reads(self) -> list[Read]:
+        return reads(write.value for write in self.writes)
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Compute):
+    """Stores each value, after all are read."""
+
+    instruction: Instruction | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer(Compute):
+    """A TMA copy. Its one value is a `Read`, and what lies outside the global window is zero or dropped."""
+
+    instruction: Instruction
+    multicast: Digit | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Compute):
+    """Folds its one value into each thread's registers. With `fused`, that is a product to add with `fma`."""
+
+    reducer: str
+    fused: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Mma(Compute):
+    """Adds the product of `a` and `b` over tile axes (m, n, k). Where `first` holds it overwrites instead."""
+
+    a: Read
+    b: Read
+    first: Condition | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Init(Statement):
+    buffer: Registers
+    number: bool | int | float
+
+
+@dataclass(frozen=True, eq=False)
+class Combine(Statement):
+    """Completes a `Reduce` over `tile` across the threads and blocks that shared it; all get the result."""
+
+    tile: Tile
+    buffer: Registers
+    reducer: str
+    across: tuple[Digit, ...] = ()
+    """Known once layouts are."""
+
+
+# Structure
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Statement):
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Block):
+    symbol: Index
+    extent: Index
+    unrolled: bool = False
+    ways: int = 1
+    """How many sets of warpgroups take its iterations in turn."""
+
+
+@dataclass(frozen=True, eq=False)
+class Guard(Block):
+    conditions: tuple[Condition, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Produce(Block):
+    """Computes `buffers`, which last until the end of the enclosing body."""
+
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Ahead(Block):
+    """Runs its body as of `distance` iterations later."""
+
+    symbol: Index
+    distance: int
+
+
+@dataclass(frozen=True, eq=False)
+class Turn(Block):
+    """Runs its body if this iteration of the loop over `symbol` falls to these threads, else `otherwise`."""
+
+    symbol: Index
+    otherwise: Body
+
+
+# Synchronisation
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Block):
+    """Waits for a ring's next slot to be empty, writes it, and has it marked full when all has landed."""
+
+    ring: Ring
+
+
+@dataclass(frozen=True, eq=False)
+class RingStep(Statement):
+    """A reader's step on a ring that is filled with `Fill`, or any step on one that TMA stores empty.
+
+    wait: for the next slot to be full.          release: the slot of `in_flight` steps ago; move on.
+    drain: release the slots still held.         skip: move past `count` slots that others read.
+    take_turn, pass_turn: one set of warpgroups at a time waits on the ring.
+    reuse: wait until TMA has read the next slot.    commit: the stores from this slot; move on.
+    flush: wait until TMA has read every slot.
+    """
+
+    ring: Ring
+    action: Literal["wait", "release", "drain", "skip", "take_turn", "pass_turn", "reuse", "commit", "flush"]
+    count: Index = ZERO
+
+
+@dataclass(frozen=True, eq=False)
+class Sync(Statement):
+    """A barrier within each run of `threads` threads of the role; across the cluster if None."""
+
+    threads: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class ProxyFence(Statement):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class MmaGroup(Block):
+    """Issues the `Mma`s in its body as one asynchronous group."""
+
+
+@dataclass(frozen=True, eq=False)
+class MmaWait(Statement):
+    pending: int
+    accumulators: tuple[Registers, ...] = ()
+
+
+# Kernels
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    """`ways` sets of `threads` threads, from `first` on, that run `body`."""
+
+    name: str
+    first: int
+    threads: int
+    body: Body
+    ways: int = 1
+
+
+class Names:
+    """Hands out names that are unique in a kernel."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._counts = Counter(taken)
+
+    def new(self, name: str) -> str:
+        self._counts[name] += 1
+        return name if self._counts[name] == 1 else self.new(f"{name}_{self._counts[name]}")
+
+
+@dataclass(frozen=True, eq=False)
+class TileKernel:
+    name: str
+    grid: tuple[tuple[Index, Index], ...]
+    """The symbol and the extent of each loop over clusters, outermost first."""
+    cluster: int
+    digits: tuple[Digit, ...]
+    roles: tuple[Role, ...]
+    """The first does everything that is not moved to another."""
+    rings: tuple[Ring, ...]
+    launches_early: bool
+    names: Names
+    location: Location | None = None
+    layouts: Mapping[Tile, Layout] = field(default_factory=dict)
+    registers: Mapping[Buffer, RegisterLayout] = field(default_factory=dict)
+    shared: Mapping[Buffer, SharedLayout] = field(default_factory=dict)
+    addresses: Mapping[Buffer, int] = field(default_factory=dict)
+
+    @property
+    def body(self) -> Body:
+        return tuple(statement for role in self.roles for statement in role.body)
+
+    def with_body(self, body: Body) -> TileKernel:
+        """Before the roles are split, this kernel with another program."""
+        (role,) = self.roles
+        return replace(self, roles=(replace(role, body=body),))
+
+    def ring_of(self, buffer: Buffer) -> Ring | None:
+        return next((ring for ring in self.rings if buffer in ring.buffers), None)
+
+
+def walk(body: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Block):
+            yield from walk(statement.body)
+        if isinstance(statement, Turn):
+            yield from walk(statement.otherwise)
+
+
+def computes(body: Iterable[Statement]) -> list[Compute]:
+    return [statement for statement in walk(body) if isinstance(statement, Compute)]
+
+
+def buffers_read(body: Iterable[Statement]) -> list[Buffer]:
+    sources = (read.source for statement in computes(body) for read in statement.reads)
+    return list(dict.fromkeys(source for source in sources if isinstance(source, Buffer)))
+
+
+def buffers_written(body: Iterable[Statement]) -> list[Buffer]:
+    return list(dict.fromkeys(write.buffer for statement in computes(body) for write in statement.writes))
+
+
+def rewrite(body: Body, change: Callable[[Statement], Body]) -> Body:
+    """`body` with each statement replaced by `change` of it, inner ones first."""
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Block):
+            statement = replace(statement, body=rewrite(statement.body, change))
+        result += change(statement)
+    return tuple(result)
+
+
+def guarded(conditions: Iterable[Condition], body: Body) -> Body:
+    conditions = tuple(conditions)
+    return (Guard(body, conditions),) if conditions and body else body

@@ -1,0 +1,155 @@
+"""Prints tile IR."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from hopsack.ir import expressions as ex
+from hopsack.ir import tile as t
+from hopsack.ir.index import Atom
+
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_LONGEST = 60
+_SHORT = 12
+
+
+def show(kernel: t.TileKernel) -> str:
+    grid = "".join(f", {symbol} < {extent}" for symbol, extent in kernel.grid)
+    lines = [f"kernel {kernel.name}{grid}{f', cluster of {kernel.cluster}' * (kernel.cluster > 1)}:"]
+    lines += [f"  {digit}" for digit in kernel.digits]
+    for ring in kernel.rings:
+        late = f", {ring.in_flight} in flight" * (ring.in_flight > 0)
+        lines.append(f"  {ring.name}: {ring.stages} x ({_list(b.name for b in ring.buffers)}){late}")
+    for role in kernel.roles:
+        lines.append(f"  {role.name}, {f'{role.ways} x ' * (role.ways > 1)}{role.threads} threads:")
+        lines += ["    " + line for line in _body(kernel, role.body)]
+    return _abbreviate("\n".join(lines), kernel)
+
+
+def _abbreviate(text: str, kernel: t.TileKernel) -> str:
+    """Names the long quotients and remainders, such as those of a persistent kernel's tile, at the top."""
+    pending = [extent for _, extent in kernel.grid]
+    for statement in t.computes(kernel.body):
+        pending += [value for write in statement.writes for value in write.indices]
+        pending += [value for read in statement.reads for value in read.indices]
+    atoms: set[Atom] = set()
+    while pending:
+        found = {atom for product, _ in pending.pop().terms for atom in product if atom.args} - atoms
+        atoms |= found
+        pending += [arg for atom in found for arg in atom.args]
+    head, _, rest = text.partition("\n")
+    parts, legend = [head, rest, *sorted({atom.text for atom in atoms}, key=lambda x: (len(x), x))], []
+    while len(parts) > 2:
+        long = parts.pop(2)
+        if len(long) > _SHORT and sum(part.count(long) for part in parts[:2]) > 1:
+            name = f"${len(legend)}"
+            legend.append(f"  {name} = {long}")
+            parts = [part.replace(f"({long})", name).replace(long, name) for part in parts]
+    return "\n".join([parts[0], *legend, parts[1]])
+
+
+def _list(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _body(kernel: t.TileKernel, body: t.Body) -> Iterator[str]:
+    for statement in body:
+        yield from _statement(kernel, statement)
+        if isinstance(statement, t.Block):
+            yield from ("  " + line for line in _body(kernel, statement.body))
+        if isinstance(statement, t.Turn):
+            yield "else:"
+            yield from ("  " + line for line in _body(kernel, statement.otherwise))
+
+
+def _statement(kernel: t.TileKernel, statement: t.Statement) -> list[str]:
+    match statement:
+        case t.Loop(symbol=symbol, extent=extent, unrolled=unrolled):
+            return [f"{'unrolled ' * unrolled}for {symbol} < {extent}:"]
+        case t.Guard(conditions=conditions):
+            return [f"if {' and '.join(map(str, conditions))}:"]
+        case t.Produce(buffers=buffers):
+            return [f"produce {_list(_buffer(kernel, buffer) for buffer in buffers)}:"]
+        case t.Ahead(symbol=symbol, distance=distance):
+            return [f"with {symbol} + {distance} for {symbol}:"]
+        case t.Turn(symbol=symbol):
+            return [f"if {symbol} is ours:"]
+        case t.Fill(ring=ring):
+            return [f"fill {ring.name}:"]
+        case t.RingStep(ring, action, count):
+            return [f"{action} {ring.name}{f' by {count}' * bool(count)}"]
+        case t.Sync(threads):
+            return [f"sync {f'{threads} threads' if threads else 'cluster'}"]
+        case t.ProxyFence():
+            return ["fence async proxy"]
+        case t.MmaGroup():
+            return ["wgmma group:"]
+        case t.MmaWait(pending):
+            return [f"wait for all but {pending} wgmma groups"]
+        case t.Init(buffer, number):
+            return [f"{buffer.name} = {number}"]
+        case t.Combine(_, buffer, reducer):
+            return [f"combine {buffer.name} with {reducer}"]
+    assert isinstance(statement, t.Compute)
+    return _compute(kernel, statement)
+
+
+def _buffer(kernel: t.TileKernel, buffer: t.Buffer) -> str:
+    assert isinstance(buffer, t.Registers | t.SharedTile)
+    text = f"{buffer.name}: {buffer.dtype}{list(buffer.shape)}"
+    if isinstance(buffer, t.Registers):
+        return f"{text} in registers"
+    details: list[object] = [kernel.shared[buffer]] if buffer in kernel.shared else []
+    details += [f"for each {digit.name}" for digit in buffer.private_to]
+    details += [f"at {kernel.addresses[buffer]}"] if buffer in kernel.addresses else []
+    return f"{text} in shared memory{f' ({_list(details)})' * bool(details)}"
+
+
+def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
+    instruction = getattr(statement, "instruction", None)
+    kind = instruction.name if instruction else "wgmma" if isinstance(statement, t.Mma) else "tile"
+    multicast = getattr(statement, "multicast", None)
+    lines = [
+        f"{kind} {_list(statement.tile.axes) or 'of one'}{f', multicast over {multicast.name}' if multicast else ''}:"
+    ]
+    if statement.tile in kernel.layouts and statement.tile.axes and not isinstance(statement, t.Transfer):
+        lines.append(f"  # {kernel.layouts[statement.tile]}")
+    values = [write.value for write in statement.writes]
+    nodes = ex.in_order(values)
+    uses = Counter(arg for node in nodes for arg in node.args) + Counter(values)
+    texts: dict[ex.Expr, str] = {}
+    for node in nodes:
+        texts[node] = _expression(node, [texts[arg] for arg in node.args])
+        if node.args and (uses[node] > 1 or len(texts[node]) > _LONGEST):
+            name = f"t{len(lines)}"
+            lines.append(f"  {name} = {texts[node]}")
+            texts[node] = name
+    reducer = statement.reducer if isinstance(statement, t.Reduce) else "add" * isinstance(statement, t.Mma)
+    for write in statement.writes:
+        guards = f" if {' and '.join(map(str, write.guards))}" * bool(write.guards)
+        sign = _INFIX.get(reducer, reducer)
+        lines.append(f"  {write.buffer.name}[{_list(write.indices)}] {sign}= {texts[write.value]}{guards}")
+    return lines
+
+
+def _expression(node: ex.Expr, args: list[str]) -> str:
+    match node:
+        case ex.Literal(number=number):
+            return repr(number)
+        case ex.ScalarArgument(name=name):
+            return name
+        case ex.IndexValue(index=index):
+            return f"({index})"
+        case ex.Read(source=source, indices=indices):
+            return f"{source.name}[{_list(indices)}]"
+        case ex.Choose(conditions=conditions):
+            return f"({args[0]} if {' and '.join(map(str, conditions))} else {args[1]})"
+        case ex.Define(symbol=symbol):
+            return f"{symbol} = {args[0]}"
+        case ex.Given():
+            return f"({args[1]} where {args[0]})"
+    assert isinstance(node, ex.Apply)
+    if node.function in _INFIX:
+        return f"({args[0]} {_INFIX[node.function]} {args[1]})"
+    return f"{node.dtype if node.function == 'cast' else node.function}({_list(args)})"

@@ -1,0 +1,102 @@
+"""Axes, and the tree of splits and fuses that leads from a stage's own axes to its loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from hopsack.ir.index import ZERO, Condition, Index, ceil_div, maximum, minimum, undecided
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Axis:
+    name: str
+    extent: Index
+    """Over the whole tensor. A stage placed in another's loop covers only what that iteration reads."""
+    is_reduction: bool
+    number: int
+    """Its place among the axes of its schedule, which is the same in a copy."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Split:
+    parent: Axis
+    outer: Axis
+    inner: Axis
+    factor: Index
+    by_parts: bool = False
+    """Whether `factor` is the extent of the outer axis rather than the inner."""
+
+
+@dataclass(frozen=True)
+class Fuse:
+    outer: Axis
+    inner: Axis
+    fused: Axis
+    group: int = 1
+    """Visit this many values of `outer` for each of `inner`, before moving on to the next such band."""
+
+
+Relation: TypeAlias = Split | Fuse
+
+
+def split_extents(extent: Index, factor: Index, by_parts: bool) -> tuple[Index, Index]:
+    if by_parts:
+        return factor, ceil_div(extent, factor)
+    return ceil_div(extent, factor), factor if factor.value else minimum(factor, extent)
+
+
+def extents_of(
+    relations: Sequence[Relation], roots: Mapping[Axis, Index], resolve: Callable[[Index], Index]
+) -> dict[Axis, Index]:
+    """The extent of every axis, given those of the roots. `resolve` simplifies run-time factors."""
+    extents = dict(roots)
+    for step in relations:
+        if isinstance(step, Split):
+            parts = split_extents(extents[step.parent], resolve(step.factor), step.by_parts)
+            extents[step.outer], extents[step.inner] = parts
+        else:
+            extents[step.fused] = extents[step.outer] * extents[step.inner]
+    return extents
+
+
+def values_of(
+    relations: Sequence[Relation],
+    extents: Mapping[Axis, Index],
+    loops: Mapping[Axis, Index],
+    padded: Collection[Axis] = (),
+    can_skip: Callable[[Condition], bool] = lambda guard: False,
+) -> tuple[dict[Axis, Index], dict[Axis, Condition]]:
+    """The value of every axis from those of the loops, and a guard for each that can pass its extent.
+
+    `padded` loops run past their extents. An outer axis leaves its guard to its parent, whose own
+    implies it, unless `can_skip` says that a whole iteration can be skipped on it.
+    """
+    values, overflows = dict(loops), set(padded)
+    for step in reversed(relations):
+        if isinstance(step, Split):
+            inner = extents[step.inner]
+            values[step.parent] = values[step.outer] * inner + values[step.inner]
+            if step.outer in overflows and not can_skip(values[step.outer] < extents[step.outer]):
+                overflows.remove(step.outer)
+                overflows.add(step.parent)
+            if extents[step.outer] * inner is not extents[step.parent]:
+                overflows.add(step.parent)
+        else:
+            values[step.outer], values[step.inner] = _unfuse(step, values[step.fused], extents)
+    guards = {axis: values[axis] < extents[axis] for axis in values if axis in overflows}
+    return values, {axis: guard for axis, guard in guards.items() if undecided([guard])}
+
+
+def _unfuse(step: Fuse, value: Index, extents: Mapping[Axis, Index]) -> tuple[Index, Index]:
+    rows, columns = extents[step.outer], extents[step.inner]
+    if step.group == 1:
+        return ZERO if rows.value == 1 else value // columns, value % columns
+    first = value // (columns * step.group) * step.group
+    within = value % (columns * step.group)
+    height = maximum(minimum(rows - first, step.group), 1)
+    return first + within % height, within // height

@@ -1,0 +1,185 @@
+"""Turns each node of a fusion graph into a stage, with the graph's rules of rounding made explicit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from hopsack.ir import graph as g
+from hopsack.ir.dtypes import DType, bool_, float32, int64, uint32, uint64
+from hopsack.ir.expressions import (
+    Apply,
+    Choose,
+    Define,
+    Expr,
+    Given,
+    IndexValue,
+    Literal,
+    Read,
+    ScalarArgument,
+    apply,
+    cast,
+)
+from hopsack.ir.graph import position
+from hopsack.ir.index import ZERO, Index, symbol
+from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.staging import element_of
+
+if TYPE_CHECKING:
+    from hopsack.scheduler.schedule import Schedule
+
+_TF32_DROPPED_BITS = 13
+_SCALING = frozenset({"multiply", "divide", "negative", "abs", "sqrt", "rsqrt"})
+_SMOOTH = _SCALING | {
+    "add",
+    "subtract",
+    "fma",
+    "maximum",
+    "minimum",
+    "where",
+    "exp",
+    "tanh",
+    "sigmoid",
+    "log",
+}
+
+
+def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
+    graph = schedule.graph
+    names, outputs = g.names(graph), set(graph.outputs)
+    schedule.reserve(names.values())
+    nodes = graph.nodes()
+    scaled, smooth = _ends_narrow(nodes, outputs, _SCALING), _ends_narrow(nodes, outputs, _SMOOTH)
+    stages: dict[g.Node, Stage] = {}
+    for node in nodes:
+        stage = stages[node] = Stage(schedule, names[node], node.dtype, node.shape, node.location)
+        # Whoever subtracts from a quotient expects 6 / 3 - 2 to be 0, but no such thing of exp.
+        fast = node in (scaled if node.operation == g.Elementwise("divide") else smooth)
+        stage.body = _body(stage, node, [stages[operand] for operand in node.operands], fast)
+        stage.is_output = node in outputs
+        if stage.body and not stage.is_output:
+            stage.dtype = stage.body.dtype
+        elif stage.body and not stage.reducer:
+            stage.body = cast(stage.body, node.dtype)
+        stage.nest += stage.reduce_axes
+        schedule.insert(stage)
+    return stages
+
+
+def _ends_narrow(nodes: Sequence[g.Node], outputs: set[g.Node], through: frozenset[str]) -> set[g.Node]:
+    """The nodes whose every use is rounded to a narrow float, after nothing but the functions `through`.
+
+    An error far below that rounding cannot show, so these may use the hardware's approximations.
+    """
+    exposed: set[g.Node] = set()
+    for node in reversed(nodes):
+        operation = node.operation
+        if node in outputs and not node.dtype.is_narrow:
+            exposed.add(node)
+        if node.dtype.is_narrow and (node in outputs or operation == g.Convert(explicit=True)):
+            exposed.discard(node)
+        passes = not isinstance(operation, g.Elementwise) or operation.function in through
+        if node in exposed or not passes or node.dtype.computed is not float32:
+            exposed.update(node.operands)
+    return {node for node in nodes if node not in exposed and node.dtype.computed is float32}
+
+
+def _body(stage: Stage, node: g.Node, operands: list[Stage], fast: bool) -> Expr | None:
+    computed = node.dtype.computed
+    match node.operation:
+        case g.Input():
+            return None
+        case g.ScalarInput():
+            return ScalarArgument(node.dtype, stage.name)
+        case g.Fill(number):
+            return Literal(computed, number)
+        case g.Count(value):
+            return IndexValue(int64, value)
+        case g.Elementwise("bitcast"):
+            return Apply(node.dtype, (cast(element_of(operands[0]), node.operands[0].dtype),), "bitcast")
+        case g.Elementwise(function):
+            args = (cast(element_of(operand), operand.dtype.computed) for operand in operands)
+            return apply(function, *args, fast=fast)
+        case g.Convert(explicit):
+            return cast(element_of(operands[0]), node.dtype if explicit else computed)
+        case g.View(indices):
+            return Read(operands[0].dtype, operands[0], indices)
+        case g.Concat(axis):
+            dtype = node.dtype if all(operand.dtype is node.dtype for operand in operands) else computed
+            starts = list(accumulate((operand.shape[axis] for operand in operands), initial=ZERO))
+            return _concat(operands, starts, axis, dtype)
+        case g.Gather(indices):
+            return _gather(operands[0], indices, element_of(operands[1]))
+        case g.Reduce(reducer, axes):
+            (source,) = operands
+            order = [axis for axis in range(len(source.shape)) if axis not in axes] + list(axes)
+            _reduce_over(stage, reducer, [source.shape[axis] for axis in axes])
+            indices = tuple(position(order.index(axis)) for axis in range(len(order)))
+            return cast(Read(source.dtype, source, indices), computed)
+        case g.Contract(left, right, precision):
+            summed = sorted(label for label in left if label >= len(node.shape))
+            sizes = [operands[0].shape[left.index(label)] for label in summed]
+            _reduce_over(stage, "maximum" if computed is bool_ else "add", sizes)
+            stage.is_contraction, stage.is_tf32 = computed is not bool_, precision == "tf32"
+            at = [*range(len(node.shape)), *summed]
+            factors = []
+            for operand, declared, labels in zip(operands, node.operands, (left, right), strict=True):
+                source = _rounded(operand, declared.dtype, stage.is_tf32)
+                read = Read(source.dtype, source, tuple(position(at.index(label)) for label in labels))
+                factors.append(cast(read, computed))
+            return apply("bitwise_and" if computed is bool_ else "multiply", *factors)
+
+
+def _reduce_over(stage: Stage, reducer: str, sizes: Sequence[Index]) -> None:
+    stage.reducer = reducer
+    stage.reduce_axes = stage.schedule.new_axes(stage, sizes, is_reduction=True)
+
+
+def _rounded(operand: Stage, dtype: DType, tf32: bool) -> Stage:
+    """`operand` as a matrix product sees it."""
+    value = cast(element_of(operand), dtype)
+    if tf32 and dtype is float32:
+        bits = Apply(uint32, (value,), "bitcast")
+        half, kept = (
+            Literal(uint32, 1 << _TF32_DROPPED_BITS - 1),
+            Literal(uint32, 2**32 - 2**_TF32_DROPPED_BITS),
+        )
+        short = Apply(float32, (apply("bitwise_and", apply("add", bits, half), kept),), "bitcast")
+        value = apply("where", apply("isnan", value), Literal(float32, float("nan")), short)
+    if isinstance(value, Read):
+        return operand
+    schedule = operand.schedule
+    stage = Stage(
+        schedule, schedule.new_name(None, f"{operand}_rounded"), dtype, operand.shape, operand.location
+    )
+    stage.body = value
+    schedule.insert(stage)
+    return stage
+
+
+def _concat(parts: Sequence[Stage], starts: Sequence[Index], axis: int, dtype: DType) -> Expr:
+    if len(parts) == 1:
+        indices = tuple(position(at) - (starts[0] if at == axis else 0) for at in range(len(parts[0].shape)))
+        return cast(Read(parts[0].dtype, parts[0], indices), dtype)
+    half = len(parts) // 2
+    halves = (
+        _concat(parts[:half], starts[:half], axis, dtype),
+        _concat(parts[half:], starts[half:], axis, dtype),
+    )
+    return Choose(dtype, halves, (position(axis) < starts[half],))
+
+
+def _gather(source: Stage, indices: Sequence[Index | None], wanted: Expr) -> Expr:
+    length = source.shape[[index is None for index in indices].index(True)]
+    size, zero = IndexValue(int64, length), Literal(int64, 0)
+    at = cast(wanted, int64)
+    if wanted.dtype.kind == "int":
+        at = apply("where", apply("less", at, zero), apply("add", at, size), at)
+    found = apply("less", cast(at, uint64), cast(size, uint64))
+    define = Define(int64, (apply("where", found, at, zero),), symbol("?"))
+    read = Read(
+        source.dtype, source, tuple(define.symbol if i is None else i for i in indices), (length >= 1,)
+    )
+    missing = Literal(source.dtype, float("nan") if source.dtype.is_float else 0)
+    return apply("where", found, Given(source.dtype, (define, read)), missing)

@@ -1,0 +1,81 @@
+"""The choices that the matmul scheduler makes, any of which a user can pin."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.target import SWIZZLES
+
+MAX_STAGES = 16
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "smem_swizzle": SWIZZLES,
+    "store": ("tma", "direct", "staged"),
+    "load": ("tma", "threads", "copy"),
+    "split_k_through": ("cluster", "workspace"),
+}
+_LENGTHS = {"tile": 3, "cluster": 2}
+_COUNTS = ("stages", "split_k", "tile_group", "warpgroups")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class MatmulParams:
+    """None means "you choose". A pinned field is honoured or refused, never ignored."""
+
+    tile: tuple[int, int, int] | None = None
+    """What one block computes of M and N, and how much of K it loads at a time."""
+    stages: int | None = None
+    """Slots in the ring of operand tiles."""
+    smem_swizzle: int | None = None
+    """In bytes, 0 for none, for the operand tiles and the staged output. By default each gets its own."""
+    warp_specialized: bool | None = None
+    """Whether warps of their own load the operands."""
+    persistent: bool | None = None
+    """Whether a block takes one tile after another."""
+    pingpong: bool | None = None
+    """Whether two warpgroups take whole tiles in turn."""
+    cluster: tuple[int, int] | None = None
+    """How many blocks along M and along N share their loads by multicast."""
+    split_k: int | None = None
+    """How many blocks share the sum of one tile."""
+    split_k_through: Literal["cluster", "workspace"] | None = None
+    """Where they add up: in each other's shared memory, or in a second kernel."""
+    store: Literal["tma", "direct", "staged"] | None = None
+    """Through shared memory and TMA; straight from registers; or through shared memory with plain stores."""
+    load: Literal["tma", "threads", "copy"] | None = None
+    """For an operand that TMA cannot take as it is: refuse; load it with threads; or first copy it."""
+    swap: bool | None = None
+    """Whether the second operand is wgmma's A, which lets M be any multiple of 8."""
+    warpgroups: int | None = None
+    """How many share one tile."""
+    tile_group: int | None = None
+    """Tiles are visited in bands of this many along M."""
+    launch_early: bool | None = None
+    """Programmatic dependent launch."""
+
+    def __post_init__(self) -> None:
+        for name, value in self.pinned().items():
+            if name in _LENGTHS:
+                wanted = f"{_LENGTHS[name]} positive whole numbers"
+                valid = isinstance(value, list | tuple) and len(value) == _LENGTHS[name] and all(map(_counts, value))
+                object.__setattr__(self, name, tuple(value) if isinstance(value, list) else value)
+            elif name in _CHOICES:
+                wanted, valid = f"one of {_CHOICES[name]}", value in _CHOICES[name] and value is not False
+            elif name in _COUNTS:
+                wanted, valid = "a positive whole number", _counts(value)
+            else:
+                wanted, valid = "True or False", isinstance(value, bool)
+            if not valid:
+                raise ScheduleError(f"MatmulParams.{name} is {value!r}; expected {wanted}, or None.")
+
+    def pinned(self) -> dict[str, object]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"MatmulParams({', '.join(f'{name}={value!r}' for name, value in self.pinned().items())})"
+
+
+def _counts(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0

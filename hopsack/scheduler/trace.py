@@ -1,0 +1,172 @@
+"""Records the primitives called on a schedule, to print them as Python or to call them on a copy."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from hopsack.ir.errors import Location, caller
+from hopsack.ir.index import INFIX, Condition, Index
+from hopsack.ir.target import RESIDENT_CLUSTERS
+from hopsack.scheduler.axes import Axis
+
+if TYPE_CHECKING:
+    from hopsack.scheduler.schedule import Schedule
+    from hopsack.scheduler.stage import Stage
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Owner = TypeVar("Owner", bound="Schedule | Stage")
+
+
+@dataclass(frozen=True)
+class Step:
+    stage: str | None
+    primitive: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Named:
+    """A stage in a recorded argument."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """A circular buffer, as `Schedule.circular_buffer` returns it."""
+
+    number: int
+    members: tuple[Stage, ...]
+    stages: int
+    in_flight: int
+    location: Location | None
+
+
+def primitive(method: Callable[Concatenate[Owner, P], R]) -> Callable[Concatenate[Owner, P], R]:
+    """Marks a method of `Schedule` or `Stage` as a primitive. It must check first and change after."""
+
+    @functools.wraps(method)
+    def recorded(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        trace = self.schedule.trace
+        stage: Any = None if self is self.schedule else self
+        location = trace.location or caller()
+        step = Step(stage and stage.name, method.__name__, trace.freeze(args), trace.freeze(kwargs), location)
+        result = method(self, *args, **kwargs)
+        trace.add(step, result)
+        if stage:
+            stage.lines[method.__name__] = location
+        return result
+
+    return recorded
+
+
+class Trace:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.steps: list[Step] = []
+        self.lines: list[str] = []
+        self.location: Location | None = None
+        """While steps are called again, the line that first called them."""
+        self._variables: dict[object, str] = {}
+        self._taken = {"s", "f", "hs", "_"}
+
+    def freeze(self, value: Any) -> Any:
+        """`value` with stages by name, and with the axes in it introduced as variables."""
+        if isinstance(value, list | tuple):
+            return tuple(self.freeze(item) for item in value)
+        if isinstance(value, dict):
+            return {key: self.freeze(item) for key, item in value.items()}
+        if isinstance(value, Axis) and value not in self._variables:
+            self._introduce(value)
+        stage = self.schedule.find(value)
+        return Named(stage.name) if stage and not isinstance(value, str) else value
+
+    def add(self, step: Step, result: Any) -> None:
+        arguments = [*map(self._show, step.args), *(f"{k}={self._show(v)}" for k, v in step.kwargs.items())]
+        call = (
+            f"{self._show(Named(step.stage)) if step.stage else 's'}.{step.primitive}({', '.join(arguments)})"
+        )
+        made = [x for x in (result if isinstance(result, tuple) else [result]) if isinstance(x, Axis | Ring)]
+        names = ", ".join(self._variable(x) for x in made if x not in self._variables)
+        self.steps.append(step)
+        self.lines.append(f"{names} = {call}" if names else call)
+
+    def call_on(self, other: Schedule) -> None:
+        def thaw(value: Any) -> Any:
+            match value:
+                case tuple():
+                    return tuple(map(thaw, value))
+                case Named():
+                    return other[value.name]
+                case Axis():
+                    return other.all_axes[value.number]
+                case Ring():
+                    return other.rings[value.number]
+            return value
+
+        for step in self.steps:
+            other.trace.location = step.location
+            method = getattr(other[step.stage] if step.stage else other, step.primitive)
+            method(*thaw(step.args), **{key: thaw(value) for key, value in step.kwargs.items()})
+        other.trace.location = None
+
+    def _introduce(self, axis: Axis) -> None:
+        stage = self.schedule.owners.get(axis)
+        field = "reduce_axes" if axis.is_reduction else "axes"
+        if stage and axis in getattr(stage, field):
+            names = ["_" if a in self._variables else self._variable(a) for a in getattr(stage, field)]
+            self.lines.append(f"{', '.join(names)}{',' * (len(names) == 1)} = s[{stage.name!r}].{field}")
+
+    def _variable(self, made: Axis | Ring) -> str:
+        base = name = made.name if isinstance(made, Axis) else "ring"
+        count = 1
+        while name in self._taken or keyword.iskeyword(name):
+            count += 1
+            name = f"{base}_{count}"
+        self._taken.add(name)
+        self._variables[made] = name
+        return name
+
+    def _show(self, value: Any) -> str:
+        match value:
+            case tuple():
+                return f"[{', '.join(map(self._show, value))}]"
+            case Named():
+                return f"s[{value.name!r}]"
+            case Axis() | Ring():
+                return self._variables[value]
+            case Condition():
+                left, right = value.sides()
+                return f"{self._show(left)} {value.op} {self._show(right)}"
+            case Index():
+                return _source(value)
+        return repr(value)
+
+
+def _source(value: Index) -> str:
+    """An index as Python, in which `s` is the schedule."""
+    terms = []
+    for atoms, coefficient in value.terms:
+        factors = [str(coefficient)] if coefficient != 1 else []
+        for atom in atoms:
+            args = [_source(arg) for arg in atom.args]
+            if atom.op in INFIX:
+                left, right = (
+                    t if a.atom or not a.terms else f"({t})" for a, t in zip(atom.args, args, strict=True)
+                )
+                factors.append(f"({left} {INFIX[atom.op]} {right})")
+            elif atom.args:
+                left, right = args if atom.args[0].terms else args[::-1]
+                factors.append(f"({left}).{atom.op}({right})")
+            else:
+                is_resident = atom.text == RESIDENT_CLUSTERS.name
+                factors.append("s.target.resident_clusters" if is_resident else f"s.symbols[{atom.text!r}]")
+        terms.append(" * ".join(factors))
+    return " + ".join(terms + [str(value.constant)] * bool(value.constant or not terms))
