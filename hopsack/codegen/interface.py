@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 from hopsack.codegen.nest.ownership import can_overwrite
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
+from hopsack.ir import tile as t
 from hopsack.ir.expressions import reads
 from hopsack.ir.index import Condition, maximum, product, total, undecided
 from hopsack.ir.kernel.statements import Kernel
 from hopsack.ir.launch import Array, Fact, ProgramSpec, Scalar, stride_symbol
+from hopsack.ir.layouts import Layout
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
@@ -42,6 +45,7 @@ def narrow_conditions(schedule: Schedule) -> tuple[Condition, ...]:
 def describe(
     schedule: Schedule,
     trees: Sequence[Tree],
+    tiled: Sequence[t.TileKernel],
     kernels: Sequence[Kernel],
     requirements: Requirements,
     wide: bool,
@@ -59,11 +63,11 @@ def describe(
         tuple(kernel.launch for kernel in kernels),
         tuple(array(stage) for tree in trees for stage in tree.nests[0].stages if not stage.is_output),
         (*schedule.graph.requirements, *requirements.listed(), *narrow),
-        frozenset(_in_place(schedule, trees)),
+        frozenset(_in_place(schedule, trees, tiled)),
     )
 
 
-def _in_place(schedule: Schedule, trees: Sequence[Tree]) -> list[tuple[str, str]]:
+def _in_place(schedule: Schedule, trees: Sequence[Tree], tiled: Sequence[t.TileKernel]) -> list[tuple[str, str]]:
     """An output may overwrite an input that no later kernel reads, if its own kernel allows."""
     last_read = {
         read.source: at
@@ -78,4 +82,23 @@ def _in_place(schedule: Schedule, trees: Sequence[Tree]) -> list[tuple[str, str]
         for source in schedule.inputs
         if source.body is None and source.dtype is output.dtype and len(source.shape) == len(output.shape)
         if last_read.get(source, 0) <= at and can_overwrite(tree, source, output)
+        if not _has_replicas(tiled[at], source)
     ]
+
+
+def _has_replicas(kernel: t.TileKernel, source: Stage) -> bool:
+    """Whether several threads or blocks load one element of `source`, so one might store before another has."""
+    for statement in t.computes(kernel.body):
+        layout = kernel.layouts.get(statement.tile, Layout((), {}))
+        written = {type(write.buffer) for write in statement.writes}
+        for read in statement.reads:
+            if isinstance(read.source, t.Global) and read.source.name == source.name:
+                used = {name for value in read.indices for name in value.substitute(layout.axes).symbols}
+                digits = {digit for digit in (*statement.tile.digits, *layout.digits) if digit.name in used}
+                threads, ranks = (prod(d.extent for d in digits if d.unit == u) for u in ("thread", "rank"))
+                # Only what is kept needs loading everywhere: in registers by each thread, on chip by each block.
+                if t.Registers in written and (threads < statement.tile.threads or layout.primary):
+                    return True
+                if written != {t.Global} and ranks < kernel.cluster:
+                    return True
+    return False

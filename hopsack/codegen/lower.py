@@ -30,7 +30,11 @@ class Lowered:
     module: Module
     roots: tuple[str, ...]
     """The stage that each kernel is built around."""
-    loop_nest: str
+    tiled: tuple[TileKernel, ...]
+
+    @property
+    def loop_nest(self) -> str:
+        return "\n\n".join(map(tile_printer.show, self.tiled))
 
 
 def lower(
@@ -60,9 +64,9 @@ def lower(
         if dump:
             dump(f"{tiled.name}: distribute", printer.show(kernel))
         kernels.append(kernel)
-        nests.append(tile_printer.show(tiled))
-    spec = describe(schedule, trees, kernels, requirements, wide)
-    return Lowered(Module(spec, tuple(kernels)), tuple(tree.root.name for tree in trees), "\n\n".join(nests))
+        nests.append(tiled)
+    spec = describe(schedule, trees, nests, kernels, requirements, wide)
+    return Lowered(Module(spec, tuple(kernels)), tuple(tree.root.name for tree in trees), tuple(nests))
 
 
 def needs_wide(schedule: Schedule, values: Mapping[str, int]) -> bool:

@@ -60,8 +60,8 @@ def place(schedule: Schedule) -> Placement:
 
 
 def _is_scheduled(stage: Stage) -> bool:
-    chosen = stage.placement or stage.memory or stage.instruction or stage.stored_at or stage.alternation
-    return bool(chosen or stage.reducer or stage.relations or stage.bindings or stage.marks)
+    """Inlining a stage that any primitive was called on would ignore that primitive."""
+    return bool(stage.lines or stage.memory or stage.reducer)
 
 
 def _root(stage: Stage, readers: Iterable[Stage], root_of: Mapping[Stage, Stage]) -> Stage:
@@ -92,6 +92,10 @@ def _check_place(stage: Stage, root: Stage, inside: list[Stage], readers: Iterab
                 f"{stage} is in {stage.memory} memory, so it must be computed in a loop of the one kernel that "
                 f"reads it; it is read by {list(readers)}."
             )
+        if stage.stored_at:
+            raise stage.refusal(f"{stage} is in global memory; store_at is for shared memory.", "store_at")
+        if stage.storage.swizzle:
+            raise stage.refusal(f"{stage} is in global memory, which cannot be swizzled.", "set_layout")
         if inside and stage.reducer:
             raise stage.refusal(
                 f"{inside[0]} reads {stage}, a reduction that the same kernel stores. Use cache_write on {stage}."

@@ -270,7 +270,8 @@ class Stage:
         other._check_placeable()
         if other is self or any(stage.leader is self for stage in self.schedule.stages if stage is not self):
             raise ScheduleError(f"{self} leads a nest, so it cannot be computed with {other}.")
-        if self.relations or self.bindings or self.marks or self.tensorized:
+        shaped = self.relations or self.bindings or self.marks or self.alternation or "reorder" in self.lines
+        if shaped or self.tensorized:
             raise ScheduleError(f"{self} already has loops of its own; call compute_with first.")
         self.placement = With(other, self._pair(other, axes))
         return self

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import keyword
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
 
 from hopsack.ir.errors import Location, caller
 from hopsack.ir.index import INFIX, Condition, Index
@@ -58,7 +61,8 @@ def primitive(method: Callable[Concatenate[Owner, P], R]) -> Callable[Concatenat
         stage: Any = None if self is self.schedule else self
         location = trace.location or caller()
         step = Step(stage and stage.name, method.__name__, trace.freeze(args), trace.freeze(kwargs), location)
-        result = method(self, *args, **kwargs)
+        with trace.naming(step):
+            result = method(self, *args, **kwargs)
         trace.add(step, result)
         if stage:
             stage.lines[method.__name__] = location
@@ -78,15 +82,26 @@ class Trace:
         self._taken = {"s", "f", "hs", "_"}
 
     def freeze(self, value: Any) -> Any:
-        """`value` with stages by name, and with the axes in it introduced as variables."""
+        """`value` with stages by name, and as plain Python where it has NumPy's integers."""
         if isinstance(value, list | tuple):
             return tuple(self.freeze(item) for item in value)
         if isinstance(value, dict):
             return {key: self.freeze(item) for key, item in value.items()}
-        if isinstance(value, Axis) and value not in self._variables:
-            self._introduce(value)
+        if isinstance(value, np.integer):
+            return int(value)
         stage = self.schedule.find(value)
         return Named(stage.name) if stage and not isinstance(value, str) else value
+
+    @contextmanager
+    def naming(self, step: Step) -> Iterator[None]:
+        """Gives variables to the axes that a step uses, as they are before it, unless it is refused."""
+        arguments = (*step.args, *step.kwargs.values())
+        items = (x for value in arguments for x in (value if isinstance(value, tuple) else [value]))
+        sources = [self._source_of(x) for x in items if isinstance(x, Axis) and x not in self._variables]
+        yield
+        for text, axes in dict.fromkeys(filter(None, sources)):
+            names = ["_" if axis in self._variables else self._variable(axis) for axis in axes]
+            self.lines.append(f"{', '.join(names)}{',' * (len(names) == 1)} = {text}")
 
     def add(self, step: Step, result: Any) -> None:
         arguments = [*map(self._show, step.args), *(f"{k}={self._show(v)}" for k, v in step.kwargs.items())]
@@ -117,12 +132,11 @@ class Trace:
             method(*thaw(step.args), **{key: thaw(value) for key, value in step.kwargs.items()})
         other.trace.location = None
 
-    def _introduce(self, axis: Axis) -> None:
+    def _source_of(self, axis: Axis) -> tuple[str, tuple[Axis, ...]] | None:
+        """Python for the axes among which `axis` is, and those axes."""
         stage = self.schedule.owners.get(axis)
         field = "reduce_axes" if axis.is_reduction else "axes"
-        if stage and axis in getattr(stage, field):
-            names = ["_" if a in self._variables else self._variable(a) for a in getattr(stage, field)]
-            self.lines.append(f"{', '.join(names)}{',' * (len(names) == 1)} = s[{stage.name!r}].{field}")
+        return (f"s[{stage.name!r}].{field}", getattr(stage, field)) if stage else None
 
     def _variable(self, made: Axis | Ring) -> str:
         base = name = made.name if isinstance(made, Axis) else "ring"

@@ -136,7 +136,7 @@ class _NestWriter:
         named = [loop for loop in loops if loop.symbol.terms]
         return t.Tile(
             stage.name,
-            tuple(Digit(loop.symbol, "local", unrolled=bool(loop.mark)) for loop in named),
+            tuple(Digit(loop.symbol, "local", unrolled=bool(loop.mark) or loop.kind == "serial") for loop in named),
             threads.around(self.nest),
             threads.counts[producer_of(self.nest)],
             not any(loop.unit in ("thread", "lane") for loop in self.loops),

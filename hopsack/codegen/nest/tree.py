@@ -142,10 +142,12 @@ class Tree:
 
     def _find_accesses(self, nest: Nest) -> None:
         readers = (reader for stage in nest.stages for reader in self.placement.readers[stage])
+        # An instruction works on whole tiles, so a tensor of fixed size must not shrink them.
+        whole = any(stage.instruction for stages in self.placement.kernels[self.root] for stage in stages)
         for reader in dict.fromkeys(
             self.nest_of[r] for r in readers if self.placement.root_of[r] is self.root
         ):
-            guards = tuple(bound.condition for bound in reader.bounds)
+            guards = tuple(bound.condition for bound in reader.bounds if not (whole and bound.is_edge))
             for read in reads(reader.bodies.values()):
                 if isinstance(read.source, Stage) and read.source in nest.stages:
                     self._check_not_gathered(read, reader)
@@ -227,7 +229,8 @@ class Tree:
             not step.inner.is_reduction for step in leader.relations
         )
         hosts_others = any(not axis.is_reduction for axis in self._host_axes(leader))
-        needs_box = has_own_loops or hosts_others or any(stage.instruction for stage in nest.stages)
+        needs_box = has_own_loops or hosts_others
+        needs_box |= any(stage.instruction or "set_layout" in stage.lines for stage in nest.stages)
         accesses = [access for _, access in nest.accesses]
         found = footprint(accesses, self.sizes(leader)[: len(leader.axes)], nest.inner, needs_box=needs_box)
         if prod(found.shape) > MAX_FOOTPRINT:
