@@ -202,6 +202,7 @@ def test_a_kernels_params_pinned_again_give_the_same_ptx():
         return x @ w.T
 
     (kernel,) = hs.jit(product).lower(*OPERANDS).kernels
+    assert kernel.params.tile
     compiled.memory_cache.clear()
     assert hs.jit(product, schedule=kernel.params).lower(*OPERANDS).kernels[0].ptx == kernel.ptx
 
