@@ -52,11 +52,12 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
     nodes = graph.nodes()
     scaled, smooth = _ends_narrow(nodes, outputs, _SCALING), _ends_narrow(nodes, outputs, _SMOOTH)
     stages: dict[g.Node, Stage] = {}
+    rounding = _Rounding()
     for node in nodes:
         stage = stages[node] = Stage(schedule, names[node], node.dtype, node.shape, node.location)
         # Whoever subtracts from a quotient expects 6 / 3 - 2 to be 0, but no such thing of exp.
         fast = node in (scaled if node.operation == g.Elementwise("divide") else smooth)
-        stage.body = _body(stage, node, [stages[operand] for operand in node.operands], fast)
+        stage.body = _body(stage, node, [stages[operand] for operand in node.operands], fast, rounding)
         stage.is_output = node in outputs
         if stage.body and not stage.is_output:
             stage.dtype = stage.body.dtype
@@ -85,7 +86,7 @@ def _ends_narrow(nodes: Sequence[g.Node], outputs: set[g.Node], through: frozens
     return {node for node in nodes if node not in exposed and node.dtype.computed is float32}
 
 
-def _body(stage: Stage, node: g.Node, operands: list[Stage], fast: bool) -> Expr | None:
+def _body(stage: Stage, node: g.Node, operands: list[Stage], fast: bool, rounding: _Rounding) -> Expr | None:
     computed = node.dtype.computed
     match node.operation:
         case g.Input():
@@ -123,11 +124,16 @@ def _body(stage: Stage, node: g.Node, operands: list[Stage], fast: bool) -> Expr
             _reduce_over(stage, "maximum" if computed is bool_ else "add", sizes)
             stage.is_contraction, stage.is_tf32 = computed is not bool_, precision == "tf32"
             at = [*range(len(node.shape)), *summed]
-            factors = []
-            for operand, declared, labels in zip(operands, node.operands, (left, right), strict=True):
-                source = _rounded(operand, declared.dtype, stage.is_tf32)
-                read = Read(source.dtype, source, tuple(position(at.index(label)) for label in labels))
-                factors.append(cast(read, computed))
+            a, b = (
+                rounding.of(operand, declared.dtype, stage.is_tf32)
+                for operand, declared in zip(operands, node.operands, strict=True)
+            )
+            factors = (
+                cast(
+                    Read(source.dtype, source, tuple(position(at.index(label)) for label in labels)), computed
+                )
+                for source, labels in ((a, left), (_twin(b) if a is b else b, right))
+            )
             return apply("bitwise_and" if computed is bool_ else "multiply", *factors)
 
 
@@ -136,26 +142,58 @@ def _reduce_over(stage: Stage, reducer: str, sizes: Sequence[Index]) -> None:
     stage.reduce_axes = stage.schedule.new_axes(stage, sizes, is_reduction=True)
 
 
-def _rounded(operand: Stage, dtype: DType, tf32: bool) -> Stage:
-    """`operand` as a matrix product sees it."""
-    value = cast(element_of(operand), dtype)
-    if tf32 and dtype is float32:
-        bits = Apply(uint32, (value,), "bitcast")
-        half, kept = (
-            Literal(uint32, 1 << _TF32_DROPPED_BITS - 1),
-            Literal(uint32, 2**32 - 2**_TF32_DROPPED_BITS),
-        )
-        short = Apply(float32, (apply("bitwise_and", apply("add", bits, half), kept),), "bitcast")
-        value = apply("where", apply("isnan", value), Literal(float32, float("nan")), short)
-    if isinstance(value, Read):
-        return operand
-    schedule = operand.schedule
-    stage = Stage(
-        schedule, schedule.new_name(None, f"{operand}_rounded"), dtype, operand.shape, operand.location
-    )
-    stage.body = value
+class _Rounding:
+    """Makes the stages that round the operands of matrix products, each once.
+
+    Rounding goes before any views, where the kernel that makes the operand can store the narrow type.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[Stage, DType, bool], Stage] = {}
+
+    def of(self, operand: Stage, dtype: DType, tf32: bool) -> Stage:
+        """`operand` as a matrix product sees it."""
+        if isinstance(_rounded(operand, dtype, tf32), Read):
+            return operand
+        views: list[tuple[Stage, Read]] = []
+        while isinstance(read := operand.body, Read) and not (operand.reducer or operand.is_output):
+            assert isinstance(read.source, Stage)
+            views.append((operand, read))
+            operand = read.source
+        result = self._stage(operand, _rounded(operand, dtype, tf32), tf32)
+        for view, read in reversed(views):
+            result = self._stage(view, Read(dtype, result, read.indices), tf32)
+        return result
+
+    def _stage(self, original: Stage, body: Expr, tf32: bool) -> Stage:
+        key = original, body.dtype, tf32
+        if key not in self._made:
+            self._made[key] = _derived(original, "rounded", body)
+        return self._made[key]
+
+
+def _twin(operand: Stage) -> Stage:
+    """A second name for the operand of `x @ x`, so that each side can have a cache of its own."""
+    return _derived(operand, "again", element_of(operand))
+
+
+def _derived(original: Stage, suffix: str, body: Expr) -> Stage:
+    schedule = original.schedule
+    name = schedule.new_name(None, f"{original}_{suffix}")
+    stage = Stage(schedule, name, body.dtype, original.shape, original.location)
+    stage.body = body
     schedule.insert(stage)
     return stage
+
+
+def _rounded(operand: Stage, dtype: DType, tf32: bool) -> Expr:
+    value = cast(element_of(operand), dtype)
+    if not tf32 or dtype is not float32:
+        return value
+    bits = Apply(uint32, (value,), "bitcast")
+    half, kept = Literal(uint32, 1 << _TF32_DROPPED_BITS - 1), Literal(uint32, 2**32 - 2**_TF32_DROPPED_BITS)
+    short = Apply(float32, (apply("bitwise_and", apply("add", bits, half), kept),), "bitcast")
+    return apply("where", apply("isnan", value), Literal(float32, float("nan")), short)
 
 
 def _concat(parts: Sequence[Stage], starts: Sequence[Index], axis: int, dtype: DType) -> Expr:

@@ -1,0 +1,234 @@
+"""Schedules reductions and normalisations: kernels that sweep along each row, once for each reduction.
+
+    for block, row:
+      x_register = x[row, :]                     if a row fits in registers and is swept again
+      for each reduction, and then for the result:
+        for rank (of the cluster), serial, thread, step (unrolled), element (a vector): ...
+
+Every sweep deals a row out in the same way, so each thread finds its elements in its own registers.
+Where memory runs across the rows instead, as in a column sum, lanes and vectors lie across them too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hopsack.ir.index import Index, product
+from hopsack.ir.target import BANK_BYTES, PORTABLE_CLUSTER, WARP
+from hopsack.scheduler.automatic.powers import ceil_div, power_above, power_below
+from hopsack.scheduler.automatic.segment import Position, Segment, loops_along, pair_roots
+from hopsack.scheduler.automatic.streams import (
+    Stream,
+    assume,
+    assume_exactly,
+    major,
+    operands_of,
+    streams_of,
+    vector_width,
+)
+from hopsack.scheduler.axes import Axis
+from hopsack.scheduler.stage import Stage
+
+BLOCK_THREADS = 128
+"""Short rows share a block of this many threads."""
+ROW_THREADS = 256
+MOST_ROW_THREADS = 512
+FEWEST_ROW_THREADS = 8
+ELEMENTS = 32
+"""Of a row, that a thread should hold: with these in float32, 1,024 threads fit a multiprocessor."""
+MOST_ELEMENTS = 64
+MOST_CLUSTER = PORTABLE_CLUSTER
+STEPS = 8
+"""Loads in flight for each thread, where nothing is held."""
+COLUMN_LANES = 8
+"""Threads side by side across the rows: with 16 bytes each, a whole cache line."""
+COLUMN_THREADS = 256
+RESIDENT_THREADS = 512
+"""For each multiprocessor. With fewer, loads cannot keep the memory busy, so rows get more threads."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a kernel deals out its rows, and each row."""
+
+    rows: int
+    """Threads of a block that take different rows."""
+    threads: int
+    """That share a row, in one block."""
+    steps: int
+    width: int
+    is_across: bool
+    """Whether vectors lie across the rows."""
+    cluster: int = 1
+    is_held: bool = False
+    """Whether one round of steps covers the row, which then stays in registers."""
+
+    @property
+    def covered(self) -> int:
+        return self.cluster * self.threads * self.steps * (1 if self.is_across else self.width)
+
+
+def schedule_rows(segment: Segment) -> None:
+    s, leader = segment.schedule, pair_roots(segment)
+    streams = streams_of(segment)
+    chief = major(segment, streams)[0]
+    rows, folded = chief.order(segment.rows), chief.order(segment.folded or ())
+    kept = [x for x in operands_of(segment) if x.sweeps > 1 and segment.is_filled_by(x.stage, x.at)]
+    words = max((_words(stage) for stage, _ in segment.reach() if stage in segment.reductions), default=1)
+    most = MOST_ELEMENTS // max(power_above(ceil_div(len(kept), 2)), words) if kept else 0
+    sweep = _choose(segment, streams, rows, folded, most)
+    if sweep.is_held:
+        _bound(segment, folded, sweep)
+
+    place = _deal_rows(leader, segment.roots[leader], rows, folded, sweep, is_leader=True)
+    inside = dict(segment.reductions)
+    for operand in kept if sweep.is_held else ():
+        inside[s.cache_read(operand.stage, "register", readers=operand.readers)] = operand.at
+    for stage, at in inside.items():
+        _deal_rows(stage, at, rows, folded, sweep, is_leader=False)
+        if place:
+            stage.compute_at(leader, place)
+    s.notes.append(_explain(segment, sweep, bool(kept)))
+
+
+def _words(reduction: Stage) -> int:
+    """Registers for each element that is held. An integer's 64 bits are mostly those of a sum or an index."""
+    return reduction.dtype.itemsize // BANK_BYTES if reduction.dtype.is_float else 1
+
+
+def _choose(
+    segment: Segment, streams: Sequence[Stream], rows: Sequence[Index], folded: Sequence[Index], most: int
+) -> Sweep:
+    """`most` is how many elements a thread may hold; 0 if none is needed twice."""
+    chief = major(segment, streams)[0]
+    count, length = segment.count(rows), segment.count(folded)
+    resident = RESIDENT_THREADS * segment.schedule.target.multiprocessors
+    if chief.order(segment.sizes)[-1] in folded:
+        width = vector_width(segment, streams, [rows, folded])
+        return _along(count, ceil_div(length, width), width, most, resident)
+    if segment.count(rows[-1:]) * length < BLOCK_THREADS and len(rows) > 1:
+        # Too little lies side by side to fill a block, so each thread takes a row of its own.
+        vector_width(segment, streams, [rows, folded])
+        is_held = length <= most
+        return Sweep(BLOCK_THREADS, 1, max(length, 1) if is_held else STEPS, 1, False, is_held=is_held)
+    width = vector_width(segment, streams, [folded, rows[-1:]])
+    return _across(count, ceil_div(segment.count(rows[-1:]), width), length, width, most, resident)
+
+
+def _along(count: int, vectors: int, width: int, most: int, resident: int) -> Sweep:
+    steps = max(min(ELEMENTS, most) // width, 1) if most else STEPS
+    wanted = max(
+        power_above(ceil_div(vectors, steps)), FEWEST_ROW_THREADS, power_below(resident // (count or 1))
+    )
+    threads = min(wanted, power_above(vectors), MOST_ROW_THREADS)
+    sweep = Sweep(max(BLOCK_THREADS // threads, 1), threads, ceil_div(vectors, threads) or 1, width, False)
+    if sweep.steps <= steps:
+        return replace(sweep, is_held=bool(most))
+    for threads, elements in ((ROW_THREADS, ELEMENTS), (ROW_THREADS, most), (MOST_ROW_THREADS, most)):
+        cluster = power_above(ceil_div(vectors, threads * max(min(elements, most) // width, 1)))
+        if most and cluster <= MOST_CLUSTER:
+            return Sweep(
+                1, threads, ceil_div(vectors, threads * cluster), width, False, cluster, is_held=True
+            )
+    return _streamed(replace(sweep, steps=STEPS), count, vectors, resident)
+
+
+def _across(count: int, side: int, length: int, width: int, most: int, resident: int) -> Sweep:
+    """`side` counts the vectors that lie side by side."""
+    lanes = min(COLUMN_LANES if width > 1 else WARP, power_above(side))
+    steps = max(most // width, 1) if most else STEPS
+    threads = power_above(ceil_div(length, max(steps // 2, 1) if most else steps))
+    threads = min(threads, max(COLUMN_THREADS, MOST_ROW_THREADS * bool(most)) // lanes)
+    lanes = min(max(lanes, BLOCK_THREADS // threads), power_above(side))
+    sweep = Sweep(lanes, threads, ceil_div(length, threads) or 1, width, True)
+    if sweep.steps <= steps:
+        return replace(sweep, is_held=bool(most))
+    cluster = power_above(ceil_div(length, threads * steps))
+    if most and cluster <= MOST_CLUSTER:
+        return replace(sweep, steps=ceil_div(length, threads * cluster), cluster=cluster, is_held=True)
+    return _streamed(replace(sweep, steps=STEPS), ceil_div(count, width), length, resident)
+
+
+def _streamed(sweep: Sweep, count: int, length: int, resident: int) -> Sweep:
+    """Adds a cluster if there are too few rows to fill the GPU."""
+    wanted = power_above(ceil_div(2 * resident, (count or 1) * sweep.threads))
+    return replace(
+        sweep, cluster=min(wanted, power_below(length // (sweep.threads * sweep.steps)), MOST_CLUSTER)
+    )
+
+
+def _bound(segment: Segment, folded: Sequence[Index], sweep: Sweep) -> None:
+    """Registers are counted when a kernel is compiled, so a row that stays in them needs a bound."""
+    s, length = segment.schedule, product(segment.sizes[axis] for axis in folded)
+    is_lone = length.atom is not None and not length.atom.args
+    if is_lone and s.example(length) < sweep.covered:
+        assume(s, length <= sweep.covered)
+    else:
+        assume_exactly(s, length)
+
+
+def _deal_rows(
+    stage: Stage,
+    at: Position,
+    rows: Sequence[Index],
+    folded: Sequence[Index],
+    sweep: Sweep,
+    *,
+    is_leader: bool,
+) -> Axis | None:
+    """Shapes the loops of one sweep. For the leader, returns the loop in which the other sweeps stand."""
+    own = loops_along(stage, at, rows)
+    blocks: list[Axis] = []
+    outer: list[Axis] = []
+    lanes: list[Axis] = []
+    vector: list[Axis] = []
+    if sweep.is_across:
+        vectors, element = stage.split(own[-1], sweep.width)
+        block, lane = stage.split(vectors, sweep.rows)
+        blocks, lanes, vector = [*own[:-1], block], [lane], [element]
+    elif own and is_leader:
+        block, row = stage.split(stage.fuse(*own), sweep.rows)
+        blocks, outer = [block], [row]
+
+    ranks, serial, threads, steps = [], [], [], []
+    if terms := loops_along(stage, at, folded):
+        rest = stage.fuse(*terms)
+        if not sweep.is_across:
+            rest, element = stage.split(rest, sweep.width)
+            vector = [element]
+        rest, thread = stage.split(rest, sweep.threads)
+        rest, step = stage.split(rest, sweep.steps)
+        if sweep.cluster > 1:
+            rest, rank = stage.split(rest, sweep.cluster)
+            ranks = [rank]
+        serial, threads, steps = [rest], [thread], [step]
+
+    shaped = [*blocks, *outer, *ranks, *serial, *threads, *lanes, *steps, *vector]
+    stage.reorder(*(loop for loop in stage.loops if loop not in shaped), *shaped)
+    for loop in blocks if is_leader else ():
+        stage.bind(loop, "block")
+    for loop in ranks:
+        stage.bind(loop, "cluster_rank")
+    for loop in (*outer, *threads, *lanes):
+        stage.bind(loop, "thread")
+    for loop in steps:
+        stage.unroll(loop)
+    for loop in vector:
+        stage.vectorize(loop)
+    return next(reversed([*blocks, *outer]), None)
+
+
+def _explain(segment: Segment, sweep: Sweep, is_swept_again: bool) -> str:
+    direction = "across" if sweep.is_across else "along"
+    sharing = f"{sweep.threads} threads" + f" in each of {sweep.cluster} blocks" * (sweep.cluster > 1)
+    if sweep.is_held:
+        keeping = "A row fits in their registers, so it is read once."
+    elif is_swept_again:
+        keeping = "A row is too long for their registers, so each sweep reads it again."
+    else:
+        keeping = "No element is needed twice, so none is kept."
+    return (
+        f"{segment.leader} folds {list(segment.reductions)} in its own kernel, with vectors of {sweep.width} "
+        f"{direction} the rows, as memory runs. {sharing} share a row, {sweep.steps} loads at a time. {keeping}"
+    )

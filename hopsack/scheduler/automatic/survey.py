@@ -1,0 +1,120 @@
+"""What segmentation needs to know of each stage before it starts: its cost, and where it is best stored."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import networkx as nx
+
+from hopsack.ir.expressions import Apply, Read, in_order
+from hopsack.ir.graph import position
+from hopsack.scheduler.automatic.segment import Link, elements, is_stored, is_unit, links_of
+from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.stage import Stage
+
+BYTE_COST = 10
+"""Costs count instructions. A Hopper GPU issues about this many in the time that it moves a byte."""
+LAUNCH_COST = 50_000_000
+_SLOW_COST = 16
+_QUICK = frozenset(
+    "cast bitcast negative abs add subtract multiply fma maximum minimum where isnan equal not_equal less "  # noqa: SIM905
+    "less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor bitwise_invert".split()
+)
+_MOST_COST = 10_000
+_MOST_REGION = 64
+
+
+class Survey:
+    def __init__(self, s: Schedule) -> None:
+        self.links = {stage: links_of(stage) for stage in s.stages}
+        self.elements = {stage: elements(stage) for stage in s.stages}
+        self.readers: dict[Stage, list[Stage]] = defaultdict(list)
+        """Only those that an output needs."""
+        for stage in reversed(s.stages):
+            for source in self._sources(stage) if self.readers[stage] or stage.is_output else ():
+                self.readers[source].append(stage)
+
+        self.cost: dict[Stage, int] = {}
+        """Of an element, if all that need not be stored is computed again."""
+        self.follows_fold: set[Stage] = set()
+        """The reductions and products, and the maps that would inline one."""
+        self.fold_of: dict[Stage, Stage] = {}
+        """For a map that could finish a reduction or product in its kernel, the last such."""
+        order = {stage: at for at, stage in enumerate(s.stages)}
+        for stage in s.stages:
+            inlined = [source for source in self._sources(stage) if not is_stored(source)]
+            self.cost[stage] = self._cost(stage)
+            if stage.reducer or self.follows_fold.intersection(inlined):
+                self.follows_fold.add(stage)
+            folds = [self.fold_of[x] for x in inlined if x in self.fold_of and self._keeps_shape(stage, x)]
+            if stage.reducer or folds:
+                self.fold_of[stage] = stage if stage.reducer else max(folds, key=order.__getitem__)
+        self.exits = self._exits(s)
+        """Where each reduction and product is best stored, if its readers cannot compute it."""
+
+    def _sources(self, stage: Stage) -> list[Stage]:
+        return list(dict.fromkeys(link.source for link in self.links[stage]))
+
+    def _cost(self, stage: Stage) -> int:
+        nodes = in_order([stage.body] if stage.body else [])
+        cost = sum(1 if x.function in _QUICK else _SLOW_COST for x in nodes if isinstance(x, Apply))
+        for source in self._sources(stage):
+            if is_stored(source) or source.reducer:
+                share = min(self.elements[source] / max(self.elements[stage], 1), 1)
+                cost += int(source.dtype.itemsize * BYTE_COST * share)
+            else:
+                cost += self.cost[source]
+        return min(cost, _MOST_COST)
+
+    def _keeps_shape(self, reader: Stage, source: Stage) -> bool:
+        """Whether `reader` is a map that reads each element of `source` once, up to a permutation."""
+        links = [link for link in self.links[reader] if link.source is source]
+        return not reader.reducer and all(_permutes(reader, link) for link in links)
+
+    def _exits(self, s: Schedule) -> dict[Stage, Stage]:
+        """All that reads a stage flows through its post-dominators, so storing any one of them is enough."""
+        flow: nx.DiGraph[Stage | str] = nx.DiGraph()
+        for stage in s.stages:
+            flow.add_edges_from((reader, stage) for reader in self.readers[stage])
+            if is_stored(stage):
+                flow.add_edge(_END, stage)
+        dominators = nx.immediate_dominators(flow, _END)
+        best: dict[Stage, Stage] = {}
+        for stage in (stage for stage in reversed(s.stages) if stage in self.fold_of):
+            best[stage], after = stage, dominators.get(stage)
+            if isinstance(after, Stage) and after in best and self._flows_pointwise(stage, after):
+                later = best[after]
+                if is_stored(later) or (later.dtype.itemsize, is_view(later)) <= (
+                    stage.dtype.itemsize,
+                    False,
+                ):
+                    best[stage] = later
+        return {exit_: stage for stage, exit_ in best.items() if stage.reducer}
+
+    def _flows_pointwise(self, first: Stage, last: Stage) -> bool:
+        region, pending = {first}, [first]
+        while pending and len(region) <= _MOST_REGION:
+            stage = pending.pop()
+            for reader in self.readers[stage]:
+                if not self._keeps_shape(reader, stage):
+                    return False
+                if reader not in region and reader is not last:
+                    region.add(reader)
+                    pending.append(reader)
+        return not pending
+
+
+_END = "the end"
+
+
+def is_view(stage: Stage) -> bool:
+    return isinstance(stage.body, Read) and not stage.reducer
+
+
+def _permutes(reader: Stage, link: Link) -> bool:
+    s = reader.schedule
+    own = {position(at): size for at, size in enumerate(reader.shape) if not is_unit(s, size)}
+    theirs = [
+        (at, size) for at, size in zip(link.indices, link.source.shape, strict=True) if not is_unit(s, size)
+    ]
+    return not link.is_conditional and all(own.pop(at, None) is size for at, size in theirs) and not own
