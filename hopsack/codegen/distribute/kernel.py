@@ -10,6 +10,7 @@ from hopsack.codegen.distribute.rings import LoadRing, Rings
 from hopsack.codegen.distribute.role import RoleWriter
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes, plan_boxes
+from hopsack.codegen.form_rings import without
 from hopsack.codegen.plan_shared import shared_elements
 from hopsack.codegen.requirements import Requirements
 from hopsack.codegen.split_roles import only_issues
@@ -78,7 +79,8 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
                     scope = Scope(builder, kernel, role, shared, requirements, wide)
                     scope.is_alone = is_alone
                     RoleWriter(scope, Rings(scope, rings), Barriers(scope, names, rendezvous), boxes).write()
-    if has_peers:  # no block may leave while another can still reach its shared memory
+    # No block may leave while another can still reach its shared memory.
+    if has_peers and (counts or _leaves_peers_reading(kernel.body)):
         builder.add(st.ClusterArrive())
         builder.add(st.ClusterWait())
 
@@ -105,13 +107,19 @@ def _set_up(
         for buffer, count in counts.items():
             for slot in range(buffer.size // buffer.dtype.itemsize):
                 builder.add(st.MbarrierInit(st.Mbarrier(buffer, as_value(slot)), count))
-        if counts:
+        if counts and (boxes or has_peers):
             builder.add(st.Fence("mbarrier_init"))
     if counts and has_peers:
         builder.add(st.ClusterArrive(relaxed=True))
         builder.add(st.ClusterWait())
     elif counts:
         builder.barrier()
+
+
+def _leaves_peers_reading(body: t.Body) -> bool:
+    """In a loop, a reduction across the cluster ends with a barrier of its own."""
+    outside = without(body, lambda s: isinstance(s, t.Loop) and not s.unrolled)
+    return t.Sync in map(type, filter(spans_cluster, t.walk(body))) or any(map(spans_cluster, t.walk(outside)))
 
 
 def _teams(kernel: t.TileKernel) -> list[list[t.Role]]:
