@@ -63,7 +63,7 @@ def insert_sync(kernel: t.TileKernel) -> t.TileKernel:
     roles = []
     for role in kernel.roles:
         body, _ = _Hazards(kernel, role).body(t.rewrite(_group_mmas(role.body), fence), _Pending())
-        roles.append(replace(role, body=body))
+        roles.append(replace(role, body=_merge_fences(body)))
     return replace(kernel, roles=tuple(roles))
 
 
@@ -81,6 +81,18 @@ def groups_in_use(body: t.Body, ring: t.Ring) -> int:
         if "release" in steps:
             return count(statements[steps["wait"] : steps["release"]])
     return 0
+
+
+def _merge_fences(body: t.Body) -> t.Body:
+    """One fence serves tiles that are written one right after another."""
+    result: list[t.Statement] = []
+    for s in body:
+        if isinstance(s, t.ProxyFence) and len(result) > 1 and isinstance(result[-2], t.ProxyFence):
+            quiet = t.Produce | t.Loop | t.Guard | t.Map
+            if all(isinstance(between, quiet) for between in t.walk(result[-1:])):
+                del result[-2]
+        result.append(replace(s, body=_merge_fences(s.body)) if isinstance(s, t.Block) else s)
+    return tuple(result)
 
 
 def _group_mmas(body: t.Body) -> t.Body:

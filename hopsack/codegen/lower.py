@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from hopsack.codegen.assign_layouts import assign_layouts
+from hopsack.codegen.check_unrolling import check_unrolling
 from hopsack.codegen.distribute import distribute
 from hopsack.codegen.form_rings import form_rings
 from hopsack.codegen.insert_sync import insert_sync
@@ -44,6 +45,7 @@ def lower(
     requirements, placement = Requirements(schedule), place(schedule)
     passes: dict[str, Callable[[TileKernel], TileKernel]] = {
         "assign_layouts": assign_layouts,
+        "check_unrolling": check_unrolling,
         "lay_out_shared": lay_out_shared,
         "form_rings": form_rings,
         "plan_shared": lambda kernel: plan_shared(kernel, schedule.target),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +38,7 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
                 f"launch_early and alternate are for a kernel's root, {tree.root}, not {stage}."
             )
     return t.TileKernel(
-        tree.root.name,
+        _identifier(tree.root.name),
         tuple((loop.symbol, loop.extent) for loop in root.loops if loop.kind == "block"),
         threads.cluster,
         (*tree.rank_digits.values(), *threads.digits.values()),
@@ -47,6 +48,12 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
         tree.names,
         tree.root.refusal("").location,
     )
+
+
+def _identifier(name: str) -> str:
+    """A stage's name, such as "p.max", as PTX allows it."""
+    plain = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return plain if plain[0].isalpha() else f"kernel_{plain}"
 
 
 def _rings(tree: Tree, buffers: Buffers) -> list[t.Ring]:
@@ -136,7 +143,10 @@ class _NestWriter:
         named = [loop for loop in loops if loop.symbol.terms]
         return t.Tile(
             stage.name,
-            tuple(Digit(loop.symbol, "local", unrolled=bool(loop.mark) or loop.kind == "serial") for loop in named),
+            tuple(
+                Digit(loop.symbol, "local", unrolled=bool(loop.mark) or loop.kind == "serial")
+                for loop in named
+            ),
             threads.around(self.nest),
             threads.counts[producer_of(self.nest)],
             not any(loop.unit in ("thread", "lane") for loop in self.loops),
