@@ -33,7 +33,13 @@ def write_kernel(kernel: st.Kernel, *, lines: bool) -> tuple[str, frozenset[str]
         w.enable_lines(launch.name)
     e = Evaluator(w, kernel)
     _write_body(e, kernel.body)
-    bounds = f'"nvvm.maxntid"="{launch.block}" "nvvm.minctasm"="{kernel.min_blocks}"'
+    bounds = f'"nvvm.maxntid"="{launch.block}"'
+    # Told that one block is enough, ptxas spends registers freely: right for tensor cores, but a kernel
+    # that waits on memory then takes half as many again, and fewer of its blocks fit.
+    if kernel.min_blocks > 1 or any(
+        isinstance(s, st.Wgmma | st.SetMaxRegisters) for s in st.walk(kernel.body)
+    ):
+        bounds += f' "nvvm.minctasm"="{kernel.min_blocks}"'
     return w.finish(launch.name, e.parameters(), f'{bounds} "no-jump-tables"="true"'), frozenset(w.libdevice)
 
 

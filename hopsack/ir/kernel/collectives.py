@@ -30,7 +30,7 @@ from hopsack.ir.target import VECTOR_BYTES, WARP
 _FEW_ENTRIES = 8
 """Up to this many entries, every thread loads them all: that is quicker than more shuffles."""
 _MOST_ENTRIES = 16
-"""Past this many entries for each thread to load, another round is quicker."""
+"""Past this many elements for each thread to load, another round is quicker."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,8 @@ def all_reduce(
     reduction = _Reduction(builder, reducer, team, masks, primary)
     value = reduction.butterfly(builder.let(value, "partial"), masks)
 
-    rounds = _rounds(_merged(_digits(high for _, high in halves)), peers, _MOST_ENTRIES << len(masks))
+    most_entries = max(_MOST_ENTRIES // value.width, 2) << len(masks)
+    rounds = _rounds(_merged(_digits(high for _, high in halves)), peers, most_entries)
     for number, digit in enumerate(rounds):
         across = peers if number == len(rounds) - 1 else []
         sync = cluster_sync if across and cluster_sync else barrier
