@@ -35,7 +35,7 @@ def plan_shared(kernel: t.TileKernel, target: Target) -> t.TileKernel:
                     start = -(-(addresses[other] + sizes[other]) // alignment) * alignment
             addresses[tile] = start
         needed = max((addresses[tile] + sizes[tile] for tile in tiles), default=0)
-        if needed <= room:
+        if needed <= room or not tiles:
             return replace(kernel, addresses=addresses)
     parts = [
         f"{_describe(kernel, tile)} take {sizes[tile]:,}" for tile in sorted(tiles, key=lambda x: -sizes[x])

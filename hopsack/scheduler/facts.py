@@ -44,8 +44,9 @@ class Facts:
     def add(self, condition: Condition, reason: str) -> None:
         self.check(condition, reason)
         if not condition.always:
+            # Examples that meet every fact show that the facts agree. Without them, find out now.
+            self._knowledge = None if self.values else Knowledge([*self.recorded, condition])
             self.recorded.setdefault(condition, reason)
-            self._knowledge = None
 
     @property
     def knowledge(self) -> Knowledge:

@@ -15,10 +15,11 @@ from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
 from hopsack.ir.target import Target
 from hopsack.ir.tensor import Tensor
 from hopsack.scheduler import staging
+from hopsack.scheduler.arguments import check_count, check_list
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.definition import define_stages
 from hopsack.scheduler.facts import Facts
-from hopsack.scheduler.stage import Memory, Stage, check_count
+from hopsack.scheduler.stage import Memory, Stage
 from hopsack.scheduler.trace import Ring, Trace, primitive
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ class Schedule:
     ) -> None:
         if not isinstance(fusion, Fusion | Graph):
             raise ScheduleError(f"Schedule takes a Fusion, not {type(fusion).__name__}.")
+        if not isinstance(target, Target | None):
+            raise ScheduleError(f"target must be an hs.Target, not {target!r}.")
         self.graph = fusion.graph() if isinstance(fusion, Fusion) else fusion
         self.target = target or Target()
         self.notes: list[str] = []
@@ -123,6 +126,7 @@ class Schedule:
         name: str | None = None,
     ) -> Stage:
         """Returns a copy of `tensor` in `memory`, which `readers`, or all its readers, now read instead."""
+        check_list(readers, "readers")
         chosen = None if readers is None else [self[reader] for reader in readers]
         return staging.cache_read(self[tensor], memory, chosen, name)
 

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
-import numpy as np
-
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location, ScheduleError
 from hopsack.ir.expressions import Expr, reads
@@ -15,7 +13,9 @@ from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.instructions import Instruction
 from hopsack.ir.layouts import Storage
 from hopsack.ir.target import RESIDENT_CLUSTERS, SWIZZLES
+from hopsack.scheduler.arguments import check_count, check_distinct, check_list
 from hopsack.scheduler.axes import Axis, Fuse, Relation, Split, split_extents
+from hopsack.scheduler.pairing import pair_axes
 from hopsack.scheduler.trace import primitive
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ class Stage:
 
         for i < m: for j < n:  =>  for ij < m * n: i, j = divmod(ij, n)
         """
-        self._check_distinct(axes, "fuse")
+        check_distinct(axes, "fuse")
         for axis in axes:
             self._check_free(axis)
         if not axes or len({axis.is_reduction for axis in axes}) > 1:
@@ -159,7 +159,7 @@ class Stage:
     @primitive
     def reorder(self, *axes: Axis) -> Stage:
         """Puts these loops in this order, in the places that they hold between them."""
-        self._check_distinct(axes, "reorder")
+        check_distinct(axes, "reorder")
         for axis in axes:
             self._check_loop(axis)
         for at, axis in zip(sorted(map(self.nest.index, axes)), axes, strict=True):
@@ -216,9 +216,14 @@ class Stage:
             raise ScheduleError(f"tensorize takes an instruction such as hs.wgmma(), not {instruction!r}.")
         if not isinstance(axes, list | tuple):
             raise ScheduleError(f"tensorize takes a sequence of axes, not {axes!r}.")
-        self._check_distinct(axes, "tensorize")
+        self._check_placeable()
+        if self.instruction:
+            raise ScheduleError(f"{self} is already tensorized with {self.instruction.name}.")
+        check_distinct(axes, "tensorize")
         for axis in axes:
             self.leader._check_loop(axis)
+            if self.leader.alternation and self.leader.alternation[0] is axis:
+                raise ScheduleError(f"Loop {axis} of {self.leader} is already given to 'alternate'.")
             if axis in self.leader.bindings:
                 raise ScheduleError(
                     f"Cannot tensorize {axis}: it is bound to {self.leader.bindings[axis]!r}."
@@ -273,35 +278,9 @@ class Stage:
         shaped = self.relations or self.bindings or self.marks or self.alternation or "reorder" in self.lines
         if shaped or self.tensorized:
             raise ScheduleError(f"{self} already has loops of its own; call compute_with first.")
-        self.placement = With(other, self._pair(other, axes))
+        check_list(axes, "axes")
+        self.placement = With(other, pair_axes(self, other, axes))
         return self
-
-    def _pair(self, other: Stage, given: Sequence[Axis | None] | None) -> tuple[Axis | None, ...]:
-        mine, theirs = self.axes + self.reduce_axes, other.axes + other.reduce_axes
-        resolve = self.schedule.facts.knowledge.resolve
-
-        def fits(own: Axis, partner: Axis | None) -> bool:
-            if partner is None:
-                return resolve(own.extent).value == 1
-            same = partner in theirs and own.is_reduction == partner.is_reduction
-            return same and resolve(own.extent) is resolve(partner.extent)
-
-        pairs = list(given or ())
-        if given is None:
-            for own in mine:
-                pairs.append(next((axis for axis in theirs if axis not in pairs and fits(own, axis)), None))
-        named = [axis for axis in pairs if axis]
-        complete = not other.reducer or all(axis in named or fits(axis, None) for axis in theirs)
-        valid = len(pairs) == len(mine) and len(set(named)) == len(named) and all(map(fits, mine, pairs))
-        if not (valid and complete and bool(self.reducer) == bool(other.reducer)):
-            shapes = ([str(axis.extent) for axis in axes] for axes in (mine, theirs))
-            raise ScheduleError(
-                "Cannot pair the axes of {}, {}, with those of {}, {}: each needs one of equal extent, and "
-                "a reduction goes only with a reduction of the same shape.".format(
-                    self, next(shapes), other, next(shapes)
-                )
-            )
-        return tuple(pairs)
 
     @primitive
     def set_layout(
@@ -320,6 +299,7 @@ class Stage:
         self._check_placeable()
         if self.is_output:
             raise ScheduleError(f"{self} is an output, so the caller sets its layout. Use cache_write.")
+        check_list(order, "order")
         if order is not None and (len(order) != len(self.axes) or set(order) != set(self.axes)):
             raise ScheduleError(f"order is {list(order)}; it must list each of {list(self.axes)} once.")
         check_count(padding, "padding", MAX_FACTOR, least=0)
@@ -353,7 +333,8 @@ class Stage:
     @primitive
     def multicast(self, axis: Axis) -> Stage:
         """Has the blocks along `axis`, which is bound to the cluster, share one TMA load of this tile."""
-        owner = self.schedule.owners.get(axis)
+        self._check_placeable()
+        owner = self.schedule.owners.get(axis) if isinstance(axis, Axis) else None
         if owner is None or owner.bindings.get(axis) != "cluster_rank":
             raise ScheduleError(f'multicast takes an axis bound to "cluster_rank", not {axis}.')
         self.multicast_over = axis
@@ -371,6 +352,8 @@ class Stage:
             raise ScheduleError(
                 f"Cannot alternate {axis}: the iterations of a reduction are not independent."
             )
+        if self.alternation:
+            raise ScheduleError(f"{self} already alternates along {self.alternation[0]}.")
         self.alternation = axis, ways
         return self
 
@@ -387,7 +370,9 @@ class Stage:
         other = self.schedule[consumer].leader
         other._check_loop(axis)
         outer: Stage | None = other
-        while outer:
+        seen = set()
+        while outer and outer not in seen:
+            seen.add(outer)
             if outer is self:
                 raise ScheduleError(f"Cannot place {self} in a loop of {other}, which is computed inside it.")
             outer = outer.placement.stage.leader if isinstance(outer.placement, At) else None
@@ -426,12 +411,3 @@ class Stage:
                 raise ScheduleError(
                     f"{stage} is placed at loop {axis} of {self}; shape the nest before placing."
                 )
-
-    def _check_distinct(self, axes: Sequence[Axis], name: str) -> None:
-        if len({id(axis) for axis in axes}) != len(axes):
-            raise ScheduleError(f"{name} got an axis twice in {list(axes)}.")
-
-
-def check_count(value: object, what: str, most: int, *, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value <= most:
-        raise ScheduleError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}.")

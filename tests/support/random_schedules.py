@@ -501,15 +501,20 @@ class Trial:
         shapes = [[f"{x.shape} by {spec_of(x).strides}" for x in inputs] for inputs in self.calls]
         return f"{replay(self.schedule.graph)}\n# called with {shapes}\n{self.schedule.replay()}"
 
-    def run(self, device="sim"):
-        """Returns "refused", "right", or "too slow" to simulate. Anything else raises."""
+    def lowered(self):
+        """The module, or None if lowering refuses."""
         try:
             lowered = lower(self.schedule)
         except hs.ScheduleError as error:
             self.refusal = error
-            return "refused"
+            return None
         _check_honoured(self.schedule, lowered)
-        self.module = module = self._squeezed(lowered.module)
+        return self._squeezed(lowered.module)
+
+    def run(self, device="sim"):
+        """Returns "refused", "right", or "too slow" to simulate. Anything else raises."""
+        if (module := self.lowered()) is None:
+            return "refused"
         outcome = "too slow"
         for inputs in self.calls:
             specs = list(map(spec_of, inputs))

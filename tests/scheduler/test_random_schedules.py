@@ -1,0 +1,66 @@
+"""Any sequence of primitives gives the reference's answer or a `ScheduleError`.
+
+`HOPSACK_RANDOM_SCHEDULES=5000 pytest -s` tries more, and prints how many had each outcome.
+"""
+
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import strategies as st
+
+import hopsack as hs
+from hopsack.codegen.assemble import assemble
+from hopsack.codegen.emit import emit_ptx
+from tests.support.random_schedules import Trial
+
+COUNT = int(os.environ.get("HOPSACK_RANDOM_SCHEDULES", "120"))
+
+
+def outcomes(count, check):
+    found = Counter()
+
+    # A smaller seed is no simpler a schedule, so there is nothing to shrink.
+    @seed(count)
+    @settings(
+        max_examples=count,
+        phases=[Phase.generate],
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.integers(0, 2**64))
+    def one(number):
+        trial = Trial(number)
+        note(repr(trial))
+        found[check(trial)] += 1
+
+    one()
+    print(dict(found))
+    return found
+
+
+def test_a_random_schedule_is_right_or_refused():
+    assert outcomes(COUNT, Trial.run)["right"] >= COUNT / 2
+
+
+def test_an_accepted_schedule_replays_and_assembles():
+    def check(trial):
+        if (module := trial.lowered()) is None:
+            return "refused"
+        replayed = hs.Schedule(trial.schedule.graph, *trial.calls[0], target=trial.schedule.target)
+        exec(trial.schedule.replay(), {"s": replayed, "hs": hs})
+        assert replayed.key() == trial.schedule.key()
+        for kernel in module.kernels:
+            assert assemble(emit_ptx(kernel)).cubin
+        return "assembled"
+
+    assert outcomes(max(COUNT // 20, 20), check)["assembled"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", range(8))
+def test_a_random_schedule_is_right_or_refused_on_the_gpu(batch):
+    # The count is also the seed, so each batch draws other schedules.
+    assert outcomes(max(COUNT // 20, 12) + batch, lambda trial: trial.run("cuda"))["right"]
