@@ -67,7 +67,9 @@ def describe(
     )
 
 
-def _in_place(schedule: Schedule, trees: Sequence[Tree], tiled: Sequence[t.TileKernel]) -> list[tuple[str, str]]:
+def _in_place(
+    schedule: Schedule, trees: Sequence[Tree], tiled: Sequence[t.TileKernel]
+) -> list[tuple[str, str]]:
     """An output may overwrite an input that no later kernel reads, if its own kernel allows."""
     last_read = {
         read.source: at

@@ -12,7 +12,7 @@ from hopsack.codegen.form_rings import form_rings
 from hopsack.codegen.insert_sync import insert_sync
 from hopsack.codegen.interface import describe, narrow_conditions
 from hopsack.codegen.lay_out_shared import lay_out_shared
-from hopsack.codegen.nest.statements import build_nest
+from hopsack.codegen.nest.kernel import build_nest
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.placement import place
 from hopsack.codegen.plan_shared import plan_shared

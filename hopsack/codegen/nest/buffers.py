@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hopsack.codegen.nest.footprints import Box
+from hopsack.codegen.nest.nests import Nest, in_leaders_order
 from hopsack.codegen.nest.threads import Threads
-from hopsack.codegen.nest.tree import Nest, Tree, in_leaders_order
+from hopsack.codegen.nest.tree import Tree
 from hopsack.ir import tile as t
 from hopsack.ir.expressions import Apply, Choose, Expr, Literal, Read, rewrite, uncast
 from hopsack.ir.index import ZERO, Condition, Index, undecided

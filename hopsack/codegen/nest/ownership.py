@@ -7,7 +7,8 @@ share memory with an output only if each element is read by the iteration that o
 from __future__ import annotations
 
 from hopsack.codegen.nest.footprints import Access, Box, values_taken
-from hopsack.codegen.nest.tree import Nest, Tree
+from hopsack.codegen.nest.nests import Nest
+from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.expressions import reads
 from hopsack.ir.index import ZERO, Condition, Index, undecided
 from hopsack.scheduler.stage import Stage

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import pairwise
 
-from hopsack.codegen.nest.tree import Loop, Nest, Tree
+from hopsack.codegen.nest.nests import Loop, Nest
+from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.layouts import Digit
 from hopsack.ir.target import MAX_CLUSTER, MAX_THREADS, WARP, WARPGROUP
 from hopsack.scheduler.trace import Ring

@@ -1,0 +1,84 @@
+"""Writes a tree of nests out as one kernel of tile IR."""
+
+from __future__ import annotations
+
+import re
+
+from hopsack.codegen.nest.buffers import Buffers
+from hopsack.codegen.nest.maps import MapWriter
+from hopsack.codegen.nest.nests import Nest
+from hopsack.codegen.nest.reductions import ReductionWriter
+from hopsack.codegen.nest.threads import count_threads
+from hopsack.codegen.nest.tree import Tree
+from hopsack.codegen.requirements import Requirements
+from hopsack.ir import tile as t
+from hopsack.ir.errors import ScheduleError
+
+
+def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
+    _check_uses(tree)
+    threads, root = count_threads(tree), tree.nests[0]
+    buffers = Buffers(tree, threads)
+    # Consumers first, since they say where their operands must be zero.
+    writers = {
+        nest: (ReductionWriter if nest.leader.reducer else MapWriter)(nest, buffers, requirements)
+        for nest in tree.nests
+    }
+    bodies: dict[Nest, t.Body] = {}
+    for nest in reversed(tree.nests):
+        bodies[nest] = writers[nest].write(bodies)
+    return t.TileKernel(
+        _identifier(tree.root.name),
+        tuple((loop.symbol, loop.extent) for loop in root.loops if loop.kind == "block"),
+        threads.cluster,
+        (*tree.rank_digits.values(), *threads.digits.values()),
+        (t.Role("consumer", 0, threads.counts[None], bodies[root]),),
+        tuple(_rings(tree, buffers)),
+        any(stage.launches_early for stage in root.stages),
+        tree.names,
+        tree.root.refusal("").location,
+    )
+
+
+def _check_uses(tree: Tree) -> None:
+    """Refuses the primitives that would have no effect where they are."""
+    for stage in (stage for nest in tree.nests[1:] for stage in nest.stages):
+        if stage.launches_early or stage.alternation:
+            raise stage.refusal(
+                f"launch_early and alternate are for a kernel's root, {tree.root}, not {stage}."
+            )
+    for stage in tree.nest_of:
+        if stage.multicast_over and not (stage.instruction and stage.instruction.name == "tma_load"):
+            raise stage.refusal(
+                f"{stage} can be multicast only if it is tensorized with tma_load.", "multicast"
+            )
+
+
+def _identifier(name: str) -> str:
+    """A stage's name, such as "p.max", as PTX allows it."""
+    plain = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return plain if plain[0].isalpha() else f"kernel_{plain}"
+
+
+def _rings(tree: Tree, buffers: Buffers) -> list[t.Ring]:
+    rings = []
+    for ring in tree.schedule.rings:
+        tiles = [buffers.on_chip.get(member) for member in ring.members]
+        shared = tuple(tile for tile in tiles if isinstance(tile, t.SharedTile))
+        nests = [tree.nest_of[member] for member in ring.members if member in buffers.on_chip]
+        if len(shared) not in (0, len(tiles)) or len({(nest.parent, nest.level) for nest in nests}) > 1:
+            raise ScheduleError(
+                f"The tiles of a ring, {list(ring.members)}, must be computed at one loop.", ring.location
+            )
+        if any(not set(nest.stages) <= set(ring.members) for nest in nests):
+            raise ScheduleError(
+                "Stages that are computed with each other must share their ring.", ring.location
+            )
+        if shared:
+            specialized = ring in tree.schedule.specialized
+            rings.append(
+                t.Ring(
+                    tree.names.new("ring"), shared, ring.stages, ring.in_flight, specialized, ring.location
+                )
+            )
+    return rings

@@ -1,0 +1,143 @@
+"""Gives a nest its loops, each of a kind, and the position and the guards that follow from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from hopsack.codegen.nest.footprints import Box, Gathering
+from hopsack.codegen.nest.nests import Bound, Kind, Loop, Nest
+from hopsack.ir.graph import position
+from hopsack.ir.index import ZERO, Condition, Index, index, symbol, undecided
+from hopsack.ir.layouts import Digit
+from hopsack.scheduler.axes import Axis, Fuse, extents_of, values_of
+from hopsack.scheduler.stage import At, Stage
+
+if TYPE_CHECKING:
+    from hopsack.codegen.nest.tree import Tree
+
+MAX_PADDED = 2**15
+"""A loop whose run-time extent has a bound up to this may become part of a tile of that size."""
+
+
+def make_loops(tree: Tree, nest: Nest) -> None:
+    leader, found = nest.leader, nest.footprint
+    rank, sizes = len(leader.axes), tree.sizes(leader)
+    shape = list(map(index, found.shape)) if isinstance(found, Box) else sizes[:rank]
+    roots = dict(zip(leader.axes + leader.reduce_axes, shape + sizes[rank:], strict=True))
+    extents = extents_of(leader.relations, roots, tree.knowledge.resolve)
+    axes = [axis for axis in leader.nest if axis.is_reduction or not isinstance(found, Gathering)]
+    loops = [
+        _loop(tree, nest, axis, extents[axis], kind) for axis, kind in _kinds(nest, axes, extents).items()
+    ]
+    if isinstance(found, Gathering):
+        loops = [Loop(None, leaf, index(leaf.hi + 1), "tile") for leaf in found.symbols] + loops
+    nest.loops = sorted(loops, key=lambda loop: loop.kind == "tile")
+    for loop in nest.loops:
+        tree.symbols |= {name: loop for name in loop.symbol.symbols if name not in tree.symbols}
+
+    leaves = dict.fromkeys(leader.axes, ZERO) | {loop.axis: loop.symbol for loop in loops if loop.axis}
+    padded = [
+        loop.axis
+        for loop in loops
+        if loop.axis and loop.kind not in ("block", "serial") and not loop.extent.value
+    ]
+    values, guards = values_of(leader.relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest))
+    local = tuple(values[axis] for axis in leader.axes)
+    if isinstance(found, Gathering):
+        nest.coordinates, spatial = found.symbols, found.indices
+    else:
+        nest.coordinates = local
+        spatial = tuple(a + b for a, b in zip(found.origin, local, strict=True)) if found else local
+    nest.position = spatial + tuple(values[axis] for axis in leader.reduce_axes)
+
+    nest.bounds = _bounds(tree, nest, guards)
+
+
+def _bounds(tree: Tree, nest: Nest, guards: dict[Axis, Condition]) -> list[Bound]:
+    """The guards of its splits, the tensor's edges and the terms of a partial sum, unless already known."""
+    leader, found = nest.leader, nest.footprint
+    spatial, sizes = nest.position[: len(leader.axes)], tree.sizes(leader)
+    bounds = [
+        Bound(guard, axis.is_reduction, _is_edge(leader, axis) and (axis.is_reduction or not found))
+        for axis, guard in guards.items()
+    ]
+    if found:
+        edges = [c for value, size in zip(spatial, sizes, strict=False) for c in (value >= 0, value < size)]
+        bounds += [Bound(edge, False, True) for edge in undecided(edges)]
+    at = {
+        **tree.knowledge.substitution,
+        **{position(i).name: value for i, value in enumerate(nest.position)},
+    }
+    bounds += [Bound(term, True, True) for term in undecided(term.substitute(at) for term in leader.terms)]
+    known = tree.known(nest)
+    return [bound for bound in bounds if bound.condition not in known]
+
+
+def _kinds(nest: Nest, axes: Sequence[Axis], extents: dict[Axis, Index]) -> dict[Axis, Kind]:
+    """Loops inside the last one that hosts something make up the tile, if they have a fixed size."""
+    leader = nest.leader
+    hosts = host_axes(leader)
+    tensorized = {axis for stage in nest.stages for axis in stage.tensorized}
+    is_open = not {"thread", "lane"} & set(leader.bindings.values())
+    kinds: dict[Axis, Kind] = {}
+    may_tile = True
+    for axis in reversed(axes):
+        extent, unit, mark = extents[axis], leader.bindings.get(axis), leader.marks.get(axis)
+        fixed = 0 < extent.hi <= (MAX_PADDED if extent.terms else 2**30)
+        may_tile = may_tile and axis not in hosts
+        if ((unit and unit != "block") or mark or axis in tensorized) and not fixed and extent.hi:
+            raise leader.refusal(
+                f"Loop {axis} of {leader} has extent {extent}, but needs a fixed bound of at most "
+                f"{MAX_PADDED:,} to be given to {unit or mark or 'tensorize'!r}. Split it, or use assume."
+            )
+        if unit:
+            kinds[axis] = "block" if unit == "block" else "rank" if unit == "cluster_rank" else "thread"
+        elif may_tile and fixed and (axis in tensorized or not tensorized):
+            kinds[axis] = "tile"
+        elif mark == "vectorize" or axis in tensorized:
+            raise leader.refusal(
+                f"Loop {axis} of {leader} is {mark or 'tensorize'}d, so it must be among the innermost of "
+                f"{list(axes)}, with no stage placed in it.",
+                mark or "tensorize",
+            )
+        else:
+            kinds[axis] = "serial"
+            may_tile = may_tile and (extent.value == 1 or (is_open and not tensorized))
+    return dict(reversed(kinds.items()))
+
+
+def _loop(tree: Tree, nest: Nest, axis: Axis, extent: Index, kind: Kind) -> Loop:
+    leader = nest.leader
+    if kind == "block" and nest.parent:
+        raise leader.refusal(
+            f'{leader} is placed inside a kernel, so {axis} cannot be bound to "block".', "bind"
+        )
+    last = max(extent.hi - 1, 0)
+    if kind == "rank" and last:
+        # Named by their place in the cluster, so that nests which bind alike share the symbol.
+        stride = max((digit.span for digit in nest.ranks), default=1)
+        digit = Digit.of(f"rank{stride}x{last + 1}", last + 1, "rank", stride)
+        tree.rank_digits[digit.name] = digit
+        nest.ranks += (digit,)
+        value = digit.symbol
+    else:
+        value = symbol(tree.names.new(axis.name), 0, last) if last else ZERO
+    return Loop(axis, value, extent, kind, leader.bindings.get(axis), leader.marks.get(axis))
+
+
+def host_axes(stage: Stage) -> set[Axis]:
+    """The loops of `stage` that have something placed in them."""
+    places = [place for other in stage.schedule.stages for place in (other.placement, other.stored_at)]
+    axes = {place.axis for place in places if isinstance(place, At) and place.stage is stage}
+    return axes | ({stage.alternation[0]} if stage.alternation else set())
+
+
+def _is_edge(stage: Stage, axis: Axis) -> bool:
+    """Whether `axis` passing its extent means that one of the stage's own axes passes its end."""
+    for step in reversed(stage.relations):
+        if isinstance(step, Fuse) and step.fused is axis and step.group == 1:
+            axis = step.outer
+        elif not isinstance(step, Fuse) and step.outer is axis:
+            axis = step.parent
+    return axis in stage.axes + stage.reduce_axes

@@ -1,0 +1,63 @@
+"""Writes a nest of maps, and of copies that instructions carry out, as tile IR."""
+
+from __future__ import annotations
+
+from hopsack.codegen.nest import tensorize
+from hopsack.codegen.nest.writer import NestWriter
+from hopsack.ir import tile as t
+from hopsack.ir.layouts import Digit
+from hopsack.scheduler.stage import Stage, With
+
+
+class MapWriter(NestWriter):
+    def _statements(self) -> t.Body:
+        nest = self.nest
+        values = [self.buffers.zero_unless(nest.bodies[stage], self._edges(stage)) for stage in nest.stages]
+        plain: list[t.Write] = []
+        statements: list[t.Statement] = []
+        for stage, value in zip(nest.stages, self._resolve(values), strict=True):
+            self._check_paired(stage)
+            writes = self._writes(stage, value)
+            multicast = self._multicast(stage)
+            if stage.instruction is None:
+                plain += writes
+                continue
+            tensorize.check_copy(stage, writes)
+            tile = self._whole_tile(stage)
+            if stage.instruction.name.startswith("tma"):
+                edges = {bound.condition for bound in self.masks if bound.is_edge}
+                cuts = [guard for guard in writes[0].guards if guard not in edges]
+                statements.append(
+                    tensorize.transfer(stage, tile, writes[0], nest.position_of(stage), cuts, multicast)
+                )
+            else:
+                statements.append(t.Map(tile, tuple(writes), stage.instruction))
+        first = next((stage for stage in nest.stages if not stage.instruction), None)
+        return (*([t.Map(self._whole_tile(first), tuple(plain))] if first else ()), *statements)
+
+    def _check_paired(self, stage: Stage) -> None:
+        if self.nest.parent and isinstance(stage.placement, With):
+            leader = self.nest.leader
+            sizes = dict(zip(leader.axes, self.tree.sizes(leader), strict=False))
+            if any(size.value != 1 and axis not in stage.placement.axes for axis, size in sizes.items()):
+                raise stage.refusal(
+                    f"On chip, {stage} can be computed only with a stage of its own shape, not {leader}."
+                )
+
+    def _multicast(self, stage: Stage) -> Digit | None:
+        """The ranks that share the load of a tile, unless there is only one."""
+        if stage.multicast_over is None:
+            return None
+        loops = (loop for nest in self.tree.nests for loop in nest.loops)
+        loop = next((loop for loop in loops if loop.axis is stage.multicast_over), None)
+        digit = self.tree.rank_digits[loop.symbol.name] if loop and loop.symbol.terms else None
+        read = {name for value in self.nest.position for name in value.symbols}
+        # Another nest may have numbered the same blocks with other digits.
+        mixed = digit and any(
+            d != digit and d.stride < digit.span and digit.stride < d.span for d in self.nest.ranks
+        )
+        if loop is None or loop.symbol.symbols & read or mixed:
+            raise stage.refusal(
+                f"The blocks along {stage.multicast_over} do not read the same tile of {stage}.", "multicast"
+            )
+        return digit

@@ -1,0 +1,93 @@
+"""A loop nest as one kernel has it: its loops, its guards, and its place among the others."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from hopsack.codegen.nest.footprints import Access, Box, Gathering
+from hopsack.ir.expressions import Expr
+from hopsack.ir.index import ZERO, Condition, Index
+from hopsack.ir.layouts import Digit
+from hopsack.scheduler.axes import Axis
+from hopsack.scheduler.stage import Stage, Unit, With
+
+Kind: TypeAlias = Literal["block", "rank", "thread", "serial", "tile"]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    axis: Axis | None
+    symbol: Index
+    """Zero, if the loop has no second iteration."""
+    extent: Index
+    kind: Kind
+    unit: Unit | None = None
+    mark: str | None = None
+
+    @property
+    def is_reduction(self) -> bool:
+        return bool(self.axis and self.axis.is_reduction)
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A guard of a nest. An `edge` fails only outside the tensor; the others cut a tile short."""
+
+    condition: Condition
+    is_reduction: bool
+    is_edge: bool
+
+
+@dataclass(eq=False)
+class Nest:
+    """The loops of a stage and of those computed with it. `level` counts the parent's loops around it."""
+
+    stages: tuple[Stage, ...]
+    parent: Nest | None = None
+    level: int = 0
+    children: dict[int, list[Nest]] = field(default_factory=lambda: defaultdict(list))
+    inherited: tuple[Loop, ...] = ()
+    """The loops bound to threads that divide this nest's work from outside."""
+    ranks: tuple[Digit, ...] = ()
+    """The rank digits that its work depends on, its own included."""
+    inner: tuple[str, ...] = ()
+    """The readers' symbols that its footprint spans."""
+    footprint: Box | Gathering | None = None
+    accesses: list[tuple[Nest, Access]] = field(default_factory=list)
+    loops: list[Loop] = field(default_factory=list)
+    coordinates: tuple[Index, ...] = ()
+    """Where in the footprint an iteration is."""
+    position: tuple[Index, ...] = ()
+    """Where in the leader's tensor it is: a value for each of its axes and reduction axes."""
+    bounds: list[Bound] = field(default_factory=list)
+    bodies: dict[Stage, Expr] = field(default_factory=dict)
+
+    @property
+    def leader(self) -> Stage:
+        return self.stages[0]
+
+    def path(self) -> Iterator[tuple[Nest, int]]:
+        """Each nest that this one stands in, innermost first, with how many of its loops are around."""
+        nest = self
+        while nest.parent:
+            yield nest.parent, nest.level
+            nest = nest.parent
+
+    def enclosing(self) -> list[Loop]:
+        return [loop for nest, level in reversed(list(self.path())) for loop in nest.loops[:level]]
+
+    def position_of(self, stage: Stage) -> tuple[Index, ...]:
+        if not isinstance(stage.placement, With):
+            return self.position
+        at = dict(zip(self.leader.axes + self.leader.reduce_axes, self.position, strict=True))
+        return tuple(at[axis] if axis else ZERO for axis in stage.placement.axes)
+
+
+def in_leaders_order(stage: Stage, indices: Sequence[Index]) -> tuple[Index, ...]:
+    if not isinstance(stage.placement, With):
+        return tuple(indices)
+    at = dict(zip(stage.placement.axes, indices, strict=False))
+    return tuple(at.get(axis, ZERO) for axis in stage.leader.axes)

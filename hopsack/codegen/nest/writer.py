@@ -1,0 +1,142 @@
+"""What maps and reductions share as they become tile IR: loops, guards, tiles and stores."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hopsack.codegen.nest import tensorize
+from hopsack.codegen.nest.buffers import Buffers
+from hopsack.codegen.nest.nests import Loop, Nest
+from hopsack.codegen.nest.ownership import ownership
+from hopsack.codegen.nest.threads import producer_of
+from hopsack.codegen.requirements import Requirements
+from hopsack.ir import tile as t
+from hopsack.ir.expressions import Expr
+from hopsack.ir.index import Condition, undecided
+from hopsack.ir.layouts import Digit
+from hopsack.scheduler.stage import Stage, With
+
+_MAX_GROUP = 32
+
+
+class NestWriter(ABC):
+    def __init__(self, nest: Nest, buffers: Buffers, requirements: Requirements, start: int = 0) -> None:
+        self.nest, self.buffers, self.requirements = nest, buffers, requirements
+        self.tree, self.loops = buffers.tree, nest.loops
+        self.start = start
+        """How many loops stand outside the accumulators of a reduction."""
+
+        # A guard that all threads agree on skips the iteration, unless that would leave a tile unwritten.
+        self.skips: dict[tuple[int, bool], list[Condition]] = defaultdict(list)
+        self.masks = []
+        for bound in nest.bounds:
+            if self.tree.is_uniform(bound.condition, nest) and (bound.is_reduction or not nest.parent):
+                depends = [
+                    at + 1
+                    for at, x in enumerate(self.loops)
+                    if x.kind == "serial" and x.symbol.symbols & bound.condition.symbols
+                ]
+                level = max([self.start * bound.is_reduction, *depends])
+                self.skips[level, bound.is_reduction].append(bound.condition)
+            else:
+                self.masks.append(bound)
+
+        self.innermost = self._statements()
+
+    @abstractmethod
+    def _statements(self) -> t.Body:
+        """What stands inside all of the loops."""
+
+    def _at_start(self, body: t.Body) -> t.Body:
+        return body
+
+    def write(self, bodies: dict[Nest, t.Body]) -> t.Body:
+        body = self.innermost
+        for level in reversed(range(len(self.loops) + 1)):
+            if level < len(self.loops):
+                body = self._loop(self.loops[level], body)
+            body = (*(statement for child in self.nest.children[level] for statement in bodies[child]), *body)
+            body = t.guarded(self.skips[level, True], body)
+            body = self._at_start(body) if level == self.start else body
+            body = t.guarded(self.skips[level, False], body)
+        produced = tuple(self.buffers.on_chip[stage] for stage in self.nest.stages if self.nest.parent)
+        return (t.Produce(body, produced),) if produced else body
+
+    def _loop(self, loop: Loop, body: t.Body) -> t.Body:
+        if loop.kind != "serial":
+            return body
+        if not loop.symbol.terms:
+            return t.guarded(undecided([loop.extent >= 1]), body)
+        leader = self.nest.leader
+        ways = leader.alternation[1] if leader.alternation and leader.alternation[0] is loop.axis else 1
+        # wgmmas that follow each other without a loop between them are issued as one group.
+        only_mma = all(isinstance(s, t.Mma) or (isinstance(s, t.Loop) and s.unrolled) for s in t.walk(body))
+        unrolled = loop.mark == "unroll" or (only_mma and 0 < (loop.extent.value or 0) <= _MAX_GROUP)
+        return (t.Loop(body, loop.symbol, loop.extent, unrolled, ways),)
+
+    def _tile(self, stage: Stage, loops: Sequence[Loop]) -> t.Tile:
+        threads = self.buffers.threads
+        named = [loop for loop in loops if loop.symbol.terms]
+        return t.Tile(
+            stage.name,
+            tuple(
+                Digit(loop.symbol, "local", unrolled=bool(loop.mark) or loop.kind == "serial")
+                for loop in named
+            ),
+            threads.around(self.nest),
+            threads.counts[producer_of(self.nest)],
+            not any(loop.unit in ("thread", "lane") for loop in self.loops),
+            frozenset(loop.symbol.name for loop in self.loops if loop.is_reduction and loop.symbol.terms),
+            frozenset(loop.symbol.name for loop in named if loop.mark == "vectorize"),
+            stage.lines.get("tensorize") or stage.location,
+        )
+
+    def _whole_tile(self, stage: Stage) -> t.Tile:
+        loops = [loop for loop in self.loops if loop.kind == "tile"]
+        extra = [loop.axis for loop in loops if loop.symbol.terms and loop.axis not in stage.tensorized]
+        if stage.instruction and extra:
+            raise tensorize.refusal(stage, f"the stages computed with it also tensorize {extra}.")
+        return self._tile(stage, loops)
+
+    def _resolve(self, values: Sequence[Expr]) -> list[Expr]:
+        return self.buffers.resolve(values, [bound.condition for bound in self.masks])
+
+    def _edges(self, stage: Stage) -> list[Condition]:
+        """Where the readers of a tile need it to hold zeros."""
+        at, sizes = self.nest.position_of(stage), self.tree.sizes(stage)
+        edges = [at[axis] < sizes[axis] for axis in sorted(self.buffers.zeroed.get(stage, ()))]
+        return [edge for edge in undecided(edges) if edge not in self.tree.known(self.nest)]
+
+    def _writes(self, stage: Stage, value: Expr, skipped: Sequence[Condition] = ()) -> list[t.Write]:
+        nest = self.nest
+        spatial = [bound for bound in self.masks if not bound.is_reduction]
+        writes = []
+        if nest.parent:
+            cuts = tuple(bound.condition for bound in spatial if not bound.is_edge)
+            writes.append(t.Write(self.buffers.on_chip[stage], nest.coordinates, value, cuts))
+        if stage.is_output or not nest.parent:
+            guards = undecided([*skipped, *(bound.condition for bound in spatial), *self._stored_once(stage)])
+            writes.append(
+                t.Write(self.buffers.array(stage), nest.position_of(stage)[: len(stage.axes)], value, guards)
+            )
+        return writes
+
+    def _stored_once(self, stage: Stage) -> list[Condition]:
+        nest, leader = self.nest, self.nest.leader
+        found = ownership(self.tree, nest)
+        if found is None:
+            raise stage.refusal(
+                f"The output {stage} would not be stored exactly once where it is placed: the tiles that its readers "
+                "take of it overlap or leave gaps. Use compute_with or compute_root.",
+                "compute_at",
+            )
+        guards, sizes = found
+        if isinstance(stage.placement, With):
+            for axis, value, size in zip(leader.axes, nest.position, self.tree.sizes(leader), strict=False):
+                if axis not in stage.placement.axes:
+                    guards, sizes = [*guards, value <= 0], [*sizes, size]
+        for size in sizes:
+            self.requirements.require(size >= 1, f"{stage} to be stored by the loops of {self.tree.root}")
+        return guards
