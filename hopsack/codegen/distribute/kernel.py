@@ -81,7 +81,8 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
                     RoleWriter(scope, Rings(scope, rings), Barriers(scope, names, rendezvous), boxes).write()
     # No block may leave while another can still reach its shared memory.
     if has_peers and (counts or _leaves_peers_reading(kernel.body)):
-        builder.add(st.ClusterArrive())
+        # Only arrivals on a peer's mbarrier need a release, which also waits for the block's stores to land.
+        builder.add(st.ClusterArrive(relaxed=not counts))
         builder.add(st.ClusterWait())
 
     if builder.shared_bytes > target.shared_bytes:

@@ -22,7 +22,9 @@ Expansion: TypeAlias = Generator[Request, Expr, Expr]
 class Inliner:
     """Shares what one nest's stages have in common. Chains of stages can be too long to recurse down."""
 
-    def __init__(self, is_inlined: Callable[[Stage], bool], facts: Mapping[str, Index], names: Names) -> None:
+    def __init__(
+        self, is_inlined: Callable[[Stage, tuple[Index, ...]], bool], facts: Mapping[str, Index], names: Names
+    ) -> None:
         self._is_inlined, self._facts, self._names = is_inlined, facts, names
         self._done: dict[Request, Expr] = {}
 
@@ -38,7 +40,7 @@ class Inliner:
                 reply = self._done[request] = finished.value
                 stack.pop()
                 continue
-            if wanted not in self._done and not self._is_inlined(wanted[0]):
+            if wanted not in self._done and not self._is_inlined(*wanted[:2]):
                 self._done[wanted] = Read(wanted[0].dtype, *wanted)
             reply = self._done.get(wanted)
             if reply is None:

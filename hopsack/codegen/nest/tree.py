@@ -50,12 +50,18 @@ class Tree:
             self._inherit(nest)
             self._find_footprint(nest)
         make_loops(self, nest)
-        inliner = Inliner(
-            lambda stage: self.placement.is_inlined(stage, self.root), self.knowledge.substitution, self.names
-        )
+        inliner = Inliner(self._is_inlined, self.knowledge.substitution, self.names)
         nest.bodies = {stage: inliner.body(stage, nest.position_of(stage)) for stage in nest.stages}
         self.nests.append(nest)
         self.nest_of |= dict.fromkeys(nest.stages, nest)
+
+    def _is_inlined(self, stage: Stage, indices: tuple[Index, ...]) -> bool:
+        """A gather can land anywhere, so it reads past a cache on chip."""
+        is_cache = (
+            stage.memory in ("register", "shared") and isinstance(stage.body, Read) and not stage.reducer
+        )
+        is_gathered = is_cache and any(name.startswith(GATHERED) for x in indices for name in x.symbols)
+        return is_gathered or self.placement.is_inlined(stage, self.root)
 
     # Where a nest stands
 
