@@ -29,6 +29,9 @@ from hopsack.scheduler.staging import element_of
 if TYPE_CHECKING:
     from hopsack.scheduler.schedule import Schedule
 
+GATHERED_INDEX = symbol("?")
+"""In the body of a gather, the position that is read from memory."""
+
 _TF32_DROPPED_BITS = 13
 _SCALING = frozenset({"multiply", "divide", "negative", "abs", "sqrt", "rsqrt"})
 _SMOOTH = _SCALING | {
@@ -215,7 +218,7 @@ def _gather(source: Stage, indices: Sequence[Index | None], wanted: Expr) -> Exp
     if wanted.dtype.kind == "int":
         at = apply("where", apply("less", at, zero), apply("add", at, size), at)
     found = apply("less", cast(at, uint64), cast(size, uint64))
-    define = Define(int64, (apply("where", found, at, zero),), symbol("?"))
+    define = Define(int64, (apply("where", found, at, zero),), GATHERED_INDEX)
     read = Read(
         source.dtype, source, tuple(define.symbol if i is None else i for i in indices), (length >= 1,)
     )

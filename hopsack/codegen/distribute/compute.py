@@ -38,8 +38,13 @@ def emit_reduce(scope: Scope, statement: t.Reduce) -> None:
     (write,) = statement.writes
     builder, register = scope.builder, scope.registers[write.buffer]
     with points_of(scope, statement) as points:
-        operands = write.value.args if statement.fused else (write.value,)
-        values = _Evaluator(points, statement, [write.guards]).run(operands)
+        evaluator = _Evaluator(points, statement, [write.guards])
+        value, is_plain = write.value, register.width == 1 and not points.layout.primary
+        if is_plain and isinstance(value, ex.Choose) and _is_neutral(value.args[1], statement.reducer):
+            total = _fold_masked(points, statement.reducer, value, evaluator)
+            builder.assign(register, call(statement.reducer, register, total))
+            return
+        values = evaluator.run(value.args if statement.fused else (value,))
         layout = points.layout
         summed = {
             name
@@ -65,6 +70,23 @@ def emit_reduce(scope: Scope, statement: t.Reduce) -> None:
         else:
             total = call(statement.reducer, total, _fold(scope, statement.reducer, terms[0], count))
         builder.assign(register, total, tuple(groups))
+
+
+def _is_neutral(value: ex.Expr, reducer: str) -> bool:
+    return isinstance(value, ex.Literal) and value.number == identity(reducer, value.dtype)
+
+
+def _fold_masked(points: Points, reducer: str, masked: ex.Choose, evaluator: _Evaluator) -> Value:
+    """Folds the points that share a guard, such as those of a vector, first: one select then serves them all."""
+    scope = points.scope
+    value, neutral = evaluator.run(masked.args)
+    runs: dict[tuple[Condition, ...], list[int]] = defaultdict(list)
+    for point, guards in enumerate(points.guards(masked.conditions)):
+        runs[guards].append(point % value.width)
+    totals = join(*(_fold(scope, reducer, pick(value, run), 1) for run in runs.values()))
+    if mask := scope.indices.mask(list(runs)):
+        totals = scope.builder.let(call("where", mask, totals, neutral))
+    return _fold(scope, reducer, totals, 1)
 
 
 def _fold(scope: Scope, reducer: str, terms: Value, count: int) -> Value:

@@ -1,7 +1,7 @@
 """Schedules reductions and normalisations: kernels that sweep along each row, once for each reduction.
 
     for block, row:
-      x_register = x[row, :]                     if a row fits in registers and is swept again
+      x_register = x[row, :]                     if it is swept again and fits; a long one in shared memory
       for each reduction, and then for the result:
         for rank (of the cluster), serial, thread, step (unrolled), element (a vector): ...
 
@@ -16,19 +16,20 @@ from dataclasses import dataclass, replace
 
 from hopsack.ir.index import Index, product
 from hopsack.ir.target import BANK_BYTES, PORTABLE_CLUSTER, WARP
+from hopsack.scheduler.automatic.operands import Operand, operands_of
 from hopsack.scheduler.automatic.powers import ceil_div, power_above, power_below
 from hopsack.scheduler.automatic.segment import Position, Segment, loops_along, pair_roots
 from hopsack.scheduler.automatic.streams import (
     Stream,
     assume,
     assume_exactly,
+    assume_multiple,
     major,
-    operands_of,
     streams_of,
     vector_width,
 )
 from hopsack.scheduler.axes import Axis
-from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.stage import Memory, Stage
 
 BLOCK_THREADS = 128
 """Short rows share a block of this many threads."""
@@ -37,7 +38,8 @@ MOST_ROW_THREADS = 512
 FEWEST_ROW_THREADS = 8
 ELEMENTS = 32
 """Of a row, that a thread should hold: with these in float32, 1,024 threads fit a multiprocessor."""
-MOST_ELEMENTS = 64
+SHARED_BYTES = 32_768
+"""Of a longer row, that a block should hold."""
 MOST_CLUSTER = PORTABLE_CLUSTER
 STEPS = 8
 """Loads in flight for each thread, where nothing is held."""
@@ -61,8 +63,8 @@ class Sweep:
     is_across: bool
     """Whether vectors lie across the rows."""
     cluster: int = 1
-    is_held: bool = False
-    """Whether one round of steps covers the row, which then stays in registers."""
+    memory: Memory | None = None
+    """Where the row is held, if it is. One round of steps then covers it."""
 
     @property
     def covered(self) -> int:
@@ -75,91 +77,113 @@ def schedule_rows(segment: Segment) -> None:
     chief = major(segment, streams)[0]
     rows, folded = chief.order(segment.rows), chief.order(segment.folded or ())
     kept = [x for x in operands_of(segment) if x.sweeps > 1 and segment.is_filled_by(x.stage, x.at)]
-    words = max((_words(stage) for stage, _ in segment.reach() if stage in segment.reductions), default=1)
-    most = MOST_ELEMENTS // max(power_above(ceil_div(len(kept), 2)), words) if kept else 0
-    sweep = _choose(segment, streams, rows, folded, most)
-    if sweep.is_held:
+    sweep = _choose(segment, streams, rows, folded, _room(segment, kept))
+    if sweep.memory:
         _bound(segment, folded, sweep)
+    elif len(folded) == 1 and segment.count(folded) % sweep.covered == 0:
+        assume_multiple(s, segment.sizes[folded[0]], sweep.covered)  # which spares the loop its guards
 
     place = _deal_rows(leader, segment.roots[leader], rows, folded, sweep, is_leader=True)
-    inside = dict(segment.reductions)
-    for operand in kept if sweep.is_held else ():
-        inside[s.cache_read(operand.stage, "register", readers=operand.readers)] = operand.at
-    for stage, at in inside.items():
-        _deal_rows(stage, at, rows, folded, sweep, is_leader=False)
+    inside = [(stage, at, sweep) for stage, at in segment.reductions.items()]
+    for operand in kept if sweep.memory else ():
+        cache = s.cache_read(operand.stage, sweep.memory or "register", readers=operand.readers)
+        # A shared tile that binds no rank is the piece that its own block reads.
+        inside.append((cache, operand.at, replace(sweep, cluster=1) if sweep.memory == "shared" else sweep))
+    for stage, at, own in inside:
+        _deal_rows(stage, at, rows, folded, own, is_leader=False)
         if place:
             stage.compute_at(leader, place)
     s.notes.append(_explain(segment, sweep, bool(kept)))
 
 
-def _words(reduction: Stage) -> int:
-    """Registers for each element that is held. An integer's 64 bits are mostly those of a sum or an index."""
-    return reduction.dtype.itemsize // BANK_BYTES if reduction.dtype.is_float else 1
+@dataclass(frozen=True)
+class _Room:
+    """How many elements of a row can be held: by a thread in registers, and by a block in shared memory."""
+
+    thread: int
+    block: int
+
+
+def _room(segment: Segment, kept: Sequence[Operand]) -> _Room | None:
+    if not kept:
+        return None
+    # An integer's 64 bits are mostly those of a sum or an index, not those of the elements.
+    words = max(x.dtype.itemsize // BANK_BYTES if x.dtype.is_float else 1 for x in segment.reductions)
+    thread = ELEMENTS // max(power_above(ceil_div(len(kept), 2)), words)
+    block = power_below(SHARED_BYTES // sum(x.stage.dtype.itemsize for x in kept))
+    return _Room(max(thread, 1), block if len(segment.folded or ()) == 1 else 0)
 
 
 def _choose(
-    segment: Segment, streams: Sequence[Stream], rows: Sequence[Index], folded: Sequence[Index], most: int
+    segment: Segment,
+    streams: Sequence[Stream],
+    rows: Sequence[Index],
+    folded: Sequence[Index],
+    room: _Room | None,
 ) -> Sweep:
-    """`most` is how many elements a thread may hold; 0 if none is needed twice."""
     chief = major(segment, streams)[0]
     count, length = segment.count(rows), segment.count(folded)
     resident = RESIDENT_THREADS * segment.schedule.target.multiprocessors
     if chief.order(segment.sizes)[-1] in folded:
         width = vector_width(segment, streams, [rows, folded])
-        return _along(count, ceil_div(length, width), width, most, resident)
+        return _along(count, ceil_div(length, width), width, room, resident)
     if segment.count(rows[-1:]) * length < BLOCK_THREADS and len(rows) > 1:
         # Too little lies side by side to fill a block, so each thread takes a row of its own.
         vector_width(segment, streams, [rows, folded])
-        is_held = length <= most
-        return Sweep(BLOCK_THREADS, 1, max(length, 1) if is_held else STEPS, 1, False, is_held=is_held)
+        alone = Sweep(BLOCK_THREADS, 1, min(length, STEPS), 1, False)
+        return replace(alone, steps=length, memory="register") if room and length <= room.thread else alone
     width = vector_width(segment, streams, [folded, rows[-1:]])
-    return _across(count, ceil_div(segment.count(rows[-1:]), width), length, width, most, resident)
+    return _across(count, ceil_div(segment.count(rows[-1:]), width), length, width, room, resident)
 
 
-def _along(count: int, vectors: int, width: int, most: int, resident: int) -> Sweep:
-    steps = max(min(ELEMENTS, most) // width, 1) if most else STEPS
-    wanted = max(
-        power_above(ceil_div(vectors, steps)), FEWEST_ROW_THREADS, power_below(resident // (count or 1))
-    )
+def _along(count: int, vectors: int, width: int, room: _Room | None, resident: int) -> Sweep:
+    steps = max(room.thread // width, 1) if room else STEPS
+    wanted = max(power_above(ceil_div(vectors, steps)), FEWEST_ROW_THREADS, power_below(resident // count))
     threads = min(wanted, power_above(vectors), MOST_ROW_THREADS)
-    sweep = Sweep(max(BLOCK_THREADS // threads, 1), threads, ceil_div(vectors, threads) or 1, width, False)
+    sweep = Sweep(max(BLOCK_THREADS // threads, 1), threads, ceil_div(vectors, threads), width, False)
     if sweep.steps <= steps:
-        return replace(sweep, is_held=bool(most))
-    for threads, elements in ((ROW_THREADS, ELEMENTS), (ROW_THREADS, most), (MOST_ROW_THREADS, most)):
-        cluster = power_above(ceil_div(vectors, threads * max(min(elements, most) // width, 1)))
-        if most and cluster <= MOST_CLUSTER:
-            return Sweep(
-                1, threads, ceil_div(vectors, threads * cluster), width, False, cluster, is_held=True
-            )
+        return replace(sweep, memory="register" if room else None)
+    # Shared memory holds more than registers do, so more blocks fit, to load while others wait on a cluster.
+    places: list[tuple[Memory, int, int]] = []
+    if room and room.block >= ROW_THREADS * width:
+        places += [("shared", ROW_THREADS, room.block), ("shared", MOST_ROW_THREADS, 2 * room.block)]
+    elif room:
+        places += [("register", n, n * steps * width) for n in (ROW_THREADS, MOST_ROW_THREADS)]
+    for memory, threads, capacity in places:
+        cluster = power_above(ceil_div(vectors * width, capacity))
+        if cluster <= MOST_CLUSTER:
+            return Sweep(1, threads, ceil_div(vectors, threads * cluster), width, False, cluster, memory)
     return _streamed(replace(sweep, steps=STEPS), count, vectors, resident)
 
 
-def _across(count: int, side: int, length: int, width: int, most: int, resident: int) -> Sweep:
+def _across(count: int, side: int, length: int, width: int, room: _Room | None, resident: int) -> Sweep:
     """`side` counts the vectors that lie side by side."""
     lanes = min(COLUMN_LANES if width > 1 else WARP, power_above(side))
-    steps = max(most // width, 1) if most else STEPS
-    threads = power_above(ceil_div(length, max(steps // 2, 1) if most else steps))
-    threads = min(threads, max(COLUMN_THREADS, MOST_ROW_THREADS * bool(most)) // lanes)
+    steps = max(room.thread // width, 1) if room else STEPS
+    threads = min(
+        power_above(ceil_div(length, steps)), (MOST_ROW_THREADS if room else COLUMN_THREADS) // lanes
+    )
     lanes = min(max(lanes, BLOCK_THREADS // threads), power_above(side))
-    sweep = Sweep(lanes, threads, ceil_div(length, threads) or 1, width, True)
-    if sweep.steps <= steps:
-        return replace(sweep, is_held=bool(most))
     cluster = power_above(ceil_div(length, threads * steps))
-    if most and cluster <= MOST_CLUSTER:
-        return replace(sweep, steps=ceil_div(length, threads * cluster), cluster=cluster, is_held=True)
-    return _streamed(replace(sweep, steps=STEPS), ceil_div(count, width), length, resident)
+    sweep = Sweep(lanes, threads, ceil_div(length, threads * cluster), width, True, cluster)
+    if room and cluster <= MOST_CLUSTER:
+        return replace(sweep, memory="register")
+    return (
+        sweep
+        if cluster == 1
+        else _streamed(replace(sweep, steps=STEPS), ceil_div(count, width), length, resident)
+    )
 
 
 def _streamed(sweep: Sweep, count: int, length: int, resident: int) -> Sweep:
     """Adds a cluster if there are too few rows to fill the GPU."""
-    wanted = power_above(ceil_div(2 * resident, (count or 1) * sweep.threads))
-    return replace(
-        sweep, cluster=min(wanted, power_below(length // (sweep.threads * sweep.steps)), MOST_CLUSTER)
-    )
+    wanted = power_above(ceil_div(2 * resident, count * sweep.threads))
+    rounds = power_below(length // (sweep.threads * sweep.steps))
+    return replace(sweep, cluster=min(wanted, rounds, MOST_CLUSTER))
 
 
 def _bound(segment: Segment, folded: Sequence[Index], sweep: Sweep) -> None:
-    """Registers are counted when a kernel is compiled, so a row that stays in them needs a bound."""
+    """Room on chip is set aside when a kernel is compiled, so a row that stays there needs a bound."""
     s, length = segment.schedule, product(segment.sizes[axis] for axis in folded)
     is_lone = length.atom is not None and not length.atom.args
     if is_lone and s.example(length) < sweep.covered:
@@ -222,10 +246,10 @@ def _deal_rows(
 def _explain(segment: Segment, sweep: Sweep, is_swept_again: bool) -> str:
     direction = "across" if sweep.is_across else "along"
     sharing = f"{sweep.threads} threads" + f" in each of {sweep.cluster} blocks" * (sweep.cluster > 1)
-    if sweep.is_held:
-        keeping = "A row fits in their registers, so it is read once."
+    if sweep.memory:
+        keeping = f"A row fits in their {sweep.memory} memory, so it is read once."
     elif is_swept_again:
-        keeping = "A row is too long for their registers, so each sweep reads it again."
+        keeping = "A row is too long to hold, so each sweep reads it again."
     else:
         keeping = "No element is needed twice, so none is kept."
     return (

@@ -113,7 +113,7 @@ def links_of(stage: Stage) -> list[Link]:
     nodes = in_order([stage.body] if stage.body else [])
     chooses = any(isinstance(node, Choose) for node in nodes)
     return [
-        Link(node.source, node.indices, chooses or bool(node.guards))
+        Link(node.source, node.indices, chooses)
         for node in nodes
         if isinstance(node, Read) and isinstance(node.source, Stage)
     ]

@@ -25,7 +25,7 @@ from hopsack.ir.index import ZERO, Index
 from hopsack.scheduler import matmul
 from hopsack.scheduler.automatic.plain_matmul import matrices_of
 from hopsack.scheduler.automatic.segment import Position, Segment, is_stored, is_unit, terms_of
-from hopsack.scheduler.automatic.survey import BYTE_COST, LAUNCH_COST, Survey, is_view
+from hopsack.scheduler.automatic.survey import BYTE_COST, FREE_COST, LAUNCH_COST, Survey, is_view
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
 
@@ -137,27 +137,33 @@ class _Segmenter:
             return f"the kernel that reads it already has {MOST_OPERATIONS} operations"
         if len(uses) > MOST_USES:
             return f"it would be computed in {len(uses)} places"
-        if is_view(stage):
+        fold = survey.fold_of.get(stage)
+        if is_view(stage) or (fold and len(uses) == 1 and self._can_take(uses[0], stage, fold)):
             return None
         if stage in survey.follows_fold and any(use.kind == "operand" for use in uses):
             return "a matrix product reads it many times"
-        count, moved = survey.elements[stage], stage.dtype.itemsize * BYTE_COST
-        evaluations = sum(self._evaluations(use, count) for use in uses)
-        if (evaluations - count) * survey.cost[stage] > (
-            count + min(evaluations, count * len(uses))
-        ) * moved + (LAUNCH_COST) and not self._is_left_to_matmul(stage, uses):
+        if self._pays_to_store(stage, uses) and not self._is_left_to_matmul(uses):
             return "computing it again for each reader would cost more than loading it"
         return None
 
+    def _pays_to_store(self, stage: Stage, uses: Sequence[Use]) -> bool:
+        count, cost = self.survey.elements[stage], self.survey.cost[stage]
+        evaluations = [self._evaluations(use, count) for use in uses]
+        fetches = sum(min(number, count) for number in evaluations)
+        again = (sum(evaluations) - count) * max(cost.arithmetic - FREE_COST, 0) + (
+            fetches - count
+        ) * cost.loads
+        return again > (count + fetches) * stage.dtype.itemsize * BYTE_COST + LAUNCH_COST
+
     def _evaluations(self, use: Use, count: int) -> int:
-        """How many elements of a stage one use computes. What is the same along a row is computed once for it."""
-        segment = use.segment
+        """How many elements of a stage one use computes. What a thread's elements share is computed once."""
+        segment, symbols = use.segment, {name for value in use.at for name in value.symbols}
         if use.kind == "operand":
             return count * OPERAND_REUSE
-        symbols = {name for value in use.at for name in value.symbols}
-        return segment.count(segment.rows if symbols <= {x.name for x in segment.rows} else segment.sizes)
+        is_by_row = symbols <= {axis.name for axis in segment.rows}
+        return segment.count(segment.rows if is_by_row else segment.sizes) if symbols else 1
 
-    def _is_left_to_matmul(self, stage: Stage, uses: Sequence[Use]) -> bool:
+    def _is_left_to_matmul(self, uses: Sequence[Use]) -> bool:
         """Whether only tensor cores read it. Their scheduler knows what arithmetic on an operand costs."""
         return all(
             use.kind == "operand" and any(map(matmul.uses_tensor_cores, use.segment.products)) for use in uses

@@ -21,6 +21,8 @@ BLOCKS = 8
 """How many each multiprocessor should get of the partial sums."""
 FEWEST_BLOCKS = 3
 """With this many for each multiprocessor, counting clusters, a reduction is left whole."""
+_SHORTEST = 16_384
+"""The fewest elements that are worth a block of their own."""
 _SHORTEST_PRODUCT = 256
 _LOOK_AHEAD = 64
 """How many stages to search for the array that a reduction mostly reads."""
@@ -51,7 +53,7 @@ def split_sum(stage: Stage) -> None:
             1 if fastest in order else min(power_above(segment.count([fastest])), rows.COLUMN_LANES * width)
         )
         blocks = ceil_div(elements(stage), side)
-        shortest = max(rows.ROW_THREADS * rows.MOST_ELEMENTS // side, 1)
+        shortest = _SHORTEST // side
         # What one cluster can hold, it also reads in about the time that a second launch would take.
         if (
             blocks * PORTABLE_CLUSTER >= FEWEST_BLOCKS * multiprocessors

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,12 +11,12 @@ from hopsack.ir.index import ONE, Condition, Index, product, symbol
 from hopsack.ir.launch import stride_symbol
 from hopsack.ir.layouts import dot
 from hopsack.ir.target import VECTOR_BYTES
-from hopsack.scheduler.automatic.segment import Position, Segment, is_stored, links_of, terms_of
+from hopsack.scheduler.automatic.segment import Position, Segment
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
 from hopsack.scheduler.views import address_of, is_passed, strides_of
 
-_MOST_MULTIPLE = 128
+_MOST_DIVISOR = 16
 """A size such as n // 4 is a multiple of 8 only if n is one of 32."""
 
 
@@ -122,7 +121,7 @@ def assume_multiple(s: Schedule, value: Index, most: int) -> int:
     leaves = sorted(value.leaves().values(), key=str)
     for chosen in (*([leaf] for leaf in leaves), leaves):
         multiple = wanted
-        while multiple <= _MOST_MULTIPLE and all(s.example(leaf) % multiple == 0 for leaf in chosen):
+        while multiple <= wanted * _MOST_DIVISOR and all(s.example(leaf) % multiple == 0 for leaf in chosen):
             if value.substitute({leaf.name: leaf * multiple for leaf in chosen}).divisor % wanted == 0:
                 for leaf in chosen:
                     assume(s, leaf % multiple == 0)
@@ -157,54 +156,3 @@ def assume_dense(s: Schedule, stream: Stream, groups: Sequence[Sequence[Index]])
                 # A stride is known to be aligned, which must not be lost when sizes stand in for it.
                 assume_multiple(s, dense[axis], VECTOR_BYTES // array.dtype.itemsize)
                 assume(s, strides[axis] == dense[axis])
-
-
-@dataclass(frozen=True, eq=False)
-class Operand:
-    """A stage that can be cached for one segment without touching any other."""
-
-    stage: Stage
-    at: Position
-    readers: list[Stage]
-    sweeps: int
-    """How many of the kernel's loop nests read it."""
-
-
-def operands_of(segment: Segment) -> list[Operand]:
-    """The first stages on the way from global memory that lie along the segment's axes, and are read there.
-
-    A cache changes the bodies of its readers, so those must be read by this segment alone, and in
-    one position. A stage that is read in other ways too is therefore an operand itself.
-    """
-    positions: dict[Stage, list[Position]] = defaultdict(list)
-    for stage, at in segment.reach():
-        positions[stage].append(at)
-    shared: set[Stage] = set()
-    readers: dict[tuple[Stage, Position], dict[Stage, None]] = defaultdict(dict)
-    sweeps: dict[tuple[Stage, Position], set[Stage | None]] = defaultdict(set)
-    sweeps |= {visit: {None} for visit in segment.roots.items()}
-    found = []
-    for stage in reversed(segment.schedule.stages):
-        visits = [(stage, at) for at in positions.get(stage, ()) if (stage, at) in sweeps]
-        reads = []
-        is_own = len(visits) == 1 == len(positions[stage]) and not segment.loads(stage)
-        is_own = is_own and (stage not in shared or is_stored(stage))
-        if is_own:
-            inside = segment.reductions.get(stage) or visits[0][1] + terms_of(stage)
-            reads = [(link, link.at(inside)) for link in links_of(stage)]
-        if is_own and all(
-            not link.is_conditional and segment.axes_of(link.source, at) is not None for link, at in reads
-        ):
-            for link, at in reads:
-                readers[link.source, at][stage] = None
-                sweeps[link.source, at] |= {stage} if stage.reducer else sweeps[visits[0]]
-            continue
-        shared.update(stage.producers)
-        for visit in visits:
-            # A reader that takes it in two positions would have both reads redirected.
-            twice = any(
-                readers[visit].keys() & readers[other].keys() for other in visits if other is not visit
-            )
-            if readers[visit] and not twice and not stage.reducer and stage not in segment.roots:
-                found.append(Operand(*visit, list(readers[visit]), len(sweeps[visit])))
-    return found[::-1]

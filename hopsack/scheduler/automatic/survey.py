@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import networkx as nx
 
@@ -15,6 +16,8 @@ from hopsack.scheduler.stage import Stage
 BYTE_COST = 10
 """Costs count instructions. A Hopper GPU issues about this many in the time that it moves a byte."""
 LAUNCH_COST = 50_000_000
+FREE_COST = 8
+"""This much arithmetic on each element hides behind the kernel's own loads and stores."""
 _SLOW_COST = 16
 _QUICK = frozenset(
     "cast bitcast negative abs add subtract multiply fma maximum minimum where isnan equal not_equal less "  # noqa: SIM905
@@ -22,6 +25,11 @@ _QUICK = frozenset(
 )
 _MOST_COST = 10_000
 _MOST_REGION = 64
+
+
+class Cost(NamedTuple):
+    arithmetic: int
+    loads: int
 
 
 class Survey:
@@ -34,7 +42,7 @@ class Survey:
             for source in self._sources(stage) if self.readers[stage] or stage.is_output else ():
                 self.readers[source].append(stage)
 
-        self.cost: dict[Stage, int] = {}
+        self.cost: dict[Stage, Cost] = {}
         """Of an element, if all that need not be stored is computed again."""
         self.follows_fold: set[Stage] = set()
         """The reductions and products, and the maps that would inline one."""
@@ -55,16 +63,17 @@ class Survey:
     def _sources(self, stage: Stage) -> list[Stage]:
         return list(dict.fromkeys(link.source for link in self.links[stage]))
 
-    def _cost(self, stage: Stage) -> int:
+    def _cost(self, stage: Stage) -> Cost:
         nodes = in_order([stage.body] if stage.body else [])
-        cost = sum(1 if x.function in _QUICK else _SLOW_COST for x in nodes if isinstance(x, Apply))
+        arithmetic = sum(1 if x.function in _QUICK else _SLOW_COST for x in nodes if isinstance(x, Apply))
+        loads = 0
         for source in self._sources(stage):
-            if is_stored(source) or source.reducer:
-                share = min(self.elements[source] / max(self.elements[stage], 1), 1)
-                cost += int(source.dtype.itemsize * BYTE_COST * share)
-            else:
-                cost += self.cost[source]
-        return min(cost, _MOST_COST)
+            is_loaded = is_stored(source) or source.reducer
+            own = Cost(0, source.dtype.itemsize * BYTE_COST) if is_loaded else self.cost[source]
+            # A broadcast comes from the caches, and what is dear in one is stored when its turn comes.
+            if self.elements[source] >= self.elements[stage]:
+                arithmetic, loads = arithmetic + own.arithmetic, loads + own.loads
+        return Cost(min(arithmetic, _MOST_COST), min(loads, _MOST_COST))
 
     def _keeps_shape(self, reader: Stage, source: Stage) -> bool:
         """Whether `reader` is a map that reads each element of `source` once, up to a permutation."""

@@ -14,9 +14,10 @@ from collections.abc import Sequence
 
 from hopsack.ir.index import ONE, Index
 from hopsack.ir.target import BANK_BYTES, BANKS, VECTOR_BYTES, WARP
+from hopsack.scheduler.automatic.operands import Operand, operands_of
 from hopsack.scheduler.automatic.powers import power_above
 from hopsack.scheduler.automatic.segment import Segment, loops_along
-from hopsack.scheduler.automatic.streams import Operand, Stream, assume_multiple, operands_of, vector_width
+from hopsack.scheduler.automatic.streams import Stream, assume_multiple, vector_width
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.stage import Stage
 from hopsack.scheduler.views import window_of
