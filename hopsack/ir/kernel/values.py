@@ -171,7 +171,7 @@ def call(function: str, *args: ValueLike, fast: bool = False) -> Value:
 def pick(source: Value, elements: tuple[int, ...] | list[int] | range) -> Value:
     elements = tuple(elements)
     if isinstance(source, Pick):
-        source, elements = source.source, tuple(source.elements[element] for element in elements)
+        return pick(source.source, [source.elements[element] for element in elements])
     if elements == tuple(range(source.width)):
         return source
     return Pick(source.dtype, len(elements), source, elements)

@@ -111,7 +111,7 @@ def _leaf(node: v.Value, registers: Registers) -> Callable[[Group], Array]:
         case v.Special():
             return _SPECIALS[node.name]
         case v.Parameter(argument=argument):
-            return lambda group: group.block.grid.parameters[argument.name]
+            return lambda group: group.block.grid.parameters[argument]
         case v.SharedAddress(buffer=buffer):
             return lambda group: _scalar((group.block.rank << _RANK_SHIFT) + SHARED_BASE + buffer.start)
     raise TypeError(f"{type(node).__name__} is not a value of kernel IR.")

@@ -158,7 +158,7 @@ def _grid(
                 if isinstance(argument, spec.Scalar)
                 else argument.value.evaluate(values)
             )
-            parameters[argument.name] = expressions.constant(
+            parameters[argument] = expressions.constant(
                 constant(argument.dtype, np.asarray(number).item())
             )
     barriers = {s.barrier.buffer for s in statements if isinstance(s, st.MbarrierInit)}

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hopsack.ir.kernel.values import Shared
-from hopsack.ir.launch import Launch
+from hopsack.ir.launch import Computed, Launch, Scalar
 from hopsack.ir.target import WARPGROUP
 from hopsack.runtime.simulator.bitsets import Array, bitset, flags, lowest, members, span, units
 from hopsack.runtime.simulator.clocks import ORDER, Clock, Knowledge, Timeline
@@ -38,7 +38,7 @@ class Grid:
     thread_registers: int
     """How many each thread starts with."""
     arrays: Mapping[str, GlobalArray]
-    parameters: Mapping[str, Array]
+    parameters: Mapping[Scalar | Computed, Array]
     tensor_maps: Mapping[str, EncodedMap]
     counters: Counters
 
