@@ -1,6 +1,6 @@
 """Refuses a kernel whose unrolled loops multiply up to more code than can be compiled in seconds.
 
-Runs after `assign_layouts`, which marks the loops that must be unrolled because they pick registers.
+Runs last, when the loops that pick registers are marked unrolled and rings have copied their fills.
 """
 
 from __future__ import annotations
@@ -9,22 +9,25 @@ from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
 
 MAX_COPIES = 1024
+"""Of statements, beyond the first of each."""
 
 
 def check_unrolling(kernel: t.TileKernel) -> t.TileKernel:
-    def visit(body: t.Body, around: tuple[t.Loop, ...], copies: int) -> None:
-        for statement in body:
-            if isinstance(statement, t.Loop) and statement.unrolled:
-                visit(statement.body, (*around, statement), copies * statement.extent.hi)
-            elif isinstance(statement, t.Block):
-                visit(statement.body, around, copies)
-            elif isinstance(statement, t.Compute) and copies > MAX_COPIES:
-                raise ScheduleError(
-                    f"Unrolling the loops {[loop.symbol for loop in around]} makes {copies:,} copies of "
-                    f"{statement.tile.stage}; the limit is {MAX_COPIES:,}. A loop that picks registers is "
-                    "always unrolled, so place the stages that are in registers further in.",
-                    kernel.location,
-                )
-
-    visit(kernel.body, (), 1)
+    copies = _written_out(kernel.body) - sum(not isinstance(s, t.Block) for s in t.walk(kernel.body))
+    if copies > MAX_COPIES:
+        loops = dict.fromkeys(s.symbol for s in t.walk(kernel.body) if isinstance(s, t.Loop) and s.unrolled)
+        raise ScheduleError(
+            f"Unrolling the loops {list(loops)} of {kernel.name} adds {copies:,} statements; the limit is "
+            f"{MAX_COPIES:,}. A loop that picks registers is always unrolled, so place the stages that are "
+            "in registers further in.",
+            kernel.location,
+        )
     return kernel
+
+
+def _written_out(body: t.Body) -> int:
+    count = 0
+    for statement in body:
+        times = statement.extent.hi if isinstance(statement, t.Loop) and statement.unrolled else 1
+        count += times * _written_out(statement.body) if isinstance(statement, t.Block) else 1
+    return count

@@ -123,8 +123,8 @@ def _load_ring(body: t.Body, ring: t.Ring) -> t.Body:
         for buffer in t.buffers_read([producer]):
             if not isinstance(buffer, t.Global) and buffer not in own:
                 raise ScheduleError(
-                    f"{own[-1].name} is in a ring, so it is computed ahead of time and cannot read {buffer.name}, "
-                    f"which is not. Place {buffer.name} in one of its loops.",
+                    f"{own[-1].name} is in a ring, so it is computed ahead of time and cannot read "
+                    f"{buffer.name}, which is not. Place {buffer.name} in one of its loops.",
                     ring.location,
                 )
         if any(isinstance(buffer, t.Global) for buffer in own):
@@ -154,12 +154,10 @@ def _pipeline(body: t.Body, ring: t.Ring) -> t.Body:
                 result += (*((s,) if ring.specialized or ring.stages == 1 else _shift(s, ring)), *drain)
             elif isinstance(s, t.Block):
                 result.append(replace(s, body=visit(s.body)))
+            elif isinstance(s, t.RingStep) and (s.ring, s.action) == (ring, "release"):
+                result += (s, *drain)
             else:
-                result += (
-                    (s, *drain)
-                    if isinstance(s, t.RingStep) and (s.ring, s.action) == (ring, "release")
-                    else (s,)
-                )
+                result.append(s)
         return tuple(result)
 
     return visit(body)

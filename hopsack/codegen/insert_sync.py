@@ -42,23 +42,17 @@ def insert_sync(kernel: t.TileKernel) -> t.TileKernel:
 
     def needs_fence(buffer: t.Buffer, *, after_landing: bool) -> bool:
         writer = writers.get(buffer)
-        if (
-            not isinstance(buffer, t.SharedTile)
-            or buffer not in asynchronous
-            or not isinstance(writer, t.Map)
-        ):
+        if not (isinstance(buffer, t.SharedTile) and buffer in asynchronous and isinstance(writer, t.Map)):
             return False
         return after_landing == (writer.instruction is not None and writer.instruction.name == "cp_async")
 
     def fence(s: t.Statement) -> t.Body:
-        written = isinstance(s, t.Produce) and any(needs_fence(b, after_landing=False) for b in s.buffers)
-        waited = isinstance(s, t.RingStep) and s.action == "wait"
-        landed = (
-            waited
-            and isinstance(s, t.RingStep)
-            and any(needs_fence(b, after_landing=True) for b in s.ring.buffers)
-        )
-        return (s, t.ProxyFence()) if written or landed else (s,)
+        match s:
+            case t.Produce(buffers=tiles) if any(needs_fence(b, after_landing=False) for b in tiles):
+                return s, t.ProxyFence()
+            case t.RingStep(ring, "wait") if any(needs_fence(b, after_landing=True) for b in ring.buffers):
+                return s, t.ProxyFence()
+        return (s,)
 
     roles = []
     for role in kernel.roles:
@@ -97,8 +91,9 @@ def _merge_fences(body: t.Body) -> t.Body:
 
 def _group_mmas(body: t.Body) -> t.Body:
     def is_mma(s: t.Statement) -> bool:
-        is_static = isinstance(s, t.Loop) and s.unrolled and not s.extent.terms
-        return isinstance(s, t.Mma) or (is_static and isinstance(s, t.Loop) and all(map(is_mma, s.body)))
+        if isinstance(s, t.Loop):
+            return s.unrolled and not s.extent.terms and all(map(is_mma, s.body))
+        return isinstance(s, t.Mma)
 
     result: list[t.Statement] = []
     for grouped, run in groupby(body, is_mma):

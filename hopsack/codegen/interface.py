@@ -89,7 +89,7 @@ def _in_place(
 
 
 def _has_replicas(kernel: t.TileKernel, source: Stage) -> bool:
-    """Whether several threads or blocks load one element of `source`, so one might store before another has."""
+    """Whether several threads or blocks load one element of `source`, and so race with its store."""
     for statement in t.computes(kernel.body):
         layout = kernel.layouts.get(statement.tile, Layout((), {}))
         written = {type(write.buffer) for write in statement.writes}
@@ -98,7 +98,7 @@ def _has_replicas(kernel: t.TileKernel, source: Stage) -> bool:
                 used = {name for value in read.indices for name in value.substitute(layout.axes).symbols}
                 digits = {digit for digit in (*statement.tile.digits, *layout.digits) if digit.name in used}
                 threads, ranks = (prod(d.extent for d in digits if d.unit == u) for u in ("thread", "rank"))
-                # Only what is kept needs loading everywhere: in registers by each thread, on chip by each block.
+                # Replicas load only what they keep: each thread its registers, each block its tiles.
                 if t.Registers in written and (threads < statement.tile.threads or layout.primary):
                     return True
                 if written != {t.Global} and ranks < kernel.cluster:

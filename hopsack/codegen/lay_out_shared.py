@@ -25,8 +25,10 @@ def lay_out_shared(kernel: t.TileKernel) -> t.TileKernel:
             users[buffer].add(name)
         for buffer in t.buffers_read([statement]):
             users[buffer].add("plain" if name == "stmatrix" else name)
-    shared = {tile: _layout(tile, names) for tile, names in users.items() if isinstance(tile, t.SharedTile)}
-    return replace(kernel, shared=dict(shared.items()))
+    shared: dict[t.Buffer, SharedLayout] = {
+        tile: _layout(tile, names) for tile, names in users.items() if isinstance(tile, t.SharedTile)
+    }
+    return replace(kernel, shared=shared)
 
 
 def _layout(tile: t.SharedTile, users: set[str]) -> SharedLayout:
@@ -37,8 +39,8 @@ def _layout(tile: t.SharedTile, users: set[str]) -> SharedLayout:
     strict = sorted(users & {"wgmma", "tma_load", "tma_store"})
     if strict and (padding or row * itemsize % VECTOR_BYTES):
         raise ScheduleError(
-            f"{strict[0]} needs the rows of {tile.name} to be a multiple of {VECTOR_BYTES} bytes, with no padding; "
-            f"they have {row * itemsize} bytes and {padding} elements of padding.",
+            f"{strict[0]} needs the rows of {tile.name} to be a multiple of {VECTOR_BYTES} bytes, with no "
+            f"padding; they have {row * itemsize} bytes and {padding} elements of padding.",
             tile.location,
         )
     swizzle = storage.swizzle

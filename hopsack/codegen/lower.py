@@ -45,12 +45,12 @@ def lower(
     requirements, placement = Requirements(schedule), place(schedule)
     passes: dict[str, Callable[[TileKernel], TileKernel]] = {
         "assign_layouts": assign_layouts,
-        "check_unrolling": check_unrolling,
         "lay_out_shared": lay_out_shared,
         "form_rings": form_rings,
         "plan_shared": lambda kernel: plan_shared(kernel, schedule.target),
         "split_roles": split_roles,
         "insert_sync": insert_sync,
+        "check_unrolling": check_unrolling,
     }
     trees, kernels, nests = [Tree(root, placement) for root in placement.kernels], [], []
     for tree in trees:

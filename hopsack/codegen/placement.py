@@ -89,8 +89,8 @@ def _check_place(stage: Stage, root: Stage, inside: list[Stage], readers: Iterab
     if stage.leader is root:
         if stage.memory in ("register", "shared"):
             raise stage.refusal(
-                f"{stage} is in {stage.memory} memory, so it must be computed in a loop of the one kernel that "
-                f"reads it; it is read by {list(readers)}."
+                f"{stage} is in {stage.memory} memory, so it must be computed in a loop of the one kernel "
+                f"that reads it; it is read by {list(readers)}."
             )
         if stage.stored_at:
             raise stage.refusal(f"{stage} is in global memory; store_at is for shared memory.", "store_at")
@@ -98,7 +98,8 @@ def _check_place(stage: Stage, root: Stage, inside: list[Stage], readers: Iterab
             raise stage.refusal(f"{stage} is in global memory, which cannot be swizzled.", "set_layout")
         if inside and stage.reducer:
             raise stage.refusal(
-                f"{inside[0]} reads {stage}, a reduction that the same kernel stores. Use cache_write on {stage}."
+                f"{inside[0]} reads {stage}, a reduction that the same kernel stores. Use cache_write on "
+                f"{stage}."
             )
         return
     outside = [reader for reader in readers if reader not in inside]

@@ -9,7 +9,7 @@ from hopsack.scheduler.schedule import Schedule
 
 
 class Requirements:
-    """The facts that a module will have checked at launch: the schedule's, and those that instructions add."""
+    """The facts that each launch checks: the schedule's, and those that instructions add."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._facts = schedule.facts

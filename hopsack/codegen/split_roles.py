@@ -52,8 +52,9 @@ def only_issues(body: t.Body) -> bool:
 
 
 def _waits(statement: t.Statement, ring: t.Ring | None = None) -> bool:
-    is_wait = isinstance(statement, t.RingStep) and statement.action == "wait" and statement.ring.specialized
-    return is_wait and isinstance(statement, t.RingStep) and ring in (None, statement.ring)
+    if not isinstance(statement, t.RingStep):
+        return False
+    return statement.action == "wait" and statement.ring.specialized and ring in (None, statement.ring)
 
 
 def _alternate(kernel: t.TileKernel, body: t.Body) -> t.Body:

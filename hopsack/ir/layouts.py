@@ -172,12 +172,13 @@ class SharedLayout:
         return strip * self.strip_size + row * self.pitch + column
 
     def __str__(self) -> str:
-        extras = [f"strips of {self.strip}"] * (self.strips > 1) + [f"padding {self.padding}"] * (
-            self.padding > 0
-        )
-        return ", ".join(
-            [f"order {self.order}", *extras, *[f"swizzle {self.swizzle} B"] * (self.swizzle > 0)]
-        )
+        details = {
+            f"order {self.order}": True,
+            f"strips of {self.strip}": self.strips > 1,
+            f"padding {self.padding}": self.padding,
+            f"swizzle {self.swizzle} B": self.swizzle,
+        }
+        return ", ".join(text for text, applies in details.items() if applies)
 
 
 def flatten(coordinates: Sequence[Index], shape: Sequence[int | Index]) -> Index:

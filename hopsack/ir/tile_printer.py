@@ -39,7 +39,8 @@ def _abbreviate(text: str, kernel: t.TileKernel) -> str:
         atoms |= found
         pending += [arg for atom in found for arg in atom.args]
     head, _, rest = text.partition("\n")
-    parts, legend = [head, rest, *sorted({atom.text for atom in atoms}, key=lambda x: (len(x), x))], []
+    parts = [head, rest, *sorted({atom.text for atom in atoms}, key=lambda x: (len(x), x))]
+    legend: list[str] = []
     while len(parts) > 2:
         long = parts.pop(2)
         if len(long) > _SHORT and sum(part.count(long) for part in parts[:2]) > 1:
@@ -110,9 +111,8 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
     instruction = getattr(statement, "instruction", None)
     kind = instruction.name if instruction else "wgmma" if isinstance(statement, t.Mma) else "tile"
     multicast = getattr(statement, "multicast", None)
-    lines = [
-        f"{kind} {_list(statement.tile.axes) or 'of one'}{f', multicast over {multicast.name}' if multicast else ''}:"
-    ]
+    over = f", multicast over {multicast.name}" if multicast else ""
+    lines = [f"{kind} {_list(statement.tile.axes) or 'of one'}{over}:"]
     if statement.tile in kernel.layouts and statement.tile.axes and not isinstance(statement, t.Transfer):
         lines.append(f"  # {kernel.layouts[statement.tile]}")
     values = [write.value for write in statement.writes]

@@ -190,14 +190,14 @@ class Stage:
 
     @primitive
     def vectorize(self, axis: Axis) -> Stage:
-        """Keeps a loop's elements in one thread, which accesses them as widely as the known alignment allows."""
+        """Keeps a loop's elements in one thread, which accesses them as widely as alignment allows."""
         self._check_unassigned(axis)
         self.marks[axis] = "vectorize"
         return self
 
     @primitive
     def bind(self, axis: Axis, unit: Unit) -> Stage:
-        """Runs a loop's iterations side by side, one on each `unit`. A bound reduction axis is cooperative."""
+        """Runs a loop's iterations side by side, one on each `unit`. They share a bound reduction."""
         self._check_unassigned(axis)
         if unit not in get_args(Unit):
             raise ScheduleError(f"Cannot bind {axis} to {unit!r}; the units are {get_args(Unit)}.")
@@ -359,7 +359,7 @@ class Stage:
 
     @primitive
     def launch_early(self) -> Stage:
-        """Lets this stage's kernel set itself up while the one before it ends (programmatic dependent launch)."""
+        """Lets this stage's kernel set itself up while the one before it ends (a dependent launch)."""
         self._check_placeable()
         self.launches_early = True
         return self

@@ -120,5 +120,6 @@ def _check_reduction_can_move(stage: Stage, primitive: str) -> None:
         paired = isinstance(other.placement, With) and stage in (other, other.leader)
         if inside or paired or stage.instruction:
             raise ScheduleError(
-                f"Call {primitive} on {stage} before tensorizing it, pairing it, or placing stages in its reduction."
+                f"Call {primitive} on {stage} before tensorizing it, pairing it, or placing stages in its "
+                "reduction."
             )

@@ -68,7 +68,7 @@ def window_of(stage: Stage) -> Window | None:
     rest, strides = dot(indices, strides_of(base)), []
     for axis in axes:
         part, rest = rest.partition(axis.symbols)
-        strides.append(part.substitute({name: 1 for name in axis.symbols}))
+        strides.append(part.substitute(dict.fromkeys(axis.symbols, 1)))
         if strides[-1] * axis is not part or any(name.startswith("#") for name in strides[-1].symbols):
             return None
     return Window(base, shape, tuple(strides), rest)

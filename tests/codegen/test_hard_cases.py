@@ -133,7 +133,7 @@ def test_an_output_may_not_overwrite_what_other_blocks_read(device):
     case = Case(lambda x: x + x[:1], "MN", M=4, N=32)
     s, (x,) = case.schedule(), case.inputs()
     by_blocks(s["y"], 32)
-    with pytest.raises(hs.LaunchError, match="overlap|share"):
+    with pytest.raises(hs.LaunchError, match=r"overlap|share"):
         hs.compile(s, device=device)(x, out=x)
     np.testing.assert_array_equal(x, case.inputs()[0])
 

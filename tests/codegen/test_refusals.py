@@ -207,7 +207,7 @@ def no_threads_left_for_a_producer(s):
     s["y"].bind(s["y"].loops[1], "warpgroup")
 
 
-@refuses(CHAIN, "makes 2,048 copies of")
+@refuses(CHAIN, "of y adds 4,094 statements; the limit is 1,024")
 def too_much_unrolling(s):
     y = s["y"]
     outer, _ = y.split(y.axes[1], 2)

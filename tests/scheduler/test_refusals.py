@@ -161,11 +161,11 @@ def test_a_schedule_needs_a_fusion_and_an_example_for_each_input():
         hs.Schedule(nothing)
     with pytest.raises(hs.ScheduleError, match=r"Got 1 examples for the 2 inputs \[x, w\]"):
         hs.Schedule(CASE.fusion, CASE.inputs()[0])
-    with pytest.raises(hs.ScheduleError, match="target must be an hs.Target, not 'H100'"):
+    with pytest.raises(hs.ScheduleError, match=r"target must be an hs\.Target, not 'H100'"):
         CASE.schedule(target="H100")
 
 
 def test_a_size_has_no_value_without_examples():
     s = CASE.schedule(examples=False)
-    with pytest.raises(hs.ScheduleError, match="The value of M is needed. Pass example arrays"):
+    with pytest.raises(hs.ScheduleError, match=r"The value of M is needed\. Pass example arrays"):
         s.example(s.symbols["M"])

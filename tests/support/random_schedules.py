@@ -18,6 +18,7 @@ from hopsack.ir.binding import spec_of
 from hopsack.ir.graph_printer import replay
 from hopsack.runtime.checks import bind_call, broken_fact
 from hopsack.runtime.simulator import estimate_seconds
+from hopsack.scheduler.views import window_of
 from tests.support.reference import evaluate
 from tests.support.scheduled import assert_same, poisoned, run_module
 
@@ -170,6 +171,13 @@ class _Maths:
 # Schedules
 
 
+def _is_accepted(schedule):
+    try:
+        return bool(lower(schedule))
+    except hs.ScheduleError:
+        return False
+
+
 class _Scheduler:
     def __init__(self, dice, schedule):
         self.dice, self.s = dice, schedule
@@ -320,12 +328,12 @@ class _Scheduler:
         dice = self.dice
         for tile in tiles:
             load = dice.pick(hs.tma_load, hs.tma_load, hs.tma_load, hs.cp_async, None)
-            if load and (tile.producers[0].body is None or dice.chance(0.6)):
+            if load and (window_of(tile) or dice.chance(0.1)):
                 tile.tensorize(tile.axes[-2:], load())
                 if load is hs.tma_load and rank and tile is tiles[-1] and dice.chance(0.7):
                     tile.multicast(rank)
             if dice.chance(0.2):
-                tile.set_layout(swizzle=dice.pick(0, 0, 32, 32, 64, 128))
+                tile.set_layout(swizzle=dice.pick(0, 0, 0, 32, 32, 32, 64, 128))
         for group in dice.pick([tiles], [tiles], [tiles], [], [tiles[:1]], [[tile] for tile in tiles]):
             self.ring(group)
 
@@ -367,7 +375,11 @@ class _Scheduler:
         self.grid(root, [*batch, mo, no])
         depth = 32 // operands[0].dtype.itemsize
         ko, ki = acc.split(k, depth * dice.pick(1, 2, 4))
-        if dice.chance(0.15):  # as for fp8, whose sums are promoted every few steps
+        if cluster == 1 and dice.chance(0.15):  # the blocks of a cluster share K
+            ko, part = acc.split(ko, dice.pick(2, 3))
+            acc.bind(part, "cluster_rank").compute_at(root, wg)
+            acc.reorder(part, *acc.axes)
+        elif dice.chance(0.15):  # as for fp8, whose sums are promoted every few steps
             period, ko = acc.split(ko, 2)
             total, acc = acc, acc.rfactor(period)
             total.compute_at(root, wg).reorder(period, *total.axes)
@@ -384,6 +396,8 @@ class _Scheduler:
             if fragment.dtype.itemsize == 2 and dice.chance(0.5):
                 fragment.tensorize(fragment.axes, hs.ldmatrix())
         self.loads(operands, rank)
+        for extra in (x for x in s.inputs[2:] if x.shape and acc is not root and dice.chance(0.5)):
+            self.loads([s.cache_read(extra, "shared").compute_at(root, dice.pick(wg, piece))])
         if dice.chance(0.5):
             self.stores(root, piece, (mi, ni), may_use_stmatrix=True)
 
@@ -407,6 +421,14 @@ class _Scheduler:
         if dice.chance(0.5):
             self.stores(root, rank, (mi, ni), may_use_stmatrix=False)
         return None
+
+    def wander(self, steps):
+        """Keeps those blind steps that lowering accepts, which leads to odd but legal schedules."""
+        for _ in range(steps if _is_accepted(self.s) else 0):
+            before = self.s.copy()
+            while self.s.key() == before.key():
+                self.blind_step()
+            self.s = self.s if _is_accepted(self.s) else before
 
     def blind_step(self):
         dice, s = self.dice, self.s
@@ -438,7 +460,13 @@ class _Scheduler:
             lambda: s.warp_specialize(dice.choice(s.rings or [None])),
             lambda: s.assume(dice.choice(list(s.symbols.values())) % dice.pick(2, 4) == 0),
         ]
-        self.attempt(dice.choice(steps))
+        result = self.attempt(dice.choice(steps))
+        # What a step makes is of little interest until it is put to use.
+        if isinstance(result, tuple) and dice.chance(0.7):
+            self.attempt(stage.bind, dice.choice(result), dice.choice(_UNITS))
+        elif result in s.stages and result is not stage and dice.chance(0.7):
+            reader = next(x for x in s.stages if result in x.producers)
+            self.attempt(result.compute_at, reader, dice.choice(reader.loops or (None,)))
 
 
 # Trials
@@ -466,7 +494,7 @@ def _check_honoured(schedule, lowered):
 class Trial:
     """A fusion, a schedule of it, and data: the schedule's examples, and more of other sizes."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, wandering=0.15):
         self.dice = dice = _Dice(seed)
         self.outline = dice.pick(*["general"] * 6, "matmul", "matmul", "streamed")
         if self.outline == "matmul":
@@ -496,6 +524,9 @@ class Trial:
         getattr(scheduler, self.outline)()
         for _ in range(dice.pick(0, 0, 0, 0, 1, 1, 3)):
             scheduler.blind_step()
+        if dice.chance(wandering):
+            scheduler.wander(dice.randint(4, 16))
+            self.schedule = scheduler.s
 
     def __repr__(self):
         shapes = [[f"{x.shape} by {spec_of(x).strides}" for x in inputs] for inputs in self.calls]

@@ -138,7 +138,7 @@ def matmul(
 
 
 def split_k(s, ways=2, *, specialized=False):
-    """Each block of a cluster sums a part of K into its shared memory, and then adds up a part of the tile."""
+    """Each block of a cluster sums a part of K into its shared memory, then adds up a part of the tile."""
     y = s["y"]
     (m, n), (k,) = y.axes, y.reduce_axes
     ko, ki = y.split(k, 64)

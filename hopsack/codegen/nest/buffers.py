@@ -68,8 +68,8 @@ class Buffers:
                 shape[axis] = rest.hi + 1
                 return axis, digit
         raise nest.leader.refusal(
-            f'A shared tile can bind only the outermost part of one axis to "cluster_rank"; {nest.leader} binds '
-            f"{[loop.axis for loop in own]}.",
+            f'A shared tile can bind only the outermost part of one axis to "cluster_rank"; {nest.leader} '
+            f"binds {[loop.axis for loop in own]}.",
             "bind",
         )
 

@@ -92,8 +92,8 @@ def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first:
     if not all(isinstance(x, Read) and not isinstance(x.source, t.Global) for x in operands):
         raise refusal(
             stage,
-            "each operand must be cached in shared memory (A may be in registers), after any arithmetic on it, "
-            "and K may be ragged only at the tensor's edge.",
+            "each operand must be cached in shared memory (A may be in registers), after any arithmetic on "
+            "it, and K may be ragged only at the tensor's edge.",
         )
     m, n, k = axes
     reads = [x for x in operands if isinstance(x, Read)]
@@ -112,8 +112,8 @@ def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first:
     if m.extent % WGMMA_M or n.extent % step or n.extent > WGMMA_MAX_N or k.extent % depth:
         raise refusal(
             stage,
-            f"the tile is {m.extent}x{n.extent}x{k.extent}. For {a.dtype}, m must be a multiple of {WGMMA_M}, "
-            f"n of {step} up to {WGMMA_MAX_N}, and k of {depth}.",
+            f"the tile is {m.extent}x{n.extent}x{k.extent}. For {a.dtype}, m must be a multiple of "
+            f"{WGMMA_M}, n of {step} up to {WGMMA_MAX_N}, and k of {depth}.",
         )
     return t.Mma(replace(tile, axes=axes), (write,), a, b, first)
 
@@ -125,6 +125,6 @@ def _check_types(stage: Stage, a: Read, b: Read, accumulator: dtypes.DType) -> N
     if not ((floats and accumulator is dtypes.float32) or (pair <= _BYTES and accumulator is dtypes.int32)):
         raise refusal(
             stage,
-            f"it cannot sum {a.dtype} times {b.dtype} in {accumulator}. It takes float16, bfloat16, fp8, 8-bit "
-            'integers, or float32 with precision="tf32".',
+            f"it cannot sum {a.dtype} times {b.dtype} in {accumulator}. It takes float16, bfloat16, fp8, "
+            '8-bit integers, or float32 with precision="tf32".',
         )

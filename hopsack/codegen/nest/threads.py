@@ -94,8 +94,8 @@ def _needed(nest: Nest, threads: Threads) -> int:
     for (low, inner), (high, outer) in pairwise(bound):
         if low.span > high.stride:
             raise leader.refusal(
-                f"In {leader}, loop {inner.axis} takes {low.span} threads, but each iteration of {outer.axis}, "
-                f"which is bound to {outer.unit!r}, has {high.stride}.",
+                f"In {leader}, loop {inner.axis} takes {low.span} threads, but each iteration of "
+                f"{outer.axis}, which is bound to {outer.unit!r}, has {high.stride}.",
                 "bind",
             )
     for digit, loop in bound:
@@ -103,7 +103,8 @@ def _needed(nest: Nest, threads: Threads) -> int:
         if digit.span > limit:
             whole = "warp" if loop.unit == "lane" else "block"
             raise leader.refusal(
-                f"Binding {loop.axis} to {loop.unit!r} takes {digit.span:,} threads; a {whole} has {limit:,}.",
+                f"Binding {loop.axis} to {loop.unit!r} takes {digit.span:,} threads; a {whole} has "
+                f"{limit:,}.",
                 "bind",
             )
         if _uses_wgmma(nest) and digit.stride % WARPGROUP:

@@ -86,7 +86,8 @@ class Tree:
         assert isinstance(read.source, Stage)
         if any(name.startswith(GATHERED) for value in read.indices for name in value.symbols):
             raise read.source.refusal(
-                f"{reader.leader} gathers from {read.source}, so that must be in global memory. Use compute_root."
+                f"{reader.leader} gathers from {read.source}, so that must be in global memory. Use "
+                "compute_root."
             )
 
     def _host(self, nest: Nest) -> tuple[Nest, int]:
@@ -104,8 +105,9 @@ class Tree:
                     f"({h.leader}, {loop.axis})" for h in reversed(common) for loop in h.loops[: common[h]]
                 ]
                 raise nest.leader.refusal(
-                    f"Cannot compute {nest.leader} at loop {place.axis} of {place.stage}, which is not around all "
-                    f"of its readers. The legal places are: {', '.join(legal) or 'none; use compute_root'}.",
+                    f"Cannot compute {nest.leader} at loop {place.axis} of {place.stage}, which is not "
+                    "around all of its readers. The legal places are: "
+                    f"{', '.join(legal) or 'none; use compute_root'}.",
                     "compute_at",
                 )
             return host, axes.index(place.axis) + 1
@@ -120,7 +122,7 @@ class Tree:
         return host, level
 
     def _inherit(self, nest: Nest) -> None:
-        """A shared tile is computed by the whole block, but not across loops that hold its operands' registers."""
+        """The whole block computes a shared tile, but not across loops that hold its operands."""
         assert nest.parent
         around = nest.parent.loops[: nest.level]
         nest.inherited = (*nest.parent.inherited, *(loop for loop in around if loop.kind == "thread"))
@@ -160,8 +162,8 @@ class Tree:
         found = footprint(accesses, self.sizes(leader)[: len(leader.axes)], nest.inner, needs_box=needs_box)
         if prod(found.shape) > MAX_FOOTPRINT:
             raise leader.refusal(
-                f"The part of {leader} read at {[list(a.indices) for a in accesses[:3]]} has no fixed size that "
-                "fits on chip. Place it further in, bound its sizes with assume, or use compute_root.",
+                f"The part of {leader} read at {[list(a.indices) for a in accesses[:3]]} has no fixed size "
+                "that fits on chip. Place it further in, bound its sizes with assume, or use compute_root.",
                 "compute_at",
             )
         nest.footprint = found

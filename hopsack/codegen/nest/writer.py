@@ -128,8 +128,8 @@ class NestWriter(ABC):
         found = ownership(self.tree, nest)
         if found is None:
             raise stage.refusal(
-                f"The output {stage} would not be stored exactly once where it is placed: the tiles that its readers "
-                "take of it overlap or leave gaps. Use compute_with or compute_root.",
+                f"The output {stage} would not be stored exactly once where it is placed: the tiles that its "
+                "readers take of it overlap or leave gaps. Use compute_with or compute_root.",
                 "compute_at",
             )
         guards, sizes = found
