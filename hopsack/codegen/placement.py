@@ -45,6 +45,8 @@ def place(schedule: Schedule) -> Placement:
     readers: dict[Stage, dict[Stage, None]] = defaultdict(dict)
     root_of: dict[Stage, Stage] = {}
     for stage in reversed(stages):
+        if not (readers[stage] or stage.is_output) and stage.lines:
+            raise stage.refusal(f"Nothing reads {stage}, so scheduling it would have no effect.")
         if stage.body is None or not (readers[stage] or stage.is_output):
             continue
         passed_on = readers[stage]

@@ -167,6 +167,11 @@ def paired_partials_of_other_terms(s):
     strided.compute_with(runs.compute_root())
 
 
+@refuses(matmul_case(lambda x, w: x @ (w + 1).T.named("v")), "Nothing reads v, so scheduling it")
+def view_that_a_rounding_replaced(s):
+    s["v"].compute_root()
+
+
 # Loops and threads
 
 
@@ -349,6 +354,12 @@ def tma_of_a_reshape(s):
 def pair_tensorized_differently(s):
     tile = tile_of(s, load=hs.tma_load)
     s.cache_read("b", "shared").compute_with(tile).tensorize(tile.axes[1:], hs.tma_load())
+
+
+@refuses(Case(lambda x: x + 1, "MN", fixed="MN", M=1, N=32), "but the tile is cut short by io <= 0")
+def tma_in_a_loop_that_passes_the_end_of_its_tile(s):
+    tile = s.cache_read("x", "shared").compute_at(*rows(s))
+    tile.tensorize(tile.axes[1:], hs.tma_load()).split(tile.axes[0], parts=4)
 
 
 def product(s, tile=(64, 64, 64), cached=True):

@@ -26,6 +26,7 @@ class MapWriter(NestWriter):
             tile = self._whole_tile(stage)
             if stage.instruction.name.startswith("tma"):
                 edges = {bound.condition for bound in self.masks if bound.is_edge}
+                edges -= {bound.condition for bound in self.masks if not bound.is_edge}
                 cuts = [guard for guard in writes[0].guards if guard not in edges]
                 statements.append(
                     tensorize.transfer(stage, tile, writes[0], nest.position_of(stage), cuts, multicast)
