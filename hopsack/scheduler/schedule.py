@@ -131,9 +131,14 @@ class Schedule:
         return staging.cache_read(self[tensor], memory, chosen, name)
 
     @primitive
-    def cache_write(self, tensor: StageLike, memory: Memory, *, name: str | None = None) -> Stage:
-        """Returns a stage that computes `tensor` into `memory`; `tensor` becomes a copy of it."""
-        return staging.cache_write(self[tensor], memory, name)
+    def cache_write(
+        self, tensor: StageLike, memory: Memory, *, readers: Sequence[StageLike] = (), name: str | None = None
+    ) -> Stage:
+        """Returns a stage that computes `tensor` into `memory`; `tensor` becomes a copy of it.
+
+        `readers` of the tensor then read the new stage directly.
+        """
+        return staging.cache_write(self[tensor], memory, [self[reader] for reader in readers], name)
 
     @primitive
     def circular_buffer(self, tensors: Sequence[StageLike], *, stages: int, in_flight: int = 0) -> Ring:

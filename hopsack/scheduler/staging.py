@@ -22,33 +22,45 @@ def element_of(stage: Stage) -> Read:
 def cache_read(source: Stage, memory: Memory, readers: Sequence[Stage] | None, name: str | None) -> Stage:
     schedule = source.schedule
     _check_memory(memory)
-    actual = [stage for stage in schedule.stages if source in stage.producers]
-    chosen = actual if readers is None else readers
-    if not chosen or not set(chosen) <= set(actual):
-        raise ScheduleError(f"Cannot cache {source} for {list(chosen)}; its readers are {actual}.")
+    chosen = _checked_readers(source, readers)
     cache = Stage(
         schedule, schedule.new_name(name, f"{source}_{memory}"), source.dtype, source.shape, source.location
     )
     cache.body = element_of(source)
     _keep_in(cache, memory, memory_order(source))
-
-    def redirect(node: Expr) -> Expr:
-        return replace(node, source=cache) if isinstance(node, Read) and node.source is source else node
-
-    for reader in chosen:
-        assert reader.body
-        (reader.body,) = rewrite([reader.body], redirect)
+    _redirect(chosen, source, cache)
     schedule.insert(cache, after=source)
     return cache
 
 
-def cache_write(stage: Stage, memory: Memory, name: str | None) -> Stage:
+def _checked_readers(source: Stage, readers: Sequence[Stage] | None) -> Sequence[Stage]:
+    actual = [stage for stage in source.schedule.stages if source in stage.producers]
+    chosen = actual if readers is None else readers
+    if not chosen or not set(chosen) <= set(actual):
+        raise ScheduleError(f"Cannot cache {source} for {list(chosen)}; its readers are {actual}.")
+    return chosen
+
+
+def _redirect(readers: Sequence[Stage], source: Stage, cache: Stage) -> None:
+    def change(node: Expr) -> Expr:
+        if isinstance(node, Read) and node.source is source:
+            return cast(replace(node, source=cache, dtype=cache.dtype), source.dtype)
+        return node
+
+    for reader in readers:
+        assert reader.body
+        (reader.body,) = rewrite([reader.body], change)
+
+
+def cache_write(stage: Stage, memory: Memory, readers: Sequence[Stage], name: str | None) -> Stage:
     schedule = stage.schedule
     _check_memory(memory)
     if stage.body is None:
         raise ScheduleError(f"{stage} is an input, so it is never written. Use cache_read.")
     if stage.reducer:
         _check_reduction_can_move(stage, "cache_write")
+    if readers:
+        _checked_readers(stage, readers)
     # A sum stays unrounded in its registers; rounding it is the work of the copy.
     dtype = stage.body.dtype if memory == "register" else stage.dtype
     cache = Stage(schedule, schedule.new_name(name, f"{stage}_{memory}"), dtype, stage.shape, stage.location)
@@ -57,6 +69,7 @@ def cache_write(stage: Stage, memory: Memory, name: str | None) -> Stage:
     cache.relations = [step for step in stage.relations if _is_reduction(step)]
     _hand_over(stage, cache, stage.reduce_axes, [axis for axis in stage.nest if axis.is_reduction])
     stage.body, stage.reducer, stage.reduce_axes = cast(element_of(cache), stage.dtype), None, ()
+    _redirect(readers, stage, cache)
     schedule.insert(cache, before=stage)
     return cache
 
@@ -114,7 +127,7 @@ def _check_memory(memory: Memory) -> None:
 
 
 def _check_reduction_can_move(stage: Stage, primitive: str) -> None:
-    for other in stage.schedule.stages:
+    for other in (stage, *stage.guests):
         places = [place for place in (other.placement, other.stored_at) if isinstance(place, At)]
         inside = any(place.stage is stage and place.axis.is_reduction for place in places)
         paired = isinstance(other.placement, With) and stage in (other, other.leader)
