@@ -189,6 +189,9 @@ class _Assignment:
                 undecided(condition.substitute(renamed) for condition in conditions),
             )
         )
+        vectors = _symbols(value for name, value in layout.axes.items() if name in tile.vectorized)
+        if any(digit.name in vectors and digit.unit != "local" for digit in layout.digits):
+            return None
         only_global = all(not isinstance(write.buffer, t.SharedTile) for write in statement.writes)
         fits = all(
             _are_disjoint(d for d in (*tile.digits, *layout.digits) if d.unit == u)
