@@ -112,11 +112,7 @@ def _tma_bytes(body: t.Body, ring: t.Ring, boxes: Mapping[t.Transfer, Boxes]) ->
             found += boxes[statement].bytes
         elif isinstance(statement, t.Block) and (inside := _tma_bytes(statement.body, ring, boxes)):
             trips = statement.extent.value if isinstance(statement, t.Loop) else 1
-            if trips is None or isinstance(statement, t.Guard):
-                raise ScheduleError(
-                    f"The TMA loads of {ring.buffers[0].name} must have a fixed number of bytes.",
-                    ring.location,
-                )
+            assert trips is not None and not isinstance(statement, t.Guard), "TMA loads only whole tiles"
             found += inside * trips
     return found
 
