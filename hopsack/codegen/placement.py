@@ -45,7 +45,7 @@ def place(schedule: Schedule) -> Placement:
     readers: dict[Stage, dict[Stage, None]] = defaultdict(dict)
     root_of: dict[Stage, Stage] = {}
     for stage in reversed(stages):
-        if not (readers[stage] or stage.is_output) and stage.lines:
+        if not (readers[stage] or stage.is_output) and (stage.lines or stage.memory):
             raise stage.refusal(f"Nothing reads {stage}, so scheduling it would have no effect.")
         if stage.body is None or not (readers[stage] or stage.is_output):
             continue
@@ -123,8 +123,6 @@ def _ordered(
     members: dict[Stage, list[Stage]] = defaultdict(list)
     for stage in (stage for stage in stages if stage in root_of):
         root, leader = root_of[stage], stage.leader
-        if leader not in root_of:
-            raise stage.refusal(f"{stage} is computed with {leader}, which nothing needs.", "compute_with")
         members[leader].insert(0 if stage is leader else len(members[leader]), stage)
         launches.add(root)
         nests[root].add(

@@ -61,6 +61,7 @@ class Stage:
         self.is_contraction = False
         self.is_tf32 = False
         self.is_output = False
+        self._producers: tuple[Expr | None, list[Stage]] = None, []
 
         self.nest = list(self.axes)
         self.relations: list[Relation] = []
@@ -68,6 +69,8 @@ class Stage:
         self.marks: dict[Axis, Literal["unroll", "vectorize"]] = {}
         self.placement: At | With | Literal["root"] | None = None
         self.stored_at: At | None = None
+        self.guests: list[Stage] = []
+        """Every stage that was ever placed in its loops, so that finding them takes no search of the schedule."""
         self.memory: Memory | None = None
         self.storage = Storage()
         self.instruction: Instruction | None = None
@@ -89,8 +92,10 @@ class Stage:
 
     @property
     def producers(self) -> list[Stage]:
-        sources = (read.source for read in reads([self.body] if self.body else []))
-        return list(dict.fromkeys(source for source in sources if isinstance(source, Stage)))
+        if self._producers[0] is not self.body:
+            sources = (read.source for read in reads([self.body] if self.body else []))
+            self._producers = self.body, list(dict.fromkeys(x for x in sources if isinstance(x, Stage)))
+        return self._producers[1]
 
     def __repr__(self) -> str:
         return self.name
@@ -273,13 +278,14 @@ class Stage:
         self._check_placeable()
         other = self.schedule[leader].leader
         other._check_placeable()
-        if other is self or any(stage.leader is self for stage in self.schedule.stages if stage is not self):
+        if other is self or any(stage.leader is self for stage in self.guests):
             raise ScheduleError(f"{self} leads a nest, so it cannot be computed with {other}.")
         shaped = self.relations or self.bindings or self.marks or self.alternation or "reorder" in self.lines
         if shaped or self.tensorized:
             raise ScheduleError(f"{self} already has loops of its own; call compute_with first.")
         check_list(axes, "axes")
         self.placement = With(other, pair_axes(self, other, axes))
+        other.guests.append(self)
         return self
 
     @primitive
@@ -376,6 +382,7 @@ class Stage:
             if outer is self:
                 raise ScheduleError(f"Cannot place {self} in a loop of {other}, which is computed inside it.")
             outer = outer.placement.stage.leader if isinstance(outer.placement, At) else None
+        other.guests.append(self)
         return At(other, axis)
 
     def _check_placeable(self) -> None:
@@ -393,7 +400,7 @@ class Stage:
 
     def _check_unassigned(self, axis: Axis) -> None:
         self._check_loop(axis)
-        tensorized = any(axis in stage.tensorized for stage in self.schedule.stages)
+        tensorized = any(axis in stage.tensorized for stage in (self, *self.guests))
         alternated = self.alternation and self.alternation[0] is axis
         if axis in self.bindings or axis in self.marks or tensorized or alternated:
             use = (
@@ -406,7 +413,7 @@ class Stage:
     def _check_free(self, axis: Axis) -> None:
         """Whether a loop may be replaced by others."""
         self._check_unassigned(axis)
-        for stage in self.schedule.stages:
+        for stage in self.guests:
             if At(self, axis) in (stage.placement, stage.stored_at):
                 raise ScheduleError(
                     f"{stage} is placed at loop {axis} of {self}; shape the nest before placing."

@@ -1,47 +1,23 @@
 """What lowering refuses, once the whole schedule is known."""
 
-import re
-
-import pytest
-
 import hopsack as hs
-from hopsack.codegen.lower import lower
+from tests.support.refusals import (
+    CHAIN,
+    FED,
+    FORK,
+    MATMUL,
+    OPEN,
+    PAIR,
+    SUM,
+    SUMS,
+    Refusals,
+    over_ranks,
+    rows,
+    tile_of,
+)
 from tests.support.scheduled import Case, matmul, matmul_case, split_k, streamed
 
-CHAIN = Case(lambda x: ((x + 1).named("a") * 2).named("b") - 3, "MN", fixed="MN", M=32, N=128)
-OPEN = Case(lambda x: ((x + 1).named("a") * 2).named("b") - 3, "MN", M=32, N=128)
-FORK = Case(lambda x: ((a := (x + 1).named("a")) * 2, a * 3), "MN", fixed="MN", M=32, N=128)
-FED = Case(lambda x: ((z := x + 1) * 2, z), "MN", fixed="MN", M=32, N=128)
-SUMS = Case(lambda x: (hs.sum(x, axis=1), hs.max(x, axis=1)), "MN", fixed="MN", M=32, N=128)
-SUM = Case(lambda x: hs.sum(x, axis=1), "MN", fixed="MN", M=32, N=128)
-PAIR = Case(lambda x, b: x + b, "MN MN", fixed="MN", M=32, N=128)
-MATMUL = matmul_case()
-REFUSALS = {}
-
-
-def refuses(case, message):
-    """Marks a function as one that makes a schedule of `case` that lowering refuses with `message`."""
-    return lambda build: REFUSALS.setdefault(build.__name__, (case, message, build))[2]
-
-
-def rows(s):
-    return s["y"], s["y"].axes[0]
-
-
-def tile_of(s, name="x", load=None):
-    """A shared copy of eight rows at a time."""
-    y = s["y"]
-    if y.loops[0] is y.axes[0]:
-        y.split(y.axes[0], 8)
-    tile = s.cache_read(name, "shared").compute_at(y, y.loops[0])
-    return tile.tensorize(tile.axes, load()) if load else tile
-
-
-def over_ranks(s, ranks=2):
-    y = s["y"]
-    rank, _ = y.split(y.axes[0], parts=ranks)
-    y.bind(rank, "cluster_rank")
-    return y, rank
+refuses = Refusals()
 
 
 # Placement
@@ -303,129 +279,55 @@ def multicast_of_different_tiles(s):
     tile_of(s, load=hs.tma_load).multicast(rank)
 
 
-# Instructions
+@refuses(SUM, "With the scratch of its reductions, y needs")
+def no_room_for_scratch(s):
+    s.target = hs.Target(shared_bytes=8)
+    s["y"].bind(s["y"].reduce_axes[0], "thread")
 
 
-@refuses(CHAIN, "Cannot use wgmma for y: wgmma is for matrix products")
-def wgmma_of_a_map(s):
-    s["y"].tensorize(s["y"].axes, hs.wgmma())
-
-
-@refuses(SUM, "Cannot use wgmma for y: it is not a matrix product")
-def wgmma_of_a_sum(s):
-    s["y"].tensorize(s["y"].loops, hs.wgmma())
-
-
-@refuses(FED, "it is an output placed inside another stage")
-def tensorized_placed_output(s):
-    s["z"].compute_at(*rows(s)).tensorize(s["z"].axes, hs.tma_store())
-
-
-@refuses(CHAIN, "Cannot use stmatrix for x_shared: it moves 16-bit elements, not float32")
-def stmatrix_of_floats(s):
-    tile_of(s, load=hs.stmatrix)
-
-
-@refuses(CHAIN, "Cannot use tma_load for y: it writes to shared memory, not global memory")
-def tma_load_to_global(s):
-    s["y"].tensorize(s["y"].axes, hs.tma_load())
-
-
-@refuses(CHAIN, "the stage must be a plain copy from global memory")
-def tma_load_with_arithmetic(s):
-    tile_of(s, "a", hs.tma_load)
-
-
-@refuses(CHAIN, "TMA clips only at the tensor's edge, but the tile is cut short by")
-def tma_of_a_ragged_part(s):
-    tile = tile_of(s)
-    tile.tensorize((tile.split(tile.axes[0], 3)[1], tile.axes[1]), hs.tma_load())
+@refuses(MATMUL, "A ring that is multicast in a loop that alternates must be warp-specialised")
+def multicast_in_turns(s):
+    matmul(s, multicast=True, pingpong=True)
 
 
 @refuses(
-    Case(lambda x: hs.reshape(x, (8, 128)).named("a") + 1, "MN", fixed="MN", M=32, N=32),
-    "it is not a strided view of x",
+    Case(lambda x: hs.sum(x, axis=1).named("a") + 1, "MN", fixed="MN", M=32, N=2),
+    "The producer of a warp-specialised ring cannot reduce across a cluster",
 )
-def tma_of_a_reshape(s):
-    tile_of(s, "a", hs.tma_load)
+def producer_reduces_across_a_cluster(s):
+    s["a"].bind(s["a"].reduce_axes[0], "cluster_rank")
+    s.warp_specialize(s.circular_buffer([tile_of(s, "a")], stages=2))
 
 
-@refuses(PAIR, "the stages computed with it also tensorize [i]")
-def pair_tensorized_differently(s):
-    tile = tile_of(s, load=hs.tma_load)
-    s.cache_read("b", "shared").compute_with(tile).tensorize(tile.axes[1:], hs.tma_load())
+# Registers
 
 
-@refuses(Case(lambda x: x + 1, "MN", fixed="MN", M=1, N=32), "but the tile is cut short by io <= 0")
-def tma_in_a_loop_that_passes_the_end_of_its_tile(s):
-    tile = s.cache_read("x", "shared").compute_at(*rows(s))
-    tile.tensorize(tile.axes[1:], hs.tma_load()).split(tile.axes[0], parts=4)
-
-
-def product(s, tile=(64, 64, 64), cached=True):
-    """The loops (m, n, k) of one wgmma."""
-    y = s["y"]
-    (mo, mi), (no, ni), (ko, ki) = (y.split(axis, size) for axis, size in zip(y.loops, tile, strict=True))
-    y.reorder(mo, no, ko, mi, ni, ki)
-    for source in y.producers if cached else ():
-        s.cache_read(source, "shared").compute_at(y, ko)
-    return mi, ni, ki
-
-
-@refuses(MATMUL, "it takes axes (m, n, k), of which k is summed, not (ki < 64, ni < 64, mi < 64)")
-def wgmma_axes_out_of_order(s):
-    s["y"].tensorize(product(s)[::-1], hs.wgmma())
-
-
-@refuses(MATMUL, "each operand must be cached in shared memory")
-def wgmma_from_global(s):
-    s["y"].tensorize(product(s, cached=False), hs.wgmma())
+@refuses(CHAIN, "y reads elements of a that its threads do not hold in registers.\n  a holds")
+def registers_of_other_threads(s):
+    y, a = s["y"], s["a"]
+    a.compute_at(y.bind(y.axes[1], "thread"), y.axes[0])
+    a.bind(a.split(a.axes[1], 4)[0], "lane")
 
 
 @refuses(
-    MATMUL, "the tile is 32x64x64. For bfloat16, m must be a multiple of 64, n of 8 up to 256, and k of 16"
+    Case(lambda x: (x + 1).named("a") * 2, "N", fixed="N", N=2048),
+    "Each thread would hold 2,048 elements of a in registers",
 )
-def wgmma_of_half_a_tile(s):
-    s["y"].tensorize(product(s, (32, 64, 64)), hs.wgmma())
+def too_many_registers(s):
+    s["a"].vectorize(s["a"].axes[0]).compute_at("y", s["y"].split(s["y"].axes[0], 2048)[0])
 
 
-@refuses(matmul_case(dtype=hs.float32), "it cannot sum float32 times float32 in float32")
-def wgmma_of_true_floats(s):
-    s["y"].tensorize(product(s), hs.wgmma())
-
-
-@refuses(MATMUL, "must be in shared memory. Swap m and n")
-def b_in_registers(s):
-    s.cache_read(matmul(s).rings[0].members[1], "register").compute_at("acc", s["acc"].loops[0])
+@refuses(Case(lambda x: x + 1, "MN", fixed="MN", M=64, N=2048), "past 65,536 elements a thread")
+def too_many_elements(s):
+    s["y"].unroll(s["y"].axes[0]).vectorize(s["y"].axes[1])
 
 
 @refuses(
-    Case(lambda x, w: hs.einsum("mnk,k->mn", x, w), "MNK K", hs.bfloat16, M=8, N=8, K=8),
-    "x_shared must vary with mi and ki, but not ni",
+    Case(lambda x: (x + 1).named("a") * 2, "N", fixed="N", N=2048),
+    "must be unrolled, but has up to 2,048 iterations",
 )
-def wgmma_of_a_batch(s):
-    s["y"].tensorize(product(s, (64, 8, 16)), hs.wgmma())
+def unrolling_one_long_loop(s):
+    s["a"].compute_at(s["y"].unroll(s["y"].axes[0]), s["y"].axes[0])
 
 
-@refuses(MATMUL, "wgmma needs a whole warpgroup, but y is inside mio, bound to 'warp'")
-def wgmma_in_a_warp(s):
-    mi, ni, ki = product(s, (128, 64, 64))
-    warp, mi = s["y"].split(mi, 64)
-    s["y"].bind(warp, "warp").tensorize((mi, ni, ki), hs.wgmma())
-
-
-@refuses(MATMUL, "its tile is cut short by")
-def wgmma_of_a_ragged_part(s):
-    acc = matmul(s, wgmma=False)["acc"]
-    outer, inner = acc.split(acc.axes[1], 24)
-    acc.reorder(outer, acc.axes[0]).tensorize((acc.axes[0], inner, acc.loops[-1]), hs.wgmma())
-
-
-@pytest.mark.parametrize("name", REFUSALS)
-def test_lowering_says_why_it_refuses(name):
-    case, message, build = REFUSALS[name]
-    s = case.schedule()
-    build(s)
-    with pytest.raises(hs.ScheduleError, match=re.escape(message)) as caught:
-        lower(s)
-    assert "/tests/" in caught.value.location.file
+test_lowering_says_why_it_refuses = refuses.as_test()

@@ -128,7 +128,7 @@ def _loop(tree: Tree, nest: Nest, axis: Axis, extent: Index, kind: Kind) -> Loop
 
 def host_axes(stage: Stage) -> set[Axis]:
     """The loops of `stage` that have something placed in them."""
-    places = [place for other in stage.schedule.stages for place in (other.placement, other.stored_at)]
+    places = [place for other in stage.guests for place in (other.placement, other.stored_at)]
     axes = {place.axis for place in places if isinstance(place, At) and place.stage is stage}
     return axes | ({stage.alternation[0]} if stage.alternation else set())
 
