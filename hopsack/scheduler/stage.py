@@ -54,14 +54,15 @@ class Stage:
         self.reduce_axes: tuple[Axis, ...] = ()
 
         # The maths, in which `position(i)` stands for axis i of `axes + reduce_axes`.
-        self.body: Expr | None = None
+        self._body: Expr | None = None
+        self.producers: list[Stage] = []
+        """The stages that `body` reads."""
         self.reducer: str | None = None
         self.terms: tuple[Condition, ...] = ()
         """Which positions a partial reduction folds."""
         self.is_contraction = False
         self.is_tf32 = False
         self.is_output = False
-        self._producers: tuple[Expr | None, list[Stage]] = None, []
 
         self.nest = list(self.axes)
         self.relations: list[Relation] = []
@@ -70,7 +71,7 @@ class Stage:
         self.placement: At | With | Literal["root"] | None = None
         self.stored_at: At | None = None
         self.guests: list[Stage] = []
-        """Every stage that was ever placed in its loops, so that finding them takes no search of the schedule."""
+        """Every stage that was ever placed in its loops, so that no search has to find them."""
         self.memory: Memory | None = None
         self.storage = Storage()
         self.instruction: Instruction | None = None
@@ -91,11 +92,14 @@ class Stage:
         return self.placement.leader if isinstance(self.placement, With) else self
 
     @property
-    def producers(self) -> list[Stage]:
-        if self._producers[0] is not self.body:
-            sources = (read.source for read in reads([self.body] if self.body else []))
-            self._producers = self.body, list(dict.fromkeys(x for x in sources if isinstance(x, Stage)))
-        return self._producers[1]
+    def body(self) -> Expr | None:
+        return self._body
+
+    @body.setter
+    def body(self, value: Expr | None) -> None:
+        sources = (read.source for read in reads([value] if value else []))
+        self._body = value
+        self.producers = list(dict.fromkeys(source for source in sources if isinstance(source, Stage)))
 
     def __repr__(self) -> str:
         return self.name
