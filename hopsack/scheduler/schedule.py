@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,7 +13,7 @@ from hopsack.ir.fusion import Fusion
 from hopsack.ir.graph import Graph
 from hopsack.ir.index import Condition, Index
 from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
-from hopsack.ir.target import Target
+from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.ir.tensor import Tensor
 from hopsack.scheduler import staging
 from hopsack.scheduler.arguments import check_count, check_list
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 StageLike: TypeAlias = Stage | Tensor | str
 MAX_STAGES = 32
+_RESERVED = re.compile(rf"{RESIDENT_CLUSTERS.name}|(rank|t)\d+x\d+")
+"""The symbols that lowering names for what they stand for, and so cannot rename."""
 
 
 class Schedule:
@@ -68,6 +71,8 @@ class Schedule:
             name: leaf for t in arrays for size in t.shape for name, leaf in size.leaves().items()
         }
         """What `assume` may speak of, by name: sizes, "x.strides[0]", and "x.address" modulo 16."""
+        for name in filter(_RESERVED.fullmatch, self.symbols):
+            raise ScheduleError(f"A size cannot be named {name!r}, which kernels use. Choose another name.")
         for stage in arrays:
             layout = [stride_symbol(stage.name, axis) for axis in range(len(stage.shape))]
             self.symbols |= {leaf.name: leaf for leaf in (*layout, address_symbol(stage.name))}

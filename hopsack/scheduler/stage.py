@@ -310,11 +310,11 @@ class Stage:
         if self.is_output:
             raise ScheduleError(f"{self} is an output, so the caller sets its layout. Use cache_write.")
         check_list(order, "order")
-        if order is not None and (len(order) != len(self.axes) or set(order) != set(self.axes)):
+        if order is not None and (len(order) != len(self.axes) or any(x not in order for x in self.axes)):
             raise ScheduleError(f"order is {list(order)}; it must list each of {list(self.axes)} once.")
         check_count(padding, "padding", MAX_FACTOR, least=0)
         check_count(align, "align", MAX_FACTOR)
-        if swizzle is not None and swizzle not in SWIZZLES:
+        if swizzle is not None and (swizzle not in SWIZZLES or isinstance(swizzle, float)):
             raise ScheduleError(f"swizzle is {swizzle!r}; the widths are {SWIZZLES} bytes.")
         if swizzle and (padding or align > 1):
             raise ScheduleError(f"{self} can have a swizzle or padded rows, not both.")

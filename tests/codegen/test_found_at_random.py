@@ -51,6 +51,15 @@ def test_a_reduction_inside_its_own_serial_loop_stores_from_the_registers_that_i
     case.check(s, device)
 
 
+def test_a_product_masks_the_steps_that_pass_the_end_of_its_register_tiles(device):
+    case = Case(lambda x, w: (x + 1) @ (w + 1), "MK KN", fixed="K", M=2, N=3, K=4)
+    s = case.schedule()
+    outer, _ = s["y"].split(s["y"].reduce_axes[0], 16)
+    for operand in s["y"].producers:
+        operand.compute_at("y", outer)
+    case.check(s, device)
+
+
 def test_a_kernel_without_tiles_needs_no_shared_memory():
     s = Case(lambda x: x + 1, "N", N=4).schedule(target=hs.Target(shared_bytes=1))
     assert lower(s).module.spec.launches[0].shared_bytes == 0

@@ -165,6 +165,14 @@ def test_a_schedule_needs_a_fusion_and_an_example_for_each_input():
         CASE.schedule(target="H100")
 
 
+@pytest.mark.parametrize("name", ["resident_clusters", "rank1x2", "t1x128"])
+def test_a_size_cannot_take_the_name_of_a_symbol_in_a_kernel(name):
+    f = hs.Fusion()
+    f.output(f.input("x", (name,), hs.float32) + 1)
+    with pytest.raises(hs.ScheduleError, match=f"A size cannot be named '{name}'"):
+        hs.Schedule(f)
+
+
 def test_a_size_has_no_value_without_examples():
     s = CASE.schedule(examples=False)
     with pytest.raises(hs.ScheduleError, match=r"The value of M is needed\. Pass example arrays"):

@@ -97,6 +97,7 @@ class _Maths:
         count = min(self.dice.pick(1, 1, 1, 2), len(value.letters))
         gone = self.dice.sample(value.letters, count)
         function = self.dice.pick(hs.sum, hs.sum, hs.max, hs.min)
+        function = function if all(self.sizes[n] for n in gone) else hs.sum
         tensor = function(value.tensor, axis=tuple(map(value.letters.index, gone)))
         growth = math.prod(self.sizes[n] for n in gone) if function is hs.sum else 1
         return _Value(tensor, "".join(n for n in value.letters if n not in gone), value.bound * growth)
@@ -505,8 +506,8 @@ class Trial:
             dtype = dice.pick(hs.float32, hs.float32, hs.bfloat16)
             options = {"M": (8, 24, 40), "N": (16, 40, 104), "K": (8, 16)}
         else:
-            dtype = dice.pick(hs.float32, hs.float32, hs.float32, hs.bfloat16, hs.int32)
-            options = {"M": (1, 5, 8, 13, 20), "N": (2, 7, 16, 24, 37), "K": (1, 3, 4, 9, 12)}
+            dtype = dice.pick(hs.float32, hs.float32, hs.float32, hs.bfloat16, hs.int32, hs.float64)
+            options = {"M": (1, 5, 8, 13, 20), "N": (2, 7, 16, 24, 37), "K": (0, 1, 3, 3, 4, 4, 9, 9, 12, 12)}
         sizes = {letter: dice.choice(values) for letter, values in options.items()}
         maths = _Maths(dice, sizes, dtype)
         maths.matmul() if self.outline == "matmul" else maths.general()
@@ -535,7 +536,7 @@ class Trial:
     def lowered(self):
         """The module, or None if lowering refuses."""
         try:
-            lowered = lower(self.schedule)
+            lowered = lower(self.schedule, wide=self.dice.chance(0.15))
         except hs.ScheduleError as error:
             self.refusal = error
             return None

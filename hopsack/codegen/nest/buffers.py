@@ -93,6 +93,9 @@ class Buffers:
             return False
         if not self.tree.placement.is_on_chip(read.source, self.tree.root):
             return self._concerns(guard, read)
+        # Past its end a shared tile reads as zero, but registers give whatever is at hand.
+        if isinstance(self.on_chip[read.source], t.Registers) and self._in_tile(read.source, read).guards:
+            return False
         sizes = self.tree.sizes(read.source)
         axes = [axis for axis, at in enumerate(read.indices) if (at < sizes[axis]) == guard]
         self.zeroed[read.source].update(axes[:1])
@@ -119,15 +122,17 @@ class Buffers:
             if not self.tree.placement.is_on_chip(stage, self.tree.root):
                 needed = (guard for guard in guards if self._concerns(guard, node))
                 return Read(node.dtype, self.array(stage), node.indices, undecided([*needed, *node.guards]))
-            found = self.tree.nest_of[stage].footprint
-            assert found
-            at = found.coordinates(in_leaders_order(stage, node.indices))
-            inside = [
-                c for value, extent in zip(at, found.shape, strict=True) for c in (value >= 0, value < extent)
-            ]
-            return Read(node.dtype, self.on_chip[stage], at, undecided(inside))
+            return self._in_tile(stage, node)
 
         return rewrite(values, change)
+
+    def _in_tile(self, stage: Stage, read: Read) -> Read:
+        """A read of a stage on chip as one of its buffer, guarded where it may pass that buffer's end."""
+        found = self.tree.nest_of[stage].footprint
+        assert found
+        at = found.coordinates(in_leaders_order(stage, read.indices))
+        inside = (c for value, size in zip(at, found.shape, strict=True) for c in (value >= 0, value < size))
+        return Read(read.dtype, self.on_chip[stage], at, undecided(inside))
 
 
 def _paired_storage(stage: Stage, pairing: With) -> Storage:
