@@ -13,6 +13,7 @@ from hopsack.scheduler.automatic.segment import Segment
 from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import split_sum
 from hopsack.scheduler.automatic.streams import assume
+from hopsack.scheduler.automatic.temporaries import lay_out_operand
 from hopsack.scheduler.matmul import MatmulParams
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
@@ -33,6 +34,9 @@ def schedule_all(s: Schedule, params: MatmulParams | Mapping[str, MatmulParams] 
     segments = segments_of(s)
     on_tensor_cores = [x for x in segments if any(map(matmul.uses_tensor_cores, x.products))]
     pinned = _pinned(on_tensor_cores, params)
+    for product in (product for segment in on_tensor_cores for product in segment.products):
+        for operand in product.producers:
+            lay_out_operand(operand)
     for segment in segments:
         if segment in pinned:
             products, roots = _in_order(s, segment.products), _in_order(s, segment.roots)

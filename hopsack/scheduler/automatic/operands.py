@@ -42,10 +42,13 @@ def operands_of(segment: Segment) -> list[Operand]:
     exposed: set[Stage] = set()
     found = []
     for stage in reversed(segment.schedule.stages):
-        is_private = stage in positions and stage not in exposed and not segment.loads(stage)
+        if stage not in positions:
+            exposed.update(stage.producers)
+            continue
+        is_private = stage not in exposed and not segment.loads(stage)
         if is_private and not positions[stage]:
             continue
-        visits = [(stage, at) for at in positions.get(stage, ()) if (stage, at) in sweeps]
+        visits = [(stage, at) for at in positions[stage] if (stage, at) in sweeps]
         is_private = is_private or stage in segment.roots or stage in segment.reductions
         if is_private and len(visits) == len(positions[stage]) == 1:
             inside = segment.reductions.get(stage) or visits[0][1] + terms_of(stage)

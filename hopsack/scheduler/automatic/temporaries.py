@@ -1,0 +1,44 @@
+"""Lays out an array between kernels so that TMA can load it for the product that reads it.
+
+heads = p @ v                        [batch, head, token, d]
+heads.permute(0, 2, 1, 3).reshape(batch, token, head * d) @ w      so store [batch, token, head, d]
+"""
+
+from __future__ import annotations
+
+from hopsack.ir.graph import position
+from hopsack.ir.index import Index
+from hopsack.ir.target import VECTOR_BYTES
+from hopsack.scheduler.automatic.segment import is_stored, links_of
+from hopsack.scheduler.automatic.streams import assume_multiple
+from hopsack.scheduler.automatic.survey import is_view
+from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.views import is_passed
+
+
+def lay_out_operand(operand: Stage) -> None:
+    """If `operand` is a view of a temporary array whose layout is still open, chooses that."""
+    s, array = operand.schedule, operand
+    at = tuple(map(position, range(len(operand.axes))))
+    while is_view(array) and not is_stored(array):
+        (link,) = links_of(array)
+        array, at = link.source, link.at(at)
+    if is_passed(array) or not is_stored(array) or not array.axes or "set_layout" in array.lines:
+        return
+
+    def place(value: Index) -> tuple[int, bool]:
+        """The operand's axis that an index comes from, and whether it is that one's low part."""
+        axes = [axis for axis in range(len(operand.axes)) if position(axis).name in value.symbols]
+        return max(axes, default=-1), value.atom is not None and value.atom.op == "mod"
+
+    # The contiguous axis stays, so that the kernel that stores the array does not have to turn it.
+    order = [axis for _, axis in sorted(zip(at, array.axes, strict=True), key=lambda pair: place(pair[0]))]
+    merges = any(place(value)[1] for value in at)
+    width = VECTOR_BYTES // array.dtype.itemsize
+    if merges and order[-1] is array.axes[-1] and order != list(array.axes):
+        assume_multiple(s, array.shape[-1], width)
+        array.set_layout(order=order)
+        s.notes.append(f"{array} is stored in the order {order}, in which {operand} is a plain view of it.")
+    elif not merges and s.example(array.shape[-1]) % width:
+        array.set_layout(align=width)
+        s.notes.append(f"The rows of {array} are padded to a multiple of {VECTOR_BYTES} bytes, for TMA.")

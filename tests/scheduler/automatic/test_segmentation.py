@@ -1,0 +1,135 @@
+"""Where a fusion is cut into kernels, and what crosses between them."""
+
+import numpy as np
+import pytest
+
+import hopsack as hs
+from hopsack.codegen.lower import lower
+from tests.support.automatic import check, kernels, normal, scheduled, whole
+
+
+def half(*shape):
+    return hs.Spec(shape, hs.bfloat16)
+
+
+def add_and_normalise(x, residual, weight):
+    h = x + residual
+    return h, hs.rms_norm(h, weight, eps=1e-5)
+
+
+def cross_entropy(logits, labels):
+    return -hs.take_along_axis(hs.log_softmax(logits), labels[:, None])
+
+
+def norm_and_statistics(x):
+    mean = hs.mean(x, axis=-1, keepdims=True)
+    scale = hs.rsqrt(hs.mean((x - mean) * (x - mean), axis=-1, keepdims=True) + 1e-5)
+    return (x - mean) * scale, mean, scale
+
+
+def mlp(x, gain, gate, up, down):
+    h = hs.rms_norm(x, gain, eps=1e-5)
+    return x + hs.linear(hs.silu(hs.linear(h, gate)) * hs.linear(h, up), down)
+
+
+def block(x, gain, wq, wk, wv, wo, *weights):
+    batch, tokens, width = x.shape
+    h = hs.rms_norm(x, gain, eps=1e-5)
+    q, k, v = (hs.moveaxis(hs.reshape(hs.linear(h, w), (batch, tokens, 2, -1)), 2, 1) for w in (wq, wk, wv))
+    scores = hs.where(hs.arange(tokens)[:, None] >= hs.arange(tokens), q @ k.mT * 0.125, -np.inf)
+    heads = hs.moveaxis(hs.softmax(scores) @ v, 1, 2)
+    return mlp(x + hs.linear(hs.reshape(heads, (batch, tokens, width)), wo), *weights)
+
+
+X, W = half(4096, 1024), half(1024)
+MLP = [W, half(4096, 1024), half(4096, 1024), half(1024, 4096)]
+COUNTS = {
+    "softmax": (hs.softmax, [X], 1),
+    "layer_norm": (lambda x, w, b: hs.layer_norm(x, w, b, eps=1e-5), [X, W, W], 1),
+    "add and rms_norm": (add_and_normalise, [X, X, W], 1),
+    "cross-entropy": (cross_entropy, [X, hs.Spec((4096,), hs.int64)], 1),
+    "norm and statistics": (norm_and_statistics, [X], 1),
+    "var": (lambda x: hs.var(x, axis=1), [X], 1),
+    "argmax": (lambda x: hs.argmax(x, axis=1), [X], 1),
+    "two maps of one input": (lambda x: (x + 1, hs.exp(x)), [X], 1),
+    "two folds of one input": (lambda x: (hs.sum(x, axis=1), hs.max(x, axis=1)), [X], 1),
+    "rows, then columns": (lambda x: hs.sum(hs.softmax(x), axis=0), [half(512, 8192)], 2),
+    "a sum of everything": (hs.sum, [X], 2),
+    "before and after an activation": (lambda x, w: (x @ w.T, hs.relu(x @ w.T)), [X, X], 1),
+    "mlp": (mlp, [X, *MLP], 3),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_fusion_takes_few_kernels(name):
+    function, specs, count = COUNTS[name]
+    assert len(kernels(function, *specs)) == count
+
+
+def test_the_results_of_one_kernel_are_all_right(device):
+    x, w = normal(37, 200), normal(200)
+    check(device, add_and_normalise, x, normal(37, 200, seed=1), w, error=1e-5)
+    check(device, norm_and_statistics, x, error=1e-5)
+    check(device, cross_entropy, x, np.arange(37) * 5, error=1e-5)
+
+
+def test_an_operand_crosses_kernels_rounded_and_anything_else_in_float32():
+    def stored(function, *specs):
+        return [array.dtype for array in lower(scheduled(function, *specs)).module.spec.temporaries]
+
+    assert stored(mlp, X, *MLP) == [hs.bfloat16] * 2
+    assert stored(lambda x, w: hs.reshape(hs.softmax(x), (4, -1, 1024)) @ w.T, X, X) == [hs.bfloat16]
+    assert stored(lambda x, w: hs.softmax(x @ w.T + 1), X, X) == [hs.float32]
+
+
+def test_a_transformer_block_runs_and_copies_nothing(device):
+    square = [normal(64, 64, dtype=hs.bfloat16, seed=seed) / 8 for seed in range(7)]
+    square = [w.astype(hs.bfloat16.numpy) for w in square]
+    gain = normal(64, dtype=hs.bfloat16)
+    inputs = normal(2, 40, 64, dtype=hs.bfloat16), gain, *square[:4], gain, *square[4:]
+    plan = check(device, block, *inputs, error=2**-7)
+    assert len(plan.kernels) <= 11
+    assert not any("pointwise" in note for note in plan.schedule.notes)
+
+
+def test_what_is_dear_is_stored_before_a_broadcast_and_what_is_cheap_is_not():
+    assert len(kernels(lambda x, w: x * hs.tanh(hs.exp(w)), X, W)) == 2
+    assert len(kernels(lambda x, w: x * (w + 1), X, W)) == 1
+
+
+def test_kernels_that_would_wait_for_each_other_are_not_merged(device):
+    def function(x):
+        doubled = x * 2
+        return doubled, doubled + hs.sum(doubled, axis=0) + hs.sum(doubled, axis=1, keepdims=True)
+
+    check(device, function, whole(24, 40))
+
+
+def test_views_of_shared_values_do_not_multiply_without_end(device):
+    def function(x):
+        for _ in range(30):
+            x = hs.maximum(hs.reshape(x.T, x.shape), hs.flip(x, axis=0)) - 1
+        return x
+
+    assert len(check(device, function, whole(6, 10)).kernels) <= 30
+
+
+def test_ten_thousand_operations_are_scheduled():
+    f = hs.Fusion()
+    x = f.input("x", ("M", "N"), hs.float32)
+    for step in range(5_000):
+        x = hs.softmax(x) if step % 500 == 0 else x * x + x
+    f.output(x)
+    s = hs.Schedule(f, hs.Spec((64, 64), hs.float32))
+    hs.auto_schedule(s)
+    assert len(s.stages) > 10_000
+    assert sum(stage.launches_early for stage in s.stages) < 60
+
+
+def test_a_cut_by_hand_is_kept():
+    def schedule(s):
+        s["doubled"].compute_root()
+        hs.auto_schedule(s)
+
+    program = hs.jit(lambda x: (x * 2).named("doubled") + 1, schedule=schedule)
+    assert [kernel.name for kernel in program.lower(X).kernels] == ["doubled", "output0"]

@@ -1,0 +1,55 @@
+"""Runs functions under the automatic scheduler, and checks them against the reference evaluator."""
+
+import ml_dtypes
+import numpy as np
+
+import hopsack as hs
+from hopsack.compiler.tracing import trace
+from hopsack.ir.binding import spec_of
+from tests.support.reference import evaluate
+
+
+def whole(*shape, dtype=hs.float32, seed=0):
+    """Small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(dtype.numpy)
+
+
+def normal(*shape, dtype=hs.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype.numpy)
+
+
+def fusion_of(function, *inputs):
+    return trace(function, list(map(spec_of, inputs)), {}).fusion
+
+
+def scheduled(function, *inputs, params=None):
+    s = hs.Schedule(fusion_of(function, *inputs), *inputs)
+    hs.auto_schedule(s, params)
+    return s
+
+
+def kernels(function, *inputs):
+    return hs.jit(function).lower(*inputs).kernels
+
+
+def check(device, function, *inputs, error=0.0):
+    """Returns the plan. With an `error`, in parts of the largest result, one step of rounding is allowed too."""
+    program = hs.jit(function, device=device)
+    found = program(*inputs)
+    expected = evaluate(fusion_of(function, *inputs).graph(), *inputs)
+    for ours, theirs in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        step = float(ml_dtypes.finfo(ours.dtype).eps) if error and ours.dtype.kind not in "biu" else 0
+        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        np.testing.assert_allclose(ours, theirs, step, error and error * np.abs(theirs).max())
+    return program.lower(*inputs)
+
+
+def traffic(plan, *inputs):
+    """Bytes of global memory that the simulator sees accessed, over those of the inputs and outputs."""
+    run = plan.simulate(*inputs)
+    return 32 * sum(run.sectors.values()) / sum(array.nbytes for array in (*inputs, *run.outputs))
+
+
+def conflicts(plan, *inputs):
+    return sum(plan.simulate(*inputs).bank_conflicts.values())
