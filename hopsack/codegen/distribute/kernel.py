@@ -23,6 +23,8 @@ from hopsack.ir.kernel.values import LANE, THREAD, WARP_INDEX, Shared, as_value
 from hopsack.ir.target import MAX_BLOCKS, MULTIPROCESSOR_REGISTERS, WARP, WARPGROUP, Target
 
 _ISSUER_REGISTERS = 40
+_FEWEST_REGISTERS = 24
+_MANY_ACCUMULATORS = 192
 _LOADER_REGISTERS = 88
 _MOST_REGISTERS = 240
 _REGISTER_STEP = 8
@@ -137,7 +139,10 @@ def _register_budgets(kernel: t.TileKernel, teams: Sequence[Sequence[t.Role]]) -
     """Registers for each team's threads, if producers can spare some that a wgmma consumer lacks."""
     sizes = [_whole_warpgroups(sum(role.threads * role.ways for role in roles)) for roles in teams]
     at_launch = MULTIPROCESSOR_REGISTERS // sum(sizes) // _REGISTER_STEP * _REGISTER_STEP
-    budgets = [_ISSUER_REGISTERS if only_issues(roles[0].body) else _LOADER_REGISTERS for roles in teams[1:]]
+    sums = t.buffers_written(s for s in t.computes(kernel.body) if isinstance(s, t.Mma | t.Reduce))
+    is_tight = sum(kernel.registers[buffer].size for buffer in sums) > _MANY_ACCUMULATORS
+    issuer = _FEWEST_REGISTERS if is_tight else _ISSUER_REGISTERS
+    budgets = [issuer if only_issues(roles[0].body) else _LOADER_REGISTERS for roles in teams[1:]]
     spare = at_launch * sum(sizes) - sum(
         budget * size for budget, size in zip(budgets, sizes[1:], strict=True)
     )

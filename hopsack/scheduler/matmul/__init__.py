@@ -1,5 +1,14 @@
-"""The Hopper matmul scheduler."""
+"""The Hopper matmul scheduler. `scheduler` has its steps; the other modules each serve one of them."""
 
 from hopsack.scheduler.matmul.params import MatmulParams
+from hopsack.scheduler.matmul.roles import can_fuse_epilogue, can_share_kernel, uses_tensor_cores
+from hopsack.scheduler.matmul.scheduler import schedule_matmul, schedule_products
 
-__all__ = ["MatmulParams"]
+__all__ = [
+    "MatmulParams",
+    "can_fuse_epilogue",
+    "can_share_kernel",
+    "schedule_matmul",
+    "schedule_products",
+    "uses_tensor_cores",
+]

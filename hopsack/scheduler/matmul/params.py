@@ -8,11 +8,11 @@ from typing import Literal
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.target import SWIZZLES
 
-MAX_STAGES = 16
 _CHOICES: dict[str, tuple[object, ...]] = {
     "smem_swizzle": SWIZZLES,
     "store": ("tma", "direct", "staged"),
     "load": ("tma", "threads", "copy"),
+    "epilogue_load": ("tma", "direct"),
     "split_k_through": ("cluster", "workspace"),
 }
 _LENGTHS = {"tile": 3, "cluster": 2}
@@ -44,7 +44,12 @@ class MatmulParams:
     store: Literal["tma", "direct", "staged"] | None = None
     """Through shared memory and TMA; straight from registers; or through shared memory with plain stores."""
     load: Literal["tma", "threads", "copy"] | None = None
-    """For an operand that TMA cannot take as it is: refuse; load it with threads; or first copy it."""
+    """For operands that TMA cannot take as they are, or for all if there is none: "threads" loads them
+    with cp.async or plain loads, and "copy" first writes them to padded arrays. "tma" refuses them."""
+    prologue: bool | None = None
+    """Whether arithmetic on an operand is done in registers, after TMA has loaded its source."""
+    epilogue_load: Literal["tma", "direct"] | None = None
+    """How the epilogue's vectors along wgmma's N, and its full inputs, are read."""
     swap: bool | None = None
     """Whether the second operand is wgmma's A, which lets M be any multiple of 8."""
     warpgroups: int | None = None
@@ -58,7 +63,11 @@ class MatmulParams:
         for name, value in self.pinned().items():
             if name in _LENGTHS:
                 wanted = f"{_LENGTHS[name]} positive whole numbers"
-                valid = isinstance(value, list | tuple) and len(value) == _LENGTHS[name] and all(map(_counts, value))
+                valid = (
+                    isinstance(value, list | tuple)
+                    and len(value) == _LENGTHS[name]
+                    and all(map(_counts, value))
+                )
                 object.__setattr__(self, name, tuple(value) if isinstance(value, list) else value)
             elif name in _CHOICES:
                 wanted, valid = f"one of {_CHOICES[name]}", value in _CHOICES[name] and value is not False

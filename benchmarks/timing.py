@@ -1,0 +1,66 @@
+"""Times GPU work the same way for every contender.
+
+Each is captured in a CUDA graph that rotates through sets of inputs and outputs, so that nothing
+stays in the L2 cache. The graphs are replayed in turn, in alternating order, and medians are taken:
+the card throttles, so only ratios from one run mean anything.
+"""
+
+import math
+import statistics
+
+import torch
+
+L2_MULTIPLE = 3
+MAX_SETS = 256
+
+
+def sets_for(bytes_per_set):
+    """How many sets of inputs and outputs make up three times the L2."""
+    l2 = torch.cuda.get_device_properties(0).L2_cache_size
+    return min(max(2, math.ceil(L2_MULTIPLE * l2 / bytes_per_set)), MAX_SETS)
+
+
+def _capture(function, calls, sets):
+    """Results are kept until their set comes round again, so outputs rotate as the inputs do."""
+    stream, graph, results = torch.cuda.Stream(), torch.cuda.CUDAGraph(), [None] * sets
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function(0)
+        graph.capture_begin()
+        try:
+            for call in range(calls):
+                results[call % sets] = None
+                results[call % sets] = function(call % sets)
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph
+
+
+def _replay(graph, times):
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph.replay()  # keeps the GPU busy while the rest is queued
+    start.record()
+    for _ in range(times):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1000 / times
+
+
+def samples(functions, sets, *, rounds=7, milliseconds=15):
+    """Microseconds a call, once for each round. A function takes the number of an input set."""
+    calls = sets * math.ceil(8 / sets)
+    graphs = {name: _capture(function, calls, sets) for name, function in functions.items()}
+    replays = {name: max(1, round(milliseconds * 1000 / _replay(graph, 1))) for name, graph in graphs.items()}
+    found = {name: [] for name in graphs}
+    for number in range(rounds):
+        for name in list(graphs)[:: -1 if number % 2 else 1]:
+            found[name].append(_replay(graphs[name], replays[name]) / calls)
+    return found
+
+
+def microseconds(functions, sets, *, rounds=3, milliseconds=5):
+    """The median time of each function; by default a quicker measurement than `samples` makes."""
+    found = samples(functions, sets, rounds=rounds, milliseconds=milliseconds)
+    return {name: statistics.median(times) for name, times in found.items()}

@@ -1,0 +1,166 @@
+"""Chooses what the user left open, by listing the legal geometries and asking the cost model.
+
+So that changing M does not keep compiling, each weight gets a short menu of geometries that
+serves every M nearly as well as the full list would, and a call picks from that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+from typing import TypeVar
+
+import numpy as np
+
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WGMMA_M, WGMMA_MAX_N
+from hopsack.scheduler.matmul.cost import Model
+from hopsack.scheduler.matmul.geometry import Geometry
+from hopsack.scheduler.matmul.params import MatmulParams
+from hopsack.scheduler.matmul.problem import Traits
+
+MENU = 22
+MOST_STAGES = 10
+_ROWS = (64, 128, 192, 256)
+_COLUMNS = (8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 104, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_TYPICAL_M = np.unique(np.ceil(2 ** np.arange(0, 16.01, 1 / 12) / 8) * 8)
+T = TypeVar("T")
+
+
+def choose(traits: Traits, pins: MatmulParams, m: int) -> tuple[Geometry, float]:
+    """The best geometry on the menu, and its estimated microseconds."""
+    options = menu(traits, pins)
+    times = Model(options).microseconds(np.array([m]))[:, 0]
+    return options[int(times.argmin())], float(times.min())
+
+
+@lru_cache(maxsize=256)
+def menu(traits: Traits, pins: MatmulParams) -> tuple[Geometry, ...]:
+    """Adds, one at a time, the geometry that most shortens the times over all typical M."""
+    options = candidates(traits, pins)
+    times = np.log(Model(options).microseconds(_TYPICAL_M))
+    best, chosen = np.full(len(_TYPICAL_M), times.max()), []
+    while len(chosen) < MENU and (gains := np.maximum(best - times, 0).sum(axis=1)).max() > 0:
+        chosen.append(int(gains.argmax()))
+        best = np.minimum(best, times[chosen[-1]])
+    return tuple(options[at] for at in chosen or [0])
+
+
+def candidates(traits: Traits, pins: MatmulParams) -> list[Geometry]:
+    """The legal geometries that agree with `pins`: the promising ones, if there are any."""
+    objections = []
+    for promising in (True, False):
+        legal = []
+        for geometry in _geometries(traits, pins, promising):
+            if objection := geometry.objection():
+                objections.append(objection)
+            elif not promising or pins.stages or geometry.stages >= min(3, _most_stages(geometry)):
+                legal.append(geometry)
+        if legal:
+            return legal
+    # Running out of shared memory is the last check, so such a geometry was otherwise sound.
+    reason = next((x for x in objections if "shared memory" in x), objections[0])
+    raise ScheduleError(f"Cannot schedule this matmul with {pins}: {reason}.")
+
+
+def _options(pinned: T | None, free: Sequence[T]) -> Sequence[T]:
+    return free if pinned is None else [pinned]
+
+
+def _geometries(traits: Traits, pins: MatmulParams, promising: bool) -> Iterator[Geometry]:
+    specialized = pins.warp_specialized is not False
+    for swap, tile in _tiles(traits, pins, promising):
+        rows, columns = tile[swap], tile[not swap]
+        for pingpong, warpgroups in _teams(pins, rows, columns, promising):
+            for (split, through), cluster in product(
+                _splits(traits, pins, tile), _options(pins.cluster, _CLUSTERS)
+            ):
+                if promising and split > 1 and (pingpong or cluster != (1, 1)):
+                    continue
+                persistent = pins.persistent if pins.persistent is not None else through is None or pingpong
+                for store, loads in product(
+                    _stores(traits, pins, through), _epilogue_loads(traits, pins, swap, split)
+                ):
+                    geometry = Geometry(
+                        traits, tile, swap, warpgroups, pingpong, cluster, split, through,
+                        store, loads, specialized, persistent, pins.smem_swizzle, pins.stages or 0,
+                    )  # fmt: skip
+                    is_sound = geometry.rows % WGMMA_M == 0 and geometry.share[1] > 0
+                    yield (
+                        geometry
+                        if pins.stages or not is_sound
+                        else geometry.with_most_stages(_most_stages(geometry))
+                    )
+
+
+def _most_stages(geometry: Geometry) -> int:
+    """A block that sums one tile has no use for more slots than it has steps, give or take a power of two."""
+    steps = -(-geometry.traits.k // (geometry.tile[2] * geometry.split_k))
+    return MOST_STAGES if geometry.persistent else min(MOST_STAGES, 1 << (steps - 1).bit_length())
+
+
+def _tiles(
+    traits: Traits, pins: MatmulParams, promising: bool
+) -> Iterator[tuple[bool, tuple[int, int, int]]]:
+    depth = SWIZZLES[-1] // traits.itemsize
+    for swap in _options(pins.swap, (False, True)):
+        if pins.tile:
+            yield swap, pins.tile
+            continue
+        stream = traits.streams[not swap]
+        for rows, columns in product(_ROWS, _COLUMNS):
+            # A tile that is contiguous along M or N is loaded in strips, and narrow strips are slow.
+            in_strips = not stream.k_major and columns % 32 and columns > 16
+            oversized = (rows - WGMMA_M if swap else columns * 2 // 3) >= traits.n and columns > 8
+            if not promising or not (in_strips or oversized):
+                m, n = (columns, rows) if swap else (rows, columns)
+                yield swap, (m, n, depth)
+                if rows + columns <= 160 and traits.k > depth:
+                    yield swap, (m, n, 2 * depth)
+
+
+def _teams(pins: MatmulParams, rows: int, columns: int, promising: bool) -> Iterator[tuple[bool, int]]:
+    for pingpong in _options(pins.pingpong, (False, True)):
+        usual = [1] if pingpong or rows <= WGMMA_M else [3, 2] if rows == 3 * WGMMA_M else [2]
+        if rows == WGMMA_M and columns >= WGMMA_MAX_N // 2 and not pingpong:
+            usual = [2]
+        for warpgroups in _options(pins.warpgroups, usual if promising else [*usual, 1, 2, 3, 4]):
+            yield pingpong, warpgroups
+
+
+def _splits(
+    traits: Traits, pins: MatmulParams, tile: tuple[int, int, int]
+) -> Iterator[tuple[int, str | None]]:
+    blocks = -(-traits.n // tile[1]) * traits.batch
+    useful = [
+        n for n in _SPLITS if n * blocks <= traits.target.multiprocessors and n * tile[2] * 2 <= traits.k
+    ]
+    if pins.split_k_through:
+        useful = [n for n in useful if n > 1] or [2]
+    for split in _options(pins.split_k, useful if 1 in useful or pins.split_k_through else [1, *useful]):
+        ways = (
+            [None] if split == 1 else ["cluster", "workspace"] if split <= PORTABLE_CLUSTER else ["workspace"]
+        )
+        yield from ((split, through) for through in _options(pins.split_k_through, ways))
+
+
+def _stores(traits: Traits, pins: MatmulParams, through: str | None) -> Sequence[str]:
+    if through:
+        return _options(pins.store, ["direct" if through == "cluster" else "tma"])
+    return _options(
+        pins.store, ["tma"] if all(fits for _, _, fits in traits.results) else ["staged", "direct"]
+    )
+
+
+def _epilogue_loads(traits: Traits, pins: MatmulParams, swap: bool, split: int) -> Sequence[str | None]:
+    reads = split == 1 and any("nm"[swap] in sides for _, sides, _ in traits.extras)
+    return _options(pins.epilogue_load, ["tma", "direct"] if reads else [None])
+
+
+def as_params(geometry: Geometry, base: MatmulParams) -> MatmulParams:
+    names = [name for name in MatmulParams.__dataclass_fields__ if name in Geometry.__dataclass_fields__]
+    return replace(base, **{name: getattr(geometry, name) for name in names})

@@ -1,0 +1,169 @@
+"""Estimates how long a matmul kernel takes, for many geometries and many values of M at once.
+
+A step along K takes as long as the slowest of the tensor cores, shared memory, the L2 and the
+ring's latency; a kernel as long as the slowest of its waves, the card's power budget and DRAM.
+"Slowest" is a soft maximum, since limits that are close slow each other down.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hopsack.ir.target import SWIZZLES, WGMMA_K_BYTES, WGMMA_M
+from hopsack.scheduler.matmul.geometry import Geometry
+
+_GROUPS = np.array([18, 18, 18, 18, 18, 16, 16, 10]) / 132
+"""Typical shares of the multiprocessors in each processing cluster, which a cluster of blocks cannot span."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Microseconds for each thing, as `python -m benchmarks.calibrate` fits them on an H100."""
+
+    mma_column: float = 2.9e-4
+    """One column of one wgmma."""
+    shared_kilobyte: float = 3.0e-3
+    block_kilobyte: float = 9e-3
+    """Into one block; the next is out of the L2, over all blocks."""
+    l2_kilobyte: float = 1.2e-4
+    ring_latency: float = 0.7
+    box: float = 0.02
+    step: float = 0.01
+    lone_step: float = 0.02
+    """More for each step, with no second warpgroup to fill the gaps between wgmmas."""
+    multicast_step: float = 0.005
+    piece: float = 0.15
+    element: float = 2e-5
+    operation: float = 5e-6
+    tile: float = 0.2
+    power_column: float = 2.2e-6
+    power_l2_kilobyte: float = 2e-5
+    power_shared_kilobyte: float = 2e-6
+    dram_slowdown: float = 1.12
+    """Over the peak bandwidth."""
+    launch: float = 2.0
+    cluster_launch: float = 0.3
+    cluster_sum: float = 0.8
+    cluster_sum_kilobyte: float = 0.02
+    second_kernel: float = 2.0
+    workspace_kilobyte: float = 4e-4
+    step_sharpness: float = 5.0
+    kernel_sharpness: float = 5.0
+
+
+class Model:
+    """The properties of some geometries of one problem, as columns."""
+
+    def __init__(self, options: Sequence[Geometry]) -> None:
+        def column(of: Callable[[Geometry], float]) -> Any:
+            return np.array([of(geometry) for geometry in options], float)[:, None]
+
+        self.traits = traits = options[0].traits
+        self.m, self.n, self.k = (column(lambda g, at=at: g.tile[at]) for at in range(3))  # type: ignore[misc]
+        self.down, self.across = column(lambda g: g.cluster[0]), column(lambda g: g.cluster[1])
+        self.split, self.in_cluster = column(lambda g: g.split_k), column(lambda g: g.in_cluster)
+        self.stages, self.pingpong = column(lambda g: g.stages), column(lambda g: g.pingpong)
+        self.warpgroups, self.is_staged = (
+            column(lambda g: g.warpgroups),
+            column(lambda g: g.store != "direct"),
+        )
+        self.pieces = column(lambda g: g.share[0] // WGMMA_M * (g.share[1] // g.piece))
+        self.boxes = column(_boxes)
+        self.slowness = column(_store_slowness)
+        depth = self.k * traits.itemsize / WGMMA_K_BYTES * traits.products
+        instructions = column(lambda g: g.rows // WGMMA_M * g.grid[1]) * depth
+        self.columns = instructions * column(lambda g: g.share[1])
+        self.block_kilobytes = column(lambda g: g.stage_bytes) / 1024
+        self.shared_kilobytes = (
+            instructions * WGMMA_M + self.columns
+        ) * WGMMA_K_BYTES / 1024 + self.block_kilobytes
+        cluster = self.down * self.across * np.where(self.in_cluster, self.split, 1)
+        groups = np.round(_GROUPS * traits.target.multiprocessors)
+        fitting = (groups // cluster).sum(axis=1, keepdims=True) * cluster
+        self.cluster, self.slots = (
+            cluster,
+            np.where(cluster > 2, np.maximum(fitting, cluster), traits.target.multiprocessors),
+        )
+
+    def microseconds(self, m: Any, rates: Rates = Rates()) -> Any:  # noqa: B008 - frozen
+        """By geometry, and by each of `m`."""
+        traits, r = self.traits, rates
+        left, right = (stream.count * stream.itemsize for stream in traits.streams)
+        rows, columns = (
+            np.ceil(m / self.m / self.down) * self.down,
+            np.ceil(traits.n / self.n / self.across) * self.across,
+        )
+        blocks = rows * columns * traits.batch * self.split
+        waves, steps = np.ceil(blocks / self.slots), np.ceil(np.ceil(traits.k / self.k) / self.split)
+
+        # Only what lies inside the arrays comes from the L2.
+        l2_kilobytes = (
+            (m / rows * left / self.across + traits.n / columns * right / self.down) * self.k / 1024
+        )
+        step = _slowest(
+            r.step_sharpness,
+            self.columns * r.mma_column,
+            self.shared_kilobytes * r.shared_kilobyte,
+            self.block_kilobytes * r.block_kilobyte,
+            l2_kilobytes * blocks / waves * r.l2_kilobyte,
+            self.boxes * r.box,
+            r.ring_latency / np.maximum(self.stages - 1, 0.5),
+        )
+        step = (
+            step
+            + r.step
+            + (self.warpgroups == 1) * r.lone_step
+            + (self.down * self.across > 1) * r.multicast_step
+        )
+        elements = self.m * self.n / np.minimum(self.warpgroups, 2)
+        written = sum(itemsize for itemsize, _, _ in traits.results)
+        ending = self.pieces * r.piece * self.is_staged + r.tile
+        ending = ending + elements * (written * r.element * self.slowness + traits.operations * r.operation)
+        summing = steps * step
+        overlapped = np.maximum(summing, (summing + ending) / 2) * waves + ending
+        in_waves = np.where(self.pingpong, overlapped, (summing + ending) * waves)
+
+        power = self.columns * r.power_column + l2_kilobytes * r.power_l2_kilobyte
+        power = (power + self.shared_kilobytes * r.power_shared_kilobyte) * steps * blocks
+        written += sum(itemsize for itemsize, sides, _ in traits.extras if len(sides) == 2)
+        moved = ((m * left + traits.n * right) * traits.k + m * traits.n * written) * traits.batch
+        dram = moved / traits.target.memory_bandwidth * 1e6 * r.dram_slowdown
+
+        partial = 4 * traits.products / 1024
+        by_cluster = (r.cluster_sum + self.m * self.n * partial * r.cluster_sum_kilobyte) * waves
+        by_kernel = (
+            r.second_kernel + m * traits.n * traits.batch * self.split * partial * r.workspace_kilobyte
+        )
+        adding = np.where(self.in_cluster, by_cluster, by_kernel * (self.split > 1))
+        return (
+            r.launch
+            + (self.cluster > 1) * r.cluster_launch
+            + _slowest(r.kernel_sharpness, in_waves, power, dram)
+            + adding
+        )
+
+
+def _slowest(sharpness: float, *times: Any) -> Any:
+    return sum(time**sharpness for time in times) ** (1 / sharpness)
+
+
+def _boxes(geometry: Geometry) -> int:
+    """How many TMA loads one step takes."""
+    count = 0
+    for side in geometry.sides:
+        stream = geometry.stream(side)
+        row = (geometry.tile[2] if stream.k_major else geometry.extent(side)) * stream.itemsize
+        count += stream.count * row // min(row & -row, SWIZZLES[-1])
+    return count
+
+
+def _store_slowness(geometry: Geometry) -> float:
+    """Plain stores hold the warpgroup up, as do plain loads, and more so where they do not coalesce."""
+    if geometry.in_cluster:
+        return 0
+    loads = 2 * (geometry.epilogue_load == "direct")
+    return loads + {"tma": 1, "staged": 4, "direct": 6}[geometry.store]
