@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from hopsack.codegen.form_rings import without
 from hopsack.codegen.nest.ownership import can_overwrite
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
@@ -90,6 +91,10 @@ def _in_place(
 
 def _has_replicas(kernel: t.TileKernel, source: Stage) -> bool:
     """Whether several threads or blocks load one element of `source`, and so race with its store."""
+    consumer = kernel.roles[0]
+    by_every_way = without(consumer.body, lambda s: isinstance(s, t.Turn)) if consumer.ways > 1 else ()
+    if any(buffer.name == source.name for buffer in t.buffers_read(by_every_way)):
+        return True
     for statement in t.computes(kernel.body):
         layout = kernel.layouts.get(statement.tile, Layout((), {}))
         written = {type(write.buffer) for write in statement.writes}

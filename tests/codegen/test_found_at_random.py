@@ -17,6 +17,15 @@ def test_threads_that_load_one_element_into_registers_may_not_overwrite_it():
     assert (in_place(7), in_place(128)) == (set(), {("x", "y")})
 
 
+@pytest.mark.parametrize(("level", "allowed"), [(0, False), (1, True)], ids=["outside", "inside"])
+def test_warpgroups_that_alternate_may_overwrite_only_what_they_load_in_turn(level, allowed):
+    s = Case(lambda x: x * x, "MN", fixed="N", M=8, N=24).schedule()
+    y = s["y"]
+    y.alternate(y.split(y.axes[1], 2)[0])
+    s.cache_read("x", "shared").compute_at(y, y.loops[level])
+    assert bool(lower(s).module.spec.in_place) == allowed
+
+
 @pytest.mark.parametrize("fixed", ["M", "N", "K", "MNK"])
 def test_a_small_fixed_size_does_not_shrink_the_tiles_of_wgmma(device, fixed):
     case = matmul_case(fixed=fixed, M=16, N=24, K=40)
