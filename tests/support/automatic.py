@@ -33,7 +33,7 @@ def kernels(function, *inputs):
 
 
 def check(device, function, *inputs, error=0.0):
-    """Returns the plan. With an `error`, in parts of the largest result, one step of rounding is allowed too."""
+    """Returns the plan. An `error`, in parts of the largest result, also allows one step of rounding."""
     program = hs.jit(function, device=device)
     found = program(*inputs)
     expected = evaluate(fusion_of(function, *inputs).graph(), *inputs)

@@ -269,7 +269,7 @@ class Steps:
 
 
 def strided(chance, shape, dtype, *, writable=False):
-    """Random numbers in a view of a larger buffer: often dense, else permuted, padded, reversed or repeated."""
+    """Random numbers in a view of a buffer: often dense, else permuted, padded, reversed or repeated."""
     numbers = np.random.default_rng(chance.getrandbits(32))
     low = -3 if dtype.kind in ("int", "float") else 0
     order, steps, pads, lead = list(range(len(shape))), [1] * len(shape), [0] * len(shape), 0

@@ -77,7 +77,7 @@ def _is_neutral(value: ex.Expr, reducer: str) -> bool:
 
 
 def _fold_masked(points: Points, reducer: str, masked: ex.Choose, evaluator: _Evaluator) -> Value:
-    """Folds the points that share a guard, such as those of a vector, first: one select then serves them all."""
+    """First folds the points that share a guard, as those of a vector do: one select then serves them."""
     scope = points.scope
     value, neutral = evaluator.run(masked.args)
     runs: dict[tuple[Condition, ...], list[int]] = defaultdict(list)

@@ -58,13 +58,14 @@ def _check(s: Schedule, params: object) -> None:
         raise ScheduleError(f"auto_schedule takes a Schedule, not {type(s).__name__}.")
     if not s.facts.values and any(stage.body is None for stage in s.inputs):
         raise ScheduleError(
-            "auto_schedule chooses by sizes and strides, so it needs examples. Pass an array or a Spec for each "
-            "input to Schedule."
+            "auto_schedule chooses by sizes and strides, so it needs examples. Pass an array or a Spec "
+            "for each input to Schedule."
         )
     for stage in s.stages:
         if stage.lines.keys() - _ALLOWED_BEFORE or stage.memory in ("register", "shared"):
             raise ScheduleError(
-                f"{stage} is already scheduled. Before auto_schedule, use only assume, compute_root and set_layout."
+                f"{stage} is already scheduled. Before auto_schedule, use only assume, compute_root and "
+                "set_layout."
             )
     given = params.values() if isinstance(params, Mapping) else [] if params is None else [params]
     if not all(isinstance(value, MatmulParams) for value in given):
@@ -80,8 +81,8 @@ def _pinned(
     if not isinstance(params, Mapping):
         if params and params.pinned() and not segments:
             raise ScheduleError(
-                f"{params} is pinned, but no product here runs on tensor cores. They take float16, bfloat16, fp8, "
-                '8-bit integers, and float32 with precision="tf32".'
+                f"{params} is pinned, but no product here runs on tensor cores. They take float16, "
+                'bfloat16, fp8, 8-bit integers, and float32 with precision="tf32".'
             )
         return dict.fromkeys(segments, params)
     known = {stage.name: segment for segment in segments for stage in (*segment.products, *segment.roots)}
@@ -89,12 +90,13 @@ def _pinned(
     for name, chosen in params.items():
         if name not in known:
             raise ScheduleError(
-                f"params names {name!r}, which is neither a product on tensor cores nor a result of its kernel. "
-                f"Those are: {', '.join(known) or 'none'}."
+                f"params names {name!r}, which is neither a product on tensor cores nor a result of its "
+                f"kernel. Those are: {', '.join(known) or 'none'}."
             )
         if found[known[name]] not in (None, chosen):
             raise ScheduleError(
-                f"{name} shares a kernel with a stage pinned to {found[known[name]]}, so it cannot have {chosen}."
+                f"{name} shares a kernel with a stage pinned to {found[known[name]]}, so it cannot "
+                f"have {chosen}."
             )
         found[known[name]] = chosen
     return found

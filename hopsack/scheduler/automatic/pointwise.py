@@ -57,6 +57,6 @@ def schedule_elements(segment: Segment) -> None:
     leader.reorder(*units, block, thread, step, element)
     leader.bind(block, "block").bind(thread, "thread").unroll(step).vectorize(element)
     s.notes.append(
-        f"{leader} is pointwise: each of {THREADS} threads takes {steps} x {width} elements, in the order of its "
-        f"strides, and as many in a row as its alignment allows."
+        f"{leader} is pointwise: each of {THREADS} threads takes {steps} x {width} elements, in the order "
+        "of its strides, and as many in a row as its alignment allows."
     )

@@ -46,6 +46,8 @@ STEPS = 8
 COLUMN_LANES = 8
 """Threads side by side across the rows: with 16 bytes each, a whole cache line."""
 COLUMN_THREADS = 256
+TOTAL_BYTES = 32
+"""A vector across the rows needs a running total for each element, and those may take this much."""
 RESIDENT_THREADS = 512
 """For each multiprocessor. With fewer, loads cannot keep the memory busy, so rows get more threads."""
 
@@ -132,12 +134,16 @@ def _choose(
         vector_width(segment, streams, [rows, folded])
         alone = Sweep(BLOCK_THREADS, 1, min(length, STEPS), 1, False)
         return replace(alone, steps=length, memory="register") if room and length <= room.thread else alone
-    width = vector_width(segment, streams, [folded, rows[-1:]])
+    total_bytes = max(stage.dtype.itemsize for stage in segment.reductions)
+    width = min(
+        vector_width(segment, streams, [folded, rows[-1:]]), TOTAL_BYTES // max(total_bytes, BANK_BYTES)
+    )
     return _across(count, ceil_div(segment.count(rows[-1:]), width), length, width, room, resident)
 
 
 def _along(count: int, vectors: int, width: int, room: _Room | None, resident: int) -> Sweep:
-    steps = max(room.thread // width, 1) if room else STEPS
+    in_flight = min(STEPS, 2 * ELEMENTS // width)
+    steps = max(room.thread // width, 1) if room else in_flight
     wanted = max(power_above(ceil_div(vectors, steps)), FEWEST_ROW_THREADS, power_below(resident // count))
     threads = min(wanted, power_above(vectors), MOST_ROW_THREADS)
     sweep = Sweep(max(BLOCK_THREADS // threads, 1), threads, ceil_div(vectors, threads), width, False)
@@ -153,7 +159,7 @@ def _along(count: int, vectors: int, width: int, room: _Room | None, resident: i
         cluster = power_above(ceil_div(vectors * width, capacity))
         if cluster <= MOST_CLUSTER:
             return Sweep(1, threads, ceil_div(vectors, threads * cluster), width, False, cluster, memory)
-    return _streamed(replace(sweep, steps=STEPS), count, vectors, resident)
+    return _streamed(replace(sweep, steps=in_flight), count, vectors, resident)
 
 
 def _across(count: int, side: int, length: int, width: int, room: _Room | None, resident: int) -> Sweep:
@@ -254,5 +260,6 @@ def _explain(segment: Segment, sweep: Sweep, is_swept_again: bool) -> str:
         keeping = "No element is needed twice, so none is kept."
     return (
         f"{segment.leader} folds {list(segment.reductions)} in its own kernel, with vectors of {sweep.width} "
-        f"{direction} the rows, as memory runs. {sharing} share a row, {sweep.steps} loads at a time. {keeping}"
+        f"{direction} the rows, as memory runs. {sharing} share a row, {sweep.steps} loads at a time. "
+        f"{keeping}"
     )

@@ -93,7 +93,7 @@ class Segment:
         return axes is not None and len(axes) == len(self.sizes)
 
     def reach(self) -> Iterator[tuple[Stage, Position]]:
-        """Each stage that the kernel stores, computes or loads, at each position where it does, depth first."""
+        """Each stage that the kernel stores, computes or loads, at each of its positions, depth first."""
         seen: set[tuple[Stage, Position]] = set()
         pending = list(reversed(self.roots.items()))
         while pending:

@@ -88,7 +88,7 @@ class _Segmenter:
             self._compute(stage, use)
 
     def _current(self, uses: Sequence[Use]) -> list[Use]:
-        found = {}
+        found: dict[Use, None] = {}
         for use in uses:
             while use.segment in self.merged:
                 segment, axes = self.merged[use.segment]

@@ -64,6 +64,6 @@ def split_sum(stage: Stage) -> None:
     parts, _ = stage.split(stage.fuse(*loops_along(stage, at, order)), chunk)
     partial = stage.rfactor(parts).compute_root()
     s.notes.append(
-        f"{stage} has too few results to fill the GPU, so a kernel of its own first folds every {chunk:,} of its "
-        f"{length:,} terms into {partial}."
+        f"{stage} has too few results to fill the GPU, so a kernel of its own first folds every {chunk:,} "
+        f"of its {length:,} terms into {partial}."
     )

@@ -113,7 +113,7 @@ def assume(s: Schedule, condition: Condition) -> None:
 
 
 def assume_multiple(s: Schedule, value: Index, most: int) -> int:
-    """Makes it known that `value` is a multiple of what divides both its example and `most`, if one fact can."""
+    """Tries to record that `value` is a multiple of its example's gcd with `most`; returns what is known."""
     wanted = gcd(s.example(value), most)
     known = gcd(s.facts.knowledge.resolve(value).divisor, most)
     if known >= wanted:
