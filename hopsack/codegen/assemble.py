@@ -31,7 +31,15 @@ class Binary:
 
 
 def assemble(ptx: str) -> Binary:
-    command = [str(ptxas_path()), f"--gpu-name={ARCHITECTURE}", "--verbose"]
+    binary = _assemble(ptx)
+    # Left to choose how many blocks should fit, ptxas may spill a little to fit one more.
+    if binary.spill_bytes and ".minnctapersm" not in ptx:
+        return _assemble(ptx, "--minnctapersm=1")
+    return binary
+
+
+def _assemble(ptx: str, *options: str) -> Binary:
+    command = [str(ptxas_path()), f"--gpu-name={ARCHITECTURE}", "--verbose", *options]
     if re.search(r"^\s*\.loc\s", ptx, re.MULTILINE):
         command.append("--generate-line-info")
     with tempfile.TemporaryDirectory(prefix="hopsack-") as folder:
