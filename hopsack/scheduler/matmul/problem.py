@@ -68,7 +68,7 @@ class Operand:
         return self.layout.fits_tma and (self.layout.contiguous == self.k or self.stage.dtype.itemsize == 2)
 
 
-def _operand(read: Read, side: Side, role: int, roles: Roles) -> Operand:
+def _operand(read: Read, side: Side, role: int, roles: Roles, products: Sequence[Stage]) -> Operand:
     stage, long, k = source_of(read), axis_in(read, role), axis_in(read, roles.k)
     assert long is not None and k is not None
     window = window_of(stage)
@@ -80,7 +80,14 @@ def _operand(read: Read, side: Side, role: int, roles: Roles) -> Operand:
         if any(at is None or {position(long).name, position(k).name} <= _symbols(at) for at in uses):
             full.append(source)
     raw = None
-    if len(full) == 1 and (axes := region.axes_of(full[0])) and region.private_readers(full[0], [stage]):
+    # Another reader, such as the transpose in `x @ x.T`, would see this operand's tile of the array.
+    is_own = all(reader in products for reader in stage.schedule.stages if stage in reader.producers)
+    if (
+        is_own
+        and len(full) == 1
+        and (axes := region.axes_of(full[0]))
+        and region.private_readers(full[0], [stage])
+    ):
         whole = all(
             stage.shape[at] is size for at, size in zip(axes, full[0].shape, strict=True) if at is not None
         )
@@ -176,8 +183,8 @@ class Problem:
         left, right = (
             {read.source: read for read in side} for side in zip(*map(factors, products), strict=True)
         )
-        self.operands = [_operand(read, "m", roles.m, roles) for read in left.values()]
-        self.operands += [_operand(read, "n", roles.n, roles) for read in right.values()]
+        self.operands = [_operand(read, "m", roles.m, roles, products) for read in left.values()]
+        self.operands += [_operand(read, "n", roles.n, roles, products) for read in right.values()]
 
         self.results = []
         for root in roots:

@@ -59,7 +59,8 @@ def find_roles(product: Stage) -> Roles | None:
         return longest([at for at in kept if axis_in(own, at) is not None and axis_in(other, at) is None])
 
     m, n, k = only(left, right), only(right, left), longest(range(len(product.axes), len(sizes)))
-    return None if m is None or n is None or k is None or 0 in sizes else Roles(m, n, k)
+    # With one term, an operand may have no K axis in memory, and there is nothing for tensor cores to add.
+    return None if m is None or n is None or k is None or 0 in sizes or sizes[k] == 1 else Roles(m, n, k)
 
 
 def uses_tensor_cores(stage: Stage) -> bool:

@@ -92,6 +92,11 @@ def test_a_transformer_block_runs_and_copies_nothing(device):
     assert not any("pointwise" in note for note in plan.schedule.notes)
 
 
+def test_products_may_share_an_operand_that_is_rounded_or_has_one_column(device):
+    check(device, lambda x: hs.matmul(x, x.T, precision="tf32"), whole(72, 32))
+    check(device, lambda x: (m := hs.max(x, axis=1, keepdims=True)) @ m.T, whole(72, 32, dtype=hs.float16))
+
+
 def test_what_is_dear_is_stored_before_a_broadcast_and_what_is_cheap_is_not():
     assert len(kernels(lambda x, w: x * hs.tanh(hs.exp(w)), X, W)) == 2
     assert len(kernels(lambda x, w: x * (w + 1), X, W)) == 1
