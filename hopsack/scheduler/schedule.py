@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hopsack.ir.binding import spec_of
@@ -55,6 +55,8 @@ class Schedule:
         self.notes: list[str] = []
         """Each choice that an automatic scheduler made, with its reason."""
         self.choices: dict[str, MatmulParams] = {}
+        self.rivals: dict[str, Callable[[int], list[MatmulParams]]] = {}
+        """For each product, by name: gives so many of the cost model's best choices, for a tuner to time."""
         self.rings: list[Ring] = []
         self.specialized: set[Ring] = set()
         self.all_axes: list[Axis] = []
@@ -143,7 +145,8 @@ class Schedule:
 
         `readers` of the tensor then read the new stage directly.
         """
-        return staging.cache_write(self[tensor], memory, [self[reader] for reader in readers], name)
+        check_list(readers, "readers")
+        return staging.cache_write(self[tensor], memory, [self[reader] for reader in readers or ()], name)
 
     @primitive
     def circular_buffer(self, tensors: Sequence[StageLike], *, stages: int, in_flight: int = 0) -> Ring:
@@ -190,6 +193,7 @@ class Schedule:
         other = Schedule(self.graph, *examples, target=self.target, out=out)
         self.trace.call_on(other)
         other.notes, other.choices = list(self.notes), dict(self.choices)
+        other.rivals = dict(self.rivals)
         return other
 
     def replay(self) -> str:
@@ -197,7 +201,7 @@ class Schedule:
         return "\n".join(self.trace.lines)
 
     def key(self) -> str:
-        text = f"{self.replay()}\n{list(self.facts.recorded)}\n{self.target}"
+        text = f"{self.replay()}\n{list(self.facts.recorded)}\n{self.target.shared_bytes}"
         return hashlib.sha256(text.encode()).hexdigest()
 
     # For stages and primitives

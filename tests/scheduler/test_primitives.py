@@ -121,6 +121,16 @@ def test_a_cache_is_in_the_memory_that_it_names(device, cache, memory):
     ADD.check(s, device)
 
 
+def test_the_readers_of_a_cache_write_see_the_rounded_output(device):
+    case = Case(lambda x: ((y := hs.sum(x + 9, axis=1)), y - 2700), "MN", hs.bfloat16, M=5, N=301)
+    s = case.schedule()
+    total = s.cache_write("y", "register", readers=["z"])
+    s["z"].compute_with("y")
+    total.compute_at("y", s["y"].axes[0])
+    assert len(launches(s)) == 1
+    case.check(s, device)
+
+
 def test_cache_read_redirects_only_the_given_readers():
     s = Case(lambda x: (x + 1).named("a") * (x - 1).named("b"), "N", N=4).schedule()
     cache = s.cache_read("x", "register", readers=["a"])

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import hopsack as hs
-from tests.support.random_schedules import state_of
+from tests.support.random_primitives import state_of
 from tests.support.scheduled import Case
 
 CASE = Case(lambda x, w: ((x + 1).named("a") @ w, hs.sum(w, axis=0) + 1), "MK KN", M=8, N=12, K=16)
@@ -113,6 +113,7 @@ REFUSALS = [
         lambda p: p.s.cache_read("x", "shared", readers=["z"]),
     ),
     ("readers must be a list, not a", lambda p: p.s.cache_read("x", "shared", readers=p.a)),
+    ("readers must be a list, not y", lambda p: p.s.cache_write("a", "shared", readers=p.y)),
     ("x is an input, so it is never written", lambda p: p.s.cache_write("x", "shared")),
     ("A stage's name must be an identifier, not 'a b'", lambda p: p.s.cache_read("x", "shared", name="a b")),
     ("There already is a stage named 'a'", lambda p: p.s.cache_write("y", "shared", name="a")),

@@ -1,0 +1,320 @@
+"""Random sequences of primitives.
+
+Primitives drawn blindly are nearly always refused. So a schedule follows a sensible outline with
+every choice drawn at random, and blind steps come after that.
+"""
+
+import hopsack as hs
+from hopsack.codegen.lower import lower
+from hopsack.scheduler.views import window_of
+
+_FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 32)
+_UNITS = ("block", "cluster_rank", "warpgroup", "warp", "lane", "thread")
+_INSTRUCTIONS = (hs.wgmma, hs.tma_load, hs.tma_store, hs.cp_async, hs.stmatrix, hs.ldmatrix)
+
+
+def state_of(schedule):
+    """All that a primitive can change."""
+    stages = [
+        {key: value.copy() if isinstance(value, list | dict) else value for key, value in vars(stage).items()}
+        for stage in schedule.stages
+    ]
+    return schedule.key(), len(schedule.all_axes), len(schedule.rings), len(schedule.specialized), stages
+
+
+def _is_accepted(schedule):
+    try:
+        return bool(lower(schedule))
+    except hs.ScheduleError:
+        return False
+
+
+class RandomScheduler:
+    def __init__(self, dice, schedule):
+        self.dice, self.s = dice, schedule
+
+    def attempt(self, primitive, *args, **kwargs):
+        """The primitive's result; or None if it refuses, which must change nothing."""
+        before = state_of(self.s)
+        try:
+            return primitive(*args, **kwargs)
+        except hs.ScheduleError:
+            assert state_of(self.s) == before, f"A refused {primitive.__name__}{args} changed the schedule."
+            return None
+
+    def general(self):
+        dice, s = self.dice, self.s
+        for symbol in (size for stage in s.inputs for size in stage.shape if size.terms):
+            if dice.chance(0.7):
+                s.assume(symbol <= max(s.example(symbol), 1) + dice.pick(0, 0, 3, 24))
+        if len(s.outputs) > 1 and dice.chance(0.5):
+            self.attempt(s.outputs[0].compute_with, s.outputs[1])
+        inner = [stage for stage in s.stages if stage.body and not stage.is_output]
+        twins = [(a, b) for a in inner for b in inner if a is not b and a.shape == b.shape]
+        if twins and dice.chance(0.15):
+            follower, leader = dice.choice(twins)
+            self.attempt(follower.compute_with, leader)
+        self.hosts, done = [], set()
+        while waiting := [stage for stage in s.stages if stage.body and stage not in done]:
+            done.add(stage := waiting[-1])
+            if stage.leader is stage and "compute_at" not in stage.lines:
+                self.stage(stage, [x for x in self.hosts if stage in self.upstream(x)])
+
+    def upstream(self, stage):
+        """The stages that `stage` reads, directly or through those that are inlined so far."""
+        inlined = [x for x in stage.producers if x not in self.hosts]
+        return {*stage.producers, *(x for producer in inlined for x in self.upstream(producer))}
+
+    def stage(self, stage, readers):
+        dice, s = self.dice, self.s
+        leads = any(other.leader is stage for other in s.stages if other is not stage)
+        if not (stage.is_output or stage.reducer or stage.memory or leads or dice.chance(0.4)):
+            return
+        keeps_root = stage.memory == "global" or dice.chance(0.4 if stage.is_output else 0.2)
+        is_root = not readers or (keeps_root and stage.memory in (None, "global"))
+        if is_root:
+            if not stage.is_output:
+                self.attempt(stage.compute_root)
+            if not stage.is_output and dice.chance(0.3):
+                self.attempt(stage.set_layout, order=dice.shuffled(stage.axes), align=dice.pick(1, 8))
+            if dice.chance(0.1):
+                stage.launch_early()
+        elif len(readers) == 1 and (places := self.places(readers[0], stage)) and dice.chance(0.8):
+            self.attempt(stage.compute_at, readers[0], dice.choice(places))
+        elif readers and stage.memory is None and dice.chance(0.7):
+            self.attempt(stage.compute_at, readers[0], dice.choice(readers[0].loops[:2] or (None,)))
+        if stage.reducer and dice.chance(0.25):
+            axis = dice.choice([loop for loop in stage.loops if loop.is_reduction])
+            parts = self.attempt(stage.split, axis, parts=dice.pick(2, 3, 4)) or [axis]
+            self.attempt(stage.rfactor, parts[0])
+        if dice.chance(0.25):
+            self.attempt(s.cache_write, stage, dice.pick("register", "shared", "shared", "global"))
+        if is_root or stage.reducer or dice.chance(0.25):
+            self.nest(stage, is_root)
+        self.hosts.append(stage)
+        self.stage_inputs(stage)
+
+    def places(self, host, stage):
+        loops = [loop for loop in host.loops if host.marks.get(loop) != "vectorize"]
+        return loops[-3:] if any(size.hi > 100 for size in stage.shape) else loops
+
+    def nest(self, stage, is_root):
+        dice = self.dice
+        spatial = [loop for loop in stage.loops if not loop.is_reduction]
+        if is_root and len(spatial) > 1 and dice.chance(0.2):
+            self.attempt(stage.fuse, *dice.sample(spatial, 2))
+        outer, inner = [], []
+        for loop in stage.loops:
+            wanted = 0.85 if is_root or loop.is_reduction else 0.3
+            parts = dice.chance(wanted) and self.attempt(stage.split, loop, dice.choice(_FACTORS))
+            outer.append(parts[0] if parts else loop)
+            if parts and dice.chance(0.25):
+                inner += stage.split(parts[1], **{dice.pick("factor", "parts"): dice.pick(2, 3, 4)})
+            elif parts:
+                inner.append(parts[1])
+        grid = [loop for loop in outer if not loop.is_reduction]
+        sums = [loop for loop in outer if loop.is_reduction]
+        order = grid + sums + (dice.shuffled(inner) if dice.chance(0.3) else inner)
+        stage.reorder(*(dice.shuffled(order) if dice.chance(0.1) else order))
+        if is_root and len(grid) > 1 and dice.chance(0.3):
+            grid = [stage.fuse(*grid)]
+            if dice.chance(0.4):
+                stage.remap(grid[0], group=dice.pick(2, 3))
+        if is_root and grid and dice.chance(0.2):
+            wave, grid[0] = stage.split(grid[0], self.s.target.resident_clusters)
+            stage.reorder(grid[0], wave)
+            if dice.chance(0.3):
+                stage.alternate(wave, ways=dice.pick(2, 3))
+        for loop in grid[: dice.pick(0, 1, 1, 2, 3)] if is_root else ():
+            stage.bind(loop, "block")
+        units = dice.pick(
+            [], [], ["thread"], ["thread"], ["thread", "thread"], ["warp"], ["warp", "lane"], ["warpgroup"],
+            ["cluster_rank"], ["cluster_rank", "thread"],
+        )  # fmt: skip
+        free = [loop for loop in inner if is_root or loop.is_reduction or stage.memory == "shared"]
+        for at, unit in zip(sorted(dice.sample(range(len(free)), min(len(free), 2))), units, strict=False):
+            if free[at].extent.hi <= (4 if unit in ("warpgroup", "cluster_rank") else 32):
+                stage.bind(free[at], unit)
+        if inner and dice.chance(0.2):
+            self.attempt(stage.vectorize, stage.loops[-1] if stage.loops[-1] in inner else inner[-1])
+        if inner and dice.chance(0.15):
+            self.attempt(stage.unroll, dice.choice(inner))
+
+    def stage_inputs(self, stage):
+        dice, s = self.dice, self.s
+        places, tiles = self.places(stage, s.inputs[0]), []
+        place = dice.choice(places) if places else None
+        for source in stage.producers:
+            if source.shape and place and (source.body is None or dice.chance(0.5)) and dice.chance(0.45):
+                tile = s.cache_read(source, dice.pick("shared", "shared", "register"), readers=[stage])
+                tile.compute_at(stage, place if dice.chance(0.8) else dice.choice(places))
+                if dice.chance(0.25):
+                    self.nest(tile, is_root=False)
+                self.hosts += [tile] * (source.body is not None)
+                if tile.memory == "shared":
+                    tiles += [tile] * (tile.placement.axis is place)
+                    self.shared(tile, source.body is None)
+        if tiles and dice.chance(0.5):
+            self.ring(tiles)
+
+    def shared(self, tile, is_copy):
+        dice = self.dice
+        if is_copy and dice.chance(0.12):
+            self.attempt(tile.tensorize, tile.loops, dice.pick(hs.tma_load, hs.cp_async, hs.cp_async)())
+        elif dice.chance(0.25):
+            tile.set_layout(order=dice.shuffled(tile.axes), padding=dice.pick(0, 1, 4))
+        if dice.chance(0.1):
+            tile.store_at(tile.placement.stage, tile.placement.stage.loops[0])
+
+    def ring(self, tiles):
+        stages = self.dice.randint(1, 4)
+        ring = self.s.circular_buffer(
+            tiles, stages=stages, in_flight=self.dice.pick(0, self.dice.randrange(stages))
+        )
+        if self.dice.chance(0.5):
+            self.s.warp_specialize(ring)
+
+    def loads(self, tiles, rank=None):
+        """Gives shared copies their instructions and rings."""
+        dice = self.dice
+        for tile in tiles:
+            load = dice.pick(hs.tma_load, hs.tma_load, hs.tma_load, hs.cp_async, None)
+            if load and (window_of(tile) or dice.chance(0.1)):
+                tile.tensorize(tile.axes[-2:], load())
+                if load is hs.tma_load and rank and tile is tiles[-1] and dice.chance(0.7):
+                    tile.multicast(rank)
+            if dice.chance(0.2):
+                tile.set_layout(swizzle=dice.pick(0, 0, 0, 32, 32, 32, 64, 128))
+        for group in dice.pick([tiles], [tiles], [tiles], [], [tiles[:1]], [[tile] for tile in tiles]):
+            self.ring(group)
+
+    def grid(self, root, loops):
+        dice, tile = self.dice, root.fuse(*loops)
+        if len(loops) > 1 and dice.chance(0.3):
+            root.remap(tile, group=2)
+        if dice.chance(0.6):
+            wave, tile = root.split(tile, self.s.target.resident_clusters)
+            root.reorder(tile, wave)
+            if dice.chance(0.25):
+                root.alternate(wave)
+        root.bind(tile, "block")
+
+    def stores(self, root, place, axes, may_use_stmatrix):
+        dice, s = self.dice, self.s
+        staged = s.cache_write(root, "shared").compute_at(root, place)
+        if may_use_stmatrix and root.dtype.itemsize == 2 and dice.chance(0.6):
+            staged.tensorize(staged.axes, hs.stmatrix())
+        if dice.chance(0.6):
+            root.tensorize(axes, hs.tma_store())
+            if dice.chance(0.6):
+                s.circular_buffer([staged], stages=dice.randint(1, 3))
+
+    def matmul(self):
+        dice, s = self.dice, self.s
+        (root,), acc = s.outputs, s["product"]
+        acc = s.cache_write(root, "register") if acc is root else acc
+        (*batch, m, n), (k,) = root.axes, acc.reduce_axes
+        operands = [s.cache_read(source, "shared", readers=[acc]) for source in acc.producers]
+        rows, width, groups = dice.pick(64, 64, 64, 128), dice.pick(8, 16, 24, 32, 32, 64), dice.pick(1, 1, 2)
+        cluster, pieces = dice.pick(1, 1, 2), dice.pick(1, 1, 2)
+        mo, mi = root.split(m, rows * groups * cluster)
+        rank, mi = root.split(mi, rows * groups)
+        wg, mi = root.split(mi, rows)
+        no, ni = root.split(n, width * pieces)
+        piece, ni = root.split(ni, width)
+        root.reorder(mo, no, rank, wg, piece, mi, ni).bind(rank, "cluster_rank").bind(wg, "warpgroup")
+        self.grid(root, [*batch, mo, no])
+        depth = 32 // operands[0].dtype.itemsize
+        ko, ki = acc.split(k, depth * dice.pick(1, 2, 4))
+        if cluster == 1 and dice.chance(0.15):  # the blocks of a cluster share K
+            ko, part = acc.split(ko, dice.pick(2, 3))
+            acc.bind(part, "cluster_rank").compute_at(root, wg)
+            acc.reorder(part, *acc.axes)
+        elif dice.chance(0.15):  # as for fp8, whose sums are promoted every few steps
+            period, ko = acc.split(ko, 2)
+            total, acc = acc, acc.rfactor(period)
+            total.compute_at(root, wg).reorder(period, *total.axes)
+            acc.compute_at(total, period)
+        else:
+            acc.compute_at(root, dice.pick(wg, wg, wg, piece))
+        steps = list(acc.split(ki, depth)) if dice.chance(0.3) else [ki]
+        acc.reorder(ko, *steps[:-1], *acc.axes, steps[-1])
+        acc.tensorize((*acc.axes[-2:], steps[-1]), hs.wgmma())
+        for operand in operands:
+            operand.compute_at(acc, ko)
+        if dice.chance(0.2):
+            fragment = s.cache_read(operands[0], "register").compute_at(acc, dice.choice([ko, *steps[:-1]]))
+            if fragment.dtype.itemsize == 2 and dice.chance(0.5):
+                fragment.tensorize(fragment.axes, hs.ldmatrix())
+        self.loads(operands, rank)
+        for extra in (x for x in s.inputs[2:] if x.shape and acc is not root and dice.chance(0.5)):
+            self.loads([s.cache_read(extra, "shared").compute_at(root, dice.pick(wg, piece))])
+        if dice.chance(0.5):
+            self.stores(root, piece, (mi, ni), may_use_stmatrix=True)
+
+    def streamed(self):
+        dice, s = self.dice, self.s
+        root = s.outputs[-1]
+        if len(root.axes) != 2 or root.reducer:
+            return self.general()
+        mo, mi = root.split(root.axes[0], dice.pick(8, 16, 24))
+        no, ni = root.split(root.axes[1], dice.pick(16, 32, 48))
+        rank, mi = root.split(mi, parts=dice.pick(1, 1, 2))
+        root.reorder(mo, no, rank, mi, ni).bind(rank, "cluster_rank")
+        if dice.chance(0.5):
+            self.grid(root, [mo, no])
+        else:
+            root.bind(mo, "block")
+        self.hosts = []
+        sources = [x for x in s.inputs if x in self.upstream(root) and x.shape][:3]
+        if tiles := [s.cache_read(source, "shared").compute_at(root, rank) for source in sources]:
+            self.loads(tiles, rank if len(sources[-1].shape) == 1 else None)
+        if dice.chance(0.5):
+            self.stores(root, rank, (mi, ni), may_use_stmatrix=False)
+        return None
+
+    def wander(self, steps):
+        """Keeps those blind steps that lowering accepts, which leads to odd but legal schedules."""
+        for _ in range(steps if _is_accepted(self.s) else 0):
+            before = self.s.copy()
+            while self.s.key() == before.key():
+                self.blind_step()
+            self.s = self.s if _is_accepted(self.s) else before
+
+    def blind_step(self):
+        dice, s = self.dice, self.s
+        busy = [stage for stage in s.stages if stage.lines or stage.memory]
+        stage, other = (dice.choice(busy if busy and dice.chance(0.7) else s.stages) for _ in range(2))
+        loop, second, theirs = (dice.choice(x.loops or (None,)) for x in (stage, stage, other))
+        memory = dice.pick("register", "shared", "global")
+        steps = [
+            lambda: stage.split(loop, **{dice.pick("factor", "parts"): dice.choice(_FACTORS)}),
+            lambda: stage.fuse(loop, second),
+            lambda: stage.reorder(loop, second),
+            lambda: stage.remap(loop, group=2),
+            lambda: stage.unroll(loop),
+            lambda: stage.vectorize(loop),
+            lambda: stage.bind(loop, dice.choice(_UNITS)),
+            lambda: stage.tensorize(stage.loops[-dice.randint(1, 3) :], dice.choice(_INSTRUCTIONS)()),
+            lambda: stage.compute_root(),
+            lambda: stage.compute_at(other, theirs),
+            lambda: stage.store_at(other, theirs),
+            lambda: stage.compute_with(other),
+            lambda: stage.set_layout(order=dice.shuffled(stage.axes), swizzle=dice.pick(None, 0, 32)),
+            lambda: stage.rfactor(loop),
+            lambda: stage.multicast(theirs),
+            lambda: stage.alternate(loop),
+            lambda: stage.launch_early(),
+            lambda: s.cache_read(stage, memory),
+            lambda: s.cache_write(stage, memory),
+            lambda: s.circular_buffer([stage], stages=2, in_flight=dice.pick(0, 1)),
+            lambda: s.warp_specialize(dice.choice(s.rings or [None])),
+            lambda: s.assume(dice.choice(list(s.symbols.values())) % dice.pick(2, 4) == 0),
+        ]
+        result = self.attempt(dice.choice(steps))
+        # What a step makes is of little interest until it is put to use.
+        if isinstance(result, tuple) and dice.chance(0.7):
+            self.attempt(stage.bind, dice.choice(result), dice.choice(_UNITS))
+        elif result in s.stages and result is not stage and dice.chance(0.7):
+            reader = next(x for x in s.stages if result in x.producers)
+            self.attempt(result.compute_at, reader, dice.choice(reader.loops or (None,)))
