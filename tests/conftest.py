@@ -9,6 +9,10 @@ import pytest
 pytest_plugins = ["tests.support.fake_driver"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="write the files in tests/golden anew")
+
+
 def pytest_configure(config):
     # Workers and subprocesses inherit the folder, and no test sees the user's own cache.
     if not hasattr(config, "workerinput"):

@@ -61,7 +61,7 @@ class Knowledge:
     """Facts as a change of symbols, so that the index simplifier uses them without knowing of them.
 
     With `n % 8 == 0` and `n <= 64`, `n` becomes `8 * n/8`, where the symbol `n/8` lies in 0..8.
-    Facts about several symbols are used only if they give a stride in terms of sizes.
+    Facts about several symbols are used only if they equate two sizes, or a stride and sizes.
     """
 
     def __init__(self, conditions: Sequence[Condition]) -> None:
@@ -70,9 +70,17 @@ class Knowledge:
         symbols = {name: leaf for c in conditions for name, leaf in c.index.leaves().items()}
         for name, leaf in symbols.items():
             self._narrow(leaf, [c for c in conditions if c.symbols == {name}])
-        for condition in conditions:
-            if condition.op == "==" and len(condition.symbols) > 1:
-                self._equate(condition)
+        equations = [c for c in conditions if c.op == "==" and len(c.symbols) > 1]
+        for left, right in (equation.sides() for equation in equations):
+            self._merge(left, right)
+        for equation in equations:
+            self._equate(equation)
+
+    def _merge(self, left: Index, right: Index) -> None:
+        """Two sizes that are equal become one symbol."""
+        if all(x.atom and not x.atom.args and x.name.isidentifier() for x in (left, right)):
+            gone, kept = sorted((self._new[left.name], self._new[right.name]), key=lambda x: x.divisor)
+            self._new = {name: kept if value is gone else value for name, value in self._new.items()}
 
     def _narrow(self, leaf: Index, conditions: Sequence[Condition]) -> None:
         lo, hi, multiple = leaf.lo, leaf.hi, 1

@@ -338,6 +338,16 @@ class Stage:
             raise ScheduleError(f"rfactor takes a reduction loop, not {axis}; {self} has {legal or 'none'}.")
         return rfactor(self, axis, name)
 
+    @primitive
+    def push_view(self) -> list[Stage]:
+        """Makes this view compute its own elements, from views of its source's operands, which it returns.
+
+        c = a @ b; v = c[:, :n]  =>  v = a @ b[:, :n]
+        """
+        from hopsack.scheduler.pushing import push_view
+
+        return push_view(self)
+
     # Sharing work
 
     @primitive

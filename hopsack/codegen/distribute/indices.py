@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 
 from hopsack.codegen.requirements import Requirements
@@ -34,6 +35,8 @@ class Indices:
     def __init__(self, builder: KernelBuilder, requirements: Requirements, names: Names, wide: bool) -> None:
         self._builder, self._requirements, self._names, self._wide = builder, requirements, names, wide
         self._bound: set[str] = set()
+        self._held: dict[Index, Value] = {}
+        """Symbols, and quotients that were worked out ahead of a loop."""
         self._values: dict[Index, Value] = {}
 
     def bind(self, name: str, value: Value, hi: int, lo: int = 0) -> Index:
@@ -41,8 +44,28 @@ class Indices:
         fresh = symbol(self._names.new(name + "'"), lo, hi)
         self._bound |= fresh.symbols
         if fresh.terms:
-            self._values[fresh] = value
+            self._held[fresh] = self._values[fresh] = value
         return fresh
+
+    @contextmanager
+    def hoisting(self, values: Iterable[Index]) -> Iterator[None]:
+        """Does the true divisions in `values` now, for the loop inside; LLVM will not lift them out of it."""
+        outer = dict(self._held)
+        for value in values:
+            self._hoist(value)
+        self._values = dict(self._held)
+        yield
+        self._held, self._values = outer, dict(outer)
+
+    def _hoist(self, value: Index) -> None:
+        for atom in (atom for atoms, _ in value.terms for atom in atoms):
+            whole = Index.term((atom,), 1)
+            if whole not in self._held and not atom.symbols.isdisjoint(self._bound):
+                for arg in atom.args:
+                    self._hoist(arg)
+                if atom.op in _UNSIGNED and atom.args[1].terms and atom.args[1].lo > 0:
+                    self._values = dict(self._held)
+                    self._held[whole] = self._builder.let(self.value(whole), "quotient")
 
     def dtype(self, *values: Index) -> DType:
         return int64 if self._wide and any(max(-value.lo, value.hi) >= 2**31 for value in values) else int32

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from hopsack.codegen.distribute.barriers import Barriers
 from hopsack.codegen.distribute.compute import emit_map, emit_reduce
@@ -12,7 +12,8 @@ from hopsack.codegen.distribute.tma import Boxes, emit_transfer
 from hopsack.codegen.distribute.wgmma import emit_mma
 from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
-from hopsack.ir.index import Condition, index
+from hopsack.ir.expressions import Define, in_order
+from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.collectives import Team, all_reduce
 from hopsack.ir.kernel.values import BLOCK
@@ -113,10 +114,13 @@ class RoleWriter:
             for iteration in map(index, range(extent.hi)):
                 with scope.binding({name: iteration}):
                     self.guarded((iteration < extent,), loop.body)
-        else:
-            with self.builder.loop(name, scope.indices.value(extent)) as counter:
-                with scope.binding({name: scope.indices.bind(name, counter, max(extent.hi - 1, 0))}):
-                    self.body(loop.body)
+            return
+        with (
+            scope.indices.hoisting(map(scope.here, _invariants(loop))),
+            self.builder.loop(name, scope.indices.value(extent)) as counter,
+            scope.binding({name: scope.indices.bind(name, counter, max(extent.hi - 1, 0))}),
+        ):
+            self.body(loop.body)
 
     def declare(self, body: t.Body, buffers: tuple[t.Buffer, ...]) -> None:
         """Registers that one map writes whole are left for it to define; those of wgmma are tied to fences."""
@@ -149,3 +153,14 @@ class RoleWriter:
             cluster_sync=self.barriers.sync_cluster,
         )
         self.builder.assign(register, total)
+
+
+def _invariants(loop: t.Loop) -> Iterator[Index]:
+    """The parts of the indices in a loop that are the same all through it."""
+    counters = {s.symbol.name for s in t.walk([loop]) if isinstance(s, t.Loop)}
+    for statement in t.computes(loop.body):
+        nodes = in_order(write.value for write in statement.writes)
+        varying = counters | {axis.name for axis in statement.tile.axes}
+        varying |= {node.symbol.name for node in nodes if isinstance(node, Define)}
+        yield from (value.partition(varying)[1] for write in statement.writes for value in write.indices)
+        yield from (value.partition(varying)[1] for read in statement.reads for value in read.indices)

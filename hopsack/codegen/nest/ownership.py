@@ -26,7 +26,7 @@ def ownership(tree: Tree, nest: Nest) -> tuple[list[Condition], list[Index]] | N
         guards = [*inherited[0], *(reader.position[axis] <= 0 for axis in unread)]
         spanned = set[str]()
         if isinstance(nest.footprint, Box):
-            if not _fills(nest, nest.footprint, reader, access):
+            if not _fills(tree, nest, nest.footprint, reader, access):
                 continue
         else:
             spanned = {name for value in nest.coordinates for name in value.symbols}
@@ -52,10 +52,12 @@ def _unread_axes(tree: Tree, nest: Nest, reader: Nest, access: Access) -> list[i
     return unread
 
 
-def _fills(nest: Nest, box: Box, reader: Nest, access: Access) -> bool:
+def _fills(tree: Tree, nest: Nest, box: Box, reader: Nest, access: Access) -> bool:
     """Whether in every iteration the access touches the whole box, short of the tensor's edge."""
     inner = set(nest.inner)
     cuts = [bound.condition for bound in reader.bounds if not bound.is_edge]
+    if reader.parent is None:  # an iteration that is skipped whole computes nothing
+        cuts = [cut for cut in cuts if cut.symbols & inner or not tree.is_uniform(cut, reader)]
     seen = set[str]()
     for offset, extent in zip(box.coordinates(access.indices), box.shape, strict=True):
         static = [cut for cut in cuts if cut.symbols & offset.symbols]
@@ -99,7 +101,7 @@ def _is_same_tile(tree: Tree, nest: Nest) -> bool:
     rank = len(nest.leader.axes)
     for reader, access in nest.accesses:
         identical = len(reader.leader.axes) == rank and access.indices == reader.position[:rank]
-        fills = not isinstance(nest.footprint, Box) or _fills(nest, nest.footprint, reader, access)
+        fills = not isinstance(nest.footprint, Box) or _fills(tree, nest, nest.footprint, reader, access)
         if identical and fills and _is_same_tile(tree, reader):
             return True
     return nest.parent is None

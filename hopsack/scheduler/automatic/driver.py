@@ -23,6 +23,7 @@ _ALLOWED_BEFORE = frozenset({"compute_root", "set_layout"})
 
 def schedule_all(s: Schedule, params: MatmulParams | Mapping[str, MatmulParams] | None) -> None:
     _check(s, params)
+    matmul.unpack_products(s)
     # The stride along an axis of size 1 means nothing, so the size must stand in for it.
     for size in dict.fromkeys(size for stage in s.inputs for size in stage.shape):
         if s.example(size) == 1:

@@ -1,5 +1,6 @@
 """The Hopper matmul scheduler. `scheduler` has its steps; the other modules each serve one of them."""
 
+from hopsack.scheduler.matmul.packed import unpack_products
 from hopsack.scheduler.matmul.params import MatmulParams
 from hopsack.scheduler.matmul.roles import can_fuse_epilogue, can_share_kernel, uses_tensor_cores
 from hopsack.scheduler.matmul.scheduler import schedule_matmul, schedule_products
@@ -10,5 +11,6 @@ __all__ = [
     "can_share_kernel",
     "schedule_matmul",
     "schedule_products",
+    "unpack_products",
     "uses_tensor_cores",
 ]

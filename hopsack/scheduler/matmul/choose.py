@@ -28,6 +28,8 @@ _COLUMNS = (8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 104, 112, 128, 144, 160, 
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _TYPICAL_M = np.unique(np.ceil(2 ** np.arange(0, 16.01, 1 / 12) / 8) * 8)
+_BAND_ROWS = 2048
+"""With this many rows in a band of tiles, one wave's operands are about square, and stay in the L2."""
 T = TypeVar("T")
 
 
@@ -38,15 +40,22 @@ def choose(traits: Traits, pins: MatmulParams, m: int) -> tuple[Geometry, float]
     return options[int(times.argmin())], float(times.min())
 
 
+def best(traits: Traits, pins: MatmulParams, m: int, count: int) -> list[Geometry]:
+    """What `choose` gives, and then the best of the full list."""
+    options = candidates(traits, pins)
+    order = np.argsort(Model(options).microseconds(np.array([m]))[:, 0])
+    return list(dict.fromkeys([choose(traits, pins, m)[0], *(options[at] for at in order[:count])]))[:count]
+
+
 @lru_cache(maxsize=256)
 def menu(traits: Traits, pins: MatmulParams) -> tuple[Geometry, ...]:
     """Adds, one at a time, the geometry that most shortens the times over all typical M."""
     options = candidates(traits, pins)
     times = np.log(Model(options).microseconds(_TYPICAL_M))
-    best, chosen = np.full(len(_TYPICAL_M), times.max()), []
-    while len(chosen) < MENU and (gains := np.maximum(best - times, 0).sum(axis=1)).max() > 0:
+    least, chosen = np.full(len(_TYPICAL_M), times.max()), []
+    while len(chosen) < MENU and (gains := np.maximum(least - times, 0).sum(axis=1)).max() > 0:
         chosen.append(int(gains.argmax()))
-        best = np.minimum(best, times[chosen[-1]])
+        least = np.minimum(least, times[chosen[-1]])
     return tuple(options[at] for at in chosen or [0])
 
 
@@ -163,4 +172,5 @@ def _epilogue_loads(traits: Traits, pins: MatmulParams, swap: bool, split: int) 
 
 def as_params(geometry: Geometry, base: MatmulParams) -> MatmulParams:
     names = [name for name in MatmulParams.__dataclass_fields__ if name in Geometry.__dataclass_fields__]
-    return replace(base, **{name: getattr(geometry, name) for name in names})
+    group = base.tile_group or max(_BAND_ROWS // (geometry.tile[0] * geometry.cluster[0]), 1)
+    return replace(base, tile_group=group, **{name: getattr(geometry, name) for name in names})

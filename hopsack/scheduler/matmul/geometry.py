@@ -128,7 +128,9 @@ class Geometry:
         swizzled = [width for width in widths if width in (widest, widest // 2)]
         # Rows of an odd number of 16-byte chunks need no swizzle, and go in one box.
         return max(
-            swizzled or [width for width in widths if width < 2 * widest and width // 8 % 2] or widths[:1]
+            swizzled
+            or [width for width in widths if width == 16 or (width < 2 * widest and width // 8 % 2)]
+            or widths[:1]
         )
 
     def is_loaded(self, sides: str, contiguous: Side | None) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from hopsack.ir.expressions import Choose, Given, Read, in_order
 from hopsack.ir.graph import position
 from hopsack.ir.index import ZERO, Index
+from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
 
 _MAX_VIEWS = 8
@@ -17,6 +18,15 @@ _MAX_VIEWS = 8
 
 def is_stored(stage: Stage) -> bool:
     return stage.body is None or stage.is_output or stage.leader.placement == "root" or stage.leader.is_output
+
+
+def live_stages(s: Schedule) -> list[Stage]:
+    """The stages that some output needs, in order."""
+    live = set(s.outputs)
+    for stage in reversed(s.stages):
+        if stage in live:
+            live.update(stage.producers)
+    return [stage for stage in s.stages if stage in live]
 
 
 def own_positions(stage: Stage) -> tuple[Index, ...]:
@@ -58,7 +68,7 @@ class Region:
     def private_readers(self, source: Stage, tops: Collection[Stage]) -> list[Stage] | None:
         """The stages here that read `source`, if nothing outside the region would see a cache of theirs."""
         inside, exposed = set(self.inside), set[Stage]()
-        for stage in reversed(source.schedule.stages):
+        for stage in reversed(live_stages(source.schedule)):
             if stage not in inside or (stage in exposed and stage not in tops):
                 exposed.update(stage.producers)
         readers = [stage for stage in self.inside if source in stage.producers]

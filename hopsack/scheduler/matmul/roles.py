@@ -78,12 +78,13 @@ def can_share_kernel(products: Sequence[Stage]) -> bool:
     first = products[0]
 
     def pattern(product: Stage) -> object:
-        extents = [axis.extent for axis in product.axes + product.reduce_axes]
-        return (
-            [str(extent) for extent in extents],
-            find_roles(product),
-            [read.dtype for read in factors(product)],
-        )
+        # Sizes that are named can be assumed equal; others must be so already.
+        extents = (axis.extent for axis in product.axes + product.reduce_axes)
+        sizes = [
+            product.schedule.example(x) if not x.terms or (x.atom and not x.atom.args) else str(x)
+            for x in extents
+        ]
+        return sizes, find_roles(product), [read.dtype for read in factors(product)]
 
     sides = [
         {(read.source, read.indices) for read in side} for side in zip(*map(factors, products), strict=True)
@@ -106,11 +107,8 @@ def orientation(products: Sequence[Stage], roots: Sequence[Stage], root: Stage) 
     # An axis of size 1 is read at 0, and pairs with any other that is left over.
     spare = [at for at in range(len(axes)) if at not in axes]
     order = tuple(spare.pop(0) if at is None else at for at in axes)
-    return (
-        order
-        if all(root.shape[at] is size for at, size in zip(order, products[0].shape, strict=True))
-        else None
-    )
+    own = next(product for product in products if product in region.sources)
+    return order if all(root.shape[at] is size for at, size in zip(order, own.shape, strict=True)) else None
 
 
 def can_fuse_epilogue(products: Sequence[Stage], roots: Sequence[Stage]) -> bool:

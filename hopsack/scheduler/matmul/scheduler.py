@@ -10,25 +10,25 @@ from hopsack.ir.instructions import wgmma
 from hopsack.ir.target import VECTOR_BYTES, WGMMA_M
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.matmul import epilogue
-from hopsack.scheduler.matmul.choose import as_params, choose
+from hopsack.scheduler.matmul.choose import as_params, best, choose
 from hopsack.scheduler.matmul.explain import explain
 from hopsack.scheduler.matmul.geometry import PARTIAL_PADDING, Geometry
+from hopsack.scheduler.matmul.graph import live_stages
 from hopsack.scheduler.matmul.operands import Loads, cache_operand, choose_loads, copy_operands
+from hopsack.scheduler.matmul.packed import unpack_products
 from hopsack.scheduler.matmul.params import MatmulParams
 from hopsack.scheduler.matmul.problem import Operand, Problem, Result, Side
 from hopsack.scheduler.matmul.roles import can_fuse_epilogue, can_share_kernel, uses_tensor_cores
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
 
-_BAND_ROWS = 2048
-"""With this many rows in a band of tiles, one wave's operands are about square, and stay in the L2."""
-
 
 def schedule_matmul(s: Schedule, params: MatmulParams | None = None) -> None:
     """Schedules a fusion that is one tensor-core kernel: products, and pointwise work before and after."""
     if not isinstance(s, Schedule) or not isinstance(params, MatmulParams | None):
         raise ScheduleError("schedule_matmul takes a Schedule and, optionally, a MatmulParams.")
-    products = [stage for stage in s.stages if stage.reducer]
+    unpack_products(s)
+    products = [stage for stage in live_stages(s) if stage.reducer]
     awkward = [stage for stage in products if not uses_tensor_cores(stage)]
     if awkward or not products:
         found = f"{awkward[0]} is not one" if awkward else "this fusion has none"
@@ -51,12 +51,20 @@ def schedule_products(
     pins = params or MatmulParams()
 
     # Find the M, N, K and batch roles, and choose how to load and tile them.
+    for product in products[1:]:
+        for own, first in zip(
+            product.axes + product.reduce_axes, products[0].axes + products[0].reduce_axes, strict=True
+        ):
+            s.assume(own.extent == first.extent)
     problem = Problem(products, roots)
     loads = choose_loads(problem, pins)
-    geometry, estimate = choose(problem.traits(loads.streams()), pins, problem.m)
-    group = pins.tile_group or max(_BAND_ROWS // (geometry.tile[0] * geometry.cluster[0]), 1)
-    chosen = replace(pins, load=loads.load, prologue=loads.prologue, tile_group=group)
-    chosen = as_params(geometry, replace(chosen, launch_early=pins.launch_early is not False))
+    traits, m = problem.traits(loads.streams()), problem.m
+    base = replace(
+        pins, load=loads.load, prologue=loads.prologue, launch_early=pins.launch_early is not False
+    )
+    geometry, estimate = choose(traits, pins, m)
+    chosen = as_params(geometry, base)
+    s.rivals[products[0].name] = lambda count: [as_params(x, base) for x in best(traits, pins, m, count)]
 
     kernel = _Kernel(problem, loads, geometry, chosen)
     kernel.split_sums()
