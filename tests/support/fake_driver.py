@@ -21,7 +21,7 @@ import pytest
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_IMAGE, INVALID_CONTEXT = 1, 2, 100, 200, 201
 NOT_FOUND, ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED = 500, 700, 900
-FIRST_CONTEXT = 0xC000
+FIRST_CONTEXT, FIRST_STREAM = 0xC000, 0x50000
 RELAXED = 2
 _SHIM = """
 int (*resolve)(const char *, void **);
@@ -67,6 +67,7 @@ class Launched:
     shared_bytes: int
     stream: int
     dependent: bool
+    cooperative: bool
     arguments: list = field(default_factory=list)
 
 
@@ -99,6 +100,9 @@ class FakeDriver:
         self.calls, self.launches, self.log, self.crashes = [], [], [], []
         self.allocations, self.functions, self.settings, self.events = {}, [], defaultdict(dict), {}
         self.modules, self.maps = 0, []
+        self.microseconds = lambda launch: 100
+        """How long a launch takes, when a graph replays it."""
+        self.streams, self.graphs, self.recording, self.clock, self.stamps = set(), {}, {}, 0, {}
         self._threads = threading.local()
 
     @property
@@ -213,6 +217,7 @@ class FakeDriver:
             config.shared_bytes,
             config.stream,
             dependent,
+            bool(config.attribute(2, (0,))[0]),
         )
         codes, kernel = self.kernels.get(name, ("", None))
         for at, code in enumerate(codes):
@@ -223,6 +228,8 @@ class FakeDriver:
                 launch.arguments += struct.unpack(
                     code, ctypes.string_at(parameters[at], struct.calcsize(code))
                 )
+        if config.stream in self.recording:
+            self.recording[config.stream].append(launch)
         self.launches.append(launch)
         self.log.append(("launch", config.stream))
         if kernel:
@@ -287,6 +294,11 @@ class FakeDriver:
         assert self._holds(device, size)
         ctypes.memmove(host, device, size)
 
+    @_entry(c_uint64, c_uint, c_size_t, c_uint64)
+    def cuMemsetD32Async(self, device, value, count, stream):
+        assert self._holds(device, 4 * count)
+        memory_at(device, count, np.uint32)[:] = value
+
     @_entry(POINTER(c_int), c_int, c_uint64)
     def cuPointerGetAttribute(self, value, attribute, address):
         value[0] = 0
@@ -304,10 +316,11 @@ class FakeDriver:
     @_entry(POINTER(c_uint64), c_uint)
     def cuEventCreate(self, event, flags):
         event[0] = len(self.calls)
+        self.events[event[0]] = None
 
     @_entry(c_uint64, c_uint64)
     def cuEventRecord(self, event, stream):
-        self.events[event] = stream
+        self.events[event], self.stamps[event] = stream, self.clock
 
     @_entry(c_uint64, c_uint64, c_uint)
     def cuStreamWaitEvent(self, stream, event, flags):
@@ -316,6 +329,54 @@ class FakeDriver:
     @_entry(c_uint64)
     def cuEventDestroy(self, event):
         del self.events[event]
+
+    @_entry(POINTER(ctypes.c_float), c_uint64, c_uint64)
+    def cuEventElapsedTime(self, milliseconds, start, end):
+        milliseconds[0] = (self.stamps[end] - self.stamps[start]) / 1000
+
+    @_entry(c_uint64, c_uint64, c_size_t, c_uint64)
+    def cuMemcpyHtoDAsync(self, device, host, size, stream):
+        self.cuMemcpyHtoD(device, host, size)
+
+    @_entry(c_uint64, c_uint64, c_size_t, c_uint64)
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
+        assert self._holds(source, size)
+        self.cuMemcpyHtoD(target, source, size)
+
+    @_entry(POINTER(c_uint64), c_uint)
+    def cuStreamCreate(self, stream, flags):
+        stream[0] = FIRST_STREAM + len(self.calls)
+        self.streams.add(stream[0])
+
+    @_entry(c_uint64)
+    def cuStreamDestroy(self, stream):
+        self.streams.remove(stream)
+
+    @_entry(c_uint64, c_int)
+    def cuStreamBeginCapture(self, stream, mode):
+        self.recording[stream] = []
+
+    @_entry(c_uint64, POINTER(c_uint64))
+    def cuStreamEndCapture(self, stream, graph):
+        graph[0] = len(self.calls)
+        self.graphs[graph[0]] = sum(map(self.microseconds, self.recording.pop(stream)))
+
+    @_entry(POINTER(c_uint64), c_uint64, c_uint64)
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        executable[0] = len(self.calls)
+        self.graphs[executable[0]] = self.graphs[graph]
+
+    @_entry(c_uint64, c_uint64)
+    def cuGraphLaunch(self, executable, stream):
+        self.clock += self.graphs[executable]
+
+    @_entry(c_uint64)
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph]
+
+    @_entry(c_uint64)
+    def cuGraphExecDestroy(self, executable):
+        del self.graphs[executable]
 
 
 def _callback(name):
@@ -387,4 +448,4 @@ def driver():
     _forget_devices()
     assert not fake.crashes
     assert not fake.contexts, "a context was left current"
-    assert not fake.events
+    assert not (fake.events or fake.streams or fake.graphs)
