@@ -1,0 +1,53 @@
+"""The examples give the right results, on both devices."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hopsack as hs
+from examples import distilgpt2_mlp, matmul_by_hand
+from tests.support.matmuls import integers
+
+
+@pytest.fixture(scope="module")
+def weights():
+    """The published ones: from the folder that HOPSACK_TEST_WEIGHTS names, or else from the hub."""
+    if folder := os.environ.get("HOPSACK_TEST_WEIGHTS"):
+        return distilgpt2_mlp.from_folder(folder)
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return distilgpt2_mlp.from_hub()
+    except LocalEntryNotFoundError:
+        pytest.skip("cannot reach the Hugging Face hub, and HOPSACK_TEST_WEIGHTS names no folder")
+
+
+def test_distilgpt2_block_matches_numpy_from_a_saved_folder(weights, device, tmp_path, capsys):
+    distilgpt2_mlp.save(weights, tmp_path)
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) // 2**20 == 18
+    tokens = {"sim": "8", "cuda": "1000"}[device]
+    distilgpt2_mlp.main(["--weights", str(tmp_path), "--device", device, "--tokens", tokens])
+    assert 0 < float(capsys.readouterr().out.split()[-1]) < 3e-3
+
+
+def test_distilgpt2_says_what_is_wrong_with_a_folder(tmp_path):
+    with pytest.raises(SystemExit, match=r"Cannot read the weights from .*c_fc\.weight\.npy"):
+        distilgpt2_mlp.main(["--weights", str(tmp_path)])
+    distilgpt2_mlp.save(dict.fromkeys(distilgpt2_mlp.SHAPES, np.zeros(3)), tmp_path)
+    with pytest.raises(SystemExit, match=re.escape("c_fc.weight.npy has shape (3,); expected (768, 3072)")):
+        distilgpt2_mlp.main(["--weights", str(tmp_path)])
+
+
+def test_matmul_by_hand_is_exact_with_ragged_edges(device):
+    m, n, k = {"sim": (300, 264, 328), "cuda": (4100, 3080, 1000)}[device]
+    x, w = integers((m, k)), integers((n, k), seed=1)
+    program = hs.compile(matmul_by_hand.define(), schedule=matmul_by_hand.schedule, device=device)
+    exact = x.astype(np.float32) @ w.astype(np.float32).T
+    np.testing.assert_array_equal(program(x, w).astype(np.float32), exact.astype(x.dtype).astype(np.float32))
+
+
+def test_matmul_by_hand_takes_under_60_lines():
+    assert len(Path(matmul_by_hand.__file__).read_text().splitlines()) < 60
