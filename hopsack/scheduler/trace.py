@@ -79,6 +79,7 @@ class Trace:
         self.location: Location | None = None
         """While steps are called again, the line that first called them."""
         self._variables: dict[object, str] = {}
+        self._counts: dict[str, int] = {}
         self._taken = {"s", "f", "hs", "_"}
 
     def freeze(self, value: Any) -> Any:
@@ -140,10 +141,9 @@ class Trace:
 
     def _variable(self, made: Axis | Ring) -> str:
         base = name = made.name if isinstance(made, Axis) else "ring"
-        count = 1
         while name in self._taken or keyword.iskeyword(name):
-            count += 1
-            name = f"{base}_{count}"
+            self._counts[base] = self._counts.get(base, 1) + 1
+            name = f"{base}_{self._counts[base]}"
         self._taken.add(name)
         self._variables[made] = name
         return name

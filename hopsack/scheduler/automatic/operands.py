@@ -39,12 +39,10 @@ def operands_of(segment: Segment) -> list[Operand]:
     sweeps: dict[Visit, set[Stage | None]] = defaultdict(set)
     sweeps |= {visit: {folds.get(visit)} for visit in (*segment.roots.items(), *folds)}
     readers: dict[Visit, dict[Stage, None]] = defaultdict(dict)
-    exposed: set[Stage] = set()
+    stages = segment.schedule.stages
+    exposed = {source for stage in stages if stage not in positions for source in stage.producers}
     found = []
-    for stage in reversed(segment.schedule.stages):
-        if stage not in positions:
-            exposed.update(stage.producers)
-            continue
+    for stage in filter(positions.__contains__, reversed(stages)):
         is_private = stage not in exposed and not segment.loads(stage)
         if is_private and not positions[stage]:
             continue
