@@ -38,11 +38,11 @@ def inductor(group, workload):
 def warm_inductor(group, number):
     """Fills Inductor's disk cache; its tuning times kernels, so only compiling is done side by side."""
     workload = GROUPS[group][number]
-    inductor(group, workload)(*workload.inputs())
+    inductor(group, workload)(*workload.make())
 
 
 def measure(group, workload, with_compile, quick):
-    inputs = [workload.inputs()]
+    inputs = [workload.make()]
     program = ours = hs.jit(workload.ours, device="cuda")
     peers = {"eager": workload.eager, **workload.peers}
     if group == "by-hand":
@@ -55,7 +55,7 @@ def measure(group, workload, with_compile, quick):
     if not error < MAX_ERROR:
         raise SystemExit(f"{workload.name} is wrong: its relative error is {error:.2e}.")
     moved = sum(x.numel() * x.element_size() for x in (*inputs[0], *tensors(result)))
-    inputs += [workload.inputs() for _ in range(timing.sets_for(moved) - 1)]
+    inputs += [workload.make() for _ in range(timing.sets_for(moved) - 1)]
 
     def sample(functions):
         calls = {name: lambda at, f=f: f(*inputs[at]) for name, f in functions.items()}
@@ -141,9 +141,8 @@ def main():
             rows.append(measure(group, workload, options.compile, options.quick))
             print(line(rows[-1]), flush=True)
             torch.cuda.empty_cache()
-        print(
-            f"| **{group}, geometric mean** | | | | **{statistics.geometric_mean(r['speedup'] for r in rows):.2f}** |"
-        )
+        mean = statistics.geometric_mean(row["speedup"] for row in rows)
+        print(f"| **{group}, geometric mean** | | | | **{mean:.2f}** |")
         report["rows"] += rows
         if options.out:
             options.out.mkdir(parents=True, exist_ok=True)

@@ -48,9 +48,9 @@ def _replay(graph, times):
     return start.elapsed_time(end) * 1000 / times
 
 
-def samples(functions, sets, *, rounds=7, milliseconds=15):
+def samples(functions, sets, *, rounds=7, milliseconds=15, calls=8):
     """Microseconds a call, once for each round. A function takes the number of an input set."""
-    calls = sets * math.ceil(8 / sets)
+    calls = sets * math.ceil(calls / sets)
     graphs = {name: _capture(function, calls, sets) for name, function in functions.items()}
     replays = {name: max(1, round(milliseconds * 1000 / _replay(graph, 1))) for name, graph in graphs.items()}
     found = {name: [] for name in graphs}
@@ -60,7 +60,7 @@ def samples(functions, sets, *, rounds=7, milliseconds=15):
     return found
 
 
-def microseconds(functions, sets, *, rounds=3, milliseconds=5):
+def microseconds(functions, sets, *, rounds=3, milliseconds=5, calls=8):
     """The median time of each function; by default a quicker measurement than `samples` makes."""
-    found = samples(functions, sets, rounds=rounds, milliseconds=milliseconds)
+    found = samples(functions, sets, rounds=rounds, milliseconds=milliseconds, calls=calls)
     return {name: statistics.median(times) for name, times in found.items()}

@@ -1,4 +1,4 @@
-"""The workloads on which speed is judged. Shapes are M x N x K, in contiguous bfloat16 unless named otherwise."""
+"""The workloads on which speed is judged. Shapes are M x N x K; the default type is bfloat16."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,9 +26,13 @@ class Workload:
     exact: Callable | None = None
     """The same maths for float64 inputs, where `eager` will not take them."""
 
+    def make(self, device="cuda"):
+        with torch.device(device):
+            return self.inputs()
+
 
 def normal(*shape, dtype=BF16):
-    return torch.randn(shape, device="cuda").to(dtype)
+    return torch.randn(shape).to(dtype)
 
 
 def shaped(*shapes, dtype=BF16):
@@ -40,7 +44,7 @@ def times(a, b):
 
 
 def matmul(m, n, k, order="TN", batch=(), dtype=BF16, compiled=False):
-    """The letters are the memory order of A and B: TT is [M,K] x [K,N], TN is [M,K] x [N,K], N in front [K,M]."""
+    """The order of A and B in memory: TT is [M,K] x [K,N], TN is [M,K] x [N,K]; N in front is [K,M]."""
 
     def inputs():
         a = normal(*batch, m, k, dtype=dtype) if order[0] == "T" else normal(*batch, k, m, dtype=dtype).mT

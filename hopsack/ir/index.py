@@ -396,7 +396,7 @@ def from_data(data: Any) -> Index:
         return symbol(*args) if op == "symbol" else _BUILD[op](*map(from_data, args))
 
     constant, *terms = data
-    return total(product(atom(*a) for a in atoms) * coefficient for coefficient, *atoms in terms) + constant
+    return total([constant, *(product([factor, *(atom(*a) for a in atoms)]) for factor, *atoms in terms)])
 
 
 INFIX = {"div": "//", "mod": "%", "xor": "^"}

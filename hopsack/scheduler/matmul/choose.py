@@ -52,7 +52,8 @@ def menu(traits: Traits, pins: MatmulParams) -> tuple[Geometry, ...]:
     """Adds, one at a time, the geometry that most shortens the times over all typical M."""
     options = candidates(traits, pins)
     times = np.log(Model(options).microseconds(_TYPICAL_M))
-    least, chosen = np.full(len(_TYPICAL_M), times.max()), []
+    least = np.full(len(_TYPICAL_M), times.max())
+    chosen: list[int] = []
     while len(chosen) < MENU and (gains := np.maximum(least - times, 0).sum(axis=1)).max() > 0:
         chosen.append(int(gains.argmax()))
         least = np.minimum(least, times[chosen[-1]])

@@ -89,7 +89,7 @@ class Model:
             np.where(cluster > 2, np.maximum(fitting, cluster), traits.target.multiprocessors),
         )
 
-    def microseconds(self, m: Any, rates: Rates = Rates()) -> Any:  # noqa: B008 - frozen
+    def microseconds(self, m: Any, rates: Rates = Rates()) -> Any:
         """By geometry, and by each of `m`."""
         traits, r = self.traits, rates
         left, right = (stream.count * stream.itemsize for stream in traits.streams)

@@ -101,7 +101,7 @@ def store_results(
 
 
 def assume_whole_vectors(results: Sequence[Result], m: int, n: int, widest: int) -> int:
-    """Records that rows end on a vector, of up to `widest` bytes or else a pair. Returns the first one's elements."""
+    """Records that rows end on a vector of up to `widest` bytes, or on a pair. Returns its elements."""
     widths = []
     for result in results:
         itemsize = result.stage.dtype.itemsize

@@ -32,28 +32,33 @@ def explain(
     tiles = -(-problem.m // m) * -(-problem.n // n) * problem.batch
     notes = [
         f"M={problem.m}, N={problem.n}, K={problem.k}, batch {problem.batch}: {chosen}",
-        f"{tiles} tiles of {m}x{n}x{k} make {tiles * geometry.split_k / processors:.2f} waves on {processors} "
+        f"{tiles} tiles of {m}x{n}x{k} make {tiles * geometry.split_k / processors:.2f} waves on "
+        f"{processors} "
         f"multiprocessors; the cost model puts that at {estimate:.1f} us, the least of its options",
-        f"{geometry.stages} stages of {geometry.stage_bytes:,} bytes and the epilogue take {geometry.shared_bytes:,} "
+        f"{geometry.stages} stages of {geometry.stage_bytes:,} bytes and the epilogue take "
+        f"{geometry.shared_bytes:,} "
         "bytes of shared memory",
     ]
     notes += [f"pinned: {', '.join(pins.pinned())}"] * bool(pins.pinned())
     for operand, path in loads.paths.items():
         how = _PATHS[path].partition(", since")[0] if pins.load else _PATHS[path]
         notes.append(
-            f"{operand.stage} {how}, with {'K' if is_k_major(operand, path) else operand.side.upper()} contiguous"
+            f"{operand.stage} {how}, with {'K' if is_k_major(operand, path) else operand.side.upper()} "
+            "contiguous"
         )
     reasons = {
         "the operands are swapped, so M lies on wgmma's N and can be as narrow as 8": geometry.swap,
-        f"K is split {geometry.split_k} ways through the {geometry.split_k_through}, to put idle multiprocessors to "
+        f"K is split {geometry.split_k} ways through the {geometry.split_k_through}, to put idle "
+        "multiprocessors to "
         "work": geometry.split_k > 1,
-        "two warpgroups take tiles in turn, so one's epilogue hides behind the other's products": geometry.pingpong,
+        "two warpgroups take tiles in turn, which hides each one's epilogue": geometry.pingpong,
         f"clusters of {geometry.cluster} share their loads, which spares the L2": geometry.cluster != (1, 1),
         "each tile of K is added in float32, so that fp8 sums do not drift": geometry.traits.promotes,
         "the epilogue's inputs come by TMA, ahead of their use": geometry.epilogue_load == "tma",
     }
     notes += [reason for reason, applies in reasons.items() if applies]
     notes.append(
-        f"results {_STORES[geometry.store].partition(', since')[0] if pins.store else _STORES[geometry.store]}"
+        "results "
+        f"{_STORES[geometry.store].partition(', since')[0] if pins.store else _STORES[geometry.store]}"
     )
     return [f"{problem.products[0]}: {note}" for note in notes]

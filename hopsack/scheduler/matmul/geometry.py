@@ -182,13 +182,16 @@ class Geometry:
         return self._of_tile() or self._of_sharing() or self._of_memory()
 
     def _of_tile(self) -> str | None:
-        traits, (rows, columns), depth = self.traits, self.share, self.tile[2]
+        traits, columns, depth = self.traits, self.share[1], self.tile[2]
         names = [side.upper() for side in self.sides]
         step = 16 if traits.is_integer and columns > 24 else 8
         if self.rows % WGMMA_M:
             return f"the tile's {names[0]} must be a multiple of {WGMMA_M}, unless swap makes it wgmma's N"
         if self.columns % self.grid[1] or columns % step or columns > WGMMA_MAX_N:
-            return f"each of {self.warpgroups} warpgroups needs a multiple of {step} of the tile's {names[1]}, up to {WGMMA_MAX_N}"
+            return (
+                f"each of {self.warpgroups} warpgroups needs a multiple of {step} of the tile's {names[1]}, "
+                f"up to {WGMMA_MAX_N}"
+            )
         if depth * traits.itemsize % WGMMA_K_BYTES:
             return f"the tile's K must be a multiple of {WGMMA_K_BYTES // traits.itemsize}"
         if traits.promotes and depth > PROMOTION_DEPTH:
@@ -199,7 +202,10 @@ class Geometry:
         if not all(stream.by_tma for stream in traits.streams):
             limit = min(limit, 160 if self.consumers < 3 else 64)
         if self.accumulators > limit:
-            return f"each thread would hold {self.accumulators} sums; {self.consumers} warpgroups have room for {limit}"
+            return (
+                f"each thread would hold {self.accumulators} sums; {self.consumers} warpgroups have room "
+                f"for {limit}"
+            )
         if self.stream(self.sides[1]).in_registers:
             return f"only wgmma's A can pass through registers, so this prologue needs swap={not self.swap}"
         return None
@@ -218,7 +224,10 @@ class Geometry:
             stream, receivers = self.stream(side), self.receivers(side)
             cut = self.extent(side) if stream.k_major else self.tile[2]
             if receivers > 1 and (not stream.by_tma or cut % (receivers * SWIZZLE_ROWS)):
-                return f"to be multicast to {receivers} blocks, a tile must come by TMA in parts of {SWIZZLE_ROWS} rows"
+                return (
+                    f"to be multicast to {receivers} blocks, a tile must come by TMA in parts of "
+                    f"{SWIZZLE_ROWS} rows"
+                )
         return None
 
     def _of_memory(self) -> str | None:
@@ -227,7 +236,10 @@ class Geometry:
             stream = self.stream(side)
             row = (self.tile[2] if stream.k_major else self.extent(side)) * stream.itemsize
             if row % (self.smem_swizzle or VECTOR_BYTES):
-                return f"{self.smem_swizzle or VECTOR_BYTES} bytes do not divide the {row}-byte rows of the {side.upper()} operand's tile"
+                return (
+                    f"{self.smem_swizzle or VECTOR_BYTES} bytes do not divide the {row}-byte rows of the "
+                    f"{side.upper()} operand's tile"
+                )
         if self.store == "tma" and not all(fits for _, _, fits in self.stored):
             return "TMA stores only rows whose start and length are multiples of 16 bytes"
         if self.store == "tma" and any(
@@ -250,7 +262,8 @@ class Geometry:
             most = self.with_most_stages(self.stages)
             advice = f"stages <= {most.stages} or " * (most.shared_bytes <= traits.target.shared_bytes)
             return (
-                f"{self.stages} stages need {self.shared_bytes:,} bytes of shared memory with the epilogue's; a block "
+                f"{self.stages} stages need {self.shared_bytes:,} bytes of shared memory with the "
+                "epilogue's; a block "
                 f"has {traits.target.shared_bytes:,}. Use {advice}a smaller tile"
             )
         return None

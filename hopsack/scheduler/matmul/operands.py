@@ -70,7 +70,8 @@ def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
     sides = [side for side in sides if all(x.raw for x in side) and pins.swap in (None, side[0].side == "n")]
     if pins.prologue and not sides:
         raise ScheduleError(
-            "prologue=True needs wgmma's A to be a pointwise function of one array of its own shape that TMA can load."
+            "prologue=True needs wgmma's A to be a pointwise function of one array of its own shape that "
+            "TMA can load."
         )
     if pins.prologue is None:
         sides = [side for side in sides if all(map(is_worth_a_prologue, side))]
@@ -83,7 +84,8 @@ def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
     awkward = [operand for operand in rest if not operand.fits_tma]
     if awkward and pins.load == "tma":
         raise ScheduleError(
-            f"TMA cannot load {awkward[0].stage}: it must be an array whose start and strides are multiples of 16 "
+            f"TMA cannot load {awkward[0].stage}: it must be an array whose start and strides are multiples "
+            "of 16 "
             'bytes, with K contiguous (or M or N, for 16-bit types). Use load="threads" or load="copy".'
         )
     by_threads = all(
@@ -122,7 +124,7 @@ def _order(cache: Stage, operand: Operand, path: Path) -> list[Axis]:
 def cache_operand(
     operand: Operand, stage: Stage, path: Path, geometry: Geometry, products: Sequence[Stage]
 ) -> tuple[Stage, Stage | None]:
-    """Returns the operand's shared tile, swizzled and with its load chosen, and its registers if it has any."""
+    """Returns the operand's shared tile, with its swizzle and its load, and its registers if any."""
     s, fragments, readers = stage.schedule, None, _readers(stage, products)
     if path == "registers":
         assert operand.raw and operand.region

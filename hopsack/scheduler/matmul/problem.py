@@ -1,4 +1,4 @@
-"""Describes a matmul kernel's work: its stages by role, and in `Traits` all that the choice of a tile depends on."""
+"""Describes a matmul kernel's work: its stages by role, and the `Traits` that decide its tile."""
 
 from __future__ import annotations
 

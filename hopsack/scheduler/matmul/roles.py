@@ -97,7 +97,7 @@ def can_share_kernel(products: Sequence[Stage]) -> bool:
 
 
 def orientation(products: Sequence[Stage], roots: Sequence[Stage], root: Stage) -> tuple[int, ...] | None:
-    """The axis of `root` for each of the products', if it is a pointwise function of them up to that order."""
+    """The axis of `root` for each of the products', if it is a pointwise function of them."""
     if root in products:
         return tuple(range(len(root.shape)))
     region = region_of({root: own_positions(root)}, roots)

@@ -33,12 +33,14 @@ def schedule_matmul(s: Schedule, params: MatmulParams | None = None) -> None:
     if awkward or not products:
         found = f"{awkward[0]} is not one" if awkward else "this fusion has none"
         raise ScheduleError(
-            "schedule_matmul takes products of two non-empty matrices of float16, bfloat16, fp8, 8-bit integers or "
+            "schedule_matmul takes products of two non-empty matrices of float16, bfloat16, fp8, 8-bit "
+            "integers or "
             f"tf32, and {found}. Use auto_schedule."
         )
     if not can_share_kernel(products) or not can_fuse_epilogue(products, s.outputs):
         raise ScheduleError(
-            f"{products} and the outputs {list(s.outputs)} do not make one kernel: the products must share an operand "
+            f"{products} and the outputs {list(s.outputs)} do not make one kernel: the products must share "
+            "an operand "
             "and a shape, and each output must be a pointwise function of them. Use auto_schedule."
         )
     schedule_products(s, products, s.outputs, params)

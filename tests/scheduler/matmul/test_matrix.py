@@ -54,7 +54,7 @@ def is_close_to_full(row):
 
 
 def pairwise_cover():
-    """Greedily covers every pair of values: with rows that run if it can, and else with rows that are refused."""
+    """Greedily covers every pair of values: with rows that run if it can, else with refused ones."""
     chance, rows = random.Random(0), []
     pool = [{name: chance.choice(values) for name, values in FACTORS.items()} for _ in range(1500)]
     pool = [(row, set(itertools.combinations(row.items(), 2))) for row in pool if not is_close_to_full(row)]

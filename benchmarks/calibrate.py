@@ -1,0 +1,166 @@
+"""Fits the matmul cost model's rates to a GPU.
+
+python -m benchmarks.calibrate measure times.jsonl    # on the GPU: many geometries of each workload
+python -m benchmarks.calibrate fit times.jsonl        # anywhere: prints rates for matmul/cost.py
+"""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import random
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import hopsack as hs
+from benchmarks import timing
+from benchmarks.workloads import GROUPS
+from hopsack.compiler.tracing import trace
+from hopsack.ir.dtypes import DTYPES
+from hopsack.scheduler.matmul import choose, cost
+from hopsack.scheduler.matmul.operands import choose_loads
+from hopsack.scheduler.matmul.problem import Problem
+
+WORKLOADS = {
+    w.name: w for group, members in GROUPS.items() if group not in ("float32", "memory") for w in members
+}
+LONG_MICROSECONDS = 400
+
+
+def specs_of(name):
+    arrays = WORKLOADS[name].make("meta")
+    return [hs.Spec(tuple(x.shape), DTYPES[str(x.dtype).removeprefix("torch.")], x.stride()) for x in arrays]
+
+
+def problem_of(name, target=None):
+    specs = specs_of(name)
+    s = hs.Schedule(trace(WORKLOADS[name].ours, specs, {}).fusion, *specs, target=target)
+    problem = Problem([stage for stage in s.stages if stage.reducer], s.outputs)
+    return problem.m, problem.traits(choose_loads(problem, hs.MatmulParams()).streams())
+
+
+def sample(name, count):
+    """The model's favourites, its best of each kind, and a random few of the nearly as good."""
+    m, traits = problem_of(name)
+    options = choose.candidates(traits, hs.MatmulParams())
+    times = cost.Model(options).microseconds(np.array([m]))[:, 0]
+    ranked = [options[at] for at in np.argsort(times) if times[at] < 1.5 * times.min()]
+    count = count // 3 if times.min() > LONG_MICROSECONDS else count
+    kinds = {}
+    for g in ranked:
+        kinds.setdefault(
+            (g.pingpong, g.cluster != (1, 1), g.split_k_through, g.warpgroups, g.store, g.epilogue_load), g
+        )
+    near = ranked[count : 8 * count]
+    chosen = [*ranked[:count], *kinds.values(), *random.Random(name).sample(near, min(count // 2, len(near)))]
+    chosen += [dataclasses.replace(g, stages=g.stages // 2) for g in ranked[:2] if g.stages >= 6]
+    return [choose.as_params(g, hs.MatmulParams()).pinned() for g in dict.fromkeys(chosen)]
+
+
+def program_of(name, pins):
+    return hs.jit(WORKLOADS[name].ours, schedule=hs.MatmulParams(**pins))
+
+
+def precompile(job):
+    """Fills the disk cache, and says what is wrong with the kernel if anything is."""
+    try:
+        spilled = sum(kernel.spill_bytes for kernel in program_of(*job).lower(*specs_of(job[0])).kernels)
+    except hs.Error as error:
+        return error.message
+    return f"{spilled} bytes spilled" if spilled else None
+
+
+def time_all(name, options):
+    workload = WORKLOADS[name]
+    inputs = [workload.make()]
+    expected = workload.eager(*inputs[0])
+    count = min(timing.sets_for(sum(x.nbytes for x in (*inputs[0], expected))), 64)
+    inputs += [workload.make() for _ in range(count - 1)]
+    outputs = [torch.empty_like(expected) for _ in inputs]
+
+    def microseconds(function):
+        return timing.microseconds({"": function}, count, rounds=1, milliseconds=2, calls=4)[""]
+
+    rows = []
+    for pins in options:
+        program = program_of(name, pins)
+        error = ((program(*inputs[0]).float() - expected).norm() / expected.float().norm()).item()
+        if not error < 1e-2:
+            print(f"WRONG: {name} with {pins} is off by {error}")
+        rows.append((microseconds(lambda at, run=program: run(*inputs[at], out=outputs[at])), pins))
+    return rows, microseconds(lambda at: workload.eager(*inputs[at]))
+
+
+def measure(path, count, seconds):
+    deadline = time.monotonic() + seconds
+    with multiprocessing.get_context("fork").Pool() as pool, path.open("w") as file:
+        samples = dict(
+            zip(WORKLOADS, pool.starmap(sample, [(name, count) for name in WORKLOADS]), strict=True)
+        )
+        faults = pool.imap(precompile, [(name, pins) for name in samples for pins in samples[name]], 2)
+        for name, options in samples.items():
+            if time.monotonic() > deadline:
+                break
+            checked = [(pins, next(faults)) for pins in options]
+            print(*(f"LEFT OUT: {name} with {pins}: {fault}\n" for pins, fault in checked if fault), end="")
+            rows, eager = time_all(name, [pins for pins, fault in checked if not fault])
+            target = dataclasses.asdict(program_of(name, {}).lower(*WORKLOADS[name].make()).schedule.target)
+            print(
+                json.dumps({"name": name, "target": target, "eager": eager, "rows": rows}),
+                file=file,
+                flush=True,
+            )
+            print(
+                f"{name}: eager {eager:.1f}, first {rows[0][0]:.1f}, best {min(t for t, _ in rows):.1f}",
+                flush=True,
+            )
+            torch.cuda.empty_cache()
+
+
+def load(paths):
+    """For each measured workload: its name, M, model and times."""
+    for record in (json.loads(line) for path in paths for line in path.read_text().splitlines()):
+        m, traits = problem_of(record["name"], hs.Target(**record["target"]))
+        options = [choose.candidates(traits, hs.MatmulParams(**pins))[0] for _, pins in record["rows"]]
+        yield record["name"], np.array([m]), cost.Model(options), np.array([t for t, _ in record["rows"]])
+
+
+def fit(paths):
+    from scipy.optimize import least_squares
+
+    data, start = list(load(paths)), np.log(dataclasses.astuple(cost.Rates()))
+
+    def residuals(logs):
+        """Mostly how the geometries of one workload differ, since that is all a choice depends on."""
+        found = []
+        for _, m, model, times in data:
+            error = np.log(model.microseconds(m, cost.Rates(*np.exp(logs)))[:, 0] / times)
+            found += [(error - np.median(error)) * (times.min() / times) ** 2, [np.median(error)]]
+        return np.concatenate([*found, 0.02 * (logs - start)])
+
+    rates = cost.Rates(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.05).x))
+    losses = {n: t[model.microseconds(m, rates)[:, 0].argmin()] / t.min() for n, m, model, t in data}
+    print(*(f"{name}: {loss:.3f}" for name, loss in losses.items() if loss > 1.03), sep="\n")
+    print(f"The model's pick takes {statistics.geometric_mean(losses.values()):.3f} times the best measured.")
+    print(*(f"{name} = {value:.3g}" for name, value in dataclasses.asdict(rates).items()), sep="\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("action", choices=("measure", "fit"))
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--count", type=int, default=16, help="how many favourites of each workload to time")
+    parser.add_argument("--seconds", type=float, default=600, help="start no workload after this long")
+    options = parser.parse_args()
+    if options.action == "measure":
+        measure(options.files[0], options.count, options.seconds)
+    else:
+        fit(options.files)
+
+
+if __name__ == "__main__":
+    main()
