@@ -1,0 +1,224 @@
+"""`tune=True`: time the cost model's best candidates for each matmul kernel, and use the fastest.
+
+A candidate is the whole program with one product's choices changed, since some choices add a kernel
+or change what the next one waits for. Products are tuned in turn, each beside the winners so far.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from hopsack.codegen.lower import needs_wide
+from hopsack.compiler import tuning_results
+from hopsack.compiler.compiled import Compiled, compiled
+from hopsack.compiler.definition import Definition
+from hopsack.compiler.tuning_results import Results, Trial, fastest
+from hopsack.ir.errors import Error, ScheduleError
+from hopsack.ir.launch import Spec
+from hopsack.ir.target import Target
+from hopsack.runtime.bounded import BoundedCache
+from hopsack.runtime.call import Signature
+from hopsack.runtime.checks import check_facts
+from hopsack.runtime.dispatch import SIGNATURES
+from hopsack.scheduler.automatic import auto_schedule
+from hopsack.scheduler.matmul import MatmulParams
+from hopsack.scheduler.schedule import Schedule
+
+if TYPE_CHECKING:
+    from hopsack.runtime.gpu.device import Device
+    from hopsack.runtime.gpu.launcher import Launcher
+
+CANDIDATES = 12
+"""For each product."""
+
+Pins: TypeAlias = MatmulParams | Mapping[str, MatmulParams] | None
+
+
+class Tuner:
+    """Schedules the signatures of one program."""
+
+    def __init__(self, name: str, pins: Pins) -> None:
+        self._name, self._pins = name, pins
+        self._measured = BoundedCache[dict[str, Sequence[Trial]]](SIGNATURES)
+        """So that a cache folder that cannot be written loses nothing while the process lasts."""
+        self.target = Target()
+        """Of the GPU that the program last ran on."""
+
+    def schedule(self, definition: Definition, inputs: Sequence[Any], signature: Signature) -> Schedule:
+        """By earlier results if they still hold; else by new ones, if there is a GPU to measure on."""
+        task = _Task(definition, inputs, signature, self._pins)
+        usual = task.schedule(self._pins)
+        if not usual.rivals:
+            return usual
+        if signature.bench:
+            self.target = signature.target
+        results = self._measured.get(task.key, dict)
+        if tuned := task.tuned(usual, results or tuning_results.load(task.key)):
+            return tuned
+        if signature.bench and (found := self._measure(task, usual, signature.bench)):
+            results.update(found)
+            tuning_results.store(task.key, found)
+        if tuned := task.tuned(usual, results):
+            return tuned
+        usual.notes.append(
+            f"not tuned: nothing has been measured for these arrays on an {signature.target.name}, "
+            "so these are the cost model's choices"
+        )
+        return usual
+
+    def _measure(self, task: _Task, usual: Schedule, device: Device) -> Results | None:
+        from hopsack.runtime.gpu.scratch import NoRoom
+
+        rivals = {name: best(CANDIDATES) for name, best in usual.rivals.items()}
+        chosen = {name: candidates[0] for name, candidates in rivals.items()}
+        results = {}
+        for name, candidates in rivals.items():
+            _show(f"Hopsack is tuning {name} of {self._name}, {len(candidates)} candidates ")
+            outcome = "stopped"
+            try:
+                times = task.microseconds([{**chosen, name: params} for params in candidates], device)
+                if not any(times):
+                    return None  # compiling the cost model's pick will say why
+                results[name] = list(map(Trial, candidates, times))
+                chosen[name], outcome = fastest(results[name]).params, _summary(results[name])
+            except NoRoom as error:
+                outcome = f"{error.message} Using the cost model's pick."
+                return None
+            finally:
+                _show(f" {outcome}\n")
+        return results
+
+
+@dataclass(frozen=True)
+class _Task:
+    """One graph on one signature."""
+
+    definition: Definition
+    inputs: Sequence[Any]
+    signature: Signature
+    pins: Pins
+
+    @cached_property
+    def values(self) -> dict[str, int]:
+        return self.definition.bind(self.inputs, self.signature.out)
+
+    @cached_property
+    def key(self) -> str:
+        key = {
+            "graph": self.definition.key,
+            "signature": self.values,
+            "pins": self.pins or MatmulParams(),
+            "gpu": asdict(self.signature.target),
+        }
+        return json.dumps(key, sort_keys=True, default=MatmulParams.pinned)
+
+    @cached_property
+    def in_place(self) -> frozenset[tuple[str, str]]:
+        """The inputs that the caller may be passing as outputs too, and that an untuned program takes so."""
+        interface = self.definition.interface
+        alike = frozenset(
+            (source.name, target.name)
+            for source, spec in zip(interface.inputs, self.inputs, strict=True)
+            for target, given in zip(interface.outputs, self.signature.out or (), strict=False)
+            if isinstance(spec, Spec) and spec == given
+        )
+        return alike and alike & self._compiled(self.schedule(self.pins)).spec.in_place
+
+    def schedule(self, params: Pins) -> Schedule:
+        signature = self.signature
+        schedule = Schedule(self.definition.graph, *self.inputs, target=signature.target, out=signature.out)
+        auto_schedule(schedule, params)
+        return schedule
+
+    def tuned(self, usual: Schedule, results: Results | None) -> Schedule | None:
+        """The schedule of the winners, unless the compiler has changed so that they are no longer legal."""
+        if not results or results.keys() != usual.rivals.keys():
+            return None
+        try:
+            schedule = self.schedule({name: fastest(trials).params for name, trials in results.items()})
+            kernels = self._kernels(schedule)
+            if self.signature.bench:
+                self._launcher(kernels, self.signature.bench)
+        except Error:
+            return None
+        for name, trials in results.items():
+            schedule.notes += _notes(name, trials, self.signature.target)
+        return schedule
+
+    def microseconds(self, candidates: Sequence[Pins], device: Device) -> list[float | None]:
+        """The time of each candidate, or None for one that lowering, ptxas or the driver refuses."""
+        from hopsack.runtime.gpu import stopwatch
+
+        def build(params: Pins) -> Launcher | None:
+            try:
+                launcher = self._launcher(self._kernels(self.schedule(params)), device)
+            except Error:
+                launcher = None
+            _show("." if launcher else "x")
+            return launcher
+
+        # LLVM releases the interpreter's lock and ptxas is a process of its own, so threads do overlap.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            launchers = list(pool.map(build, candidates))
+        built = [launcher for launcher in launchers if launcher]
+        times = iter(stopwatch.microseconds(built, [*self.inputs, *self._outputs()]) if built else ())
+        return [round(next(times), 3) if launcher else None for launcher in launchers]
+
+    def _compiled(self, schedule: Schedule) -> Compiled:
+        return compiled(self.definition.key, schedule, needs_wide(schedule, self.values))
+
+    def _kernels(self, schedule: Schedule) -> Compiled:
+        """Raises `Error` unless they take every call of this signature that the untuned ones do."""
+        kernels = self._compiled(schedule)
+        check_facts(kernels.spec, self.values)
+        if not self.in_place <= kernels.spec.in_place:
+            raise ScheduleError("These choices cannot run in place.")
+        return kernels
+
+    def _launcher(self, kernels: Compiled, device: Device) -> Launcher:
+        from hopsack.runtime.gpu.launcher import Launcher
+
+        return Launcher(device, kernels, self.values)
+
+    def _outputs(self) -> list[Spec]:
+        arrays = self.definition.interface.outputs
+        return [
+            given or Spec([size.evaluate(self.values) for size in array.shape], array.dtype)
+            for array, given in zip(arrays, self.signature.out or [None] * len(arrays), strict=True)
+        ]
+
+
+def _notes(name: str, trials: Sequence[Trial], target: Target) -> list[str]:
+    """The summary, and then each candidate by how it differs from the one in use."""
+    winner = fastest(trials)
+    notes = [f"tuned on an {target.name}, which pinned its choices: {_summary(trials)}"]
+    for trial in trials:
+        changes = ", ".join(
+            f"{field}={value!r}"
+            for field, value in asdict(trial.params).items()
+            if value != getattr(winner.params, field)
+        )
+        outcome = f"measured {trial.microseconds:.2f} us" if trial.microseconds else "could not run"
+        pick = " (the cost model's pick)" if trial is trials[0] else ""
+        notes.append(f"{outcome} with {changes or 'the choices in use'}{pick}")
+    return [f"{name}: {note}" for note in notes]
+
+
+def _summary(trials: Sequence[Trial]) -> str:
+    best, pick = fastest(trials).microseconds, trials[0].microseconds
+    assert best
+    behind = f"takes {pick:.2f} us, {pick / best - 1:.1%} more" if pick else "could not run"
+    return (
+        f"the fastest takes {best:.2f} us; the cost model's pick {'is that one' if pick == best else behind}"
+    )
+
+
+def _show(progress: str) -> None:
+    print(progress, end="", file=sys.stderr, flush=True)
