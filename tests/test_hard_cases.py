@@ -113,6 +113,14 @@ def test_axes_of_size_1(device):
         check(device, function, column)
 
 
+def test_a_size_that_works_out_as_1(device):
+    def function(x):
+        half = hs.split(x.T, 2, axis=1)[0]
+        return half - hs.max(half)
+
+    check(device, function, whole(2, 24))
+
+
 def test_a_size_of_1_and_then_others_through_one_fusion(device):
     f = hs.Fusion()
     f.output(FUNCTIONS["rows"](f.input("x", ("M", "N"), hs.float32)))

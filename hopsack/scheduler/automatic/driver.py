@@ -12,7 +12,7 @@ from hopsack.scheduler.automatic.rows import schedule_rows
 from hopsack.scheduler.automatic.segment import Segment
 from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import split_sum
-from hopsack.scheduler.automatic.streams import assume
+from hopsack.scheduler.automatic.streams import assume_exactly
 from hopsack.scheduler.automatic.temporaries import lay_out_operand
 from hopsack.scheduler.matmul import MatmulParams
 from hopsack.scheduler.schedule import Schedule
@@ -25,9 +25,9 @@ def schedule_all(s: Schedule, params: MatmulParams | Mapping[str, MatmulParams] 
     _check(s, params)
     matmul.unpack_products(s)
     # The stride along an axis of size 1 means nothing, so the size must stand in for it.
-    for size in dict.fromkeys(size for stage in s.inputs for size in stage.shape):
+    for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if s.example(size) == 1:
-            assume(s, size == 1)
+            assume_exactly(s, size)
     for stage in s.stages:
         if stage.reducer and not matmul.uses_tensor_cores(stage):
             split_sum(stage)

@@ -274,6 +274,8 @@ class _Segmenter:
         if guest.folded is not None:
             rest = [axis for axis in host.sizes if axis not in ours] if host.folded is None else host.folded
             axes = dict(zip(guest.folded, rest, strict=False)) | axes
+            if len(axes) < len(host.sizes):  # its reductions would not span the host's rows
+                return False
             folded = tuple(axes.get(axis) for axis in guest.folded)
             if (
                 host.folded not in (None, folded)

@@ -110,6 +110,14 @@ def test_kernels_that_would_wait_for_each_other_are_not_merged(device):
     check(device, function, whole(24, 40))
 
 
+def test_a_kernel_over_fewer_axes_keeps_its_reductions_to_itself(device):
+    def function(x):
+        totals = hs.sum(x, axis=2)
+        return totals - hs.max(totals, axis=0), x - totals[..., None]
+
+    check(device, function, whole(17, 4, 16))
+
+
 def test_views_of_shared_values_do_not_multiply_without_end(device):
     def function(x):
         for _ in range(30):
