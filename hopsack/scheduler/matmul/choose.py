@@ -91,6 +91,9 @@ def _geometries(traits: Traits, pins: MatmulParams, promising: bool) -> Iterator
             ):
                 if promising and split > 1 and (pingpong or cluster != (1, 1)):
                     continue
+                # Blocks that cannot share the tile's rows evenly pad it, by a whole warpgroup's share.
+                if promising and through == "cluster" and tile[traits.results[0][1] == "m"] % split:
+                    continue
                 persistent = pins.persistent if pins.persistent is not None else through is None or pingpong
                 for store, loads in product(
                     _stores(traits, pins, through), _epilogue_loads(traits, pins, swap, split)
