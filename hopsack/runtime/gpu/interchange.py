@@ -58,6 +58,11 @@ def common_device(arguments: Arguments) -> Device:
     return open_device(*places) if places else default_device()
 
 
+def is_captured(device: Device, stream: int) -> bool:
+    with device.current():
+        return is_capturing(stream)
+
+
 def run_in_place(
     launcher: Launcher, choice: Choice, arguments: Arguments, stream: int, *, explicit: bool
 ) -> list[Any]:
