@@ -26,6 +26,16 @@ def test_warpgroups_that_alternate_may_overwrite_only_what_they_load_in_turn(lev
     assert bool(lower(s).module.spec.in_place) == allowed
 
 
+@pytest.mark.parametrize(("factor", "allowed"), [(3, False), (4, True)], ids=["ragged", "even"])
+def test_a_tile_under_a_fused_axis_may_be_overwritten_only_if_it_ends_with_its_block(factor, allowed):
+    s = Case(lambda x: x * x, "MN", M=8, N=24).schedule()
+    y = s["y"]
+    outer, inner = y.split(y.fuse(*y.axes), 8)
+    y.split(inner, factor)
+    s.cache_read("x", "shared").compute_at(y.bind(outer, "block"), outer)
+    assert bool(lower(s).module.spec.in_place) == allowed
+
+
 @pytest.mark.parametrize("fixed", ["M", "N", "K", "MNK"])
 def test_a_small_fixed_size_does_not_shrink_the_tiles_of_wgmma(device, fixed):
     case = matmul_case(fixed=fixed, M=16, N=24, K=40)
