@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -54,17 +55,30 @@ def _assemble(ptx: str, *options: str) -> Binary:
     return Binary(cubin, registers, spill_bytes, tuple(re.findall(r"\(C75\d\d\).*", done.stdout)))
 
 
-@cache
-def tool_versions() -> str:
-    """Text that changes whenever a tool that shapes the cubin does. Loads and runs none of them."""
+def tool_paths() -> dict[str, str | None]:
+    """Where NVIDIA's tools are. The search takes tens of milliseconds."""
+    paths: dict[str, str | None] = {}
+    for name, find in (("ptxas", ptxas_path), ("libdevice", libdevice_path)):
+        try:
+            paths[name] = str(find())
+        except Error:
+            paths[name] = None
+    return paths
+
+
+def tool_versions(paths: Mapping[str, str | None] | None = None) -> str:
+    """Text that changes whenever a tool that shapes the cubin does. Loads and runs none of them.
+
+    `paths` is what `tool_paths` once gave, and saves the search.
+    """
     llvmlite = find_spec("llvmlite")
     installed = Path(llvmlite.origin).stat().st_mtime_ns if llvmlite and llvmlite.origin else None
     versions = [f"llvmlite written {installed}"]
-    for name, find in (("ptxas", ptxas_path), ("libdevice", libdevice_path)):
-        try:
-            status = find().stat()
+    for name, path in (paths or tool_paths()).items():
+        if path and Path(path).is_file():
+            status = Path(path).stat()
             versions.append(f"{name} of {status.st_size} bytes, written {status.st_mtime_ns}")
-        except Error:
+        else:
             versions.append(f"no {name}")
     return "; ".join(versions)
 

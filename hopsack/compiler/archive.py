@@ -18,12 +18,12 @@ from hopsack.codegen.assemble import Binary
 from hopsack.ir.dtypes import DTYPES, DType
 from hopsack.ir.errors import Error, LaunchError
 from hopsack.ir.index import Condition, Index, from_data, to_data
-from hopsack.ir.launch import Array, Computed, Fact, Launch, Pointer, ProgramSpec, Scalar, TensorMap
+from hopsack.ir.launch import Array, Computed, Fact, Launch, Message, Pointer, ProgramSpec, Scalar, TensorMap
 
 VERSION = 1
 _FORMAT = "hopsack"
 _MANIFEST = "manifest.json"
-_RECORDS = (Array, Computed, Condition, Fact, Launch, Pointer, ProgramSpec, Scalar, TensorMap)
+_RECORDS = (Array, Computed, Condition, Fact, Launch, Message, Pointer, ProgramSpec, Scalar, TensorMap)
 _RECORD_NAMED = {record.__name__: record for record in _RECORDS}
 
 

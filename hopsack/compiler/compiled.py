@@ -10,13 +10,16 @@ from __future__ import annotations
 
 import os
 import threading
+from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from hopsack.codegen.assemble import assemble
+from hopsack.codegen.instrument import instrument
 from hopsack.codegen.lower import Lowered, lower
 from hopsack.compiler import disk_cache
 from hopsack.compiler.archive import Assembled
+from hopsack.compiler.debugging import Debug
 from hopsack.ir.kernel.statements import Module
 from hopsack.ir.launch import ProgramSpec
 from hopsack.runtime.bounded import BoundedCache
@@ -25,24 +28,19 @@ from hopsack.scheduler.schedule import Schedule
 _KEPT = 256
 
 
-class Compiled:
-    """Raises `ScheduleError`, when it is made, for a schedule that cannot be lowered."""
+class Kernels(ABC):
+    """Kernel IR, and the PTX and cubins that are made of it. `lines` keeps source lines for profilers."""
 
-    def __init__(self, key: str, schedule: Schedule, wide: bool) -> None:
-        self.key, self._schedule, self._wide = key, schedule, wide
+    spec: ProgramSpec
+
+    def __init__(self, key: str, *, lines: bool) -> None:
+        self.key, self._lines = key, lines
         self._lock = threading.RLock()
-        self._lowered: Lowered | None = None
         self._ptx: dict[int, str] = {}
         self._assembled = disk_cache.load(key)
-        self.spec = self._assembled.spec if self._assembled else self._with_requirements(self.module().spec)
 
-    def lowered(self) -> Lowered:
-        with self._lock:
-            self._lowered = self._lowered or lower(self._schedule, wide=self._wide)
-            return self._lowered
-
-    def module(self) -> Module:
-        return self.lowered().module
+    @abstractmethod
+    def module(self) -> Module: ...
 
     def ptx(self, kernel: int) -> str:
         with self._lock:
@@ -51,7 +49,7 @@ class Compiled:
             if kernel not in self._ptx:
                 from hopsack.codegen.emit import emit_ptx  # which loads LLVM
 
-                self._ptx[kernel] = emit_ptx(self.module().kernels[kernel])
+                self._ptx[kernel] = emit_ptx(self.module().kernels[kernel], lines=self._lines)
             return self._ptx[kernel]
 
     def assembled(self) -> Assembled:
@@ -68,6 +66,33 @@ class Compiled:
     def cubins(self) -> list[bytes]:
         return self.assembled().cubins()
 
+
+class Compiled(Kernels):
+    """Raises `ScheduleError`, when it is made, for a schedule that cannot be lowered."""
+
+    def __init__(self, key: str, schedule: Schedule, wide: bool, debug: Debug) -> None:
+        super().__init__(key, lines=bool(debug))
+        self._schedule, self._wide, self._debug = schedule, wide, debug
+        self._lowered: Lowered | None = None
+        self.spec = self._assembled.spec if self._assembled else self._with_requirements(self.module().spec)
+
+    def lowered(self) -> Lowered:
+        with self._lock:
+            self._lowered = self._lowered or self._checked(lower(self._schedule, wide=self._wide))
+            return self._lowered
+
+    def module(self) -> Module:
+        return self.lowered().module
+
+    def _checked(self, lowered: Lowered) -> Lowered:
+        if not self._debug:
+            return lowered
+        module = instrument(lowered.module, nan=self._debug == "nan")
+        roots = {k.launch.name: root for k, root in zip(lowered.module.kernels, lowered.roots, strict=True)}
+        return replace(
+            lowered, module=module, roots=tuple(roots.get(x.name, "") for x in module.spec.launches)
+        )
+
     def _with_requirements(self, spec: ProgramSpec) -> ProgramSpec:
         """The graph's requirements join the facts, so that they outlive it in a saved program."""
         return replace(spec, facts=tuple(dict.fromkeys((*self._schedule.graph.requirements, *spec.facts))))
@@ -76,7 +101,9 @@ class Compiled:
 memory_cache = BoundedCache[Compiled](_KEPT)
 
 
-def compiled(graph_key: str, schedule: Schedule, wide: bool) -> Compiled:
+def compiled(graph_key: str, schedule: Schedule, wide: bool, debug: Debug = False) -> Compiled:
     """The kernels of `schedule`, which must not change from now on."""
     key = f"{graph_key} {schedule.key()} {'wide' if wide else 'narrow'}"
-    return memory_cache.get(key, lambda: Compiled(key, schedule, wide))
+    if debug:  # such kernels hold the user's lines, which no other key covers
+        key += f" debug={debug} {[stage.location for stage in schedule.stages]}"
+    return memory_cache.get(key, lambda: Compiled(key, schedule, wide, debug))

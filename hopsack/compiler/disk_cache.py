@@ -2,6 +2,7 @@
 
 The cache only ever saves time: an entry that cannot be read is a miss, and one that cannot be
 written is skipped. Files appear whole or not at all, so processes share the folder without locks.
+An entry says where its tools were, so that a hit can see that they are unchanged without a search.
 """
 
 from __future__ import annotations
@@ -10,16 +11,20 @@ import hashlib
 import os
 import re
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from hopsack.codegen.assemble import tool_versions
+from hopsack.codegen.assemble import tool_paths, tool_versions
 from hopsack.compiler import archive
 from hopsack.compiler.archive import Assembled
 from hopsack.ir.errors import Error
 
 MAX_BYTES = 256 * 2**20
+_TOOL_SEARCH = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")
+"""With Python's prefix, the variables that decide which of several toolkits is found."""
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.hopsack(\.[0-9a-f]+\.partial)?")
 
 
@@ -36,7 +41,7 @@ def load(key: str) -> Assembled | None:
         manifest, programs = archive.read(path)
     except Error:
         return None
-    if manifest.get("key") != path.stem or len(programs) != 1:
+    if manifest.get("key") != path.stem or len(programs) != 1 or not _same_tools(manifest):
         return None
     with suppress(OSError):
         os.utime(path)  # the oldest go first, so mark it as used
@@ -47,12 +52,21 @@ def store(key: str, program: Assembled) -> None:
     path = _path(key)
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        archive.write(path, {"key": path.stem}, [program])
-        _trim(path.parent)
+        paths = tool_paths()
+        archive.write(path, {"key": path.stem, "tools": paths, "versions": tool_versions(paths)}, [program])
+        trim(path.parent, _OWN_FILE, MAX_BYTES)
+
+
+def _same_tools(manifest: Mapping[str, Any]) -> bool:
+    try:
+        return bool(manifest["versions"] == tool_versions(manifest["tools"]))
+    except (AttributeError, KeyError, OSError, TypeError):
+        return False
 
 
 def _path(key: str) -> Path:
-    digest = hashlib.sha256(f"{key}\n{_source_digest()}\n{tool_versions()}".encode())
+    search = sys.prefix, *map(os.environ.get, _TOOL_SEARCH)
+    digest = hashlib.sha256(f"{key}\n{_source_digest()}\n{search}".encode(errors="replace"))
     return folder() / f"{digest.hexdigest()}.hopsack"
 
 
@@ -64,17 +78,17 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
-def _trim(where: Path) -> None:
-    """Deletes the entries used least recently, down to `MAX_BYTES`. Other files are not ours to touch."""
+def trim(where: Path, own: re.Pattern[str], max_bytes: int) -> None:
+    """Deletes the entries used least recently, down to `max_bytes`. Other files are not ours to touch."""
     entries = []
     with os.scandir(where) as listing:
         for entry in listing:
-            if _OWN_FILE.fullmatch(entry.name):
+            if own.fullmatch(entry.name):
                 with suppress(OSError):  # another process may be trimming too
                     entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
     kept = 0
     for _, size, path in sorted(entries, reverse=True):
         kept += size
-        if kept > MAX_BYTES:
+        if kept > max_bytes:
             with suppress(OSError):
                 os.unlink(path)

@@ -141,6 +141,8 @@ class Plan:
             producers = {stage for stage in pending.pop().producers if stage.name not in ready} - inside
             inside |= producers
             pending += producers
+        if not self._compiled.lowered().roots[number]:
+            return "looks for NaN and infinity"
         return "computes " + ", ".join(stage.name for stage in schedule.stages if stage in inside)
 
 

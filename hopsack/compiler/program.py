@@ -15,12 +15,15 @@ from typing import Any, Literal, TypeAlias, overload
 
 from hopsack.codegen.lower import lower, needs_wide
 from hopsack.compiler.compiled import Compiled, compiled
+from hopsack.compiler.debugging import Debug, checking_gathers, debug_level
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.plan import Plan
 from hopsack.compiler.tracing import is_input, trace
+from hopsack.compiler.tuning import Tuner
 from hopsack.ir.binding import spec_of
 from hopsack.ir.errors import DefinitionError, LaunchError, ScheduleError
 from hopsack.ir.fusion import Fusion
+from hopsack.ir.graph import Graph
 from hopsack.ir.target import Target
 from hopsack.ir.views import kind_of, view_of
 from hopsack.runtime import gpu
@@ -38,13 +41,18 @@ _FIXED = (
     "A hand-written schedule is not specialised again. Make it with examples like these arrays, "
     "or pass compile a function as schedule=."
 )
+_NOTHING_TO_TUNE = (
+    "Got tune=True with a hand-written schedule, which leaves nothing to choose; expected a Fusion or "
+    "a function of tensors, with schedule= None, a MatmulParams or a dict of them."
+)
 
 
 class Program(Dispatcher):
     """Call it with arrays to run it. Kernels are compiled when a call first needs them."""
 
-    def __init__(self, name: str, scheduling: Scheduling, device: Device) -> None:
+    def __init__(self, name: str, scheduling: Scheduling, device: Device, debug: Debug, tune: bool) -> None:
         super().__init__(name, device)
+        self._debug = debug_level(debug)
         if isinstance(scheduling, Schedule):
             raise ScheduleError(
                 "schedule= is a Schedule, which has its fusion already; call compile(schedule)."
@@ -58,6 +66,13 @@ class Program(Dispatcher):
                 "or a function that takes a Schedule."
             )
         self._scheduling = dict(scheduling) if isinstance(scheduling, Mapping) else scheduling
+        if not isinstance(tune, bool):
+            raise ScheduleError(f"tune is {tune!r}; expected True or False.")
+        self._tunes, self._tuner = tune, None
+        if tune:
+            if callable(self._scheduling):
+                raise ScheduleError(_NOTHING_TO_TUNE)
+            self._tuner = Tuner(name, self._scheduling)
 
     def lower(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
         """The kernels that a call would launch. Takes arrays or `Spec`s, and needs no GPU."""
@@ -91,7 +106,11 @@ class Program(Dispatcher):
 
     def _choose(self, signature: Signature) -> Choice:
         definition, _, kernels, values = self._specialise(signature)
-        return Choice(kernels, values, definition.single)
+        choice = Choice(kernels, values, definition.single)
+        return checking_gathers(choice, definition.graph, self._helper) if self._debug else choice
+
+    def _helper(self, graph: Graph) -> Program:
+        return _FusionProgram(Definition.of(graph, single=False), None, self._device, debug=True, tune=False)
 
     def _specialise(self, signature: Signature) -> tuple[Definition, Schedule, Compiled, dict[str, int]]:
         definition, inputs = self._define(signature)
@@ -100,10 +119,12 @@ class Program(Dispatcher):
         if callable(self._scheduling):
             self._scheduling(schedule)
             schedule = schedule.copy()  # the function may have kept it
+        elif self._tuner:
+            schedule = self._tuner.schedule(definition, inputs, signature)
         else:
             auto_schedule(schedule, self._scheduling)
         wide = needs_wide(schedule, values)
-        kernels = compiled(definition.key, schedule, wide)
+        kernels = compiled(definition.key, schedule, wide, self._debug)
         if broken_fact(kernels.spec, values):
             lower(schedule, wide=wide)  # cached kernels were made for other examples; this says why not these
         check_facts(kernels.spec, values)
@@ -115,7 +136,9 @@ class Program(Dispatcher):
         given = (*args, *kwargs.values())
         values = [spec_of(x, name) if kind_of(x) else x for name, x in zip(names, given, strict=True)]
         outs = None if out is None else tuple(None if x is None else spec_of(x, "out") for x in entries(out))
-        target = gpu.target_of(next((view_of(x).gpu for x in given if gpu.holds(x)), None))
+        ordinal = next((view_of(x).gpu for x in given if gpu.holds(x)), None)
+        # Host arrays name no GPU, but their plan should show what was measured for them.
+        target = self._tuner.target if self._tuner and ordinal is None else gpu.target_of(ordinal)
         return Signature(
             tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True)), outs, target
         )
@@ -137,8 +160,10 @@ class Program(Dispatcher):
 
 
 class _FusionProgram(Program):
-    def __init__(self, definition: Definition, scheduling: Scheduling, device: Device) -> None:
-        super().__init__(definition.graph.name, scheduling, device)
+    def __init__(
+        self, definition: Definition, scheduling: Scheduling, device: Device, debug: Debug, tune: bool
+    ) -> None:
+        super().__init__(definition.graph.name, scheduling, device, debug, tune)
         self._definition = definition
         self._inputs = [parameter.name for parameter in definition.interface.inputs]
 
@@ -151,8 +176,8 @@ class _FusionProgram(Program):
 
 
 class _ScheduledProgram(_FusionProgram):
-    def __init__(self, schedule: Schedule, device: Device) -> None:
-        super().__init__(Definition.of(schedule.graph), None, device)
+    def __init__(self, schedule: Schedule, device: Device, debug: Debug) -> None:
+        super().__init__(Definition.of(schedule.graph), None, device, debug, tune=False)
         self._schedule = schedule.copy()
         self._kernels: dict[bool, Compiled] = {}
         examples = schedule.facts.values
@@ -160,7 +185,7 @@ class _ScheduledProgram(_FusionProgram):
 
     def _of_width(self, wide: bool) -> Compiled:
         if wide not in self._kernels:
-            self._kernels[wide] = compiled(self._definition.key, self._schedule, wide)
+            self._kernels[wide] = compiled(self._definition.key, self._schedule, wide, self._debug)
         return self._kernels[wide]
 
     def _specialise(self, signature: Signature) -> tuple[Definition, Schedule, Compiled, dict[str, int]]:
@@ -173,9 +198,13 @@ class _ScheduledProgram(_FusionProgram):
 class _TracedProgram(Program):
     _has_constants = True
 
-    def __init__(self, function: Callable[..., Any], scheduling: Scheduling, device: Device) -> None:
+    def __init__(
+        self, function: Callable[..., Any], scheduling: Scheduling, device: Device, debug: Debug, tune: bool
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        super().__init__(getattr(function, "__name__", type(function).__name__), scheduling, device)
+        super().__init__(
+            getattr(function, "__name__", type(function).__name__), scheduling, device, debug, tune
+        )
         self._function = function
         try:
             self._takes = inspect.signature(function)
@@ -203,15 +232,25 @@ class _TracedProgram(Program):
         return Definition.of(traced.fusion.graph(), traced.single), list(filter(is_input, given))
 
 
-def compile(source: Fusion | Schedule, /, *, schedule: Scheduling = None, device: Device = None) -> Program:
+def compile(
+    source: Fusion | Schedule,
+    /,
+    *,
+    schedule: Scheduling = None,
+    device: Device = None,
+    debug: Debug = False,
+    tune: bool = False,
+) -> Program:
     """Makes a program of a fusion, or of a hand-written schedule, as it stands now.
 
     `schedule` is None for the automatic scheduler; a `MatmulParams`, or a dict of them by name, to
     pin some of its choices; or a function, which gets a fresh `Schedule` for each new signature.
     `device` is "cuda", "sim", or None for a Hopper GPU if there is one and else the simulator.
+    `debug` makes kernels check their accesses and waits; "nan" also their results.
+    `tune` times the best candidates for each matmul when a GPU first gets a signature.
     """
     if isinstance(source, Fusion):
-        return _FusionProgram(Definition.of(source.graph()), schedule, device)
+        return _FusionProgram(Definition.of(source.graph()), schedule, device, debug, tune)
     if not isinstance(source, Schedule):
         advice = " For a function, use jit." if callable(source) else ""
         raise DefinitionError(
@@ -219,17 +258,33 @@ def compile(source: Fusion | Schedule, /, *, schedule: Scheduling = None, device
         )
     if schedule is not None:
         raise ScheduleError("compile got a Schedule and also schedule=; expected only one of them.")
-    return _ScheduledProgram(source, device)
+    if tune is not False:
+        raise ScheduleError(_NOTHING_TO_TUNE)
+    return _ScheduledProgram(source, device, debug)
 
 
 @overload
 def jit(
-    function: Callable[..., Any], /, *, schedule: Scheduling = None, device: Device = None
+    function: Callable[..., Any],
+    /,
+    *,
+    schedule: Scheduling = None,
+    device: Device = None,
+    debug: Debug = False,
+    tune: bool = False,
 ) -> Program: ...
 @overload
-def jit(*, schedule: Scheduling = None, device: Device = None) -> Callable[[Callable[..., Any]], Program]: ...
 def jit(
-    function: Callable[..., Any] | None = None, /, *, schedule: Scheduling = None, device: Device = None
+    *, schedule: Scheduling = None, device: Device = None, debug: Debug = False, tune: bool = False
+) -> Callable[[Callable[..., Any]], Program]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    schedule: Scheduling = None,
+    device: Device = None,
+    debug: Debug = False,
+    tune: bool = False,
 ) -> Program | Callable[[Callable[..., Any]], Program]:
     """Makes a program of a function of tensors, which is traced for each new signature. Also a decorator.
 
@@ -237,10 +292,10 @@ def jit(
     The options are those of `compile`.
     """
     if function is None:
-        return lambda function: jit(function, schedule=schedule, device=device)
+        return lambda function: jit(function, schedule=schedule, device=device, debug=debug, tune=tune)
     if not callable(function):
         advice = (
             " For a Fusion or a Schedule, use compile." if isinstance(function, Fusion | Schedule) else ""
         )
         raise DefinitionError(f"jit got a {type(function).__name__}; expected a function.{advice}")
-    return _TracedProgram(function, schedule, device)
+    return _TracedProgram(function, schedule, device, debug, tune)

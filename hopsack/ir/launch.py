@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from hopsack.ir.dtypes import DTYPES, DType
+from hopsack.ir.dtypes import DTYPES, DType, int64, uint32
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.index import MAX_SIZE, ZERO, Condition, Index, symbol
 from hopsack.ir.target import VECTOR_BYTES
@@ -156,6 +156,22 @@ class TensorMap:
 
 Argument: TypeAlias = Pointer | Scalar | Computed | TensorMap
 
+LOG = Pointer("hopsack.log", int64)
+"""Where a kernel leaves its messages. The runtime clears it, waits for the kernel, and reads it."""
+GRID_BARRIER = Pointer("hopsack.grid_barrier", uint32)
+"""A temporary of two elements, which the runtime clears: a counter, and whether a thread has aborted."""
+
+
+@dataclass(frozen=True)
+class Message:
+    """Something that a kernel may print, or report as a fault."""
+
+    text: str
+    """For `str.format`, with a field for each of `dtypes`."""
+    dtypes: tuple[DType, ...]
+    location: tuple[Any, ...] | None
+    """The user's file and line."""
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -170,6 +186,9 @@ class Launch:
     shared_bytes: int = 0
     dependent: bool = False
     """Whether it may start before the kernel ahead of it in the stream has ended."""
+    cooperative: bool = False
+    """Whether all its blocks must run at once. A grid too large for that is refused."""
+    messages: tuple[Message, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -190,3 +209,5 @@ class ProgramSpec:
     facts: tuple[Fact, ...] = ()
     in_place: frozenset[tuple[str, str]] = frozenset()
     """The (input, output) pairs that may be the very same array. No other overlap is safe."""
+    mutated: frozenset[str] = frozenset()
+    """The inputs that the kernels write to."""

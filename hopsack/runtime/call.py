@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -15,6 +15,7 @@ from hopsack.ir.views import View
 
 if TYPE_CHECKING:
     from hopsack.ir.kernel.statements import Module
+    from hopsack.runtime.gpu.device import Device
 
 CONSTANT_TYPES = (int, bool, str, tuple, type(None), DType)
 """The arguments that a traced function is specialised on."""
@@ -39,6 +40,8 @@ class Signature:
     kwargs: Mapping[str, Any]
     out: tuple[Spec | None, ...] | None
     target: Target
+    bench: Device | None = None
+    """The GPU on which candidates may be timed now, if any."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,19 @@ class Arguments:
         """The array whose kind the new outputs take."""
         return self.arrays[0][1] if self.arrays else None
 
-    def signature(self, target: Target) -> Signature:
+    def own(self, value: Any) -> Any:
+        """The caller's array behind a view, or else `value` itself."""
+        return next((array for _, array, view in self.arrays if view is value), value)
+
+    def mutated(self, spec: ProgramSpec) -> list[View]:
+        return [x for at, x in zip(spec.inputs, self.inputs, strict=True) if at.name in spec.mutated]
+
+    def signature(self, target: Target, bench: Device | None = None) -> Signature:
         values = [value.spec if isinstance(value, View) else value for value in self.values]
         count = len(values) - len(self.keywords)
         out = None if self.out is None else tuple(view.spec if view else None for view in self.out)
         return Signature(
-            tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True)), out, target
+            tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True)), out, target, bench
         )
 
 
@@ -79,6 +89,8 @@ class Choice:
     """The launch symbols."""
     single: bool
     """Whether the caller gets one array, and not a tuple."""
+    check: Callable[[Sequence[Any], Any], None] | None = None
+    """Looks at the contents of the caller's inputs, on the caller's `stream`, before each launch."""
 
     @cached_property
     def outputs(self) -> list[Spec]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from hopsack.ir.binding import bind, holds, idle_strides
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Array, Fact, ProgramSpec, Scalar, Spec
+from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, Spec
 from hopsack.ir.views import ARRAY_KINDS, View, span
 
 _OVERLAP_WORK: Any = 100_000
@@ -71,6 +71,15 @@ def check_facts(spec: ProgramSpec, values: Mapping[str, int], advice: str = "") 
         raise LaunchError(f"{message}\n  {advice}" if advice else message)
 
 
+def check_resident(launch: Launch, blocks: int, resident: int) -> None:
+    if launch.cooperative and blocks > resident:
+        raise LaunchError(
+            f"The kernel {launch.name} synchronises its grid, so all {blocks:,} blocks must be resident at "
+            f"once; only {resident:,} fit, with {launch.block} threads and {launch.shared_bytes:,} bytes of "
+            "shared memory each. Launch fewer, and loop over the work."
+        )
+
+
 def number(scalar: Scalar, value: Any) -> bool | int | float:
     """`value` as the Python number that a scalar input takes. Only a float may be rounded."""
     dtype, given = scalar.dtype, value
@@ -107,6 +116,9 @@ def check_no_gradient(name: str, view: View) -> None:
 def check_outputs(spec: ProgramSpec, inputs: Sequence[object], out: Sequence[View | None]) -> None:
     """Refuses an `out` that cannot be written, or whose elements are also someone else's."""
     earlier = [(a.name, view) for a, view in zip(spec.inputs, inputs, strict=True) if isinstance(view, View)]
+    for name, argument in earlier:
+        if name in spec.mutated and not argument.writable:
+            raise LaunchError(f"{name} is read-only, but the kernel writes to it; expected one that can be.")
     for output, view in zip(spec.outputs, out, strict=False):
         if view is None:
             continue

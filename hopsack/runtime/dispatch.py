@@ -39,12 +39,16 @@ SIMULATOR_SECONDS = 60
 class Dispatcher(ABC):
     _has_constants: ClassVar[bool] = False
     """Whether arguments of `CONSTANT_TYPES` select kernels instead of being passed to them."""
+    _tunes = False
+    """Whether `_choose` times kernels, which it must not do while a graph is being captured."""
 
     def __init__(self, name: str, device: Literal["cuda", "sim"] | None) -> None:
         if not (device is None or (isinstance(device, str) and device in ("cuda", "sim"))):
             raise LaunchError(f'device is {device!r}; expected "cuda", "sim" or None.')
         self._name, self._device = name, device
         self._prepared = BoundedCache[tuple[Choice, "Launcher | None"]](SIGNATURES)
+        self._provisional = BoundedCache[tuple[Choice, "Launcher | None"]](SIGNATURES)
+        """What was chosen during capture, which serves only until something has been tuned."""
         self._shortcuts: Shortcuts | None = None
         self._choosing = threading.RLock()
 
@@ -68,6 +72,9 @@ class Dispatcher(ABC):
             and (result := self._shortcuts.call(args, kwargs, out)) is not None
         ):
             return result
+        return self._call(args, kwargs, out, stream)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any) -> Any:
         with self._named_in_errors():
             if any(map(gpu.holds, (*args, *kwargs.values(), *entries(out)))):
                 return self._call_on_gpu_arrays(args, kwargs, out, stream)
@@ -84,11 +91,12 @@ class Dispatcher(ABC):
     def _call_on_host_arrays(self, arguments: Arguments) -> Any:
         device = None if self._device == "sim" else gpu.hopper() if self._device else gpu.find_hopper()
         choice, launcher = self._prepare(arguments, device)
+        _before_launch(choice, arguments, None)
         outputs, views = host_outputs(choice, arguments)
         if launcher:
             from hopsack.runtime.gpu.staging import run_on_copies
 
-            run_on_copies(launcher, arguments.inputs, views)
+            run_on_copies(launcher, arguments.inputs, views, arguments.mutated(choice.executable.spec))
         else:
             host.run_in_simulator(choice.executable, arguments.inputs, views)
         results = finished(arguments, outputs)
@@ -106,10 +114,16 @@ class Dispatcher(ABC):
         handle = interchange.choose_stream(given, stream)
         arguments = self._describe(args, kwargs, out, interchange.dlpack_stream(given, handle))
         device = interchange.common_device(arguments)
-        choice, launcher = self._prepare(arguments, device)
+        provisional = self._tunes and interchange.is_captured(device, handle)
+        choice, launcher = self._prepare(arguments, device, provisional)
         assert launcher
+        _before_launch(choice, arguments, stream)
         outputs = interchange.run_in_place(launcher, choice, arguments, handle, explicit=stream is not None)
-        if stream is None and all(view.kind == "torch" for _, _, view in arguments.arrays):
+        if (
+            stream is None
+            and not (choice.check or provisional)
+            and all(view.kind == "torch" for _, _, view in arguments.arrays)
+        ):
             from hopsack.runtime.gpu.shortcuts import Shortcuts
 
             self._shortcuts = self._shortcuts or Shortcuts(SIGNATURES, self._has_constants)
@@ -141,7 +155,9 @@ class Dispatcher(ABC):
     def _is_constant(self, value: object) -> bool:
         return self._has_constants and isinstance(value, CONSTANT_TYPES)
 
-    def _prepare(self, arguments: Arguments, device: Device | None) -> tuple[Choice, Launcher | None]:
+    def _prepare(
+        self, arguments: Arguments, device: Device | None, provisional: bool = False
+    ) -> tuple[Choice, Launcher | None]:
         """Checks a call, and gets its kernels ready on `device` or else for the simulator."""
 
         def part(value: object) -> object:
@@ -150,8 +166,11 @@ class Dispatcher(ABC):
             return constant_key(value) if self._is_constant(value) else type(value)
 
         def prepare() -> tuple[Choice, Launcher | None]:
+            bench = device if self._tunes and not provisional else None
             with self._choosing:
-                choice = self._choose(arguments.signature(device.target if device else Target()))
+                choice = self._choose(arguments.signature(device.target if device else Target(), bench))
+            if bench:
+                self._provisional.clear()
             if device:
                 from hopsack.runtime.gpu.launcher import Launcher
 
@@ -161,7 +180,7 @@ class Dispatcher(ABC):
             return choice, None
 
         out = None if arguments.out is None else tuple(map(part, arguments.out))
-        choice, launcher = self._prepared.get(
+        choice, launcher = (self._provisional if provisional else self._prepared).get(
             (device, arguments.keywords, out, *map(part, arguments.values)), prepare
         )
         check_outputs(choice.executable.spec, arguments.inputs, arguments.out or ())
@@ -175,6 +194,14 @@ class Dispatcher(ABC):
             error.message += f"\n  in program {self._name}"
             error.args = (error.message, error.location)
             raise
+
+
+def _before_launch(choice: Choice, arguments: Arguments, stream: Any) -> None:
+    if choice.check:
+        choice.check(list(map(arguments.own, arguments.inputs)), stream)
+    for view in arguments.mutated(choice.executable.spec):
+        if view.kind == "torch":
+            sys.modules["torch"].autograd.graph.increment_version(arguments.own(view))
 
 
 def host_outputs(choice: Choice, arguments: Arguments) -> tuple[list[Any], list[View]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from hopsack.ir.launch import Array, Launch, Pointer, ProgramSpec, TensorMap
+from hopsack.ir.launch import LOG, Array, Launch, Pointer, ProgramSpec, TensorMap
 from hopsack.ir.views import dense_strides
 
 ALIGNMENT = 256
@@ -35,6 +35,7 @@ def plan_workspace(spec: ProgramSpec, symbols: Sequence[Mapping[str, int]]) -> t
 
 def arrays_used(launch: Launch) -> set[str]:
     pointers = {argument.name for argument in launch.arguments if isinstance(argument, Pointer)}
+    pointers.discard(LOG.name)
     return pointers | {argument.array for argument in launch.arguments if isinstance(argument, TensorMap)}
 
 

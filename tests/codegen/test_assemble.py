@@ -52,7 +52,7 @@ def test_bad_ptx_is_refused_in_the_words_of_ptxas():
 
 @pytest.fixture
 def forgotten_tools():
-    caches = tools.ptxas_path, tools.libdevice_path, tool_versions, backend._libdevice
+    caches = tools.ptxas_path, tools.libdevice_path, backend._libdevice
     for cached in caches:
         cached.cache_clear()
     yield
@@ -75,7 +75,6 @@ def test_another_ptxas_changes_the_versions(forgotten_tools, monkeypatch, tmp_pa
     before, other = tool_versions(), tmp_path / "ptxas"
     other.write_text("not a program")
     monkeypatch.setattr(tools, "ptxas_path", lambda: other)
-    tool_versions.cache_clear()
     assert tool_versions() != before
     with pytest.raises(Error, match=r"Could not run .*ptxas: Permission denied"):
         assemble("")

@@ -59,7 +59,20 @@ def test_eight_processes_share_an_empty_cache(folder):
 @pytest.mark.parametrize("what", ["_source_digest", "tool_versions"])
 def test_a_new_compiler_or_tool_misses(folder, monkeypatch, what):
     build()
-    monkeypatch.setattr(disk_cache, what, lambda: "newer")
+    monkeypatch.setattr(disk_cache, what, lambda *paths: "newer")
+    assert build()[1]
+
+
+def test_a_hit_does_not_search_for_the_tools(folder, monkeypatch):
+    ptx, _ = build()
+    for search in ("ptxas_path", "libdevice_path"):
+        monkeypatch.setattr(f"hopsack.codegen.assemble.{search}", lambda: pytest.fail("searched"))
+    assert build() == (ptx, False)
+
+
+def test_another_toolkit_misses(folder, monkeypatch):
+    build()
+    monkeypatch.setenv("CUDA_HOME", str(folder))
     assert build()[1]
 
 

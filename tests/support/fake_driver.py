@@ -67,7 +67,7 @@ class Launched:
     shared_bytes: int
     stream: int
     dependent: bool
-    cooperative: bool
+    cooperative: bool = False
     arguments: list = field(default_factory=list)
 
 

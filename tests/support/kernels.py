@@ -19,8 +19,11 @@ def run_kernel(kernel, device, *, scalars=None, **arrays):
     The GPU works on a copy of the whole buffer behind each view, so a write into a view's gaps shows.
     Returns the simulator's counters, or None on the GPU.
     """
-    module = module_of(kernel, **arrays)
-    arrays |= {f"{name}_before": array for name, array in arrays.items()}
+    return run_module(module_of(kernel, **arrays), device, arrays, scalars)
+
+
+def run_module(module, device, arrays, scalars=None):
+    arrays = arrays | {f"{name}_before": array for name, array in arrays.items()}
     arrays = {a.name: arrays[a.name] for a in (*module.spec.inputs, *module.spec.outputs) if a.name in arrays}
     if device == "sim":
         from hopsack.runtime.simulator import simulate

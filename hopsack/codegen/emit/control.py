@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
-from hopsack.codegen.emit import memory, tensor_cores
+from hopsack.codegen.emit import cooperation, memory, tensor_cores
 from hopsack.codegen.emit.elements import (
     from_registers,
     from_scalar,
@@ -82,6 +82,18 @@ def _write_statement(e: Evaluator, s: st.Statement) -> None:
             memory.load(e, s)
         case st.Store():
             memory.store(e, s)
+        case st.Atomic():
+            cooperation.atomic(e, s)
+        case st.Ballot():
+            cooperation.ballot(e, s)
+        case st.GridBarrier():
+            cooperation.grid_barrier(e)
+        case st.Abort():
+            cooperation.abort(e)
+        case st.TimedWait():
+            cooperation.timed_wait(e, s)
+        case st.InlinePtx():
+            cooperation.inline_ptx(e, s)
         case st.Shuffle():
             memory.shuffle(e, s)
         case st.Stmatrix():
@@ -160,6 +172,8 @@ def _write_loop(e: Evaluator, loop: st.For) -> None:
             again = w.compare(less, following, stop)
         else:  # `following` may have wrapped
             again = w.compare("ugt", w.binary("sub", stop, counter), step)
+        if loop.until is not None:
+            again = w.binary("and", again, e.scalar(~loop.until))
         incoming[w.block] = [following, *_read(e, changed)]
         rolled = w.metadata('!{!"llvm.loop.unroll.disable"}')
         hints = w.metadata(f"distinct !{{!self, {rolled}}}")

@@ -173,13 +173,13 @@ class Writer:
         return self._metadata.setdefault(text, f"!{len(self._metadata)}")
 
     def enable_lines(self, name: str) -> None:
-        file = self.metadata(f'!DIFile(filename: "{_escaped(name)}", directory: "")')
+        file = self.metadata(f'!DIFile(filename: "{escaped(name)}", directory: "")')
         unit = self.metadata(
             f"distinct !DICompileUnit(language: DW_LANG_Python, file: {file}, isOptimized: true, "
             "emissionKind: DebugDirectivesOnly)"
         )
         self._subprogram = self.metadata(
-            f'distinct !DISubprogram(name: "{_escaped(name)}", file: {file}, '
+            f'distinct !DISubprogram(name: "{escaped(name)}", file: {file}, '
             f"type: !DISubroutineType(types: !{{}}), spFlags: DISPFlagDefinition, unit: {unit})"
         )
         version = self.metadata('!{i32 2, !"Debug Info Version", i32 3}')
@@ -190,7 +190,7 @@ class Writer:
         if self._subprogram:
             scope, line = self._subprogram, 0
             if location is not None:
-                file = self.metadata(f'!DIFile(filename: "{_escaped(location.file)}", directory: "")')
+                file = self.metadata(f'!DIFile(filename: "{escaped(location.file)}", directory: "")')
                 scope = self.metadata(f"!DILexicalBlockFile(scope: {scope}, file: {file}, discriminator: 0)")
                 line = location.line
             self._debug_suffix = ", !dbg " + self.metadata(f"!DILocation(line: {line}, scope: {scope})")
@@ -199,7 +199,7 @@ class Writer:
         debug = f" !dbg {self._subprogram}" if self._subprogram else ""
         return "\n".join(
             [
-                f'define ptx_kernel void @"{_escaped(name)}"({", ".join(parameters)}) #0{debug} {{',
+                f'define ptx_kernel void @"{escaped(name)}"({", ".join(parameters)}) #0{debug} {{',
                 *self._entry,
                 "  br label %start",
                 *self._lines,
@@ -231,6 +231,6 @@ def _listed(operands: Sequence[Operand]) -> str:
     return ", ".join(map(str, operands))
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     raw = text.encode(errors="replace")
     return "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\!' else f"\\{byte:02X}" for byte in raw)

@@ -13,7 +13,7 @@ from hopsack.ir.errors import Location, caller
 from hopsack.ir.index import IndexLike, index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Parameter, Register, Shared, Value, ValueLike, as_value
-from hopsack.ir.launch import Argument, Computed, Launch, Pointer, Scalar
+from hopsack.ir.launch import GRID_BARRIER, Argument, Computed, Launch, Message, Pointer, Scalar
 from hopsack.ir.target import MBARRIER_BYTES, VECTOR_BYTES
 
 A = TypeVar("A", bound=Argument)
@@ -25,10 +25,30 @@ class KernelBuilder:
         self.location: Location | None = None
         """The line that new statements come from; the caller's, if None."""
         self.loop_depth = 0
+        self.messages: dict[Message, int] = {}
+        """Each with its number."""
         self._arguments: dict[Argument, None] = {}
         self._buffers: list[Shared] = []
         self._bodies: list[list[st.Statement]] = [[]]
         self._names: Counter[str] = Counter()
+
+    @staticmethod
+    def revising(kernel: st.Kernel) -> KernelBuilder:
+        """A builder of statements to go among those of `kernel`."""
+        launch = kernel.launch
+        builder = KernelBuilder(launch.name, block=launch.block, cluster=launch.cluster)
+        builder._arguments = dict.fromkeys(launch.arguments)
+        builder.messages = {message: number for number, message in enumerate(launch.messages)}
+        for statement in st.walk(kernel.body):
+            for field in vars(statement).values():
+                for item in field if isinstance(field, tuple) else (field,):
+                    if isinstance(item, Register):
+                        builder._names[item.name] = 1
+        return builder
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return tuple(self._arguments)
 
     @property
     def shared_bytes(self) -> int:
@@ -101,6 +121,13 @@ class KernelBuilder:
     ) -> None:
         self.add(st.Store(buffer, as_value(offset), as_value(value, buffer.dtype), vector, mask, rank))
 
+    def atomic(
+        self, buffer: Pointer | Shared, offset: ValueLike, operation: st.AtomicOperation, value: ValueLike
+    ) -> Register:
+        result = self.register("old", buffer.dtype)
+        self.add(st.Atomic(result, buffer, as_value(offset), operation, as_value(value, buffer.dtype)))
+        return result
+
     def shuffle(self, value: Value, mode: Literal["bfly", "idx"], lane: ValueLike) -> Register:
         result = self.register("shuffled", value.dtype, value.width)
         self.add(st.Shuffle(result, value, mode, as_value(lane)))
@@ -108,6 +135,19 @@ class KernelBuilder:
 
     def barrier(self, name: ValueLike = 0, threads: int | None = None) -> None:
         self.add(st.Barrier(as_value(name), threads or self.block))
+
+    def grid_barrier(self) -> None:
+        self.argument(GRID_BARRIER)
+        self.add(st.GridBarrier())
+
+    @contextmanager
+    def apart(self) -> Iterator[list[st.Statement]]:
+        """Collects the statements that are added meanwhile, for the caller to place."""
+        self._bodies.append([])
+        try:
+            yield self._bodies[-1]
+        finally:
+            self._bodies.pop()
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self._nested(lambda body: st.If(condition, body))
@@ -127,10 +167,9 @@ class KernelBuilder:
         self.loop_depth -= 1
 
     def finish(self, grid: IndexLike, *, dependent: bool = False, min_blocks: int = 1) -> st.Kernel:
-        arguments = tuple(self._arguments)
-        launch = Launch(
-            self.name, arguments, index(grid), self.block, self.cluster, self.shared_bytes, dependent
-        )
+        shape = index(grid), self.block, self.cluster, self.shared_bytes
+        cooperative = GRID_BARRIER in self._arguments
+        launch = Launch(self.name, self.arguments, *shape, dependent, cooperative, tuple(self.messages))
         return st.Kernel(launch, tuple(self._buffers), tuple(self._bodies[0]), min_blocks)
 
     @contextmanager

@@ -22,6 +22,7 @@ from hopsack.ir.launch import Argument, Computed, Pointer, TensorMap
 
 _INDENT = "  "
 _LONGEST_EXPRESSION = 160
+_UNSHOWN = ("result", "location", "model", "index", "shape", "run")
 _OPERATORS = {
     "add": "+",
     "subtract": "-",
@@ -50,7 +51,7 @@ def show(kernel: st.Kernel) -> str:
     options = [f"grid={launch.grid}", f"block={launch.block}"]
     options += [f"cluster={launch.cluster}"] * (launch.cluster > 1)
     options += [f"min_blocks={kernel.min_blocks}"] * (kernel.min_blocks > 1)
-    options += ["dependent"] * launch.dependent
+    options += ["dependent"] * launch.dependent + ["cooperative"] * launch.cooperative
     lines = [f"kernel {launch.name}({', '.join(map(_argument, launch.arguments))}) {' '.join(options)}"]
     for buffer in kernel.buffers:
         count = buffer.size // buffer.dtype.itemsize
@@ -120,16 +121,15 @@ class _Statement:
             case st.If():
                 return f"if {text(s.condition)}:"
             case st.For():
-                return f"for {s.counter.name} in range{text((s.start, s.stop, s.step))}:"
+                until = "" if s.until is None else f" until {text(s.until)}"
+                return f"for {s.counter.name} in range{text((s.start, s.stop, s.step))}{until}:"
             case st.Role():
                 return f"role {s.name}, warps {s.warps.start}:{s.warps.stop}:"
             case st.Load():
                 return f"{_definition(s.result)}{self._place(s)}{self._mask(s)}"
             case st.Store():
                 return f"{self._place(s)} = {text(s.value)}{self._mask(s)}"
-        given = [
-            (each, getattr(s, each.name)) for each in fields(s) if each.name not in ("result", "location")
-        ]
+        given = [(each, getattr(s, each.name)) for each in fields(s) if each.name not in _UNSHOWN]
         arguments = [
             text(value)
             if each.default is MISSING and not isinstance(value, int)
@@ -138,7 +138,7 @@ class _Statement:
             if value != each.default
         ]
         name = re.sub(r"(?<=.)([A-Z])", r"_\1", type(s).__name__).lower()
-        result = _definition(s.result) if isinstance(s, st.Shuffle | st.Ldmatrix) else ""
+        result = _definition(s.result) if hasattr(s, "result") else ""
         return f"{result}{name}({', '.join(arguments)})"
 
     def _place(self, s: st.Load | st.Store) -> str:
@@ -151,6 +151,8 @@ class _Statement:
 
     def _field(self, field: object) -> str:
         match field:
+            case v.Register():
+                return field.name
             case v.Value():
                 return self._texts[field]
             case st.Mbarrier():

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location
@@ -19,6 +19,7 @@ from hopsack.ir.launch import Launch, Pointer, ProgramSpec, TensorMap
 
 Body: TypeAlias = "tuple[Statement, ...]"
 Eviction: TypeAlias = Literal["normal", "first", "last"]
+AtomicOperation: TypeAlias = Literal["add", "minimum", "maximum", "exchange", "compare_and_swap"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,8 @@ class For(Statement):
     stop: Value
     step: Value
     body: Body
+    until: Value | None = None
+    """A bool that is evaluated after each iteration, and ends the loop if it is true."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +90,19 @@ class Role(Statement):
 # Memory
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Access(Statement):
+    """May say which elements it means. Only the simulator and `debug` look, to check that they exist."""
+
+    index: Value | None = None
+    shape: Value | None = None
+    """Both int64, with an element for each axis."""
+    run: int = 1
+    """How many elements along the last axis, from an index that is a multiple of that."""
+
+
 @dataclass(frozen=True, eq=False)
-class Load(Statement):
+class Load(Access):
     """Defines `result`. Elements that are masked off are zero."""
 
     result: Register
@@ -101,13 +115,47 @@ class Load(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Store(Statement):
+class Store(Access):
     buffer: Pointer | Shared
     offset: Value
     value: Value
     vector: int = 1
     mask: Value | None = None
     rank: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Access):
+    """`atom.relaxed` on one element, which orders no other access. `result` is what was there, or zero."""
+
+    result: Register
+    buffer: Pointer | Shared
+    offset: Value
+    operation: AtomicOperation
+    value: Value
+    expected: Value | None = None
+    """Of a compare-and-swap: the bits that are to be replaced."""
+    mask: Value | None = None
+    rank: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Ballot(Statement):
+    """`vote.sync.ballot` over the whole warp: bit `i` of the uint32 `result` is lane `i`'s condition."""
+
+    result: Register
+    condition: Value
+
+
+@dataclass(frozen=True, eq=False)
+class InlinePtx(Statement):
+    """The user's own instructions, in which `$0` onwards stand for `results` and then `args`."""
+
+    results: tuple[Register, ...]
+    text: str
+    args: tuple[Value, ...]
+    model: Callable[..., Any] | None = field(default=None, repr=False)
+    """What the simulator runs instead, on an array for each argument with an element for each thread."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +199,13 @@ class Barrier(Statement):
     """`barrier.sync`: waits until `threads` threads, in whole warps, reach barrier `name` (0 to 15)."""
 
     name: Value
-    threads: int
+    threads: int | None
+    """None for the whole block, all at this one statement."""
+
+
+@dataclass(frozen=True, eq=False)
+class GridBarrier(Statement):
+    """Waits until every thread of a cooperative launch reaches this statement. Uses `GRID_BARRIER`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,6 +259,20 @@ class MbarrierWait(Statement):
     parity: Value
     cluster_scope: bool = False
     """`.acquire.cluster`."""
+
+
+@dataclass(frozen=True, eq=False)
+class TimedWait(Statement):
+    """An `MbarrierWait` that gives up after `seconds`, or once `alarm[alarm_offset]` is not 0."""
+
+    result: Register
+    """Whether the phase is over."""
+    barrier: Mbarrier
+    parity: Value
+    cluster_scope: bool
+    seconds: int
+    alarm: Pointer
+    alarm_offset: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -347,6 +415,11 @@ class GridDependency(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Abort(Statement):
+    """Ends a thread that has reported a fault. Barriers no longer wait for it, and order nothing."""
+
+
+@dataclass(frozen=True, eq=False)
 class Kernel:
     launch: Launch
     buffers: tuple[Shared, ...]
@@ -371,6 +444,17 @@ def walk(body: Body) -> Iterator[Statement]:
             yield from walk(statement.body)
         if isinstance(statement, If):
             yield from walk(statement.otherwise)
+
+
+def arrays_written(body: Body) -> dict[str, Location | None]:
+    """The arrays in global memory that `body` writes, each with the line of its last write."""
+    written = {}
+    for statement in walk(body):
+        if isinstance(statement, Store | Atomic) and isinstance(statement.buffer, Pointer):
+            written[statement.buffer.name] = statement.location
+        elif isinstance(statement, TmaStore):
+            written[statement.tensor_map.array] = statement.location
+    return written
 
 
 def rewrite(body: Body, change: Callable[[Statement], Body]) -> Body:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from hopsack.ir.kernel.statements import Mbarrier, Statement
 from hopsack.ir.kernel.values import Call, Join, Pick, Value
 
-_DEFINITIONS = ("result", "counter")
+_DEFINITIONS = ("result", "results", "counter")
 
 
 def operands(value: Value) -> tuple[Value, ...]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from hopsack.ir.dtypes import DType, bool_, int32
+from hopsack.ir.dtypes import DType, bool_, int32, int64
 from hopsack.ir.launch import Computed, Scalar
 from hopsack.ir.maths import FUNCTIONS
 
@@ -149,6 +149,8 @@ LANE = Special(int32, 1, "lane")
 BLOCK = Special(int32, 1, "block")
 BLOCKS = Special(int32, 1, "blocks")
 CLUSTER_RANK = Special(int32, 1, "cluster_rank")
+ENDLESS = Constant(int64, 1, (2**63 - 1,))
+"""The bound of a loop that only its `until` ends."""
 
 
 def constant(dtype: DType, *numbers: Number) -> Constant:

@@ -17,7 +17,7 @@ from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel import values as v
 from hopsack.ir.kernel.printer import show_statement, type_name
 from hopsack.ir.kernel.traversal import in_order, values_in
-from hopsack.ir.launch import Argument, Pointer, TensorMap
+from hopsack.ir.launch import GRID_BARRIER, Argument, Pointer, TensorMap
 from hopsack.ir.maths import FUNCTIONS
 
 _WGMMA_FAMILIES = (
@@ -27,6 +27,15 @@ _WGMMA_FAMILIES = (
     {dtypes.float8_e4m3fn, dtypes.float8_e5m2},
     {dtypes.int8, dtypes.uint8},
 )
+_WORDS = (int32, dtypes.uint32, int64, uint64)
+_WIDE_FLOATS = (dtypes.float32, dtypes.float64)
+ATOMIC_TYPES: dict[st.AtomicOperation, tuple[DType, ...]] = {
+    "add": (*_WORDS, dtypes.float16, dtypes.bfloat16, *_WIDE_FLOATS),
+    "minimum": _WORDS,
+    "maximum": _WORDS,
+    "exchange": (*_WORDS, *_WIDE_FLOATS),
+    "compare_and_swap": (*_WORDS, *_WIDE_FLOATS),
+}
 _MATRIX_BYTES = (4, 8, 16)
 _MAX_MBARRIER_COUNT = 2**20 - 1
 _ROLE_REGISTERS = range(24, 257, 8)
@@ -141,8 +150,10 @@ class _Verifier:
         if isinstance(s, st.Role):
             self._check_role(s)
         _check_operands(s, self.kernel.launch.block)
-        if isinstance(s, st.Let | st.Load | st.Shuffle | st.Ldmatrix):
-            self._define(s.result)
+        if isinstance(s, st.GridBarrier):
+            self._check_known(GRID_BARRIER)
+        for result in (s.result,) if hasattr(s, "result") else getattr(s, "results", ()):
+            self._define(result)
 
     def _check_known(self, resource: Argument | v.Shared) -> None:
         if resource not in self._resources:
@@ -244,6 +255,7 @@ def _check_operands(s: st.Statement, block: int) -> None:
             _expect("the condition", s.condition, [bool_])
         case st.For():
             _expect("the counter", s.counter, [int32, int64, dtypes.uint32, uint64])
+            _expect("the condition that ends the loop", s.until, [bool_])
             for bound in (s.start, s.stop, s.step):
                 _expect("a bound of the loop", bound, [s.counter.dtype])
             if isinstance(s.step, v.Constant) and s.step.numbers[0] <= 0:
@@ -262,6 +274,14 @@ def _check_operands(s: st.Statement, block: int) -> None:
             _one_of(f"the type of {s.source.name}", s.source.dtype, [s.buffer.dtype])
             _expect("the source offset", s.source_offset, [int32, int64], [count])
             _expect("the number of valid elements", s.valid, [int32], (1, count))
+        case st.Atomic():
+            _check_access(s.buffer, s.offset, 1, s.mask, (2, 4, 8))
+            _one_of(f"the type of an atomic {s.operation}", s.buffer.dtype, ATOMIC_TYPES[s.operation])
+            for operand in (s.result, s.value, s.expected):
+                _expect("an operand of an atomic", operand, [s.buffer.dtype])
+        case st.Ballot():
+            _expect("the condition", s.condition, [bool_])
+            _expect("the result", s.result, [dtypes.uint32])
         case st.Shuffle():
             _expect("the result", s.result, [s.value.dtype], [s.value.width])
             _expect("the lane", s.lane, [int32])
@@ -301,13 +321,15 @@ def _check_synchronization(s: st.Statement, block: int) -> None:
             _expect("the barrier's name", s.name, [int32])
             if isinstance(s.name, v.Constant):
                 _one_of("the barrier's name", s.name.numbers[0], range(target.NAMED_BARRIERS))
-            _one_of("the number of threads", s.threads, range(target.WARP, block + target.WARP, target.WARP))
+            if s.threads is not None:
+                counts = range(target.WARP, block + target.WARP, target.WARP)
+                _one_of("the number of threads", s.threads, counts)
         case st.MbarrierInit():
             _one_of("the number of arrivals", s.count, range(1, _MAX_MBARRIER_COUNT + 1))
         case st.MbarrierArrive():
             _one_of("the number of expected bytes", s.expect_bytes, range(_MAX_MBARRIER_COUNT + 1))
             _expect("the rank", s.rank, [int32])
-        case st.MbarrierWait():
+        case st.MbarrierWait() | st.TimedWait():
             _expect("the parity", s.parity, [int32])
         case st.BulkWait() | st.WgmmaWait() if s.pending < 0:
             raise _Fault(f"the number of pending groups is {s.pending}, but must not be negative")

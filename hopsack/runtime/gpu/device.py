@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Launch
 from hopsack.ir.target import MAX_CLUSTER, PORTABLE_CLUSTER, VECTOR_BYTES, Target
 from hopsack.runtime.gpu.driver import call, cu, failure, outside_capture
+from hopsack.runtime.gpu.watch import LOG_BYTES
 
 _HOPPER = (9, 0)
 _UNREADABLE_CUBIN = (
@@ -72,6 +73,12 @@ class Device:
         with self.current(), outside_capture():
             return int(call(cu.cuMemAlloc, VECTOR_BYTES))
 
+    @cached_property
+    def log(self) -> int:
+        """The address of `LOG`."""
+        with self.current(), outside_capture():
+            return int(call(cu.cuMemAlloc, LOG_BYTES))
+
     def function(self, launch: Launch, cubin: bytes) -> Function:
         """The kernel in `cubin`, known to fit. It stays loaded, since a CUDA graph may come to hold it."""
         key = (cubin, launch.name, launch.block, launch.cluster, launch.shared_bytes)
@@ -124,7 +131,7 @@ class Device:
         for name, value in settings.items():
             call(cu.cuFuncSetAttribute, handle, name, value, about=kernel)
         if launch.cluster > 1:
-            config = launch_config(launch, launch.cluster, dependent=False)
+            config = launch_config(replace(launch, cooperative=False), launch.cluster, dependent=False)
             resident = call(cu.cuOccupancyMaxActiveClusters, handle, config, about=kernel)
         else:
             query = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
@@ -156,6 +163,11 @@ def launch_config(launch: Launch, grid: int, *, dependent: bool) -> Any:
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
         attributes.append(early)
+    if launch.cooperative:
+        together = cu.CUlaunchAttribute()
+        together.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        together.value.cooperative = 1
+        attributes.append(together)
     if attributes:
         config.attrs, config.numAttrs = attributes, len(attributes)
     return config

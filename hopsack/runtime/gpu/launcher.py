@@ -9,18 +9,20 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from hopsack.ir.dtypes import DType, float64
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Argument, Computed, Pointer, Scalar, TensorMap
+from hopsack.ir.launch import GRID_BARRIER, LOG, Argument, Computed, Launch, Pointer, Scalar, TensorMap
 from hopsack.ir.target import MAX_BLOCKS, RESIDENT_CLUSTERS, VECTOR_BYTES
 from hopsack.runtime.call import Executable
-from hopsack.runtime.checks import number
+from hopsack.runtime.checks import check_resident, number
 from hopsack.runtime.gpu.device import Device, launch_config
 from hopsack.runtime.gpu.driver import call, cu, failure
+from hopsack.runtime.gpu.watch import watching
 from hopsack.runtime.workspace import plan_workspace
 
 _MAP_BYTES = 128
@@ -48,7 +50,8 @@ class Launcher:
         self._pointers: list[tuple[ctypes.c_uint64, int, int]] = []
         self._scalars: list[tuple[Any, int, Callable[[Any], object]]] = []
         self._maps: list[_MapCell] = []
-        self._kernels: list[tuple[Any, Any, int, str]] = []
+        self._kernels: list[tuple[Any, Any, int, Launch]] = []
+        self._needs_care = any({LOG, GRID_BARRIER} & {*launch.arguments} for launch in spec.launches)
         self._storage: list[object] = []
         for launch, function, known in zip(spec.launches, functions, symbols, strict=True):
             grid = launch.grid.evaluate(known)
@@ -56,12 +59,13 @@ class Launcher:
                 raise LaunchError(
                     f"The kernel {launch.name} needs {grid:,} blocks; the most is {MAX_BLOCKS:,}."
                 )
+            check_resident(launch, grid, function.resident_clusters * launch.cluster)
             if grid > 0:
                 cells = [self._cell(argument, known, launch.name) for argument in launch.arguments]
                 table = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
                 config = launch_config(launch, grid, dependent=launch.dependent)
                 self._storage += cells, table
-                self._kernels.append((config, function.handle, ctypes.addressof(table), launch.name))
+                self._kernels.append((config, function.handle, ctypes.addressof(table), launch))
         # A scalar that no kernel reads is still checked, as it is in the simulator.
         for parameter in spec.inputs:
             if isinstance(parameter, Scalar) and all(
@@ -71,7 +75,7 @@ class Launcher:
 
     @property
     def kernel_names(self) -> list[str]:
-        return [name for *_, name in self._kernels]
+        return [launch.name for *_, launch in self._kernels]
 
     def launch(self, words: Sequence[Any], stream: int) -> None:
         """Enqueues every kernel. The device's context must be current."""
@@ -87,13 +91,26 @@ class Launcher:
                 for config, *_ in self._kernels:
                     config.hStream = stream
                 self._stream = stream
-            for config, function, table, name in self._kernels:
+            if self._needs_care:
+                self._launch_with_care(words, stream)
+                return
+            for config, function, table, launch in self._kernels:
                 if status := _launch_kernel(config, function, table, 0)[0]:
-                    raise failure(_launch_kernel, status, f"kernel {name}")
+                    raise failure(_launch_kernel, status, f"kernel {launch.name}")
+
+    def _launch_with_care(self, words: Sequence[Any], stream: int) -> None:
+        for config, function, table, launch in self._kernels:
+            with watching(launch, self.device.log, stream) if LOG in launch.arguments else nullcontext():
+                if GRID_BARRIER in launch.arguments:
+                    word, offset = self._places[GRID_BARRIER.name]
+                    call(cu.cuMemsetD32Async, words[word] + offset, 0, 2, stream)
+                call(_launch_kernel, config, function, table, 0, about=f"kernel {launch.name}")
 
     def _cell(self, argument: Argument, values: Mapping[str, int], kernel: str) -> Any:
         """The memory that the driver reads an argument from."""
         match argument:
+            case Pointer(LOG.name):
+                return ctypes.c_uint64(self.device.log)
             case Pointer(name):
                 pointer = ctypes.c_uint64()
                 self._pointers.append((pointer, *self._places[name]))

@@ -42,6 +42,8 @@ class _Record:
     single: bool
     hazards: tuple[tuple[int, int, int, int, bool], ...]
     """Two words; the open range of their difference in which the arrays may overlap; whether 0 is safe."""
+    mutated: tuple[int, ...]
+    """The positions of the arguments that the kernels write to."""
 
 
 class Shortcuts:
@@ -77,6 +79,9 @@ class Shortcuts:
                 words.append(workspace.data_ptr())
         except (RuntimeError, LaunchError):  # such as no storage, or no memory
             return None
+        if record.mutated:
+            given = (*args, *kwargs.values())
+            torch.autograd.graph.increment_version([given[at] for at in record.mutated])
         record.launcher.launch(words, self._current_stream(record.ordinal))
         return outputs[0] if record.single else tuple(outputs)
 
@@ -92,6 +97,7 @@ class Shortcuts:
         if key is None:
             return
         device, size = launcher.device, launcher.workspace_bytes
+        mutated = arguments.mutated(choice.executable.spec)
         record = _Record(
             launcher,
             device.context,
@@ -100,6 +106,7 @@ class Shortcuts:
             _maker(Spec((size,), "uint8"), device.ordinal) if size else None,
             choice.single,
             _hazards(choice, arguments),
+            tuple(at for at, x in enumerate(arguments.values) if any(x is view for view in mutated)),
         )
         with self._adding:
             self._records[key] = record

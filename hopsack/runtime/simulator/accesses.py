@@ -100,6 +100,8 @@ def _in_shared(
     places = addresses + (ranks * region.size - region.start)
     memory: SharedMemory = block.cluster.memory(region)
     record = memory.shadow.write if write else memory.shadow.read
+    if isinstance(batch.site.statement, st.Atomic):
+        record = memory.shadow.update
     record(region.cells(places, size), batch.access.repeated(size // region.cell))
     # Each block has banks of its own, so requests to different ranks do not conflict.
     slots = batch.slots if rank is None else batch.slots + ranks * (batch.slots[-1] // WARP + 1) * WARP
@@ -151,6 +153,7 @@ def store(
     buffer, vector, rows = statement.buffer, statement.vector, len(offset)
     if (batch := _batch(group, site, rows, mask)) is None:
         return
+    group.block.timeline.changes += 1
     value = np.broadcast_to(value.view(f"u{value.itemsize}"), (rows * vector, len(group.ids)))
     vectors = value.reshape(rows, vector, -1).swapaxes(1, 2).reshape(-1, vector)
     bits = (vectors if batch.live is None else vectors[batch.live]).ravel()
@@ -161,6 +164,36 @@ def store(
         array, positions = _in_global(batch, buffer, batch.flat(offset), vector)
         array.write(positions, vector, bits, batch.access)
         _count_sectors(batch, array, batch.slots, positions)
+
+
+def updated_places(
+    group: Group, site: Site, statement: st.Atomic, offset: Array, mask: Array | None, rank: Array | None
+) -> tuple[Array, Array, Array] | None:
+    """Checks and records an atomic. Gives memory as bits, and each live thread's place and column."""
+    if (batch := _batch(group, site, 1, mask)) is None:
+        return None
+    buffer, columns = statement.buffer, np.searchsorted(group.ids, batch.threads)
+    if isinstance(buffer, Shared):
+        pieces, places = _in_shared(batch, buffer, offset, buffer.dtype.itemsize, rank, write=True)
+        return pieces.view(f"u{pieces.itemsize}"), places, columns
+    array, places = _in_global(batch, buffer, batch.flat(offset), 1)
+    array.update(places, batch.access)
+    _count_sectors(batch, array, batch.slots, places)
+    return array.data, places, columns
+
+
+def check_index(group: Group, statement: st.Load | st.Store | st.Atomic, index: Array, shape: Array) -> None:
+    """Checks the element that an access says it means, along each axis."""
+    index, shape = (group.columns(value, group.active) for value in (index, shape))
+    name, run = statement.buffer.name, statement.run
+    outside = ((index < 0) | (index >= shape)).any(axis=0) | (index[-1] > shape[-1] - run)
+    if (bad := outside | (index[-1] % run != 0)).any():
+        at = bad.argmax()
+        what = f"access to {name}{index[:, at].tolist()}" + f" and the next {run - 1}" * (run > 1)
+        what += f" by thread {members(group.active)[at]}"
+        if outside[at]:
+            raise Fault(f"Out-of-bounds {what}; its shape is {tuple(shape[:, at].tolist())}.")
+        raise Fault(f"Misaligned {what}; the last index must be a multiple of {run}.")
 
 
 def _matrix_rows(

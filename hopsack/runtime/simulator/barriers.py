@@ -23,7 +23,13 @@ def barrier(group: Group, site: Site, statement: st.Barrier, names: Array) -> No
             )
         if not 0 <= name < NAMED_BARRIERS:
             raise Fault(f"There is no barrier {name}; a block has 0 to {NAMED_BARRIERS - 1}.")
-        group.waits.append(_meet(group.block, site, threads, name, -(-statement.threads // WARP)))
+        meeting = group.block.meetings.get(name)
+        if statement.threads is None and meeting and not meeting.ended:
+            other = meeting.waits[0][1]
+            if other.site is not site:
+                raise Fault(f"Barrier in divergent code: {name_threads(other.threads)} wait at {other.site}.")
+        count = statement.threads or group.block.grid.launch.block
+        group.waits.append(_meet(group.block, site, threads, name, -(-count // WARP)))
 
 
 def _meet(block: Block, site: Site, threads: int, name: int, warps: int) -> Wait:
@@ -50,7 +56,12 @@ def _meet(block: Block, site: Site, threads: int, name: int, warps: int) -> Wait
     def missing() -> int:
         return (warps - len(units(meeting.arrived, WARP))) * WARP
 
-    wait = Wait(threads, site, lambda: f"barrier {name}, missing {missing()} of {warps * WARP} threads")
+    def reason() -> str:
+        if isinstance(site.statement, st.Barrier) and site.statement.threads is None:
+            return f"{name_threads(block.threads & ~meeting.arrived)}: a barrier in divergent code"
+        return f"barrier {name}, missing {missing()} of {warps * WARP} threads"
+
+    wait = Wait(threads, site, reason)
     meeting.waits.append((block, wait))
     if missing() < 0:
         raise Fault(

@@ -45,7 +45,12 @@ class Timeline:
         self.launch, self.sites = launch, sites
         self.now = 0
         self.starts: list[int] = []
-        """When each cluster so far began. Nothing orders one cluster after another."""
+        """When each turn of a cluster began. Only a grid barrier orders one cluster after another."""
+        self._turns: list[int] = []
+        self.epoch = 0
+        """When the last grid barrier ended. All that came before is over, and visible to all."""
+        self.changes = 0
+        """Counts the statements that may have changed memory."""
         kinds = {type(site.statement) for site in sites}
         self.threads = threads = launch.cluster * launch.block
         self.copies = threads
@@ -61,6 +66,10 @@ class Timeline:
         self.now += 1
         return self.now
 
+    def start_turn(self, cluster: int) -> None:
+        self.starts.append(self.tick())
+        self._turns.append(cluster)
+
     def event(self, agents: int | Array, time: int, strongest: int = PROXY) -> Clock:
         """A clock that knows of nothing but `agents`."""
         clock = self.zero.copy()
@@ -68,7 +77,7 @@ class Timeline:
         return clock
 
     def describe(self, site: Site, agent: int, time: int) -> str:
-        first_block = (bisect_right(self.starts, time) - 1) * self.launch.cluster
+        first_block = self._turns[bisect_right(self.starts, time) - 1] * self.launch.cluster
         if agent >= self.tensor_cores:
             return f"{site} ({'cluster of ' if self.launch.cluster > 1 else ''}block {first_block})"
         rank, thread = divmod(agent % self.threads, self.launch.block)

@@ -24,6 +24,7 @@ _WGMMA_SECONDS = 100e-6
 _ACCESSES = (
     st.Load,
     st.Store,
+    st.Atomic,
     st.Stmatrix,
     st.Ldmatrix,
     st.CpAsync,
@@ -77,6 +78,8 @@ class _FirstThread:
         return seconds
 
     def _trips(self, loop: st.For) -> int:
+        if loop.stop is v.ENDLESS:
+            return 1
         with suppress(LookupError):
             start, stop, step = (
                 int(self._value(bound).item()) for bound in (loop.start, loop.stop, loop.step)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from random import Random
 from types import MappingProxyType
 from typing import Any, get_args
@@ -14,26 +15,32 @@ from hopsack.ir import launch as spec
 from hopsack.ir.binding import bind, spec_of
 from hopsack.ir.errors import LaunchError, SimulationError
 from hopsack.ir.kernel import statements as st
+from hopsack.ir.kernel.messages import LOG_WORDS
 from hopsack.ir.kernel.values import Shared, constant
 from hopsack.ir.target import (
     MAX_BLOCKS,
     MAX_CLUSTER,
     MAX_THREADS,
     MBARRIER_BYTES,
+    MULTIPROCESSOR_BLOCKS,
     MULTIPROCESSOR_REGISTERS,
+    MULTIPROCESSOR_THREADS,
     RESIDENT_CLUSTERS,
     VECTOR_BYTES,
+    WARP,
     Target,
 )
+from hopsack.runtime.checks import check_resident
+from hopsack.runtime.log import read_log
 from hopsack.runtime.simulator import expressions
 from hopsack.runtime.simulator.barriers import REGISTER_STEP
 from hopsack.runtime.simulator.bitsets import Array
 from hopsack.runtime.simulator.clocks import Timeline
 from hopsack.runtime.simulator.counters import Counters
 from hopsack.runtime.simulator.machine import Landing, Machine
-from hopsack.runtime.simulator.memory import GlobalArray, plan_regions
+from hopsack.runtime.simulator.memory import SHARED_BASE, GlobalArray, plan_regions
 from hopsack.runtime.simulator.program import Program
-from hopsack.runtime.simulator.reports import Fault
+from hopsack.runtime.simulator.reports import Aborted, Fault
 from hopsack.runtime.simulator.state import Cluster, Grid
 from hopsack.runtime.simulator.tma import EncodedMap
 
@@ -70,6 +77,8 @@ def simulate(
             if kernel not in _programs:
                 _programs[kernel] = Program(kernel.body)
             program = _programs[kernel]
+            log = np.zeros(LOG_WORDS if spec.LOG in kernel.launch.arguments else 0, np.int64)
+            memory[spec.LOG.name] = GlobalArray(spec.LOG.name, log, written=True)
             try:
                 grid = _grid(
                     kernel,
@@ -81,8 +90,14 @@ def simulate(
                 )
             except Fault as fault:
                 raise SimulationError(f"Kernel {kernel.launch.name}: {fault}") from None
-            for number in range(grid.blocks // kernel.launch.cluster):
-                Machine(program, Cluster(grid, number), landing, random).run()
+            check_resident(kernel.launch, grid.blocks, _resident_blocks(kernel.launch, multiprocessors))
+            clusters = (Cluster(grid, number) for number in range(grid.blocks // kernel.launch.cluster))
+            try:
+                with suppress(Aborted):
+                    _take_turns((Machine(program, cluster, landing, random) for cluster in clusters), grid)
+            finally:  # a fault that the kernel reported is the cause of whatever was found after it
+                if len(log):
+                    read_log(kernel.launch, log)
     for output in module.spec.outputs:
         if len(missed := memory[output.name].unwritten()):
             raise SimulationError(
@@ -90,6 +105,35 @@ def simulate(
                 f"the first is {missed[0].tolist()}."
             )
     return Counters(dict(counters.bank_conflicts), dict(counters.sectors))
+
+
+def _take_turns(machines: Iterable[Machine], grid: Grid) -> None:
+    """Runs every cluster as far as the next grid barrier, and so on to the end."""
+    while True:
+        waiting, stops = [], {}
+        for number, machine in enumerate(machines):
+            site = machine.run()
+            stops[site] = number * grid.launch.cluster
+            waiting += [machine] if site else []
+        if not waiting:
+            return
+        if len(stops) > 1:
+            found = (
+                f"block {block} {f'waits at {site}' if site else 'ends'}" for site, block in stops.items()
+            )
+            raise SimulationError(
+                f"Kernel {grid.launch.name}: Barrier in divergent code: {', and '.join(found)}.",
+                next(site for site in stops if site).statement.location,
+            )
+        machines, grid.timeline.epoch = waiting, grid.timeline.tick()
+
+
+def _resident_blocks(launch: spec.Launch, multiprocessors: int | None) -> int:
+    """As the driver would say, if registers were no limit."""
+    target = Target()
+    by_threads = MULTIPROCESSOR_THREADS // WARP // -(-launch.block // WARP)
+    by_memory = (target.shared_bytes + SHARED_BASE) // (launch.shared_bytes + SHARED_BASE)
+    return (multiprocessors or target.multiprocessors) * min(by_threads, by_memory, MULTIPROCESSOR_BLOCKS)
 
 
 def with_residents(
@@ -158,9 +202,7 @@ def _grid(
                 if isinstance(argument, spec.Scalar)
                 else argument.value.evaluate(values)
             )
-            parameters[argument] = expressions.constant(
-                constant(argument.dtype, np.asarray(number).item())
-            )
+            parameters[argument] = expressions.constant(constant(argument.dtype, np.asarray(number).item()))
     barriers = {s.barrier.buffer for s in statements if isinstance(s, st.MbarrierInit)}
     timeline = Timeline(launch, program.sites, sum(buffer.size for buffer in barriers) // MBARRIER_BYTES)
     in_shared, in_global, written = _smallest_accesses(statements, memory)
@@ -213,9 +255,11 @@ def _smallest_accesses(
     for statement in statements:
         if isinstance(statement, st.Load | st.Store | st.CpAsync):
             note(statement.buffer, statement.vector)
+        if isinstance(statement, st.Atomic):
+            note(statement.buffer, 1)
         if isinstance(statement, st.CpAsync):
             note(statement.source, statement.vector if statement.valid is None else 1)
-        if isinstance(statement, st.Store) and isinstance(statement.buffer, spec.Pointer):
+        if isinstance(statement, st.Store | st.Atomic) and isinstance(statement.buffer, spec.Pointer):
             written.add(memory[statement.buffer.name])
         if isinstance(statement, st.TmaStore):
             written.add(memory[statement.tensor_map.array])

@@ -11,6 +11,8 @@ from itertools import combinations
 from random import Random
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from hopsack.ir.errors import SimulationError
 from hopsack.ir.target import WARP, WARPGROUP
 from hopsack.runtime.simulator.barriers import leave_cluster
@@ -28,17 +30,27 @@ class Machine:
         self._landing, self._random = landing, random
         self._groups = [Group(block, block.threads) for block in cluster.blocks]
 
-    def run(self) -> None:
+    def run(self) -> Site | None:
+        """Runs the cluster to its end, or until all of it waits at a grid barrier, which is returned."""
+        timeline, waits = self._cluster.timeline, self._cluster.grid_waits
+        timeline.start_turn(self._cluster.number)
+        for block, wait in waits:
+            block.knowledge.acquire(wait.threads, timeline.event(np.arange(timeline.threads), timeline.epoch))
+            wait.over = True
+        waits.clear()
         try:
             while self._groups:
                 if ready := [group for group in self._groups if not _blocked(group)]:
                     self._advance(self._random.choice(ready) if self._landing == "random" else ready[0])
                 elif self._cluster.in_flight:
                     self._land()
+                elif sum(wait.threads.bit_count() for _, wait in waits) == timeline.threads:
+                    return waits[0][1].site
                 elif not self._merge() and not self._split():
                     raise self._deadlock()
         except Fault as fault:
             raise self._error(str(fault), fault.site) from None
+        return None
 
     def _advance(self, group: Group) -> None:
         """Runs a group until it blocks, forks or exits, or chance stops it."""

@@ -271,7 +271,11 @@ def arrive_after_copies(group: Group, site: Site, statement: st.CpAsyncArrive, s
         mbarrier.defer(np.maximum(clock, order_only(block.knowledge.release(threads))))
 
 
-def wait(group: Group, site: Site, statement: st.MbarrierWait, slots: Array, parities: Array) -> None:
+def wait(
+    group: Group, site: Site, statement: st.MbarrierWait | st.TimedWait, slots: Array, parities: Array
+) -> None:
+    if isinstance(statement, st.TimedWait):  # one that would time out is reported as a deadlock
+        group.registers[statement.result.name] = np.ones((1, 1), bool)
     block, buffer = group.block, statement.barrier.buffer
     for threads, (slot, parity) in group.partition(slots, parities):
         if parity not in (0, 1):

@@ -68,6 +68,17 @@ class GlobalArray:
 
     def read(self, firsts: Array, count: int, access: Access) -> Array:
         """The bits of `count` elements from each position."""
+        positions = self._readable(firsts, count)
+        if self._shadow:
+            self._shadow.read(*self._cells(firsts, count, access))
+        return self.data.take(positions)
+
+    def update(self, positions: Array, access: Access) -> None:
+        """Checks and records an atomic at each position."""
+        assert self._shadow
+        self._shadow.update(*self._cells(self._readable(positions, 1), 1, access))
+
+    def _readable(self, firsts: Array, count: int) -> Array:
         self.check_range(firsts.min(), firsts.max() + count - 1, "read")
         positions = consecutive(firsts, count)
         if self.state is not None and (state := self.state.take(positions)).min() != WRITTEN:
@@ -75,9 +86,7 @@ class GlobalArray:
             if state.min() == GAP:
                 raise self._outside(position, "read")
             raise Fault(f"Read of {self._name(position)}, which was never written.")
-        if self._shadow:
-            self._shadow.read(*self._cells(firsts, count, access))
-        return self.data.take(positions)
+        return positions
 
     def write(self, firsts: Array, count: int, bits: Array, access: Access) -> None:
         self.check_range(firsts.min(), firsts.max() + count - 1, "write")

@@ -13,9 +13,9 @@ from typing import TypeAlias
 import numpy as np
 
 from hopsack.ir.kernel import statements as st
-from hopsack.ir.kernel.values import Value
+from hopsack.ir.kernel.values import ENDLESS, Value
 from hopsack.ir.target import WARP, WARPGROUP
-from hopsack.runtime.simulator import accesses, barriers, mbarriers, registers, tma, wgmma
+from hopsack.runtime.simulator import accesses, barriers, cooperation, mbarriers, registers, tma, wgmma
 from hopsack.runtime.simulator.bitsets import span
 from hopsack.runtime.simulator.expressions import compile_values
 from hopsack.runtime.simulator.reports import Fault, Site
@@ -23,8 +23,10 @@ from hopsack.runtime.simulator.state import Group
 
 Action: TypeAlias = Callable[[Group], None]
 
+_SPIN_PERIOD = 256
 _COLLECTIVES: dict[type[st.Statement], int] = {
-    **dict.fromkeys((st.Shuffle, st.Stmatrix, st.Ldmatrix, st.Barrier, st.WarpBarrier), WARP),
+    **dict.fromkeys((st.Shuffle, st.Ballot, st.Stmatrix, st.Ldmatrix), WARP),
+    **dict.fromkeys((st.Barrier, st.WarpBarrier, st.GridBarrier), WARP),
     **dict.fromkeys((st.Wgmma, st.WgmmaFence, st.WgmmaCommit, st.WgmmaWait, st.SetMaxRegisters), WARPGROUP),
 }
 
@@ -39,6 +41,28 @@ class Instruction:
     """The threads that go on as a group of their own, if it opens a role."""
     idle_at: int = 0
     """Where a group with no active thread goes instead: the end of the innermost body."""
+
+
+class _Spin:
+    """Finds a loop with no bound that has stopped getting anywhere, by comparing two iterations."""
+
+    def __init__(self, counters: set[str]) -> None:
+        self._counters = counters
+        self._last: object = None
+
+    def check(self, group: Group, iteration: int) -> None:
+        if iteration < _SPIN_PERIOD or iteration % _SPIN_PERIOD > 1:
+            return
+        held = {
+            name: value.tobytes() for name, value in group.registers.items() if name not in self._counters
+        }
+        state = id(group), group.active, group.block.timeline.changes, held
+        if iteration % _SPIN_PERIOD and state == self._last:
+            raise Fault(
+                "This loop never ends: an iteration changes no variable and no memory. A thread may wait "
+                "for another only at a barrier, since nothing else makes the other run."
+            )
+        self._last = state
 
 
 class Program:
@@ -95,6 +119,8 @@ class Program:
         bounds = compile_values([statement.start, statement.stop, statement.step], self._registers)
         name, dtype = statement.counter.name, statement.counter.dtype.numpy
         wide, stop, step = (f"{name}.{part}" for part in ("wide", "stop", "step"))
+        until = statement.until and compile_values([statement.until], self._registers)
+        spin = _Spin({name, wide}) if statement.stop is ENDLESS else None
 
         def test(group: Group) -> None:
             values = group.registers
@@ -110,6 +136,10 @@ class Program:
             test(group)
 
         def repeat(group: Group) -> None:
+            if until and group.active:
+                group.active &= ~group.where(*until(group))
+            if spin and group.active:
+                spin.check(group, group.registers[wide].item(0))
             group.registers[wide] = group.registers[wide] + group.registers[step]
             test(group)
             if group.active:
@@ -145,7 +175,15 @@ class Program:
                 check(group)
             model(group, site, statement, *values)
 
-        return run
+        if not isinstance(statement, st.Load | st.Store | st.Atomic) or statement.index is None:
+            return run
+        element = compile_values([statement.index, statement.shape], self._registers)
+
+        def run_checked(group: Group) -> None:
+            accesses.check_index(group, statement, *element(group))
+            run(group)
+
+        return run_checked
 
 
 def _model(s: st.Statement) -> tuple[Callable[..., None], list[Value | None]]:
@@ -163,6 +201,16 @@ def _model(s: st.Statement) -> tuple[Callable[..., None], list[Value | None]]:
             return accesses.load, [s.offset, s.mask, s.rank]
         case st.Store():
             return accesses.store, [s.offset, s.value, s.mask, s.rank]
+        case st.Atomic():
+            return cooperation.atomic, [s.offset, s.value, s.expected, s.mask, s.rank]
+        case st.Ballot():
+            return cooperation.ballot, [s.condition]
+        case st.GridBarrier():
+            return cooperation.grid_barrier, []
+        case st.Abort():
+            return cooperation.abort, []
+        case st.InlinePtx():
+            return cooperation.inline_ptx, [*s.args]
         case st.Stmatrix():
             return accesses.stmatrix, [s.offset, s.value]
         case st.Ldmatrix():
@@ -187,7 +235,7 @@ def _model(s: st.Statement) -> tuple[Callable[..., None], list[Value | None]]:
             return mbarriers.init, [s.barrier.slot]
         case st.MbarrierArrive():
             return mbarriers.arrive, [s.barrier.slot, s.rank]
-        case st.MbarrierWait():
+        case st.MbarrierWait() | st.TimedWait():
             return mbarriers.wait, [s.barrier.slot, s.parity]
         case st.CpAsyncArrive():
             return mbarriers.arrive_after_copies, [s.barrier.slot]

@@ -19,6 +19,10 @@ class Fault(Exception):
         """The statement at fault, if it is not the one that is running."""
 
 
+class Aborted(Exception):
+    """A thread has given up, and the launch's log says why."""
+
+
 @dataclass(frozen=True, eq=False)
 class Site:
     """A statement, and where it stands in its kernel."""

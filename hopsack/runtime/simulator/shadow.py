@@ -67,17 +67,20 @@ class Shadow:
         self._shared = shared
         """Shared memory starts out unwritten, and ends with its cluster."""
         self._writes = np.zeros(cells, np.int64)
-        self._reads: Array | None = None
+        self._visits: dict[str, Array] = {}
+        """The last "read" and "atomic" of each cell. Two of one kind do not race, and two kinds do."""
 
-    def read(self, cells: Array, access: Access) -> None:
+    def read(self, cells: Array, access: Access, verb: str = "read") -> None:
         stamps = self._writes.take(cells)
         if self._shared and not stamps.all():
             raise Fault(f"Read of {self._name(cells[stamps.argmin()])}, which was never written.")
-        self._follow_writes(cells, stamps, access, VISIBLE if access.issuers else PROXY, "read")
-        if self._reads is None:
-            self._reads = np.empty(len(self._writes), object)
+        self._follow_writes(cells, stamps, access, VISIBLE if access.issuers else PROXY, verb)
+        if verb not in self._visits:
+            self._visits[verb] = np.empty(len(self._writes), object)
+        for kind in self._visits.keys() - {verb}:
+            self._follow_reads(cells, access, verb, kind)
         read = _Read(access.site, access.time, access.agents, cells, [])
-        displaced = self._last_reads(cells)
+        displaced = self._last_reads(cells, verb)
         seen = set(displaced)
         while displaced:
             old = displaced.pop()
@@ -86,13 +89,16 @@ class Shadow:
                 seen.update(old.earlier)
             else:
                 read.earlier.append(old)
-        self._reads[cells] = read
+        self._visits[verb][cells] = read
+
+    def update(self, cells: Array, access: Access) -> None:
+        self.read(cells, access, "atomic")
 
     def write(self, cells: Array, access: Access) -> None:
         self._follow_writes(cells, self._writes.take(cells), access, ORDER, "write")
-        if self._reads is not None:
-            self._follow_reads(cells, access)
-            self._reads[cells] = None
+        for kind, visits in self._visits.items():
+            self._follow_reads(cells, access, "write", kind)
+            visits[cells] = None
         stamps = (access.time << _TIME_SHIFT | access.site.number << _FIELD_BITS) | access.agents
         self._writes[cells] = stamps
         if access.issuers and (lost := self._writes.take(cells) != stamps).any():
@@ -118,8 +124,8 @@ class Shadow:
                 )
         self._race(cells[at], verb, access, at, "write", site, agent, time, advice)
 
-    def _follow_reads(self, cells: Array, access: Access) -> None:
-        reads = self._last_reads(cells)
+    def _follow_reads(self, cells: Array, access: Access, verb: str, kind: str) -> None:
+        reads = self._last_reads(cells, kind)
         seen = set(reads)
         while reads:
             read = reads.pop()
@@ -127,7 +133,7 @@ class Shadow:
             seen.update(read.earlier)
             if not self._is_over(read, access.clock) and (clash := self._clash(read, cells, access)):
                 at, agent = clash
-                self._race(cells[at], "write", access, at, "read", read.site, agent, read.time)
+                self._race(cells[at], verb, access, at, kind, read.site, agent, read.time)
 
     def _stands_for(self, new: _Read, access: Access, old: _Read) -> bool:
         """Whether a write that follows the new read must follow the old one too, where they overlap.
@@ -151,11 +157,12 @@ class Shadow:
         unknown = self._unknown(access, ORDER, ours, agents, np.full(len(ours), read.time))
         return (int(ours[unknown][0]), int(agents[unknown][0])) if unknown.any() else None
 
-    def _last_reads(self, cells: Array) -> list[_Read]:
-        assert self._reads is not None
-        return [read for read in dict.fromkeys(self._reads.take(cells).tolist()) if read]
+    def _last_reads(self, cells: Array, kind: str) -> list[_Read]:
+        return [read for read in dict.fromkeys(self._visits[kind].take(cells).tolist()) if read]
 
     def _is_over(self, read: _Read, clock: Clock) -> bool:
+        if read.time < self._timeline.epoch:
+            return True
         known = clock[ORDER][read.agents]
         return bool(self._timeline.starts[-1] <= read.time <= (known.min() if known.ndim else known))
 
@@ -169,6 +176,8 @@ class Shadow:
             unknown = knowledge.lookup(plane, threads[which], agents) < times
         if not self._shared:
             unknown |= (times > 0) & (times < self._timeline.starts[-1])
+        if self._timeline.epoch:
+            unknown &= times > self._timeline.epoch
         return unknown
 
     def _decode(self, stamp: int) -> tuple[Site, int, int]:

@@ -96,7 +96,8 @@ class Warpgroup:
 class Cluster:
     def __init__(self, grid: Grid, number: int) -> None:
         self.grid, self.timeline = grid, grid.timeline
-        self.timeline.starts.append(self.timeline.tick())
+        self.number = number
+        self.grid_waits: list[tuple[Block, Wait]] = []
         self.memories: dict[Region, SharedMemory] = {}
         self.in_flight: deque[Callable[[], None]] = deque()
         """Asynchronous operations that have yet to signal their mbarrier."""
