@@ -101,7 +101,10 @@ def _is_same_tile(tree: Tree, nest: Nest) -> bool:
     rank = len(nest.leader.axes)
     for reader, access in nest.accesses:
         identical = len(reader.leader.axes) == rank and access.indices == reader.position[:rank]
-        fills = not isinstance(nest.footprint, Box) or _fills(tree, nest, nest.footprint, reader, access)
+        if isinstance(nest.footprint, Box):
+            fills = _fills(tree, nest, nest.footprint, reader, access)
+        else:  # it follows the reader's loops, also where a guard cuts them short
+            fills = all(bound.is_edge for bound in reader.bounds)
         if identical and fills and _is_same_tile(tree, reader):
             return True
     return nest.parent is None
