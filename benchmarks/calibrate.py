@@ -21,6 +21,7 @@ from benchmarks import timing
 from benchmarks.workloads import GROUPS
 from hopsack.compiler.tracing import trace
 from hopsack.ir.dtypes import DTYPES
+from hopsack.runtime import gpu
 from hopsack.scheduler.matmul import choose, cost
 from hopsack.scheduler.matmul.operands import choose_loads
 from hopsack.scheduler.matmul.problem import Problem
@@ -53,7 +54,15 @@ def sample(name, count):
     kinds = {}
     for g in ranked:
         kinds.setdefault(
-            (g.pingpong, g.cluster != (1, 1), g.split_k_through, g.warpgroups, g.store, g.epilogue_load), g
+            (
+                g.pingpong,
+                g.cluster[0] * g.cluster[1],
+                g.split_k_through,
+                g.warpgroups,
+                g.store,
+                g.epilogue_load,
+            ),
+            g,
         )
     near = ranked[count : 8 * count]
     chosen = [*ranked[:count], *kinds.values(), *random.Random(name).sample(near, min(count // 2, len(near)))]
@@ -108,7 +117,7 @@ def measure(path, count, seconds):
             checked = [(pins, next(faults)) for pins in options]
             print(*(f"LEFT OUT: {name} with {pins}: {fault}\n" for pins, fault in checked if fault), end="")
             rows, eager = time_all(name, [pins for pins, fault in checked if not fault])
-            target = dataclasses.asdict(program_of(name, {}).lower(*WORKLOADS[name].make()).schedule.target)
+            target = dataclasses.asdict(gpu.target_of(0))
             print(
                 json.dumps({"name": name, "target": target, "eager": eager, "rows": rows}),
                 file=file,

@@ -63,7 +63,9 @@ def apply(w: Writer, function: str, args: list[Operand], *, signed: bool) -> Ope
         case "bitwise_right_shift" if signed:
             return w.binary("ashr", a, w.intrinsic("umin", b, integer(a.bits - 1, a.type)))
         case "bitwise_left_shift" | "bitwise_right_shift":
-            shifted = w.binary("shl" if function == "bitwise_left_shift" else "lshr", a, b)
+            # Unmasked, LLVM leaves the comparison to PTX's own clamp, which sees only 32 bits of the count.
+            count = w.binary("and", b, a.bits - 1) if a.bits == 64 else b
+            shifted = w.binary("shl" if function == "bitwise_left_shift" else "lshr", a, count)
             return w.select(w.compare("ult", b, a.bits), shifted, 0)
         case "floor_divide" | "remainder":
             quotient, remainder = (_floor_divmod if signed else _unsigned_divmod)(w, a, b)

@@ -73,6 +73,7 @@ class Tree:
             self.nest_of[r] for r in readers if self.placement.root_of[r] is self.root
         ):
             guards = tuple(bound.condition for bound in reader.bounds if not (whole and bound.is_edge))
+            guards += self._wanted(reader)
             for read in reads(reader.bodies.values()):
                 if isinstance(read.source, Stage) and read.source in nest.stages:
                     self._check_not_gathered(read, reader)
@@ -81,6 +82,19 @@ class Tree:
                     )
         if not nest.accesses:
             raise nest.leader.refusal(f"No element of {nest.leader} is read in the kernel of {self.root}.")
+
+    def _wanted(self, nest: Nest) -> tuple[Condition, ...]:
+        """Where a nest's own reader wants its result, if that cuts the nest's box short from outside."""
+        if not isinstance(nest.footprint, Box) or len(nest.accesses) != 1:
+            return ()
+        ((_, access),) = nest.accesses
+        offsets = zip(nest.footprint.coordinates(access.indices), nest.coordinates, strict=True)
+        return tuple(
+            guard.index + offset - own >= 0
+            for offset, own in offsets
+            for guard in access.guards
+            if offset.terms and (guard.index + offset).symbols.isdisjoint(nest.inner)
+        )
 
     def _check_not_gathered(self, read: Read, reader: Nest) -> None:
         assert isinstance(read.source, Stage)

@@ -45,7 +45,7 @@ STEPS = 8
 """Loads in flight for each thread, where nothing is held."""
 COLUMN_LANES = 8
 """Threads side by side across the rows: with 16 bytes each, a whole cache line."""
-COLUMN_THREADS = 256
+COLUMN_THREADS = 128
 TOTAL_BYTES = 32
 """A vector across the rows needs a running total for each element, and those may take this much."""
 RESIDENT_THREADS = 512

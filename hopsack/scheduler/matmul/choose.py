@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
+from itertools import compress, product
 from typing import TypeVar
 
 import numpy as np
@@ -26,7 +26,9 @@ MOST_STAGES = 10
 _ROWS = (64, 128, 192, 256)
 _COLUMNS = (8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 104, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)
-_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_HOPEFUL = 1.3
+"""Multicast is tried on the geometries that come within this factor of the best without it."""
 _TYPICAL_M = np.unique(np.ceil(2 ** np.arange(0, 16.01, 1 / 12) / 8) * 8)
 _BAND_ROWS = 2048
 """With this many rows in a band of tiles, one wave's operands are about square, and stay in the L2."""
@@ -71,10 +73,17 @@ def candidates(traits: Traits, pins: MatmulParams) -> list[Geometry]:
             elif not promising or pins.stages or geometry.stages >= min(3, _most_stages(geometry)):
                 legal.append(geometry)
         if legal:
-            return legal
+            return legal if pins.cluster else _with_multicast(legal)
     # Running out of shared memory is the last check, so such a geometry was otherwise sound.
     reason = next((x for x in objections if "shared memory" in x), objections[0])
     raise ScheduleError(f"Cannot schedule this matmul with {pins}: {reason}.")
+
+
+def _with_multicast(options: list[Geometry]) -> list[Geometry]:
+    times = Model(options).microseconds(_TYPICAL_M)
+    hopeful = list(compress(options, (times < _HOPEFUL * times.min(axis=0)).any(axis=1)))
+    shared = (replace(geometry, cluster=cluster) for geometry in hopeful for cluster in _CLUSTERS)
+    return hopeful + [geometry for geometry in shared if not geometry.objection_to_sharing()]
 
 
 def _options(pinned: T | None, free: Sequence[T]) -> Sequence[T]:
@@ -86,20 +95,15 @@ def _geometries(traits: Traits, pins: MatmulParams, promising: bool) -> Iterator
     for swap, tile in _tiles(traits, pins, promising):
         rows, columns = tile[swap], tile[not swap]
         for pingpong, warpgroups in _teams(pins, rows, columns, promising):
-            for (split, through), cluster in product(
-                _splits(traits, pins, tile), _options(pins.cluster, _CLUSTERS)
-            ):
-                if promising and split > 1 and (pingpong or cluster != (1, 1)):
-                    continue
-                # Blocks that cannot share the tile's rows evenly pad it, by a whole warpgroup's share.
-                if promising and through == "cluster" and tile[traits.results[0][1] == "m"] % split:
+            for split, through in _splits(traits, pins, tile):
+                if promising and split > 1 and pingpong:
                     continue
                 persistent = pins.persistent if pins.persistent is not None else through is None or pingpong
                 for store, loads in product(
                     _stores(traits, pins, through), _epilogue_loads(traits, pins, swap, split)
                 ):
                     geometry = Geometry(
-                        traits, tile, swap, warpgroups, pingpong, cluster, split, through,
+                        traits, tile, swap, warpgroups, pingpong, pins.cluster or (1, 1), split, through,
                         store, loads, specialized, persistent, pins.smem_swizzle, pins.stages or 0,
                     )  # fmt: skip
                     is_sound = geometry.rows % WGMMA_M == 0 and geometry.share[1] > 0

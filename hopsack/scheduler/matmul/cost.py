@@ -15,6 +15,7 @@ import numpy as np
 
 from hopsack.ir.target import SWIZZLES, WGMMA_K_BYTES, WGMMA_M
 from hopsack.scheduler.matmul.geometry import Geometry
+from hopsack.scheduler.matmul.problem import LINE_BYTES
 
 _GROUPS = np.array([18, 18, 18, 18, 18, 16, 16, 10]) / 132
 """Typical shares of the multiprocessors in each processing cluster, which a cluster of blocks cannot span."""
@@ -24,35 +25,39 @@ _GROUPS = np.array([18, 18, 18, 18, 18, 16, 16, 10]) / 132
 class Rates:
     """Microseconds for each thing, as `python -m benchmarks.calibrate` fits them on an H100."""
 
-    mma_column: float = 2.9e-4
+    mma_column: float = 0.0002
     """One column of one wgmma."""
-    shared_kilobyte: float = 3.0e-3
-    block_kilobyte: float = 9e-3
-    """Into one block; the next is out of the L2, over all blocks."""
-    l2_kilobyte: float = 1.2e-4
-    ring_latency: float = 0.7
-    box: float = 0.02
-    step: float = 0.01
-    lone_step: float = 0.02
+    shared_kilobyte: float = 0.00169
+    block_kilobyte: float = 0.000768
+    """Into one block; the next two are asked of the L2 by one block, and by all."""
+    request_kilobyte: float = 0.000239
+    l2_kilobyte: float = 3.91e-06
+    straddle: float = 21.2
+    """How much more, in proportion, a row costs that lies across two cache lines."""
+    ring_latency: float = 0.605
+    box: float = 0.0156
+    step: float = 0.00162
+    lone_step: float = 0.000508
     """More for each step, with no second warpgroup to fill the gaps between wgmmas."""
-    multicast_step: float = 0.005
-    piece: float = 0.15
-    element: float = 2e-5
-    operation: float = 5e-6
-    tile: float = 0.2
-    power_column: float = 2.2e-6
-    power_l2_kilobyte: float = 2e-5
-    power_shared_kilobyte: float = 2e-6
-    dram_slowdown: float = 1.12
+    multicast_step: float = 0.0151
+    piece: float = 0.0428
+    element: float = 4.3e-05
+    operation: float = 7.61e-06
+    tile: float = 0.115
+    power_column: float = 1.02e-06
+    power_l2_kilobyte: float = 4.21e-06
+    power_shared_kilobyte: float = 6.91e-06
+    dram_slowdown: float = 1.15
     """Over the peak bandwidth."""
-    launch: float = 2.0
-    cluster_launch: float = 0.3
-    cluster_sum: float = 0.8
-    cluster_sum_kilobyte: float = 0.02
-    second_kernel: float = 2.0
-    workspace_kilobyte: float = 4e-4
-    step_sharpness: float = 5.0
-    kernel_sharpness: float = 5.0
+    launch: float = 1.92
+    cluster_launch: float = 0.346
+    cluster_sum: float = 0.0326
+    cluster_sum_kilobyte: float = 0.0656
+    cluster_sum_way: float = 0.0073
+    second_kernel: float = 0.909
+    workspace_kilobyte: float = 0.000392
+    step_sharpness: float = 1.89
+    kernel_sharpness: float = 2.2
 
 
 class Model:
@@ -101,14 +106,15 @@ class Model:
         waves, steps = np.ceil(blocks / self.slots), np.ceil(np.ceil(traits.k / self.k) / self.split)
 
         # Only what lies inside the arrays comes from the L2.
-        l2_kilobytes = (
-            (m / rows * left / self.across + traits.n / columns * right / self.down) * self.k / 1024
-        )
+        costly = [1 + r.straddle * (1 - stream.line_alignment / LINE_BYTES) for stream in traits.streams]
+        of_left, of_right = m / rows * left * costly[0], traits.n / columns * right * costly[1]
+        l2_kilobytes = (of_left / self.across + of_right / self.down) * self.k / 1024
         step = _slowest(
             r.step_sharpness,
             self.columns * r.mma_column,
             self.shared_kilobytes * r.shared_kilobyte,
             self.block_kilobytes * r.block_kilobyte,
+            l2_kilobytes * r.request_kilobyte,
             l2_kilobytes * blocks / waves * r.l2_kilobyte,
             self.boxes * r.box,
             r.ring_latency / np.maximum(self.stages - 1, 0.5),
@@ -134,7 +140,11 @@ class Model:
         dram = moved / traits.target.memory_bandwidth * 1e6 * r.dram_slowdown
 
         partial = 4 * traits.products / 1024
-        by_cluster = (r.cluster_sum + self.m * self.n * partial * r.cluster_sum_kilobyte) * waves
+        by_cluster = (
+            r.cluster_sum
+            + self.split * r.cluster_sum_way
+            + self.m * self.n * partial * r.cluster_sum_kilobyte
+        ) * waves
         by_kernel = (
             r.second_kernel + m * traits.n * traits.batch * self.split * partial * r.workspace_kilobyte
         )

@@ -179,7 +179,7 @@ class Geometry:
 
     def objection(self) -> str | None:
         """Why these choices cannot be carried out, if they cannot."""
-        return self._of_tile() or self._of_sharing() or self._of_memory()
+        return self._of_tile() or self.objection_to_sharing() or self._of_memory()
 
     def _of_tile(self) -> str | None:
         traits, columns, depth = self.traits, self.share[1], self.tile[2]
@@ -196,11 +196,7 @@ class Geometry:
             return f"the tile's K must be a multiple of {WGMMA_K_BYTES // traits.itemsize}"
         if traits.promotes and depth > PROMOTION_DEPTH:
             return f"fp8 sums drift unless they are added in float32 at least every {PROMOTION_DEPTH} of K"
-        limit = _ACCUMULATOR_LIMITS.get(self.consumers, 0)
-        if traits.operations or self.store != "tma" or len(self.stored) > 1:
-            limit = min(limit, 192 if self.store == "tma" or self.in_cluster else 160)
-        if not all(stream.by_tma for stream in traits.streams):
-            limit = min(limit, 160 if self.consumers < 3 else 64)
+        limit = self._room_for_sums()
         if self.accumulators > limit:
             return (
                 f"each thread would hold {self.accumulators} sums; {self.consumers} warpgroups have room "
@@ -210,7 +206,21 @@ class Geometry:
             return f"only wgmma's A can pass through registers, so this prologue needs swap={not self.swap}"
         return None
 
-    def _of_sharing(self) -> str | None:
+    def _room_for_sums(self) -> int:
+        """A thread's registers, less those that its epilogue is known to need."""
+        traits = self.traits
+        spare = 0
+        if traits.operations or self.in_cluster or len(self.stored) > 1:
+            spare = 16
+        if (self.store != "tma" or self.epilogue_load == "direct") and not self.in_cluster:
+            spare = 80 if self.store == "staged" else 48
+        if not all(stream.by_tma for stream in traits.streams):  # the loading warpgroup keeps more
+            spare = max(spare, 48)
+        if self.consumers > 2:
+            spare = max(spare - 16, 0) // 2
+        return _ACCUMULATOR_LIMITS.get(self.consumers, 0) - spare
+
+    def objection_to_sharing(self) -> str | None:
         blocks = self.cluster[0] * self.cluster[1] * (self.split_k if self.in_cluster else 1)
         if blocks > PORTABLE_CLUSTER:
             return f"a cluster has at most {PORTABLE_CLUSTER} blocks, not {blocks}"
@@ -218,8 +228,8 @@ class Geometry:
             return "split_k_through goes with a split_k above 1"
         if self.pingpong and (not self.persistent or not self.warp_specialized or self.in_cluster):
             return "pingpong needs persistent and warp_specialized, and no split of K across the cluster"
-        if self.in_cluster and (self.store != "direct" or self.cluster != (1, 1)):
-            return 'a split of K across the cluster leaves no room for multicast, and needs store="direct"'
+        if self.in_cluster and self.store != "direct":
+            return 'a split of K across the cluster needs store="direct"'
         for side in self.sides:
             stream, receivers = self.stream(side), self.receivers(side)
             cut = self.extent(side) if stream.k_major else self.tile[2]

@@ -9,11 +9,11 @@ from typing import Literal, TypeAlias
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import cp_async, tma_load
-from hopsack.ir.target import BANK_BYTES, SWIZZLES, VECTOR_BYTES
+from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.matmul.geometry import Geometry
 from hopsack.scheduler.matmul.params import MatmulParams
-from hopsack.scheduler.matmul.problem import Operand, Problem, Side, Stream
+from hopsack.scheduler.matmul.problem import LINE_BYTES, Operand, Problem, Side, Stream
 from hopsack.scheduler.stage import Stage
 from hopsack.scheduler.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.views import window_of
@@ -42,6 +42,7 @@ class Loads:
                 all(is_k_major(operand, path) for operand, path in paths.items()),
                 "threads" not in paths.values(),
                 "registers" in paths.values(),
+                LINE_BYTES if "copy" in paths.values() else min(tile.layout.line_alignment for tile in tiles),
             )
 
         return stream("m"), stream("n")
@@ -106,7 +107,7 @@ def copy_operands(problem: Problem, loads: Loads) -> dict[Operand, Stage]:
         read[operand] = stage = operand.stage
         if path == "copy":
             copy = read[operand] = s.cache_read(stage, "global", readers=_readers(stage, problem.products))
-            copy.set_layout(order=_order(copy, operand, path), align=SWIZZLES[-1] // stage.dtype.itemsize)
+            copy.set_layout(order=_order(copy, operand, path), align=LINE_BYTES // stage.dtype.itemsize)
             schedule_pointwise(s, [copy])
     return read
 

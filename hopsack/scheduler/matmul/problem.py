@@ -16,6 +16,7 @@ from hopsack.scheduler.matmul.roles import Roles, axis_in, factors, find_roles, 
 from hopsack.scheduler.stage import Stage
 from hopsack.scheduler.views import window_of
 
+LINE_BYTES = 128
 Side: TypeAlias = Literal["m", "n"]
 
 
@@ -28,6 +29,8 @@ class Strided:
     alignment: int
     """Of every row, in bytes, up to 16."""
     fits_tma: bool
+    line_alignment: int = LINE_BYTES
+    """Of the distance between rows. A row of a tile that straddles two cache lines costs the L2 both."""
 
 
 def strided(stage: Stage, axes: Sequence[int]) -> Strided:
@@ -46,7 +49,8 @@ def strided(stage: Stage, axes: Sequence[int]) -> Strided:
     stepped = [at for at in others if at in axes or window.strides[at] is not ZERO]
     rank = len({*axes, *(at for at, size in enumerate(window.shape) if size.value != 1)})
     fits = contiguous is not None and alignment == VECTOR_BYTES and all(strides[at] > 0 for at in stepped)
-    return Strided(contiguous, alignment, fits and rank <= TMA_MAX_RANK and max(sizes) < 2**31)
+    line = gcd(LINE_BYTES, *(strides[at] * stage.dtype.itemsize for at in others if at in axes))
+    return Strided(contiguous, alignment, fits and rank <= TMA_MAX_RANK and max(sizes) < 2**31, line)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +146,8 @@ class Stream:
     itemsize: int
     k_major: bool
     by_tma: bool
-    in_registers: bool = False
+    in_registers: bool
+    line_alignment: int
 
 
 @dataclass(frozen=True)

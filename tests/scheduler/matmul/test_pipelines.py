@@ -25,6 +25,17 @@ def test_splits_of_k_that_are_short_or_empty(k, ways, through, device):
     check(product, operands(72, 136, k), device, tile=(64, 64, 64), split_k=ways, split_k_through=through)
 
 
+@pytest.mark.parametrize("through", ["cluster", "workspace"])
+def test_a_split_that_does_not_divide_the_tile_and_is_multicast(through, device):
+    pins = {
+        "tile": (128, 224, 64),
+        "swap": False,
+        "stages": 5 if through == "cluster" else 4,
+        "cluster": (2, 1),
+    }
+    check(product, operands(264, 232, 392), device, split_k=3, split_k_through=through, **pins)
+
+
 def test_a_persistent_cluster_splits_k(device):
     check(
         product,
