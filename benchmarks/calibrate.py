@@ -49,7 +49,7 @@ def sample(name, count):
     m, traits = problem_of(name)
     options = choose.candidates(traits, hs.MatmulParams())
     times = cost.Model(options).microseconds(np.array([m]))[:, 0]
-    ranked = [options[at] for at in np.argsort(times) if times[at] < 1.5 * times.min()]
+    ranked = [options[at] for at in np.argsort(times) if times[at] < 1.2 * times.min()]
     count = count // 3 if times.min() > LONG_MICROSECONDS else count
     kinds = {}
     for g in ranked:
@@ -57,6 +57,7 @@ def sample(name, count):
             (
                 g.pingpong,
                 g.cluster[0] * g.cluster[1],
+                g.fits_twice,
                 g.split_k_through,
                 g.warpgroups,
                 g.store,
@@ -66,7 +67,6 @@ def sample(name, count):
         )
     near = ranked[count : 8 * count]
     chosen = [*ranked[:count], *kinds.values(), *random.Random(name).sample(near, min(count // 2, len(near)))]
-    chosen += [dataclasses.replace(g, stages=g.stages // 2) for g in ranked[:2] if g.stages >= 6]
     return [choose.as_params(g, hs.MatmulParams()).pinned() for g in dict.fromkeys(chosen)]
 
 

@@ -51,6 +51,8 @@ def apply(w: Writer, function: str, args: list[Operand]) -> Operand:
             return w.pure_ptx(x.type, "rsqrt.approx.f32 $0, $1;", x)
         case "sigmoid":
             return _sigmoid(w, x)
+        case "hypot" if x.type == "double":
+            return _hypot(w, x, y)
         case "nextafter":
             return _nextafter(w, x, y)
         case "floor_divide":
@@ -58,6 +60,14 @@ def apply(w: Writer, function: str, args: list[Operand]) -> Operand:
         case "remainder":
             return _remainder(w, x, y)
     return _libdevice(w, function, *args)
+
+
+def _hypot(w: Writer, x: Operand, y: Operand) -> Operand:
+    """libdevice rounds the largest double up to infinity, even beside a number too small to matter."""
+    sizes = w.intrinsic("fabs", x), w.intrinsic("fabs", y)
+    larger, smaller = w.intrinsic("maximum", *sizes), w.intrinsic("minimum", *sizes)
+    negligible = w.compare("olt", smaller, w.binary("fmul", larger, real(2.0**-28, x.type)))
+    return w.select(negligible, larger, _libdevice(w, "hypot", x, y))
 
 
 def _libdevice(w: Writer, function: str, *args: Operand) -> Operand:

@@ -73,6 +73,7 @@ def candidates(traits: Traits, pins: MatmulParams) -> list[Geometry]:
             elif not promising or pins.stages or geometry.stages >= min(3, _most_stages(geometry)):
                 legal.append(geometry)
         if legal:
+            legal += [] if pins.stages else [x for x in map(Geometry.in_half_the_memory, legal) if x]
             return legal if pins.cluster else _with_multicast(legal)
     # Running out of shared memory is the last check, so such a geometry was otherwise sound.
     reason = next((x for x in objections if "shared memory" in x), objections[0])
@@ -144,7 +145,7 @@ def _teams(pins: MatmulParams, rows: int, columns: int, promising: bool) -> Iter
     for pingpong in _options(pins.pingpong, (False, True)):
         usual = [1] if pingpong or rows <= WGMMA_M else [3, 2] if rows == 3 * WGMMA_M else [2]
         if rows == WGMMA_M and columns >= WGMMA_MAX_N // 2 and not pingpong:
-            usual = [2]
+            usual = [2, 1]
         for warpgroups in _options(pins.warpgroups, usual if promising else [*usual, 1, 2, 3, 4]):
             yield pingpong, warpgroups
 

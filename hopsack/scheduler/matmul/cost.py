@@ -30,9 +30,9 @@ class Rates:
     shared_kilobyte: float = 0.00169
     block_kilobyte: float = 0.000768
     """Into one block; the next two are asked of the L2 by one block, and by all."""
-    request_kilobyte: float = 0.000239
-    l2_kilobyte: float = 3.91e-06
-    straddle: float = 21.2
+    request_kilobyte: float = 2e-3
+    l2_kilobyte: float = 3e-5
+    straddle: float = 2.0
     """How much more, in proportion, a row costs that lies across two cache lines."""
     ring_latency: float = 0.605
     box: float = 0.0156
@@ -49,14 +49,22 @@ class Rates:
     power_shared_kilobyte: float = 6.91e-06
     dram_slowdown: float = 1.15
     """Over the peak bandwidth."""
+    partial_line: float = 0.2
+    """How much more, in proportion, it costs to store rows that are not whole cache lines."""
+    early_start: float = 0.5
+    """Saved when the next kernel's block fits beside this one's."""
+    first_kilobyte: float = 5e-3
+    """Of the first step's tiles, which nothing hides."""
+    turn: float = 0.1
     launch: float = 1.92
     cluster_launch: float = 0.346
     cluster_sum: float = 0.0326
     cluster_sum_kilobyte: float = 0.0656
     cluster_sum_way: float = 0.0073
+    workspace_way: float = 0.01
     second_kernel: float = 0.909
     workspace_kilobyte: float = 0.000392
-    step_sharpness: float = 1.89
+    step_sharpness: float = 2.2
     kernel_sharpness: float = 2.2
 
 
@@ -77,6 +85,7 @@ class Model:
             column(lambda g: g.store != "direct"),
         )
         self.pieces = column(lambda g: g.share[0] // WGMMA_M * (g.share[1] // g.piece))
+        self.fits_twice, self.partial_lines = column(lambda g: g.fits_twice), column(_stores_partial_lines)
         self.boxes = column(_boxes)
         self.slowness = column(_store_slowness)
         depth = self.k * traits.itemsize / WGMMA_K_BYTES * traits.products
@@ -135,6 +144,7 @@ class Model:
 
         power = self.columns * r.power_column + l2_kilobytes * r.power_l2_kilobyte
         power = (power + self.shared_kilobytes * r.power_shared_kilobyte) * steps * blocks
+        written = written * (1 + r.partial_line * self.partial_lines)
         written += sum(itemsize for itemsize, sides, _ in traits.extras if len(sides) == 2)
         moved = ((m * left + traits.n * right) * traits.k + m * traits.n * written) * traits.batch
         dram = moved / traits.target.memory_bandwidth * 1e6 * r.dram_slowdown
@@ -148,13 +158,11 @@ class Model:
         by_kernel = (
             r.second_kernel + m * traits.n * traits.batch * self.split * partial * r.workspace_kilobyte
         )
+        by_kernel = by_kernel + self.split * r.workspace_way
         adding = np.where(self.in_cluster, by_cluster, by_kernel * (self.split > 1))
-        return (
-            r.launch
-            + (self.cluster > 1) * r.cluster_launch
-            + _slowest(r.kernel_sharpness, in_waves, power, dram)
-            + adding
-        )
+        starting = r.launch + (self.cluster > 1) * r.cluster_launch - self.fits_twice * r.early_start
+        starting = starting + self.block_kilobytes * r.first_kilobyte + self.pingpong * r.turn
+        return starting + _slowest(r.kernel_sharpness, in_waves, power, dram) + adding
 
 
 def _slowest(sharpness: float, *times: Any) -> Any:
@@ -177,3 +185,8 @@ def _store_slowness(geometry: Geometry) -> float:
         return 0
     loads = 2 * (geometry.epilogue_load == "direct")
     return loads + {"tma": 1, "staged": 4, "direct": 6}[geometry.store]
+
+
+def _stores_partial_lines(geometry: Geometry) -> bool:
+    itemsize, side, _ = geometry.stored[0]
+    return (WGMMA_M if side == geometry.sides[0] else geometry.piece) * itemsize % LINE_BYTES > 0

@@ -26,6 +26,7 @@ EXTRA_SLOTS = 2
 PARTIAL_PADDING = 4
 """Elements that keep a warp's stores of float32 partial sums off each other's banks."""
 _BARRIER_BYTES = 512
+_LIGHT_ACCUMULATORS = 64
 _PATTERN_BYTES = SWIZZLES[-1] * SWIZZLE_ROWS
 _ACCUMULATOR_LIMITS = {1: 208, 2: 208, 3: 96, 4: 64}
 """By the number of consumer warpgroups: what their share of the registers leaves for sums."""
@@ -176,6 +177,20 @@ class Geometry:
         fixed = 0 if self.in_cluster and not self.persistent else self.epilogue_bytes
         room = self.traits.target.shared_bytes - _BARRIER_BYTES - fixed
         return replace(self, stages=max(min(room // self.stage_bytes, most), 1))
+
+    @property
+    def fits_twice(self) -> bool:
+        """Whether a multiprocessor has room for the next kernel's block too, which can then start early."""
+        is_light = self.consumers == 1 and self.accumulators <= _LIGHT_ACCUMULATORS
+        return is_light and self.shared_bytes <= self.traits.target.shared_bytes // 2 - _PATTERN_BYTES
+
+    def in_half_the_memory(self) -> Geometry | None:
+        """With fewer stages, if that makes it fit twice and leaves enough."""
+        if self.consumers > 1 or self.fits_twice:
+            return None
+        spare = self.traits.target.shared_bytes // 2 - _PATTERN_BYTES - _BARRIER_BYTES - self.epilogue_bytes
+        smaller = replace(self, stages=spare // self.stage_bytes)
+        return smaller if smaller.stages >= 4 and smaller.fits_twice else None
 
     def objection(self) -> str | None:
         """Why these choices cannot be carried out, if they cannot."""

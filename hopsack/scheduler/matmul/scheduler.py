@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import wgmma
-from hopsack.ir.target import VECTOR_BYTES, WGMMA_M
+from hopsack.ir.target import VECTOR_BYTES, WARPGROUP, WGMMA_M
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.matmul import epilogue
 from hopsack.scheduler.matmul.choose import as_params, best, choose
@@ -17,10 +17,12 @@ from hopsack.scheduler.matmul.graph import live_stages
 from hopsack.scheduler.matmul.operands import Loads, cache_operand, choose_loads, copy_operands
 from hopsack.scheduler.matmul.packed import unpack_products
 from hopsack.scheduler.matmul.params import MatmulParams
-from hopsack.scheduler.matmul.problem import Operand, Problem, Result, Side
+from hopsack.scheduler.matmul.problem import LINE_BYTES, Operand, Problem, Result, Side
 from hopsack.scheduler.matmul.roles import can_fuse_epilogue, can_share_kernel, uses_tensor_cores
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
+
+_PARTIALS_IN_A_VECTOR = 4
 
 
 def schedule_matmul(s: Schedule, params: MatmulParams | None = None) -> None:
@@ -99,6 +101,7 @@ class _Kernel:
         """Cuts K into tiles, and those among blocks. `sums` end up holding one block's share in registers."""
         s, geometry, problem = self.s, self.geometry, self.problem
         self.sums = [s.cache_write(p, "register") if self._is_root(p) else p for p in problem.products]
+        self.totals = list(self.sums)
         self.partials: list[Stage] = []
         k = problem.roles.k - len(problem.products[0].axes)
         for at, stage in enumerate(self.sums):
@@ -122,19 +125,36 @@ class _Kernel:
         return any(result.stage is stage for result in self.results)
 
     def _finish_in_another_kernel(self) -> None:
-        """This kernel's results become the partial sums, whose first axis is one more batch."""
-        from hopsack.scheduler.automatic.pointwise import schedule_pointwise
+        """Each of its threads loads all parts of a few sums at once. This kernel stores only the parts."""
+        root, side = self._pair_results(), self.results[0].contiguous or "n"
+        width = epilogue.assume_whole_vectors(self.results, self.roles["m"], self.roles["n"], VECTOR_BYTES)
+        along = root.axes[self.results[0].axes[self.roles[side]]]
+        root.reorder(*(axis for axis in root.axes if axis is not along), along)
+        _, run = root.split(along, min(width, _PARTIALS_IN_A_VECTOR))
+        block, thread = root.split(root.fuse(*root.loops[:-1]), WARPGROUP)
+        root.bind(block, "block").bind(thread, "thread").vectorize(run)
+        if self.params.launch_early:
+            root.launch_early()
+        self._unroll_parts()
 
-        roots = [result.stage for result in self.results]
         self.roles = {side: role + 1 for side, role in self.roles.items()}
         for partial in self.partials:
             last = partial.axes[self.roles["n"]]
-            partial.set_layout(order=[*(axis for axis in partial.axes if axis is not last), last], align=8)
+            order = [*(axis for axis in partial.axes if axis is not last), last]
+            partial.set_layout(order=order, align=LINE_BYTES // partial.dtype.itemsize)
         axes = tuple(range(len(self.partials[0].axes)))
-        for root in roots[1:] if len({result.axes for result in self.results}) > 1 else ():
-            schedule_pointwise(self.s, [roots.pop(roots.index(root))])
-        schedule_pointwise(self.s, roots)
         self.results = [Result(partial, axes, "n", VECTOR_BYTES, True) for partial in self.partials]
+
+    def _pair_results(self) -> Stage:
+        root, first = self.root, self.results[0]
+        for result in self.results[1:]:
+            axes = [root.axes[first.axes[result.axes.index(at)]] for at in range(len(first.axes))]
+            result.stage.compute_with(root, axes=axes)
+        return root
+
+    def _unroll_parts(self) -> None:
+        for total in self.totals:
+            total.unroll(total.reduce_axes[0])
 
     def cache_operands(self) -> None:
         """Caches each operand in shared memory, with its load and its swizzle."""
@@ -151,10 +171,7 @@ class _Kernel:
         s, geometry, first = self.s, self.geometry, self.results[0]
         root = self.root
         self.staged, self.kept = epilogue.stage_results(self.results, self.problem.epilogue.inside, geometry)
-        for result in self.results[1:]:
-            result.stage.compute_with(
-                root, axes=[root.axes[first.axes[result.axes.index(at)]] for at in range(len(first.axes))]
-            )
+        self._pair_results()
         outer, self.inside = {}, {}
         for (side, role), blocks in zip(self.roles.items(), geometry.cluster, strict=True):
             outer[side], self.inside[side] = root.split(
@@ -265,9 +282,7 @@ class _Kernel:
         epilogue.assume_whole_vectors(self.results, self.roles["m"], self.roles["n"], VECTOR_BYTES)
         rank, across = root.reorder(across, along).split(across, parts=geometry.split_k)
         root.bind(rank, "cluster_rank")
-        for stage in self.problem.products:
-            total = stage.producers[0] if self._is_root(stage) else stage
-            total.unroll(total.reduce_axes[0])
+        self._unroll_parts()
 
 
 def _reductions(stage: Stage) -> list[Axis]:
