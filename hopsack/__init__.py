@@ -39,14 +39,24 @@ _LAZY = {
     "auto_schedule": "hopsack.scheduler.automatic",
     "compile": "hopsack.compiler.program",
     "jit": "hopsack.compiler.program",
+    "kernel": "hopsack.compiler.language.program",
     "load": "hopsack.compiler.loading",
+    "ptx": "hopsack.compiler.language.inline_ptx",
     "schedule_matmul": "hopsack.scheduler.matmul",
+    "unroll": "hopsack.compiler.language.intrinsics",
+    **dict.fromkeys(("local", "shared"), "hopsack.compiler.language.arrays"),
+    **dict.fromkeys(("block", "cluster", "grid", "warp"), "hopsack.compiler.language.groups"),
     **dict.fromkeys(
         ("cp_async", "ldmatrix", "stmatrix", "tma_load", "tma_store", "wgmma"), "hopsack.ir.instructions"
     ),
 }
 
 if _TYPE_CHECKING:
+    from hopsack.compiler.language.arrays import local, shared
+    from hopsack.compiler.language.groups import block, cluster, grid, warp
+    from hopsack.compiler.language.inline_ptx import ptx
+    from hopsack.compiler.language.intrinsics import unroll
+    from hopsack.compiler.language.program import kernel
     from hopsack.compiler.loading import load
     from hopsack.compiler.plan import Plan
     from hopsack.compiler.program import Program, compile, jit
@@ -83,7 +93,9 @@ __all__ = [
     "Tensor",
     "auto_schedule",
     "bfloat16",
+    "block",
     "bool",
+    "cluster",
     "compile",
     "cp_async",
     "float8_e4m3fn",
@@ -91,14 +103,19 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "grid",
     "int8",
     "int16",
     "int32",
     "int64",
     "jit",
+    "kernel",
     "ldmatrix",
     "load",
+    "local",
+    "ptx",
     "schedule_matmul",
+    "shared",
     "stmatrix",
     "tma_load",
     "tma_store",
@@ -106,6 +123,8 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unroll",
+    "warp",
     "wgmma",
 ]
 __all__ += _ops.__all__

@@ -24,7 +24,7 @@ from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.messages import ALARM, send
 from hopsack.ir.kernel.values import BLOCK, BLOCKS, THREAD, Value, call, constant, pick
 from hopsack.ir.kernel.verify import verify
-from hopsack.ir.launch import LOG, Array, Computed, Pointer, stride_symbol
+from hopsack.ir.launch import LOG, RESERVED, Array, Computed, Pointer, stride_symbol
 
 TIMEOUT_SECONDS = 2
 _SCAN_THREADS, _SCAN_BLOCKS = 256, 1024
@@ -42,7 +42,7 @@ def instrument(module: st.Module, *, nan: bool = False) -> st.Module:
             kernels += [
                 _scan(arrays[name], kernel.launch.name, location)
                 for name, location in st.arrays_written(kernel.body).items()
-                if name in arrays and arrays[name].dtype.is_float
+                if not name.startswith(RESERVED) and arrays[name].dtype.is_float
             ]
     for kernel in kernels:
         verify(kernel)

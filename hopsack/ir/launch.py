@@ -156,9 +156,11 @@ class TensorMap:
 
 Argument: TypeAlias = Pointer | Scalar | Computed | TensorMap
 
-LOG = Pointer("hopsack.log", int64)
+RESERVED = "hopsack."
+"""Starts the name of each array that is none of the user's tensors."""
+LOG = Pointer(f"{RESERVED}log", int64)
 """Where a kernel leaves its messages. The runtime clears it, waits for the kernel, and reads it."""
-GRID_BARRIER = Pointer("hopsack.grid_barrier", uint32)
+GRID_BARRIER = Pointer(f"{RESERVED}grid_barrier", uint32)
 """A temporary of two elements, which the runtime clears: a counter, and whether a thread has aborted."""
 
 

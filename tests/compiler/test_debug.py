@@ -66,6 +66,24 @@ def test_a_vector_that_only_ends_outside_is_reported(device):
         run_checked(b, device, x=X[:98], y=X[:4].copy())
 
 
+def test_an_asynchronous_copy_is_checked_only_as_far_as_it_reads(device):
+    def copy(valid):
+        b = KernelBuilder("copy", block=1)
+        x, y = (b.argument(Pointer(name, hs.float32)) for name in "xy")
+        tile, full = b.shared("tile", hs.float32, 4), st.Mbarrier(b.mbarriers("full", 1), as_value(0))
+        b.add(st.MbarrierInit(full, 1))
+        b.add(st.CpAsync(tile, as_value(0), x, as_value(96), 4, as_value(valid)))
+        b.add(st.CpAsyncArrive(full))
+        b.add(st.MbarrierWait(full, as_value(0)))
+        b.store(y, 0, b.load(tile, 0, vector=4), vector=4)
+        run_checked(b, device, x=X[:98], y=(out := X[:4].copy()))
+        return out.tolist()
+
+    assert copy(2) == [96, 97, 0, 0]
+    with pytest.raises(hs.LaunchError, match="read of x at flat index 98;"):
+        copy(3)
+
+
 @pytest.mark.gpu
 def test_a_wait_that_would_hang_times_out():
     b = KernelBuilder("stuck", block=64)

@@ -175,9 +175,11 @@ def _write_loop(e: Evaluator, loop: st.For) -> None:
         if loop.until is not None:
             again = w.binary("and", again, e.scalar(~loop.until))
         incoming[w.block] = [following, *_read(e, changed)]
-        rolled = w.metadata('!{!"llvm.loop.unroll.disable"}')
-        hints = w.metadata(f"distinct !{{!self, {rolled}}}")
-        w.line(f"br {again}, label %{head}, label %{end}, !llvm.loop {hints}")
+        hints = ""
+        if not loop.may_unroll:
+            rolled = w.metadata('!{!"llvm.loop.unroll.disable"}')
+            hints = ", !llvm.loop " + w.metadata(f"distinct !{{!self, {rolled}}}")
+        w.line(f"br {again}, label %{head}, label %{end}{hints}")
         w.set_phis(place, phis, incoming)
         w.start(end)
 

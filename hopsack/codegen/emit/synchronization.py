@@ -16,7 +16,7 @@ def synchronize(e: Evaluator, s: st.Statement) -> None:
     ptx = e.writer.ptx
     match s:
         case st.Barrier(threads=None):
-            ptx("barrier.sync $0;", e.scalar(s.name))
+            ptx("bar.sync $0;", e.scalar(s.name))
         case st.Barrier():  # not the aligned `bar.sync`: roles reach one barrier from different places
             ptx(f"barrier.sync $0, {s.threads};", e.scalar(s.name))
         case st.WarpBarrier():

@@ -54,6 +54,17 @@ class KernelBuilder:
     def shared_bytes(self) -> int:
         return max((buffer.start + buffer.size for buffer in self._buffers), default=0)
 
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that forgets the arguments, buffers and messages that are added from now on."""
+        arguments, buffers, messages = dict(self._arguments), list(self._buffers), dict(self.messages)
+
+        def restore() -> None:
+            for buffer in self._buffers[len(buffers) :]:
+                del self._names[buffer.name]
+            self._arguments, self._buffers, self.messages = dict(arguments), list(buffers), dict(messages)
+
+        return restore
+
     def argument(self, argument: A) -> A:
         self._arguments[argument] = None
         return argument

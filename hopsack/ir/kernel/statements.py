@@ -64,7 +64,7 @@ class If(Statement):
 
 @dataclass(frozen=True, eq=False)
 class For(Statement):
-    """`for counter in range(start, stop, step)`, bounds evaluated once; `step` > 0. Never unrolled."""
+    """`for counter in range(start, stop, step)`, bounds evaluated once; `step` > 0."""
 
     counter: Register
     start: Value
@@ -73,6 +73,8 @@ class For(Statement):
     body: Body
     until: Value | None = None
     """A bool that is evaluated after each iteration, and ends the loop if it is true."""
+    may_unroll: bool = False
+    """Leaves that to ptxas. A schedule has unrolled all that it wants."""
 
 
 @dataclass(frozen=True, eq=False)

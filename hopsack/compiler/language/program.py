@@ -1,0 +1,183 @@
+"""`kernel`, and the launcher that it returns."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from hopsack.compiler.debugging import Debug, debug_level
+from hopsack.compiler.language.source import definition_of
+from hopsack.compiler.language.specialise import ArrayType, ScalarType, Sized, Specialised
+from hopsack.compiler.language.trace import is_int
+from hopsack.ir.binding import spec_of
+from hopsack.ir.dtypes import DTYPES, float64
+from hopsack.ir.errors import DefinitionError, LaunchError
+from hopsack.ir.launch import Spec
+from hopsack.ir.target import MAX_BLOCKS, MAX_CLUSTER, MAX_THREADS, Target
+from hopsack.ir.views import kind_of, span
+from hopsack.runtime.bounded import BoundedCache
+from hopsack.runtime.call import Choice, Signature, constant_key
+from hopsack.runtime.checks import bind_inputs
+from hopsack.runtime.dispatch import Dispatcher
+
+Device = Literal["cuda", "sim"] | None
+
+_SPECIALISATIONS = 256
+_NARROW = 2**30
+"""Up to this many elements or threads, indices are int32, with room to step past the end."""
+
+
+@dataclass(frozen=True)
+class LoweredKernel:
+    """What `Kernel.lower` returns. Reading `ptx` runs LLVM; `registers` or `spill_bytes`, ptxas as well."""
+
+    _sized: Sized
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._sized.spec.launches[0].shared_bytes
+
+    @property
+    def ptx(self) -> str:
+        return self._sized.source.kernels.ptx(0)
+
+    @property
+    def registers(self) -> int:
+        return self._sized.source.kernels.assembled().binaries[0].registers
+
+    @property
+    def spill_bytes(self) -> int:
+        return self._sized.source.kernels.assembled().binaries[0].spill_bytes
+
+
+class Kernel(Dispatcher):
+    """The launch's shape travels through the dispatcher as a first, constant argument."""
+
+    _has_constants = True
+
+    def __init__(self, function: Callable[..., Any], device: Device, debug: Debug) -> None:
+        if definition_of(function) is None:
+            raise DefinitionError(
+                f"kernel got {function!r}; expected a plain Python function whose source is in a file or a "
+                "notebook's cell."
+            )
+        functools.update_wrapper(self, function, updated=())
+        super().__init__(function.__name__, device)
+        self._function, self._debug = function, debug_level(debug)
+        self._takes = inspect.signature(function, follow_wrapped=False)
+        self._specialised = BoundedCache[Specialised](_SPECIALISATIONS)
+
+    def __call__(
+        self,
+        /,
+        *args: Any,
+        grid: Any = None,
+        block: Any = None,
+        cluster: Any = 1,
+        stream: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Runs `grid` blocks of `block` threads, in clusters of `cluster` blocks."""
+        args = (_launch_shape(grid, block, cluster), *args)
+        if not self._shortcuts or stream is not None or self._shortcuts.call(args, kwargs, None) is None:
+            self._call(args, kwargs, None, stream)
+
+    def lower(
+        self, /, *args: Any, grid: Any = None, block: Any = None, cluster: Any = 1, **kwargs: Any
+    ) -> LoweredKernel:
+        """The kernel that a call would launch. Takes arrays or `Spec`s, and needs no GPU."""
+
+        def described(x: Any) -> Any:
+            return spec_of(x, "An argument") if kind_of(x) else x
+
+        positional = (_launch_shape(grid, block, cluster), *map(described, args))
+        keywords = {name: described(x) for name, x in kwargs.items()}
+        with self._named_in_errors():
+            return LoweredKernel(self._size(Signature(positional, keywords, None, Target()))[0])
+
+    def __repr__(self) -> str:
+        return f"<hopsack kernel {self._name}>"
+
+    def _argument_names(self, count: int, keywords: Sequence[str]) -> Sequence[str]:
+        named = [p.name for p in self._takes.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        positional = [named[at] if at < len(named) else f"argument {at}" for at in range(count - 1)]
+        return ["the launch", *positional, *keywords]
+
+    def _choose(self, signature: Signature) -> Choice:
+        return Choice(*self._size(signature), single=False)
+
+    def _size(self, signature: Signature) -> tuple[Sized, dict[str, int]]:
+        (grid, block, cluster), *args = signature.args
+        keywords, given = tuple(signature.kwargs), (*args, *signature.kwargs.values())
+        try:
+            self._takes.bind(*args, **signature.kwargs)
+        except TypeError as error:
+            raise LaunchError(f"The arguments do not fit {self._name}{self._takes}: {error}.") from None
+        names = self._argument_names(len(signature.args), keywords)[1:]
+        types = dict(zip(names, map(_type_of, given), strict=True))
+        parts = tuple(x if _is_type(x) else constant_key(x, name) for name, x in types.items())
+        wide = grid * block > _NARROW or any(_is_wide(x) for x in given if isinstance(x, Spec))
+        specialised = self._specialised.get(
+            (keywords, parts, block, cluster, wide),
+            lambda: Specialised(
+                self._function, types, keywords, block=block, cluster=cluster, wide=wide, debug=self._debug
+            ),
+        )
+        inputs = [x for x, kind in zip(given, types.values(), strict=True) if _is_type(kind)]
+        values = bind_inputs(specialised.module.spec, inputs)
+        return specialised.sized(grid, values, signature.target), values
+
+
+def _launch_shape(grid: Any, block: Any, cluster: Any) -> tuple[int, int, int]:
+    for name, size, least, most in (
+        ("grid", grid, 0, MAX_BLOCKS),
+        ("block", block, 1, MAX_THREADS),
+        ("cluster", cluster, 1, MAX_CLUSTER),
+    ):
+        if not (is_int(size) and least <= size <= most):
+            advice = " For more axes, use divmod in the kernel." if isinstance(size, tuple) else ""
+            raise LaunchError(f"{name}= is {size!r}; expected an integer from {least} to {most:,}.{advice}")
+    if grid % cluster:
+        raise LaunchError(f"grid= is {grid}; expected a multiple of the cluster's {cluster} blocks.")
+    return int(grid), int(block), int(cluster)
+
+
+def _type_of(x: Any) -> Any:
+    """The type of a run-time argument, or else the argument."""
+    if isinstance(x, Spec):
+        return ArrayType.of(x)
+    if isinstance(x, np.generic) and x.dtype.name in DTYPES:
+        return ScalarType(DTYPES[x.dtype.name], weak=False)
+    return ScalarType(float64, weak=True) if isinstance(x, float) else x
+
+
+def _is_type(x: object) -> bool:
+    return isinstance(x, ArrayType | ScalarType)
+
+
+def _is_wide(spec: Spec) -> bool:
+    low, high = span(spec)
+    reach = (high - low) // spec.dtype.itemsize
+    return max(reach, *spec.shape, int(np.prod(spec.shape, dtype=object))) > _NARROW
+
+
+@overload
+def kernel(function: Callable[..., Any], /, *, device: Device = None, debug: Debug = False) -> Kernel: ...
+@overload
+def kernel(*, device: Device = None, debug: Debug = False) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None, /, *, device: Device = None, debug: Debug = False
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
+    """Makes a kernel of a function that says what one thread does. Also a decorator.
+
+    It is compiled for each call's types. Arrays, floats and NumPy scalars are run-time arguments; ints,
+    bools, strings, element types, tuples and None are constants. The options are those of `compile`.
+    """
+    if function is None:
+        return lambda function: Kernel(function, device, debug)
+    return Kernel(function, device, debug)
