@@ -209,8 +209,8 @@ class _Frame(Evaluator):
                 self.variables |= {SKIPPING: True, BROKE: True}
                 self._breaks += 1
             case ast.Return():
-                value = node.value and evaluate(node.value)
-                self.variables |= {**dict.fromkeys(FLAGS, True), RESULT: value}
+                result = node.value and evaluate(node.value)
+                self.variables |= {**dict.fromkeys(FLAGS, True), RESULT: result}
             case ast.Assert():
                 if __debug__:
                     self._branch(evaluate(node.test), lambda: None, partial(self._fail, node))
