@@ -147,11 +147,13 @@ def fit(paths):
         """Mostly how the geometries of one workload differ, since that is all a choice depends on."""
         found = []
         for _, m, model, times in data:
-            error = np.log(model.microseconds(m, cost.Rates(*np.exp(logs)))[:, 0] / times)
+            error = np.log(model.microseconds(m, cost.Rates(*np.exp(logs).tolist()))[:, 0] / times)
             found += [(error - np.median(error)) * (times.min() / times) ** 2, [np.median(error)]]
         return np.concatenate([*found, 0.02 * (logs - start)])
 
-    rates = cost.Rates(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.05).x))
+    rates = cost.Rates(
+        *np.exp(least_squares(residuals, start, diff_step=1e-3, loss="soft_l1", f_scale=0.05).x)
+    )
     losses = {n: t[model.microseconds(m, rates)[:, 0].argmin()] / t.min() for n, m, model, t in data}
     print(*(f"{name}: {loss:.3f}" for name, loss in losses.items() if loss > 1.03), sep="\n")
     print(f"The model's pick takes {statistics.geometric_mean(losses.values()):.3f} times the best measured.")

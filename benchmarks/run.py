@@ -2,9 +2,7 @@
 
 import argparse
 import json
-import multiprocessing
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -33,12 +31,6 @@ def inductor(group, workload):
     torch._dynamo.reset()
     mode = None if group == "memory" else "max-autotune-no-cudagraphs"
     return torch.compile(workload.eager, mode=mode, dynamic=False)
-
-
-def warm_inductor(group, number):
-    """Fills Inductor's disk cache; its tuning times kernels, so only compiling is done side by side."""
-    workload = GROUPS[group][number]
-    inductor(group, workload)(*workload.make())
 
 
 def measure(group, workload, with_compile, quick):
@@ -126,10 +118,6 @@ def main():
     if unknown := set(options.groups) - set(WORKLOADS):
         parser.error(f"no such group: {', '.join(unknown)}")
     groups = options.groups or list(WORKLOADS)
-    if options.compile:
-        jobs = [(g, at) for g in groups for at, workload in enumerate(GROUPS.get(g, ())) if workload.compiled]
-        with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(warm_inductor, *zip(*jobs, strict=True))) if jobs else None
 
     title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     report = {"device": title, "copy_terabytes_per_second": copy_bandwidth(), "rows": []}

@@ -1,4 +1,6 @@
-"""gelu(x @ w.T + b), scheduled by hand for the H100: TMA, multicast, a ring, wgmma and stmatrix."""
+"""x @ w.T, scheduled by hand: TMA, multicast, a specialised ring, wgmma and stmatrix."""
+
+import numpy as np
 
 import hopsack as hs
 
@@ -43,3 +45,10 @@ def schedule(s: hs.Schedule) -> None:
     d_s.compute_at(d, piece).tensorize(d_s.axes, hs.stmatrix())
     s.circular_buffer([d_s], stages=2)
     d.tensorize((m64, n64), hs.tma_store()).launch_early()
+
+
+if __name__ == "__main__":
+    x, w = np.random.default_rng(0).standard_normal((2, 512, 256)).astype(hs.bfloat16.numpy)
+    y = hs.compile(define(), schedule=schedule)(x, w).astype(np.float64)
+    exact = x.astype(np.float64) @ w.astype(np.float64).T
+    print(f"relative error {np.linalg.norm(y - exact) / np.linalg.norm(exact):.1e}")

@@ -36,7 +36,8 @@ def assign_layouts(kernel: t.TileKernel) -> t.TileKernel:
         if isinstance(statement, t.Loop) and (statement.unrolled or statement.symbol.name in picking):
             if statement.extent.hi > MAX_UNROLL:
                 raise ScheduleError(
-                    f"Loop {statement.symbol} must be unrolled, but has up to {statement.extent.hi:,} iterations; the "
+                    f"Loop {statement.symbol} must be unrolled, but has up to {statement.extent.hi:,} "
+                    "iterations; the "
                     f"limit is {MAX_UNROLL:,}. Place the stages that it keeps in registers further in.",
                     kernel.location,
                 )
@@ -114,8 +115,10 @@ class _Assignment:
                         else "unboundedly many"
                     )
                     raise ScheduleError(
-                        f"Each thread would hold {count} elements of {buffer.name} in registers; the limit is "
-                        f"{MAX_REGISTER_ELEMENTS:,}. Place it further in, bind more threads, or use shared memory.",
+                        f"Each thread would hold {count} elements of {buffer.name} in registers; the limit "
+                        "is "
+                        f"{MAX_REGISTER_ELEMENTS:,}. Place it further in, bind more threads, or use shared "
+                        "memory.",
                         buffer.location,
                     )
 

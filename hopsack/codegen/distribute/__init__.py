@@ -1,4 +1,4 @@
-"""Turns tile IR into per-thread kernel IR: `kernel` walks the program, and the rest each write one kind of statement."""
+"""Turns tile IR into per-thread kernel IR: `kernel` and `role` walk it, the rest write its statements."""
 
 from hopsack.codegen.distribute.kernel import distribute
 

@@ -31,7 +31,7 @@ def name_barriers(kernel: t.TileKernel) -> dict[tuple[t.Role, int], int]:
 
 
 class Barriers:
-    """`rendezvous` is a pair of mbarriers. It stands in for the cluster's barrier when that would wait for other roles."""
+    """`rendezvous`, two mbarriers, stands in for the cluster's barrier, which would wait for other roles."""
 
     def __init__(self, scope: Scope, names: dict[tuple[t.Role, int], int], rendezvous: Shared | None) -> None:
         self.scope, self.names, self.rendezvous = scope, names, rendezvous

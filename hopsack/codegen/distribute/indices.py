@@ -26,7 +26,7 @@ _UNSIGNED = {"div": "unsigned_divide", "mod": "unsigned_remainder"}
 
 
 class Indices:
-    """Symbols that were not `bind`-ed are known at launch, and whatever depends only on them is worked out there.
+    """Symbols that `bind` did not make are known at launch, where all that needs only them is worked out.
 
     In a narrow kernel every index that matters fits 32 bits, as its facts say; in a wide one each
     index takes the width that its range needs.
@@ -167,7 +167,7 @@ class Indices:
 
 
 def tightest(conditions: Iterable[Condition]) -> list[Condition]:
-    """The inequalities that are not sure to hold, keeping only the strictest of those that differ by a constant."""
+    """The inequalities that may fail, with only the strictest of those that differ by a constant."""
     kept: dict[Index, Condition] = {}
     for condition in conditions:
         base = condition.index - condition.index.constant

@@ -89,7 +89,8 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
 
     if builder.shared_bytes > target.shared_bytes:
         raise ScheduleError(
-            f"With the scratch of its reductions, {kernel.name} needs {builder.shared_bytes:,} bytes of shared "
+            f"With the scratch of its reductions, {kernel.name} needs {builder.shared_bytes:,} bytes of "
+            "shared "
             f"memory; a block has {target.shared_bytes:,}.",
             kernel.location,
         )
@@ -122,7 +123,9 @@ def _set_up(
 def _leaves_peers_reading(body: t.Body) -> bool:
     """In a loop, a reduction across the cluster ends with a barrier of its own."""
     outside = without(body, lambda s: isinstance(s, t.Loop) and not s.unrolled)
-    return t.Sync in map(type, filter(spans_cluster, t.walk(body))) or any(map(spans_cluster, t.walk(outside)))
+    return t.Sync in map(type, filter(spans_cluster, t.walk(body))) or any(
+        map(spans_cluster, t.walk(outside))
+    )
 
 
 def _teams(kernel: t.TileKernel) -> list[list[t.Role]]:

@@ -51,7 +51,7 @@ def load_matrices(points: Points, statement: t.Map, read: Read) -> Value:
 def _matrices(
     points: Points, statement: t.Map, tile: t.SharedTile, indices: Sequence[Index]
 ) -> Iterator[tuple[range, Value, bool]]:
-    """Up to four matrices at a time: their elements, the row that each lane points at, and whether transposed."""
+    """Up to four at a time: their elements, the row that each lane points at, and whether transposed."""
     scope = points.scope
     offset = points.generic(scope.shared_offset(tile, indices))
 

@@ -103,7 +103,7 @@ class _Batch:
 def _leftovers(
     scope: Scope, access: Access, runs: Sequence[Sequence[int]], whole: _Batch
 ) -> tuple[Value, _Batch] | None:
-    """Where a guard cuts through a run: whether any run is cut, and the single accesses that make up for it."""
+    """Where a guard may cut through a run: whether any is cut, and the single accesses that stand in."""
     if whole.mask is None or all(len({access.guards[point] for point in run}) == 1 for run in runs):
         return None
     single = _Batch.of(scope, access, [[point] for run in runs for point in run])
@@ -181,7 +181,8 @@ def copy_async(points: Points, statement: t.Map, guards: Sequence[Condition]) ->
             runs = [half for run in runs for half in (run[:width], run[width:])]
         if width * read.dtype.itemsize < BANK_BYTES:
             raise ScheduleError(
-                f"Cannot use cp_async for {statement.tile.stage}: each thread must copy aligned runs of at least "
+                f"Cannot use cp_async for {statement.tile.stage}: each thread must copy aligned runs of at "
+                "least "
                 f"{BANK_BYTES} bytes, and the layout of {source.buffer.name} is not known to allow that.",
                 statement.tile.location,
             )

@@ -113,7 +113,8 @@ def spend(scope: Scope, elements: int, tile: t.Tile) -> None:
     scope.elements += elements
     if scope.elements > MAX_KERNEL_ELEMENTS:
         raise ScheduleError(
-            f"With its loops unrolled, {tile.stage} takes the code of {scope.kernel.name} past {MAX_KERNEL_ELEMENTS:,} "
+            f"With its loops unrolled, {tile.stage} takes the code of {scope.kernel.name} past "
+            f"{MAX_KERNEL_ELEMENTS:,} "
             "elements a thread. Unroll less, or keep smaller tiles in registers.",
             tile.location,
         )

@@ -123,7 +123,7 @@ class RoleWriter:
             self.body(loop.body)
 
     def declare(self, body: t.Body, buffers: tuple[t.Buffer, ...]) -> None:
-        """Registers that one map writes whole are left for it to define; those of wgmma are tied to fences."""
+        """A map that writes its registers whole defines them itself, unless wgmma's fences need them."""
         operands = t.buffers_read(s for s in t.computes(self.scope.role.body) if isinstance(s, t.Mma))
         at_once = t.buffers_written(statement for statement in body if isinstance(statement, t.Map))
         for buffer in (buffer for buffer in buffers if isinstance(buffer, t.Registers)):

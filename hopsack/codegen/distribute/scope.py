@@ -69,7 +69,7 @@ class Scope:
         return self.when([] if self.is_alone else [self.thread < 1])
 
     def one_replica(self, digits: Iterable[Digit], *, of_cluster: bool) -> tuple[Condition, ...]:
-        """Picks one from each set of threads that agree on `digits`, in each block or in the whole cluster."""
+        """Picks one of the threads that agree on `digits`, in each block or in the whole cluster."""
         digits = list(dict.fromkeys(digits))
         picked = first_replica((digit for digit in digits if digit.unit == "thread"), self.thread)
         return picked + first_replica((d for d in digits if d.unit == "rank"), self.rank) * of_cluster

@@ -66,7 +66,8 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
         or moving != 2 * len(names)
     ):
         raise refusal(
-            f"each tensorized axis must step along one axis of {tile.name} and of {array.name}, the contiguous one too"
+            f"each tensorized axis must step along one axis of {tile.name} and of {array.name}, the "
+            "contiguous one too"
         )
 
     sizes, is_whole = {}, True
@@ -109,7 +110,8 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
         coordinates = tuple(position[axis].substitute(start) for axis in box)
         if layout.offset(corner, swizzled=False).divisor * itemsize % layout.alignment:
             raise refusal(
-                f"a box of {list(box.values())} would not start on a {layout.alignment}-byte boundary of {tile.name}"
+                f"a box of {list(box.values())} would not start on a {layout.alignment}-byte boundary of "
+                f"{tile.name}"
             )
         if coordinates[0].divisor * itemsize % VECTOR_BYTES:
             raise refusal(

@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import compress, product
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WGMMA_M, WGMMA_MAX_N
+from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WARPGROUP, WGMMA_M, WGMMA_MAX_N
 from hopsack.scheduler.matmul.cost import Model
-from hopsack.scheduler.matmul.geometry import Geometry
+from hopsack.scheduler.matmul.geometry import MOST_ACCUMULATORS, Geometry
 from hopsack.scheduler.matmul.params import MatmulParams
 from hopsack.scheduler.matmul.problem import Traits
 
@@ -27,8 +27,8 @@ _ROWS = (64, 128, 192, 256)
 _COLUMNS = (8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 104, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)
 _CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
-_HOPEFUL = 1.3
-"""Multicast is tried on the geometries that come within this factor of the best without it."""
+_HOPEFUL = 12
+"""Multicast is tried on so many of the best geometries without it, for each M."""
 _TYPICAL_M = np.unique(np.ceil(2 ** np.arange(0, 16.01, 1 / 12) / 8) * 8)
 _BAND_ROWS = 2048
 """With this many rows in a band of tiles, one wave's operands are about square, and stay in the L2."""
@@ -64,7 +64,7 @@ def menu(traits: Traits, pins: MatmulParams) -> tuple[Geometry, ...]:
 
 def candidates(traits: Traits, pins: MatmulParams) -> list[Geometry]:
     """The legal geometries that agree with `pins`: the promising ones, if there are any."""
-    objections = []
+    objections: list[str] = []
     for promising in (True, False):
         legal = []
         for geometry in _geometries(traits, pins, promising):
@@ -82,7 +82,8 @@ def candidates(traits: Traits, pins: MatmulParams) -> list[Geometry]:
 
 def _with_multicast(options: list[Geometry]) -> list[Geometry]:
     times = Model(options).microseconds(_TYPICAL_M)
-    hopeful = list(compress(options, (times < _HOPEFUL * times.min(axis=0)).any(axis=1)))
+    ranked = np.argpartition(times, min(_HOPEFUL, len(options) - 1), axis=0)
+    hopeful = [options[at] for at in np.unique(ranked[:_HOPEFUL])]
     shared = (replace(geometry, cluster=cluster) for geometry in hopeful for cluster in _CLUSTERS)
     return hopeful + [geometry for geometry in shared if not geometry.objection_to_sharing()]
 
@@ -96,8 +97,10 @@ def _geometries(traits: Traits, pins: MatmulParams, promising: bool) -> Iterator
     for swap, tile in _tiles(traits, pins, promising):
         rows, columns = tile[swap], tile[not swap]
         for pingpong, warpgroups in _teams(pins, rows, columns, promising):
+            if promising and rows * columns * traits.products > warpgroups * WARPGROUP * MOST_ACCUMULATORS:
+                continue
             for split, through in _splits(traits, pins, tile):
-                if promising and split > 1 and pingpong:
+                if promising and split > 1 and (pingpong or (columns > 32 and columns % 16)):
                     continue
                 persistent = pins.persistent if pins.persistent is not None else through is None or pingpong
                 for store, loads in product(
@@ -134,7 +137,8 @@ def _tiles(
             # A tile that is contiguous along M or N is loaded in strips, and narrow strips are slow.
             in_strips = not stream.k_major and columns % 32 and columns > 16
             oversized = (rows - WGMMA_M if swap else columns * 2 // 3) >= traits.n and columns > 8
-            if not promising or not (in_strips or oversized):
+            needless = columns < 32 < traits.n // 4 and not swap
+            if not promising or not (in_strips or oversized or needless):
                 m, n = (columns, rows) if swap else (rows, columns)
                 yield swap, (m, n, depth)
                 if rows + columns <= 160 and traits.k > depth:

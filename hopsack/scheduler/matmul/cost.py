@@ -25,47 +25,47 @@ _GROUPS = np.array([18, 18, 18, 18, 18, 16, 16, 10]) / 132
 class Rates:
     """Microseconds for each thing, as `python -m benchmarks.calibrate` fits them on an H100."""
 
-    mma_column: float = 0.0002
+    mma_column: float = 0.000232
     """One column of one wgmma."""
-    shared_kilobyte: float = 0.00169
-    block_kilobyte: float = 0.000768
+    shared_kilobyte: float = 0.00204
+    block_kilobyte: float = 0.000661
     """Into one block; the next two are asked of the L2 by one block, and by all."""
-    request_kilobyte: float = 2e-3
-    l2_kilobyte: float = 3e-5
-    straddle: float = 2.0
+    request_kilobyte: float = 0.001
+    l2_kilobyte: float = 1e-05
+    straddle: float = 6.0
     """How much more, in proportion, a row costs that lies across two cache lines."""
-    ring_latency: float = 0.605
-    box: float = 0.0156
-    step: float = 0.00162
-    lone_step: float = 0.000508
+    ring_latency: float = 0.756
+    box: float = 0.0286
+    step: float = 0.00142
+    lone_step: float = 0.000296
     """More for each step, with no second warpgroup to fill the gaps between wgmmas."""
-    multicast_step: float = 0.0151
-    piece: float = 0.0428
-    element: float = 4.3e-05
-    operation: float = 7.61e-06
-    tile: float = 0.115
-    power_column: float = 1.02e-06
-    power_l2_kilobyte: float = 4.21e-06
-    power_shared_kilobyte: float = 6.91e-06
+    multicast_step: float = 0.012
+    piece: float = 0.0213
+    element: float = 3.49e-05
+    operation: float = 9.28e-06
+    tile: float = 0.0198
+    power_column: float = 8.22e-07
+    power_l2_kilobyte: float = 6.15e-06
+    power_shared_kilobyte: float = 9.94e-06
     dram_slowdown: float = 1.15
     """Over the peak bandwidth."""
-    partial_line: float = 0.2
+    partial_line: float = 0.502
     """How much more, in proportion, it costs to store rows that are not whole cache lines."""
-    early_start: float = 0.5
+    early_start: float = 0.4
     """Saved when the next kernel's block fits beside this one's."""
-    first_kilobyte: float = 5e-3
+    first_kilobyte: float = 0.00333
     """Of the first step's tiles, which nothing hides."""
-    turn: float = 0.1
-    launch: float = 1.92
-    cluster_launch: float = 0.346
-    cluster_sum: float = 0.0326
-    cluster_sum_kilobyte: float = 0.0656
-    cluster_sum_way: float = 0.0073
-    workspace_way: float = 0.01
-    second_kernel: float = 0.909
-    workspace_kilobyte: float = 0.000392
-    step_sharpness: float = 2.2
-    kernel_sharpness: float = 2.2
+    turn: float = 0.0691
+    launch: float = 1.85
+    cluster_launch: float = 0.37
+    cluster_sum: float = 0.0299
+    cluster_sum_kilobyte: float = 0.0633
+    cluster_sum_way: float = 0.015
+    workspace_way: float = 0.02
+    second_kernel: float = 0.6
+    workspace_kilobyte: float = 0.000407
+    step_sharpness: float = 2.92
+    kernel_sharpness: float = 2.22
 
 
 class Model:
@@ -73,7 +73,7 @@ class Model:
 
     def __init__(self, options: Sequence[Geometry]) -> None:
         def column(of: Callable[[Geometry], float]) -> Any:
-            return np.array([of(geometry) for geometry in options], float)[:, None]
+            return np.array([of(geometry) for geometry in options], np.float32)[:, None]
 
         self.traits = traits = options[0].traits
         self.m, self.n, self.k = (column(lambda g, at=at: g.tile[at]) for at in range(3))  # type: ignore[misc]
@@ -96,7 +96,7 @@ class Model:
             instructions * WGMMA_M + self.columns
         ) * WGMMA_K_BYTES / 1024 + self.block_kilobytes
         cluster = self.down * self.across * np.where(self.in_cluster, self.split, 1)
-        groups = np.round(_GROUPS * traits.target.multiprocessors)
+        groups = np.round(_GROUPS * traits.target.multiprocessors).astype(np.float32)
         fitting = (groups // cluster).sum(axis=1, keepdims=True) * cluster
         self.cluster, self.slots = (
             cluster,
@@ -105,7 +105,7 @@ class Model:
 
     def microseconds(self, m: Any, rates: Rates = Rates()) -> Any:
         """By geometry, and by each of `m`."""
-        traits, r = self.traits, rates
+        traits, r, m = self.traits, rates, np.asarray(m, np.float32)
         left, right = (stream.count * stream.itemsize for stream in traits.streams)
         rows, columns = (
             np.ceil(m / self.m / self.down) * self.down,

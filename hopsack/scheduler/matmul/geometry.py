@@ -28,7 +28,8 @@ PARTIAL_PADDING = 4
 _BARRIER_BYTES = 512
 _LIGHT_ACCUMULATORS = 64
 _PATTERN_BYTES = SWIZZLES[-1] * SWIZZLE_ROWS
-_ACCUMULATOR_LIMITS = {1: 208, 2: 208, 3: 96, 4: 64}
+MOST_ACCUMULATORS = 208
+_ACCUMULATOR_LIMITS = {1: MOST_ACCUMULATORS, 2: MOST_ACCUMULATORS, 3: 96, 4: 64}
 """By the number of consumer warpgroups: what their share of the registers leaves for sums."""
 
 
