@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from hopsack.codegen.assign_layouts import assign_layouts
@@ -12,6 +12,7 @@ from hopsack.codegen.form_rings import form_rings
 from hopsack.codegen.insert_sync import insert_sync
 from hopsack.codegen.interface import describe, narrow_conditions
 from hopsack.codegen.lay_out_shared import lay_out_shared
+from hopsack.codegen.nest.atomics import clearing_kernels
 from hopsack.codegen.nest.kernel import build_nest
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.placement import place
@@ -32,6 +33,8 @@ class Lowered:
     roots: tuple[str, ...]
     """The stage that each kernel is built around."""
     tiled: tuple[TileKernel, ...]
+    clears: frozenset[str] = frozenset()
+    """The names of the kernels that only set an array to a reduction's identity, ahead of its atomics."""
 
     @property
     def loop_nest(self) -> str:
@@ -52,9 +55,9 @@ def lower(
         "insert_sync": insert_sync,
         "check_unrolling": check_unrolling,
     }
-    trees, kernels, nests = [Tree(root, placement) for root in placement.kernels], [], []
-    for tree in trees:
-        tiled = build_nest(tree, requirements)
+    trees = [Tree(root, placement) for root in placement.kernels]
+    kernels, roots, nests, own_nest, clears = [], [], [], {}, set()
+    for tree, tiled, is_clear in _launches(trees, requirements):
         if dump:
             dump(f"{tiled.name}: build_nest", tile_printer.show(tiled))
         for name, run in passes.items():
@@ -66,9 +69,21 @@ def lower(
         if dump:
             dump(f"{tiled.name}: distribute", printer.show(kernel))
         kernels.append(kernel)
+        roots.append(tree.root.name)
         nests.append(tiled)
-    spec = describe(schedule, trees, nests, kernels, requirements, wide)
-    return Lowered(Module(spec, tuple(kernels)), tuple(tree.root.name for tree in trees), tuple(nests))
+        if is_clear:
+            clears.add(tiled.name)
+        else:
+            own_nest[tree] = tiled
+    spec = describe(schedule, trees, list(own_nest.values()), kernels, requirements, wide)
+    return Lowered(Module(spec, tuple(kernels)), tuple(roots), tuple(nests), frozenset(clears))
+
+
+def _launches(trees: Iterable[Tree], requirements: Requirements) -> Iterator[tuple[Tree, TileKernel, bool]]:
+    """Each kernel in launch order, with its tree and whether it only clears an array."""
+    for tree in trees:
+        yield from ((tree, kernel, True) for kernel in clearing_kernels(tree))
+        yield tree, build_nest(tree, requirements), False
 
 
 def needs_wide(schedule: Schedule, values: Mapping[str, int]) -> bool:

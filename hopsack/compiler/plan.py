@@ -134,14 +134,19 @@ class Plan:
     def _fused(self, number: int) -> str:
         """The stages of one kernel: the arrays that it is first to touch, and all that goes into them."""
         spec, schedule = self._compiled.spec, self._schedule
-        ready = {parameter.name for parameter in spec.inputs}.union(*map(arrays_used, spec.launches[:number]))
+        lowered = self._compiled.lowered()
+        if spec.launches[number].name in lowered.clears:
+            return f"clears {', '.join(arrays_used(spec.launches[number]))} for atomics"
+        before = zip(spec.launches[:number], lowered.roots, strict=False)
+        earlier = [launch for launch, root in before if root and launch.name not in lowered.clears]
+        ready = {parameter.name for parameter in spec.inputs}.union(*map(arrays_used, earlier))
         pending = [schedule[name] for name in arrays_used(spec.launches[number]) - ready]
         inside = set(pending)
         while pending:
             producers = {stage for stage in pending.pop().producers if stage.name not in ready} - inside
             inside |= producers
             pending += producers
-        if not self._compiled.lowered().roots[number]:
+        if not lowered.roots[number]:
             return "looks for NaN and infinity"
         return "computes " + ", ".join(stage.name for stage in schedule.stages if stage in inside)
 

@@ -102,6 +102,8 @@ class Write:
     indices: tuple[Index, ...]
     value: Expr
     guards: tuple[Condition, ...] = ()
+    atomic: str | None = None
+    """The reducer that folds the value into a global array, if it is not simply stored."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -128,7 +128,8 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
     reducer = statement.reducer if isinstance(statement, t.Reduce) else "add" * isinstance(statement, t.Mma)
     for write in statement.writes:
         guards = f" if {' and '.join(map(str, write.guards))}" * bool(write.guards)
-        sign = _INFIX.get(reducer, reducer)
+        sign = _INFIX.get(write.atomic or reducer, write.atomic or reducer)
+        guards += ", atomically" * bool(write.atomic)
         lines.append(f"  {write.buffer.name}[{_list(write.indices)}] {sign}= {texts[write.value]}{guards}")
     return lines
 

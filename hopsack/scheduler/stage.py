@@ -92,6 +92,11 @@ class Stage:
         return self.placement.leader if isinstance(self.placement, With) else self
 
     @property
+    def is_atomic(self) -> bool:
+        """Whether blocks share its reduction, each folding its part into the array."""
+        return any(axis.is_reduction and unit == "block" for axis, unit in self.leader.bindings.items())
+
+    @property
     def body(self) -> Expr | None:
         return self._body
 
@@ -205,15 +210,23 @@ class Stage:
         return self
 
     @primitive
-    def bind(self, axis: Axis, unit: Unit) -> Stage:
-        """Runs a loop's iterations side by side, one on each `unit`. They share a bound reduction."""
+    def bind(self, axis: Axis, unit: Unit, *, atomic: bool = False) -> Stage:
+        """Runs a loop's iterations side by side, one on each `unit`. They share a bound reduction.
+
+        Blocks share one only with `atomic`, since they finish in no fixed order.
+        """
         self._check_unassigned(axis)
         if unit not in get_args(Unit):
             raise ScheduleError(f"Cannot bind {axis} to {unit!r}; the units are {get_args(Unit)}.")
-        if unit == "block" and axis.is_reduction:
+        needs_atomics = unit == "block" and axis.is_reduction
+        if not isinstance(atomic, bool):
+            raise ScheduleError(f"atomic must be True or False, not {atomic!r}.")
+        if atomic and not needs_atomics:
+            raise ScheduleError(f'atomic=True is for a reduction axis on "block", not {axis} on {unit!r}.')
+        if needs_atomics and not atomic:
             raise ScheduleError(
                 f"Blocks cannot share the reduction over {axis}. Use rfactor({axis}) and give the partial "
-                'results a kernel of their own, or bind it to "cluster_rank".'
+                'results a kernel of their own, bind it to "cluster_rank", or pass atomic=True.'
             )
         self.bindings[axis] = unit
         return self

@@ -30,6 +30,8 @@ def emit_map(scope: Scope, statement: t.Map) -> None:
                 _assign(points, write.buffer, value)
             elif name == "stmatrix":
                 matrices.store_matrices(points, statement, value, own)
+            elif write.atomic:
+                memory.fold(points, write, value, own)
             else:
                 memory.store(points, write, value, own)
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import cast
 
 from hopsack.codegen.distribute.points import Points
 from hopsack.codegen.distribute.scope import Scope
@@ -153,6 +154,16 @@ def store(points: Points, write: t.Write, value: Value, guards: Sequence[Conditi
             any_cut, single = leftovers
             with builder.when(any_cut):
                 builder.store(access.buffer, single.offset, ordered, mask=single.mask, rank=single.rank)
+
+
+def fold(points: Points, write: t.Write, value: Value, guards: Sequence[Condition]) -> None:
+    scope, builder = points.scope, points.scope.builder
+    access = locate(points, write.buffer, write.indices, guards)
+    operation = cast(st.AtomicOperation, write.atomic)
+    for point in dict.fromkeys(_distinct(access).values()):
+        at, old = _Batch.of(scope, access, [[point]]), builder.register("old", value.dtype)
+        part = pick(value, [point % value.width])
+        builder.add(st.Atomic(old, access.buffer, at.offset, operation, part, mask=at.mask))
 
 
 def copy_async(points: Points, statement: t.Map, guards: Sequence[Condition]) -> None:

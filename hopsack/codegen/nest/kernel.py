@@ -28,7 +28,7 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
     for nest in reversed(tree.nests):
         bodies[nest] = writers[nest].write(bodies)
     return t.TileKernel(
-        _identifier(tree.root.name),
+        identifier(tree.root.name),
         tuple((loop.symbol, loop.extent) for loop in root.loops if loop.kind == "block"),
         threads.cluster,
         (*tree.rank_digits.values(), *threads.digits.values()),
@@ -54,7 +54,7 @@ def _check_uses(tree: Tree) -> None:
             )
 
 
-def _identifier(name: str) -> str:
+def identifier(name: str) -> str:
     """A stage's name, such as "p.max", as PTX allows it."""
     plain = re.sub(r"\W", "_", name, flags=re.ASCII)
     return plain if plain[0].isalpha() else f"kernel_{plain}"

@@ -79,6 +79,7 @@ def can_overwrite(tree: Tree, source: Stage, output: Stage) -> bool:
     nest, read = found[0]
     if (
         len(found) > 1
+        or output.is_atomic  # it is cleared before anything is read
         or output not in root.stages
         or (nest is root and len(root.stages) > 1 and _is_split(root))
     ):

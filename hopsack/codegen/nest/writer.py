@@ -118,9 +118,11 @@ class NestWriter(ABC):
             writes.append(t.Write(self.buffers.on_chip[stage], nest.coordinates, value, cuts))
         if stage.is_output or not nest.parent:
             guards = undecided([*skipped, *(bound.condition for bound in spatial), *self._stored_once(stage)])
-            writes.append(
-                t.Write(self.buffers.array(stage), nest.position_of(stage)[: len(stage.axes)], value, guards)
+            at, atomic = (
+                nest.position_of(stage)[: len(stage.axes)],
+                stage.reducer if stage.is_atomic else None,
             )
+            writes.append(t.Write(self.buffers.array(stage), at, value, guards, atomic))
         return writes
 
     def _stored_once(self, stage: Stage) -> list[Condition]:

@@ -1,0 +1,70 @@
+"""A reduction that blocks share: what the hardware can fold, and the kernel that starts its array off.
+
+kernel 1: y = identity        kernel 2, in each block: total = its part; atomically y += total
+"""
+
+from __future__ import annotations
+
+from hopsack.codegen.nest.kernel import identifier
+from hopsack.codegen.nest.tree import Tree
+from hopsack.ir import tile as t
+from hopsack.ir.expressions import Literal
+from hopsack.ir.index import ZERO, Index, ceil_div, product, symbol, undecided
+from hopsack.ir.kernel.verify import ATOMIC_TYPES
+from hopsack.ir.layouts import Digit
+from hopsack.ir.maths import identity
+from hopsack.ir.target import WARPGROUP
+from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.views import address_of, strides_of
+
+_INSTEAD = "Use rfactor and give the partial results a kernel of their own."
+
+
+def clearing_kernels(tree: Tree) -> list[t.TileKernel]:
+    """What must run just before the kernel of `tree`: one kernel for each array that it folds into."""
+    stages = tree.nests[0].stages if tree.root.is_atomic else ()
+    for stage in stages:
+        _check_foldable(stage)
+    return [_clear(tree, stage) for stage in stages]
+
+
+def _check_foldable(stage: Stage) -> None:
+    assert stage.body
+    if stage.dtype.is_narrow:
+        raise stage.leader.refusal(
+            f"{stage} is stored as {stage.dtype}, so atomics would round it after each block's part, and not "
+            f"once. {_INSTEAD}",
+            "bind",
+        )
+    types = next((types for operation, types in ATOMIC_TYPES.items() if operation == stage.reducer), ())
+    if stage.dtype not in types:
+        legal = ", ".join(str(dtype) for dtype in types if not dtype.is_narrow) or "no type"
+        raise stage.leader.refusal(
+            f"{stage} needs an atomic {stage.reducer} of {stage.dtype}; the GPU has one for {legal}. "
+            f"{_INSTEAD}",
+            "bind",
+        )
+
+
+def _clear(tree: Tree, stage: Stage) -> t.TileKernel:
+    """One element a thread."""
+    assert stage.reducer
+    names, location = t.Names([*tree.schedule.symbols, "warp", "lane", "rank"]), tree.root.lines.get("bind")
+    shape = tuple(tree.sizes(stage)[: len(stage.axes)])
+    count = product(shape)
+    blocks = ceil_div(count, WARPGROUP)
+    block = symbol(names.new("block"), 0, blocks.hi - 1) if blocks.hi > 1 else ZERO
+    thread = Digit.of(names.new("thread"), WARPGROUP, "thread", 1)
+    element = block * WARPGROUP + thread.symbol
+    indices: list[Index] = []
+    rest = element
+    for size in reversed(shape[1:] if count else ()):
+        indices.insert(0, rest % size)
+        rest //= size
+    array = t.Global(stage.name, stage.dtype, shape, strides_of(stage), address_of(stage))
+    value = Literal(stage.dtype, identity(stage.reducer, stage.dtype))
+    write = t.Write(array, (rest, *indices)[: len(shape)], value, undecided([element < count]))
+    tile = t.Tile(stage.name, (), (thread,), WARPGROUP, is_open=False, location=location)
+    role = t.Role("consumer", 0, WARPGROUP, (t.Map(tile, (write,)),) if count else ())
+    name = identifier(f"clear_{stage}")
+    return t.TileKernel(name, ((block, blocks),), 1, (thread,), (role,), (), False, names, location)
