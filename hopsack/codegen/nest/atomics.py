@@ -49,7 +49,7 @@ def _check_foldable(stage: Stage) -> None:
 def _clear(tree: Tree, stage: Stage) -> t.TileKernel:
     """One element a thread."""
     assert stage.reducer
-    names, location = t.Names([*tree.schedule.symbols, "warp", "lane", "rank"]), tree.root.lines.get("bind")
+    names, location = tree.names, tree.root.lines.get("bind")
     shape = tuple(tree.sizes(stage)[: len(stage.axes)])
     count = product(shape)
     blocks = ceil_div(count, WARPGROUP)
