@@ -1,0 +1,6 @@
+"""Hopsack inside PyTorch: a `torch.compile` backend, custom operators, and sharded tensors."""
+
+from hopsack.torch.compiling import backend
+from hopsack.torch.report import Report
+
+__all__ = ["Report", "backend"]

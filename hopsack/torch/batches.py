@@ -1,0 +1,87 @@
+"""Gives matrix products back the leading axes that PyTorch folds away.
+
+    view(addmm(b, view(x, [B * S, K]), w), [B, S, N])   =>   linear(x, t(w), b)
+
+A kernel has one set of axes, so a reshape would part a product from its epilogue.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
+
+from hopsack.torch.examples import example, hinted_shape
+from hopsack.torch.translate import obstacle
+
+aten = torch.ops.aten
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+_KEPT_AXES = {aten.mm.default: 1, aten.addmm.default: 1, aten.bmm.default: 2}
+
+
+def restore_batches(graph: Graph, device: Any) -> None:
+    for product in list(graph.nodes):
+        if product.target not in _KEPT_AXES or product.kwargs or len(product.users) != 1:
+            continue
+        (view,), kept = product.users, _KEPT_AXES[product.target]
+        if (
+            view.target not in _RESHAPES
+            or obstacle(product, device)
+            or obstacle(view, device)
+            or not _same(example(view).shape[-kept:], example(product).shape[-kept:])
+            or any(0 in hinted_shape(example(x)) for x in product.all_input_nodes)
+            or (product.target is aten.addmm.default and example(product.args[0]).ndim != 1)
+        ):
+            continue
+        with graph.inserting_before(view):
+            *_, a, b = product.args
+            a = _unfolded(a, view, kept)
+            if product.target is aten.addmm.default:
+                whole = _call(aten.linear.default, a, _call(aten.t.default, b), product.args[0])
+            else:
+                whole = _call(aten.matmul.default, a, _unfolded(b, view, kept) if kept == 2 else b)
+        whole.meta["val"] = example(view)
+        view.replace_all_uses_with(whole)
+        graph.erase_node(view)
+        graph.erase_node(product)
+
+
+def share_sizes(graph: Graph) -> None:
+    """Reads each size where it is first known, so that no tensor is stored only to be measured."""
+    first: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        if isinstance(size := example(node), torch.SymInt):
+            earlier = first.setdefault(size.node.expr, node)
+            if earlier is not node and node.target is aten.sym_size.int:
+                node.replace_all_uses_with(earlier)
+                graph.erase_node(node)
+
+
+def _unfolded(operand: Node, view: Node, kept: int) -> Node:
+    """`operand` with the leading axes of `view`."""
+    inner = example(operand).shape[-kept:]
+    source = operand
+    while source.target in _RESHAPES:
+        source = source.args[0]
+        if _same(example(source).shape, (*example(view).shape[:-kept], *inner)):
+            return source
+    sizes = [
+        size if isinstance(size, int) else _call(aten.sym_size.int, operand, axis)
+        for axis, size in enumerate(inner, 1)
+    ]
+    return _call(aten.reshape.default, operand, [*view.args[1][:-kept], *sizes])
+
+
+def _same(a: Any, b: Any) -> bool:
+    return len(a) == len(b) and all(statically_known_true(m == n) for m, n in zip(a, b, strict=True))
+
+
+def _call(target: Any, *args: Any) -> Node:
+    node = args[0].graph.call_function(target, args)
+    if target not in (aten.linear.default, aten.matmul.default):  # those take the view's example
+        with example(args[0]).fake_mode:
+            node.meta["val"] = target(*map_arg(args, example))
+    return node

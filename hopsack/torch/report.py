@@ -1,0 +1,39 @@
+"""Says which operations of a compiled model went to Hopsack, and why the others did not."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import groupby
+
+
+@dataclass(frozen=True)
+class Entry:
+    graph: str
+    """Such as "forward 0" or "backward 1"."""
+    operation: str
+    """ATen's name, without the overload."""
+    fusion: int | None
+    """Its fusion's number in the graph, or None if PyTorch runs it."""
+    reason: str | None = None
+    """Why PyTorch does."""
+
+
+@dataclass(eq=False)
+class Report:
+    """Pass it as `options={"report": report}`. It grows as graphs are compiled, and leaves out views."""
+
+    entries: list[Entry] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = []
+        for graph, entries in groupby(self.entries, lambda entry: entry.graph):
+            places: dict[str, Counter[str]] = {}
+            for entry in entries:
+                place = f"PyTorch ({entry.reason})" if entry.fusion is None else f"fusion {entry.fusion}"
+                places.setdefault(place, Counter())[entry.operation] += 1
+            lines.append(f"{graph}:")
+            for place, counts in places.items():
+                listed = (name if count == 1 else f"{name} x{count}" for name, count in counts.items())
+                lines.append(f"  {place}: {', '.join(listed)}")
+        return "\n".join(lines)

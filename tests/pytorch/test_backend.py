@@ -1,0 +1,162 @@
+import copy
+from importlib import metadata
+
+import pytest
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+import hopsack.torch  # noqa: E402
+
+PRODUCTS = {"aten.mm", "aten.addmm", "aten.bmm", "aten.matmul", "aten.linear"}
+
+
+def left(report):
+    return {entry.operation for entry in report.entries if entry.fusion is None}
+
+
+def relative_error(found, wanted):
+    return ((found.double() - wanted.double()).norm() / wanted.double().norm()).item()
+
+
+def mlp(place, width=16):
+    return nn.Sequential(nn.Linear(width, 32), nn.GELU(), nn.Linear(32, 8)).to(place)
+
+
+CASES = {
+    "arithmetic": lambda x, y: (torch.add(x, y, alpha=2) / (1 - y.abs().clamp(max=0.5)) - x**3).tanh(),
+    "promotion": lambda x, y: (x.bfloat16() * y.sum().double(), (x * 4).int() / 2, x.int() > 0.5),
+    "masks": lambda x, y: torch.where((x > 0) & ~(y > 1), x, 0.5).masked_fill(y < -1, -2.0).tril(1),
+    "reductions": lambda x, y: (x.var(1), x.amax(1), x.argmax(1), (y > 0).sum(1), y.mean(1, keepdim=True)),
+    "norms": lambda x, y: F.layer_norm(x, (8,), y[0], y[1]).softmax(-1) + F.rms_norm(x, (8,), y[2]),
+    "views": lambda x, y: torch.cat([(x + 1).split(3, 1)[2], (y * 2)[:, None, 1::2].squeeze(1)], 1).t(),
+    "strides": lambda x, y: ((x.t() * 2).t().view(-1), x.t() + 1),
+    "batches": lambda x, y: (x.view(2, 1, 3, 8) @ y.view(1, 2, 3, 8).mT).relu(),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fusions_give_eager_values_types_and_strides(name, compiled, place):
+    x, y = torch.randn(2, 6, 8, device=place)
+    function, report = compiled(CASES[name])
+    torch.testing.assert_close(function(x, y), CASES[name](x, y), check_stride=True)
+    assert report.entries
+    assert not left(report)
+
+
+def test_the_report_says_what_stayed_with_pytorch_and_why(compiled, place):
+    def function(x):
+        return (x.exp().cumsum(0) * 2).div(3, rounding_mode="floor")
+
+    x = torch.randn(8, device=place)
+    ours, report = compiled(function)
+    torch.testing.assert_close(ours(x), function(x))
+    assert str(report).splitlines()[1:] == [
+        "  fusion 0: aten.exp",
+        "  PyTorch (no translation): aten.cumsum",
+        "  fusion 1: aten.mul",
+        "  PyTorch (it rounds the quotient): aten.div",
+    ]
+
+
+def test_mutated_inputs_and_returned_views_behave_as_in_eager(compiled, place):
+    def function(x):
+        y = x.mul_(2) + 1
+        return y, y[1:]
+
+    x = torch.ones(4, device=place)
+    y, tail = compiled(function)[0](x)
+    tail.zero_()
+    assert (x.tolist(), y.tolist()) == ([2] * 4, [3, 0, 0, 0])
+
+
+def test_one_graph_serves_dynamic_shapes_forwards_and_backwards(compiled, place):
+    model = mlp(place)
+    ours, report = compiled(model, dynamic=True)
+    for shape in (2, 5, 16), (3, 7, 16):
+        x = torch.randn(shape, device=place, requires_grad=True)
+        found, wanted = (
+            torch.autograd.grad(f(x).square().mean(), [x, model[0].weight]) for f in (ours, model)
+        )
+        torch.testing.assert_close(found, wanted)
+    assert len({entry.graph for entry in report.entries}) == 2
+    assert not left(report)
+
+
+def test_autocast_runs_products_in_bfloat16(compiled, place):
+    model, x = mlp(place), torch.randn(2, 8, 16, device=place)
+    ours, report = compiled(model)
+    with torch.autocast(place, torch.bfloat16):
+        found, wanted = ours(x), model(x)
+    assert found.dtype == torch.bfloat16
+    assert relative_error(found, wanted) < 2**-7
+    gradients = [torch.autograd.grad(y.float().square().sum(), model[0].weight)[0] for y in (found, wanted)]
+    assert gradients[0].dtype == torch.float32
+    assert relative_error(*gradients) < 2**-7
+    assert not left(report)
+
+
+class Transformer(nn.Module):
+    def __init__(self, words=16, width=16):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(words, width), nn.Linear(width, words)
+        self.norm, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, tokens):
+        x = self.embedding(tokens[:, :-1])
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (6, -1)).transpose(1, 2).chunk(3, 1)
+        x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        x = x + self.down(F.gelu(self.up(x)))
+        return F.cross_entropy(self.head(x).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def test_twenty_training_steps_follow_eager_loss(compiled, place):
+    model, tokens = Transformer().to(place), torch.randint(16, (2, 9), device=place)
+    ours, report = compiled(copy.deepcopy(model))
+
+    def losses(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
+        for _ in range(20):
+            optimizer.zero_grad()
+            loss = model(tokens)
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    wanted = list(losses(model))
+    assert wanted[-1] < wanted[0] / 2
+    assert list(losses(ours)) == pytest.approx(wanted, rel=1e-4)
+    assert not left(report) & PRODUCTS
+
+
+@pytest.mark.gpu
+def test_a_compiled_model_replays_in_a_cuda_graph():
+    model, x = mlp("cuda"), torch.randn(64, 16, device="cuda")
+    ours, graph = torch.compile(model, backend=hopsack.torch.backend), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        ours(x)
+        with torch.cuda.graph(graph):
+            y = ours(x)
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(y, model(x))
+
+
+def test_an_installed_package_registers_the_backend_by_name():
+    if not any(metadata.distributions(name="hopsack")):
+        pytest.skip("Hopsack is not installed")
+    assert torch._dynamo.lookup_backend("hopsack") is hopsack.torch.backend
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"mode": "reduce-overhead"}, "capture the compiled model with torch.cuda.graph"),
+        ({"options": {"fast": True}}, "option 'fast'; expected one of device, debug, tune, report"),
+        ({"options": {"report": True}}, "report is True; expected a hopsack.torch.Report"),
+    ],
+)
+def test_bad_options_are_refused(keywords, message):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
+        torch.compile(lambda x: x + 1, backend=hopsack.torch.backend, **keywords)(torch.ones(2))
