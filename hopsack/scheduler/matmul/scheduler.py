@@ -59,7 +59,8 @@ def schedule_products(
         for own, first in zip(
             product.axes + product.reduce_axes, products[0].axes + products[0].reduce_axes, strict=True
         ):
-            s.assume(own.extent == first.extent)
+            if own.extent is not first.extent:
+                s.assume(own.extent == first.extent)
     problem = Problem(products, roots)
     loads = choose_loads(problem, pins)
     traits, m = problem.traits(loads.streams()), problem.m
