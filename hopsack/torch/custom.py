@@ -1,0 +1,198 @@
+"""`custom_op`: a program or a hand-written kernel as a PyTorch operator."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+import hopsack as hs
+from hopsack.compiler.language.program import Kernel
+from hopsack.compiler.program import _FusionProgram, _TracedProgram
+from hopsack.ir.graph import ScalarInput, sizes
+from hopsack.runtime.call import Signature
+from hopsack.torch.examples import element_type
+
+Function = Callable[..., Any]
+
+_SCHEMA_TYPES = {"float": "float", "int": "int", "bool": "bool", "str": "str"}
+_SCALAR_TYPES = {"float": "float", "int": "int", "uint": "int", "bool": "bool"}
+
+
+def custom_op(
+    name: str,
+    source: hs.Program | Kernel,
+    /,
+    *,
+    mutates: Sequence[str] = (),
+    returns: int | Mapping[str, Function] | None = None,
+    launch: Callable[..., Mapping[str, int]] | None = None,
+    backward: Function | None = None,
+    setup_context: Function | None = None,
+) -> Any:
+    """Registers the operator `name`, as in "library::layer", and returns what `torch.library.custom_op` does.
+
+    `mutates` names the arguments that are written: by a kernel itself, or with a program's first results.
+    `returns` is how many new tensors a `jit` function gives, by default 1 unless it mutates. For a kernel,
+    it maps each array that is no argument of the operator to a function that makes it of the arguments.
+    `launch` gives a kernel's `grid`, `block` and `cluster` for the arguments, as a dict.
+    `backward` and `setup_context` are those of `torch.library.register_autograd`.
+    """
+    if not isinstance(name, str) or [part.isidentifier() for part in name.split("::")] != [True, True]:
+        raise hs.DefinitionError(f'The operator\'s name is {name!r}; expected one like "library::layer".')
+    mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+    operator: _OfKernel | _OfProgram
+    if isinstance(source, Kernel):
+        operator = _OfKernel(source, mutates, returns, launch)
+    elif isinstance(source, _FusionProgram | _TracedProgram):
+        if launch is not None:
+            raise hs.DefinitionError("Got launch= with a program, which chooses its own; expected a kernel.")
+        operator = _OfProgram(source, mutates, returns)
+    else:
+        raise hs.DefinitionError(
+            f"custom_op got a {type(source).__name__}; expected what hs.jit, hs.compile or hs.kernel returns."
+        )
+    tensors = [parameter for parameter, kind in operator.types.items() if kind == "Tensor"]
+    for parameter in mutates:
+        if parameter not in tensors:
+            raise hs.DefinitionError(f"mutates names {parameter!r}; expected one of {', '.join(tensors)}.")
+    if backward is not None and mutates:
+        raise hs.DefinitionError("Got backward= and mutates=; PyTorch differentiates only pure operators.")
+    if backward is None and setup_context is not None:
+        raise hs.DefinitionError("Got setup_context= alone; expected backward= too.")
+
+    schema = _schema(operator.types, mutates, operator.count)
+    defined = torch.library.custom_op(
+        name, lambda *args: _packed(operator.run(args)), mutates_args=mutates, schema=schema
+    )
+    defined.register_fake(lambda *args: _packed(operator.fake(args)))
+    if backward is not None:
+        defined.register_autograd(backward, setup_context=setup_context)
+    return defined
+
+
+class _OfProgram:
+    def __init__(
+        self, program: _FusionProgram | _TracedProgram, mutates: Sequence[str], returns: Any
+    ) -> None:
+        self._program, self._mutates = program, mutates
+        if isinstance(program, _TracedProgram):
+            self.types, usual = _types(program._takes), 0 if mutates else 1
+        else:
+            graph = program._definition.graph
+            self.types = {
+                str(x.name): _SCALAR_TYPES[x.dtype.kind] if isinstance(x.operation, ScalarInput) else "Tensor"
+                for x in graph.inputs
+            }
+            usual = len(graph.outputs) - len(mutates)
+        self.count = usual if returns is None else returns
+        if not isinstance(self.count, int) or self.count < 0:
+            raise hs.DefinitionError(f"returns is {self.count!r}; for a program, expected a count.")
+
+    def run(self, args: Sequence[Any]) -> Sequence[Any]:
+        named = dict(zip(self.types, args, strict=True))
+        out = (*(named[name] for name in self._mutates), *[None] * self.count) if self._mutates else None
+        results = self._program(*args, out=out)
+        return self._new(results if isinstance(results, tuple) else (results,))
+
+    def fake(self, args: Sequence[Any]) -> Sequence[Any]:
+        if isinstance(self._program, _TracedProgram):
+            # The function may branch on any size, so PyTorch is made to specialise on each.
+            signature = Signature(tuple(map(_concrete, args)), {}, None, hs.Target())
+            definition, inputs = self._program._define(signature)
+        else:
+            definition, inputs = self._program._definition, args
+        graph = definition.graph
+        given = dict(zip(graph.inputs, inputs, strict=True))
+        values = {name: given[node].shape[axis] for name, (node, axis) in sizes(graph).items()}
+        like = next(x for x in args if isinstance(x, torch.Tensor))
+        return [
+            like.new_empty([size.evaluate(values) for size in x.shape], dtype=getattr(torch, x.dtype.name))
+            for x in self._new(graph.outputs)
+        ]
+
+    def _new(self, results: Sequence[Any]) -> Sequence[Any]:
+        if len(results) != len(self._mutates) + self.count:
+            raise hs.LaunchError(
+                f"The program gives {len(results)} results; expected {len(self._mutates)} for mutates= "
+                f"and {self.count} for returns=."
+            )
+        return results[len(self._mutates) :]
+
+
+class _OfKernel:
+    def __init__(self, kernel: Kernel, mutates: Sequence[str], returns: Any, launch: Function | None) -> None:
+        if not callable(launch):
+            raise hs.DefinitionError(
+                f"launch is {launch!r}; for a kernel, expected a function that gives a dict of grid and block."
+            )
+        self._kernel, self._launch, self._makers = kernel, launch, {} if returns is None else returns
+        parameters = _types(kernel._takes)
+        if not (isinstance(self._makers, Mapping) and self._makers.keys() <= parameters.keys()):
+            raise hs.DefinitionError(
+                f"returns is {returns!r}; for a kernel, expected a dict of functions by some of the names "
+                f"{', '.join(parameters)}."
+            )
+        self.types = {name: kind for name, kind in parameters.items() if name not in self._makers}
+        self.count = len(self._makers)
+        self._declared = {*mutates, *self._makers}
+        self._checked: set[tuple[Any, ...]] = set()
+
+    def run(self, args: Sequence[Any]) -> Sequence[Any]:
+        results, launch = self.fake(args), self._launch(*args)
+        named = dict(zip((*self.types, *self._makers), (*args, *results), strict=True))
+        ordered = [named[name] for name in self._kernel._takes.parameters]
+        self._check_writes(ordered, launch)
+        self._kernel(*ordered, **launch)
+        return results
+
+    def fake(self, args: Sequence[Any]) -> Sequence[Any]:
+        return [make(*args) for make in self._makers.values()]
+
+    def _check_writes(self, args: Sequence[Any], launch: Mapping[str, int]) -> None:
+        """A write that PyTorch does not know of would be reordered or dropped by its compiler."""
+        key = tuple(
+            (x.dtype, x.ndim) if isinstance(x, torch.Tensor) else float if isinstance(x, float) else x
+            for x in args
+        )
+        if key not in self._checked:
+            written = self._kernel.lower(*args, **launch)._sized.spec.mutated
+            if undeclared := sorted(set(written) - self._declared):
+                raise hs.LaunchError(
+                    f"The kernel writes to {undeclared[0]}; expected that name in mutates= or returns=."
+                )
+            self._checked.add(key)
+
+
+def _types(signature: inspect.Signature) -> dict[str, str]:
+    """Each parameter's type in a schema. It is a tensor unless its annotation or default says otherwise."""
+    types = {}
+    for name, parameter in signature.parameters.items():
+        if parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
+            raise hs.DefinitionError(
+                f"The parameter {name} is {parameter.kind.description}; an operator expects positional ones."
+            )
+        kind = type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
+        types[name] = _SCHEMA_TYPES.get(getattr(kind, "__name__", kind), "Tensor")
+    return types
+
+
+def _schema(types: Mapping[str, str], mutates: Sequence[str], count: int) -> str:
+    parameters = (
+        f"Tensor(a{at}!) {name}" if name in mutates else f"{kind} {name}"
+        for at, (name, kind) in enumerate(types.items())
+    )
+    results = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
+    return f"({', '.join(parameters)}) -> {results}"
+
+
+def _concrete(argument: Any) -> Any:
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    return hs.Spec(tuple(map(int, argument.shape)), element_type(argument.dtype) or str(argument.dtype))
+
+
+def _packed(results: Sequence[Any]) -> Any:
+    return None if not results else results[0] if len(results) == 1 else tuple(results)
