@@ -9,8 +9,10 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from typing import Any, Literal, TypeAlias, overload
 
 from hopsack.codegen.lower import lower, needs_wide
@@ -103,6 +105,14 @@ class Program(Dispatcher):
     @abstractmethod
     def _define(self, signature: Signature) -> tuple[Definition, Sequence[Any]]:
         """The graph for a signature, and the arguments that are its inputs."""
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any) -> Any:
+        # DTensors belong to the layer above, which is loaded only for a caller who already has one.
+        sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+        if sharded and any(isinstance(x, sharded) for x in (*args, *kwargs.values())):
+            with self._named_in_errors():
+                return import_module("hopsack.torch.sharding").call(self, args, kwargs, out, stream)
+        return super()._call(args, kwargs, out, stream)
 
     def _choose(self, signature: Signature) -> Choice:
         definition, _, kernels, values = self._specialise(signature)
