@@ -17,7 +17,7 @@ from hopsack.torch.examples import element_type
 
 Function = Callable[..., Any]
 
-_SCHEMA_TYPES = {"float": "float", "int": "int", "bool": "bool", "str": "str"}
+_SCHEMA_TYPES = ("float", "int", "bool", "str")
 _SCALAR_TYPES = {"float": "float", "int": "int", "uint": "int", "bool": "bool"}
 
 
@@ -126,7 +126,7 @@ class _OfKernel:
     def __init__(self, kernel: Kernel, mutates: Sequence[str], returns: Any, launch: Function | None) -> None:
         if not callable(launch):
             raise hs.DefinitionError(
-                f"launch is {launch!r}; for a kernel, expected a function that gives a dict of grid and block."
+                f"launch is {launch!r}; for a kernel, expected a function that gives grid and block."
             )
         self._kernel, self._launch, self._makers = kernel, launch, {} if returns is None else returns
         parameters = _types(kernel._takes)
@@ -175,7 +175,8 @@ def _types(signature: inspect.Signature) -> dict[str, str]:
                 f"The parameter {name} is {parameter.kind.description}; an operator expects positional ones."
             )
         kind = type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
-        types[name] = _SCHEMA_TYPES.get(getattr(kind, "__name__", kind), "Tensor")
+        written = kind.__name__ if isinstance(kind, type) else str(kind)
+        types[name] = written if written in _SCHEMA_TYPES else "Tensor"
     return types
 
 

@@ -40,9 +40,9 @@ class Placements:
                 size = node.operands[0].shape[axis].evaluate(self._sizes)
                 for at, length in enumerate(node.shape):
                     readers = [index for index in indices if _varies(index, at)]
-                    if indices[axis] is position(at) and len(readers) == 1:
-                        if length.evaluate(self._sizes) == size:
-                            return at
+                    is_whole = indices[axis] is position(at) and length.evaluate(self._sizes) == size
+                    if is_whole and len(readers) == 1:
+                        return at
             case Reduce(_, axes) if axis not in axes:
                 return axis - sum(reduced < axis for reduced in axes)
             case Contract(left, right):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,7 @@ def obstacle(node: Node, device: Any) -> str | None:
         for part in value if isinstance(value, list | tuple) else [value]:
             if reason := _unfit(part, device):
                 return reason
-    if node.target in VIEWS and node.target not in _CHECKED_VIEWS:
+    if node.target is operator.getitem:
         return None
     result = example(node)
     if node.target not in VIEWS and memory_order(result) is None:
@@ -61,10 +62,6 @@ def obstacle(node: Node, device: Any) -> str | None:
     if isinstance(found, hs.Tensor) and found.shape != hinted_shape(result):
         return f"its shape would be {found.shape}"
     return None
-
-
-_CHECKED_VIEWS = {target for target in VIEWS if isinstance(target, torch._ops.OpOverload)}
-"""All but `getitem`, whose operand is a list."""
 
 
 def _unfit(value: Any, device: Any) -> str | None:

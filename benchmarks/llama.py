@@ -1,0 +1,85 @@
+"""Times a Llama-3-8B decoder layer beside eager PyTorch and Inductor: `python -m benchmarks.llama`.
+
+Attention is PyTorch's for all three. The weights alone are several times the L2 cache.
+"""
+
+import argparse
+import statistics
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import hopsack.torch
+from benchmarks import timing
+
+MAX_ERROR = 1e-2
+ROPE_BASE = 500_000
+
+
+def rotate(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, width=4096, hidden=14336, heads=32, shared_heads=8):
+        super().__init__()
+        self.head = width // heads
+        self.attention_norm, self.mlp_norm = (nn.RMSNorm(width, eps=1e-5) for _ in range(2))
+        self.q, self.o = (nn.Linear(width, width, bias=False) for _ in range(2))
+        self.k, self.v = (nn.Linear(width, shared_heads * self.head, bias=False) for _ in range(2))
+        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x, cos, sin):
+        h = self.attention_norm(x)
+        q, k, v = (f(h).unflatten(-1, (-1, self.head)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        h = functional.scaled_dot_product_attention(
+            rotate(q, cos, sin), rotate(k, cos, sin), v, is_causal=True, enable_gqa=True
+        )
+        x = x + self.o(h.transpose(1, 2).flatten(2))
+        h = self.mlp_norm(x)
+        return x + self.down(functional.silu(self.gate(h)) * self.up(h))
+
+    def inputs(self, tokens):
+        weight = self.q.weight
+        frequencies = ROPE_BASE ** (-torch.arange(0, self.head, 2) / self.head)
+        angles = torch.outer(torch.arange(tokens), frequencies).repeat(1, 2)
+        return [x.to(weight) for x in (torch.randn(1, tokens, weight.shape[1]), angles.cos(), angles.sin())]
+
+
+@torch.no_grad()
+def measure(layer, tokens, with_inductor, tune):
+    torch._dynamo.reset()
+    ours = torch.compile(layer, backend=hopsack.torch.backend, options={"tune": tune}, dynamic=False)
+    contenders = {"hopsack": ours, "eager": layer}
+    if with_inductor:
+        contenders["inductor"] = torch.compile(layer, mode="max-autotune-no-cudagraphs", dynamic=False)
+    inputs = layer.inputs(tokens)
+    results = {name: function(*inputs).double() for name, function in contenders.items()}
+    error = ((results["hopsack"] - results["eager"]).norm() / results["eager"].norm()).item()
+    if not error < MAX_ERROR:
+        raise SystemExit(f"The layer is wrong at {tokens} tokens: its relative error is {error:.2e}.")
+    samples = timing.samples({name: lambda _, f=f: f(*inputs) for name, f in contenders.items()}, 1)
+    times = {name: statistics.median(found) for name, found in samples.items()}
+    speed = min(time for name, time in times.items() if name != "hopsack") / times["hopsack"]
+    listed = ", ".join(f"{name} {time:,.1f} us" for name, time in times.items())
+    print(f"{tokens} tokens: {listed}; {speed:.2f} times the speed of the faster peer", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[4096, 16])
+    parser.add_argument("--no-inductor", action="store_true", help="skip its long autotuning")
+    parser.add_argument("--tune", action="store_true", help="time Hopsack's candidates too")
+    arguments = parser.parse_args()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    with torch.device("cuda"):
+        layer = DecoderLayer().bfloat16()
+    for tokens in arguments.tokens:
+        measure(layer, tokens, not arguments.no_inductor, arguments.tune)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from benchmarks import llama  # noqa: E402
+
+PRODUCTS = {"aten.mm", "aten.addmm", "aten.matmul", "aten.linear"}
+
+
+def fused_products(report):
+    products = [entry for entry in report.entries if entry.operation in PRODUCTS]
+    assert all(entry.fusion is not None for entry in products)
+    return len(products)
+
+
+def check_as_close_as_eager(found, eager, exact):
+    """Both round to bfloat16 at their own points, so each is measured against float32."""
+    assert (found.dtype, found.shape) == (eager.dtype, eager.shape)
+    assert (found.float() - exact).norm() < 2 * (eager.float() - exact).norm()
+
+
+@torch.no_grad()
+def test_distilgpt2_gives_eager_logits_with_every_linear_layer_fused(device, place, compiled):
+    transformers = pytest.importorskip("transformers")
+    if device == "cuda":
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
+    else:
+        try:
+            model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+        except OSError as error:
+            pytest.skip(f"cannot download the weights: {error}")
+        if not os.environ.get("HOPSACK_WHOLE_MODEL"):  # which keeps the simulator busy for a minute
+            del model.transformer.h[1:]
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight[:512])
+    model, prompt = model.eval().to(place), torch.tensor([[464, 3139, 286, 4881, 318]], device=place)
+    exact = model(prompt, use_cache=False).logits
+    ours, report = compiled(model.bfloat16())
+    found, eager = (f(prompt, use_cache=False).logits for f in (ours, model))
+    check_as_close_as_eager(found, eager, exact)
+    assert fused_products(report) == 4 * len(model.transformer.h) + 1
+
+
+@torch.no_grad()
+def test_the_benchmark_layer_leaves_only_attention_to_pytorch(place, compiled):
+    layer = llama.DecoderLayer(width=128, hidden=192, heads=4, shared_heads=2).to(place)
+    inputs = layer.inputs(16)
+    exact = layer(*inputs)
+    ours, report = compiled(layer.bfloat16())
+    inputs = [x.bfloat16() for x in inputs]
+    check_as_close_as_eager(ours(*inputs), layer(*inputs), exact)
+    assert fused_products(report) == 7
+    assert all("attention" in entry.operation for entry in report.entries if entry.fusion is None)
