@@ -37,8 +37,8 @@ def assign_layouts(kernel: t.TileKernel) -> t.TileKernel:
             if statement.extent.hi > MAX_UNROLL:
                 raise ScheduleError(
                     f"Loop {statement.symbol} must be unrolled, but has up to {statement.extent.hi:,} "
-                    "iterations; the "
-                    f"limit is {MAX_UNROLL:,}. Place the stages that it keeps in registers further in.",
+                    f"iterations; the limit is {MAX_UNROLL:,}. Place the stages that it keeps in registers "
+                    "further in.",
                     kernel.location,
                 )
             return (replace(statement, unrolled=True),)
@@ -116,9 +116,8 @@ class _Assignment:
                     )
                     raise ScheduleError(
                         f"Each thread would hold {count} elements of {buffer.name} in registers; the limit "
-                        "is "
-                        f"{MAX_REGISTER_ELEMENTS:,}. Place it further in, bind more threads, or use shared "
-                        "memory.",
+                        f"is {MAX_REGISTER_ELEMENTS:,}. Place it further in, bind more threads, or use "
+                        "shared memory.",
                         buffer.location,
                     )
 

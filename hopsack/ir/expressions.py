@@ -12,6 +12,7 @@ from typing import Protocol
 from hopsack.ir.dtypes import DType, bool_, float32
 from hopsack.ir.index import Condition, Index
 from hopsack.ir.maths import FUNCTIONS
+from hopsack.ir.order import operands_first
 
 
 class Source(Protocol):
@@ -107,16 +108,7 @@ def uncast(value: Expr) -> Expr:
 
 def in_order(roots: Iterable[Expr]) -> list[Expr]:
     """Every node under `roots`, each after its arguments, and those from left to right."""
-    done: dict[Expr, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            done[node] = None
-        elif node not in done:
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
-    return list(done)
+    return operands_first(roots, lambda node: node.args)
 
 
 def reads(roots: Iterable[Expr]) -> list[Read]:

@@ -18,6 +18,7 @@ from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location
 from hopsack.ir.index import Index, symbol
 from hopsack.ir.launch import Fact
+from hopsack.ir.order import operands_first
 
 
 def position(axis: int) -> Index:
@@ -169,16 +170,7 @@ class Graph:
 def in_order(
     roots: Iterable[Node], operands: Callable[[Node], tuple[Node, ...]] = lambda node: node.operands
 ) -> list[Node]:
-    done: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            done[node] = None
-        elif node not in done:
-            stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(operands(node)))
-    return list(done)
+    return operands_first(roots, operands)
 
 
 def sizes(graph: Graph) -> dict[str, tuple[Node, int]]:

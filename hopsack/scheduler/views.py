@@ -41,7 +41,9 @@ def strides_of(stage: Stage) -> tuple[Index, ...]:
     resolve = stage.schedule.facts.knowledge.resolve
     rank, storage = len(stage.shape), stage.storage
     if is_passed(stage):
-        return tuple(resolve(stride_symbol(stage.name, axis)) for axis in range(rank))
+        # A tile may reach past an axis of size 1, whose unknown stride would then hide its alignment.
+        sizes = enumerate(map(resolve, stage.shape))
+        return tuple(ZERO if size is ONE else resolve(stride_symbol(stage.name, at)) for at, size in sizes)
     strides: dict[int, Index] = {}
     step = ONE
     for axis in reversed(storage.order or range(rank)):

@@ -90,8 +90,7 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
     if builder.shared_bytes > target.shared_bytes:
         raise ScheduleError(
             f"With the scratch of its reductions, {kernel.name} needs {builder.shared_bytes:,} bytes of "
-            "shared "
-            f"memory; a block has {target.shared_bytes:,}.",
+            f"shared memory; a block has {target.shared_bytes:,}.",
             kernel.location,
         )
     grid = product(extent for _, extent in kernel.grid) * kernel.cluster

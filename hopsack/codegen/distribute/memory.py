@@ -193,8 +193,8 @@ def copy_async(points: Points, statement: t.Map, guards: Sequence[Condition]) ->
         if width * read.dtype.itemsize < BANK_BYTES:
             raise ScheduleError(
                 f"Cannot use cp_async for {statement.tile.stage}: each thread must copy aligned runs of at "
-                "least "
-                f"{BANK_BYTES} bytes, and the layout of {source.buffer.name} is not known to allow that.",
+                f"least {BANK_BYTES} bytes, and the layout of {source.buffer.name} is not known to allow "
+                "that.",
                 statement.tile.location,
             )
         batch = _Batch.of(scope, target, runs)

@@ -114,7 +114,6 @@ def spend(scope: Scope, elements: int, tile: t.Tile) -> None:
     if scope.elements > MAX_KERNEL_ELEMENTS:
         raise ScheduleError(
             f"With its loops unrolled, {tile.stage} takes the code of {scope.kernel.name} past "
-            f"{MAX_KERNEL_ELEMENTS:,} "
-            "elements a thread. Unroll less, or keep smaller tiles in registers.",
+            f"{MAX_KERNEL_ELEMENTS:,} elements a thread. Unroll less, or keep smaller tiles in registers.",
             tile.location,
         )

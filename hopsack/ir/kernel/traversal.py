@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from hopsack.ir.kernel.statements import Mbarrier, Statement
 from hopsack.ir.kernel.values import Call, Join, Pick, Value
+from hopsack.ir.order import operands_first
 
 _DEFINITIONS = ("result", "results", "counter")
 
@@ -21,18 +22,9 @@ def operands(value: Value) -> tuple[Value, ...]:
     return ()
 
 
-def in_order(roots: Iterable[Value]) -> Iterator[Value]:
+def in_order(roots: Iterable[Value]) -> list[Value]:
     """Every node under `roots` once, each after its operands."""
-    seen: set[Value] = set()
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        value, expanded = stack.pop()
-        if expanded:
-            yield value
-        elif value not in seen:
-            seen.add(value)
-            stack.append((value, True))
-            stack.extend((operand, False) for operand in reversed(operands(value)))
+    return operands_first(roots, operands)
 
 
 def values_in(statement: Statement) -> Iterator[Value]:

@@ -171,8 +171,8 @@ def _splits(
 
 
 def _stores(traits: Traits, pins: MatmulParams, through: str | None) -> Sequence[str]:
-    if through:
-        return _options(pins.store, ["direct" if through == "cluster" else "tma"])
+    if through:  # a workspace holds float32, four to a TMA row's 16 bytes
+        return _options(pins.store, ["tma" if through == "workspace" and traits.n % 4 == 0 else "direct"])
     return _options(
         pins.store, ["tma"] if all(fits for _, _, fits in traits.results) else ["staged", "direct"]
     )

@@ -9,6 +9,7 @@ from hopsack.ir.instructions import stmatrix, tma_load, tma_store
 from hopsack.ir.target import VECTOR_BYTES, WARPGROUP, WGMMA_M
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.matmul.geometry import EXTRA_SLOTS, Geometry
+from hopsack.scheduler.matmul.graph import ending_with
 from hopsack.scheduler.matmul.problem import Extra, Problem, Result, Side
 from hopsack.scheduler.stage import Stage
 from hopsack.scheduler.swizzle import bank_conflicts, swizzle_for
@@ -46,12 +47,9 @@ def place_extras(caches: dict[Extra, Stage], geometry: Geometry, pieces: Pieces)
         cache.compute_at(pieces.root, loop)
         if cache.memory == "shared":
             assert extra.contiguous
-            last = cache.axes[extra.along[extra.contiguous]]
             row = WGMMA_M if extra.contiguous == geometry.sides[0] else geometry.piece
             swizzle = swizzle_for(bank_conflicts([row], cache.dtype.itemsize)) if is_full else 0
-            cache.set_layout(
-                order=[*(axis for axis in cache.axes if axis is not last), last], swizzle=swizzle
-            )
+            cache.set_layout(order=ending_with(cache, extra.along[extra.contiguous]), swizzle=swizzle)
             rings.setdefault(loop, []).append(cache.tensorize(cache.axes, tma_load()))
     for members in rings.values():
         s.warp_specialize(s.circular_buffer(members, stages=EXTRA_SLOTS))
@@ -77,12 +75,11 @@ def store_results(
     root, s = pieces.root, pieces.root.schedule
     for result, tile in tiles.items():
         side = result.contiguous or "n"
-        last = tile.axes[result.axes[n if side == "n" else m]]
         row_bytes = (WGMMA_M if side == geometry.sides[0] else geometry.piece) * tile.dtype.itemsize
         swizzle = geometry.smem_swizzle
         if swizzle is None or row_bytes % (swizzle or 1):
             swizzle = swizzle_for(bank_conflicts([row_bytes], 1)) if row_bytes % VECTOR_BYTES == 0 else 0
-        tile.set_layout(order=[*(axis for axis in tile.axes if axis is not last), last], swizzle=swizzle)
+        tile.set_layout(order=ending_with(tile, result.axes[n if side == "n" else m]), swizzle=swizzle)
         tile.compute_at(root, pieces.piece)
         if tile.dtype.itemsize == 2:
             tile.tensorize(tile.axes, stmatrix())

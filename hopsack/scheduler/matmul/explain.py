@@ -33,11 +33,10 @@ def explain(
     notes = [
         f"M={problem.m}, N={problem.n}, K={problem.k}, batch {problem.batch}: {chosen}",
         f"{tiles} tiles of {m}x{n}x{k} make {tiles * geometry.split_k / processors:.2f} waves on "
-        f"{processors} "
-        f"multiprocessors; the cost model puts that at {estimate:.1f} us, the least of its options",
+        f"{processors} multiprocessors; the cost model puts that at {estimate:.1f} us, the least of its "
+        "options",
         f"{geometry.stages} stages of {geometry.stage_bytes:,} bytes and the epilogue take "
-        f"{geometry.shared_bytes:,} "
-        "bytes of shared memory",
+        f"{geometry.shared_bytes:,} bytes of shared memory",
     ]
     notes += [f"pinned: {', '.join(pins.pinned())}"] * bool(pins.pinned())
     for operand, path in loads.paths.items():

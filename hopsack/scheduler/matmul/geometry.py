@@ -113,7 +113,7 @@ class Geometry:
     def stored(self) -> tuple[tuple[int, Side | None, bool], ...]:
         """What this kernel stores: the results, or partial sums for another kernel to finish."""
         return (
-            ((4, "n", True),) * self.traits.products
+            ((4, "n", self.traits.n * 4 % VECTOR_BYTES == 0),) * self.traits.products
             if self.split_k_through == "workspace"
             else self.traits.results
         )
@@ -162,6 +162,11 @@ class Geometry:
             for itemsize, sides, contiguous in self.traits.extras
             if self.is_loaded(sides, contiguous)
         )
+
+    @property
+    def _pieces_adjoin(self) -> bool:
+        """Whether the pieces that the warpgroups finish at one time make up one box."""
+        return self.warpgroups == 1 or self.share == (WGMMA_M, self.columns)
 
     @property
     def store_slots(self) -> int:
@@ -280,7 +285,7 @@ class Geometry:
         if self.epilogue_load == "tma" and not (loaded and self.warp_specialized):
             return 'epilogue_load="tma" needs warp_specialized, and an input that is aligned to 16 bytes'
         if any(
-            self.piece * size % VECTOR_BYTES or (len(sides) == 2 and self.grid[1] > 1)
+            self.piece * size % VECTOR_BYTES or (len(sides) == 2 and not self._pieces_adjoin)
             for size, sides in loaded
         ):
             return "TMA cannot load the epilogue's inputs for this tile"
@@ -289,8 +294,7 @@ class Geometry:
             advice = f"stages <= {most.stages} or " * (most.shared_bytes <= traits.target.shared_bytes)
             return (
                 f"{self.stages} stages need {self.shared_bytes:,} bytes of shared memory with the "
-                "epilogue's; a block "
-                f"has {traits.target.shared_bytes:,}. Use {advice}a smaller tile"
+                f"epilogue's; a block has {traits.target.shared_bytes:,}. Use {advice}a smaller tile"
             )
         return None
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from hopsack.ir.expressions import Choose, Given, Read, in_order
 from hopsack.ir.graph import position
 from hopsack.ir.index import ZERO, Index
+from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
 
@@ -27,6 +28,11 @@ def live_stages(s: Schedule) -> list[Stage]:
         if stage in live:
             live.update(stage.producers)
     return [stage for stage in s.stages if stage in live]
+
+
+def ending_with(stage: Stage, *last: int) -> list[Axis]:
+    """The axes of `stage`, with those numbered `last` moved to the end."""
+    return [axis for at, axis in enumerate(stage.axes) if at not in last] + [stage.axes[at] for at in last]
 
 
 def own_positions(stage: Stage) -> tuple[Index, ...]:

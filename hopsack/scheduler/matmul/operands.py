@@ -12,6 +12,7 @@ from hopsack.ir.instructions import cp_async, tma_load
 from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.matmul.geometry import Geometry
+from hopsack.scheduler.matmul.graph import ending_with
 from hopsack.scheduler.matmul.params import MatmulParams
 from hopsack.scheduler.matmul.problem import LINE_BYTES, Operand, Problem, Side, Stream
 from hopsack.scheduler.stage import Stage
@@ -119,7 +120,7 @@ def _readers(stage: Stage, among: Sequence[Stage]) -> list[Stage]:
 def _order(cache: Stage, operand: Operand, path: Path) -> list[Axis]:
     tile = _tiled(operand, path)
     last = (tile.long, tile.k) if is_k_major(operand, path) else (tile.k, tile.long)
-    return [cache.axes[at] for at in (*(at for at in range(len(cache.axes)) if at not in last), *last)]
+    return ending_with(cache, *last)
 
 
 def cache_operand(

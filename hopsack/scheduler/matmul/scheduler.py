@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import gcd
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import wgmma
@@ -13,7 +14,7 @@ from hopsack.scheduler.matmul import epilogue
 from hopsack.scheduler.matmul.choose import as_params, best, choose
 from hopsack.scheduler.matmul.explain import explain
 from hopsack.scheduler.matmul.geometry import PARTIAL_PADDING, Geometry
-from hopsack.scheduler.matmul.graph import live_stages
+from hopsack.scheduler.matmul.graph import ending_with, live_stages
 from hopsack.scheduler.matmul.operands import Loads, cache_operand, choose_loads, copy_operands
 from hopsack.scheduler.matmul.packed import unpack_products
 from hopsack.scheduler.matmul.params import MatmulParams
@@ -36,14 +37,13 @@ def schedule_matmul(s: Schedule, params: MatmulParams | None = None) -> None:
         found = f"{awkward[0]} is not one" if awkward else "this fusion has none"
         raise ScheduleError(
             "schedule_matmul takes products of two non-empty matrices of float16, bfloat16, fp8, 8-bit "
-            "integers or "
-            f"tf32, and {found}. Use auto_schedule."
+            f"integers or tf32, and {found}. Use auto_schedule."
         )
     if not can_share_kernel(products) or not can_fuse_epilogue(products, s.outputs):
         raise ScheduleError(
             f"{products} and the outputs {list(s.outputs)} do not make one kernel: the products must share "
-            "an operand "
-            "and a shape, and each output must be a pointwise function of them. Use auto_schedule."
+            "an operand and a shape, and each output must be a pointwise function of them. Use "
+            "auto_schedule."
         )
     schedule_products(s, products, s.outputs, params)
 
@@ -55,12 +55,7 @@ def schedule_products(
     pins = params or MatmulParams()
 
     # Find the M, N, K and batch roles, and choose how to load and tile them.
-    for product in products[1:]:
-        for own, first in zip(
-            product.axes + product.reduce_axes, products[0].axes + products[0].reduce_axes, strict=True
-        ):
-            if own.extent is not first.extent:
-                s.assume(own.extent == first.extent)
+    _assume_one_shape(products)
     problem = Problem(products, roots)
     loads = choose_loads(problem, pins)
     traits, m = problem.traits(loads.streams()), problem.m
@@ -80,6 +75,14 @@ def schedule_products(
     kernel.schedule_epilogue()
     s.choices[kernel.root.name] = chosen
     s.notes += explain(problem, loads, geometry, chosen, pins, estimate)
+
+
+def _assume_one_shape(products: Sequence[Stage]) -> None:
+    first, *others = ([axis.extent for axis in p.axes + p.reduce_axes] for p in products)
+    for sizes in others:
+        for own, wanted in zip(sizes, first, strict=True):
+            if own is not wanted:
+                products[0].schedule.assume(own == wanted)
 
 
 class _Kernel:
@@ -129,9 +132,8 @@ class _Kernel:
         """Each of its threads loads all parts of a few sums at once. This kernel stores only the parts."""
         root, side = self._pair_results(), self.results[0].contiguous or "n"
         width = epilogue.assume_whole_vectors(self.results, self.roles["m"], self.roles["n"], VECTOR_BYTES)
-        along = root.axes[self.results[0].axes[self.roles[side]]]
-        root.reorder(*(axis for axis in root.axes if axis is not along), along)
-        _, run = root.split(along, min(width, _PARTIALS_IN_A_VECTOR))
+        root.reorder(*ending_with(root, self.results[0].axes[self.roles[side]]))
+        _, run = root.split(root.loops[-1], min(width, _PARTIALS_IN_A_VECTOR))
         block, thread = root.split(root.fuse(*root.loops[:-1]), WARPGROUP)
         root.bind(block, "block").bind(thread, "thread").vectorize(run)
         if self.params.launch_early:
@@ -140,11 +142,11 @@ class _Kernel:
 
         self.roles = {side: role + 1 for side, role in self.roles.items()}
         for partial in self.partials:
-            last = partial.axes[self.roles["n"]]
-            order = [*(axis for axis in partial.axes if axis is not last), last]
+            order = ending_with(partial, self.roles["n"])
             partial.set_layout(order=order, align=LINE_BYTES // partial.dtype.itemsize)
         axes = tuple(range(len(self.partials[0].axes)))
-        self.results = [Result(partial, axes, "n", VECTOR_BYTES, True) for partial in self.partials]
+        aligned = gcd(VECTOR_BYTES, self.problem.n * self.partials[0].dtype.itemsize)
+        self.results = [Result(part, axes, "n", aligned, aligned == VECTOR_BYTES) for part in self.partials]
 
     def _pair_results(self) -> Stage:
         root, first = self.root, self.results[0]
@@ -209,9 +211,8 @@ class _Kernel:
             host.bind(host.axes[0], "cluster_rank")
         down, inside[rows] = host.split(inside[rows], geometry.share[0])
         across, inside[columns] = host.split(inside[columns], geometry.share[1])
-        host.reorder(down, across, inside[rows], inside[columns]).bind(down, "warpgroup").bind(
-            across, "warpgroup"
-        )
+        host.reorder(down, across, inside[rows], inside[columns])
+        host.bind(down, "warpgroup").bind(across, "warpgroup")
 
         total = self._leader(self.sums).compute_at(host, across)
         self.steps, *depth = _reductions(total)
@@ -275,11 +276,8 @@ class _Kernel:
         side = self.results[0].contiguous or "n"
         along, across = self.inside[side], self.inside["m" if side == "n" else "n"]
         for partial in self.partials:
-            last = partial.axes[self.roles[side] + 1]
             padding = PARTIAL_PADDING * (1 if side == geometry.sides[0] else 2)
-            partial.set_layout(
-                order=[*(axis for axis in partial.axes if axis is not last), last], padding=padding
-            )
+            partial.set_layout(order=ending_with(partial, self.roles[side] + 1), padding=padding)
         epilogue.assume_whole_vectors(self.results, self.roles["m"], self.roles["n"], VECTOR_BYTES)
         rank, across = root.reorder(across, along).split(across, parts=geometry.split_k)
         root.bind(rank, "cluster_rank")
