@@ -213,6 +213,7 @@ OTHERS: dict[Any, Translation] = {
             "all all.dim": _reduction(hs.all),
             "logsumexp": _reduction(hs.logsumexp),
             "var.correction": _variance,
+            "std.correction": lambda *args, **options: hs.sqrt(_variance(*args, **options)),
             "_softmax": _softmax(hs.softmax),
             "_log_softmax": _softmax(hs.log_softmax),
             "cat": _concatenate,

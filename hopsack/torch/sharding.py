@@ -13,6 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import hopsack as hs
@@ -60,7 +61,13 @@ def call(program: hs.Program, args: Sequence[Any], kwargs: Mapping[str, Any], ou
 
 
 def _whole(x: Any) -> hs.Spec:
-    return hs.Spec(tuple(x.shape), view_of(x._local_tensor).spec.dtype)
+    return hs.Spec(tuple(x.shape), view_of(_shard(x)).spec.dtype)
+
+
+def _shard(x: Any) -> Any:
+    """The local tensor, once the collective that may be filling it has done so."""
+    local = x.to_local()
+    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
 
 def _common_mesh(arguments: Mapping[str, Any]) -> Any:
@@ -70,6 +77,11 @@ def _common_mesh(arguments: Mapping[str, Any]) -> Any:
             if hasattr(x, "__dlpack__"):
                 raise hs.LaunchError(f"{name} is a plain array; expected a DTensor, as {first} is.")
             continue
+        if x.requires_grad and torch.is_grad_enabled():
+            raise hs.LaunchError(
+                f"{name} needs a gradient, which a bare program would drop. "
+                "Pass it through .detach(), or call the program under torch.no_grad()."
+            )
         if x.device_mesh != mesh:
             raise hs.LaunchError(f"{name} is on {x.device_mesh}; expected the mesh of {first}, {mesh}.")
         if x.device.type != mesh.device_type:
@@ -114,7 +126,7 @@ class _Plan:
 
     def run(self, inputs: Sequence[Any]) -> Any:
         values = [
-            x.to_local() if isinstance(node.operation, Input) else _scalar(node, x)
+            _shard(x) if isinstance(node.operation, Input) else _scalar(node, x)
             for node, x in zip(self._graph.inputs, inputs, strict=True)
         ]
         for total, step in zip(self._sums, self._steps, strict=False):

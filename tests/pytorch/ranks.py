@@ -40,6 +40,9 @@ def check_results(device, mesh):
     check(program(placed(x, WHOLE), placed(w, Shard(0)), placed(b, Shard(0))), wanted, Shard(1))
     check(program(placed(x, Shard(1)), placed(w, Shard(1)), placed(b, WHOLE)), wanted, WHOLE)
 
+    pending = placed(x, Shard(1)).redistribute(mesh, [WHOLE], async_op=True)
+    check(program(pending, placed(w, Shard(0)), placed(b, Shard(0))), wanted, Shard(1))
+
     found = hs.jit(mlp, device=device)(placed(x, WHOLE), placed(w, Shard(0)), placed(down, Shard(1)), 0.5)
     check(found, ((x @ w.T).relu() @ down.T * 0.5 + x).relu(), WHOLE)
 
@@ -73,7 +76,7 @@ def check_refusals(device, mesh):
     refused("shard is on meta", lambda a: -a, DTensor.from_local(x.to("meta"), mesh, [WHOLE]))
     refused("out= or stream= with DTensors", lambda a: -a, rows, out=rows)
     refused("a schedule of its own", lambda a: -a, rows, schedule=hs.auto_schedule)
-    refused("needs a gradient", lambda a: -a, rows.clone().requires_grad_())
+    refused("a needs a gradient", lambda a: -a, rows.clone().requires_grad_())
     refused("sums along a sharded axis", lambda a: hs.sum(a[:, None] * a, axis=-1), columns)
     if mesh.size() > 1:
         refused("relies on the whole size", lambda a: hs.reshape(a, (4, 2, -1)), rows)

@@ -27,7 +27,7 @@ CASES = {
     "arithmetic": lambda x, y: (torch.add(x, y, alpha=2) / (1 - y.abs().clamp(max=0.5)) - x**3).tanh(),
     "promotion": lambda x, y: (x.bfloat16() * y.sum().double(), (x * 4).int() / 2, x.int() > 0.5),
     "masks": lambda x, y: torch.where((x > 0) & ~(y > 1), x, 0.5).masked_fill(y < -1, -2.0).tril(1),
-    "reductions": lambda x, y: (x.var(1), x.amax(1), x.argmax(1), (y > 0).sum(1), y.mean(1, keepdim=True)),
+    "reductions": lambda x, y: (x.std(1), x.amax(1), x.argmax(1), (y > 0).sum(1), y.mean(1, keepdim=True)),
     "norms": lambda x, y: F.layer_norm(x, (8,), y[0], y[1]).softmax(-1) + F.rms_norm(x, (8,), y[2]),
     "views": lambda x, y: torch.cat([(x + 1).split(3, 1)[2], (y * 2)[:, None, 1::2].squeeze(1)], 1).t(),
     "strides": lambda x, y: ((x.t() * 2).t().view(-1), x.t() + 1),
@@ -57,6 +57,17 @@ def test_the_report_says_what_stayed_with_pytorch_and_why(compiled, place):
         "  fusion 1: aten.mul",
         "  PyTorch (it rounds the quotient): aten.div",
     ]
+
+
+def test_sizes_that_depend_on_data_stay_with_pytorch(compiled, place):
+    def function(x):
+        return (x[x > 0] * 2).sum() + x
+
+    x = torch.randn(9, device=place)
+    ours, report = compiled(function)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.testing.assert_close(ours(x), function(x))
+    assert "PyTorch (a size depends on data): aten.mul, aten.sum" in str(report)
 
 
 def test_mutated_inputs_and_returned_views_behave_as_in_eager(compiled, place):
