@@ -11,7 +11,7 @@ from hopsack.codegen.nest.loops import host_axes, make_loops
 from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order
 from hopsack.codegen.placement import Placement
 from hopsack.ir.expressions import Read, reads
-from hopsack.ir.index import Condition, Index
+from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.layouts import Digit
 from hopsack.ir.tile import Names
 from hopsack.scheduler.axes import Axis
@@ -84,17 +84,24 @@ class Tree:
             raise nest.leader.refusal(f"No element of {nest.leader} is read in the kernel of {self.root}.")
 
     def _wanted(self, nest: Nest) -> tuple[Condition, ...]:
-        """Where a nest's own reader wants its result, if that cuts the nest's box short from outside."""
-        if not isinstance(nest.footprint, Box) or len(nest.accesses) != 1:
+        """Where a nest's own readers want its result, if that cuts the nest's box short from outside."""
+        if not isinstance(box := nest.footprint, Box):
             return ()
-        ((_, access),) = nest.accesses
-        offsets = zip(nest.footprint.coordinates(access.indices), nest.coordinates, strict=True)
-        return tuple(
-            guard.index + offset - own >= 0
-            for offset, own in offsets
-            for guard in access.guards
-            if offset.terms and (guard.index + offset).symbols.isdisjoint(nest.inner)
-        )
+
+        def carried(access: Access) -> list[Condition]:
+            offsets = zip(box.coordinates(access.indices), nest.coordinates, strict=True)
+            shifts = [ZERO, *(offset - own for offset, own in offsets)]
+            inner = set(nest.inner)
+            return [
+                guard.index + shift >= 0
+                for shift in shifts
+                for guard in access.guards
+                if (shift is ZERO or guard.symbols & inner)
+                and inner.isdisjoint((guard.index + shift).symbols)
+            ]
+
+        first, *others = (carried(access) for _, access in nest.accesses)
+        return tuple(guard for guard in first if all(guard in other for other in others))
 
     def _check_not_gathered(self, read: Read, reader: Nest) -> None:
         assert isinstance(read.source, Stage)

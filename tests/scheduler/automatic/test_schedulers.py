@@ -90,7 +90,8 @@ def test_a_ragged_batch_turns_only_the_operands_that_need_it(device):
         ((600, 4), 1, "register"),
         ((9000, 40), 1, "register"),
         ((5, 5000), 1, "register"),
-        ((3, 20_000), 2, "shared"),
+        ((3, 20_000), 1, "shared"),
+        ((2, 40_000), 4, "shared"),
         ((2, 131_072), 8, "shared"),
     ],
 )
