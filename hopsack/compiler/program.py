@@ -16,6 +16,7 @@ from importlib import import_module
 from typing import Any, Literal, TypeAlias, overload
 
 from hopsack.codegen.lower import lower, needs_wide
+from hopsack.compiler import recall
 from hopsack.compiler.compiled import Compiled, compiled
 from hopsack.compiler.debugging import Debug, checking_gathers, debug_level
 from hopsack.compiler.definition import Definition
@@ -75,12 +76,15 @@ class Program(Dispatcher):
             if callable(self._scheduling):
                 raise ScheduleError(_NOTHING_TO_TUNE)
             self._tuner = Tuner(name, self._scheduling)
+        is_plain = not (callable(scheduling) or tune or self._debug)
+        self._to_recall = recall.SIGNATURES if is_plain else 0
 
     def lower(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
         """The kernels that a call would launch. Takes arrays or `Spec`s, and needs no GPU."""
         with self._named_in_errors():
             signature = self._signature(args, kwargs, out)
-            definition, schedule, kernels, values = self._specialise(signature)
+            definition, inputs, values = self._bind(signature)
+            schedule, kernels = self._specialise(definition, inputs, values, signature)
 
         def accept(*call: Any) -> tuple[Arguments, Choice]:
             with self._named_in_errors():
@@ -93,7 +97,7 @@ class Program(Dispatcher):
         from hopsack.compiler.saving import save
 
         def specialise(signature: Signature) -> Compiled:
-            return self._specialise(signature)[2]
+            return self._specialise(*self._bind(signature), signature)[1]
 
         with self._named_in_errors():
             signature = self._signature(specs, kwargs, None)
@@ -115,16 +119,29 @@ class Program(Dispatcher):
         return super()._call(args, kwargs, out, stream)
 
     def _choose(self, signature: Signature) -> Choice:
-        definition, _, kernels, values = self._specialise(signature)
-        choice = Choice(kernels, values, definition.single)
+        definition, inputs, values = self._bind(signature)
+
+        def kernels() -> Compiled:
+            return self._specialise(definition, inputs, values, signature)[1]
+
+        if self._to_recall and not os.environ.get("HOPSACK_DUMP"):
+            self._to_recall -= 1
+            recalled = recall.Recalled(definition.key, values, signature.target, self._scheduling, kernels)
+            return Choice(recalled, values, definition.single)
+        choice = Choice(kernels(), values, definition.single)
         return checking_gathers(choice, definition.graph, self._helper) if self._debug else choice
 
     def _helper(self, graph: Graph) -> Program:
         return _FusionProgram(Definition.of(graph, single=False), None, self._device, debug=True, tune=False)
 
-    def _specialise(self, signature: Signature) -> tuple[Definition, Schedule, Compiled, dict[str, int]]:
+    def _bind(self, signature: Signature) -> tuple[Definition, Sequence[Any], dict[str, int]]:
+        """What `_define` gives, and the launch symbols."""
         definition, inputs = self._define(signature)
-        values = definition.bind(inputs, signature.out)
+        return definition, inputs, definition.bind(inputs, signature.out)
+
+    def _specialise(
+        self, definition: Definition, inputs: Sequence[Any], values: Mapping[str, int], signature: Signature
+    ) -> tuple[Schedule, Compiled]:
         schedule = Schedule(definition.graph, *inputs, target=signature.target, out=signature.out)
         if callable(self._scheduling):
             self._scheduling(schedule)
@@ -138,7 +155,7 @@ class Program(Dispatcher):
         if broken_fact(kernels.spec, values):
             lower(schedule, wide=wide)  # cached kernels were made for other examples; this says why not these
         check_facts(kernels.spec, values)
-        return definition, schedule, kernels, values
+        return schedule, kernels
 
     def _signature(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Signature:
         """The signature of a call that is not made, whose arrays may therefore be specs."""
@@ -188,7 +205,7 @@ class _FusionProgram(Program):
 class _ScheduledProgram(_FusionProgram):
     def __init__(self, schedule: Schedule, device: Device, debug: Debug) -> None:
         super().__init__(Definition.of(schedule.graph), None, device, debug, tune=False)
-        self._schedule = schedule.copy()
+        self._schedule, self._to_recall = schedule.copy(), 0
         self._kernels: dict[bool, Compiled] = {}
         examples = schedule.facts.values
         self._of_width(bool(examples) and needs_wide(schedule, examples))  # so that a bad schedule fails here
@@ -198,11 +215,12 @@ class _ScheduledProgram(_FusionProgram):
             self._kernels[wide] = compiled(self._definition.key, self._schedule, wide, self._debug)
         return self._kernels[wide]
 
-    def _specialise(self, signature: Signature) -> tuple[Definition, Schedule, Compiled, dict[str, int]]:
-        values = self._definition.bind(signature.args, signature.out)
+    def _specialise(
+        self, definition: Definition, inputs: Sequence[Any], values: Mapping[str, int], signature: Signature
+    ) -> tuple[Schedule, Compiled]:
         kernels = self._of_width(needs_wide(self._schedule, values))
         check_facts(kernels.spec, values, _FIXED)
-        return self._definition, self._schedule, kernels, values
+        return self._schedule, kernels
 
 
 class _TracedProgram(Program):
