@@ -246,6 +246,7 @@ def main(device=None):
     x, w = (random.integers(-3, 4, (rows, 136)).astype(hs.bfloat16.numpy) for rows in (136, 40))
     expected = (x.astype(np.float32) @ w.astype(np.float32).T).astype(x.dtype)
 
+    # Each step prints the lines of the loop nest that it removes (-) and adds (+).
     before = []
     for number, step in enumerate(STEPS, 1):
         program = hs.compile(define(), schedule=step, device=device)
@@ -256,6 +257,8 @@ def main(device=None):
         print(f"\n== Step {number}: {step.__doc__}\n{plan.kernels[0]}")
         print(*list(difflib.unified_diff(before, loops, n=1, lineterm=""))[2:], sep="\n")
         before = loops
+        if step in (wgmma, swizzle):
+            print("Bank conflicts:", sum(plan.simulate(x, w).bank_conflicts.values()))
 
 
 if __name__ == "__main__":
