@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hopsack.codegen.assemble import tool_paths, tool_versions
 from hopsack.compiler import archive
@@ -25,7 +25,13 @@ from hopsack.ir.errors import Error
 MAX_BYTES = 256 * 2**20
 _TOOL_SEARCH = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")
 """With Python's prefix, the variables that decide which of several toolkits is found."""
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.hopsack(\.[0-9a-f]+\.partial)?")
+OWN_FILE = re.compile(r"[0-9a-f]{64}\.hopsack(\.[0-9a-f]+\.partial)?")
+
+
+class Entry(NamedTuple):
+    last_used: int
+    size: int
+    path: Path
 
 
 def folder() -> Path:
@@ -54,7 +60,7 @@ def store(key: str, program: Assembled) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         paths = tool_paths()
         archive.write(path, {"key": path.stem, "tools": paths, "versions": tool_versions(paths)}, [program])
-        trim(path.parent, _OWN_FILE, MAX_BYTES)
+        trim(path.parent, OWN_FILE, MAX_BYTES)
 
 
 def _same_tools(manifest: Mapping[str, Any]) -> bool:
@@ -78,17 +84,22 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
-def trim(where: Path, own: re.Pattern[str], max_bytes: int) -> None:
-    """Deletes the entries used least recently, down to `max_bytes`. Other files are not ours to touch."""
-    entries = []
+def entries(where: Path, own: re.Pattern[str]) -> list[Entry]:
+    """The files in a folder whose names show them to be ours. Others are not ours to touch."""
+    found = []
     with os.scandir(where) as listing:
-        for entry in listing:
-            if own.fullmatch(entry.name):
-                with suppress(OSError):  # another process may be trimming too
-                    entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+        for file in listing:
+            with suppress(OSError):  # another process may be trimming
+                if own.fullmatch(file.name) and file.is_file(follow_symlinks=False):
+                    found.append(Entry(file.stat().st_mtime_ns, file.stat().st_size, Path(file.path)))
+    return found
+
+
+def trim(where: Path, own: re.Pattern[str], max_bytes: int) -> None:
+    """Deletes the entries used least recently, down to `max_bytes`."""
     kept = 0
-    for _, size, path in sorted(entries, reverse=True):
-        kept += size
+    for entry in sorted(entries(where, own), reverse=True):
+        kept += entry.size
         if kept > max_bytes:
             with suppress(OSError):
-                os.unlink(path)
+                entry.path.unlink()

@@ -25,7 +25,7 @@ from hopsack.scheduler.matmul import MatmulParams
 VERSION = 1
 MAX_BYTES = 16 * 2**20
 _FORMAT = "hopsack tuning"
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.json(\.[0-9a-f]+\.partial)?")
+OWN_FILE = re.compile(r"[0-9a-f]{64}\.json(\.[0-9a-f]+\.partial)?")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ Results: TypeAlias = Mapping[str, Sequence[Trial]]
 
 def fastest(trials: Sequence[Trial]) -> Trial:
     return min(trials, key=lambda trial: trial.microseconds or math.inf)
+
+
+def folder() -> Path:
+    return disk_cache.folder() / "tuning"
 
 
 def load(key: str) -> Results | None:
@@ -74,12 +78,12 @@ def store(key: str, results: Results) -> None:
             os.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
-        disk_cache.trim(path.parent, _OWN_FILE, MAX_BYTES)
+        disk_cache.trim(path.parent, OWN_FILE, MAX_BYTES)
 
 
 def _path(key: str) -> Path:
     digest = hashlib.sha256(f"{VERSION} {key}".encode())
-    return disk_cache.folder() / "tuning" / f"{digest.hexdigest()}.json"
+    return folder() / f"{digest.hexdigest()}.json"
 
 
 def _trials(listed: Any) -> list[Trial]:

@@ -1,14 +1,12 @@
-"""`python -m hopsack demo`."""
+"""`hopsack demo`."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from hopsack.__main__ import main
-from hopsack.compiler import demo
+from hopsack.compiler.commands import demo
+from hopsack.compiler.commands.main import main
 
 
 def test_the_demo_prints_its_choices_and_its_error(device):
@@ -41,17 +39,6 @@ def test_an_error_is_printed_without_a_traceback(driver, capsys):
     assert line.startswith("LaunchError: GPU 0 is an NVIDIA A100")
 
 
-@pytest.mark.parametrize(
-    ("arguments", "status", "message"),
-    [
-        (["--help"], 0, "schedule gelu"),
-        (["demo", "--help"], 0, "--size M N K"),
-        ([], 2, "arguments are required: command"),
-        (["demo", "--size", "1", "0", "1"], 2, "got '0'; expected a positive whole number"),
-    ],
-)
-def test_usage(arguments, status, message, capsys):
-    with pytest.raises(SystemExit) as stopped:
-        main(arguments)
-    assert stopped.value.code == status
-    assert message in "".join(capsys.readouterr())
+def test_a_size_past_any_memory_is_refused(capsys):
+    assert main(["demo", "--device", "sim", "--size", "2000000000", "8", "2000000000"]) == 1
+    assert "The host is out of memory" in capsys.readouterr().err

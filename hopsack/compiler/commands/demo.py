@@ -75,7 +75,10 @@ def _fusion() -> Fusion:
 def _inputs(m: int, n: int, k: int) -> list[Any]:
     """The weights are scaled so that the product stays where GELU bends."""
     random = np.random.default_rng(0)
-    x, w, b = (random.standard_normal(shape, np.float32) for shape in ((m, k), (n, k), (n,)))
+    try:
+        x, w, b = (random.standard_normal(shape, np.float32) for shape in ((m, k), (n, k), (n,)))
+    except ValueError as error:  # how NumPy refuses more bytes than an address can count
+        raise MemoryError from error
     return [array.astype(bfloat16.numpy) for array in (x, w * k**-0.5, b)]
 
 

@@ -1,0 +1,228 @@
+"""Tries each thing that Hopsack relies on, and says how to mend what fails and what works regardless."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections import Counter
+from collections.abc import Callable
+from importlib import import_module, metadata
+from pathlib import Path
+
+import numpy as np
+
+from hopsack.codegen.assemble import ARCHITECTURE, assemble, libdevice_path, ptxas_path
+from hopsack.codegen.emit.backend import compile_llvm
+from hopsack.compiler import disk_cache
+from hopsack.compiler.commands.version import version
+from hopsack.compiler.program import Device, jit
+from hopsack.ir.errors import Error
+from hopsack.ir.tensor import Tensor
+from hopsack.runtime import gpu
+
+_CUDA = 13
+"""The major version of the ptxas that is installed with Hopsack."""
+_EMPTY_LLVM = "define ptx_kernel void @trial() { ret void }"
+_EMPTY_PTX = f".version 8.4\n.target {ARCHITECTURE}\n.address_size 64\n.visible .entry trial() {{ ret; }}\n"
+_ISSUE = "If the lines above show no cause, this is a fault in Hopsack: please report it, with this output."
+_GET_DRIVER = (
+    f"If this machine has a Hopper GPU, install NVIDIA's driver for CUDA {_CUDA} or newer. "
+    "Start a container with the GPUs passed in (docker run --gpus all)."
+)
+_WIDTH = 100
+
+
+class _FaultError(Exception):
+    """What was found, and how to mend it where the check's usual remedy would not."""
+
+    def __init__(self, found: str, remedy: str = "") -> None:
+        super().__init__(found)
+        self.remedy = remedy
+
+
+def doctor() -> bool:
+    """Prints a line for each check. Returns whether kernels run on a GPU."""
+    print(
+        f"Hopsack {version()}, Python {platform.python_version()}, {platform.system()} {platform.machine()}\n"
+    )
+    simulates = _check("simulator", lambda: _trial("sim"), _ISSUE)
+    llvm = _check("llvmlite", _llvmlite, _install("llvmlite"))
+    ptxas = _check("ptxas", _ptxas, _install_nvidia("cuda-pathfinder nvidia-cuda-nvcc"))
+    libdevice = _check(
+        "libdevice", _libdevice, _install_nvidia("cuda-pathfinder nvidia-cuda-nvcc nvidia-nvvm")
+    )
+    bindings = _check("cuda-python", _bindings, _install_nvidia("cuda-python"))
+    driver = _check("driver", _driver, _GET_DRIVER, needs={"cuda-python": bindings})
+    cuda = _check("CUDA", _cuda, _GET_DRIVER, needs={"a driver": driver})
+    hopper = _check("GPU", _hopper, "Use a machine with an H100 or an H200.", needs={"a driver": driver})
+    needs = {"llvmlite": llvm, "ptxas": ptxas, "a driver that can load it": cuda, "a Hopper GPU": hopper}
+    launches = _check("launch", lambda: _trial("cuda"), _ISSUE, needs=needs)
+    caches = _check("cache", _cache, "Set HOPSACK_CACHE_DIR to a folder that you can write.")
+
+    abilities = {
+        "schedules, explain and the simulator": simulates,
+        "reading and saving compiled kernels": llvm and ptxas and libdevice,
+        "running on a GPU": launches and libdevice,
+        "keeping kernels between processes": caches and llvm and ptxas,
+    }
+    print()
+    for title, wanted in (("Works", True), ("Does not work", False)):
+        if listed := [ability for ability, works in abilities.items() if works == wanted]:
+            print(textwrap.fill(f"{title}: {'; '.join(listed)}.", _WIDTH))
+    return abilities["running on a GPU"]
+
+
+def _check(name: str, probe: Callable[[], str], remedy: str, needs: dict[str, bool] | None = None) -> bool:
+    if lacking := [other for other, passed in (needs or {}).items() if not passed]:
+        _print_row("-", name, f"Not tried: it needs {' and '.join(lacking)}.")
+        return False
+    try:
+        found = probe()
+    except _FaultError as fault:
+        found, remedy = str(fault), fault.remedy or remedy
+    except Error as error:
+        found = error.message
+    except Exception as error:  # a broken installation can raise anything
+        found = f"{type(error).__name__}: {error}"
+    else:
+        _print_row("ok", name, found)
+        return True
+    _print_row("FAULT", name, found)
+    _print_row("", "", remedy)
+    return False
+
+
+def _print_row(verdict: str, name: str, text: str) -> None:
+    start = f"{verdict:7}{name:13}"
+    lines = textwrap.wrap(text, _WIDTH - len(start), break_long_words=False, break_on_hyphens=False)
+    print(start + f"\n{' ' * len(start)}".join(lines), flush=True)
+
+
+def _install(packages: str) -> str:
+    return f"Run: pip install --upgrade --force-reinstall --no-deps {packages}"
+
+
+def _install_nvidia(packages: str) -> str:
+    if sys.platform == "darwin":
+        return "NVIDIA has no packages for macOS. Use the simulator here, and Linux for a GPU."
+    return f"Run: pip install {packages}"
+
+
+def _trial(device: Device) -> str:
+    x = np.arange(256, dtype=np.int32)
+
+    def trial(x: Tensor) -> Tensor:
+        return x + 1
+
+    if not np.array_equal(jit(trial, device=device)(x), x + 1):
+        raise _FaultError("A small kernel gave a wrong result.")
+    return "A small kernel gave the right result."
+
+
+def _llvmlite() -> str:
+    compile_llvm(_EMPTY_LLVM, frozenset())
+    return f"Version {import_module('llvmlite').__version__}"
+
+
+def _ptxas() -> str:
+    path = _find(ptxas_path)
+    try:
+        assemble(_EMPTY_PTX)
+    except Error as error:
+        raise _FaultError(
+            f"{path} does not work. {error.message.removesuffix('.')}.",
+            "Run: pip install --upgrade --force-reinstall nvidia-cuda-nvcc",
+        ) from error
+    major, minor = _ptxas_release()
+    return f"CUDA {major}.{minor}, at {path}"
+
+
+def _ptxas_release() -> tuple[int, int]:
+    printed = subprocess.run([ptxas_path(), "--version"], capture_output=True, text=True, errors="replace")
+    if found := re.search(r"release (\d+)\.(\d+)", printed.stdout):
+        return int(found[1]), int(found[2])
+    raise _FaultError(f"{ptxas_path()} does not say its version.")
+
+
+def _libdevice() -> str:
+    path = _find(libdevice_path)
+    if not path.read_bytes().startswith((b"BC\xc0\xde", b"\xde\xc0\x17\x0b")):  # bare, or in a wrapper
+        raise _FaultError(f"{path} is not LLVM bitcode.", _install("nvidia-nvvm"))
+    return str(path)
+
+
+def _find(search: Callable[[], Path]) -> Path:
+    try:
+        return search()
+    except Error as error:
+        raise _FaultError("Not found.") from error
+
+
+def _bindings() -> str:
+    try:
+        import_module("cuda.bindings.driver")
+    except ModuleNotFoundError as error:
+        raise _FaultError("Not found.") from error
+    return f"Version {metadata.version('cuda-bindings')}"
+
+
+def _driver() -> str:
+    from hopsack.runtime.gpu.driver import cu
+
+    try:
+        (status,) = cu.cuInit(0)
+    except (RuntimeError, OSError) as error:  # how the bindings report that they could not load the library
+        raise _FaultError("Not found.") from error
+    if status and status.name != "CUDA_ERROR_NO_DEVICE":
+        remedy = "See whether nvidia-smi works. After an upgrade of the driver, restart the machine."
+        raise _FaultError(f"It does not start: {status.name}.", remedy)
+    return "Found."
+
+
+def _cuda() -> str:
+    """A driver loads the cubins of every ptxas up to its own major version."""
+    from hopsack.runtime.gpu.driver import call, cu
+
+    try:
+        needed = _ptxas_release()[0]
+    except (Error, OSError, _FaultError):  # which its own check has reported
+        needed = _CUDA
+    major, minor = divmod(call(cu.cuDriverGetVersion) // 10, 100)
+    found = f"The driver supports CUDA {major}.{minor}; the cubins need {needed}.0 or newer."
+    if major < needed:
+        raise _FaultError(found, f"Upgrade NVIDIA's driver to one for CUDA {needed}.")
+    return found
+
+
+def _hopper() -> str:
+    from hopsack.runtime.gpu.device import hopper_ordinals
+    from hopsack.runtime.gpu.driver import call, cu
+
+    if cu.cuInit(0)[0]:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        remedy = "" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}; unset it, or name a GPU."
+        raise _FaultError("The driver sees none.", remedy)
+    if not hopper_ordinals():
+        gpu.hopper()  # whose refusal says what the GPU is instead
+    names = Counter(
+        call(cu.cuDeviceGetName, 256, call(cu.cuDeviceGet, ordinal)).partition(b"\0")[0].decode()
+        + ("" if ordinal in hopper_ordinals() else " (not a Hopper, so not used)")
+        for ordinal in range(call(cu.cuDeviceGetCount))
+    )
+    return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in names.items())
+
+
+def _cache() -> str:
+    folder = disk_cache.folder()
+    # The folder is made when it is first needed, in the nearest one that exists.
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise _FaultError(f"Cannot write in {folder}: {error.strerror}.") from error
+    return str(folder)
