@@ -52,7 +52,7 @@ class Barriers:
     def sync_cluster(self) -> None:
         scope, builder = self.scope, self.scope.builder
         if self.cursor is None:
-            builder.add(st.ClusterArrive())
+            builder.add(st.ClusterArrive(own_shared=True))
             builder.add(st.ClusterWait())
             return
         # Two barriers in turn, since a quick block may arrive again before a slow one has been counted.
@@ -60,8 +60,7 @@ class Barriers:
         barrier = st.Mbarrier(self.rendezvous, self.cursor.slot)
         self.sync()
         with scope.when([scope.thread < scope.kernel.cluster]):
-            builder.add(
-                st.MbarrierArrive(barrier, rank=scope.indices.value(scope.thread), cluster_scope=True)
-            )
+            peer = scope.indices.value(scope.thread)
+            builder.add(st.MbarrierArrive(barrier, rank=peer, cluster_scope=True, own_shared=True))
         builder.add(st.MbarrierWait(barrier, self.cursor.phase, cluster_scope=True))
         self.cursor.advance()

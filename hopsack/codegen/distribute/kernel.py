@@ -80,11 +80,12 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
                         )
                     scope = Scope(builder, kernel, role, shared, requirements, wide)
                     scope.is_alone = is_alone
-                    RoleWriter(scope, Rings(scope, rings), Barriers(scope, names, rendezvous), boxes).write()
-    # No block may leave while another can still reach its shared memory.
-    if has_peers and (counts or _leaves_peers_reading(kernel.body)):
-        # Only arrivals on a peer's mbarrier need a release, which also waits for the block's stores to land.
-        builder.add(st.ClusterArrive(relaxed=not counts))
+                    cursors = Rings(scope, rings)
+                    RoleWriter(scope, cursors, Barriers(scope, names, rendezvous), boxes).write()
+                    cursors.await_peers()
+    # No block may leave while another can still read its shared memory.
+    if _leaves_peers_reading(kernel.body):
+        builder.add(st.ClusterArrive(relaxed=True))
         builder.add(st.ClusterWait())
 
     if builder.shared_bytes > target.shared_bytes:

@@ -217,6 +217,16 @@ class Rings:
                 self._as_issuer(ring, st.BulkCommit())
                 cursor.advance()
 
+    def await_peers(self) -> None:
+        """Keeps the block alive until its peers have released its last slots. A cluster barrier is slower."""
+        for ring, cursor in self.filling.items():
+            if self.plans[ring].multicast:
+                assert cursor.phase
+                with self.scope.first_thread(), self.scope.builder.loop("last", ring.stages):
+                    empty = self._barrier(ring, self.plans[ring].empty, cursor.slot)
+                    self.scope.builder.add(st.MbarrierWait(empty, cursor.phase))
+                    cursor.advance()
+
     def _turn(self, ring: t.Ring, way: Index) -> st.Mbarrier:
         turns = self.plans[ring].turns
         assert turns

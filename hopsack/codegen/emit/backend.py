@@ -14,8 +14,8 @@ from typing import Any
 from hopsack.codegen.assemble import ARCHITECTURE, libdevice_path
 
 _TRIPLE = "nvptx64-nvidia-cuda"
-_FEATURES = "+ptx84"
-"""The first version with wgmma on a mix of int8 and uint8."""
+_FEATURES = "+ptx86"
+"""The first version with fences that are restricted to shared memory."""
 
 
 def compile_llvm(text: str, libdevice_functions: frozenset[str]) -> str:

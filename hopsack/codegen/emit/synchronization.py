@@ -10,6 +10,7 @@ _FENCES = {
     "proxy_async": "fence.proxy.async.shared::cta;",
     "mbarrier_init": "fence.mbarrier_init.release.cluster;",
 }
+_RELEASE_OWN_SHARED = "fence.release.sync_restrict::shared::cta.cluster;"
 
 
 def synchronize(e: Evaluator, s: st.Statement) -> None:
@@ -21,6 +22,8 @@ def synchronize(e: Evaluator, s: st.Statement) -> None:
             ptx(f"barrier.sync $0, {s.threads};", e.scalar(s.name))
         case st.WarpBarrier():
             ptx("bar.warp.sync -1;")
+        case st.ClusterArrive(own_shared=True):
+            ptx(f"{_RELEASE_OWN_SHARED} barrier.cluster.arrive.relaxed;")
         case st.ClusterArrive():
             ptx(f"barrier.cluster.arrive.{'relaxed' if s.relaxed else 'release'};")
         case st.ClusterWait():
@@ -31,7 +34,9 @@ def synchronize(e: Evaluator, s: st.Statement) -> None:
         case st.MbarrierArrive():
             address = mbarrier_address(e, s.barrier, s.rank)
             expect, count = (".expect_tx", f", {s.expect_bytes}") if s.expect_bytes else ("", "")
-            scope = ".release.cluster" if s.cluster_scope else ""
+            if s.own_shared:
+                ptx(_RELEASE_OWN_SHARED)
+            scope = ".relaxed.cluster" if s.own_shared else ".release.cluster" if s.cluster_scope else ""
             ptx(
                 f"mbarrier.arrive{expect}{scope}.{address.space}.b64 _, {address.at(0)}{count};", address.base
             )

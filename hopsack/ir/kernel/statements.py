@@ -220,6 +220,8 @@ class ClusterArrive(Statement):
     """`barrier.cluster.arrive`, with release semantics unless `relaxed`. Exited threads need not arrive."""
 
     relaxed: bool = False
+    own_shared: bool = False
+    """Releases only the block's own shared memory (`.sync_restrict`), and so waits for no global store."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -251,6 +253,8 @@ class MbarrierArrive(Statement):
     """Whose barrier in the cluster, if not the block's own."""
     cluster_scope: bool = False
     """`.release.cluster`, which hands this block's writes to another. Handing back reads needs none."""
+    own_shared: bool = False
+    """With `cluster_scope`, as for `ClusterArrive`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -96,6 +96,7 @@ class _Verifier:
 
     def run(self) -> None:
         _check_launch(self.kernel)
+        seen: list[st.Statement] = []
         work: list[st.Statement | _Scope] = list(reversed(self.kernel.body))
         previous: st.Statement | None = None
         while work:
@@ -109,11 +110,14 @@ class _Verifier:
                     self._role_warps.clear()
                 previous = item
             self._check(item)
+            seen.append(item)
             if isinstance(item, st.If):
                 work += [_Scope(False), *reversed(item.otherwise), _Scope(True)]
             if isinstance(item, st.If | st.For | st.Role):
                 counter = item.counter if isinstance(item, st.For) else None
                 work += [_Scope(False), *reversed(item.body), _Scope(True, counter)]
+        self.statement = None
+        _check_restricted_releases(seen)
 
     def _cross(self, scope: _Scope) -> None:
         if scope.opens:
@@ -193,6 +197,17 @@ class _Verifier:
                 for part in value.parts:
                     _expect("a part of a join", part, [value.dtype], [part.width])
                 _expect("a join", value, [value.dtype], [sum(part.width for part in value.parts)])
+
+
+def _check_restricted_releases(statements: Collection[st.Statement]) -> None:
+    """The simulator takes a release of the block's own shared memory for a full one, so it must be."""
+    if any(isinstance(s, st.ClusterArrive | st.MbarrierArrive) and s.own_shared for s in statements):
+        loaded = {s.buffer for s in statements if isinstance(s, st.Load) and isinstance(s.buffer, Pointer)}
+        for s in statements:
+            if isinstance(s, st.Store) and (s.rank is not None or s.buffer in loaded):
+                raise _Fault(
+                    f"threads pass values through {s.buffer.name}, but release only their own shared memory"
+                )
 
 
 def _check_launch(kernel: st.Kernel) -> None:

@@ -33,6 +33,15 @@ def using(value):
 
 
 FAULTS = {
+    "threads pass values through tile, but release only their own": (
+        st.Store(TILE, ZERO, HALF, rank=ZERO),
+        st.ClusterArrive(own_shared=True),
+    ),
+    "threads pass values through x, but release only their own": (
+        st.Store(X, ZERO, ONE),
+        st.MbarrierArrive(BAR, cluster_scope=True, own_shared=True),
+        st.Load(Register(float32, 1, "loaded"), X, ZERO),
+    ),
     "new is used outside the scope": (st.If(TRUE, (st.Let(NEW, ZERO),), (using(NEW),)),),
     "new is used outside the scope that": (st.For(NEW, ZERO, THREAD, THREAD, ()), using(NEW)),
     "the name total is defined twice": (st.Declare(Register(int32, 1, "total")),),
