@@ -60,7 +60,7 @@ class Facts:
 class Knowledge:
     """Facts as a change of symbols, so that the index simplifier uses them without knowing of them.
 
-    With `n % 8 == 0` and `n <= 64`, `n` becomes `8 * n/8`, where the symbol `n/8` lies in 0..8.
+    With `n % 8 == 0` and `n <= 64`, `n` becomes `8*(n/8)`, where the symbol `(n/8)` lies in 0..8.
     Facts about several symbols are used only if they equate two sizes, or a stride and sizes.
     """
 
@@ -99,7 +99,7 @@ class Knowledge:
                 multiple = lcm(multiple, atom.args[1].value or 1)
         if -(-lo // multiple) > hi // multiple:
             raise ScheduleError(f"No value of {leaf} meets all of the assumptions {list(conditions)}.")
-        name = leaf.name if multiple == 1 else f"{leaf.name}/{multiple}"
+        name = leaf.name if multiple == 1 else f"({leaf.name}/{multiple})"
         self._new[leaf.name] = symbol(name, -(-lo // multiple), hi // multiple) * multiple
         self._old[name] = leaf // multiple
 

@@ -183,7 +183,7 @@ class Schedule:
             raise ScheduleError(f"assume takes a comparison of sizes that can hold, not {condition!r}.")
         if isinstance(condition, Condition):
             self.check_symbols(condition.index)
-            self.facts.add(condition, f"the assumption at {self.trace.location or caller()}")
+            self.facts.add(condition, f"what the schedule assumed at {self.trace.location or caller()}")
 
     # The schedule as a whole
 

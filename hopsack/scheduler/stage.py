@@ -435,7 +435,10 @@ class Stage:
                 or self.marks.get(axis)
                 or ("tensorize" if tensorized else "alternate")
             )
-            raise ScheduleError(f"Loop {axis} of {self} is already given to {use!r}.")
+            raise ScheduleError(
+                f"Loop {axis} of {self} is already given to {use!r}. A loop has one use, and is split or "
+                "fused before it gets that."
+            )
 
     def _check_free(self, axis: Axis) -> None:
         """Whether a loop may be replaced by others."""

@@ -189,7 +189,10 @@ def multicast_of_one_row(s):
     tile_of(s, "b", hs.tma_load).multicast(rank)
 
 
-@refuses(Case(lambda x: x + 1, "MN", M=8, N=33), "must hold for TMA to load from x, but x.strides[0] is 33")
+@refuses(
+    Case(lambda x: x + 1, "MN", M=8, N=33),
+    "must hold for TMA to load from x (it needs strides of a multiple of 16 bytes), but x.strides[0] is 33",
+)
 def tma_of_an_odd_pitch(s):
     streamed(s)
 

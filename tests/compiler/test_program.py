@@ -132,7 +132,7 @@ def test_a_hand_written_schedule_refuses_arrays_that_break_its_facts(device):
     s.assume(s.symbols["N"] <= 100)
     program = hs.compile(s, device=device)
     for x, message in [
-        (X, r"N = 300; expected N <= 100, for the assumption at .*test_program.py"),
+        (X, r"N = 300; expected N <= 100, for what the schedule assumed at .*test_program.py"),
         (X[:20:2], r"x.strides\[0\] = 2; expected x.strides\[0\] == 1"),
         (X[1:9], "x.address = 4; expected x.address == 0"),
     ]:

@@ -128,7 +128,10 @@ REFUSALS = [
     ),
     ("warp_specialize takes what circular_buffer returned, not a", lambda p: p.s.warp_specialize(p.a)),
     ("assume takes a comparison of sizes that can hold, not False", lambda p: p.s.assume(False)),
-    ("M <= 4 must hold for the assumption at .*, but M is 8", lambda p: p.s.assume(p.s.symbols["M"] <= 4)),
+    (
+        "M <= 4 must hold for what the schedule assumed at .*, but M is 8",
+        lambda p: p.s.assume(p.s.symbols["M"] <= 4),
+    ),
     (
         "resident_clusters is not known to this schedule",
         lambda p: p.s.assume(p.s.target.resident_clusters > 2),

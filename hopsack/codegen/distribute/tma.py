@@ -134,17 +134,17 @@ def _tensor_map(
 ) -> TensorMap:
     itemsize, (inner, *outer) = array.dtype.itemsize, box
     is_load = transfer.instruction.name == "tma_load"
-    needs = [array.strides[inner] == 1, (array.address + array.offset * itemsize) % VECTOR_BYTES == 0]
-    for axis in outer:
-        if array.shape[axis].value != 1:
-            needs += [array.strides[axis] >= 1, array.strides[axis] * itemsize % VECTOR_BYTES == 0]
-    if array.shape[inner].value == 1:
-        del needs[0]
+    whole = f"a multiple of {VECTOR_BYTES} bytes"
+    needs = [(array.strides[inner] == 1, "rows that are contiguous")] * (array.shape[inner].value != 1)
+    needs.append(((array.address + array.offset * itemsize) % VECTOR_BYTES == 0, f"a start at {whole}"))
+    for stride in (array.strides[axis] for axis in outer if array.shape[axis].value != 1):
+        needs.append((stride >= 1, "positive strides"))
+        needs.append((stride * itemsize % VECTOR_BYTES == 0, f"strides of {whole}"))
     if not is_load:  # a store rounds each row up to 16 bytes
-        needs.append(array.shape[inner] * itemsize % VECTOR_BYTES == 0)
-    needs += [array.shape[axis] < 2**31 for axis in box]
-    for condition in needs:
-        reason = f"TMA to {'load from' if is_load else 'store to'} {array.name}"
+        needs.append((array.shape[inner] * itemsize % VECTOR_BYTES == 0, f"rows of {whole}"))
+    needs += [(array.shape[axis] < 2**31, "sizes under 2**31") for axis in box]
+    for condition, need in needs:
+        reason = f"TMA to {'load from' if is_load else 'store to'} {array.name} (it needs {need})"
         requirements.require(condition, reason, transfer.tile.location)
     restore = requirements.restore
     # The stride of an axis of length 1 is never used, but the driver checks it all the same.

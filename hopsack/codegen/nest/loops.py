@@ -111,7 +111,9 @@ def _loop(tree: Tree, nest: Nest, axis: Axis, extent: Index, kind: Kind) -> Loop
     leader = nest.leader
     if kind == "block" and nest.parent:
         raise leader.refusal(
-            f'{leader} is placed inside a kernel, so {axis} cannot be bound to "block".', "bind"
+            f'{leader} is placed inside a kernel, so {axis} cannot be bound to "block". '
+            "Give it a kernel of its own with compute_root().",
+            "bind",
         )
     last = max(extent.hi - 1, 0)
     if kind == "rank" and last:
