@@ -18,7 +18,7 @@ import torch
 
 import hopsack as hs
 from benchmarks import timing
-from benchmarks.workloads import GROUPS
+from benchmarks.workloads import GROUPS, listed
 from hopsack.compiler.tracing import trace
 from hopsack.ir.dtypes import DTYPES
 from hopsack.runtime import gpu
@@ -26,9 +26,15 @@ from hopsack.scheduler.matmul import choose, cost
 from hopsack.scheduler.matmul.operands import choose_loads
 from hopsack.scheduler.matmul.problem import Problem
 
-WORKLOADS = {
-    w.name: w for group, members in GROUPS.items() if group not in ("float32", "memory") for w in members
-}
+OTHER_SHAPES = """
+8,4096,4096,TN 32,1024,4096,TN 16,12288,4096,TN 4,8192,8192,TN 32,4096,11008,TN 256,4096,4096,TN
+96,2048,2048,TN 768,768,768,TN 1536,1536,1536,TN 3072,3072,1024,TN 512,4096,4096,TN 1000,1000,1000,TN
+2048,768,768,TT 128,128,16384,TN 384,512,8192,NT 8192,1024,128,TN 1280,5120,1280,TN 4096,1024,4096,TN
+344,1208,5416,TN 1112,856,2504,TT 88,920,9176,NN 2552,1336,3768,NT 664,2936,1192,NN 3416,200,4456,TT
+"""
+"""Beside the benchmark's, so that the rates suit kinds of shape and not just those."""
+_ON_TENSOR_CORES = [w for group in GROUPS if group not in ("float32", "memory") for w in GROUPS[group]]
+WORKLOADS = {w.name: w for w in (*_ON_TENSOR_CORES, *listed(OTHER_SHAPES))}
 LONG_MICROSECONDS = 400
 
 
@@ -97,7 +103,8 @@ def time_all(name, options):
     rows = []
     for pins in options:
         program = program_of(name, pins)
-        error = ((program(*inputs[0]).float() - expected).norm() / expected.float().norm()).item()
+        result = program(*inputs[0], out=outputs[0].fill_(torch.nan))
+        error = ((result.float() - expected).norm() / expected.float().norm()).item()
         if not error < 1e-2:
             print(f"WRONG: {name} with {pins} is off by {error}")
         rows.append((microseconds(lambda at, run=program: run(*inputs[at], out=outputs[at])), pins))

@@ -6,7 +6,7 @@
 call      a warm call, output allocation included, beside PyTorch's own
 compile   a fused matmul in a new process, with an empty disk cache and then with a full one
 inductor  the same function through torch.compile with max-autotune, with empty caches
-memory    host and device memory over calls whose shapes never repeat
+memory    host and device memory over calls whose shapes keep changing
 """
 
 import argparse
@@ -25,6 +25,8 @@ import torch
 
 import hopsack as hs
 
+NEW_EVERY, RECENT = 25, 100
+"""Each call of the memory part takes one of the most recent shapes, and now and then a new one joins them."""
 ROUNDS, CALLS = 21, 200
 """A round is short enough that the launch queue never fills, so the GPU's time does not show."""
 
@@ -115,18 +117,14 @@ def inductor_time(_):
 def memory(options):
     f = hs.Fusion()
     f.output(f.input("x", ("N",), hs.float32) * 2)
-    program, buffer = hs.compile(f), torch.ones(options.calls, device="cuda")
-    start = time.perf_counter()
+    program, buffer = hs.compile(f), torch.ones(options.calls + 2 * RECENT, device="cuda")
     for n in range(1, options.calls + 1):
-        program(buffer[:n])
+        program(buffer[: RECENT + n // NEW_EVERY + n * 37 % RECENT])
         if n % max(options.calls // 5, 1) == 0:
             gc.collect()
             free, total = torch.cuda.mem_get_info()
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-            print(
-                f"{n:9,} shapes: host {resident / 2**20:8.1f} MiB, device {(total - free) / 2**20:8.1f} MiB"
-            )
-    print(f"{(time.perf_counter() - start) / options.calls * 1e3:.2f} ms for each new shape")
+            print(f"{n:9,} calls: host {resident / 2**20:8.1f} MiB, device {(total - free) / 2**20:8.1f} MiB")
 
 
 PARTS = {"call": warm_call, "compile": compile_times, "inductor": inductor_time, "memory": memory}
@@ -135,7 +133,7 @@ PARTS = {"call": warm_call, "compile": compile_times, "inductor": inductor_time,
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--calls", type=int, default=100_000, help="how many shapes the memory part calls")
+    parser.add_argument("--calls", type=int, default=100_000, help="how many calls the memory part makes")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()}; choose from {', '.join(PARTS)}")

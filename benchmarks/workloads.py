@@ -55,6 +55,11 @@ def matmul(m, n, k, order="TN", batch=(), dtype=BF16, compiled=False):
     return Workload(name, inputs, times, times, 2 * m * n * k * (batch[0] if batch else 1), compiled)
 
 
+def listed(shapes):
+    """A matmul for each "M,N,K,order" in a text."""
+    return [matmul(*map(int, shape.split(",")[:3]), shape[-2:]) for shape in shapes.split()]
+
+
 def bias_gelu(m, n, k):
     return Workload(
         f"bias + GELU {m}x{n}x{k}",
@@ -180,5 +185,5 @@ GROUPS = {
         memory("column sum", [(32768, 4096)], lambda x: hs.sum(x, axis=0), lambda x: x.sum(0)),
         memory("transpose", [(8192, 8192)], lambda x: x.T, lambda x: x.T.contiguous()),
     ],
-    "field": [matmul(*map(int, shape.split(",")[:3]), shape[-2:]) for shape in FIELD_SHAPES.split()],
+    "field": listed(FIELD_SHAPES),
 }
