@@ -258,6 +258,17 @@ def test_broken_tools_are_named(machine, run, monkeypatch, tmp_path):
         assert re.search(f"Run: pip install .*{package}", faults(printed)[check])
 
 
+def test_a_missing_package_sends_a_command_to_the_doctor(machine, run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "networkx", None)
+    monkeypatch.setitem(sys.modules, "hopsack.compiler.commands.demo", None)
+    status, printed = run("demo")
+    assert status == 1
+    assert "Run `hopsack doctor`" in printed
+    status, printed = run("doctor")
+    assert (status, list(faults(printed))) == (1, ["packages"])
+    assert re.search("networkx.*Run: pip install", faults(printed)["packages"])
+
+
 def test_a_cache_that_cannot_be_written_does_not_stop_the_gpu(machine, run, folder):
     folder.touch()
     status, printed = run("doctor")

@@ -25,11 +25,12 @@ from hopsack.ir.errors import Error
 from hopsack.ir.tensor import Tensor
 from hopsack.runtime import gpu
 
+_PACKAGES = ("numpy", "ml_dtypes", "networkx")
 _CUDA = 13
 """The major version of the ptxas that is installed with Hopsack."""
 _EMPTY_LLVM = "define ptx_kernel void @trial() { ret void }"
 _EMPTY_PTX = f".version 8.4\n.target {ARCHITECTURE}\n.address_size 64\n.visible .entry trial() {{ ret; }}\n"
-_ISSUE = "If the lines above show no cause, this is a fault in Hopsack: please report it, with this output."
+_ISSUE = "If that names no cause on this machine, it is a fault in Hopsack: please report it."
 _GET_DRIVER = (
     f"If this machine has a Hopper GPU, install NVIDIA's driver for CUDA {_CUDA} or newer. "
     "Start a container with the GPUs passed in (docker run --gpus all)."
@@ -50,7 +51,8 @@ def doctor() -> bool:
     print(
         f"Hopsack {version()}, Python {platform.python_version()}, {platform.system()} {platform.machine()}\n"
     )
-    simulates = _check("simulator", lambda: _trial("sim"), _ISSUE)
+    packages = _check("packages", _packages, f"Run: pip install {' '.join(_PACKAGES)}")
+    simulates = _check("simulator", lambda: _trial("sim"), _ISSUE, needs={"the packages": packages})
     llvm = _check("llvmlite", _llvmlite, _install("llvmlite"))
     ptxas = _check("ptxas", _ptxas, _install_nvidia("cuda-pathfinder nvidia-cuda-nvcc"))
     libdevice = _check(
@@ -60,8 +62,8 @@ def doctor() -> bool:
     driver = _check("driver", _driver, _GET_DRIVER, needs={"cuda-python": bindings})
     cuda = _check("CUDA", _cuda, _GET_DRIVER, needs={"a driver": driver})
     hopper = _check("GPU", _hopper, "Use a machine with an H100 or an H200.", needs={"a driver": driver})
-    needs = {"llvmlite": llvm, "ptxas": ptxas, "a driver that can load it": cuda, "a Hopper GPU": hopper}
-    launches = _check("launch", lambda: _trial("cuda"), _ISSUE, needs=needs)
+    needs = {"llvmlite": llvm, "ptxas": ptxas, "a recent driver": cuda, "a Hopper GPU": hopper}
+    launches = _check("launch", lambda: _trial("cuda"), _ISSUE, needs={"the packages": packages, **needs})
     caches = _check("cache", _cache, "Set HOPSACK_CACHE_DIR to a folder that you can write.")
 
     abilities = {
@@ -79,7 +81,7 @@ def doctor() -> bool:
 
 def _check(name: str, probe: Callable[[], str], remedy: str, needs: dict[str, bool] | None = None) -> bool:
     if lacking := [other for other, passed in (needs or {}).items() if not passed]:
-        _print_row("-", name, f"Not tried: it needs {' and '.join(lacking)}.")
+        _print_row("-", name, f"Not tried: it needs {', '.join(lacking)}.")
         return False
     try:
         found = probe()
@@ -122,6 +124,10 @@ def _trial(device: Device) -> str:
     if not np.array_equal(jit(trial, device=device)(x), x + 1):
         raise _FaultError("A small kernel gave a wrong result.")
     return "A small kernel gave the right result."
+
+
+def _packages() -> str:
+    return ", ".join(f"{name} {import_module(name).__version__}" for name in _PACKAGES)
 
 
 def _llvmlite() -> str:

@@ -26,6 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Error as error:
         print(f"{type(error).__name__}: {error.message}", file=sys.stderr)
         return 1
+    except ModuleNotFoundError as error:
+        print(f"{error}. Run `hopsack doctor`, which says what to install.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
