@@ -42,9 +42,12 @@ class Lowered:
 
 
 def lower(
-    schedule: Schedule, *, wide: bool = False, dump: Callable[[str, str], None] | None = None
+    schedule: Schedule, *, wide: bool = False, dump: Callable[[int, str, str, str], None] | None = None
 ) -> Lowered:
-    """`wide` allows 64-bit indices. `dump` is called with a title and the program after each pass."""
+    """`wide` allows 64-bit indices.
+
+    After each pass, `dump` gets the kernel's number and name, the pass's name, and the program.
+    """
     requirements, placement = Requirements(schedule), place(schedule)
     passes: dict[str, Callable[[TileKernel], TileKernel]] = {
         "assign_layouts": assign_layouts,
@@ -57,17 +60,17 @@ def lower(
     }
     trees = [Tree(root, placement) for root in placement.kernels]
     kernels, roots, nests, own_nest, clears = [], [], [], {}, set()
-    for tree, tiled, is_clear in _launches(trees, requirements):
+    for number, (tree, tiled, is_clear) in enumerate(_launches(trees, requirements)):
         if dump:
-            dump(f"{tiled.name}: build_nest", tile_printer.show(tiled))
+            dump(number, tiled.name, "build_nest", tile_printer.show(tiled))
         for name, run in passes.items():
             tiled = run(tiled)
             if dump:
-                dump(f"{tiled.name}: {name}", tile_printer.show(tiled))
+                dump(number, tiled.name, name, tile_printer.show(tiled))
         kernel = distribute(tiled, schedule.target, requirements, wide)
-        verify(kernel)
         if dump:
-            dump(f"{tiled.name}: distribute", printer.show(kernel))
+            dump(number, tiled.name, "distribute", printer.show(kernel))
+        verify(kernel)
         kernels.append(kernel)
         roots.append(tree.root.name)
         nests.append(tiled)

@@ -13,8 +13,9 @@ import threading
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
-from hopsack.codegen.assemble import assemble
+from hopsack.codegen.assemble import Binary, assemble
 from hopsack.codegen.instrument import instrument
 from hopsack.codegen.lower import Lowered, lower
 from hopsack.compiler import disk_cache
@@ -34,7 +35,7 @@ class Kernels(ABC):
     spec: ProgramSpec
 
     def __init__(self, key: str, *, lines: bool) -> None:
-        self.key, self._lines = key, lines
+        self.key, self.lines = key, lines
         self._lock = threading.RLock()
         self._ptx: dict[int, str] = {}
         self._assembled = disk_cache.load(key)
@@ -49,8 +50,12 @@ class Kernels(ABC):
             if kernel not in self._ptx:
                 from hopsack.codegen.emit import emit_ptx  # which loads LLVM
 
-                self._ptx[kernel] = emit_ptx(self.module().kernels[kernel], lines=self._lines)
+                self._ptx[kernel] = emit_ptx(self.module().kernels[kernel], lines=self.lines)
             return self._ptx[kernel]
+
+    def binary(self, kernel: int) -> Binary:
+        """Of one kernel, without waiting for the others."""
+        return self._assembled.binaries[kernel] if self._assembled else assemble(self.ptx(kernel))
 
     def assembled(self) -> Assembled:
         with self._lock:
@@ -72,22 +77,22 @@ class Compiled(Kernels):
 
     def __init__(self, key: str, schedule: Schedule, wide: bool, debug: Debug) -> None:
         super().__init__(key, lines=bool(debug))
-        self._schedule, self._wide, self._debug = schedule, wide, debug
+        self._schedule, self.wide, self.debug = schedule, wide, debug
         self._lowered: Lowered | None = None
         self.spec = self._assembled.spec if self._assembled else self._with_requirements(self.module().spec)
 
     def lowered(self) -> Lowered:
         with self._lock:
-            self._lowered = self._lowered or self._checked(lower(self._schedule, wide=self._wide))
+            self._lowered = self._lowered or self._checked(lower(self._schedule, wide=self.wide))
             return self._lowered
 
     def module(self) -> Module:
         return self.lowered().module
 
     def _checked(self, lowered: Lowered) -> Lowered:
-        if not self._debug:
+        if not self.debug:
             return lowered
-        module = instrument(lowered.module, nan=self._debug == "nan")
+        module = instrument(lowered.module, nan=self.debug == "nan")
         roots = {k.launch.name: root for k, root in zip(lowered.module.kernels, lowered.roots, strict=True)}
         return replace(
             lowered, module=module, roots=tuple(roots.get(x.name, "") for x in module.spec.launches)
@@ -106,4 +111,14 @@ def compiled(graph_key: str, schedule: Schedule, wide: bool, debug: Debug = Fals
     key = f"{graph_key} {schedule.key()} {'wide' if wide else 'narrow'}"
     if debug:  # such kernels hold the user's lines, which no other key covers
         key += f" debug={debug} {[stage.location for stage in schedule.stages]}"
-    return memory_cache.get(key, lambda: Compiled(key, schedule, wide, debug))
+    make = partial(Compiled, key, schedule, wide, debug)
+    if folder := dump_folder():
+        from hopsack.compiler.dump import dump_scheduled
+
+        return memory_cache.get((key, folder), lambda: dump_scheduled(folder, schedule, wide, make))
+    return memory_cache.get(key, make)
+
+
+def dump_folder() -> str:
+    """Where every level of each compile is to be written, or "" for nowhere."""
+    return os.environ.get("HOPSACK_DUMP", "")

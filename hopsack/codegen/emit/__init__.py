@@ -6,11 +6,16 @@ a `writer.Writer`. `backend` hands that text to LLVM.
 
 from __future__ import annotations
 
-from hopsack.codegen.emit.backend import compile_llvm
+from hopsack.codegen.emit.backend import TRIPLE, compile_llvm
 from hopsack.codegen.emit.control import write_kernel
 from hopsack.ir.kernel.statements import Kernel
 
-__all__ = ["emit_ptx"]
+__all__ = ["emit_llvm", "emit_ptx"]
+
+
+def emit_llvm(kernel: Kernel, *, lines: bool = False) -> str:
+    """The LLVM IR of one kernel, before libdevice is linked and any pass runs. Does not load LLVM."""
+    return f'target triple = "{TRIPLE}"\n{write_kernel(kernel, lines=lines)[0]}'
 
 
 def emit_ptx(kernel: Kernel, *, lines: bool = False) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 from hopsack.codegen.assemble import ARCHITECTURE, libdevice_path
 
-_TRIPLE = "nvptx64-nvidia-cuda"
+TRIPLE = "nvptx64-nvidia-cuda"
 _FEATURES = "+ptx86"
 """The first version with fences that are restricted to shared memory."""
 
@@ -22,7 +22,7 @@ def compile_llvm(text: str, libdevice_functions: frozenset[str]) -> str:
     llvm = _llvm()
     with ExitStack() as stack:
         context, machine = stack.enter_context(llvm.create_context()), stack.enter_context(_machine())
-        header = f'target triple = "{_TRIPLE}"\ntarget datalayout = "{machine.target_data}"\n'
+        header = f'target triple = "{TRIPLE}"\ntarget datalayout = "{machine.target_data}"\n'
         module = stack.enter_context(llvm.parse_assembly(header + text, context))
         module.verify()
         if libdevice_functions:
@@ -47,7 +47,7 @@ def _libdevice(names: frozenset[str]) -> bytes:
     with ExitStack() as stack:
         context, machine = stack.enter_context(llvm.create_context()), stack.enter_context(_machine())
         module = stack.enter_context(llvm.parse_bitcode(bitcode, context))
-        module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
+        module.triple, module.data_layout = TRIPLE, str(machine.target_data)
         for function in module.functions:
             if not function.is_declaration and function.name not in names:
                 function.linkage = "internal"
@@ -69,7 +69,7 @@ def _llvm() -> Any:
 
 
 def _machine() -> Any:
-    return _llvm().Target.from_triple(_TRIPLE).create_target_machine(ARCHITECTURE, _FEATURES, opt=2)
+    return _llvm().Target.from_triple(TRIPLE).create_target_machine(ARCHITECTURE, _FEATURES, opt=2)
 
 
 def _pass_builder(machine: Any) -> Any:

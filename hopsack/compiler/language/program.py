@@ -10,6 +10,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
+from hopsack.compiler.compiled import dump_folder
 from hopsack.compiler.debugging import Debug, debug_level
 from hopsack.compiler.language.source import definition_of
 from hopsack.compiler.language.specialise import ArrayType, ScalarType, Sized, Specialised
@@ -122,12 +123,18 @@ class Kernel(Dispatcher):
         types = dict(zip(names, map(_type_of, given), strict=True))
         parts = tuple(x if _is_type(x) else constant_key(x, name) for name, x in types.items())
         wide = grid * block > _NARROW or any(_is_wide(x) for x in given if isinstance(x, Spec))
-        specialised = self._specialised.get(
-            (keywords, parts, block, cluster, wide),
-            lambda: Specialised(
+
+        def specialise() -> Specialised:
+            made = Specialised(
                 self._function, types, keywords, block=block, cluster=cluster, wide=wide, debug=self._debug
-            ),
-        )
+            )
+            if folder := dump_folder():
+                from hopsack.compiler.dump import dump_written
+
+                dump_written(folder, self._name, made.kernels)
+            return made
+
+        specialised = self._specialised.get((keywords, parts, block, cluster, wide), specialise)
         inputs = [x for x, kind in zip(given, types.values(), strict=True) if _is_type(kind)]
         values = bind_inputs(specialised.module.spec, inputs)
         return specialised.sized(grid, values, signature.target), values
