@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hopsack.compiler.compiled import Compiled
-from hopsack.ir.binding import bind
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.graph_printer import replay
-from hopsack.ir.index import index
-from hopsack.ir.launch import Array, ProgramSpec, Scalar, address_symbol, stride_symbol
-from hopsack.ir.target import RESIDENT_CLUSTERS, Target
+from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.runtime.call import Arguments, Choice
 from hopsack.runtime.dispatch import finished, host_outputs
 from hopsack.runtime.host import run_in_simulator
 from hopsack.runtime.workspace import arrays_used
 from hopsack.scheduler.matmul import MatmulParams
 from hopsack.scheduler.schedule import Schedule
+
+if TYPE_CHECKING:
+    from hopsack.compiler.report import Subject
 
 
 class PlannedKernel:
@@ -84,6 +85,7 @@ class Plan:
     ) -> None:
         """`accept` checks a call's args, kwargs and out against these kernels."""
         self._schedule, self._compiled, self._accept = schedule, compiled, accept
+        self._values = values
         count = len(compiled.spec.launches)
         self.kernels = tuple(PlannedKernel(compiled, number, schedule, values) for number in range(count))
 
@@ -94,6 +96,8 @@ class Plan:
 
     def explain(self) -> str:
         """What was fused, each choice and its reason, Python that replays both, and the loop nest."""
+        from hopsack.compiler.levels import schedule_source
+
         schedule, spec = self._schedule, self._compiled.spec
         sections = {
             "Kernels": "\n".join(f"{kernel}\n  {self._fused(at)}" for at, kernel in enumerate(self.kernels)),
@@ -101,12 +105,21 @@ class Plan:
             "Facts that each launch checks": "\n".join(
                 f"- {fact.condition}, for {fact.reason}" for fact in spec.facts
             ),
-            "As Python": "\n".join(
-                [replay(schedule.graph), _construction(schedule, spec), schedule.replay()]
-            ),
+            "As Python": f"{replay(schedule.graph)}\n{schedule_source(schedule)}",
             "Loop nest": self._compiled.lowered().loop_nest,
         }
         return "\n\n".join(f"# {title}\n{text.rstrip()}" for title, text in sections.items() if text)
+
+    def report(self, path: str | os.PathLike[str], /) -> None:
+        """Writes one self-contained HTML page, with pictures of these kernels. A notebook shows the same."""
+        from hopsack.compiler.report import write
+
+        write(path, self._subject())
+
+    def _repr_html_(self) -> str:
+        from hopsack.compiler.report import framed
+
+        return framed(self._subject())
 
     def simulate(
         self, /, *args: Any, out: Any = None, seed: int = 0, multiprocessors: int | None = None, **kwargs: Any
@@ -131,6 +144,11 @@ class Plan:
     def __repr__(self) -> str:
         return f"<hopsack.Plan of {', '.join(kernel.name for kernel in self.kernels) or 'no kernels'}>"
 
+    def _subject(self) -> Subject:
+        from hopsack.compiler.report import Subject
+
+        return Subject(self._schedule, self._compiled, self._values, self.kernels)
+
     def _fused(self, number: int) -> str:
         """The stages of one kernel: the arrays that it is first to touch, and all that goes into them."""
         spec, schedule = self._compiled.spec, self._schedule
@@ -149,29 +167,3 @@ class Plan:
         if not lowered.roots[number]:
             return "looks for NaN and infinity"
         return "computes " + ", ".join(stage.name for stage in schedule.stages if stage in inside)
-
-
-def _construction(schedule: Schedule, spec: ProgramSpec) -> str:
-    """Python that makes a fresh schedule `s` with examples like this one's, and so with the same facts."""
-    values = schedule.facts.values
-
-    def example(array: Array | Scalar, if_plain: str | None = None) -> str:
-        if isinstance(array, Scalar):
-            return "None"
-        shape = tuple(size.evaluate(values) for size in array.shape)
-        plain = bind([(replace(array, shape=tuple(map(index, shape))), None)])
-        if plain.items() <= values.items():
-            return if_plain or f"hs.Spec({shape}, hs.{array.dtype})"
-        strides = tuple(values[stride_symbol(array.name, axis).name] for axis in range(len(shape)))
-        offset = values[address_symbol(array.name).name] // array.dtype.itemsize
-        return f"hs.Spec({shape}, hs.{array.dtype}, strides={strides}, offset={offset})"
-
-    arguments = ["f"]
-    if values:
-        arguments += map(example, spec.inputs)
-        out = [example(array, "None") for array in spec.outputs]
-        if set(out) != {"None"}:
-            arguments.append(f"out=[{', '.join(out)}]")
-    if schedule.target != Target():
-        arguments.append(f"target=hs.{schedule.target}")
-    return f"s = hs.Schedule({', '.join(arguments)})"

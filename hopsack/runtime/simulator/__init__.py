@@ -1,7 +1,8 @@
 """Runs kernel IR with NumPy, and reports whatever the hardware would leave undefined.
 
 `program` flattens a kernel into instructions, and `machine` runs them on the `state` of one cluster
-at a time. `clocks` and `shadow` find races. The other modules each model a family of instructions.
+at a time. `clocks` and `shadow` find races. `recording` notes what one cluster does, to draw it.
+The other modules each model a family of instructions.
 """
 
 from hopsack.runtime.simulator.counters import Counters

@@ -80,7 +80,7 @@ def simulate(
             log = np.zeros(LOG_WORDS if spec.LOG in kernel.launch.arguments else 0, np.int64)
             memory[spec.LOG.name] = GlobalArray(spec.LOG.name, log, written=True)
             try:
-                grid = _grid(
+                grid = make_grid(
                     kernel,
                     program,
                     memory,
@@ -181,7 +181,7 @@ def _allocate(array: spec.Array, values: Mapping[str, int]) -> Array:
     return raw[-raw.ctypes.data % VECTOR_BYTES :][:size].view(array.dtype.numpy)
 
 
-def _grid(
+def make_grid(
     kernel: st.Kernel,
     program: Program,
     memory: Mapping[str, GlobalArray],

@@ -1,0 +1,79 @@
+"""What a report is about: a plan's parts, and the levels of the kernels that it shows in full."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from hopsack.codegen.assemble import Binary
+from hopsack.compiler.compiled import Compiled
+from hopsack.compiler.levels import Level, lowering_levels, machine_levels
+from hopsack.ir.dtypes import DType
+from hopsack.ir.index import Index
+from hopsack.ir.kernel.statements import Kernel
+from hopsack.ir.tile import TileKernel
+from hopsack.scheduler.schedule import Schedule
+
+if TYPE_CHECKING:
+    from hopsack.compiler.plan import PlannedKernel
+
+IN_FULL = 8
+"""So many kernels get pictures and code. Each costs a run of LLVM, of ptxas and of the simulator."""
+
+
+@dataclass(frozen=True)
+class Shown:
+    number: int
+    planned: PlannedKernel
+    kernel: Kernel
+    tiled: TileKernel
+    levels: Sequence[Level]
+    """The last is ptxas's."""
+
+    @property
+    def binary(self) -> Binary | None:
+        return self.levels[-1].binary
+
+
+@dataclass(frozen=True)
+class Subject:
+    schedule: Schedule
+    compiled: Compiled
+    values: Mapping[str, int]
+    kernels: Sequence[PlannedKernel]
+
+    @property
+    def name(self) -> str:
+        return self.schedule.graph.name
+
+    @cached_property
+    def scheduled(self) -> list[int]:
+        """The launch of each kernel that lowering made. The others are `debug`'s scans for NaN."""
+        return [number for number, root in enumerate(self.compiled.lowered().roots) if root]
+
+    @cached_property
+    def shown(self) -> list[Shown]:
+        compiled, lowered = self.compiled, self.compiled.lowered()
+        passes: dict[int, list[Level]] = defaultdict(list)
+        lowering_levels(self.schedule, compiled.wide, lambda at, level: passes[at].append(level))
+        # Of too many, those with rings are the ones that pictures say most about.
+        chosen = sorted(range(len(lowered.tiled)), key=lambda at: not lowered.tiled[at].rings)[:IN_FULL]
+
+        def show(at: int) -> Shown:
+            number, first = self.scheduled[at], "instrument" if compiled.debug else None
+            levels = [*passes[at], *machine_levels(compiled, number, first)]
+            return Shown(
+                number, self.kernels[number], lowered.module.kernels[number], lowered.tiled[at], levels
+            )
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # ptxas is a process of its own
+            return list(pool.map(show, sorted(chosen)))
+
+    def type_of(self, dtype: DType, shape: Iterable[Index]) -> str:
+        """With this plan's sizes: "float32[8, 128]"."""
+        return f"{dtype}{[int(size.evaluate(self.values)) for size in shape] or ''}"
