@@ -51,6 +51,7 @@ class Barriers:
 
     def sync_cluster(self) -> None:
         scope, builder = self.scope, self.scope.builder
+        builder.end_peer_loads()
         if self.cursor is None:
             builder.add(st.ClusterArrive(own_shared=True))
             builder.add(st.ClusterWait())

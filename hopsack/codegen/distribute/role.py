@@ -46,6 +46,7 @@ class RoleWriter:
             elif isinstance(statement, t.RingStep | t.Fill):
                 self.builder.location = statement.ring.location or self.kernel.location
             self.statement(statement)
+            self.builder.end_peer_loads()
 
     def statement(self, statement: t.Statement) -> None:
         scope, builder = self.scope, self.builder

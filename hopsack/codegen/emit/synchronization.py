@@ -9,6 +9,7 @@ from hopsack.ir.kernel import statements as st
 _FENCES = {
     "proxy_async": "fence.proxy.async.shared::cta;",
     "mbarrier_init": "fence.mbarrier_init.release.cluster;",
+    "peer_loads": "fence.acquire.sync_restrict::shared::cluster.cluster;",
 }
 _RELEASE_OWN_SHARED = "fence.release.sync_restrict::shared::cta.cluster;"
 

@@ -25,6 +25,7 @@ class KernelBuilder:
         self.location: Location | None = None
         """The line that new statements come from; the caller's, if None."""
         self.loop_depth = 0
+        self._is_reading_peers = False
         self.messages: dict[Message, int] = {}
         """Each with its number."""
         self._arguments: dict[Argument, None] = {}
@@ -118,6 +119,7 @@ class KernelBuilder:
         offset = as_value(offset)
         result = self.register(f"{buffer.name}_value", buffer.dtype, offset.width * vector)
         self.add(st.Load(result, buffer, offset, vector, mask, rank))
+        self._is_reading_peers |= rank is not None
         return result
 
     def store(
@@ -176,6 +178,12 @@ class KernelBuilder:
         with self._nested(lambda body: st.For(counter, first, last, stride, body)):
             yield counter
         self.loop_depth -= 1
+
+    def end_peer_loads(self) -> None:
+        """Fences the loads from other blocks since the last call, if there are any."""
+        if self._is_reading_peers:
+            self.add(st.Fence("peer_loads"))
+        self._is_reading_peers = False
 
     def finish(self, grid: IndexLike, *, dependent: bool = False, min_blocks: int = 1) -> st.Kernel:
         shape = index(grid), self.block, self.cluster, self.shared_bytes

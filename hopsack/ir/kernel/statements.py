@@ -283,9 +283,13 @@ class TimedWait(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Fence(Statement):
-    """`fence.proxy.async.shared::cta`, or `fence.mbarrier_init.release.cluster`."""
+    """`fence.proxy.async.shared::cta`, `fence.mbarrier_init.release.cluster`, or an acquire fence.
 
-    kind: Literal["proxy_async", "mbarrier_init"]
+    The last ends the thread's loads from peers. Without it, one whose value is not used yet can
+    outlast a cluster barrier that is not a full release, and reach a block that has exited.
+    """
+
+    kind: Literal["proxy_async", "mbarrier_init", "peer_loads"]
 
 
 # Asynchronous copies

@@ -96,7 +96,7 @@ def _in_shared(
     addresses = offsets * itemsize + buffer.start
     _check_aligned(f"shared {buffer.name}", offsets, addresses, size)
     region = block.grid.regions[buffer.name]
-    ranks = block.rank if rank is None else _visit_peers(batch, buffer, batch.flat(rank))
+    ranks = block.rank if rank is None else _visit_peers(batch, buffer, batch.flat(rank), write)
     places = addresses + (ranks * region.size - region.start)
     memory: SharedMemory = block.cluster.memory(region)
     record = memory.shadow.write if write else memory.shadow.read
@@ -109,13 +109,14 @@ def _in_shared(
     return memory.bytes.view(f"V{size}"), places // size
 
 
-def _visit_peers(batch: _Batch, buffer: Shared, ranks: Array) -> Array:
+def _visit_peers(batch: _Batch, buffer: Shared, ranks: Array, write: bool) -> Array:
     block = batch.group.block
     for rank in np.unique(ranks).tolist():
         if rank != block.rank:
             threads = batch.threads[ranks == rank]
             peer = block.peer(rank, buffer, block.knowledge.common(bitset(threads)))
             peer.must_outlive(threads + block.knowledge.first, batch.access.time, batch.site)
+            block.peer_readers |= 0 if write else bitset(threads)
     return ranks
 
 

@@ -90,6 +90,9 @@ def cluster_arrive(group: Group, site: Site, statement: st.ClusterArrive) -> Non
         raise Fault(
             f"Over-arrival at the cluster barrier: {name_threads(again)} arrive twice with no wait between."
         )
+    if statement.relaxed or statement.own_shared:
+        block.check_peer_loads(group.active)
+    block.peer_readers &= ~group.active
     clock = block.knowledge.release(group.active)
     block.cluster_arrivals.append((group.active, block.cluster.meeting))
     block.cluster.meeting.arrived += group.active.bit_count()
@@ -140,7 +143,9 @@ def _cluster_reason(meeting: Meeting) -> str:
 
 
 def fence(group: Group, site: Site, statement: st.Fence) -> None:
-    if statement.kind == "proxy_async":
+    if statement.kind == "peer_loads":
+        group.block.peer_readers &= ~group.active
+    elif statement.kind == "proxy_async":
         group.block.knowledge.fence_proxy(group.active)
     else:
         for mbarrier in group.block.mbarriers.values():

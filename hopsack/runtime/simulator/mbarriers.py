@@ -246,6 +246,8 @@ def init(group: Group, site: Site, statement: st.MbarrierInit, slots: Array) -> 
 
 def arrive(group: Group, site: Site, statement: st.MbarrierArrive, slots: Array, ranks: Array | None) -> None:
     block, buffer = group.block, statement.barrier.buffer
+    if statement.own_shared:  # one thread speaks for its block
+        block.check_peer_loads(block.threads)
     for threads, (slot, rank) in group.partition(slots, np.array(block.rank) if ranks is None else ranks):
         time = block.timeline.tick()
         released = block.knowledge.release(threads)

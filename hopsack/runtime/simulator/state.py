@@ -20,7 +20,7 @@ from hopsack.runtime.simulator.bitsets import Array, bitset, flags, lowest, memb
 from hopsack.runtime.simulator.clocks import ORDER, Clock, Knowledge, Timeline
 from hopsack.runtime.simulator.counters import Counters
 from hopsack.runtime.simulator.memory import GlobalArray, Region, SharedMemory
-from hopsack.runtime.simulator.reports import Fault, Site
+from hopsack.runtime.simulator.reports import Fault, Site, name_threads
 
 if TYPE_CHECKING:
     from hopsack.runtime.simulator.mbarriers import Mbarrier
@@ -131,6 +131,8 @@ class Block:
             threads: Warpgroup(threads, cores + index, self.grid.thread_registers)
             for index, threads in enumerate(units(self.threads, WARPGROUP))
         }
+        self.peer_readers = 0
+        """Threads whose loads from another block may still be under way."""
         self.free_registers = 0
         self.register_requests: list[tuple[Warpgroup, int, Wait]] = []
         self._due: Array | None = None
@@ -158,6 +160,14 @@ class Block:
         if self._due is None:
             self._due = np.zeros((2, self.timeline.zero.shape[1]), np.int32)
         self._due[0][agents], self._due[1][agents] = time, site.number
+
+    def check_peer_loads(self, threads: int) -> None:
+        """Before a signal to the cluster that is not a full release, and so does not wait for loads."""
+        if reading := self.peer_readers & threads:
+            raise Fault(
+                f"Loads from another block by {name_threads(reading)} may outlast this signal. "
+                "A peer_loads fence must come first."
+            )
 
     def has_issued(self, agent: int) -> bool:
         return self._due is not None and bool(self._due[0, agent])

@@ -185,11 +185,27 @@ def test_a_relaxed_cluster_barrier_does_not_hand_over_writes():
         b.store(tile, THREAD, 1)
         cluster_barrier(b, relaxed=relaxed)
         b.load(tile, THREAD, rank=CLUSTER_RANK ^ 1)
-        cluster_barrier(b, relaxed=True)
+        cluster_barrier(b)
         return b
 
     passes(build(False))
     reported(build(True), r"Race on shared tile\[0\] of rank \d.*nothing releases it")
+
+
+def test_a_load_from_a_peer_can_outlast_a_relaxed_barrier():
+    def build(*between):
+        b = KernelBuilder("late", block=32, cluster=2)
+        tile = b.shared("tile", int32, 32)
+        b.store(tile, THREAD, 1)
+        cluster_barrier(b)
+        b.load(tile, THREAD, rank=CLUSTER_RANK ^ 1)
+        for statement in between:
+            b.add(statement)
+        cluster_barrier(b, relaxed=True)
+        return b
+
+    passes(build(st.Fence("peer_loads")))
+    reported(build(), "Loads from another block by threads 0.* may outlast this signal")
 
 
 def test_unwritten_shared_memory_is_reported():
