@@ -318,6 +318,7 @@ def too_many_registers(s):
 
 
 @refuses(Case(lambda x: x + 1, "MN", fixed="MN", M=64, N=2048), "past 65,536 elements a thread")
+@refuses(Case(lambda x: x + 1, "MN", fixed="MN", M=64, N=64), "computes 4,096 elements a thread at once")
 def too_many_elements(s):
     s["y"].unroll(s["y"].axes[0]).vectorize(s["y"].axes[1])
 

@@ -62,5 +62,5 @@ def test_an_accepted_schedule_replays_and_assembles():
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", range(8))
 def test_a_random_schedule_is_right_or_refused_on_the_gpu(batch):
-    # The count is also the seed, so each batch draws other schedules.
-    assert outcomes(max(COUNT // 20, 12) + batch, lambda trial: trial.run("cuda"))["right"]
+    count = max(COUNT // 10, 12)
+    assert "right" in [Trial(number).run("cuda") for number in range(batch * count, (batch + 1) * count)]

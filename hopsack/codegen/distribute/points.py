@@ -17,6 +17,7 @@ from hopsack.ir.layouts import Digit, Layout
 
 PREFERRED_ELEMENTS = 64
 """A thread loops over what it has of a tile beyond this, unless registers or the schedule forbid."""
+MAX_STATEMENT_ELEMENTS = 2**11
 MAX_KERNEL_ELEMENTS = 2**16
 
 
@@ -94,7 +95,14 @@ def points_of(scope: Scope, statement: t.Compute) -> Iterator[Points]:
     for digit in reversed(digits):
         room = PREFERRED_ELEMENTS // prod(widths.values())
         widths.setdefault(digit, max(n for n in range(1, max(room, 1) + 1) if digit.extent % n == 0))
-    spend(scope, prod(widths.values()), statement.tile)
+    count = prod(widths.values())
+    spend(scope, count, statement.tile)
+    if count > MAX_STATEMENT_ELEMENTS:  # LLVM would take minutes
+        raise ScheduleError(
+            f"With its loops unrolled and vectorized, {statement.tile.stage} computes {count:,} elements a "
+            f"thread at once; the limit is {MAX_STATEMENT_ELEMENTS:,}. Unroll less.",
+            statement.tile.location,
+        )
     local, looped = [], {}
     with ExitStack() as loops:
         for digit in digits:
