@@ -66,7 +66,7 @@ def main(device=None):
 
         # A plan is what a call would launch. Print all of plan.explain() to see more than its loops.
         plan = program.lower(x, b)
-        print(f"\n== {step.__doc__}", *plan.kernels, plan.explain().partition("# Loop nest\n")[2], sep="\n")
+        print(f"\n== {step.__doc__}", *plan.kernels, plan.loop_nest, sep="\n")
 
         # What differs is the cost. Unfused, `shifted` goes out to global memory and comes back.
         print("Sectors of global memory, 32 bytes each:", sum(plan.simulate(x, b).sectors.values()))

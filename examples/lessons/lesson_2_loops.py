@@ -77,7 +77,7 @@ def main(device=None):
         assert (program(x) == x * 2).all()
 
         plan = program.lower(x)
-        print(f"\n== {step.__doc__}", *plan.kernels, plan.explain().partition("# Loop nest\n")[2], sep="\n")
+        print(f"\n== {step.__doc__}", *plan.kernels, plan.loop_nest, sep="\n")
         sectors = sum(plan.simulate(x).sectors.values())
         print(f"Sectors: {sectors:,}, where x and y fill {2 * x.nbytes // 32:,}")
         print("Loads in the PTX:", *sorted(set(re.findall(r"ld\.global\S*", plan.kernels[0].ptx))))

@@ -79,7 +79,7 @@ def main(device=None):
         np.testing.assert_allclose(program(x), x.sum(axis=1, dtype=np.float64), rtol=1e-5)
 
         plan = program.lower(x)
-        print(f"\n== {step.__doc__}", *plan.kernels, plan.explain().partition("# Loop nest\n")[2], sep="\n")
+        print(f"\n== {step.__doc__}", *plan.kernels, plan.loop_nest, sep="\n")
         print(f"Sectors: {sum(plan.simulate(x).sectors.values()):,}, where x fills {x.nbytes // 32:,}")
 
 

@@ -253,7 +253,7 @@ def main(device=None):
         assert (program(x, w) == expected).all()
 
         plan = program.lower(x, w)
-        loops = plan.explain().partition("# Loop nest\n")[2].splitlines()
+        loops = plan.loop_nest.splitlines()
         print(f"\n== Step {number}: {step.__doc__}\n{plan.kernels[0]}")
         print(*list(difflib.unified_diff(before, loops, n=1, lineterm=""))[2:], sep="\n")
         before = loops

@@ -59,7 +59,7 @@ class PlannedKernel:
     def __repr__(self) -> str:
         cluster = f" in clusters of {self.cluster}" if self.cluster > 1 else ""
         return (
-            f"{self.name}: {self.grid:,} blocks of {self.block} threads{cluster}, "
+            f"{self.name}: {self.grid:,} block{'s' * (self.grid != 1)} of {self.block} threads{cluster}, "
             f"{self.shared_bytes:,} bytes of shared memory"
         )
 
@@ -94,19 +94,27 @@ class Plan:
         """A copy of the schedule, to edit and compile. The plan does not change with it."""
         return self._schedule.copy()
 
+    @property
+    def loop_nest(self) -> str:
+        """The loops of each kernel, with their tiles and barriers, as text for people to read."""
+        return self._compiled.lowered().loop_nest
+
     def explain(self) -> str:
         """What was fused, each choice and its reason, Python that replays both, and the loop nest."""
         from hopsack.compiler.levels import schedule_source
 
-        schedule, spec = self._schedule, self._compiled.spec
+        schedule = self._schedule
+        facts: dict[str, list[str]] = {}
+        for fact in self._compiled.spec.facts:
+            facts.setdefault(fact.reason, []).append(str(fact.condition))
         sections = {
             "Kernels": "\n".join(f"{kernel}\n  {self._fused(at)}" for at, kernel in enumerate(self.kernels)),
             "Choices": "\n".join(f"- {note}" for note in schedule.notes),
             "Facts that each launch checks": "\n".join(
-                f"- {fact.condition}, for {fact.reason}" for fact in spec.facts
+                f"- For {reason}: {'; '.join(conditions)}" for reason, conditions in facts.items()
             ),
             "As Python": f"{replay(schedule.graph)}\n{schedule_source(schedule)}",
-            "Loop nest": self._compiled.lowered().loop_nest,
+            "Loop nest": self.loop_nest,
         }
         return "\n\n".join(f"# {title}\n{text.rstrip()}" for title, text in sections.items() if text)
 
@@ -127,6 +135,7 @@ class Plan:
         """Runs these kernels in the simulator, on host arrays that are passed as in a call.
 
         `multiprocessors` pretends that the GPU has so few, so that a small problem takes several waves.
+        A `seed` other than 0 draws the order of warps and copies at random; with 0, copies land late.
         """
         arguments, choice = self._accept(args, kwargs, out)
         for name, _, view in arguments.arrays:
@@ -136,9 +145,8 @@ class Plan:
         multiprocessors = (
             self._schedule.target.multiprocessors if multiprocessors is None else multiprocessors
         )
-        counters = run_in_simulator(
-            self._compiled, arguments.inputs, views, seed=seed, multiprocessors=multiprocessors
-        )
+        options = {"seed": seed, "landing": "random" if seed else "late", "multiprocessors": multiprocessors}
+        counters = run_in_simulator(self._compiled, arguments.inputs, views, **options)
         return Simulation(finished(arguments, outputs), counters.bank_conflicts, counters.sectors)
 
     def __repr__(self) -> str:

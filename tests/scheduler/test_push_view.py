@@ -9,7 +9,7 @@ def test_a_slice_of_a_product_becomes_a_product_of_a_slice(device):
     s = case.schedule()
     (part, _) = s["y"].push_view()
     part.push_view()
-    assert "produce whole:" not in hs.compile(s).lower(*case.inputs()).explain().partition("# Loop nest")[2]
+    assert "produce whole:" not in hs.compile(s).lower(*case.inputs()).loop_nest
     case.check(s, device)
 
 
