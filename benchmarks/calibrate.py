@@ -55,21 +55,14 @@ def sample(name, count):
     m, traits = problem_of(name)
     options = choose.candidates(traits, hs.MatmulParams())
     times = cost.Model(options).microseconds(np.array([m]))[:, 0]
-    ranked = [options[at] for at in np.argsort(times) if times[at] < 1.2 * times.min()]
+    ranked = [options[at] for at in np.argsort(times) if times[at] < 1.3 * times.min()]
     count = count // 3 if times.min() > LONG_MICROSECONDS else count
     kinds = {}
     for g in ranked:
+        sharing = g.cluster if times.min() < LONG_MICROSECONDS else max(g.cluster), g.split_k_through
+        kinds.setdefault(sharing, g)
         kinds.setdefault(
-            (
-                g.pingpong,
-                g.cluster[0] * g.cluster[1],
-                g.fits_twice,
-                g.split_k_through,
-                g.warpgroups,
-                g.store,
-                g.epilogue_load,
-            ),
-            g,
+            (g.pingpong, g.fits_twice, g.split_k_through, g.warpgroups, g.store, g.epilogue_load), g
         )
     near = ranked[count : 8 * count]
     chosen = [*ranked[:count], *kinds.values(), *random.Random(name).sample(near, min(count // 2, len(near)))]
@@ -90,25 +83,22 @@ def precompile(job):
 
 
 def time_all(name, options):
-    workload = WORKLOADS[name]
+    workload, programs = WORKLOADS[name], [program_of(name, pins) for pins in options]
     inputs = [workload.make()]
     expected = workload.eager(*inputs[0])
     count = min(timing.sets_for(sum(x.nbytes for x in (*inputs[0], expected))), 64)
     inputs += [workload.make() for _ in range(count - 1)]
     outputs = [torch.empty_like(expected) for _ in inputs]
 
-    def microseconds(function):
-        return timing.microseconds({"": function}, count, rounds=1, milliseconds=2, calls=4)[""]
-
-    rows = []
-    for pins in options:
-        program = program_of(name, pins)
+    calls = {"eager": lambda at: workload.eager(*inputs[at])}
+    for number, program in enumerate(programs):
         result = program(*inputs[0], out=outputs[0].fill_(torch.nan))
         error = ((result.float() - expected).norm() / expected.float().norm()).item()
         if not error < 1e-2:
-            print(f"WRONG: {name} with {pins} is off by {error}")
-        rows.append((microseconds(lambda at, run=program: run(*inputs[at], out=outputs[at])), pins))
-    return rows, microseconds(lambda at: workload.eager(*inputs[at]))
+            raise SystemExit(f"{name} with {options[number]} is off by {error}.")
+        calls[number] = lambda at, program=program: program(*inputs[at], out=outputs[at])
+    times = timing.microseconds(calls, count, rounds=2, milliseconds=1.5, calls=2)
+    return [(times[number], pins) for number, pins in enumerate(options)], times["eager"]
 
 
 def measure(path, count, seconds):

@@ -21,6 +21,7 @@ MBARRIER_BYTES = 8
 BANKS = 32
 BANK_BYTES = 4
 SECTOR_BYTES = 32
+LINE_BYTES = 128
 VECTOR_BYTES = 16
 """The widest access of one thread, and the unit of TMA's alignment rules and of every swizzle."""
 SWIZZLES = (0, 32, 64, 128)

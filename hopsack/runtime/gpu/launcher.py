@@ -17,7 +17,7 @@ import numpy as np
 from hopsack.ir.dtypes import DType, float64
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import GRID_BARRIER, LOG, Argument, Computed, Launch, Pointer, Scalar, TensorMap
-from hopsack.ir.target import MAX_BLOCKS, RESIDENT_CLUSTERS, VECTOR_BYTES
+from hopsack.ir.target import LINE_BYTES, MAX_BLOCKS, RESIDENT_CLUSTERS, VECTOR_BYTES
 from hopsack.runtime.call import Executable
 from hopsack.runtime.checks import check_resident, number
 from hopsack.runtime.gpu.device import Device, launch_config
@@ -177,6 +177,9 @@ class _MapCell:
         if min(strides, default=0) < 0:
             raise LaunchError(f"Cannot make {about}; TMA takes no negative stride.")
         swizzle = f"{argument.swizzle}B" if argument.swizzle else "NONE"
+        # Fetching pairs of cache lines suits DRAM, but adds to the cost of rows that straddle lines.
+        is_long = shape[0] * argument.dtype.itemsize >= 4 * LINE_BYTES
+        promotion = LINE_BYTES * (2 if is_long and not any(x % LINE_BYTES for x in strides[:1]) else 1)
         encoded = call(
             cu.cuTensorMapEncodeTiled,
             # TMA only moves bits, so the unsigned type of the same width serves for every type.
@@ -190,7 +193,7 @@ class _MapCell:
             [cu.cuuint32_t(1) for _ in shape],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B"),
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             about=about,
         )

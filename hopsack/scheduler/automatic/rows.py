@@ -152,8 +152,7 @@ def _along(count: int, vectors: int, width: int, room: _Room | None, resident: i
     # Shared memory holds more than registers do, so more blocks fit, to load while others wait on a cluster.
     places: list[tuple[Memory, int, int]] = []
     if room and room.block >= ROW_THREADS * width:
-        few = ROW_THREADS if vectors * width <= room.block else BLOCK_THREADS
-        places += [("shared", few, room.block), ("shared", MOST_ROW_THREADS, 2 * room.block)]
+        places += [("shared", ROW_THREADS, room.block), ("shared", MOST_ROW_THREADS, 2 * room.block)]
         if room.block < vectors * width <= 2 * room.block:  # one large block beats a cluster of two
             places.reverse()
     elif room:

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hopsack.ir.index import ONE, Index
-from hopsack.ir.target import BANK_BYTES, BANKS, VECTOR_BYTES, WARP
+from hopsack.ir.target import BANK_BYTES, LINE_BYTES, VECTOR_BYTES, WARP
 from hopsack.scheduler.automatic.operands import Operand, operands_of
 from hopsack.scheduler.automatic.powers import power_above
 from hopsack.scheduler.automatic.segment import Segment, loops_along
@@ -25,7 +25,6 @@ from hopsack.scheduler.views import window_of
 TILE = (64, 64)
 """Along the result's contiguous axis, and along that of the operands."""
 THREADS = 128
-LINE_BYTES = BANKS * BANK_BYTES
 _SHORTEST = 16
 """Along a shorter axis, a few plain loads of one warp use all of a sector between them."""
 _MOST_TILES = 4

@@ -16,7 +16,7 @@ import numpy as np
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WARPGROUP, WGMMA_M, WGMMA_MAX_N
-from hopsack.scheduler.matmul.cost import Model
+from hopsack.scheduler.matmul.cost import Model, Rates
 from hopsack.scheduler.matmul.geometry import MOST_ACCUMULATORS, Geometry
 from hopsack.scheduler.matmul.params import MatmulParams
 from hopsack.scheduler.matmul.problem import Traits
@@ -24,11 +24,15 @@ from hopsack.scheduler.matmul.problem import Traits
 MENU = 22
 MOST_STAGES = 10
 _ROWS = (64, 128, 192, 256)
-_COLUMNS = (8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 104, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+_COLUMNS = (*range(8, 144, 8), 144, 160, 168, 176, 192, 208, 224, 240, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)
-_CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (3, 1), (1, 3), (4, 2), (2, 4))
 _HOPEFUL = 12
 """Multicast is tried on so many of the best geometries without it, for each M."""
+_SHARED_LOADS = replace(
+    Rates(), row=Rates.row / 3, straddle=Rates.straddle / 3, off_sector=Rates.off_sector / 3
+)
+"""About what multicast leaves of the cost of loads, for a first look at which geometries it would suit."""
 _TYPICAL_M = np.unique(np.ceil(2 ** np.arange(0, 16.01, 1 / 12) / 8) * 8)
 _BAND_ROWS = 2048
 """With this many rows in a band of tiles, one wave's operands are about square, and stay in the L2."""
@@ -81,9 +85,12 @@ def candidates(traits: Traits, pins: MatmulParams) -> list[Geometry]:
 
 
 def _with_multicast(options: list[Geometry]) -> list[Geometry]:
-    times = Model(options).microseconds(_TYPICAL_M)
-    ranked = np.argpartition(times, min(_HOPEFUL, len(options) - 1), axis=0)
-    hopeful = [options[at] for at in np.unique(ranked[:_HOPEFUL])]
+    model, count = Model(options), min(_HOPEFUL, len(options))
+    ranked = [
+        np.argpartition(model.microseconds(_TYPICAL_M, rates), count - 1, axis=0)[:count]
+        for rates in (Rates(), _SHARED_LOADS)
+    ]
+    hopeful = [options[at] for at in np.unique(ranked)]
     shared = (replace(geometry, cluster=cluster) for geometry in hopeful for cluster in _CLUSTERS)
     return hopeful + [geometry for geometry in shared if not geometry.objection_to_sharing()]
 

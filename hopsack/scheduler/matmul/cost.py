@@ -9,16 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from hopsack.ir.target import SWIZZLES, WGMMA_K_BYTES, WGMMA_M
+from hopsack.ir.target import LINE_BYTES, SECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
 from hopsack.scheduler.matmul.geometry import Geometry
-from hopsack.scheduler.matmul.problem import LINE_BYTES
+from hopsack.scheduler.matmul.problem import SIDES
 
-_GROUPS = np.array([18, 18, 18, 18, 18, 16, 16, 10]) / 132
-"""Typical shares of the multiprocessors in each processing cluster, which a cluster of blocks cannot span."""
+_GROUPS = np.array([18, 18, 16, 16, 16, 16, 16, 8]) / 132
+"""Shares of the multiprocessors that a cluster of blocks cannot span. The rest take only pairs of blocks."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,15 @@ class Rates:
     """One column of one wgmma."""
     shared_kilobyte: float = 0.00204
     block_kilobyte: float = 0.000661
-    """Into one block; the next two are asked of the L2 by one block, and by all."""
-    request_kilobyte: float = 0.001
-    l2_kilobyte: float = 1e-05
-    straddle: float = 6.0
-    """How much more, in proportion, a row costs that lies across two cache lines."""
+    """Into one block."""
+    row: float = 0.0005
+    """One row of a box, that a block asks of the L2."""
+    straddle: float = 0.0018
+    """More for a row that lies across two cache lines."""
+    off_sector: float = 0.0008
+    """More for one that may start inside a sector."""
+    crowding: float = 0.5
+    """How much more, in proportion, a row costs when all multiprocessors ask at once."""
     ring_latency: float = 0.756
     box: float = 0.0286
     step: float = 0.00142
@@ -86,6 +91,7 @@ class Model:
         )
         self.pieces = column(lambda g: g.share[0] // WGMMA_M * (g.share[1] // g.piece))
         self.fits_twice, self.partial_lines = column(lambda g: g.fits_twice), column(_stores_partial_lines)
+        self.strips = [column(lambda g, side=side: g.strip(side)) for side in SIDES]  # type: ignore[misc]
         self.boxes = column(_boxes)
         self.slowness = column(_store_slowness)
         depth = self.k * traits.itemsize / WGMMA_K_BYTES * traits.products
@@ -115,16 +121,20 @@ class Model:
         waves, steps = np.ceil(blocks / self.slots), np.ceil(np.ceil(traits.k / self.k) / self.split)
 
         # Only what lies inside the arrays comes from the L2.
-        costly = [1 + r.straddle * (1 - stream.line_alignment / LINE_BYTES) for stream in traits.streams]
-        of_left, of_right = m / rows * left * costly[0], traits.n / columns * right * costly[1]
-        l2_kilobytes = (of_left / self.across + of_right / self.down) * self.k / 1024
+        of_left = m / rows * left / self.across * self.k
+        of_right = traits.n / columns * right / self.down * self.k
+        l2_kilobytes, requests = (of_left + of_right) / 1024, 0
+        for size, strip, stream in zip((of_left, of_right), self.strips, traits.streams, strict=True):
+            straddling = np.maximum(strip - stream.line_alignment, 0) / LINE_BYTES
+            off_sector = stream.line_alignment < SECTOR_BYTES
+            requests += size / strip * (r.row + straddling * r.straddle + off_sector * r.off_sector)
+        busy = blocks / waves / traits.target.multiprocessors
         step = _slowest(
             r.step_sharpness,
             self.columns * r.mma_column,
             self.shared_kilobytes * r.shared_kilobyte,
             self.block_kilobytes * r.block_kilobyte,
-            l2_kilobytes * r.request_kilobyte,
-            l2_kilobytes * blocks / waves * r.l2_kilobyte,
+            requests * (1 + busy * r.crowding),
             self.boxes * r.box,
             r.ring_latency / np.maximum(self.stages - 1, 0.5),
         )
@@ -166,16 +176,15 @@ class Model:
 
 
 def _slowest(sharpness: float, *times: Any) -> Any:
-    return sum(time**sharpness for time in times) ** (1 / sharpness)
+    most = reduce(np.maximum, times)  # scaling by it keeps the powers from overflowing
+    return most * sum((time / most) ** sharpness for time in times) ** (1 / sharpness)
 
 
 def _boxes(geometry: Geometry) -> int:
     """How many TMA loads one step takes."""
     count = 0
-    for side in geometry.sides:
-        stream = geometry.stream(side)
-        row = (geometry.tile[2] if stream.k_major else geometry.extent(side)) * stream.itemsize
-        count += stream.count * row // min(row & -row, SWIZZLES[-1])
+    for side in SIDES:
+        count += geometry.stream(side).count * geometry.row_bytes(side) // geometry.strip(side)
     return count
 
 

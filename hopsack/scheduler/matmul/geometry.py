@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import gcd
 
 from hopsack.ir.layouts import SWIZZLE_ROWS
 from hopsack.ir.target import (
@@ -18,7 +19,7 @@ from hopsack.ir.target import (
     WGMMA_M,
     WGMMA_MAX_N,
 )
-from hopsack.scheduler.matmul.problem import Side, Stream, Traits
+from hopsack.scheduler.matmul.problem import SIDES, Side, Stream, Traits
 
 PROMOTION_DEPTH = 128
 STORE_SLOTS = 2
@@ -62,6 +63,18 @@ class Geometry:
 
     def stream(self, side: Side) -> Stream:
         return self.traits.streams[side == "n"]
+
+    def row_bytes(self, side: Side) -> int:
+        """Of an operand's tile, along its contiguous axis."""
+        stream = self.stream(side)
+        return (self.tile[2] if stream.k_major else self.extent(side)) * stream.itemsize
+
+    def strip(self, side: Side) -> int:
+        """The widest swizzle that suits an operand's tile. A warpgroup takes whole strips of its columns."""
+        stream, row = self.stream(side), self.row_bytes(side)
+        if side == self.sides[1] and not stream.k_major:
+            row = gcd(self.share[1], self.chunk) * stream.itemsize
+        return gcd(row, SWIZZLES[-1])
 
     def receivers(self, side: Side) -> int:
         """How many blocks read the same tile of a side's operand."""
@@ -141,10 +154,9 @@ class Geometry:
 
     @cached_property
     def stage_bytes(self) -> int:
-        sides: tuple[Side, Side] = ("m", "n")
         return sum(
             s.count * _padded(self.extent(side) * self.tile[2] * s.itemsize)
-            for side, s in zip(sides, self.traits.streams, strict=True)
+            for side, s in zip(SIDES, self.traits.streams, strict=True)
         )
 
     @cached_property
@@ -264,8 +276,7 @@ class Geometry:
     def _of_memory(self) -> str | None:
         traits = self.traits
         for side in self.sides:
-            stream = self.stream(side)
-            row = (self.tile[2] if stream.k_major else self.extent(side)) * stream.itemsize
+            row = self.row_bytes(side)
             if row % (self.smem_swizzle or VECTOR_BYTES):
                 return (
                     f"{self.smem_swizzle or VECTOR_BYTES} bytes do not divide the {row}-byte rows of the "

@@ -9,12 +9,12 @@ from typing import Literal, TypeAlias
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import cp_async, tma_load
-from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES
+from hopsack.ir.target import BANK_BYTES, LINE_BYTES, VECTOR_BYTES
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.matmul.geometry import Geometry
 from hopsack.scheduler.matmul.graph import ending_with
 from hopsack.scheduler.matmul.params import MatmulParams
-from hopsack.scheduler.matmul.problem import LINE_BYTES, Operand, Problem, Side, Stream
+from hopsack.scheduler.matmul.problem import Operand, Problem, Side, Stream
 from hopsack.scheduler.stage import Stage
 from hopsack.scheduler.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.views import window_of

@@ -10,14 +10,14 @@ from typing import Literal, TypeAlias
 from hopsack.ir.expressions import Read
 from hopsack.ir.graph import position
 from hopsack.ir.index import ONE, ZERO, Index
-from hopsack.ir.target import TMA_MAX_RANK, VECTOR_BYTES, Target
+from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES, Target
 from hopsack.scheduler.matmul.graph import Region, is_stored, own_positions, region_of
 from hopsack.scheduler.matmul.roles import Roles, axis_in, factors, find_roles, orientation, source_of
 from hopsack.scheduler.stage import Stage
 from hopsack.scheduler.views import window_of
 
-LINE_BYTES = 128
 Side: TypeAlias = Literal["m", "n"]
+SIDES: tuple[Side, Side] = ("m", "n")
 
 
 @dataclass(frozen=True)

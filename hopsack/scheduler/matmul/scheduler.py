@@ -8,7 +8,7 @@ from math import gcd
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import wgmma
-from hopsack.ir.target import VECTOR_BYTES, WARPGROUP, WGMMA_M
+from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES, WARPGROUP, WGMMA_M
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.matmul import epilogue
 from hopsack.scheduler.matmul.choose import as_params, best, choose
@@ -18,7 +18,7 @@ from hopsack.scheduler.matmul.graph import ending_with, live_stages
 from hopsack.scheduler.matmul.operands import Loads, cache_operand, choose_loads, copy_operands
 from hopsack.scheduler.matmul.packed import unpack_products
 from hopsack.scheduler.matmul.params import MatmulParams
-from hopsack.scheduler.matmul.problem import LINE_BYTES, Operand, Problem, Result, Side
+from hopsack.scheduler.matmul.problem import Operand, Problem, Result, Side
 from hopsack.scheduler.matmul.roles import can_fuse_epilogue, can_share_kernel, uses_tensor_cores
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage

@@ -76,3 +76,8 @@ def test_a_split_sum_repeats_bit_for_bit(through):
     a, b = (np.random.default_rng(0).standard_normal((128, 8192)).astype(np.float16) for _ in range(2))
     program = hs.jit(product, schedule=hs.MatmulParams(split_k=8, split_k_through=through), device="cuda")
     assert len({program(a, b.T).tobytes() for _ in range(20)}) == 1
+
+
+@pytest.mark.parametrize("cluster", [(3, 1), (1, 3), (4, 2), (2, 4)])
+def test_large_clusters_share_their_loads(cluster, device):
+    check(product, operands(400, 200, 200), device, tile=(192, 96, 64), cluster=cluster, split_k=1)
