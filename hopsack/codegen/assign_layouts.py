@@ -1,5 +1,9 @@
 """Deals the points of every tile out to threads.
 
+    tile i < 1024:       =>     tile i < 1024:
+      y[i] = x[i]                 # i = 4*(128*step + thread) + v, with step < 2, v < 4
+                                  y[i] = x[i]
+
 wgmma and thread bindings fix a layout. An open tile adopts that of the registers it reads, or else
 that of the statement which reads its own; failing both it is spread, coalesced. Nothing is ever
 converted: where two layouts disagree, `distribute` finds the element missing and says so.
@@ -19,7 +23,7 @@ import numpy as np
 from hopsack.codegen.fragments import accumulator_layout, operand_layout, thread_digit
 from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.index import Condition, Index, every_point, undecided
+from hopsack.ir.index import Condition, Index, every_point, symbols_in, undecided
 from hopsack.ir.layouts import Digit, Layout, RegisterLayout, flatten
 from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES
 
@@ -43,7 +47,7 @@ def assign_layouts(kernel: t.TileKernel) -> t.TileKernel:
                 )
             return (replace(statement, unrolled=True),)
         if isinstance(statement, t.Combine):
-            across = summed_digits(statement.tile, assignment.layouts[statement.tile])
+            across = _summed_digits(statement.tile, assignment.layouts[statement.tile])
             return (replace(statement, across=across),) if across else ()
         return (statement,)
 
@@ -51,23 +55,15 @@ def assign_layouts(kernel: t.TileKernel) -> t.TileKernel:
     return replace(kernel, layouts=assignment.layouts, registers=assignment.registers)
 
 
-def summed_digits(tile: t.Tile, layout: Layout) -> tuple[Digit, ...]:
+def _summed_digits(tile: t.Tile, layout: Layout) -> tuple[Digit, ...]:
     """The threads and ranks that hold parts of one sum."""
-    names = _symbols(value for name, value in layout.axes.items() if name in tile.reduced) | tile.reduced
+    names = symbols_in(value for name, value in layout.axes.items() if name in tile.reduced) | tile.reduced
     return tuple(d for d in (*tile.digits, *layout.digits) if d.unit != "local" and d.name in names)
 
 
 def _register_symbols(statement: t.Compute) -> set[str]:
     """Those that pick a register, other than the statement's own axes."""
-    accesses = [(w.buffer, w.indices) for w in statement.writes] + [
-        (r.source, r.indices) for r in statement.reads
-    ]
-    found = _symbols(at for buffer, indices in accesses if isinstance(buffer, t.Registers) for at in indices)
-    return found - {axis.name for axis in statement.tile.axes}
-
-
-def _symbols(values: Iterable[Index | Condition]) -> set[str]:
-    return {name for value in values for name in value.symbols}
+    return symbols_in(statement.register_indices) - {axis.name for axis in statement.tile.axes}
 
 
 class _Assignment:
@@ -103,7 +99,7 @@ class _Assignment:
             if isinstance(buffer := write.buffer, t.Registers):
                 at = tuple(value.substitute(layout.axes) for value in write.indices)
                 valid = undecided(guard.substitute(layout.axes) for guard in write.guards)
-                used = _symbols((*at, *valid))
+                used = symbols_in((*at, *valid))
                 known = {d.name: d for d in (*self.serial.values(), *statement.tile.digits, *layout.digits)}
                 digits = tuple(digit for name, digit in known.items() if name in used)
                 primary = tuple(condition for condition in layout.primary if condition.symbols <= used)
@@ -175,7 +171,7 @@ class _Assignment:
                     axes[axis.name] = other // step % axis.extent
                     if rest.hi < step:
                         conditions.append(other < step * axis.extent)
-        used = _symbols(axes.values())
+        used = symbols_in(axes.values())
         if not axes or not used <= {digit.name for digit in digits}:
             return None
         fresh = {
@@ -191,7 +187,7 @@ class _Assignment:
                 undecided(condition.substitute(renamed) for condition in conditions),
             )
         )
-        vectors = _symbols(value for name, value in layout.axes.items() if name in tile.vectorized)
+        vectors = symbols_in(value for name, value in layout.axes.items() if name in tile.vectorized)
         if any(digit.name in vectors and digit.unit != "local" for digit in layout.digits):
             return None
         only_global = all(not isinstance(write.buffer, t.SharedTile) for write in statement.writes)
@@ -247,10 +243,10 @@ class _Assignment:
                 )
             cut = {name: high.symbol * base + low.symbol}
             axes = {axis: value.substitute(cut) for axis, value in layout.axes.items()}
-            if digit.extent % base == 0 or high.name not in _symbols(axes.values()):
+            if digit.extent % base == 0 or high.name not in symbols_in(axes.values()):
                 digits = tuple(part for d in layout.digits for part in ((high, low) if d == digit else (d,)))
                 return self._tidy(Layout(digits, axes, undecided(c.substitute(cut) for c in layout.primary)))
-        used = _symbols(layout.axes.values())
+        used = symbols_in(layout.axes.values())
         digits = tuple(digit for digit in layout.digits if digit.name in used)
         return Layout(digits, layout.axes, tuple(c for c in layout.primary if c.symbols <= used))
 
@@ -284,8 +280,8 @@ def _are_disjoint(digits: Iterable[Digit]) -> bool:
 
 def _is_exact(tile: t.Tile, layout: Layout) -> bool:
     """Whether `layout` takes each point of its axes once, and no thread digit mixes kept and summed axes."""
-    summed = _symbols(value for name, value in layout.axes.items() if name in tile.reduced)
-    mixed = summed & _symbols(value for name, value in layout.axes.items() if name not in tile.reduced)
+    summed = symbols_in(value for name, value in layout.axes.items() if name in tile.reduced)
+    mixed = summed & symbols_in(value for name, value in layout.axes.items() if name not in tile.reduced)
     if any(digit.name in mixed and (digit.unit != "local" or layout.primary) for digit in layout.digits):
         return False
     if any(c.symbols & summed and c.symbols - summed for c in layout.primary):

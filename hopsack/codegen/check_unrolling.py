@@ -1,6 +1,8 @@
 """Refuses a kernel whose unrolled loops multiply up to more code than can be compiled in seconds.
 
-Runs last, when the loops that pick registers are marked unrolled and rings have copied their fills.
+    unrolled for i < 64: unrolled for j < 64: one statement     =>     ScheduleError: adds 4,095
+
+It is the last pass over tile IR, so loops that pick registers are marked and rings have copied their fills.
 """
 
 from __future__ import annotations

@@ -11,9 +11,9 @@ asynchronous copy that the schedule gave no ring gets one of a single slot.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
+from hopsack.codegen.queries import fills, is_async_load, stored_by_tma
 from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import minimum
@@ -48,39 +48,6 @@ def form_rings(kernel: t.TileKernel) -> t.TileKernel:
         else:
             body += (t.RingStep(ring, "flush"),)
     return replace(kernel.with_body(body), rings=tuple(rings))
-
-
-def is_async_load(statement: t.Statement) -> bool:
-    instruction = statement.instruction if isinstance(statement, t.Map | t.Transfer) else None
-    return instruction is not None and instruction.name in ("tma_load", "cp_async")
-
-
-def tma_stores(body: t.Body) -> list[t.Transfer]:
-    return [s for s in t.walk(body) if isinstance(s, t.Transfer) and s.instruction.name == "tma_store"]
-
-
-def stored_by_tma(body: t.Body) -> set[t.Buffer]:
-    return set(t.buffers_read(tma_stores(body)))
-
-
-def only(body: t.Body, wanted: Callable[[t.Statement], bool]) -> t.Body:
-    """The `wanted` statements of `body`, in the control flow that leads to them."""
-    result: list[t.Statement] = []
-    for statement in body:
-        if wanted(statement):
-            result.append(statement)
-        elif isinstance(statement, t.Block) and (inside := only(statement.body, wanted)):
-            is_control = isinstance(statement, t.Loop | t.Guard | t.Ahead)
-            result += (replace(statement, body=inside),) if is_control else inside
-    return tuple(result)
-
-
-def fills(ring: t.Ring) -> Callable[[t.Statement], bool]:
-    return lambda statement: isinstance(statement, t.Fill) and statement.ring is ring
-
-
-def without(body: t.Body, unwanted: Callable[[t.Statement], bool]) -> t.Body:
-    return t.rewrite(body, lambda statement: () if unwanted(statement) else (statement,))
 
 
 def _check(ring: t.Ring, is_store: bool, loaded: set[t.Buffer]) -> None:
@@ -164,9 +131,9 @@ def _pipeline(body: t.Body, ring: t.Ring) -> t.Body:
 
 
 def _shift(loop: t.Loop, ring: t.Ring) -> t.Body:
-    fill, distance = only(loop.body, fills(ring)), ring.stages - ring.in_flight
+    fill, distance = t.only(loop.body, fills(ring)), ring.stages - ring.in_flight
     later = t.guarded([loop.symbol + distance < loop.extent], (t.Ahead(fill, loop.symbol, distance),))
     return (
         t.Loop(fill, loop.symbol, minimum(loop.extent, distance)),
-        replace(loop, body=(*without(loop.body, fills(ring)), *later)),
+        replace(loop, body=(*t.without(loop.body, fills(ring)), *later)),
     )

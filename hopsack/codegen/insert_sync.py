@@ -16,8 +16,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from hopsack.codegen.form_rings import stored_by_tma
-from hopsack.codegen.plan_shared import shared_elements
+from hopsack.codegen.queries import groups_in_use, shared_elements, stored_by_tma
 from hopsack.ir import tile as t
 from hopsack.ir.target import WARP
 
@@ -44,7 +43,7 @@ def insert_sync(kernel: t.TileKernel) -> t.TileKernel:
         writer = writers.get(buffer)
         if not (isinstance(buffer, t.SharedTile) and buffer in asynchronous and isinstance(writer, t.Map)):
             return False
-        return after_landing == (writer.instruction is not None and writer.instruction.name == "cp_async")
+        return after_landing == (writer.instruction_name == "cp_async")
 
     def fence(s: t.Statement) -> t.Body:
         match s:
@@ -59,22 +58,6 @@ def insert_sync(kernel: t.TileKernel) -> t.TileKernel:
         body, _ = _Hazards(kernel, role).body(t.rewrite(_group_mmas(role.body), fence), _Pending())
         roles.append(replace(role, body=_merge_fences(body)))
     return replace(kernel, roles=tuple(roles))
-
-
-def groups_in_use(body: t.Body, ring: t.Ring) -> int:
-    """How many wgmma groups are sure to be issued between waiting for a slot and releasing it."""
-
-    def count(statements: t.Body) -> int:
-        inner = sum(count(s.body) for s in statements if isinstance(s, t.Produce))
-        return inner + sum(isinstance(s, t.MmaGroup) for s in statements)
-
-    for statements in (body, *(s.body for s in t.walk(body) if isinstance(s, t.Block))):
-        steps = {
-            s.action: at for at, s in enumerate(statements) if isinstance(s, t.RingStep) and s.ring is ring
-        }
-        if "release" in steps:
-            return count(statements[steps["wait"] : steps["release"]])
-    return 0
 
 
 def _merge_fences(body: t.Body) -> t.Body:

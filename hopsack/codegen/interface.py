@@ -1,17 +1,21 @@
-"""Describes a lowered program to the launcher: its arrays, and all that must be true of them."""
+"""Describes a lowered program to the launcher: its arrays, and all that must be true of them.
+
+    y = x * 2, loaded four at a time     =>     x.address % 16 == 0; N <= 2**30; y may overwrite x
+
+Runs once, after the last kernel, since any of them may add a fact or read an input again.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
 
-from hopsack.codegen.form_rings import without
 from hopsack.codegen.nest.ownership import can_overwrite
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir import tile as t
 from hopsack.ir.expressions import reads
-from hopsack.ir.index import Condition, maximum, product, total, undecided
+from hopsack.ir.index import Condition, maximum, product, symbols_in, total, undecided
 from hopsack.ir.kernel.statements import Kernel
 from hopsack.ir.launch import Array, Fact, ProgramSpec, Scalar, stride_symbol
 from hopsack.ir.layouts import Layout
@@ -63,7 +67,7 @@ def describe(
         tuple(map(array, schedule.outputs)),
         tuple(kernel.launch for kernel in kernels),
         tuple(array(stage) for tree in trees for stage in tree.nests[0].stages if not stage.is_output),
-        (*schedule.graph.requirements, *requirements.listed(), *narrow),
+        tuple(dict.fromkeys((*schedule.graph.requirements, *requirements.listed(), *narrow))),
         frozenset(_in_place(schedule, trees, tiled)),
     )
 
@@ -92,7 +96,7 @@ def _in_place(
 def _has_replicas(kernel: t.TileKernel, source: Stage) -> bool:
     """Whether several threads or blocks load one element of `source`, and so race with its store."""
     consumer = kernel.roles[0]
-    by_every_way = without(consumer.body, lambda s: isinstance(s, t.Turn)) if consumer.ways > 1 else ()
+    by_every_way = t.without(consumer.body, lambda s: isinstance(s, t.Turn)) if consumer.ways > 1 else ()
     if any(buffer.name == source.name for buffer in t.buffers_read(by_every_way)):
         return True
     for statement in t.computes(kernel.body):
@@ -100,7 +104,7 @@ def _has_replicas(kernel: t.TileKernel, source: Stage) -> bool:
         written = {type(write.buffer) for write in statement.writes}
         for read in statement.reads:
             if isinstance(read.source, t.Global) and read.source.name == source.name:
-                used = {name for value in read.indices for name in value.substitute(layout.axes).symbols}
+                used = symbols_in(value.substitute(layout.axes) for value in read.indices)
                 digits = {digit for digit in (*statement.tile.digits, *layout.digits) if digit.name in used}
                 threads, ranks = (prod(d.extent for d in digits if d.unit == u) for u in ("thread", "rank"))
                 # Replicas load only what they keep: each thread its registers, each block its tiles.

@@ -1,5 +1,7 @@
 """Chooses how each shared tile lies in memory, from what the schedule asks and what touches the tile.
 
+    a_s: bfloat16[128, 128], read by wgmma     =>     strips of 64, swizzle 128 B
+
 A tile that a matrix instruction touches is swizzled unless the schedule says otherwise. Without a
 swizzle, wgmma needs strips of 16 bytes, and a TMA box can be only so wide.
 """
@@ -19,8 +21,7 @@ from hopsack.scheduler.swizzle import bank_conflicts, swizzle_for
 def lay_out_shared(kernel: t.TileKernel) -> t.TileKernel:
     users: dict[t.Buffer, set[str]] = defaultdict(set)
     for statement in t.computes(kernel.body):
-        instruction = statement.instruction if isinstance(statement, t.Map | t.Transfer) else None
-        name = instruction.name if instruction else "wgmma" if isinstance(statement, t.Mma) else "plain"
+        name = statement.instruction_name or "plain"
         for buffer in t.buffers_written([statement]):
             users[buffer].add(name)
         for buffer in t.buffers_read([statement]):

@@ -31,7 +31,7 @@ from hopsack.scheduler.schedule import Schedule
 class Lowered:
     module: Module
     roots: tuple[str, ...]
-    """The stage that each kernel is built around."""
+    """The stage that each kernel is built around; "" for one that `debug` adds to look for NaN."""
     tiled: tuple[TileKernel, ...]
     clears: frozenset[str] = frozenset()
     """The names of the kernels that only set an array to a reduction's identity, ahead of its atomics."""

@@ -1,5 +1,8 @@
 """Decides which kernel computes each stage, and which stages are only inlined where they are read.
 
+    e = exp(x); t = sum(e); y = e / t         kernel 1: t, with e inlined
+    s[t].compute_root()                 =>    kernel 2: y, with e inlined
+
 An output or a `compute_root` stage starts a kernel. A placed stage is in the kernel of its host.
 An unplaced one is inlined if it is a plain map; otherwise it joins its readers' kernel, or has its
 own if they are in several.
@@ -25,9 +28,6 @@ class Placement:
     """Of every stage that is not only inlined."""
     readers: Mapping[Stage, tuple[Stage, ...]]
     """The stages that read one, directly or through inlined ones."""
-
-    def is_global(self, stage: Stage) -> bool:
-        return stage.body is None or self.root_of.get(stage) is stage.leader
 
     def is_on_chip(self, stage: Stage, root: Stage) -> bool:
         """Whether the kernel of `root` keeps `stage` in registers or shared memory."""
@@ -142,5 +142,5 @@ def _ordered(
         cycle = error.args[1]
         raise ScheduleError(
             f"As placed, each of {cycle[1:]} must wait for the next, so none can be computed first.",
-            cycle[0].refusal("", "compute_with", "compute_at").location,
+            cycle[0].line_of("compute_with", "compute_at"),
         ) from None

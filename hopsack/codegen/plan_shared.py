@@ -1,5 +1,7 @@
 """Gives each shared tile its address.
 
+    a_s: 16 KiB, b_s: 32 KiB, d_s: 8 KiB     =>     a_s at 0, b_s at 16384, d_s at 49152
+
 Tiles lie side by side if they fit. If not, those that are never in use at the same time share
 memory, and `insert_sync` pays for that with a barrier.
 """
@@ -7,9 +9,8 @@ memory, and `insert_sync` pays for that with a barrier.
 from __future__ import annotations
 
 from dataclasses import replace
-from math import prod
 
-from hopsack.codegen.form_rings import stored_by_tma
+from hopsack.codegen.queries import handed_over, shared_elements, stored_by_tma, ways_of
 from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.target import MBARRIER_BYTES, Target
@@ -18,7 +19,7 @@ from hopsack.ir.target import MBARRIER_BYTES, Target
 def plan_shared(kernel: t.TileKernel, target: Target) -> t.TileKernel:
     tiles = sorted(kernel.shared, key=lambda tile: -kernel.shared[tile].alignment)
     sizes = {tile: shared_elements(kernel, tile) * tile.dtype.itemsize for tile in tiles}
-    room = target.shared_bytes - barrier_bytes(sum(ring.stages for ring in kernel.rings) * ways_of(kernel))
+    room = target.shared_bytes - _barrier_bytes(sum(ring.stages for ring in kernel.rings) * ways_of(kernel))
     forever = dict.fromkeys(tiles, range(1))
     for lifetimes in (forever, _lifetimes(kernel)):
         addresses: dict[t.Buffer, int] = {}
@@ -48,27 +49,9 @@ def plan_shared(kernel: t.TileKernel, target: Target) -> t.TileKernel:
     )
 
 
-def barrier_bytes(slots: int) -> int:
+def _barrier_bytes(slots: int) -> int:
     """A full and an empty mbarrier for each slot, and a few for taking turns and syncing the cluster."""
     return (2 * slots + 8) * MBARRIER_BYTES
-
-
-def ways_of(kernel: t.TileKernel) -> int:
-    return max([kernel.roles[0].ways, *(s.ways for s in t.walk(kernel.body) if isinstance(s, t.Loop))])
-
-
-def shared_elements(kernel: t.TileKernel, tile: t.Buffer) -> int:
-    """Of all its slots and copies. Warpgroups that take turns share only what a producer fills for them."""
-    assert isinstance(tile, t.SharedTile)
-    ring = kernel.ring_of(tile)
-    copies = prod(digit.extent for digit in tile.private_to) * (
-        1 if tile in _handed_over(kernel) else ways_of(kernel)
-    )
-    return kernel.shared[tile].size * copies * (ring.stages if ring else 1)
-
-
-def _handed_over(kernel: t.TileKernel) -> list[t.Buffer]:
-    return t.buffers_written(s for s in t.walk(kernel.body) if isinstance(s, t.Fill) and s.ring.specialized)
 
 
 def _describe(kernel: t.TileKernel, tile: t.Buffer) -> str:
@@ -85,7 +68,7 @@ def _lifetimes(kernel: t.TileKernel) -> dict[t.Buffer, range]:
         for at, s in enumerate(statements)
         if isinstance(s, t.Loop)
     ]
-    stored, handed_over = stored_by_tma(kernel.body), _handed_over(kernel)
+    stored, by_producers = stored_by_tma(kernel.body), handed_over(kernel)
     lifetimes: dict[t.Buffer, range] = {}
     for tile in kernel.shared:
         assert isinstance(tile, t.SharedTile)
@@ -101,7 +84,7 @@ def _lifetimes(kernel: t.TileKernel) -> dict[t.Buffer, range]:
             if any(inside) and (ring or not all(inside) or loop.symbol is kept_for):
                 start, stop = min(start, span.start), max(stop, span.stop)
         # What other warps, other blocks or TMA do to a tile does not keep to this program's order.
-        unordered = (tile in handed_over and not (ring and ring.specialized)) or ways_of(kernel) > 1
+        unordered = (tile in by_producers and not (ring and ring.specialized)) or ways_of(kernel) > 1
         whole = unordered or (kept_for is not None and not kept_for.terms)
         early, late = ring is not None and tile not in stored, tile in stored or tile.spread_over
         lifetimes[tile] = range(0 if whole or early else start, len(statements) if whole or late else stop)

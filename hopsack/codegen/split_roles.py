@@ -12,8 +12,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hopsack.codegen.form_rings import fills, only, without
-from hopsack.codegen.plan_shared import ways_of
+from hopsack.codegen.queries import fills, only_issues, ways_of
 from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import ONE, Condition
@@ -25,18 +24,17 @@ def split_roles(kernel: t.TileKernel) -> t.TileKernel:
     rings = [ring for ring in kernel.rings if ring.specialized]
 
     def keeping(body: t.Body, own: t.Ring | None) -> t.Body:
-        return without(body, lambda s: isinstance(s, t.Fill) and s.ring.specialized and s.ring is not own)
+        return t.without(body, lambda s: isinstance(s, t.Fill) and s.ring.specialized and s.ring is not own)
 
     ways = ways_of(kernel)
     body = keeping(whole.body, None)
     roles = [replace(whole, body=_alternate(kernel, body) if ways > 1 else body, ways=ways)]
-    producers = [keeping(only(whole.body, fills(ring)), ring) for ring in rings]
+    producers = [keeping(t.only(whole.body, fills(ring)), ring) for ring in rings]
     # Those that only issue TMA loads come last, where they can share a warpgroup.
     for ring, body in sorted(zip(rings, producers, strict=True), key=lambda pair: only_issues(pair[1])):
-        first = roles[-1].first + roles[-1].threads * roles[-1].ways
         name = f"producer of {', '.join(buffer.name for buffer in ring.buffers)}"
-        roles.append(t.Role(name, first, t.computes(body)[0].tile.threads, body))
-    threads = roles[-1].first + roles[-1].threads * roles[-1].ways
+        roles.append(t.Role(name, roles[-1].end, t.computes(body)[0].tile.threads, body))
+    threads = roles[-1].end
     if threads > MAX_THREADS:
         counts = ", ".join(f"{role.threads * role.ways} for the {role.name}" for role in roles)
         raise ScheduleError(
@@ -44,11 +42,6 @@ def split_roles(kernel: t.TileKernel) -> t.TileKernel:
             kernel.location,
         )
     return replace(kernel, roles=tuple(roles))
-
-
-def only_issues(body: t.Body) -> bool:
-    """Whether one thread can run all of `body`."""
-    return all(isinstance(statement, t.Transfer) for statement in t.computes(body))
 
 
 def _waits(statement: t.Statement, ring: t.Ring | None = None) -> bool:
@@ -65,14 +58,14 @@ def _alternate(kernel: t.TileKernel, body: t.Body) -> t.Body:
         conditions: tuple[Condition, ...] = ()
         if len(inside) == 1 and isinstance(guard := inside[0], t.Guard):
             inside, conditions = guard.body, guard.conditions
-        skips = t.rewrite(only(inside, _waits), _skip)
+        skips = t.rewrite(t.only(inside, _waits), _skip)
         for ring in dict.fromkeys(s.ring for s in t.walk(skips) if isinstance(s, t.RingStep)):
             inside = _in_turn(inside, ring)
         return (replace(statement, body=t.guarded(conditions, (t.Turn(inside, statement.symbol, skips),))),)
 
     body = t.rewrite(body, deal)
-    outside = without(body, lambda s: isinstance(s, t.Turn))
-    if only(outside, _waits) or any(isinstance(buffer, t.Global) for buffer in t.buffers_written(outside)):
+    outside = t.without(body, lambda s: isinstance(s, t.Turn))
+    if t.only(outside, _waits) or any(isinstance(buffer, t.Global) for buffer in t.buffers_written(outside)):
         raise ScheduleError(
             "Outputs and warp-specialised rings must lie inside the loop that alternates.", kernel.location
         )
@@ -95,7 +88,7 @@ def _skip(statement: t.Statement) -> t.Body:
 
 def _in_turn(body: t.Body, ring: t.Ring) -> t.Body:
     """Brackets the waits on `ring` as tightly as can be done outside all control flow."""
-    waiting = [at for at, s in enumerate(body) if only((s,), lambda inner: _waits(inner, ring))]
+    waiting = [at for at, s in enumerate(body) if t.only((s,), lambda inner: _waits(inner, ring))]
     first, end = waiting[0], waiting[-1] + 1
     if len(waiting) == 1 and isinstance(inner := body[first], t.Produce):
         return (*body[:first], replace(inner, body=_in_turn(inner.body, ring)), *body[end:])

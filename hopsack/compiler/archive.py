@@ -9,7 +9,8 @@ import json
 import os
 import secrets
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -48,6 +49,17 @@ def as_path(path: object) -> Path:
     return Path(path)
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a name to write to. If all goes well that file then takes the place of `path`, in one step."""
+    partial = path.parent / f"{path.name}.{secrets.token_hex(8)}.partial"
+    try:
+        yield partial
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write(path: Path, about: Mapping[str, object], programs: Sequence[Assembled]) -> None:
     """Replaces the file at `path` in one step, or raises `OSError` and leaves it as it was."""
     members: dict[str, str | bytes] = {}
@@ -65,15 +77,10 @@ def write(path: Path, about: Mapping[str, object], programs: Sequence[Assembled]
             kernels.append({"ptx": f"{stem}.ptx", "cubin": f"{stem}.cubin", **report})
         listed.append({"spec": _encode(program.spec), "kernels": kernels})
     manifest = json.dumps({"format": _FORMAT, "version": VERSION, **about, "programs": listed})
-    partial = path.parent / f"{path.name}.{secrets.token_hex(8)}.partial"
-    try:
-        with zipfile.ZipFile(partial, "x") as file:
-            for name, content in {_MANIFEST: manifest, **members}.items():
-                # A ZipInfo of our own has a fixed date, so equal programs make equal files.
-                file.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, zipfile.ZipFile(partial, "x") as file:
+        for name, content in {_MANIFEST: manifest, **members}.items():
+            # A ZipInfo of our own has a fixed date, so equal programs make equal files.
+            file.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
 
 
 def read(path: Path) -> tuple[dict[str, Any], list[Assembled]]:

@@ -48,7 +48,7 @@ class Kernels(ABC):
             if self._assembled:
                 return self._assembled.ptx[kernel]
             if kernel not in self._ptx:
-                from hopsack.codegen.emit import emit_ptx  # which loads LLVM
+                from hopsack.codegen.emit import emit_ptx  # only a miss in the disk cache needs it
 
                 self._ptx[kernel] = emit_ptx(self.module().kernels[kernel], lines=self.lines)
             return self._ptx[kernel]
@@ -79,7 +79,7 @@ class Compiled(Kernels):
         super().__init__(key, lines=bool(debug))
         self._schedule, self.wide, self.debug = schedule, wide, debug
         self._lowered: Lowered | None = None
-        self.spec = self._assembled.spec if self._assembled else self._with_requirements(self.module().spec)
+        self.spec = (self._assembled or self.module()).spec
 
     def lowered(self) -> Lowered:
         with self._lock:
@@ -97,10 +97,6 @@ class Compiled(Kernels):
         return replace(
             lowered, module=module, roots=tuple(roots.get(x.name, "") for x in module.spec.launches)
         )
-
-    def _with_requirements(self, spec: ProgramSpec) -> ProgramSpec:
-        """The graph's requirements join the facts, so that they outlive it in a saved program."""
-        return replace(spec, facts=tuple(dict.fromkeys((*self._schedule.graph.requirements, *spec.facts))))
 
 
 memory_cache = BoundedCache[Compiled](_KEPT)

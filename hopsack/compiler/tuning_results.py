@@ -11,7 +11,6 @@ import json
 import math
 import os
 import re
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from hopsack.compiler import disk_cache
+from hopsack.compiler.archive import replacing
 from hopsack.ir.errors import Error
 from hopsack.scheduler.matmul import MatmulParams
 
@@ -69,15 +69,11 @@ def store(key: str, results: Results) -> None:
     }
     entry = {"format": _FORMAT, "version": VERSION, "key": json.loads(key), "products": products}
     path = _path(key)
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(8)}.partial")
     with suppress(OSError):
         disk_cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(exist_ok=True)
-        try:
+        with replacing(path) as partial:
             partial.write_text(json.dumps(entry), encoding="utf-8")
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
         disk_cache.trim(path.parent, OWN_FILE, MAX_BYTES)
 
 

@@ -328,6 +328,9 @@ class Condition:
         return f"{right - 1} < {left}" if right.constant else f"{right} <= {left}"
 
 
+# Making and using indices
+
+
 def index(value: IndexLike | np.integer[Any]) -> Index:
     return value if isinstance(value, Index) else _intern(operator.index(value), ())
 
@@ -374,6 +377,10 @@ def undecided(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
     return tuple(dict.fromkeys(condition for condition in conditions if not condition.always))
 
 
+def symbols_in(values: Iterable[Index | Condition]) -> set[str]:
+    return {name for value in values for name in value.symbols}
+
+
 def every_point(indices: Iterable[Index], limit: int = 2**20) -> dict[str, Any] | None:
     """Arrays to `evaluate` with, which broadcast to every value of the symbols; None past `limit` points."""
     leaves = {name: leaf for value in indices for name, leaf in value.leaves().items()}
@@ -398,6 +405,8 @@ def from_data(data: Any) -> Index:
     constant, *terms = data
     return total([constant, *(product([factor, *(atom(*a) for a in atoms)]) for factor, *atoms in terms)])
 
+
+# The normal form
 
 INFIX = {"div": "//", "mod": "%", "xor": "^"}
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
@@ -456,6 +465,9 @@ def _substitute(atom: Atom, values: Mapping[str, IndexLike]) -> Index:
     if not atom.args:
         return index(values[atom.text])
     return _BUILD[atom.op](*(arg.substitute(values) for arg in atom.args))
+
+
+# The rules of division
 
 
 def _multiples(x: Index, divisor: Index) -> tuple[Index, Index]:
@@ -551,6 +563,9 @@ def _recombine(x: Index) -> Index:
                     rest = {p: c for p, c in x.terms if p not in gone}
                     return _sum(x.constant - partner.constant, rest) + y * scale
     return x
+
+
+# Each operation of an atom, on indices and on numbers
 
 
 def _either(scalar: Callable[[int, int], int], array: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

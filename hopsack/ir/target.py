@@ -13,11 +13,18 @@ MAX_CLUSTER = 16
 PORTABLE_CLUSTER = 8
 MAX_BLOCKS = 2**31 - 1
 MAX_THREAD_REGISTERS = 255
+REGISTER_STEP = 8
+ROLE_REGISTERS = range(24, 256 + 1, REGISTER_STEP)
+"""The counts that `setmaxnreg` can give a thread."""
 MULTIPROCESSOR_REGISTERS = 65_536
 MULTIPROCESSOR_THREADS = 2048
 MULTIPROCESSOR_BLOCKS = 32
 NAMED_BARRIERS = 16
 MBARRIER_BYTES = 8
+MAX_MBARRIER_COUNT = 2**20 - 1
+"""Of arrivals, and of bytes, in one phase."""
+RESERVED_SHARED_BYTES = 1024
+"""What the system keeps for each block, ahead of the block's own shared memory."""
 BANKS = 32
 BANK_BYTES = 4
 SECTOR_BYTES = 32

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from hopsack.ir.dtypes import DType
-from hopsack.ir.errors import Location
+from hopsack.ir.errors import Location, ScheduleError
 from hopsack.ir.expressions import Expr, Read, reads
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.instructions import Instruction
@@ -121,6 +121,25 @@ class Compute(Statement):
     @property
     def reads(self) -> list[Read]:
         return reads(write.value for write in self.writes)
+
+    @property
+    def register_indices(self) -> list[Index]:
+        """Those at which it writes or reads registers."""
+        written = [(write.buffer, write.indices) for write in self.writes]
+        accesses = [*written, *((read.source, read.indices) for read in self.reads)]
+        return [at for buffer, indices in accesses if isinstance(buffer, Registers) for at in indices]
+
+    @property
+    def instruction_name(self) -> str | None:
+        """What it was tensorized with, if anything."""
+        if isinstance(self, Map | Transfer) and self.instruction:
+            return self.instruction.name
+        return "wgmma" if isinstance(self, Mma) else None
+
+    def refusal(self, reason: str) -> ScheduleError:
+        """An error that says why its instruction cannot carry it out."""
+        message = f"Cannot use {self.instruction_name} for {self.tile.stage}: {reason}."
+        return ScheduleError(message, self.tile.location)
 
 
 @dataclass(frozen=True, eq=False)
@@ -279,6 +298,11 @@ class Role:
     body: Body
     ways: int = 1
 
+    @property
+    def end(self) -> int:
+        """One past its last thread."""
+        return self.first + self.threads * self.ways
+
 
 class Names:
     """Hands out names that are unique in a kernel."""
@@ -352,6 +376,22 @@ def rewrite(body: Body, change: Callable[[Statement], Body]) -> Body:
             statement = replace(statement, body=rewrite(statement.body, change))
         result += change(statement)
     return tuple(result)
+
+
+def only(body: Body, wanted: Callable[[Statement], bool]) -> Body:
+    """The `wanted` statements of `body`, in the control flow that leads to them."""
+    result: list[Statement] = []
+    for statement in body:
+        if wanted(statement):
+            result.append(statement)
+        elif isinstance(statement, Block) and (inside := only(statement.body, wanted)):
+            is_control = isinstance(statement, Loop | Guard | Ahead)
+            result += (replace(statement, body=inside),) if is_control else inside
+    return tuple(result)
+
+
+def without(body: Body, unwanted: Callable[[Statement], bool]) -> Body:
+    return rewrite(body, lambda statement: () if unwanted(statement) else (statement,))
 
 
 def guarded(conditions: Iterable[Condition], body: Body) -> Body:

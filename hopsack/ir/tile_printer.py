@@ -108,8 +108,7 @@ def _buffer(kernel: t.TileKernel, buffer: t.Buffer) -> str:
 
 
 def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
-    instruction = getattr(statement, "instruction", None)
-    kind = instruction.name if instruction else "wgmma" if isinstance(statement, t.Mma) else "tile"
+    kind = statement.instruction_name or "tile"
     multicast = getattr(statement, "multicast", None)
     over = f", multicast over {multicast.name}" if multicast else ""
     lines = [f"{kind} {_list(statement.tile.axes) or 'of one'}{over}:"]

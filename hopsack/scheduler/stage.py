@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 from hopsack.ir.dtypes import DType
-from hopsack.ir.errors import Location, ScheduleError
+from hopsack.ir.errors import Location, ScheduleError, caller
 from hopsack.ir.expressions import Expr, reads
 from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.instructions import Instruction
@@ -109,10 +109,16 @@ class Stage:
     def __repr__(self) -> str:
         return self.name
 
-    def refusal(self, message: str, *primitives: str) -> ScheduleError:
-        """An error at the line that called the first of `primitives`, or else last scheduled this stage."""
+    def uses(self, instruction: str) -> bool:
+        return self.instruction is not None and self.instruction.name == instruction
+
+    def line_of(self, *primitives: str) -> Location | None:
+        """The line that called the first of `primitives`, else the last on this stage, else the caller's."""
         lines = [self.lines[name] for name in primitives if name in self.lines] or [*self.lines.values()][-1:]
-        return ScheduleError(message, lines[0] if lines else None)
+        return (lines[0] if lines else None) or caller()
+
+    def refusal(self, message: str, *primitives: str) -> ScheduleError:
+        return ScheduleError(message, self.line_of(*primitives))
 
     # Shaping the nest
 

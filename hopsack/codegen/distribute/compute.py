@@ -11,14 +11,14 @@ from hopsack.codegen.distribute.registers import read_registers, written_registe
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.ir import expressions as ex
 from hopsack.ir import tile as t
-from hopsack.ir.index import Condition, Index
+from hopsack.ir.index import Condition, Index, symbols_in
 from hopsack.ir.kernel.values import Call, Value, call, constant, join, pick
 from hopsack.ir.launch import Scalar
 from hopsack.ir.maths import identity
 
 
 def emit_map(scope: Scope, statement: t.Map) -> None:
-    name = statement.instruction and statement.instruction.name
+    name = statement.instruction_name
     with points_of(scope, statement) as points:
         guards = [_store_guards(points, statement.tile, write) for write in statement.writes]
         if name == "cp_async":
@@ -118,7 +118,7 @@ def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Conditi
         return write.guards
     layout = points.layout
     places = (*write.indices, *(guard.index for guard in write.guards))
-    used = {name for value in places for name in value.substitute(layout.axes).symbols}
+    used = symbols_in(value.substitute(layout.axes) for value in places)
     used |= {digit.name for digit in getattr(write.buffer, "private_to", ())}
     digits = [digit for digit in (*tile.digits, *layout.digits) if digit.name in used]
     replica = points.scope.one_replica(digits, of_cluster=isinstance(write.buffer, t.Global))
@@ -156,7 +156,7 @@ class _Evaluator:
                 return indices.numbers(each if len(set(each)) > 1 else each[:1], dtype)
             case ex.Read(source=t.Registers()):
                 return read_registers(points, self.statement.tile, node, self.matters)
-            case ex.Read(source=t.SharedTile()) if self._is_ldmatrix():
+            case ex.Read(source=t.SharedTile()) if self.statement.instruction_name == "ldmatrix":
                 assert isinstance(self.statement, t.Map)
                 return matrices.load_matrices(points, self.statement, node)
             case ex.Read():
@@ -173,10 +173,6 @@ class _Evaluator:
         return builder.let(
             Call(node.dtype, max(arg.width for arg in args), node.function, tuple(args), node.fast)
         )
-
-    def _is_ldmatrix(self) -> bool:
-        instruction = self.statement.instruction if isinstance(self.statement, t.Map) else None
-        return instruction is not None and instruction.name == "ldmatrix"
 
     def _define(self, symbol: Index, value: Value) -> None:
         indices = self.scope.indices

@@ -10,30 +10,36 @@ from hopsack.codegen.distribute.rings import LoadRing, Rings
 from hopsack.codegen.distribute.role import RoleWriter
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes, plan_boxes
-from hopsack.codegen.form_rings import without
-from hopsack.codegen.plan_shared import shared_elements
+from hopsack.codegen.queries import only_issues, shared_elements
 from hopsack.codegen.requirements import Requirements
-from hopsack.codegen.split_roles import only_issues
 from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import product
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import LANE, THREAD, WARP_INDEX, Shared, as_value
-from hopsack.ir.target import MAX_BLOCKS, MULTIPROCESSOR_REGISTERS, WARP, WARPGROUP, Target
+from hopsack.ir.target import (
+    MAX_BLOCKS,
+    MULTIPROCESSOR_REGISTERS,
+    REGISTER_STEP,
+    RESIDENT_CLUSTERS,
+    ROLE_REGISTERS,
+    WARP,
+    WARPGROUP,
+    Target,
+)
 
 _ISSUER_REGISTERS = 40
-_FEWEST_REGISTERS = 24
+_FEWEST_REGISTERS = ROLE_REGISTERS.start
 _MANY_ACCUMULATORS = 192
 _LOADER_REGISTERS = 88
 _MOST_REGISTERS = 240
-_REGISTER_STEP = 8
 
 
 def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements, wide: bool) -> st.Kernel:
     teams = _teams(kernel)
     budgets = _register_budgets(kernel, teams)
-    threads = kernel.roles[-1].first + kernel.roles[-1].threads * kernel.roles[-1].ways
+    threads = kernel.roles[-1].end
     builder = KernelBuilder(
         kernel.name, block=_whole_warpgroups(threads) if budgets else threads, cluster=kernel.cluster
     )
@@ -95,7 +101,7 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
             kernel.location,
         )
     grid = product(extent for _, extent in kernel.grid) * kernel.cluster
-    if "resident_clusters" not in grid.symbols:
+    if RESIDENT_CLUSTERS.name not in grid.symbols:
         requirements.require(grid <= MAX_BLOCKS, f"the grid of {kernel.name}", kernel.location)
     return builder.finish(requirements.restore(grid), dependent=kernel.launches_early)
 
@@ -122,7 +128,7 @@ def _set_up(
 
 def _leaves_peers_reading(body: t.Body) -> bool:
     """In a loop, a reduction across the cluster ends with a barrier of its own."""
-    outside = without(body, lambda s: isinstance(s, t.Loop) and not s.unrolled)
+    outside = t.without(body, lambda s: isinstance(s, t.Loop) and not s.unrolled)
     return t.Sync in map(type, filter(spans_cluster, t.walk(body))) or any(
         map(spans_cluster, t.walk(outside))
     )
@@ -141,7 +147,7 @@ def _whole_warpgroups(threads: int) -> int:
 def _register_budgets(kernel: t.TileKernel, teams: Sequence[Sequence[t.Role]]) -> list[int]:
     """Registers for each team's threads, if producers can spare some that a wgmma consumer lacks."""
     sizes = [_whole_warpgroups(sum(role.threads * role.ways for role in roles)) for roles in teams]
-    at_launch = MULTIPROCESSOR_REGISTERS // sum(sizes) // _REGISTER_STEP * _REGISTER_STEP
+    at_launch = MULTIPROCESSOR_REGISTERS // sum(sizes) // REGISTER_STEP * REGISTER_STEP
     sums = t.buffers_written(s for s in t.computes(kernel.body) if isinstance(s, t.Mma | t.Reduce))
     is_tight = sum(kernel.registers[buffer].size for buffer in sums) > _MANY_ACCUMULATORS
     issuer = _FEWEST_REGISTERS if is_tight else _ISSUER_REGISTERS
@@ -149,7 +155,7 @@ def _register_budgets(kernel: t.TileKernel, teams: Sequence[Sequence[t.Role]]) -
     spare = at_launch * sum(sizes) - sum(
         budget * size for budget, size in zip(budgets, sizes[1:], strict=True)
     )
-    consumer = min(spare // sizes[0] // _REGISTER_STEP * _REGISTER_STEP, _MOST_REGISTERS)
+    consumer = min(spare // sizes[0] // REGISTER_STEP * REGISTER_STEP, _MOST_REGISTERS)
     multiplies = any(isinstance(s, t.Mma) for s in t.walk(kernel.roles[0].body))
     aligned = all(roles[0].first % WARPGROUP == 0 for roles in teams)
     helps = budgets and max(budgets) < at_launch < consumer

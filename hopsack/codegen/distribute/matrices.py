@@ -15,7 +15,6 @@ import numpy as np
 from hopsack.codegen.distribute.points import Points
 from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
-from hopsack.ir.errors import ScheduleError
 from hopsack.ir.expressions import Read
 from hopsack.ir.index import Condition, Index, every_point
 from hopsack.ir.kernel import statements as st
@@ -30,7 +29,7 @@ def store_matrices(points: Points, statement: t.Map, value: Value, guards: Seque
     assert isinstance(write.buffer, t.SharedTile)
     rows = points.guards(guards)
     if len(set(rows)) > 1 or any(guard.symbols & scope.lane.symbols for guard in rows[0]):
-        raise _refusal(statement, "whole warps must store whole matrices")
+        raise statement.refusal("whole warps must store whole matrices")
     with scope.when(rows[0]):
         for elements, offset, transposed in _matrices(points, statement, write.buffer, write.indices):
             part = pick(value, [element % value.width for element in elements])
@@ -41,7 +40,7 @@ def load_matrices(points: Points, statement: t.Map, read: Read) -> Value:
     scope, parts = points.scope, []
     assert isinstance(read.source, t.SharedTile)
     if any(points.guards(read.guards)):
-        raise _refusal(statement, "whole warps must load whole matrices")
+        raise statement.refusal("whole warps must load whole matrices")
     for elements, offset, transposed in _matrices(points, statement, read.source, read.indices):
         parts.append(scope.builder.register("matrices", read.dtype, len(elements)))
         scope.builder.add(st.Ldmatrix(parts[-1], scope.shared[read.source], offset, transposed))
@@ -63,8 +62,8 @@ def _matrices(
 
     transposed = None if points.count % 2 or tile.spread_over else _orientation(points, offset)
     if transposed is None:
-        raise _refusal(
-            statement, f"its threads must hold 8x8 matrices as wgmma does, but it has {points.layout}"
+        raise statement.refusal(
+            f"its threads must hold 8x8 matrices as wgmma does, but it has {points.layout}"
         )
     row, first = scope.lane % _SIDE, 0
     while first < points.count:
@@ -94,9 +93,3 @@ def _orientation(points: Points, offset: Index) -> bool | None:
         if (rows == rows[:, :1] // _SIDE * _SIDE + np.arange(_SIDE)).all():
             return transposed
     return None
-
-
-def _refusal(statement: t.Map, reason: str) -> ScheduleError:
-    assert statement.instruction
-    name = statement.instruction.name
-    return ScheduleError(f"Cannot use {name} for {statement.tile.stage}: {reason}.", statement.tile.location)

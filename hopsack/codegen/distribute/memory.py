@@ -12,7 +12,6 @@ from hopsack.codegen.distribute.points import Points
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
-from hopsack.ir.errors import ScheduleError
 from hopsack.ir.expressions import Read
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.kernel import statements as st
@@ -191,11 +190,9 @@ def copy_async(points: Points, statement: t.Map, guards: Sequence[Condition]) ->
             width //= 2
             runs = [half for run in runs for half in (run[:width], run[width:])]
         if width * read.dtype.itemsize < BANK_BYTES:
-            raise ScheduleError(
-                f"Cannot use cp_async for {statement.tile.stage}: each thread must copy aligned runs of at "
-                f"least {BANK_BYTES} bytes, and the layout of {source.buffer.name} is not known to allow "
-                "that.",
-                statement.tile.location,
+            raise statement.refusal(
+                f"each thread must copy aligned runs of at least {BANK_BYTES} bytes, and the layout of "
+                f"{source.buffer.name} is not known to allow that"
             )
         batch = _Batch.of(scope, target, runs)
         masks = [scope.indices.mask([source.guards[run[at]] for run in runs]) for at in range(width)]

@@ -12,7 +12,7 @@ import numpy as np
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.index import Condition, Index, undecided
+from hopsack.ir.index import Condition, Index, symbols_in, undecided
 from hopsack.ir.layouts import Digit, Layout
 
 PREFERRED_ELEMENTS = 64
@@ -69,27 +69,10 @@ class Points:
 def points_of(scope: Scope, statement: t.Compute) -> Iterator[Points]:
     """Opens a loop for each local digit that need not be written out."""
     layout = scope.kernel.layouts[statement.tile]
-    accesses = [(w.buffer, w.indices) for w in statement.writes] + [
-        (r.source, r.indices) for r in statement.reads
-    ]
-    picking = {
-        name
-        for buffer, indices in accesses
-        if isinstance(buffer, t.Registers)
-        for value in indices
-        for name in value.substitute(layout.axes).symbols
-    }
-    picking |= {
-        name
-        for w in statement.writes
-        if (r := scope.kernel.registers.get(w.buffer))
-        for name in r.register.symbols
-    }
-    is_matrix = (
-        isinstance(statement, t.Map)
-        and statement.instruction
-        and statement.instruction.name.endswith("matrix")
-    )
+    picking = symbols_in(value.substitute(layout.axes) for value in statement.register_indices)
+    written = (scope.kernel.registers.get(write.buffer) for write in statement.writes)
+    picking |= symbols_in(held.register for held in written if held)
+    is_matrix = statement.instruction_name in ("stmatrix", "ldmatrix")
     digits = layout.of_unit("local")
     widths = {d: d.extent for d in digits if d.unrolled or d.name in picking or is_matrix}
     for digit in reversed(digits):

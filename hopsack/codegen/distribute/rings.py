@@ -13,8 +13,7 @@ from dataclasses import dataclass
 
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes
-from hopsack.codegen.form_rings import fills, is_async_load, tma_stores
-from hopsack.codegen.insert_sync import groups_in_use
+from hopsack.codegen.queries import fills, groups_in_use, is_async_load, tma_stores
 from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
 from hopsack.ir.errors import ScheduleError

@@ -14,9 +14,8 @@ from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
-from hopsack.ir.errors import ScheduleError
 from hopsack.ir.expressions import Read
-from hopsack.ir.index import ZERO, Index, index, maximum, total
+from hopsack.ir.index import ZERO, Index, index, maximum, symbols_in, total
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.launch import TensorMap
 from hopsack.ir.layouts import Digit
@@ -42,14 +41,8 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
     assert isinstance(tile, t.SharedTile) and isinstance(array, t.Global)
     layout, itemsize = kernel.shared[tile], tile.dtype.itemsize
 
-    def refusal(reason: str) -> ScheduleError:
-        name = transfer.instruction.name
-        return ScheduleError(
-            f"Cannot use {name} for {transfer.tile.stage}: {reason}.", transfer.tile.location
-        )
-
     if is_load and any(digit.unit == "thread" for digit in transfer.tile.digits):
-        raise refusal("one thread issues it, so none of its loops can be bound to threads")
+        raise transfer.refusal("one thread issues it, so none of its loops can be bound to threads")
 
     # Pair each axis of the shared tile, innermost first, with the tile axis and the array axis along it.
     names = {axis.name: axis for axis in transfer.tile.axes}
@@ -65,7 +58,7 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
         or len({d for d, _ in along.values()}) != len(names)
         or moving != 2 * len(names)
     ):
-        raise refusal(
+        raise transfer.refusal(
             f"each tensorized axis must step along one axis of {tile.name} and of {array.name}, the "
             "contiguous one too"
         )
@@ -76,7 +69,7 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
         if at == layout.order[-1]:
             sizes[at] = layout.strip
             if extent % layout.strip:
-                raise refusal(
+                raise transfer.refusal(
                     f"it moves rows of {extent} elements, but {tile.name} lies in strips of {layout.strip}"
                 )
         else:
@@ -88,7 +81,7 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
         if shared_out is None:
             at = [at for at in along if sizes[at] > 1][-1]
             if at == layout.order[-1] or sizes[at] % rank.extent:
-                raise refusal(
+                raise transfer.refusal(
                     f"its tile of {list(tile.shape)} cannot be shared out among {rank.extent} blocks"
                 )
             sizes[at] //= rank.extent
@@ -103,18 +96,18 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
         if size.value != 1 and (stride is not ZERO or axis in box):
             box.setdefault(axis, 1)
     if len(box) > TMA_MAX_RANK:
-        raise refusal(f"{array.name} has {len(box)} axes, and a tensor map at most {TMA_MAX_RANK}")
+        raise transfer.refusal(f"{array.name} has {len(box)} axes, and a tensor map at most {TMA_MAX_RANK}")
     corners = []
     for start in (dict(zip(steps, starts, strict=True)) for starts in product(*steps.values())):
         corner = tuple(value.substitute(start) for value in local)
         coordinates = tuple(position[axis].substitute(start) for axis in box)
         if layout.offset(corner, swizzled=False).divisor * itemsize % layout.alignment:
-            raise refusal(
+            raise transfer.refusal(
                 f"a box of {list(box.values())} would not start on a {layout.alignment}-byte boundary of "
                 f"{tile.name}"
             )
         if coordinates[0].divisor * itemsize % VECTOR_BYTES:
-            raise refusal(
+            raise transfer.refusal(
                 f"a box would start at column {coordinates[0]}, which is no multiple of {VECTOR_BYTES} bytes"
             )
         corners.append((corner, coordinates))
@@ -168,11 +161,7 @@ def emit_transfer(scope: Scope, transfer: t.Transfer, boxes: Boxes, full: st.Mba
     if full:
         issuer = scope.first_thread()
     else:
-        used = {
-            name
-            for value in (*write.indices, *(guard.index for guard in write.guards))
-            for name in value.symbols
-        }
+        used = symbols_in((*write.indices, *write.guards))
         digits = [digit for digit in transfer.tile.digits if digit.name in used]
         issuer = scope.when([*scope.holds(write.guards), *scope.one_replica(digits, of_cluster=True)])
     receivers = None

@@ -14,7 +14,6 @@ from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.fragments import operand_layout
 from hopsack.ir import tile as t
 from hopsack.ir.dtypes import bool_, int32, uint32, uint64
-from hopsack.ir.errors import ScheduleError
 from hopsack.ir.expressions import Read
 from hopsack.ir.index import Index, every_point, symbol
 from hopsack.ir.kernel import statements as st
@@ -116,17 +115,14 @@ class _Operand:
                 self.leading, self.stride = (along, down) if self.swizzle else (down, along)
                 formed = row % across * size + row // across * along + column % 8 * width + column // 8 * down
             if self.transposed and size != 2:
-                raise _refusal(
-                    mma, f"a {tile.dtype} operand must have k contiguous, and {tile.name} does not"
-                )
+                raise mma.refusal(f"a {tile.dtype} operand must have k contiguous, and {tile.name} does not")
             aligned = not (start % VECTOR_BYTES).any() and not (
                 self.swizzle and (start // width % SWIZZLE_ROWS).any()
             )
             if aligned and min(self.leading, self.stride) > 0 and (actual == formed).all():
                 return
-        raise _refusal(
-            mma,
-            f"no matrix descriptor reads {tile.name}{list(read.indices)} with {scope.kernel.shared[tile]}",
+        raise mma.refusal(
+            f"no matrix descriptor reads {tile.name}{list(read.indices)} with {scope.kernel.shared[tile]}"
         )
 
     def _at(self, offset: Index, row: Index | int, column: Index | int) -> Index:
@@ -140,7 +136,3 @@ class _Operand:
         return low.astype(uint32).astype(uint64) | (
             self.stride >> 4 << _STRIDE_BIT | _MODES[self.swizzle] << _MODE_BIT
         )
-
-
-def _refusal(mma: t.Mma, reason: str) -> ScheduleError:
-    return ScheduleError(f"Cannot use wgmma for {mma.tile.stage}: {reason}.", mma.tile.location)

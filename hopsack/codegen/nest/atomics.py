@@ -5,6 +5,7 @@ kernel 1: y = identity        kernel 2, in each block: total = its part; atomica
 
 from __future__ import annotations
 
+from hopsack.codegen.nest.buffers import global_array
 from hopsack.codegen.nest.kernel import identifier
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir import tile as t
@@ -15,7 +16,6 @@ from hopsack.ir.layouts import Digit
 from hopsack.ir.maths import identity
 from hopsack.ir.target import WARPGROUP
 from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import address_of, strides_of
 
 _INSTEAD = "Use rfactor and give the partial results a kernel of their own."
 
@@ -50,8 +50,8 @@ def _clear(tree: Tree, stage: Stage) -> t.TileKernel:
     """One element a thread."""
     assert stage.reducer
     names, location = tree.names, tree.root.lines.get("bind")
-    shape = tuple(tree.sizes(stage)[: len(stage.axes)])
-    count = product(shape)
+    array = global_array(tree, stage)
+    shape, count = array.shape, product(array.shape)
     blocks = ceil_div(count, WARPGROUP)
     block = symbol(names.new("block"), 0, blocks.hi - 1) if blocks.hi > 1 else ZERO
     thread = Digit.of(names.new("thread"), WARPGROUP, "thread", 1)
@@ -61,7 +61,6 @@ def _clear(tree: Tree, stage: Stage) -> t.TileKernel:
     for size in reversed(shape[1:] if count else ()):
         indices.insert(0, rest % size)
         rest //= size
-    array = t.Global(stage.name, stage.dtype, shape, strides_of(stage), address_of(stage))
     value = Literal(stage.dtype, identity(stage.reducer, stage.dtype))
     write = t.Write(array, (rest, *indices)[: len(shape)], value, undecided([element < count]))
     tile = t.Tile(stage.name, (), (thread,), WARPGROUP, is_open=False, location=location)

@@ -17,6 +17,11 @@ from hopsack.scheduler.stage import Stage, With
 from hopsack.scheduler.views import address_of, strides_of
 
 
+def global_array(tree: Tree, stage: Stage) -> t.Global:
+    shape = tuple(tree.sizes(stage)[: len(stage.axes)])
+    return t.Global(stage.name, stage.dtype, shape, strides_of(stage), address_of(stage))
+
+
 class Buffers:
     def __init__(self, tree: Tree, threads: Threads) -> None:
         self.tree, self.threads = tree, threads
@@ -27,15 +32,12 @@ class Buffers:
 
     def array(self, stage: Stage) -> t.Global:
         if stage not in self._arrays:
-            shape = tuple(self.tree.sizes(stage)[: len(stage.axes)])
-            self._arrays[stage] = t.Global(
-                stage.name, stage.dtype, shape, strides_of(stage), address_of(stage)
-            )
+            self._arrays[stage] = global_array(self.tree, stage)
         return self._arrays[stage]
 
     def _tile(self, nest: Nest, stage: Stage) -> t.Registers | t.SharedTile:
         assert nest.footprint
-        location = stage.refusal("").location
+        location = stage.line_of()
         if stage.memory != "shared":
             if stage.stored_at or "set_layout" in stage.lines:
                 raise stage.refusal(

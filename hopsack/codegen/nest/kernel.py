@@ -36,7 +36,7 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
         tuple(_rings(tree, buffers)),
         any(stage.launches_early for stage in root.stages),
         tree.names,
-        tree.root.refusal("").location,
+        tree.root.line_of(),
     )
 
 
@@ -48,7 +48,7 @@ def _check_uses(tree: Tree) -> None:
                 f"launch_early and alternate are for a kernel's root, {tree.root}, not {stage}."
             )
     for stage in tree.nest_of:
-        if stage.multicast_over and not (stage.instruction and stage.instruction.name == "tma_load"):
+        if stage.multicast_over and not stage.uses("tma_load"):
             raise stage.refusal(
                 f"{stage} can be multicast only if it is tensorized with tma_load.", "multicast"
             )

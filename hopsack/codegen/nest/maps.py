@@ -5,6 +5,7 @@ from __future__ import annotations
 from hopsack.codegen.nest import tensorize
 from hopsack.codegen.nest.writer import NestWriter
 from hopsack.ir import tile as t
+from hopsack.ir.index import symbols_in
 from hopsack.ir.layouts import Digit
 from hopsack.scheduler.stage import Stage, With
 
@@ -52,7 +53,7 @@ class MapWriter(NestWriter):
         loops = (loop for nest in self.tree.nests for loop in nest.loops)
         loop = next((loop for loop in loops if loop.axis is stage.multicast_over), None)
         digit = self.tree.rank_digits[loop.symbol.name] if loop and loop.symbol.terms else None
-        read = {name for value in self.nest.position for name in value.symbols}
+        read = symbols_in(self.nest.position)
         # Another nest may have numbered the same blocks with other digits.
         mixed = digit and any(
             d != digit and d.stride < digit.span and digit.stride < d.span for d in self.nest.ranks

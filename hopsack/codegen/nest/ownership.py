@@ -10,7 +10,7 @@ from hopsack.codegen.nest.footprints import Access, Box, values_taken
 from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.expressions import reads
-from hopsack.ir.index import ZERO, Condition, Index, undecided
+from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
 from hopsack.scheduler.stage import Stage
 
 
@@ -29,7 +29,7 @@ def ownership(tree: Tree, nest: Nest) -> tuple[list[Condition], list[Index]] | N
             if not _fills(tree, nest, nest.footprint, reader, access):
                 continue
         else:
-            spanned = {name for value in nest.coordinates for name in value.symbols}
+            spanned = symbols_in(nest.coordinates)
             guards += [bound.condition for bound in reader.bounds if not bound.is_edge]
         first = {name: 0 for name in nest.inner if name not in spanned}
         sizes = tree.sizes(reader.leader)
@@ -64,7 +64,7 @@ def _fills(tree: Tree, nest: Nest, box: Box, reader: Nest, access: Access) -> bo
         if not offset.symbols <= inner - seen or values_taken(offset, static) != list(range(extent)):
             return False
         seen |= offset.symbols
-    used = {name for value in access.indices for name in value.symbols}
+    used = symbols_in(access.indices)
     return all(cut.symbols <= inner or cut.symbols.isdisjoint(used) for cut in cuts)
 
 

@@ -67,9 +67,7 @@ class ReductionWriter(NestWriter):
             else:
                 at = tuple(loop.symbol for loop in held)
                 name = self.tree.names.new(f"{stage}_total")
-                target = t.Registers(
-                    name, value.dtype, tuple(x.hi + 1 for x in at), stage.refusal("").location
-                )
+                target = t.Registers(name, value.dtype, tuple(x.hi + 1 for x in at), stage.line_of())
                 self.accumulators += (target,)
                 self._store_total(stage, Read(value.dtype, target, at), held)
             assert isinstance(target, t.Registers)

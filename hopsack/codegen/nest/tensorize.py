@@ -9,7 +9,7 @@ from hopsack.ir import dtypes
 from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.expressions import Apply, Read, uncast
-from hopsack.ir.index import Condition, Index
+from hopsack.ir.index import Condition, Index, symbols_in
 from hopsack.ir.layouts import Digit
 from hopsack.ir.target import WGMMA_K_BYTES, WGMMA_M, WGMMA_MAX_N
 from hopsack.scheduler.stage import Stage
@@ -99,7 +99,7 @@ def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first:
     reads = [x for x in operands if isinstance(x, Read)]
     a, b = sorted(reads, key=lambda read: not any(m.name in value.symbols for value in read.indices))
     for read, own, other in ((a, m, n), (b, n, m)):
-        used = {name for value in read.indices for name in value.symbols}
+        used = symbols_in(read.indices)
         if not {own.name, k.name} <= used or other.name in used:
             raise refusal(
                 stage, f"{read.source.name} must vary with {own.name} and {k.name}, but not {other.name}."

@@ -51,9 +51,7 @@ def count_threads(tree: Tree) -> Threads:
     for role in dict.fromkeys(map(producer_of, tree.nests)):
         nests = [nest for nest in tree.nests if producer_of(nest) is role]
         needed = max(_needed(nest, threads) for nest in nests)
-        only_tma = role and all(
-            s.instruction and s.instruction.name == "tma_load" for n in nests for s in n.stages
-        )
+        only_tma = role and all(stage.uses("tma_load") for nest in nests for stage in nest.stages)
         if only_tma and needed == 0:
             needed = WARP
         elif needed == 0 or role:
@@ -65,7 +63,7 @@ def count_threads(tree: Tree) -> Threads:
 
 
 def _uses_wgmma(nest: Nest) -> bool:
-    return any(stage.instruction and stage.instruction.name == "wgmma" for stage in nest.stages)
+    return any(stage.uses("wgmma") for stage in nest.stages)
 
 
 def _assign(nest: Nest, base: int, digits: dict[Loop, Digit]) -> int:

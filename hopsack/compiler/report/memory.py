@@ -31,7 +31,7 @@ def memory_picture(shown: Shown, limit: int) -> Content:
             slots, what = _describe(shown.tiled, tile, buffer)
         else:
             slots, what = [""], f"{buffer.dtype}[{buffer.size // buffer.dtype.itemsize}], for a reduction"
-        if others := [other.name for other in buffers if other is not buffer and _overlap(buffer, other)]:
+        if others := [other.name for other in buffers if other is not buffer and buffer.overlaps(other)]:
             what += f"; shares memory with {', '.join(others[:4])}{', …' * (len(others) > 4)}"
         everything += _marks(buffer, [""], hue(at), limit)
         bar = _bar(_marks(buffer, slots, hue(at), limit))
@@ -74,10 +74,6 @@ def _describe(kernel: t.TileKernel, tile: t.SharedTile, buffer: Shared) -> tuple
     # Warpgroups that take turns have a whole ring each, one after the other.
     labels = [str(slot) for slot in range(slots)] * (copies // copies_in_slot(tile))
     return labels if slots > 1 else [""], ", ".join(parts)
-
-
-def _overlap(a: Shared, b: Shared) -> bool:
-    return a.start < b.start + b.size and b.start < a.start + a.size
 
 
 def _name(name: str, what: str) -> Content:

@@ -9,6 +9,7 @@ from hopsack.ir.target import (
     MULTIPROCESSOR_BLOCKS,
     MULTIPROCESSOR_REGISTERS,
     MULTIPROCESSOR_THREADS,
+    RESERVED_SHARED_BYTES,
     WARP,
     Target,
 )
@@ -17,8 +18,6 @@ _WARPS = MULTIPROCESSOR_THREADS // WARP
 _PARTITIONS = 4
 """Each has a quarter of the registers, and holds whole warps."""
 _REGISTER_UNIT, _SHARED_UNIT = 256, 128
-_RESERVED_BYTES = 1024
-"""Of shared memory, which the system keeps for each block."""
 
 
 def block_limits(threads: int, shared_bytes: int, registers: int | None, target: Target) -> dict[str, int]:
@@ -27,8 +26,8 @@ def block_limits(threads: int, shared_bytes: int, registers: int | None, target:
     if registers is not None:
         each = _rounded(max(registers, 1) * WARP, _REGISTER_UNIT)
         limits["registers"] = MULTIPROCESSOR_REGISTERS // _PARTITIONS // each * _PARTITIONS // warps
-    room = target.shared_bytes + _RESERVED_BYTES
-    limits["shared memory"] = room // _rounded(shared_bytes + _RESERVED_BYTES, _SHARED_UNIT)
+    room = target.shared_bytes + RESERVED_SHARED_BYTES
+    limits["shared memory"] = room // _rounded(shared_bytes + RESERVED_SHARED_BYTES, _SHARED_UNIT)
     return limits | {"warps": _WARPS // warps, "block slots": MULTIPROCESSOR_BLOCKS}
 
 
@@ -39,7 +38,10 @@ def occupancy_picture(shown: Shown, target: Target) -> Content:
     registers = _rounded(binary.registers * WARP, _REGISTER_UNIT) * warps if binary else 0
     needs = {
         "registers": (registers, MULTIPROCESSOR_REGISTERS),
-        "shared memory": (planned.shared_bytes + _RESERVED_BYTES, target.shared_bytes + _RESERVED_BYTES),
+        "shared memory": (
+            planned.shared_bytes + RESERVED_SHARED_BYTES,
+            target.shared_bytes + RESERVED_SHARED_BYTES,
+        ),
         "warps": (warps, _WARPS),
         "block slots": (1, MULTIPROCESSOR_BLOCKS),
     }

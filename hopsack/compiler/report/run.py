@@ -49,7 +49,7 @@ def _lanes(kernel: t.TileKernel) -> Iterator[tuple[str, range]]:
     for role in (*kernel.roles[1:], kernel.roles[0]):
         multiplies = any(isinstance(statement, t.Mma) for statement in t.walk(role.body))
         size = WARPGROUP if multiplies else role.threads
-        firsts = range(role.first, role.first + role.threads * role.ways, size)
+        firsts = range(role.first, role.end, size)
         name = role.name if len(kernel.roles) > 1 else "warpgroup" if multiplies else "threads"
         if role is not kernel.roles[0]:
             name = f"producer of {next(s.ring.name for s in t.walk(role.body) if isinstance(s, t.Fill))}"

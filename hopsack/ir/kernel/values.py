@@ -30,6 +30,9 @@ class Shared:
     start: int
     size: int
 
+    def overlaps(self, other: Shared) -> bool:
+        return self.start < other.start + other.size and other.start < self.start + self.size
+
 
 @dataclass(frozen=True, eq=False)
 class Value:

@@ -37,8 +37,6 @@ ATOMIC_TYPES: dict[st.AtomicOperation, tuple[DType, ...]] = {
     "compare_and_swap": (*_WORDS, *_WIDE_FLOATS),
 }
 _MATRIX_BYTES = (4, 8, 16)
-_MAX_MBARRIER_COUNT = 2**20 - 1
-_ROLE_REGISTERS = range(24, 257, 8)
 
 
 class _Fault(Exception):
@@ -340,16 +338,16 @@ def _check_synchronization(s: st.Statement, block: int) -> None:
                 counts = range(target.WARP, block + target.WARP, target.WARP)
                 _one_of("the number of threads", s.threads, counts)
         case st.MbarrierInit():
-            _one_of("the number of arrivals", s.count, range(1, _MAX_MBARRIER_COUNT + 1))
+            _one_of("the number of arrivals", s.count, range(1, target.MAX_MBARRIER_COUNT + 1))
         case st.MbarrierArrive():
-            _one_of("the number of expected bytes", s.expect_bytes, range(_MAX_MBARRIER_COUNT + 1))
+            _one_of("the number of expected bytes", s.expect_bytes, range(target.MAX_MBARRIER_COUNT + 1))
             _expect("the rank", s.rank, [int32])
         case st.MbarrierWait() | st.TimedWait():
             _expect("the parity", s.parity, [int32])
         case st.BulkWait() | st.WgmmaWait() if s.pending < 0:
             raise _Fault(f"the number of pending groups is {s.pending}, but must not be negative")
         case st.SetMaxRegisters():
-            _one_of("the number of registers", s.count, _ROLE_REGISTERS)
+            _one_of("the number of registers", s.count, target.ROLE_REGISTERS)
 
 
 def _check_wgmma(s: st.Wgmma) -> None:

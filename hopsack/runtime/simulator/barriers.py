@@ -5,14 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from hopsack.ir.kernel import statements as st
-from hopsack.ir.target import NAMED_BARRIERS, WARP, WARPGROUP
+from hopsack.ir.target import NAMED_BARRIERS, ROLE_REGISTERS, WARP, WARPGROUP
 from hopsack.runtime.simulator.bitsets import Array, members, units
 from hopsack.runtime.simulator.clocks import ORDER, Clock, order_only
 from hopsack.runtime.simulator.reports import Fault, Site, name_threads
 from hopsack.runtime.simulator.state import Block, Cluster, Group, Meeting, Wait
-
-REGISTER_STEP = 8
-_REGISTER_COUNTS = range(24, 256 + 1, REGISTER_STEP)
 
 
 def barrier(group: Group, site: Site, statement: st.Barrier, names: Array) -> None:
@@ -160,7 +157,7 @@ def grid_dependency(group: Group, site: Site, statement: st.GridDependency) -> N
 
 def set_max_registers(group: Group, site: Site, statement: st.SetMaxRegisters) -> None:
     block, count = group.block, statement.count
-    if count not in _REGISTER_COUNTS:
+    if count not in ROLE_REGISTERS:
         raise Fault(f"setmaxnreg asks for {count} registers; it takes a multiple of 8 from 24 to 256.")
     for warpgroup in group.active_warpgroups():
         change = count - warpgroup.registers

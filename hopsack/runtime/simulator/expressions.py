@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from hopsack.ir.dtypes import float64
 from hopsack.ir.kernel import values as v
+from hopsack.ir.order import operands_first
 from hopsack.ir.target import WARP
 from hopsack.runtime.simulator.bitsets import Array
 from hopsack.runtime.simulator.functions import cast, implementation
@@ -42,7 +43,7 @@ def compile_values(roots: Sequence[v.Value | None], registers: Registers) -> Eva
     initial: list[Array] = [None]  # type: ignore[list-item]
     leaves: list[tuple[int, Callable[[Group], Array]]] = []
     steps: list[tuple[int, Callable[..., Array], list[int]]] = []
-    for node in _in_order(roots):
+    for node in operands_first((root for root in roots if root is not None), _children):
         slot = slots[node] = len(initial)
         initial.append(initial[0])
         arguments = [slots[child] for child in _children(node)]
@@ -86,20 +87,6 @@ def _children(node: v.Value) -> Sequence[v.Value]:
         case v.Pick() if not isinstance(node.source, v.Register):  # which reads only what is picked
             return (node.source,)
     return ()
-
-
-def _in_order(roots: Sequence[v.Value | None]) -> Iterator[v.Value]:
-    """Every node after its children, without recursion, as chains can be thousands long."""
-    seen: set[v.Value] = set()
-    stack = [(root, False) for root in roots if root is not None]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(child, False) for child in _children(node)]
 
 
 def _leaf(node: v.Value, registers: Registers) -> Callable[[Group], Array]:

@@ -25,6 +25,7 @@ from hopsack.ir.target import (
     MULTIPROCESSOR_BLOCKS,
     MULTIPROCESSOR_REGISTERS,
     MULTIPROCESSOR_THREADS,
+    REGISTER_STEP,
     RESIDENT_CLUSTERS,
     VECTOR_BYTES,
     WARP,
@@ -33,7 +34,6 @@ from hopsack.ir.target import (
 from hopsack.runtime.checks import check_resident
 from hopsack.runtime.log import read_log
 from hopsack.runtime.simulator import expressions
-from hopsack.runtime.simulator.barriers import REGISTER_STEP
 from hopsack.runtime.simulator.bitsets import Array
 from hopsack.runtime.simulator.clocks import Timeline
 from hopsack.runtime.simulator.counters import Counters

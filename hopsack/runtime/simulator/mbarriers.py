@@ -17,15 +17,12 @@ import numpy as np
 
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Shared
-from hopsack.ir.target import MBARRIER_BYTES, WARP
+from hopsack.ir.target import MAX_MBARRIER_COUNT, MBARRIER_BYTES, WARP
 from hopsack.runtime.simulator.bitsets import Array, members, units
 from hopsack.runtime.simulator.clocks import ORDER, VISIBLE, Clock, order_only
 from hopsack.runtime.simulator.memory import check_shared_range
 from hopsack.runtime.simulator.reports import Fault, Site, name_threads
 from hopsack.runtime.simulator.state import Block, Group, Wait
-
-_MAX_COUNT = 2**20 - 1
-"""Of arrivals, and of bytes, in one phase."""
 
 
 @dataclass
@@ -136,10 +133,10 @@ class Mbarrier:
 
     def _check_bytes(self) -> None:
         phase = self._phase
-        if phase.expected_bytes > _MAX_COUNT:
+        if phase.expected_bytes > MAX_MBARRIER_COUNT:
             raise Fault(
                 f"Wrong byte count on mbarrier {self.name}: "
-                f"{phase.expected_bytes} is over the limit of {_MAX_COUNT}."
+                f"{phase.expected_bytes} is over the limit of {MAX_MBARRIER_COUNT}."
             )
         if not phase.missing and phase.issued_bytes > phase.expected_bytes:
             raise Fault(
@@ -224,16 +221,13 @@ def find(user: Block, owner: Block, buffer: Shared, slot: int, clock: Clock) -> 
 
 def init(group: Group, site: Site, statement: st.MbarrierInit, slots: Array) -> None:
     block, buffer = group.block, statement.barrier.buffer
-    if not 1 <= statement.count <= _MAX_COUNT:
+    if not 1 <= statement.count <= MAX_MBARRIER_COUNT:
         raise Fault(
-            f"mbarrier {buffer.name} is given a count of {statement.count}; it takes 1 to {_MAX_COUNT}."
+            f"mbarrier {buffer.name} is given a count of {statement.count}; "
+            f"it takes 1 to {MAX_MBARRIER_COUNT}."
         )
     for other in block.grid.regions[buffer.name].buffers:
-        if (
-            other != buffer
-            and other.start < buffer.start + buffer.size
-            and buffer.start < other.start + other.size
-        ):
+        if other != buffer and other.overlaps(buffer):
             raise Fault(
                 f"mbarrier {buffer.name} overlaps {other.name}, but an mbarrier lives until its block exits."
             )

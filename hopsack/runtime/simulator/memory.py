@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from hopsack.ir.kernel.values import Shared
-from hopsack.ir.target import VECTOR_BYTES
+from hopsack.ir.target import RESERVED_SHARED_BYTES, VECTOR_BYTES
 from hopsack.runtime.simulator.bitsets import Array
 from hopsack.runtime.simulator.clocks import Timeline
 from hopsack.runtime.simulator.reports import Fault
@@ -17,8 +17,8 @@ from hopsack.runtime.simulator.shadow import Access, Shadow
 
 GAP, UNWRITTEN, WRITTEN = range(3)
 
-SHARED_BASE = 1024
-"""The address of a block's first byte of shared memory; the system keeps those before it."""
+SHARED_BASE = RESERVED_SHARED_BYTES
+"""The address of a block's first byte of shared memory."""
 
 
 def consecutive(firsts: Array, count: int) -> Array:
@@ -57,10 +57,6 @@ class GlobalArray:
             self._cell = cell_bytes // self.itemsize
             cells = (len(self.data) + self._lead) // self._cell + 1
             self._shadow = Shadow(timeline, cells, self._name_cell, shared=False)
-
-    @property
-    def is_watched(self) -> bool:
-        return self._shadow is not None
 
     def check_range(self, lowest: int, highest: int, verb: str) -> None:
         if lowest < 0 or highest >= len(self.data):

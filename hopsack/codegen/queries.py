@@ -1,0 +1,65 @@
+"""Questions about tile IR that several passes ask, and on whose answers they must agree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+
+from hopsack.ir import tile as t
+
+
+def is_async_load(statement: t.Statement) -> bool:
+    return isinstance(statement, t.Compute) and statement.instruction_name in ("tma_load", "cp_async")
+
+
+def tma_stores(body: t.Body) -> list[t.Transfer]:
+    return [s for s in t.walk(body) if isinstance(s, t.Transfer) and s.instruction.name == "tma_store"]
+
+
+def stored_by_tma(body: t.Body) -> set[t.Buffer]:
+    return set(t.buffers_read(tma_stores(body)))
+
+
+def fills(ring: t.Ring) -> Callable[[t.Statement], bool]:
+    return lambda statement: isinstance(statement, t.Fill) and statement.ring is ring
+
+
+def only_issues(body: t.Body) -> bool:
+    """Whether one thread can run all of `body`."""
+    return all(isinstance(statement, t.Transfer) for statement in t.computes(body))
+
+
+def groups_in_use(body: t.Body, ring: t.Ring) -> int:
+    """How many wgmma groups are sure to be issued between waiting for a slot and releasing it."""
+
+    def count(statements: t.Body) -> int:
+        inner = sum(count(s.body) for s in statements if isinstance(s, t.Produce))
+        return inner + sum(isinstance(s, t.MmaGroup) for s in statements)
+
+    for statements in (body, *(s.body for s in t.walk(body) if isinstance(s, t.Block))):
+        steps = {
+            s.action: at for at, s in enumerate(statements) if isinstance(s, t.RingStep) and s.ring is ring
+        }
+        if "release" in steps:
+            return count(statements[steps["wait"] : steps["release"]])
+    return 0
+
+
+def ways_of(kernel: t.TileKernel) -> int:
+    """How many sets of warpgroups take turns, before the roles are split or after."""
+    return max([kernel.roles[0].ways, *(s.ways for s in t.walk(kernel.body) if isinstance(s, t.Loop))])
+
+
+def handed_over(kernel: t.TileKernel) -> list[t.Buffer]:
+    """What the producers of warp-specialised rings write."""
+    return t.buffers_written(s for s in t.walk(kernel.body) if isinstance(s, t.Fill) and s.ring.specialized)
+
+
+def shared_elements(kernel: t.TileKernel, tile: t.Buffer) -> int:
+    """Of all its slots and copies. Warpgroups that take turns share only what a producer fills for them."""
+    assert isinstance(tile, t.SharedTile)
+    ring = kernel.ring_of(tile)
+    copies = prod(digit.extent for digit in tile.private_to) * (
+        1 if tile in handed_over(kernel) else ways_of(kernel)
+    )
+    return kernel.shared[tile].size * copies * (ring.stages if ring else 1)
