@@ -54,7 +54,8 @@ class PlannedKernel:
     @property
     def params(self) -> MatmulParams | None:
         """The matmul scheduler's choices, if it scheduled this kernel."""
-        return self._choices.get(self._compiled.lowered().roots[self._number])
+        chosen = self._choices.get(self._compiled.lowered().roots[self._number])
+        return chosen if isinstance(chosen, MatmulParams) else None
 
     def __repr__(self) -> str:
         cluster = f" in clusters of {self.cluster}" if self.cluster > 1 else ""

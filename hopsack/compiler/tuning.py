@@ -76,7 +76,9 @@ class Tuner:
     def _measure(self, task: _Task, usual: Schedule, device: Device) -> Results | None:
         from hopsack.runtime.gpu.scratch import NoRoom
 
-        rivals = {name: best(CANDIDATES) for name, best in usual.rivals.items()}
+        rivals: dict[str, list[MatmulParams]] = {
+            name: best(CANDIDATES) for name, best in usual.rivals.items()
+        }
         chosen = {name: candidates[0] for name, candidates in rivals.items()}
         results = {}
         for name, candidates in rivals.items():

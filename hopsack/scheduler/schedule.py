@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from hopsack.ir.binding import spec_of
 from hopsack.ir.errors import ScheduleError, caller
@@ -22,9 +22,6 @@ from hopsack.scheduler.definition import define_stages
 from hopsack.scheduler.facts import Facts
 from hopsack.scheduler.stage import Memory, Stage
 from hopsack.scheduler.trace import Ring, Trace, primitive
-
-if TYPE_CHECKING:
-    from hopsack.scheduler.matmul import MatmulParams
 
 StageLike: TypeAlias = Stage | Tensor | str
 MAX_STAGES = 32
@@ -52,11 +49,15 @@ class Schedule:
             raise ScheduleError(f"target must be an hs.Target, not {target!r}.")
         self.graph = fusion.graph() if isinstance(fusion, Fusion) else fusion
         self.target = target or Target()
+
+        # What automatic schedulers leave for `explain` and for tuning. The schedule only carries it.
         self.notes: list[str] = []
-        """Each choice that an automatic scheduler made, with its reason."""
-        self.choices: dict[str, MatmulParams] = {}
-        self.rivals: dict[str, Callable[[int], list[MatmulParams]]] = {}
-        """For each product, by name: gives so many of the cost model's best choices, for a tuner to time."""
+        """Each choice, with its reason."""
+        self.choices: dict[str, object] = {}
+        """For each kernel, by its root's name: the parameters that its scheduler settled on."""
+        self.rivals: dict[str, Callable[[int], list[Any]]] = {}
+        """For each product, by name: gives so many of the cost model's best parameters, to be timed."""
+
         self.rings: list[Ring] = []
         self.specialized: set[Ring] = set()
         self.all_axes: list[Axis] = []
