@@ -208,6 +208,8 @@ class Index:
             return a + b
         return _apply("xor", a, b, 0, (1 << max(a.hi, b.hi).bit_length()) - 1)
 
+    __rxor__ = __xor__
+
     @_binary
     def __ge__(self, other: Index) -> Condition:
         return Condition.of(">=", self - other)

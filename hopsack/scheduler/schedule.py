@@ -7,11 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from hopsack.ir.binding import spec_of
 from hopsack.ir.errors import ScheduleError, caller
 from hopsack.ir.fusion import Fusion
 from hopsack.ir.graph import Graph
-from hopsack.ir.index import Condition, Index
+from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.ir.tensor import Tensor
@@ -115,9 +117,13 @@ class Schedule:
             return self._by_node.get(tensor.node)
         return self._by_name.get(tensor) if isinstance(tensor, str) else None
 
-    def example(self, value: Index) -> int:
+    def example(self, size: Index | int, /) -> int:
         """The value of a size or a stride for the example arrays."""
-        value = self.facts.knowledge.restore(value)
+        if not isinstance(size, Index | int | np.integer):
+            raise ScheduleError(f'example takes a size, such as s.symbols["N"] or an extent, not {size!r}.')
+        value = self.facts.knowledge.restore(index(size))
+        if RESIDENT_CLUSTERS.name in value.symbols:
+            raise ScheduleError(f"{value} is known only at launch. Use s.target.multiprocessors to guess it.")
         if not value.symbols <= self.facts.values.keys():
             raise ScheduleError(f"The value of {value} is needed. Pass example arrays or specs to Schedule.")
         return int(value.evaluate(self.facts.values))

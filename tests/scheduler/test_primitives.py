@@ -93,6 +93,14 @@ def test_vectorize_is_as_wide_as_the_alignment_allows(device, start, widest):
     ADD.check(s, device, inputs)
 
 
+def test_an_innermost_loop_inside_a_thread_is_vectorized_unasked():
+    s = hs.Schedule(ADD.fusion, *ADD.inputs(N=304))
+    y = s["y"]
+    outer, _ = y.split(y.axes[1], 4)
+    y.bind(y.split(outer, 32)[1], "thread").bind(y.axes[0], "block")
+    assert max(load.vector for load in statements(s, st.Load) if load.buffer.name == "x") == 4
+
+
 def test_every_unit_binds_in_one_nest(device):
     s = ADD.schedule()
     y = s["y"]
@@ -278,6 +286,14 @@ def test_a_copy_and_a_replay_give_the_same_key_and_ptx(build):
     exec(s.replay(), {"s": replayed, "hs": hs})
     for other in (s.copy(), replayed):
         assert (other.key(), ptx(other)) == (s.key(), ptx(s))
+
+
+def test_every_operation_on_run_time_sizes_replays():
+    s, replayed = ADD.schedule(), ADD.schedule()
+    m, n = s.symbols["M"], s.symbols["N"]
+    s["y"].split(s["y"].axes[1], ((n ^ 3) // 8 - m * m % 7).min(m).max(1))
+    exec(s.replay(), {"s": replayed})
+    assert replayed["y"].loops[-1].extent is s["y"].loops[-1].extent
 
 
 def test_a_numpy_integer_replays_as_a_plain_one():

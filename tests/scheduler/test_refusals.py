@@ -181,3 +181,12 @@ def test_a_size_has_no_value_without_examples():
     s = CASE.schedule(examples=False)
     with pytest.raises(hs.ScheduleError, match=r"The value of M is needed\. Pass example arrays"):
         s.example(s.symbols["M"])
+
+
+def test_example_takes_only_sizes_that_the_examples_decide():
+    s = CASE.schedule()
+    assert (s.example(s.symbols["N"] // 4 + 1), s.example(5)) == (4, 5)
+    with pytest.raises(hs.ScheduleError, match=r"example takes a size, .* not 'N'"):
+        s.example("N")
+    with pytest.raises(hs.ScheduleError, match="resident_clusters is known only at launch"):
+        s.example(s.target.resident_clusters)
