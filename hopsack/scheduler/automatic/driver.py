@@ -11,10 +11,11 @@ from hopsack.scheduler.automatic.pointwise import schedule_elements
 from hopsack.scheduler.automatic.rows import schedule_rows
 from hopsack.scheduler.automatic.segment import Segment
 from hopsack.scheduler.automatic.segmentation import segments_of
-from hopsack.scheduler.automatic.split_sums import split_sum
+from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
 from hopsack.scheduler.automatic.streams import assume_exactly
 from hopsack.scheduler.automatic.temporaries import lay_out_operand
 from hopsack.scheduler.matmul import MatmulParams
+from hopsack.scheduler.matmul.graph import live_stages
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
 
@@ -28,9 +29,11 @@ def schedule_all(s: Schedule, params: MatmulParams | Mapping[str, MatmulParams] 
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if s.example(size) == 1:
             assume_exactly(s, size)
-    for stage in s.stages:
+    stages = live_stages(s)
+    normalising = normalisations(stages)
+    for stage in stages:
         if stage.reducer and not matmul.uses_tensor_cores(stage):
-            split_sum(stage)
+            split_sum(stage, stage in normalising)
 
     segments = segments_of(s)
     on_tensor_cores = [x for x in segments if any(map(matmul.uses_tensor_cores, x.products))]

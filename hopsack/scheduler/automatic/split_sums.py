@@ -7,7 +7,9 @@ The partial results go through a workspace and are added in a fixed order, so a 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import islice
+from math import prod
 
 from hopsack.ir.index import ZERO
 from hopsack.ir.target import PORTABLE_CLUSTER, VECTOR_BYTES
@@ -23,12 +25,37 @@ FEWEST_BLOCKS = 3
 """With this many for each multiprocessor, counting clusters, a reduction is left whole."""
 _SHORTEST = 16_384
 """The fewest elements that are worth a block of their own."""
+_LONGEST_NORMALISED = 2**19
+"""Splitting a softmax or a norm adds a kernel for each sum and for each sweep, so longer rows stay whole."""
 _SHORTEST_PRODUCT = 256
 _LOOK_AHEAD = 64
 """How many stages to search for the array that a reduction mostly reads."""
 
 
-def split_sum(stage: Stage) -> None:
+def normalisations(stages: Sequence[Stage]) -> set[Stage]:
+    """The reductions whose results are broadcast over their terms again, and those that follow such."""
+    found: set[Stage] = set()
+    folds: dict[Stage, set[Stage]] = {}
+    """The reductions that a stage is a map of, until they are broadcast."""
+    swept: set[Stage] = set()
+    for stage in stages:
+        before = {fold for source in stage.producers for fold in folds[source]}
+        spread = {x for x in before if elements(stage) > elements(x) and elements(stage) == _terms(x)}
+        follows = not swept.isdisjoint(stage.producers)
+        folds[stage] = {stage} if stage.reducer else before - spread if len(before) <= _LOOK_AHEAD else set()
+        if not stage.reducer:
+            found |= spread
+            swept |= {stage} if spread or follows else set()
+        elif follows:
+            found.add(stage)
+    return found
+
+
+def _terms(reduction: Stage) -> int:
+    return elements(reduction) * prod(reduction.schedule.example(x.extent) for x in reduction.reduce_axes)
+
+
+def split_sum(stage: Stage, is_normalising: bool) -> None:
     """Splits a reduction if that pays."""
     s, segment = stage.schedule, Segment.around([stage])
     terms = segment.new_axes(stage.reduce_axes)
@@ -58,6 +85,7 @@ def split_sum(stage: Stage) -> None:
         if (
             blocks * PORTABLE_CLUSTER >= FEWEST_BLOCKS * multiprocessors
             or length <= shortest * PORTABLE_CLUSTER
+            or (is_normalising and side == 1 and length <= _LONGEST_NORMALISED)
         ):
             return
     chunk = max(power_above(ceil_div(length * blocks, BLOCKS * multiprocessors)), shortest)

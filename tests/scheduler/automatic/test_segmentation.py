@@ -49,6 +49,10 @@ COUNTS = {
     "add and rms_norm": (add_and_normalise, [X, X, W], 1),
     "cross-entropy": (cross_entropy, [X, hs.Spec((4096,), hs.int64)], 1),
     "norm and statistics": (norm_and_statistics, [X], 1),
+    "softmax of few long rows": (hs.softmax, [half(8, 151_936)], 1),
+    "layer_norm of one long row": (lambda x: hs.layer_norm(x, eps=1e-5), [half(2**19)], 1),
+    "cross-entropy of few long rows": (cross_entropy, [half(4, 262_144), hs.Spec((4,), hs.int64)], 1),
+    "a sum of one long row": (hs.sum, [half(2**19)], 2),
     "var": (lambda x: hs.var(x, axis=1), [X], 1),
     "argmax": (lambda x: hs.argmax(x, axis=1), [X], 1),
     "two maps of one input": (lambda x: (x + 1, hs.exp(x)), [X], 1),
@@ -71,6 +75,10 @@ def test_the_results_of_one_kernel_are_all_right(device):
     check(device, add_and_normalise, x, normal(37, 200, seed=1), w, error=1e-5)
     check(device, norm_and_statistics, x, error=1e-5)
     check(device, cross_entropy, x, np.arange(37) * 5, error=1e-5)
+
+
+def test_a_softmax_of_one_long_row_is_right_in_one_kernel(device):
+    assert len(check(device, hs.softmax, normal(1, 151_936), error=1e-5).kernels) == 1
 
 
 def test_an_operand_crosses_kernels_rounded_and_anything_else_in_float32():
