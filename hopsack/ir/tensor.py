@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Tensor | Number | Index"
 
+_FUNCTION_FOR_METHOD = {
+    **dict.fromkeys(("view", "flatten", "ravel"), "reshape"),
+    **dict.fromkeys(("transpose", "permute", "swapaxes"), "permute_dims"),
+    **dict.fromkeys(("to", "float", "half"), "astype"),
+    "unsqueeze": "expand_dims",
+}
+"""Methods of NumPy and PyTorch whose counterparts have other names."""
+
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
     def method(self: Tensor, other: Operand) -> Tensor:
@@ -70,8 +78,8 @@ class Tensor:
         """This with its last two axes swapped."""
         return ops.matrix_transpose(self)
 
-    def astype(self, dtype: DType) -> Tensor:
-        """This rounded to `dtype`."""
+    def astype(self, dtype: DType, *, copy: bool = True) -> Tensor:
+        """This rounded to `dtype`. `copy` makes no difference, as a tensor never changes."""
         return ops.astype(self, dtype)
 
     def named(self, name: str) -> Tensor:
@@ -151,6 +159,13 @@ class Tensor:
         )
 
     __float__ = __int__ = __index__ = __array__
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            function = _FUNCTION_FOR_METHOD.get(name, name)
+            advice = f" Use the function hs.{function}." if function in ops.__all__ else ""
+            raise AttributeError(f"A Hopsack tensor has no attribute {name!r}.{advice}", name=name, obj=self)
 
     def __repr__(self) -> str:
         return f"{self.node.name or 'a tensor'} ({self.dtype}{list(self.shape)})"

@@ -222,8 +222,11 @@ def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -
 
 
 @operation
-def astype(x: Operand, dtype: DType, /) -> Tensor:
-    """`x` rounded to `dtype`. Casts to fp8, and from float to integer, saturate."""
+def astype(x: Operand, dtype: DType, /, *, copy: bool = True) -> Tensor:
+    """`x` rounded to `dtype`. Casts to fp8, and from float to integer, saturate.
+
+    `copy` is the array API's, and makes no difference to tensors, which never change.
+    """
     dtype = as_dtype(dtype)
     tensor = x if isinstance(x, Tensor) else positive(x)
     # A narrow float is rounded even to its own type, as it may hold more precision than that.

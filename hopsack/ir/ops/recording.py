@@ -7,6 +7,7 @@ there, and leaves a `Call` on its results. The operations that it is composed of
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -78,6 +79,9 @@ def perform(
     token = _in_progress.set(InProgress(name, location))
     try:
         result: Tensor | tuple[Tensor, ...] = function(*args, **kwargs)
+    except TypeError:
+        _check_arguments(function, args, kwargs)
+        raise
     finally:
         _in_progress.reset(token)
     if any(result is tensor for tensor in tensors):
@@ -92,6 +96,16 @@ def perform(
     for tensor in results:
         tensor.fusion, tensor.node.call = fusion, call
     return result
+
+
+def _check_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    takes = inspect.signature(function)
+    try:
+        takes.bind(*args, **kwargs)
+    except TypeError as error:
+        bare = inspect.Signature([p.replace(annotation=p.empty) for p in takes.parameters.values()])
+        name = function.__name__
+        raise DefinitionError(f"{name}: the arguments do not fit {name}{bare}: {error}.") from None
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

@@ -106,8 +106,11 @@ def fitted(parameter: Tensor, x: Tensor) -> Tensor:
 
 
 @operation
-def reshape(x: Tensor, /, shape: Size | Sequence[Size]) -> Tensor:
-    """The elements of `x`, in row-major order, in another shape. One size may be -1, for "the rest"."""
+def reshape(x: Tensor, /, shape: Size | Sequence[Size], *, copy: bool | None = None) -> Tensor:
+    """The elements of `x`, in row-major order, in another shape. One size may be -1, for "the rest".
+
+    `copy` is the array API's, and makes no difference to tensors, which never change.
+    """
     old = as_tensor(x).node.shape
     new = _complete(old, as_tuple(shape))
     if new == old:

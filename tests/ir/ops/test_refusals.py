@@ -23,6 +23,8 @@ REFUSALS = [
     (lambda: x + foreign, "x (float32[3, 4]) and y (float32[3, 4]) belong to different fusions"),
     (lambda: x + np.ones(4), "got an array; pass it as an input"),
     (lambda: np.ones(4) + x, "got an array; pass it as an input"),
+    (lambda: hs.sum(x, 0), "do not fit sum(x, /, *, axis=None, dtype=None, keepdims=False): too many"),
+    (lambda: hs.softmax(x, dim=0), "got an unexpected keyword argument 'dim'"),
     (lambda: x + 1j, "expected a tensor or a real number, but got 1j"),
     (lambda: hs.sum([x]), "sum: expected a tensor, but got"),
     (lambda: x & x, "bitwise_and: float32 operands are not allowed; it takes bool, int, uint"),
@@ -111,3 +113,14 @@ def test_a_refusal_says_why_and_where(action, message):
     with pytest.raises(DefinitionError, match=re.escape(message)) as caught:
         action()
     assert caught.value.location == (__file__, action.__code__.co_firstlineno)
+
+
+@pytest.mark.parametrize(("method", "function"), [("sum", "sum"), ("unsqueeze", "expand_dims")])
+def test_a_method_of_another_library_points_to_the_function(method, function):
+    with pytest.raises(AttributeError, match=f"Use the function hs.{function}"):
+        getattr(x, method)
+
+
+def test_the_array_apis_copy_argument_is_not_refused():
+    assert hs.reshape(x, (4, 3), copy=True).shape == (4, 3)
+    assert hs.astype(x, int8, copy=False).dtype is x.astype(int8, copy=False).dtype is int8
