@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from hopsack.ir.binding import is_moot
 from hopsack.ir.index import ONE, ZERO, Condition, Index, index, symbol, undecided
-from hopsack.ir.launch import Array, ProgramSpec, Spec, address_symbol, stride_symbol
+from hopsack.ir.launch import Array, ProgramSpec, Spec, address_symbol, dims_of, stride_symbol
 from hopsack.ir.target import VECTOR_BYTES
 
 Cell: TypeAlias = Mapping[str, range]
@@ -25,13 +25,13 @@ _WIDEST_STEP = 256
 
 def at_point(value: Any, point: Point) -> Any:
     """An argument with each of its `Dim`s at one size."""
-    if not isinstance(value, Spec) or not value.dims:
+    if not dims_of(value):
         return value
     return Spec(sizes_of(value, point), value.dtype, value.strides, value.offset)
 
 
 def sizes_of(spec: Spec, dims: Mapping[str, Any]) -> list[Any]:
-    ranged = dict(spec.dims)
+    ranged = dims_of(spec)
     return [dims[ranged[axis].name] if axis in ranged else size for axis, size in enumerate(spec.shape)]
 
 

@@ -28,6 +28,7 @@ from hopsack.ir.errors import DefinitionError, LaunchError, ScheduleError
 from hopsack.ir.fusion import Fusion
 from hopsack.ir.graph import Graph
 from hopsack.ir.target import Target
+from hopsack.ir.tensor import Tensor
 from hopsack.ir.views import kind_of, view_of
 from hopsack.runtime import gpu
 from hopsack.runtime.call import Arguments, Choice, Signature, constant_key, entries
@@ -240,6 +241,16 @@ class _TracedProgram(Program):
             self._takes = inspect.signature(lambda *args, **kwargs: None)
         parameters = self._takes.parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any) -> Any:
+        if not any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+            return super()._call(args, kwargs, out, stream)
+        if self._scheduling is not None or out is not None or stream is not None:
+            raise DefinitionError(
+                f"{self._name} is called on tensors, so it becomes part of their fusion; expected no "
+                "schedule=, out= or stream= of its own."
+            )
+        return self._function(*args, **kwargs)
 
     def _argument_names(self, count: int, keywords: Sequence[str]) -> Sequence[str]:
         unnamed = (f"argument {at}" for at in range(len(self._positional), count))

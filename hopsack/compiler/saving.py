@@ -18,7 +18,7 @@ from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.coverage import Cell, Point, at_point, open_conditions, sizes_of, split
 from hopsack.compiler.definition import Definition
 from hopsack.ir.errors import DefinitionError, Error, LaunchError
-from hopsack.ir.launch import Dim, Spec
+from hopsack.ir.launch import Dim, Spec, dims_of
 from hopsack.runtime.call import Signature
 
 MAX_PROGRAMS = 128
@@ -83,7 +83,7 @@ def save(
 def _dims(signature: Signature) -> list[Dim]:
     dims: dict[str, Dim] = {}
     for value in (*signature.args, *signature.kwargs.values()):
-        for _, dim in value.dims if isinstance(value, Spec) else ():
+        for dim in dims_of(value).values():
             if dims.setdefault(dim.name, dim) != dim:
                 raise DefinitionError(
                     f"Got both {dims[dim.name]} and {dim}; expected one range for each name."

@@ -60,7 +60,7 @@ class Spec:
     dtype: DType
     strides: tuple[int, ...] | None
     offset: int
-    dims: tuple[tuple[int, Dim], ...] = field(repr=False)
+    _dims: tuple[tuple[int, Dim], ...] = field(init=False, repr=False)
     """The axes that were given as ranges."""
 
     def __init__(
@@ -69,18 +69,22 @@ class Spec:
         dtype: object,
         strides: Sequence[int] | None = None,
         offset: int = 0,
-        dims: tuple[tuple[int, Dim], ...] = (),
     ) -> None:
         if not isinstance(shape, tuple | list):
             raise DefinitionError(f"A Spec's shape is {shape!r}; expected a tuple of sizes.")
-        dims += tuple((axis, size) for axis, size in enumerate(shape) if isinstance(size, Dim))
+        dims = tuple((axis, size) for axis, size in enumerate(shape) if isinstance(size, Dim))
         sizes = _integers("A Spec's shape", [n.max if isinstance(n, Dim) else n for n in shape], 0)
         if strides is not None:
             strides = _integers("A Spec's strides", strides, -MAX_SIZE)
             if len(strides) != len(sizes):
                 raise DefinitionError(f"A Spec of shape {sizes} has strides {strides}; expected one an axis.")
         (offset,) = _integers("A Spec's offset", (offset,), 0)
-        vars(self).update(shape=sizes, dtype=_dtype(dtype), strides=strides, offset=offset, dims=dims)
+        vars(self).update(shape=sizes, dtype=_dtype(dtype), strides=strides, offset=offset, _dims=dims)
+
+
+def dims_of(value: object) -> dict[int, Dim]:
+    """The axes of a `Spec` that were given as ranges. Any other argument has none."""
+    return dict(value._dims) if isinstance(value, Spec) else {}
 
 
 def _dtype(given: object) -> DType:

@@ -11,7 +11,7 @@ from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import ProgramSpec, Spec
 from hopsack.ir.target import Target
-from hopsack.ir.views import View
+from hopsack.ir.views import View, kind_of
 
 if TYPE_CHECKING:
     from hopsack.ir.kernel.statements import Module
@@ -107,9 +107,14 @@ def constant_key(value: object, name: str = "An argument") -> tuple[object, ...]
         return type(value), value.hex()
     if isinstance(value, CONSTANT_TYPES):
         return type(value), value
+    if any(map(kind_of, value.values() if isinstance(value, dict) else entries(value))):
+        raise LaunchError(
+            f"{name} is an array inside a tuple, or a list or dict of arrays; expected each array as an "
+            "argument of its own."
+        )
     raise LaunchError(
-        f"{name} is of type {type(value).__name__}; expected an array, a number, a string, None, "
-        "or a tuple of Python's numbers, strings, tuples and None."
+        f"{name} is of type {type(value).__name__}; expected an array, a number, a string, None, one of "
+        "Hopsack's element types, or a tuple of Python's numbers, strings, tuples and None."
     )
 
 

@@ -22,7 +22,15 @@ from hopsack.ir.target import Target
 from hopsack.ir.views import View, kind_of, view_of
 from hopsack.runtime import gpu, host
 from hopsack.runtime.bounded import BoundedCache
-from hopsack.runtime.call import CONSTANT_TYPES, Arguments, Choice, Signature, constant_key, entries
+from hopsack.runtime.call import (
+    CONSTANT_TYPES,
+    Arguments,
+    Choice,
+    Executable,
+    Signature,
+    constant_key,
+    entries,
+)
 from hopsack.runtime.checks import check_no_gradient, check_outputs
 
 if TYPE_CHECKING:
@@ -176,7 +184,8 @@ class Dispatcher(ABC):
 
                 return choice, Launcher(device, choice.executable, choice.values)
             if self._device is None:
-                _fall_back_to_simulator(choice)
+                check_simulator_time(choice.executable, choice.values)
+                _give_notice()
             return choice, None
 
         out = None if arguments.out is None else tuple(map(part, arguments.out))
@@ -225,16 +234,16 @@ def finished(arguments: Arguments, outputs: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-def _fall_back_to_simulator(choice: Choice) -> None:
+def check_simulator_time(executable: Executable, values: Mapping[str, int]) -> None:
+    """Refuses work that is too slow to go to the simulator unasked."""
     from hopsack.runtime.simulator import estimate_seconds
 
-    seconds = estimate_seconds(choice.executable.module(), choice.values)
+    seconds = estimate_seconds(executable.module(), values)
     if seconds > SIMULATOR_SECONDS:
         raise LaunchError(
             f"There is no Hopper GPU, and this call would keep the simulator busy for {seconds:,.0f} s; "
             f'the limit is {SIMULATOR_SECONDS} s. Use smaller arrays, or pass device="sim" to run it anyway.'
         )
-    _give_notice()
 
 
 @cache

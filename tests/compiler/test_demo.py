@@ -42,3 +42,12 @@ def test_an_error_is_printed_without_a_traceback(driver, capsys):
 def test_a_size_past_any_memory_is_refused(capsys):
     assert main(["demo", "--device", "sim", "--size", "2000000000", "8", "2000000000"]) == 1
     assert "The host is out of memory" in capsys.readouterr().err
+
+
+def test_a_size_too_slow_for_the_simulator_is_refused_before_its_inputs_are_made(monkeypatch, capsys):
+    made = []
+    monkeypatch.setattr(demo.gpu, "find_hopper", lambda: None)
+    monkeypatch.setattr(demo, "_inputs", lambda *size: made.append(size))
+    assert main(["demo", "--size", "32768", "32768", "32768"]) == 1
+    assert "would keep the simulator busy" in capsys.readouterr().err
+    assert not made

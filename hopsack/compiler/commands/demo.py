@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hopsack.codegen.lower import needs_wide
-from hopsack.compiler.compiled import compiled
+from hopsack.compiler.compiled import Compiled, compiled
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.program import Device, compile
 from hopsack.ir.dtypes import bfloat16
@@ -19,6 +19,7 @@ from hopsack.ir.launch import Spec
 from hopsack.ir.ops import gelu
 from hopsack.ir.target import Target
 from hopsack.runtime import gpu
+from hopsack.runtime.dispatch import check_simulator_time
 from hopsack.scheduler.automatic import auto_schedule
 from hopsack.scheduler.schedule import Schedule
 
@@ -43,11 +44,12 @@ def demo(device: Device, size: Sequence[int] | None) -> None:
     specs = [Spec(shape, bfloat16) for shape in ((m, k), (n, k), (n,))]
     schedule = Schedule(_fusion(), *specs, target=hopper.target if hopper else Target())
     auto_schedule(schedule)
-    # With no device named, a size that would keep the simulator busy for minutes is refused.
     program = compile(schedule, device=device)
     _print_list("Choices", schedule.notes)
     _print_list("Kernels", [str(kernel) for kernel in program.lower(*specs).kernels])
 
+    if not (hopper or device):  # the call would refuse too, but only once its inputs had been made
+        check_simulator_time(*_kernels(schedule, specs))
     try:
         inputs = _inputs(m, n, k)
         error = _relative_error(program(*inputs), *inputs)
@@ -92,10 +94,14 @@ def _microseconds(hopper: Gpu, schedule: Schedule, inputs: Sequence[Spec], outpu
     from hopsack.runtime.gpu.launcher import Launcher
     from hopsack.runtime.gpu.stopwatch import microseconds
 
+    return microseconds([Launcher(hopper, *_kernels(schedule, inputs))], [*inputs, output])[0]
+
+
+def _kernels(schedule: Schedule, inputs: Sequence[Spec]) -> tuple[Compiled, dict[str, int]]:
+    """With their launch symbols."""
     definition = Definition.of(schedule.graph)
     values = definition.bind(inputs, None)
-    kernels = compiled(definition.key, schedule, needs_wide(schedule, values))
-    return microseconds([Launcher(hopper, kernels, values)], [*inputs, output])[0]
+    return compiled(definition.key, schedule, needs_wide(schedule, values)), values
 
 
 def _print_list(title: str, items: Sequence[str]) -> None:
