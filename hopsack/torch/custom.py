@@ -90,6 +90,8 @@ class _OfProgram:
         self.count = usual if returns is None else returns
         if not isinstance(self.count, int) or self.count < 0:
             raise hs.DefinitionError(f"returns is {self.count!r}; for a program, expected a count.")
+        if "Tensor" not in self.types.values():
+            raise hs.DefinitionError("The program takes no tensor; expected one, to say where results go.")
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
         named = dict(zip(self.types, args, strict=True))
@@ -104,6 +106,9 @@ class _OfProgram:
             definition, inputs = self._program._define(signature)
         else:
             definition, inputs = self._program._definition, args
+            for node, x in zip(definition.graph.inputs, args, strict=True):
+                if isinstance(x, torch.Tensor) and x.ndim != len(node.shape):
+                    raise hs.LaunchError(f"{node.name} has {x.ndim} axes; expected {len(node.shape)}.")
         graph = definition.graph
         given = dict(zip(graph.inputs, inputs, strict=True))
         values = {name: given[node].shape[axis] for name, (node, axis) in sizes(graph).items()}
@@ -142,6 +147,8 @@ class _OfKernel:
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
         results, launch = self.fake(args), self._launch(*args)
+        if not isinstance(launch, Mapping):
+            raise hs.LaunchError(f"launch= gave {launch!r}; expected a dict with grid and block.")
         named = dict(zip((*self.types, *self._makers), (*args, *results), strict=True))
         ordered = [named[name] for name in self._kernel._takes.parameters]
         self._check_writes(ordered, launch)

@@ -106,6 +106,8 @@ def _clamp(x: hs.Tensor, min: Any = None, max: Any = None) -> hs.Tensor:
 def _power(x: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (2, 3):
         return x * x if exponent == 2 else x * x * x
+    if isinstance(exponent, float) and abs(exponent) == 0.5:  # as in eager, which differs from pow at -inf
+        return hs.sqrt(x) if exponent > 0 else hs.rsqrt(x)
     return hs.pow(x, exponent)
 
 
@@ -135,6 +137,8 @@ ARITHMETIC = _overloads(
 )
 """Their operands are first converted to the type of the result."""
 
+SCALINGS = (aten.mul.Tensor, aten.div.Tensor)
+
 COMPARISONS = _overloads(
     {
         "eq.Tensor eq.Scalar": hs.equal,
@@ -149,6 +153,10 @@ COMPARISONS = _overloads(
 
 
 def _addmm(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1, precision: Precision) -> Any:
+    if isinstance(alpha, hs.Tensor) or isinstance(beta, hs.Tensor) or alpha == 0:
+        raise hs.DefinitionError("a factor may be 0, which drops NaNs")
+    if not a.dtype.is_float and (isinstance(alpha, float) or isinstance(beta, float)):
+        raise hs.DefinitionError("it rounds its factors")
     product = _scaled(hs.matmul(a, b, precision=precision), alpha)
     return product if beta == 0 else product + _scaled(bias, beta)
 
@@ -190,6 +198,8 @@ def _concatenate(tensors: Sequence[hs.Tensor], dim: int = 0) -> hs.Tensor:
 def _full(size: Sequence[int], number: Any, *, dtype: Any = None, **placement: Any) -> hs.Tensor:
     return hs.full(tuple(size), number, dtype=element_type(dtype))
 
+
+FILLS = (aten.full.default, aten.scalar_tensor.default)
 
 OTHERS: dict[Any, Translation] = {
     prims.convert_element_type.default: lambda x, dtype: x,

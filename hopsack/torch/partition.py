@@ -77,6 +77,8 @@ class Partition:
             if order := _unusual_order(node):
                 back = [order.index(axis) for axis in range(len(order))]
                 self._copies[node] = self.graph.call_method("permute", (self._copies[node], back))
+                # Autograd forbids changing a result in place if it is a view.
+                self._copies[node] = self.graph.call_method("detach", (self._copies[node],))
         for node in members:
             if node.target not in VIEWS:
                 self.entries.append(Entry(self._title, _name(node), self._fusions))

@@ -14,7 +14,7 @@ import hopsack as hs
 from hopsack.ir.ops.arguments import MAX_RANK
 from hopsack.ir.ops.contraction import Precision
 from hopsack.torch.examples import SYMBOLIC, element_type, example, hint, hinted_shape, memory_order
-from hopsack.torch.operations import ARITHMETIC, COMPARISONS, PRODUCTS, TRANSLATIONS, VIEWS
+from hopsack.torch.operations import ARITHMETIC, COMPARISONS, FILLS, PRODUCTS, SCALINGS, TRANSLATIONS, VIEWS
 
 
 def translate(node: Node, value_of: Callable[[Node], Any], precision: Precision) -> Any:
@@ -24,11 +24,16 @@ def translate(node: Node, value_of: Callable[[Node], Any], precision: Precision)
         return VIEWS[node.target](*args, **kwargs)
     dtype = element_type(example(node).dtype)
     assert dtype
-    if node.target in ARITHMETIC:
+    if node.target in SCALINGS and dtype.is_narrow and _is_single(args[1]):
+        # Such as a float under dynamic shapes. Eager does not round it, and float16 cannot hold 1e5.
+        args = [_converted(args[0], dtype), _converted(args[1], dtype.computed)]
+    elif node.target in ARITHMETIC:
         args = [_converted(x, dtype) for x in args]
     elif node.target in COMPARISONS:
         common = element_type(torch.result_type(*(hint(example(x)) for x in node.args)))
-        args = [_converted(x, common) for x in args]
+        args = [_compared(x, common) for x in args]
+    elif node.target in FILLS:
+        kwargs["dtype"] = example(node).dtype  # PyTorch's default type can be set
     elif node.target in PRODUCTS:
         kwargs["precision"] = precision if dtype is hs.float32 else None
     result = TRANSLATIONS[node.target](*args, **kwargs)
@@ -38,6 +43,19 @@ def translate(node: Node, value_of: Callable[[Node], Any], precision: Precision)
 
 def _converted(x: Any, dtype: Any) -> Any:
     return x.astype(dtype) if isinstance(x, hs.Tensor) and x.dtype is not dtype and not x.node.weak else x
+
+
+def _compared(x: Any, dtype: Any) -> Any:
+    """Eager rounds a number to the tensor's type, so a float16 that was set to 0.1 equals 0.1."""
+    if not dtype.is_narrow:
+        return _converted(x, dtype)
+    if not isinstance(x, hs.Tensor):
+        return hs.full((), x, dtype=hs.float32).astype(dtype)
+    return x.astype(dtype) if x.node.weak else _converted(x, dtype)
+
+
+def _is_single(x: Any) -> bool:
+    return isinstance(x, hs.Tensor) and x.ndim == 0 and not x.dtype.is_narrow
 
 
 def obstacle(node: Node, device: Any) -> str | None:
@@ -73,6 +91,8 @@ def _unfit(value: Any, device: Any) -> str | None:
     # Hopsack's casts to fp8 saturate, and PyTorch's need not.
     if dtype is None or (dtype.is_float and dtype.bits == 8):
         return f"type {value.dtype}"
+    if value.is_neg():
+        return "negated lazily"
     if value.device != device:
         return f"on {value.device}"
     if None in (*hinted_shape(value), *map(hint, value.stride())):

@@ -44,6 +44,54 @@ def test_fusions_give_eager_values_types_and_strides(name, compiled, place):
     assert not left(report)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_number_is_rounded_before_it_is_compared(dtype, compiled, place):
+    def function(x):
+        return x == 0.3, x > 0.3, x < 0.3, x >= 2049
+
+    x = torch.tensor([0.3, 0.2, 2048], dtype=dtype, device=place)
+    ours, report = compiled(function)
+    torch.testing.assert_close(ours(x), function(x))
+    assert not left(report)
+
+
+def test_a_factor_that_varies_is_not_rounded_to_float16(compiled, place):
+    def function(x, factor):
+        return x * factor, x / factor
+
+    x, (ours, _) = torch.tensor([0.01, 0.5], device=place).half(), compiled(function, dynamic=True)
+    for factor in 7e4, 1e5:
+        torch.testing.assert_close(ours(x, factor), function(x, factor))
+
+
+CORNERS = {
+    "roots": lambda x: (x**0.5, x**-0.5),
+    "no product": lambda x: torch.addmm(x, x, x, alpha=0),
+    "lazy negation": lambda x: torch.complex(x, x).conj().imag + 1,
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_corner_cases_follow_eager(name, compiled):
+    x = torch.tensor([[-torch.inf, 4], [1, 2]])
+    torch.testing.assert_close(compiled(CORNERS[name])[0](x), CORNERS[name](x), equal_nan=True)
+
+
+def test_constants_take_the_default_type(compiled, place):
+    x = torch.zeros(2, dtype=torch.float64, device=place)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert compiled(lambda x: x + torch.full((2,), 0.1, device=place))[0](x).tolist() == [0.1, 0.1]
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_result_that_is_not_row_major_can_be_changed_in_place(compiled, place):
+    x = torch.ones(3, 4, device=place, requires_grad=True)
+    compiled(lambda x: x.t() * 2)[0](x).mul_(3).sum().backward()
+    assert (x.grad == 6).all()
+
+
 def test_the_report_says_what_stayed_with_pytorch_and_why(compiled, place):
     def function(x):
         return (x.exp().cumsum(0) * 2).div(3, rounding_mode="floor")

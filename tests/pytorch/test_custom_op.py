@@ -90,10 +90,38 @@ def test_an_undeclared_write_is_refused_before_it_happens():
     assert not y.any()
 
 
+def test_a_bare_program_or_kernel_breaks_the_graph(device, place, compiled):
+    program, kernel = hs.jit(lambda x: x * 3, device=device), hs.kernel(double, device=device)
+
+    def function(x, y):
+        kernel(program(x + 1), y, grid=1, block=4)
+        return y - 1
+
+    x, y = torch.zeros(2, 4, device=place)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="custom_op"):
+        compiled(function)[0](x, y)
+    ours, report = compiled(function, fullgraph=False)
+    assert [ours(x + n, y).tolist() for n in (0, 1)] == [[5] * 4, [11] * 4]
+    assert [entry.operation for entry in report.entries] == ["aten.add", "aten.sub"]
+
+
 def test_a_wrong_count_of_results_is_refused():
     op = custom_op("refused::count", hs.jit(accumulate, device="sim"))
     with pytest.raises(hs.LaunchError, match="gives 2 results; expected 0 for mutates= and 1 for returns="):
         op(torch.ones(4), torch.ones(4))
+
+
+def test_a_launch_that_is_no_dict_is_refused():
+    op = custom_op("refused::launch", hs.kernel(double), mutates=["y"], launch=lambda x, y: (1, 4))
+    with pytest.raises(hs.LaunchError, match=r"launch= gave \(1, 4\); expected a dict"):
+        op(torch.ones(4), torch.ones(4))
+
+
+def test_a_fake_kernel_refuses_the_wrong_rank():
+    fusion = hs.Fusion()
+    fusion.output(fusion.input("x", (4, "N"), hs.float32) * 2)
+    with pytest.raises(hs.LaunchError, match="x has 1 axes; expected 2"):
+        custom_op("refused::rank", hs.compile(fusion))(torch.ones(4, device="meta"))
 
 
 def test_a_gradient_is_never_dropped():
@@ -114,6 +142,7 @@ def test_a_gradient_is_never_dropped():
         ("a::b", hs.jit(swish), {"mutates": ["x"], "backward": print}, "only pure operators"),
         ("a::b", hs.jit(swish), {"setup_context": print}, "expected backward= too"),
         ("a::b", hs.jit(swish), {"launch": one_block}, "launch= with a program"),
+        ("a::b", hs.jit(lambda n=1: hs.zeros(n)), {}, "takes no tensor"),
         ("a::b", hs.jit(swish), {"returns": {}}, "for a program, expected a count"),
         ("a::b", hs.kernel(double), {}, "launch is None; for a kernel"),
         ("a::b", hs.kernel(double), {"launch": one_block, "returns": 1}, "by some of the names x, y"),
