@@ -10,7 +10,16 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NoReturn
 
-from hopsack.compiler.language.trace import MAX_WIDTH, Scope, check_open, current, describe, is_int, spread
+from hopsack.compiler.language.trace import (
+    MAX_WIDTH,
+    Scope,
+    check_open,
+    current,
+    describe,
+    is_int,
+    is_number,
+    spread,
+)
 from hopsack.ir.dtypes import DTYPES, DType, bool_, int32, int64
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.index import Index, ceil_div, index, product
@@ -77,6 +86,18 @@ class Array(ABC):
 
     def __iter__(self) -> NoReturn:
         raise DefinitionError(f"{self.name} cannot be iterated over. Loop over range(len({self.name})).")
+
+    def __bool__(self) -> NoReturn:
+        raise DefinitionError(
+            f"An array is tested as if it were a number: {self.name} has {len(self._shape)} axes, and is "
+            f"given {len(self._chosen)} indices. Test one element, or use `is None`."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        # Python would otherwise find a row unequal to every number.
+        return bool(self) if is_number(other) else self is other
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"the array {self.name}"

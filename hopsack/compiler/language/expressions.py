@@ -6,10 +6,13 @@ import ast
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from hopsack.compiler.language import flow
-from hopsack.compiler.language.intrinsics import Text
+from hopsack.compiler.language.intrinsics import Text, at_run_time, check_formattable
 from hopsack.compiler.language.source import assigned_in
 from hopsack.compiler.language.trace import Trace
 from hopsack.ir import ops
@@ -23,7 +26,7 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.MatMult: operator.matmul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
+    ast.Mod: lambda a, b: a % (check_formattable(b) if isinstance(a, str) else b),
     ast.Pow: operator.pow,
     ast.LShift: operator.lshift,
     ast.RShift: operator.rshift,
@@ -34,8 +37,8 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.Invert: operator.invert,
     ast.Not: lambda x: ops.logical_not(x) if isinstance(x, Tensor) else not x,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
+    ast.Eq: lambda a, b: _equal(a, b),
+    ast.NotEq: lambda a, b: OPERATORS[ast.Not](_equal(a, b)) if _are_records(a, b) else a != b,
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
@@ -92,11 +95,7 @@ class Evaluator(ABC):
         return items
 
     def element(self, container: Any, key: Any) -> Any:
-        if isinstance(key, Tensor) and isinstance(container, (*CONTAINERS, tuple)):
-            raise DefinitionError(
-                f"A Python {type(container).__name__} takes only compile-time indices. "
-                "Use hs.local, or loop over hs.unroll in place of range."
-            )
+        check_key(container, key)
         return container[key]
 
     def _evaluate(self, node: ast.expr) -> Any:
@@ -131,6 +130,10 @@ class Evaluator(ABC):
                 return tuple(self._items(items))
             case ast.List(items):
                 return self._items(items)
+            case ast.Set(items):
+                return set(self._items(items))
+            case ast.DictComp(key, item, clauses):
+                return {evaluate(key): self.trace.settled(evaluate(item)) for _ in self._comprehend(clauses)}
             case ast.Dict(keys, values):
                 return self._entries(list(zip(keys, values, strict=True)))
             case ast.ListComp(item, clauses) | ast.GeneratorExp(item, clauses):
@@ -216,10 +219,34 @@ def unsupported(node: ast.stmt | ast.expr) -> DefinitionError:
     return DefinitionError(f"A kernel cannot hold `{ast.unparse(node).splitlines()[0]}`.{advice}")
 
 
+def check_key(container: Any, key: Any) -> None:
+    if isinstance(container, np.ndarray) and at_run_time(key):
+        raise DefinitionError(
+            "A NumPy array that is no argument of the kernel exists only while compiling, so it takes only "
+            "compile-time indices. Pass it as an argument."
+        )
+    if isinstance(container, (*CONTAINERS, tuple)) and at_run_time(key):
+        raise DefinitionError(
+            f"A Python {type(container).__name__} takes only compile-time indices. "
+            "Use hs.local, or loop over hs.unroll in place of range."
+        )
+
+
+def _are_records(a: Any, b: Any) -> bool:
+    """Whether Python would compare these item by item, and branch on a run-time value to do so."""
+    return any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)) and at_run_time((a, b))
+
+
+def _equal(a: Any, b: Any) -> Any:
+    if not _are_records(a, b):
+        return a == b
+    return len(a) == len(b) and reduce(operator.and_, map(_equal, a, b))
+
+
 def _contains(items: Any, x: Any) -> Any:
-    if not isinstance(x, Tensor):
+    if not (at_run_time(x) or (isinstance(items, tuple | list) and at_run_time(items))):
         return x in items
     found: Any = False
     for item in items:
-        found = found | (x == item)
+        found = found | _equal(x, item)
     return found

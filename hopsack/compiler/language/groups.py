@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -32,12 +32,15 @@ class _Operand:
 
     tensors: tuple[Tensor, ...]
     is_tuple: bool
+    pack: Callable[[Any], Any] = tuple
+    """Keeps the fields of a named tuple."""
 
     @staticmethod
     def of(x: Any) -> _Operand:
         is_tuple = isinstance(x, tuple | list) and len(x) > 0
         items = x if is_tuple else (x,)
-        return _Operand(tuple(current().typed(item, "The group's operand") for item in items), is_tuple)
+        tensors = tuple(current().typed(item, "The group's operand") for item in items)
+        return _Operand(tensors, is_tuple, getattr(x, "_make", tuple))
 
     def record(self) -> Record:
         return [_builder().let(current().value(x, x.dtype.computed)) for x in self.tensors]
@@ -45,7 +48,7 @@ class _Operand:
     def like(self, record: Record) -> Any:
         pairs = zip(record, self.tensors, strict=True)
         tensors = tuple(current().tensor(value, x.dtype, vector=x.ndim > 0) for value, x in pairs)
-        return tensors if self.is_tuple else tensors[0]
+        return self.pack(tensors) if self.is_tuple else tensors[0]
 
     def conform(self, x: Any, what: str) -> Record:
         """`x` with the types and widths of this."""
@@ -55,7 +58,8 @@ class _Operand:
         record = []
         for item, model in zip(items, self.tensors, strict=True):
             value = current().value(item, model.dtype.computed, what)
-            if value.width not in (1, model.size):
+            is_float = item.dtype.is_float if isinstance(item, Tensor) else not float(item).is_integer()
+            if value.width not in (1, model.size) or (is_float and not model.dtype.is_float):
                 raise DefinitionError(f"{what} is {describe(item)}; expected {describe(model)}.")
             record.append(spread(value, int(model.size)))
         return record
@@ -331,7 +335,7 @@ def _summable(operand: _Operand) -> _Operand:
     def widened(x: Tensor) -> Tensor:
         return x.astype(int32) if not x.dtype.is_float and x.dtype.itemsize < int32.itemsize else x
 
-    return _Operand(tuple(map(widened, operand.tensors)), operand.is_tuple)
+    return replace(operand, tensors=tuple(map(widened, operand.tensors)))
 
 
 def _temporary(dtype: DType, count: int) -> Pointer:

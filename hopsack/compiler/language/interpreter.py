@@ -12,6 +12,7 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from typing import Any
 
 from hopsack.compiler.language import flow, intrinsics
 from hopsack.compiler.language.arrays import Array
-from hopsack.compiler.language.expressions import CONTAINERS, OPERATORS, Evaluator, unsupported
+from hopsack.compiler.language.expressions import CONTAINERS, OPERATORS, Evaluator, check_key, unsupported
 from hopsack.compiler.language.flow import BROKE, FLAGS, RESULT, RETURNED, SKIPPING, Variables
 from hopsack.compiler.language.source import Definition, assigned_in, definition_of
 from hopsack.compiler.language.trace import current
@@ -29,6 +30,7 @@ from hopsack.ir.dtypes import int64
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.kernel.values import ENDLESS, Register, Value, constant
 from hopsack.ir.tensor import Tensor
+from hopsack.runtime.dispatch import Dispatcher
 
 MAX_CALLS = 24
 _READERS = frozenset({"copy", "count", "get", "index", "items", "keys", "values"})
@@ -83,12 +85,20 @@ def invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return invoke(function.__func__, function.__self__, *args, **kwargs)
     if isinstance(function, partial):
         return invoke(function.func, *function.args, *args, **function.keywords | kwargs)
+    if isinstance(function, Dispatcher):
+        raise DefinitionError(f"A kernel cannot launch {function!r}. Call a plain Python function instead.")
+    if callable(function) and definition_of(type(function).__call__):
+        return invoke(type(function).__call__, function, *args, **kwargs)
+    if function is map and args:
+        return map(partial(invoke, args[0]), *args[1:], **kwargs)
     if definition := definition_of(function):
         signature = inspect.signature(function, follow_wrapped=False)
         function = Function(definition, function.__code__.co_filename, signature, partial(_free, function))
     owner = getattr(function, "__self__", None) if inspect.isbuiltin(function) else None
     if isinstance(owner, CONTAINERS) and function.__name__ not in _READERS:
         current().check_changeable(owner)
+    if isinstance(owner, str):
+        intrinsics.check_formattable((args, kwargs))
     return intrinsics.in_kernel(function)(*args, **kwargs)
 
 
@@ -162,6 +172,7 @@ class _Frame(Evaluator):
         if isinstance(container, Tensor):
             raise DefinitionError("A vector cannot be changed in place. Use hs.local, or make a new one.")
         if not isinstance(container, Array):
+            check_key(container, key)
             self.trace.check_changeable(container)
             value = self.trace.settled(value)
         container[key] = value
@@ -191,10 +202,10 @@ class _Frame(Evaluator):
                     self.bind(target, evaluate(given))
             case ast.AugAssign(ast.Subscript() as target, op, source):
                 container, key = evaluate(target.value), evaluate(target.slice)
-                value = OPERATORS[type(op)](self.element(container, key), evaluate(source))
+                value = self._augmented(op, self.element(container, key), evaluate(source))
                 self._store(target, container, key, value)
             case ast.AugAssign(target, op, source):
-                self.bind(target, OPERATORS[type(op)](evaluate(target), evaluate(source)))
+                self.bind(target, self._augmented(op, evaluate(target), evaluate(source)))
             case ast.If(test, body, otherwise):
                 self._branch(evaluate(test), partial(self._block, body), partial(self._block, otherwise))
             case ast.For() | ast.While() if node.orelse:
@@ -220,6 +231,13 @@ class _Frame(Evaluator):
                 pass
             case _:
                 raise unsupported(node)
+
+    def _augmented(self, op: ast.operator, old: Any, operand: Any) -> Any:
+        function = OPERATORS[type(op)]
+        if isinstance(old, CONTAINERS):  # which change in place, under all their names
+            self.trace.check_changeable(old)
+            function = getattr(operator, f"i{function.__name__.rstrip('_')}")
+        return function(old, operand)
 
     def _fail(self, node: ast.Assert) -> None:
         message = self.evaluate(node.msg) if node.msg else ast.unparse(node.test)

@@ -8,9 +8,9 @@ from functools import partial, reduce
 from typing import Any, NoReturn
 
 from hopsack.compiler.language.arrays import Array
-from hopsack.compiler.language.trace import current, describe, is_int
+from hopsack.compiler.language.trace import current, describe, is_int, is_number
 from hopsack.ir import ops
-from hopsack.ir.dtypes import bool_, float32, int32, int64
+from hopsack.ir.dtypes import bool_, float32, float64, int32, int64, uint32
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.messages import send
@@ -31,11 +31,11 @@ class Text:
     def of(x: Any, spec: str = "") -> Text | str:
         if isinstance(x, Text):
             return x
-        if isinstance(x, tuple | list) and any(isinstance(item, Tensor) for item in x):
+        if isinstance(x, tuple | list) and at_run_time(x):
             parts = [part for item in x for part in (", ", Text.of(item, spec))][1:]
             return Text.joined(["(", *parts, ")"] if isinstance(x, tuple) else ["[", *parts, "]"])
         if not isinstance(x, Tensor):
-            return format(x, spec)
+            return format(check_formattable(x), spec)
         format(0.0 if x.dtype.is_float else 0, spec)  # so that a bad one is refused now
         value = current().value(x)
         fields = ", ".join([f"{{:{spec}}}"] * value.width)
@@ -52,6 +52,20 @@ class Text:
     @staticmethod
     def whole(part: Text | str) -> Text:
         return part if isinstance(part, Text) else Text(part.replace("{", "{{").replace("}", "}}"))
+
+
+def at_run_time(x: Any) -> bool:
+    """Whether `x` is a run-time value, or holds one."""
+    if isinstance(x, tuple | list | dict):
+        return any(map(at_run_time, x.values() if isinstance(x, dict) else x))
+    return isinstance(x, Tensor | Text)
+
+
+def check_formattable(x: Any) -> Any:
+    """`x`, unless Python would write a description of a run-time value in place of its number."""
+    if at_run_time(x):
+        raise DefinitionError("Python cannot format a run-time value. Put the value itself in an f-string.")
+    return x
 
 
 def fail(message: Any) -> None:
@@ -115,39 +129,65 @@ def in_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return next((meaning for builtin, meaning in _BUILTINS if builtin is function), function)
 
 
-def _print(*items: Any, sep: str = " ", end: str = "\n") -> None:
+def _print(*items: Any, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
     parts = [part for item in items for part in (sep, Text.of(item))][1:]
     text = Text.whole(Text.joined([*parts, end]))
     send(current().builder, "print", text.template, text.values)
 
 
 def _range(*bounds: Any) -> range | Range:
-    if not 1 <= len(bounds) <= 3 or not _at_run_time(bounds):
+    if not 1 <= len(bounds) <= 3 or not at_run_time(bounds):
         return range(*bounds)
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     return Range(start, stop, step)
 
 
+def _reversed(items: Any) -> Any:
+    if not isinstance(items, Range):
+        return reversed(items)
+    start, step = items.start, items.step
+    if not is_int(step):
+        raise DefinitionError(f"The step of a reversed range is {describe(step)}; expected a constant.")
+    start, stop = _convert(int, start), _convert(int, items.stop)
+    last = start + (stop - start - (1 if step > 0 else -1)) // step * step
+    return Range(last, start - step, -step)
+
+
 def _fold(builtin: Callable[..., Any], function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     items = list(args[0]) if len(args) == 1 else args
-    return reduce(function, items) if _at_run_time(items) and not options else builtin(items, **options)
+    if not at_run_time(items):
+        return builtin(items, **options)
+    if builtin in (any, all):
+        return reduce(function, [_convert(bool, item) for item in items])
+    if "key" in options or not all(map(is_number, items)):
+        raise DefinitionError(
+            f"At run time {builtin.__name__} takes only numbers, and no key. Choose with `a if c else b`."
+        )
+    return reduce(function, items)
 
 
 def _convert(builtin: Any, *args: Any) -> Any:
     if len(args) != 1 or not isinstance(x := args[0], Tensor):
         return builtin(*args)
     if builtin is int:
-        return x if x.dtype.is_integer else x.astype(current().index_type)
+        # Python's integers do not wrap at 255, or below 0.
+        if x.dtype.is_integer and (x.dtype is int32 or x.dtype.itemsize == int64.itemsize):
+            return x
+        return x.astype(int64 if x.dtype in (uint32, float64) else current().index_type)
     return x.astype(bool_) if builtin is bool else x if x.dtype.is_float else x.astype(float32)
 
 
-def _at_run_time(items: Iterable[Any]) -> bool:
-    return any(isinstance(item, Tensor) for item in items)
+def _round(x: Any, *digits: Any) -> Any:
+    return _convert(int, ops.round(x)) if isinstance(x, Tensor) and not digits else round(x, *digits)
 
 
 _BUILTINS: tuple[tuple[object, Callable[..., Any]], ...] = (
     (print, _print),
+    (format, Text.of),
+    (str, lambda x="": Text.of(x) if at_run_time(x) else str(x)),
     (range, _range),
+    (reversed, _reversed),
+    (round, _round),
     (len, lambda x: x.shape[0] if isinstance(x, Array) else len(x)),
     (divmod, lambda a, b: (a // b, a % b)),
     (min, partial(_fold, min, ops.minimum)),

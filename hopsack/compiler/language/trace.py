@@ -175,6 +175,8 @@ class Trace:
                 return index(int(number))
             case g.Convert() | g.View(), [size]:
                 return size
+            case g.Elementwise("negative"), [Index() as a]:
+                return a * -1
             case g.Elementwise(name), [Index() as a, Index() as b] if name in _SIZE_ARITHMETIC:
                 divides = name in ("floor_divide", "remainder")
                 return None if divides and b.lo < 1 else _SIZE_ARITHMETIC[name](a, b)

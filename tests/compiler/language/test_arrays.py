@@ -84,6 +84,14 @@ def test_shared_memory_is_sized_at_launch_for_one_cubin(device):
         kernel(np.zeros(20_000), np.zeros(20_000), grid=1, block=128)
 
 
+def test_a_size_of_shared_memory_can_be_rounded_up():
+    @hs.kernel
+    def padded(x):
+        hs.shared(-(-len(x) // 8) * 8, hs.float32)[0] = 1
+
+    assert [padded.lower(np.zeros(n), grid=1, block=1).shared_bytes for n in (8, 9)] == [32, 64]
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64, np.float32, np.float64])
 def test_atomics_on_shared_and_global_memory(device, dtype):
     def update(array, value, seen):

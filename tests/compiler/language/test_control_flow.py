@@ -98,6 +98,32 @@ def pieces(n):
     return clamp(first) + table["scale"](sum(rest)) + any(x > 20 for x in rest) * (half := n // 2) + half
 
 
+def backwards(n):
+    total = 0
+    for i in reversed(range(2, n, 3)):
+        total = total * 2 + i
+    for i in reversed(range(n, 30, -2)):
+        total = total * 2 - i
+    return total
+
+
+def containers(n):
+    items = alias = [n]
+    alias += [1]
+    table = {name: n % k for name, k in (("a", 3), ("b", 4))}
+    found = (table["a"], n % 2) in [(0, 1), (2, 0)]
+    return sum(items) + 100 * found + 200 * (n in {4, 5}) + 400 * (7 in items) + 800 * (items != [9, 1])
+
+
+class Magnitude:
+    def __call__(self, n):
+        return n if n > 0 else -n
+
+
+def built_ins(n):
+    return any([n]) * 10 + all([n]) * 100 + round(n / 2) + sum(map(Magnitude(), (n, n - 9)))
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -110,6 +136,9 @@ def pieces(n):
         branches,
         widening,
         pieces,
+        backwards,
+        containers,
+        built_ins,
     ],
 )
 def test_python_and_the_kernel_agree(device, function):
@@ -119,6 +148,15 @@ def test_python_and_the_kernel_agree(device, function):
     x, y = np.arange(-3, 37, dtype=np.int32), np.zeros(40)
     launch(each, device, x, y, block=40)
     np.testing.assert_array_equal(y, [function(n) for n in x.tolist()])
+
+
+@pytest.mark.parametrize("x", [np.uint8([0, 250]), np.uint32([0, 2**32 - 1]), np.float64([0.5, 3e9])])
+def test_int_gives_a_wide_signed_integer(device, x):
+    def each(x, y):
+        y[hs.block.rank] = int(x[hs.block.rank]) * 2 - 1
+
+    launch(each, device, x, y := np.zeros(2), block=2)
+    assert y.tolist() == [int(n) * 2 - 1 for n in x]
 
 
 def test_and_does_not_evaluate_what_it_guards(device):

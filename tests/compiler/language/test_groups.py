@@ -1,5 +1,7 @@
 """Warps, blocks, clusters and grids have one interface, at any block size."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
@@ -87,6 +89,17 @@ def test_vectors_of_narrow_floats_are_summed_in_float32(device, block):
     x, y = np.tile(np.float16([2047, 0.5]), (block, 1)), np.zeros((block, 2), np.float32)
     launch(total, device, x, y, block=block)
     np.testing.assert_array_equal(y, [[2047 * block, block / 2]] * block)
+
+
+def test_a_named_tuple_keeps_its_fields(device):
+    candidate = namedtuple("Candidate", "value at")
+
+    def argmax(x, y):
+        i = hs.block.rank
+        y[i] = hs.block.reduce(candidate(x[i], i), lambda a, b: a if a.value >= b.value else b).at
+
+    launch(argmax, device, np.float32([1, 7, 3]), y := np.zeros(3), block=3)
+    assert y.tolist() == [1, 1, 1]
 
 
 def test_shuffles_and_votes(device):
