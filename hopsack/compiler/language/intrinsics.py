@@ -27,6 +27,12 @@ class Text:
     template: str
     values: tuple[Value, ...] = ()
 
+    def __add__(self, other: object) -> Any:
+        return Text.joined([self, other]) if isinstance(other, Text | str) else NotImplemented
+
+    def __radd__(self, other: object) -> Any:
+        return Text.joined([other, self]) if isinstance(other, str) else NotImplemented
+
     @staticmethod
     def of(x: Any, spec: str = "") -> Text | str:
         if isinstance(x, Text):

@@ -102,7 +102,8 @@ class Trace:
         if self._births.get(id(container), (None, self.top))[1] is not self.scope:
             raise DefinitionError(
                 f"A Python {type(container).__name__} exists only while compiling, so it cannot be changed "
-                "under a run-time branch or loop. Use hs.local, or loop over hs.unroll."
+                "under a run-time branch or loop, or past a run-time return, that it was made before. "
+                "Use hs.local, or loop over hs.unroll."
             )
 
     # Tensors

@@ -22,10 +22,10 @@ def test_print_formats_as_python_does(device, capsys):
 def test_print_finds_run_time_values_however_they_are_given(capsys):
     def speak():
         i = hs.block.rank + 5
-        print(str(i), format(i, "03"), [(i, 1), 2], flush=True)
+        print("<" + str(i) + ">", format(i, "03"), [(i, 1), 2], flush=True)
 
     launch(speak, "sim")
-    assert capsys.readouterr().out == "5 005 [(5, 1), 2]\n"
+    assert capsys.readouterr().out == "<5> 005 [(5, 1), 2]\n"
 
 
 def test_too_much_printing_is_cut_with_a_warning(device, capsys, caplog):
