@@ -11,6 +11,7 @@ import multiprocessing
 import random
 import statistics
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,9 @@ OTHER_SHAPES = """
 _ON_TENSOR_CORES = [w for group in GROUPS if group not in ("float32", "memory") for w in GROUPS[group]]
 WORKLOADS = {w.name: w for w in (*_ON_TENSOR_CORES, *listed(OTHER_SHAPES))}
 LONG_MICROSECONDS = 400
+FOLDS, NEAR_TIE, PULL_TO_START = 3, 0.015, 0.02
+SHIFT = 100
+"""SciPy's difference steps are relative, so the logarithms of the rates are kept away from 0."""
 
 
 def specs_of(name):
@@ -127,41 +131,90 @@ def measure(path, count, seconds):
             torch.cuda.empty_cache()
 
 
+@dataclasses.dataclass(eq=False)
+class Measured:
+    name: str
+    m: int
+    model: cost.Model
+    times: np.ndarray
+
+    def estimates(self, logs):
+        """The logarithm of each geometry's time, for the logarithms of the rates."""
+        return np.log(self.model.microseconds([self.m], as_rates(logs))[:, 0].astype(float))
+
+
 def load(paths):
-    """For each measured workload: its name, M, model and times."""
     for record in (json.loads(line) for path in paths for line in path.read_text().splitlines()):
         m, traits = problem_of(record["name"], hs.Target(**record["target"]))
-        options = [choose.candidates(traits, hs.MatmulParams(**pins))[0] for _, pins in record["rows"]]
-        yield record["name"], np.array([m]), cost.Model(options), np.array([t for t, _ in record["rows"]])
+        rows = []
+        for microseconds, pins in record["rows"]:
+            with suppress(hs.ScheduleError):  # it was legal when it was measured
+                rows.append((microseconds, choose.candidates(traits, hs.MatmulParams(**pins))[0]))
+        times, options = zip(*rows, strict=True)
+        yield Measured(record["name"], m, cost.Model(options), np.array(times))
+
+
+def as_rates(logs):
+    return cost.Rates(*np.exp(logs).tolist())
+
+
+def fit_times(data, start):
+    """Least squares, mostly on how the good geometries of one workload differ."""
+    from scipy.optimize import least_squares
+
+    def residuals(shifted):
+        found = [PULL_TO_START * (shifted - SHIFT - start)]
+        for x in data:
+            errors, weights = x.estimates(shifted - SHIFT) - np.log(x.times), (x.times.min() / x.times) ** 3
+            bias = np.average(errors, weights=weights)
+            found += [(errors - bias) * weights**0.7, [0.7 * bias]]
+        return np.concatenate(found)
+
+    options = {"diff_step": 5e-5, "loss": "soft_l1", "f_scale": 0.05, "xtol": 1e-6, "ftol": 1e-4}
+    return least_squares(residuals, start + SHIFT, **options).x - SHIFT
+
+
+def fit_choices(data, start):
+    """Moves the rates a little, so that near ties in the model fall on the faster side."""
+    from scipy.optimize import minimize
+
+    def loss(logs):
+        total = 0.004 * ((logs - start) ** 2).sum()
+        for x in data:
+            estimates, losses = x.estimates(logs), np.log(x.times / x.times.min())
+            chances, errors = np.exp((estimates.min() - estimates) / NEAR_TIE), estimates - np.log(x.times)
+            total += np.average(losses, weights=chances) + 4 * np.cov(
+                errors, aweights=np.exp(-3 * losses), ddof=0
+            )
+            total += 0.5 * (estimates.min() - np.log(x.times.min())) ** 2
+        return total
+
+    return minimize(loss, start, method="L-BFGS-B", options={"eps": 3e-3, "maxiter": 25}).x
 
 
 def fit(paths):
-    from scipy.optimize import least_squares
-
     data, start = list(load(paths)), np.log(dataclasses.astuple(cost.Rates()))
 
-    def residuals(logs):
-        """Mostly how the geometries of one workload differ, since that is all a choice depends on."""
-        found = []
-        for _, m, model, times in data:
-            error = np.log(model.microseconds(m, cost.Rates(*np.exp(logs).tolist()))[:, 0] / times)
-            found += [(error - np.median(error)) * (times.min() / times) ** 2, [np.median(error)]]
-        return np.concatenate([*found, 0.02 * (logs - start)])
+    def losses(known, asked):
+        logs = fit_choices(known, fit_times(known, start))
+        return logs, [x.times[x.estimates(logs).argmin()] / x.times.min() for x in asked]
 
-    rates = cost.Rates(
-        *np.exp(least_squares(residuals, start, diff_step=1e-3, loss="soft_l1", f_scale=0.05).x)
-    )
-    losses = {n: t[model.microseconds(m, rates)[:, 0].argmin()] / t.min() for n, m, model, t in data}
-    print(*(f"{name}: {loss:.3f}" for name, loss in losses.items() if loss > 1.03), sep="\n")
-    print(f"The model's pick takes {statistics.geometric_mean(losses.values()):.3f} times the best measured.")
-    print(*(f"{name} = {value:.3g}" for name, value in dataclasses.asdict(rates).items()), sep="\n")
+    logs, seen = losses(data, data)
+    folds = [data[at::FOLDS] for at in range(FOLDS)]
+    unseen = [x for fold in folds for x in losses([x for x in data if x not in fold], fold)[1]]
+    print(*(f"{name} = {value:.3g}" for name, value in dataclasses.asdict(as_rates(logs)).items()), sep="\n")
+    for title, found in (("in the fit", seen), ("left out of the fit", unseen)):
+        print(
+            f"For workloads {title}, the model's pick takes {statistics.geometric_mean(found):.3f} times "
+            f"the best measured, and at worst {max(found):.2f}."
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("action", choices=("measure", "fit"))
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--count", type=int, default=16, help="how many favourites of each workload to time")
+    parser.add_argument("--count", type=int, default=30, help="how many favourites of each workload to time")
     parser.add_argument("--seconds", type=float, default=600, help="start no workload after this long")
     options = parser.parse_args()
     if options.action == "measure":

@@ -13,7 +13,7 @@ from hopsack.codegen.assemble import assemble
 from hopsack.codegen.lower import lower
 
 FOLDER = Path(__file__).parent / "golden"
-BF16, F32 = hs.bfloat16, hs.float32
+BF16 = hs.bfloat16
 X, W, B = hs.Spec((4096, 4096), BF16), hs.Spec((4096, 4096), BF16), hs.Spec((4096,), BF16)
 X16, F8 = hs.Spec((16, 4096), BF16), hs.Spec((4096, 4096), hs.float8_e4m3fn)
 K60 = hs.Spec((4096, 60), BF16)

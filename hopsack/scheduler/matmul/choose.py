@@ -21,7 +21,8 @@ from hopsack.scheduler.matmul.geometry import MOST_ACCUMULATORS, Geometry
 from hopsack.scheduler.matmul.params import MatmulParams
 from hopsack.scheduler.matmul.problem import Traits
 
-MENU = 22
+MENU_KERNELS = 22
+"""Of one weight. An M of 1 is a fact that the kernels rely on, and so adds up to two."""
 MOST_STAGES = 10
 _ROWS = (64, 128, 192, 256)
 _COLUMNS = (*range(8, 144, 8), 144, 160, 168, 176, 192, 208, 224, 240, 256)
@@ -30,10 +31,12 @@ _CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (3, 1), (1, 3), (4, 2), (2,
 _HOPEFUL = 12
 """Multicast is tried on so many of the best geometries without it, for each M."""
 _SHARED_LOADS = replace(
-    Rates(), row=Rates.row / 3, straddle=Rates.straddle / 3, off_sector=Rates.off_sector / 3
+    Rates(), l2_kilobyte=Rates.l2_kilobyte / 2, row=Rates.row / 3, straddle=Rates.straddle / 3
 )
 """About what multicast leaves of the cost of loads, for a first look at which geometries it would suit."""
-_TYPICAL_M = np.unique(np.ceil(2 ** np.arange(0, 16.01, 1 / 12) / 8) * 8)
+_TYPICAL_M = np.unique(np.ceil(2 ** (np.arange(3 * 16, 15 * 16 + 1) / 16) / 8) * 8)
+_COMMON_M = np.searchsorted(_TYPICAL_M, 2 ** np.arange(3, 15))
+"""Powers of two are the commonest sizes by far, so each gets its own best."""
 _BAND_ROWS = 2048
 """With this many rows in a band of tiles, one wave's operands are about square, and stay in the L2."""
 T = TypeVar("T")
@@ -41,8 +44,8 @@ T = TypeVar("T")
 
 def choose(traits: Traits, pins: MatmulParams, m: int) -> tuple[Geometry, float]:
     """The best geometry on the menu, and its estimated microseconds."""
-    options = menu(traits, pins)
-    times = Model(options).microseconds(np.array([m]))[:, 0]
+    options, model = _menu(traits, pins)
+    times = model.microseconds([m])[:, 0]
     return options[int(times.argmin())], float(times.min())
 
 
@@ -53,17 +56,36 @@ def best(traits: Traits, pins: MatmulParams, m: int, count: int) -> list[Geometr
     return list(dict.fromkeys([choose(traits, pins, m)[0], *(options[at] for at in order[:count])]))[:count]
 
 
-@lru_cache(maxsize=256)
-def menu(traits: Traits, pins: MatmulParams) -> tuple[Geometry, ...]:
-    """Adds, one at a time, the geometry that most shortens the times over all typical M."""
+@lru_cache(maxsize=64)
+def _menu(traits: Traits, pins: MatmulParams) -> tuple[list[Geometry], Model]:
     options = candidates(traits, pins)
-    times = np.log(Model(options).microseconds(_TYPICAL_M))
-    least = np.full(len(_TYPICAL_M), times.max())
-    chosen: list[int] = []
-    while len(chosen) < MENU and (gains := np.maximum(least - times, 0).sum(axis=1)).max() > 0:
-        chosen.append(int(gains.argmax()))
-        least = np.minimum(least, times[chosen[-1]])
-    return tuple(options[at] for at in chosen or [0])
+    if traits.streams[0].k_major:  # otherwise M is a weight's size, as in its gradient, and does not vary
+        options = _shortlist(options)
+    return options, Model(options)
+
+
+def _shortlist(options: Sequence[Geometry]) -> list[Geometry]:
+    """The geometries that between them come closest to the best of the full list, over all typical M."""
+    times = Model(options).microseconds(_TYPICAL_M)
+    losses = (times / times.min(axis=0) - 1) ** 1.5  # one large miss is worse than many small ones
+    common = list(dict.fromkeys(times[:, _COMMON_M].argmin(axis=0).tolist()))
+    others: list[int] = []
+    # Adds the entry that helps most, and once the menu is full drops those that are missed least.
+    for _ in range(2 * MENU_KERNELS):
+        least = losses[common + others].min(axis=0)
+        totals = np.minimum(losses, least).sum(axis=1)
+        if not totals.min() < least.sum():
+            break
+        others.append(int(totals.argmin()))
+        while others and _kernels([options[at] for at in common + others]) > MENU_KERNELS:
+            costs = [losses[[x for x in common + others if x != at]].min(axis=0).sum() for at in others]
+            del others[int(np.argmin(costs))]
+    return [options[at] for at in common + others]
+
+
+def _kernels(options: Sequence[Geometry]) -> int:
+    """Those that split K alike through a workspace share the kernel that adds up."""
+    return len(options) + len({x.split_k for x in options if x.split_k_through == "workspace"})
 
 
 def candidates(traits: Traits, pins: MatmulParams) -> list[Geometry]:
@@ -145,7 +167,8 @@ def _tiles(
             in_strips = not stream.k_major and columns % 32 and columns > 16
             oversized = (rows - WGMMA_M if swap else columns * 2 // 3) >= traits.n and columns > 8
             needless = columns < 32 < traits.n // 4 and not swap
-            if not promising or not (in_strips or oversized or needless):
+            spills = traits.promotes and columns == 240
+            if not promising or not (in_strips or oversized or needless or spills):
                 m, n = (columns, rows) if swap else (rows, columns)
                 yield swap, (m, n, depth)
                 if rows + columns <= 160 and traits.k > depth:

@@ -112,7 +112,7 @@ class Geometry:
     @property
     def accumulators(self) -> int:
         """Registers of one thread."""
-        promoted = WGMMA_M * self.chunk * self.traits.promotes
+        promoted = self.share[0] * self.chunk * self.traits.promotes
         fragments = (
             self.share[0] * self.tile[2] * self.traits.itemsize // 4 * self.stream(self.sides[0]).in_registers
         )
@@ -134,7 +134,8 @@ class Geometry:
     @cached_property
     def piece(self) -> int:
         """The columns that the epilogue takes at a time, 64 rows of them."""
-        columns, itemsize = self.share[1], max(size for size, _, _ in self.stored)
+        columns = self.chunk if self.traits.promotes else self.share[1]
+        itemsize = max(size for size, _, _ in self.stored)
         least = max(8, VECTOR_BYTES // min(size for size, _, _ in self.stored))
         widest = max(SWIZZLES[-1] // itemsize, least, 16)
         widths = [width for width in range(least, columns + 1, least) if columns % width == 0] or [columns]

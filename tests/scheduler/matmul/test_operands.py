@@ -100,7 +100,11 @@ def test_int8_weights_are_converted_and_scaled_with_no_copy(m, device):
 
 @pytest.mark.parametrize(
     "pins",
-    [{}, {"tile": (128, 256, 128), "split_k": 1}, {"tile": (256, 128, 128), "split_k": 1}, {"split_k": 2}],
+    [
+        {},
+        {"split_k": 2},
+        *({"tile": (m, n, 128), "split_k": 1} for m, n in ((128, 256), (256, 128), (224, 128))),
+    ],
 )
 def test_fp8_with_row_and_column_scales(pins, device):
     def layer(a, b, rows, columns):

@@ -5,6 +5,8 @@ import dataclasses
 import pytest
 
 import hopsack as hs
+from hopsack.codegen.lower import lower
+from hopsack.ir.kernel import printer
 from tests.support.matmuls import biased, integers, operands, params_of, product
 
 BF16 = hs.bfloat16
@@ -81,15 +83,17 @@ def test_the_choices_pinned_again_give_the_same_ptx(shape):
     assert ptx(plan_for(params_of(plan), specs=specs)) == ptx(plan)
 
 
-def test_five_hundred_values_of_m_take_few_kernels():
+@pytest.mark.parametrize("weight", [(6144, 4096), (256, 16384)])
+def test_five_hundred_values_of_m_take_few_kernels(weight):
     f = hs.Fusion()
     f.output(f.input("x", ("M", "K"), BF16) @ f.input("w", ("N", "K"), BF16).T)
-    keys = set()
+    schedules = {}
     for m in (*range(1, 251), *range(300, 300 + 250 * 61, 61)):
-        s = hs.Schedule(f, hs.Spec((m, 4096), BF16), hs.Spec((6144, 4096), BF16))
+        s = hs.Schedule(f, hs.Spec((m, weight[1]), BF16), hs.Spec(weight, BF16))
         hs.auto_schedule(s)
-        keys.add(s.key())
-    assert 4 < len(keys) <= 24
+        schedules[s.key()] = s
+    kernels = {printer.show(kernel) for s in schedules.values() for kernel in lower(s).module.kernels}
+    assert 4 < len(kernels) <= 24
 
 
 def test_explain_gives_the_reasons():
