@@ -32,6 +32,7 @@ from hopsack.runtime.call import (
     entries,
 )
 from hopsack.runtime.checks import check_no_gradient, check_outputs
+from hopsack.runtime.untraced import break_graphs_at
 
 if TYPE_CHECKING:
     from hopsack.runtime.gpu.device import Device
@@ -59,6 +60,7 @@ class Dispatcher(ABC):
         """What was chosen during capture, which serves only until something has been tuned."""
         self._shortcuts: Shortcuts | None = None
         self._choosing = threading.RLock()
+        break_graphs_at(type(self).__call__)
 
     @abstractmethod
     def _argument_names(self, count: int, keywords: Sequence[str]) -> Sequence[str]:

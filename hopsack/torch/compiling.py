@@ -13,7 +13,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Graph, GraphModule
 
 import hopsack as hs
+from hopsack.compiler.language.program import Kernel
+from hopsack.compiler.program import Program
 from hopsack.ir.ops.contraction import Precision
+from hopsack.runtime.untraced import break_graphs_at
 from hopsack.torch.batches import restore_batches, share_sizes
 from hopsack.torch.decompositions import decompositions
 from hopsack.torch.examples import example
@@ -23,6 +26,10 @@ from hopsack.torch.report import Report
 
 _OPTIONS = ("device", "debug", "tune", "report")
 _numbers = count()
+
+
+for _callable in (Program, Kernel):  # those that were made before PyTorch was imported
+    break_graphs_at(_callable.__call__)
 
 
 def backend(

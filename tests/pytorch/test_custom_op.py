@@ -1,6 +1,7 @@
 import pytest
 
 import hopsack as hs
+from tests.support.processes import run_python
 
 torch = pytest.importorskip("torch")
 
@@ -151,3 +152,12 @@ def test_a_gradient_is_never_dropped():
 def test_bad_definitions_are_refused(name, source, options, message):
     with pytest.raises(hs.DefinitionError, match=message):
         custom_op(name, source, **options)
+
+
+def test_a_bare_program_breaks_the_graph_without_the_backend():
+    script = """
+        import torch, hopsack as hs
+        double = hs.jit(lambda x: x * 2, device="sim")
+        print(torch.compile(lambda x: double(x + 1), backend="eager")(torch.ones(2)).tolist())
+    """
+    assert run_python(script) == "[4.0, 4.0]"
