@@ -62,8 +62,11 @@ def place(schedule: Schedule) -> Placement:
 
 
 def _is_scheduled(stage: Stage) -> bool:
-    """Inlining a stage that any primitive was called on would ignore that primitive."""
-    return bool(stage.lines or stage.memory or stage.reducer)
+    """Inlining a stage that any primitive was called on would ignore that primitive.
+
+    `push_view` is the exception, as it only rewrites the stage's body.
+    """
+    return bool(stage.lines.keys() - {"push_view"} or stage.memory or stage.reducer)
 
 
 def _root(stage: Stage, readers: Iterable[Stage], root_of: Mapping[Stage, Stage]) -> Stage:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.expressions import Choose, Expr, Given, Read, cast, in_order, rewrite, substitute, uncast
 from hopsack.ir.graph import position
+from hopsack.ir.index import Index
 from hopsack.scheduler.stage import Stage
 
 
@@ -35,12 +37,17 @@ def push_view(view: Stage) -> list[Stage]:
         if all(whole.get(value) is size for value, size in zip(node.indices, operand.shape, strict=True)):
             return node
         used = [at for at in range(len(sizes)) if any(position(at).name in x.symbols for x in node.indices)]
-        part = Stage(
-            s, s.new_name(None, f"{operand}_part"), node.dtype, [sizes[at] for at in used], view.location
-        )
-        part.body = substitute(node, {position(at).name: position(own) for own, at in enumerate(used)})
-        s.insert(part, before=view)
-        made.append(part)
+        shape, stem = [sizes[at] for at in used], f"{operand}_part"
+        body = substitute(node, {position(at).name: position(own) for own, at in enumerate(used)})
+        # Readers share a view, or else pushing it on would compute its source once for each of them.
+        part = next((x for x in s.stages if x.name.startswith(stem) and _is_same(x, shape, body)), None)
+        if part is None:
+            part = Stage(s, s.new_name(None, stem), node.dtype, shape, view.location)
+            part.body = body
+            s.insert(part, before=view)
+            made.append(part)
+        elif s.stages.index(part) > s.stages.index(view):
+            s.insert(part, before=view)
         return replace(node, source=part, indices=tuple(map(position, used)))
 
     (body,) = rewrite([source.body], moved)
@@ -54,3 +61,18 @@ def push_view(view: Stage) -> list[Stage]:
         view.nest += view.reduce_axes
     view.body = body if source.reducer else cast(body, view.dtype)
     return made
+
+
+def _is_same(stage: Stage, shape: Sequence[Index], read: Expr) -> bool:
+    """Whether `stage` is this view, and nothing has been asked of it yet."""
+    own = stage.body
+    if (
+        stage.lines
+        or stage.is_output
+        or stage.reducer
+        or not (isinstance(own, Read) and isinstance(read, Read))
+    ):
+        return False
+    ours, theirs = (*own.indices, *stage.shape), (*read.indices, *shape)
+    is_alike = own.source is read.source and own.dtype is read.dtype and not (own.guards or read.guards)
+    return is_alike and len(ours) == len(theirs) and all(a is b for a, b in zip(ours, theirs, strict=True))

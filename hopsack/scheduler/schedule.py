@@ -243,6 +243,8 @@ class Schedule:
         return name
 
     def insert(self, stage: Stage, *, before: Stage | None = None, after: Stage | None = None) -> None:
+        if self._by_name.get(stage.name) is stage:  # it moves
+            self._stages.remove(stage)
         at = self._stages.index(before) if before else self._stages.index(after) + 1 if after else None
         self._stages.insert(len(self._stages) if at is None else at, stage)
         self._by_name[stage.name] = stage

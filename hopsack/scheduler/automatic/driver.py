@@ -14,6 +14,7 @@ from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
 from hopsack.scheduler.automatic.streams import assume_exactly
 from hopsack.scheduler.automatic.temporaries import lay_out_operand
+from hopsack.scheduler.automatic.unflatten import unflatten
 from hopsack.scheduler.matmul import MatmulParams
 from hopsack.scheduler.matmul.graph import live_stages
 from hopsack.scheduler.schedule import Schedule
@@ -24,6 +25,7 @@ _ALLOWED_BEFORE = frozenset({"compute_root", "set_layout"})
 
 def schedule_all(s: Schedule, params: MatmulParams | Mapping[str, MatmulParams] | None) -> None:
     _check(s, params)
+    unflatten(s, params if isinstance(params, Mapping) else ())
     matmul.unpack_products(s)
     # The stride along an axis of size 1 means nothing, so the size must stand in for it.
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):

@@ -1,0 +1,104 @@
+"""Gives reductions and products back the leading axes that a reshape restores after them.
+
+    reshape(softmax(x), (B, T, N))    =>    softmax(reshape(x, (B, T, N)))
+
+A kernel has one set of axes, so the reshape would otherwise part them from whatever follows.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container
+from math import prod
+
+from hopsack.ir.expressions import Choose, Given, Read, in_order, uncast
+from hopsack.ir.graph import position
+from hopsack.ir.index import ONE, ZERO
+from hopsack.ir.ops.shapes import flat_position
+from hopsack.scheduler import matmul
+from hopsack.scheduler.automatic.segment import is_stored, links_of
+from hopsack.scheduler.automatic.survey import is_view
+from hopsack.scheduler.matmul.graph import live_stages
+from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.stage import Stage
+
+_MOST_STAGES = 64
+"""That one reshape moves through."""
+_MOST_RESHAPES = 128
+"""Each takes a pass over the whole fusion."""
+_TILE_ROWS, _MANY_ROWS = 128, 1024
+"""A product's tiles run along one axis, which wastes little if it is a multiple of the first or this long."""
+
+
+def unflatten(s: Schedule, pinned: Container[str]) -> None:
+    """Stages with `pinned` names stay as they are, so that the pins find them."""
+    for view in [stage for stage in reversed(s.stages) if _flat_source(stage)][:_MOST_RESHAPES]:
+        chain = _chain(view, pinned)
+        views = [view]
+        # Last stage first, so that all readers of a stage share one view of it before that moves on.
+        for stage in chain:
+            for part in [x for x in views if x.producers[0] is stage]:
+                views.remove(part)
+                views += part.push_view()
+
+
+def _flat_source(view: Stage) -> Stage | None:
+    """The stage whose first axis `view` splits, if that is all that it does."""
+    read = view.body and uncast(view.body)
+    if view.reducer or view.lines or not isinstance(read, Read) or not isinstance(read.source, Stage):
+        return None
+    source, rank = read.source, len(view.shape)
+    count = rank - len(source.shape) + 1
+    if count < 2 or len(source.shape) < 2 or not (view.is_output or view.body is read):
+        return None
+    split = [axis for axis in range(count) if view.shape[axis] is not ONE]
+    others = (ZERO if view.shape[axis] is ONE else position(axis) for axis in range(count, rank))
+    indices = flat_position(split, view.shape), *others
+    found = (*read.indices, *view.shape[count:])
+    if not split or any(a is not b for a, b in zip(found, (*indices, *source.shape[1:]), strict=True)):
+        return None
+    example = view.schedule.example
+    return source if prod(map(example, view.shape[:count])) == example(source.shape[0]) > 1 else None
+
+
+def _chain(view: Stage, pinned: Container[str]) -> list[Stage]:
+    """The stages to move `view` through, last first: those between it and folds that only it needs."""
+    s, source = view.schedule, _flat_source(view)
+    if source is None:
+        return []
+    readers: dict[Stage, list[Stage]] = defaultdict(list)
+    stages = live_stages(s)
+    for stage in stages:
+        for producer in stage.producers:
+            readers[producer].append(stage)
+    if not view.is_output and all(is_view(x) or x.is_contraction for x in readers[view]):
+        return []
+    sizes = [s.example(size) for size in view.shape[: len(view.shape) - len(source.shape) + 1]]
+    only_adds_units = max(sizes) == prod(sizes)
+
+    def can_move(stage: Stage) -> bool:
+        if stage.body is None or is_stored(stage) or stage.lines or stage.name in pinned:
+            return False
+        if stage.is_contraction:
+            fills_tiles = only_adds_units or max(sizes) % _TILE_ROWS == 0 or max(sizes) >= _MANY_ROWS
+            return fills_tiles and matmul.uses_tensor_cores(stage)
+        # The other schedulers see past axes of size 1.
+        is_piecewise = any(isinstance(node, Choose | Given) for node in in_order([stage.body]))
+        return not is_piecewise and not (stage.reducer and only_adds_units)
+
+    def reads_by_row(reader: Stage, stage: Stage) -> bool:
+        if reader not in private or reader.is_contraction or stage.shape[0] is not source.shape[0]:
+            return False
+        return all(link.indices[0] is position(0) for link in links_of(reader) if link.source is stage)
+
+    private: dict[Stage, None] = {}
+    for stage in reversed(stages):
+        if len(private) < _MOST_STAGES and stage.shape and readers[stage]:
+            is_private = all(x is view or reads_by_row(x, stage) for x in readers[stage])
+            if is_private and can_move(stage):
+                private[stage] = None
+    chain: dict[Stage, None] = {}
+    for stage in reversed(private):
+        if stage.reducer or any(producer in chain for producer in stage.producers):
+            chain[stage] = None
+    return list(reversed(chain))
