@@ -91,3 +91,25 @@ def test_a_loop_of_placements_ends():
     s.cache_read("x", "register").compute_at("b", s["b"].axes[0])
     with pytest.raises(hs.ScheduleError, match="is placed inside itself"):
         lower(s)
+
+
+def test_an_empty_loop_inside_a_sum_stores_nothing(device):
+    case = Case(lambda x: hs.sum(x, axis=0), "MN", M=5, N=1)
+    s = case.schedule()
+    s.assume(s.symbols["N"] <= 1)
+    y = s["y"]
+    outer, inner = y.split(y.reduce_axes[0], 2)
+    s.cache_read("x", "shared").compute_at(y.reorder(outer, y.axes[0], inner), y.axes[0])
+    for size in (1, 0):
+        case.check(s, device, N=size)
+
+
+def test_guards_do_not_multiply_along_a_chain_of_placed_stages():
+    case = Case(lambda x: x + 1, "MN", M=5, N=7)
+    s = case.schedule()
+    s["y"].split(s["y"].axes[0], 2)
+    outer, _ = s["y"].split(s["y"].axes[1], 4)
+    tile = s["x"]
+    for _ in range(30):
+        tile = s.cache_read(tile, "shared").compute_at("y", outer)
+    case.check(s, "sim")

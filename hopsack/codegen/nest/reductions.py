@@ -111,7 +111,9 @@ class ReductionWriter(NestWriter):
         skipped = [
             c for (at, is_sum), found in self.skips.items() for c in found if at > self.start and not is_sum
         ]
-        skipped += [loop.symbol < loop.extent for loop in held if loop.kind == "serial"]
+        # Not only those held: a loop of at most one iteration has no symbol, but may still be empty.
+        inside = [loop for loop in self.loops[self.start :] if loop.kind == "serial"]
+        skipped += [loop.symbol < loop.extent for loop in inside if not loop.is_reduction]
         tile = replace(self._tile(stage, held), reduced=frozenset())
         self.finish += (t.Map(tile, tuple(self._writes(stage, value, skipped))),)
 

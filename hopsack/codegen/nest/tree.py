@@ -90,7 +90,7 @@ class Tree:
 
         def carried(access: Access) -> list[Condition]:
             offsets = zip(box.coordinates(access.indices), nest.coordinates, strict=True)
-            shifts = [ZERO, *(offset - own for offset, own in offsets)]
+            shifts = dict.fromkeys([ZERO, *(offset - own for offset, own in offsets)])
             inner = set(nest.inner)
             return [
                 guard.index + shift >= 0
@@ -101,7 +101,7 @@ class Tree:
             ]
 
         first, *others = (carried(access) for _, access in nest.accesses)
-        return tuple(guard for guard in first if all(guard in other for other in others))
+        return tuple(guard for guard in dict.fromkeys(first) if all(guard in other for other in others))
 
     def _check_not_gathered(self, read: Read, reader: Nest) -> None:
         assert isinstance(read.source, Stage)
