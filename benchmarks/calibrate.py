@@ -133,7 +133,6 @@ def measure(path, count, seconds):
 
 @dataclasses.dataclass(eq=False)
 class Measured:
-    name: str
     m: int
     model: cost.Model
     times: np.ndarray
@@ -151,7 +150,7 @@ def load(paths):
             with suppress(hs.ScheduleError):  # it was legal when it was measured
                 rows.append((microseconds, choose.candidates(traits, hs.MatmulParams(**pins))[0]))
         times, options = zip(*rows, strict=True)
-        yield Measured(record["name"], m, cost.Model(options), np.array(times))
+        yield Measured(m, cost.Model(options), np.array(times))
 
 
 def as_rates(logs):

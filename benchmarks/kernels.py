@@ -9,7 +9,7 @@ import torch
 
 import hopsack as hs
 from benchmarks import timing
-from examples.kernel_layer import BLOCK, backward, staged
+from examples.kernel_layer import BLOCK, backward, staged, store_input_gradient
 
 SIZES = ((2**16, 8, 8), (2**18, 16, 16), (2**20 + 7, 4, 32))
 """Samples, inputs and outputs."""
@@ -68,11 +68,7 @@ def backward_by_atomics(x, w, dy, dx, dw, dbias):
         dbias.atomic_add(o, gradient)
         for i in range(len(x)):
             dw.atomic_add((o, i), gradient * x[i, n])
-    for i in range(len(x)):
-        total = 0.0
-        for o in range(len(w)):
-            total += weights[o, i] * dy[o, n]
-        dx[i, n] = total
+    store_input_gradient(x, w, weights, dy, dx, n)
 
 
 def build_cuda():

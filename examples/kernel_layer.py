@@ -38,6 +38,14 @@ def add_over_block(array, index, value):
         array.atomic_add(index, total)
 
 
+def store_input_gradient(x, w, weights, dy, dx, n):
+    for i in range(len(x)):
+        total = 0.0
+        for o in range(len(w)):
+            total += weights[o, i] * dy[o, n]
+        dx[i, n] = total
+
+
 @hs.kernel
 def backward(x, w, dy, dx, dw, dbias):
     """Adds to `dw` and `dbias`. Threads past the last sample stay, as the sums need the whole block."""
@@ -49,11 +57,7 @@ def backward(x, w, dy, dx, dw, dbias):
         for i in range(len(x)):
             add_over_block(dw, (o, i), gradient * x[i, n] if is_sample else 0)
     if is_sample:
-        for i in range(len(x)):
-            total = 0.0
-            for o in range(len(w)):
-                total += weights[o, i] * dy[o, n]
-            dx[i, n] = total
+        store_input_gradient(x, w, weights, dy, dx, n)
 
 
 def main():

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeAlias, overload
 
 from hopsack.codegen.lower import lower, needs_wide
 from hopsack.compiler import recall
-from hopsack.compiler.compiled import Compiled, compiled
+from hopsack.compiler.compiled import Compiled, compiled, dump_folder
 from hopsack.compiler.debugging import Debug, checking_gathers, debug_level
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.plan import Plan
@@ -125,7 +125,7 @@ class Program(Dispatcher):
         def kernels() -> Compiled:
             return self._specialise(definition, inputs, values, signature)[1]
 
-        if self._to_recall and not os.environ.get("HOPSACK_DUMP"):
+        if self._to_recall and not dump_folder():
             self._to_recall -= 1
             recalled = recall.Recalled(definition.key, values, signature.target, self._scheduling, kernels)
             return Choice(recalled, values, definition.single)

@@ -32,6 +32,11 @@ def is_passed(stage: Stage) -> bool:
     return stage.body is None or stage.is_output
 
 
+def is_stored(stage: Stage) -> bool:
+    """Whether the stage has an array in global memory, the caller's or a temporary."""
+    return is_passed(stage) or stage.leader.placement == "root" or stage.leader.is_output
+
+
 def address_of(stage: Stage) -> Index:
     return stage.schedule.facts.knowledge.resolve(address_symbol(stage.name)) if is_passed(stage) else ZERO
 

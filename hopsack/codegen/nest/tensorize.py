@@ -11,7 +11,7 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.ir.expressions import Apply, Read, uncast
 from hopsack.ir.index import Condition, Index, symbols_in
 from hopsack.ir.layouts import Digit
-from hopsack.ir.target import WGMMA_K_BYTES, WGMMA_M, WGMMA_MAX_N
+from hopsack.ir.target import WGMMA_K_BYTES, WGMMA_M, WGMMA_MAX_N, wgmma_n_step
 from hopsack.scheduler.stage import Stage
 from hopsack.scheduler.views import window_of
 
@@ -107,7 +107,7 @@ def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first:
     if not isinstance(b.source, t.SharedTile):
         raise refusal(stage, f"its B operand, {b.source.name}, must be in shared memory. Swap m and n.")
     _check_types(stage, a, b, value.dtype)
-    step = 16 if a.dtype in _BYTES and n.extent > 24 else 8
+    step = wgmma_n_step(n.extent, a.dtype in _BYTES)
     depth = WGMMA_K_BYTES // a.dtype.itemsize
     if m.extent % WGMMA_M or n.extent % step or n.extent > WGMMA_MAX_N or k.extent % depth:
         raise refusal(

@@ -16,7 +16,6 @@ from hopsack.compiler.language.trace import (
     check_open,
     current,
     describe,
-    is_int,
     is_number,
     spread,
 )
@@ -27,7 +26,7 @@ from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import ENDLESS, Call, Register, Shared, Value, call, constant, join, pick
 from hopsack.ir.kernel.verify import ATOMIC_TYPES
 from hopsack.ir.launch import Computed, Pointer
-from hopsack.ir.ops.arguments import as_dtype
+from hopsack.ir.ops.arguments import as_dtype, is_int
 from hopsack.ir.target import MAX_THREAD_REGISTERS, VECTOR_BYTES
 from hopsack.ir.tensor import Tensor
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hopsack.compiler.language.arrays import Memory, in_peer
 from hopsack.compiler.language.interpreter import invoke
-from hopsack.compiler.language.trace import Scope, current, describe, is_int, spread
+from hopsack.compiler.language.trace import Scope, current, describe, spread
 from hopsack.ir import ops
 from hopsack.ir.dtypes import DType, int32, uint32
 from hopsack.ir.errors import DefinitionError
@@ -22,6 +22,7 @@ from hopsack.ir.kernel.collectives import Team, all_reduce
 from hopsack.ir.kernel.scans import Combine, Record
 from hopsack.ir.kernel.values import BLOCK, BLOCKS, CLUSTER_RANK, LANE, THREAD, Value, call
 from hopsack.ir.launch import RESERVED, Array, Pointer
+from hopsack.ir.ops.arguments import is_int
 from hopsack.ir.target import WARP
 from hopsack.ir.tensor import Tensor
 

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from hopsack.compiler.language.interpreter import Function
-from hopsack.compiler.language.trace import current, is_int
+from hopsack.compiler.language.trace import current
 from hopsack.ir.dtypes import DType, bool_, int32
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.kernel import statements as st
+from hopsack.ir.ops.arguments import is_int
 
 
 def ptx(

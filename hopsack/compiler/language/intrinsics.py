@@ -8,13 +8,14 @@ from functools import partial, reduce
 from typing import Any, NoReturn
 
 from hopsack.compiler.language.arrays import Array
-from hopsack.compiler.language.trace import current, describe, is_int, is_number
+from hopsack.compiler.language.trace import current, describe, is_number
 from hopsack.ir import ops
 from hopsack.ir.dtypes import bool_, float32, float64, int32, int64, uint32
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.messages import send
 from hopsack.ir.kernel.values import Value, constant
+from hopsack.ir.ops.arguments import is_int
 from hopsack.ir.tensor import Tensor
 
 MAX_UNROLL = 4096

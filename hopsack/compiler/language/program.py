@@ -14,11 +14,11 @@ from hopsack.compiler.compiled import dump_folder
 from hopsack.compiler.debugging import Debug, debug_level
 from hopsack.compiler.language.source import definition_of
 from hopsack.compiler.language.specialise import ArrayType, ScalarType, Sized, Specialised
-from hopsack.compiler.language.trace import is_int
 from hopsack.ir.binding import spec_of
 from hopsack.ir.dtypes import DTYPES, float64
 from hopsack.ir.errors import DefinitionError, LaunchError
 from hopsack.ir.launch import Spec
+from hopsack.ir.ops.arguments import is_int
 from hopsack.ir.target import MAX_BLOCKS, MAX_CLUSTER, MAX_THREADS, Target
 from hopsack.ir.views import kind_of, span
 from hopsack.runtime.bounded import BoundedCache

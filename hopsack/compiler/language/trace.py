@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import Call, Number, Shared, Value, call, constant, join, pick
 from hopsack.ir.launch import Array
 from hopsack.ir.maths import identity
+from hopsack.ir.ops.arguments import is_int
 from hopsack.ir.promotion import default_type, number_type
 from hopsack.ir.tensor import Tensor
 
@@ -233,10 +234,6 @@ def check_open(scope: Scope, what: str) -> None:
             f"{what} that was made under the run-time branch or loop at {scope.location} is used outside it. "
             "Carry it out in a variable that has a number before."
         )
-
-
-def is_int(x: object) -> TypeGuard[int]:
-    return isinstance(x, int | np.integer) and not isinstance(x, bool)
 
 
 def is_number(x: object) -> bool:

@@ -357,7 +357,7 @@ def _check_wgmma(s: st.Wgmma) -> None:
             "of float32, of 8-bit floats or of 8-bit integers"
         )
     _one_of("n", s.n, range(8, target.WGMMA_MAX_N + 1, 8))
-    if s.a_dtype.is_integer and s.n > 24 and s.n % 16:
+    if s.n % target.wgmma_n_step(s.n, s.a_dtype.is_integer):
         raise _Fault(f"n is {s.n}, but for integers must be 8, 24 or a multiple of 16")
     _one_of("the accumulator's type", s.accumulator.dtype, [dtypes.float32 if s.a_dtype.is_float else int32])
     _check_elements((s.first, s.first + s.n // 2 - 1), s.accumulator)

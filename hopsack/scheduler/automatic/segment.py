@@ -19,7 +19,7 @@ from hopsack.ir.index import ZERO, Index, symbol
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import is_passed
+from hopsack.scheduler.views import is_stored
 
 Position: TypeAlias = tuple[Index, ...]
 
@@ -122,10 +122,6 @@ def links_of(stage: Stage) -> list[Link]:
 def terms_of(stage: Stage) -> Position:
     """Positions along the reduction axes of a stage that folds none of its segment's axes."""
     return tuple(symbol(f"~term{at}") for at in range(len(stage.reduce_axes)))
-
-
-def is_stored(stage: Stage) -> bool:
-    return is_passed(stage) or stage.leader.placement == "root" or stage.leader.is_output
 
 
 def is_unit(s: Schedule, size: Index) -> bool:

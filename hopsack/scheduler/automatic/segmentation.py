@@ -24,10 +24,11 @@ import networkx as nx
 from hopsack.ir.index import ZERO, Index
 from hopsack.scheduler import matmul
 from hopsack.scheduler.automatic.plain_matmul import matrices_of
-from hopsack.scheduler.automatic.segment import Position, Segment, is_stored, is_unit, terms_of
+from hopsack.scheduler.automatic.segment import Position, Segment, is_unit, terms_of
 from hopsack.scheduler.automatic.survey import BYTE_COST, FREE_COST, LAUNCH_COST, Survey, is_view
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.views import is_stored
 
 # Limits on one kernel, which keep its code small and every step of the pass short.
 MOST_OPERATIONS = 256

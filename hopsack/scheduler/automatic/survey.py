@@ -9,9 +9,10 @@ import networkx as nx
 
 from hopsack.ir.expressions import Apply, Read, in_order
 from hopsack.ir.graph import position
-from hopsack.scheduler.automatic.segment import Link, elements, is_stored, is_unit, links_of
+from hopsack.scheduler.automatic.segment import Link, elements, is_unit, links_of
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.views import is_stored
 
 BYTE_COST = 10
 """Costs count instructions. A Hopper GPU issues about this many in the time that it moves a byte."""

@@ -9,11 +9,11 @@ from __future__ import annotations
 from hopsack.ir.graph import position
 from hopsack.ir.index import Index
 from hopsack.ir.target import VECTOR_BYTES
-from hopsack.scheduler.automatic.segment import is_stored, links_of
+from hopsack.scheduler.automatic.segment import links_of
 from hopsack.scheduler.automatic.streams import assume_multiple
 from hopsack.scheduler.automatic.survey import is_view
 from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import is_passed
+from hopsack.scheduler.views import is_passed, is_stored
 
 
 def lay_out_operand(operand: Stage) -> None:

@@ -7,7 +7,6 @@ A kernel has one set of axes, so the reshape would otherwise part them from what
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Container
 from math import prod
 
@@ -16,11 +15,12 @@ from hopsack.ir.graph import position
 from hopsack.ir.index import ONE, ZERO
 from hopsack.ir.ops.shapes import flat_position
 from hopsack.scheduler import matmul
-from hopsack.scheduler.automatic.segment import is_stored, links_of
+from hopsack.scheduler.automatic.segment import links_of
 from hopsack.scheduler.automatic.survey import is_view
-from hopsack.scheduler.matmul.graph import live_stages
+from hopsack.scheduler.matmul.graph import live_stages, readers_among
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.views import is_stored
 
 _MOST_STAGES = 64
 """That one reshape moves through."""
@@ -66,11 +66,8 @@ def _chain(view: Stage, pinned: Container[str]) -> list[Stage]:
     s, source = view.schedule, _flat_source(view)
     if source is None:
         return []
-    readers: dict[Stage, list[Stage]] = defaultdict(list)
     stages = live_stages(s)
-    for stage in stages:
-        for producer in stage.producers:
-            readers[producer].append(stage)
+    readers = readers_among(stages)
     if not view.is_output and all(is_view(x) or x.is_contraction for x in readers[view]):
         return []
     sizes = [s.example(size) for size in view.shape[: len(view.shape) - len(source.shape) + 1]]

@@ -18,6 +18,7 @@ from hopsack.ir.target import (
     WGMMA_K_BYTES,
     WGMMA_M,
     WGMMA_MAX_N,
+    wgmma_n_step,
 )
 from hopsack.scheduler.matmul.problem import SIDES, Side, Stream, Traits
 
@@ -218,7 +219,7 @@ class Geometry:
     def _of_tile(self) -> str | None:
         traits, columns, depth = self.traits, self.share[1], self.tile[2]
         names = [side.upper() for side in self.sides]
-        step = 16 if traits.is_integer and columns > 24 else 8
+        step = wgmma_n_step(columns, traits.is_integer)
         if self.rows % WGMMA_M:
             return f"the tile's {names[0]} must be a multiple of {WGMMA_M}, unless swap makes it wgmma's N"
         if self.columns % self.grid[1] or columns % step or columns > WGMMA_MAX_N:

@@ -12,13 +12,10 @@ from hopsack.ir.index import ZERO, Index
 from hopsack.scheduler.axes import Axis
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.views import is_stored
 
 _MAX_VIEWS = 8
 """A stage that is read in more ways than this is not followed further."""
-
-
-def is_stored(stage: Stage) -> bool:
-    return stage.body is None or stage.is_output or stage.leader.placement == "root" or stage.leader.is_output
 
 
 def live_stages(s: Schedule) -> list[Stage]:
@@ -28,6 +25,15 @@ def live_stages(s: Schedule) -> list[Stage]:
         if stage in live:
             live.update(stage.producers)
     return [stage for stage in s.stages if stage in live]
+
+
+def readers_among(stages: Iterable[Stage]) -> dict[Stage, list[Stage]]:
+    """For any stage, those of `stages` that read it, in their order."""
+    readers: dict[Stage, list[Stage]] = defaultdict(list)
+    for stage in stages:
+        for producer in stage.producers:
+            readers[producer].append(stage)
+    return readers
 
 
 def ending_with(stage: Stage, *last: int) -> list[Axis]:

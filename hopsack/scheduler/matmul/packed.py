@@ -7,24 +7,20 @@ Their tiles then line up, so one kernel can multiply for both and combine them i
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from hopsack.ir.expressions import Read, uncast
 from hopsack.ir.graph import position
-from hopsack.scheduler.matmul.graph import is_stored, live_stages, own_positions, region_of
+from hopsack.scheduler.matmul.graph import live_stages, own_positions, readers_among, region_of
 from hopsack.scheduler.matmul.roles import MAX_PRODUCTS, find_roles, uses_tensor_cores
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.views import is_stored
 
 _MOST_STAGES = 16
 """Between a product and its slices."""
 
 
 def unpack_products(s: Schedule) -> None:
-    readers: dict[Stage, list[Stage]] = defaultdict(list)
-    for stage in live_stages(s):
-        for producer in stage.producers:
-            readers[producer].append(stage)
+    readers = readers_among(live_stages(s))
     for whole, slices in readers.items():
         axes = {_sliced_axis(view, whole) for view in slices}
         shapes = {tuple(map(s.example, view.shape)) for view in slices} if None not in axes else ()

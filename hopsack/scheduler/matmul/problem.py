@@ -11,10 +11,10 @@ from hopsack.ir.expressions import Read
 from hopsack.ir.graph import position
 from hopsack.ir.index import ONE, ZERO, Index
 from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES, Target
-from hopsack.scheduler.matmul.graph import Region, is_stored, own_positions, region_of
+from hopsack.scheduler.matmul.graph import Region, own_positions, region_of
 from hopsack.scheduler.matmul.roles import Roles, axis_in, factors, find_roles, orientation, source_of
 from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import window_of
+from hopsack.scheduler.views import is_stored, window_of
 
 Side: TypeAlias = Literal["m", "n"]
 SIDES: tuple[Side, Side] = ("m", "n")
