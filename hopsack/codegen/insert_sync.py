@@ -8,7 +8,9 @@
                                   c = acc
 
 Each is put as late as it can be, and a barrier spans only the threads that share the tile. A ring
-that is filled orders its own tiles, so those need nothing here but the waits before a release.
+that is filled orders its own tiles, so those need only two things here, both before a release: a
+wait for the wgmmas that read the slot, and a proxy fence if threads read what TMA will overwrite.
+docs/simulator.md has the table of all pairs of accesses.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from hopsack.codegen.queries import groups_in_use, shared_elements, stored_by_tma
+from hopsack.codegen.queries import fills, groups_in_use, shared_elements, stored_by_tma
 from hopsack.ir import tile as t
 from hopsack.ir.target import WARP
 
@@ -28,10 +30,15 @@ class _Pending:
     read: frozenset[t.Buffer] = frozenset()
     in_flight: frozenset[t.Buffer] = frozenset()
     """The accumulators and operands of wgmmas that may not have finished."""
+    unfenced: frozenset[t.Buffer] = frozenset()
+    """Tiles that TMA will fill again, and that threads have read since the last proxy fence."""
 
     def __or__(self, other: _Pending) -> _Pending:
         return _Pending(
-            self.written | other.written, self.read | other.read, self.in_flight | other.in_flight
+            self.written | other.written,
+            self.read | other.read,
+            self.in_flight | other.in_flight,
+            self.unfenced | other.unfenced,
         )
 
 
@@ -87,11 +94,27 @@ def _group_mmas(body: t.Body) -> t.Body:
     return tuple(result)
 
 
+def _refilled_by_tma(kernel: t.TileKernel) -> frozenset[t.Buffer]:
+    """The tiles in which TMA may overwrite a slot. No other tile ever lay in their memory before them."""
+
+    def most_fills(body: t.Body, ring: t.Ring) -> int:
+        return sum(
+            fills(ring)(s) + most_fills(s.body, ring) * (s.extent.hi if isinstance(s, t.Loop) else 1)
+            for s in body
+            if isinstance(s, t.Block)
+        )
+
+    loaded = t.buffers_written(s for s in t.computes(kernel.body) if isinstance(s, t.Transfer))
+    lapped = [ring for ring in kernel.rings if most_fills(kernel.body, ring) > ring.stages]
+    return frozenset(tile for ring in lapped for tile in ring.buffers if tile in loaded)
+
+
 class _Hazards:
     def __init__(self, kernel: t.TileKernel, role: t.Role) -> None:
         self.role = role
         stored = stored_by_tma(kernel.body)
         self.filled = {b for ring in kernel.rings if stored.isdisjoint(ring.buffers) for b in ring.buffers}
+        self.refilled = _refilled_by_tma(kernel)
         self.accumulators = t.buffers_written(s for s in t.computes(role.body) if isinstance(s, t.Mma))
         spans = {
             b: (at, at + shared_elements(kernel, b) * b.dtype.itemsize) for b, at in kernel.addresses.items()
@@ -139,7 +162,9 @@ class _Hazards:
         self, statement: t.Statement, pending: _Pending, before: list[t.Statement]
     ) -> list[t.Statement]:
         if isinstance(statement, t.RingStep):
-            return self._before_step(statement, pending, before)
+            # The arrival that releases a slot can overtake a load whose value nothing has used yet.
+            fences = statement.action == "release" and not pending.unfenced.isdisjoint(statement.ring.buffers)
+            return [t.ProxyFence()] * fences + self._waits_before(statement, pending, before)
         inside = list(t.walk([statement]))
         plain = [s for s in inside if isinstance(s, t.Compute) and not isinstance(s, t.Mma)]
         touched = {*t.buffers_read(plain), *(s.buffer for s in inside if isinstance(s, t.Init | t.Combine))}
@@ -159,7 +184,7 @@ class _Hazards:
             )
         return needed
 
-    def _before_step(
+    def _waits_before(
         self, step: t.RingStep, pending: _Pending, before: list[t.Statement]
     ) -> list[t.Statement]:
         if step.action not in ("release", "drain") or pending.in_flight.isdisjoint(step.ring.buffers):
@@ -187,6 +212,8 @@ class _Hazards:
                     written=pending.written - ordered,
                     read=pending.read - (ordered - pending.in_flight),
                 )
+            case t.ProxyFence():
+                return replace(pending, unfenced=frozenset())
             case t.MmaWait(0):
                 return replace(pending, in_flight=frozenset())
             case t.RingStep(ring, "reuse"):  # only the thread that waited knows that TMA is done
@@ -196,4 +223,5 @@ class _Hazards:
             (written & self.teams.keys()) - self.filled,
             frozenset() if isinstance(statement, t.Transfer) else read & frozenset(self.teams),
             read | written if isinstance(statement, t.MmaGroup) else frozenset(),
+            read & self.refilled if isinstance(statement, t.Map | t.Reduce) else frozenset(),
         )

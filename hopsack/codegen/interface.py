@@ -89,8 +89,24 @@ def _in_place(
         for source in schedule.inputs
         if source.body is None and source.dtype is output.dtype and len(source.shape) == len(output.shape)
         if last_read.get(source, 0) <= at and can_overwrite(tree, source, output)
-        if not _has_replicas(tiled[at], source)
+        if not _has_replicas(tiled[at], source) and not _may_overtake(tiled[at], source, output)
     ]
+
+
+def _may_overtake(kernel: t.TileKernel, source: Stage, output: Stage) -> bool:
+    """Whether a TMA store of `output` can be issued while threads still load `source`.
+
+    It cannot if a proxy fence and then a barrier stand between, as when it stores what they computed.
+    """
+    missing: list[type[t.Statement]] = []
+    for s in t.walk(kernel.roles[0].body):
+        if isinstance(s, t.Map | t.Reduce) and any(b.name == source.name for b in t.buffers_read([s])):
+            missing = [t.ProxyFence, t.Sync]
+        elif missing and isinstance(s, missing[0]):
+            del missing[0]
+        elif missing and isinstance(s, t.Transfer) and s.writes[0].buffer.name == output.name:
+            return True
+    return False
 
 
 def _has_replicas(kernel: t.TileKernel, source: Stage) -> bool:

@@ -43,6 +43,8 @@ FAMILIES = {
     "a_in_registers": small(a_in_registers="ldmatrix"),
     "cluster_split_k": (matmul_case(M=64, N=64, K=384), lambda s: split_k(s, specialized=True)),
     "tma_pointwise": (POINTWISE, lambda s: streamed(s, stages=2, specialized=True, tma_store=True)),
+    "read_by_threads": (POINTWISE, lambda s: streamed(s, stages=2, specialized=True)),
+    "read_in_one_loop": (POINTWISE, lambda s: streamed(s, stages=1)),
     "block_reduction": (SUM, lambda s: row_reduction(s, 96)),
     "cluster_reduction": (SUM, lambda s: row_reduction(s, 64, cluster=2)),
 }
@@ -53,12 +55,9 @@ SYNCHRONISATION = (
 )
 
 KEPT = {
-    # The barriers' initialisation must be visible to the TMA unit, which completes them. The simulator
-    # asks for the fence only where another block uses them.
-    "mbarrier_init": {"specialized", "one_loop", "pingpong", "a_in_registers", "tma_pointwise"},
     # One lane arrives for its warp. Here a wgmma has just brought the lanes together, but the PTX
     # manual promises that memory accesses are ordered only for bar.warp.sync.
-    "WarpBarrier": {"pingpong", "a_in_registers"},
+    "WarpBarrier": {"pingpong"},
     # Likewise one thread arrives for its role at the peers, and here that role is one warpgroup.
     "Barrier": {"cluster_split_k"},
 }

@@ -93,3 +93,36 @@ def test_wgmma_takes_a_from_registers(device, how, in_flight):
 @pytest.mark.parametrize("stages", [0, 1, 3])
 def test_tma_stores_go_through_a_ring_of_their_own(device, stages):
     MATMUL.check(matmul(MATMUL.schedule(), stmatrix=True, tma_store=True, store_stages=stages), device)
+
+
+def proxy_fences(s):
+    body = lower(s).module.kernels[0].body
+    return sum(isinstance(x, st.Fence) and x.kind == "proxy_async" for x in st.walk(body))
+
+
+@ROLES
+def test_a_release_is_fenced_only_if_tma_will_overwrite_what_threads_read(specialized):
+    def fences(case=POINTWISE, **options):
+        return proxy_fences(streamed(case.schedule(), specialized=specialized, **options))
+
+    assert fences() == 1
+    assert fences(load=hs.cp_async) == fences(load=None) == 0
+    assert fences(tma_store=True) == 1, "the fence before the store serves the release too"
+    assert fences(Case(lambda x: x + 1, "MN", M=12, N=64, fixed="N")) == 0, "no slot is filled twice"
+    assert proxy_fences(matmul(MATMUL.schedule(), specialized=specialized)) == 0, "only wgmma reads"
+    assert proxy_fences(matmul(MATMUL.schedule(), specialized=specialized, a_in_registers=True)) == 1
+
+
+@pytest.mark.parametrize("feeds_the_store", [False, True])
+def test_a_tma_store_may_overwrite_an_input_only_after_its_loads(feeds_the_store):
+    case = Case(lambda x, w: (x + w, w * 2) if feeds_the_store else (w * 2, x + w), "MN MN", M=8, N=64)
+    s = case.schedule()
+    y = s["y"]
+    s["z"].compute_with(y)
+    (mo, mi), (no, ni) = y.split(y.axes[0], 8), y.split(y.axes[1], 64)
+    row, mi = y.split(mi, 8)
+    y.reorder(mo, no, row, mi, ni).bind(mo, "block")
+    s.cache_write(y, "shared").compute_at(y, no)
+    s.cache_read("x", "register").compute_at(y, no if feeds_the_store else row)
+    y.tensorize((mi, ni), hs.tma_store())
+    assert (("x", "y") in lower(s).module.spec.in_place) == feeds_the_store

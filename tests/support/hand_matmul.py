@@ -135,8 +135,8 @@ class _Writer:
             for slot in map(as_value, range(self.problem.stages)):
                 b.add(st.MbarrierInit(st.Mbarrier(self.full, slot), 1))
                 b.add(st.MbarrierInit(st.Mbarrier(self.empty, slot), self.consumers * self.cluster))
-        if self.cluster > 1:
             b.add(st.Fence("mbarrier_init"))
+        if self.cluster > 1:
             self.cluster_barrier()
         else:
             b.barrier()

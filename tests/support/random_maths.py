@@ -98,9 +98,10 @@ class RandomMaths:
             tensor = hs.take(tensor, self.input(value.letters[0]).tensor.astype(hs.int32), axis=0)
         return _Value(tensor, value.letters, value.bound)
 
-    def general(self):
+    def general(self, letters=None):
+        """`letters` are the axes of the first input."""
         dice = self.dice
-        values = [self.input("".join(dice.sample(list(self.sizes), dice.pick(1, 2, 2, 2, 2, 3))))]
+        values = [self.input(letters or "".join(dice.sample(list(self.sizes), dice.pick(1, 2, 2, 2, 2, 3))))]
         for _ in range(dice.randint(1, 4)):
             value = values[-1] if dice.chance(0.8) else dice.choice(values)
             step = dice.pick(None, None, None, self.reduced, self.reduced, self.multiplied, self.moved)

@@ -43,11 +43,12 @@ def ints(*shape):
 
 
 def mbarriers(builder, **counts):
-    """One mbarrier for each name, initialised and followed by a block barrier."""
+    """One mbarrier for each name, initialised and followed by a fence and a block barrier."""
     barriers = [st.Mbarrier(builder.mbarriers(name, 1), as_value(0)) for name in counts]
     with builder.when(THREAD.equals(0)):
         for barrier, count in zip(barriers, counts.values(), strict=True):
             builder.add(st.MbarrierInit(barrier, count))
+        builder.add(st.Fence("mbarrier_init"))
     builder.barrier()
     return barriers
 

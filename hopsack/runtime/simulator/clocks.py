@@ -2,11 +2,12 @@
 
 An agent is anything that touches memory: a thread, its `cp.async` copies, its TMA stores, a
 warpgroup's tensor core, or the TMA loads that complete on one mbarrier. A clock holds a time for
-each agent, in three planes of growing strength. What the agent did up to that time
+each agent, in four planes. What the agent did up to that time
 
-- `ORDER`: is over, so that what it read or wrote may be overwritten;
+- `ORDER`: is over, so that threads may overwrite what it read or wrote;
+- `FENCED`: is over and followed by a proxy fence of its own, so that TMA may overwrite what it read;
 - `VISIBLE`: can be read by ordinary loads;
-- `PROXY`: can be read by TMA and wgmma.
+- `PROXY`: can be read by TMA and wgmma, and TMA may overwrite what it wrote.
 
 Clocks never change once made, and threads that know the same share one. A thread's knowledge of its
 own past is left out until it hands its clock to another.
@@ -28,13 +29,13 @@ from hopsack.runtime.simulator.bitsets import Array, members
 from hopsack.runtime.simulator.reports import Site
 
 Clock: TypeAlias = Array
-ORDER, VISIBLE, PROXY = range(3)
+ORDER, FENCED, VISIBLE, PROXY = range(4)
 
 
 def order_only(clock: Clock) -> Clock:
     """What is left of a clock that is handed over without release semantics."""
     result = np.zeros(clock.shape, clock.dtype)
-    result[ORDER] = clock[ORDER]
+    result[: FENCED + 1] = clock[: FENCED + 1]
     return result
 
 
@@ -52,6 +53,7 @@ class Timeline:
         self.changes = 0
         """Counts the statements that may have changed memory."""
         kinds = {type(site.statement) for site in sites}
+        self.has_tma = bool(kinds & {st.TmaLoad, st.TmaStore})
         self.threads = threads = launch.cluster * launch.block
         self.copies = threads
         self.stores = self.copies + (threads if kinds & {st.CpAsync, st.CpAsyncArrive} else 0)
@@ -109,6 +111,7 @@ class Knowledge:
         which = members(threads) if threads & (threads - 1) else threads.bit_length() - 1
         own[ORDER][which] = own[VISIBLE][which] = self.timeline.now
         if self._fenced is not None:
+            own[FENCED][which] = self._fenced[which]
             own[PROXY][which] = np.maximum(own[PROXY][which], self._fenced[which])
         return result
 
@@ -124,9 +127,8 @@ class Knowledge:
         if self._fenced is None:
             self._fenced = np.zeros(self.timeline.launch.block, np.int32)
         self._fenced[members(threads)] = self.timeline.now
-        fencers = [
-            (s & threads, clock[[ORDER, VISIBLE, VISIBLE]]) for s, clock in self._clocks if s & threads
-        ]
+        planes = [ORDER, FENCED, VISIBLE, VISIBLE]
+        fencers = [(s & threads, clock[planes]) for s, clock in self._clocks if s & threads]
         self._clocks = self._without(threads) + fencers
 
     def lookup(self, plane: int, threads: Array, agents: Array) -> Array:

@@ -62,7 +62,7 @@ class Mbarrier:
         if threads >> self._init_thread & 1 and not self._init_fenced:
             self._init_fenced = self.timeline.tick()
 
-    def check_initialised(self, user: Block, clock: Clock) -> None:
+    def check_initialised(self, user: Block | None, clock: Clock) -> None:
         initialiser = self.block.knowledge.first + self._init_thread
         if user is self.block and clock[VISIBLE, initialiser] >= self._init_time:
             return
@@ -207,8 +207,8 @@ def _address(buffer: Shared, slot: int) -> int:
     return buffer.start + slot * MBARRIER_BYTES
 
 
-def find(user: Block, owner: Block, buffer: Shared, slot: int, clock: Clock) -> Mbarrier:
-    """The mbarrier that threads of `user` who know `clock` are about to use."""
+def find(user: Block | None, owner: Block, buffer: Shared, slot: int, clock: Clock) -> Mbarrier:
+    """The mbarrier that threads of `user`, or TMA if that is None, are about to use. They know `clock`."""
     mbarrier = owner.mbarriers.get(_address(buffer, slot))
     if mbarrier is None:
         raise Fault(

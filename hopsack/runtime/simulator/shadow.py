@@ -14,7 +14,7 @@ from typing import NoReturn
 import numpy as np
 
 from hopsack.runtime.simulator.bitsets import Array
-from hopsack.runtime.simulator.clocks import ORDER, PROXY, VISIBLE, Clock, Knowledge, Timeline
+from hopsack.runtime.simulator.clocks import FENCED, ORDER, PROXY, VISIBLE, Clock, Knowledge, Timeline
 from hopsack.runtime.simulator.reports import Fault, Site
 
 # A write is stamped with one int64, which is 0 for none: its time, then its site, then its agent.
@@ -74,7 +74,7 @@ class Shadow:
         stamps = self._writes.take(cells)
         if self._shared and not stamps.all():
             raise Fault(f"Read of {self._name(cells[stamps.argmin()])}, which was never written.")
-        self._follow_writes(cells, stamps, access, VISIBLE if access.issuers else PROXY, verb)
+        self._follow_writes(cells, stamps, access, VISIBLE, verb)
         if verb not in self._visits:
             self._visits[verb] = np.empty(len(self._writes), object)
         for kind in self._visits.keys() - {verb}:
@@ -109,20 +109,17 @@ class Shadow:
         if not stamps.any():
             return
         times, agents = stamps >> _TIME_SHIFT, stamps & _FIELD
-        unknown = self._unknown(access, plane, slice(None), agents, times)
-        if not unknown.any():
-            return
-        at = int(unknown.argmax())
-        site, agent, time = self._decode(stamps[at])
-        advice = _UNORDERED
-        if plane != ORDER and not self._unknown(access, ORDER, slice(None), agents, times)[at]:
-            advice = "The write comes first, but nothing releases it to the reader at this scope."
-            if plane == PROXY and access.clock[VISIBLE, agent] >= time:
-                raise Fault(
-                    f"Missing proxy fence: {self._name(cells[at])} is read in the async proxy, but no "
-                    f"proxy_async fence follows the write by {self._timeline.describe(site, agent, time)}."
-                )
-        self._race(cells[at], verb, access, at, "write", site, agent, time, advice)
+        if (unknown := self._unknown(access, plane, slice(None), agents, times)).any():
+            at, advice = int(unknown.argmax()), _UNORDERED
+            if not self._unknown(access, ORDER, slice(None), agents, times)[at]:
+                advice = "The write comes first, but nothing releases it to the reader at this scope."
+            self._race(cells[at], verb, access, at, "write", *self._decode(stamps[at]), advice)
+        if access.issuers is None and (generic := (agents < self._timeline.stores) & (times > 0)).any():
+            # The fence that kernel IR has covers shared memory alone.
+            unfenced = generic & (access.clock[PROXY].take(agents) < times) if self._shared else generic
+            if unfenced.any():
+                at = int(unfenced.argmax())
+                self._missing_fence(cells[at], verb, "write", *self._decode(stamps[at]))
 
     def _follow_reads(self, cells: Array, access: Access, verb: str, kind: str) -> None:
         reads = self._last_reads(cells, kind)
@@ -131,39 +128,50 @@ class Shadow:
             read = reads.pop()
             reads += [older for older in read.earlier if older not in seen]
             seen.update(read.earlier)
-            if not self._is_over(read, access.clock) and (clash := self._clash(read, cells, access)):
+            plane = FENCED if access.issuers is None and self._is_by_threads(read) else ORDER
+            if self._is_over(read, access.clock, plane):
+                continue
+            if clash := self._clash(read, cells, access, ORDER):
                 at, agent = clash
                 self._race(cells[at], verb, access, at, kind, read.site, agent, read.time)
+            if plane == FENCED and (clash := self._clash(read, cells, access, FENCED)):
+                at, agent = clash
+                self._missing_fence(cells[at], verb, kind, read.site, agent, read.time)
 
     def _stands_for(self, new: _Read, access: Access, old: _Read) -> bool:
         """Whether a write that follows the new read must follow the old one too, where they overlap.
 
         Saying no is always safe. Saying yes keeps the chains of earlier reads short.
         """
-        if self._is_over(old, access.clock):
+        plane = FENCED if self._timeline.has_tma and self._is_by_threads(old) else ORDER
+        if self._is_over(old, access.clock, plane):
             return True
         if old.time < self._timeline.starts[-1]:
             return False
         if np.array_equal(new.agents, old.agents) and np.array_equal(new.cells, old.cells):
             return True
-        return access.issuers is not None and not self._clash(old, new.cells, access)
+        return access.issuers is not None and not self._clash(old, new.cells, access, plane)
 
-    def _clash(self, read: _Read, cells: Array, access: Access) -> tuple[int, int] | None:
+    def _clash(self, read: _Read, cells: Array, access: Access, plane: int) -> tuple[int, int] | None:
         """An entry of the access, and an agent of the read, that share a cell and are not ordered."""
         order = cells.argsort()
         nearest = order.take(np.searchsorted(cells, read.cells, sorter=order), mode="clip")
         same = cells[nearest] == read.cells
         ours, agents = nearest[same], np.broadcast_to(read.agents, same.shape)[same]
-        unknown = self._unknown(access, ORDER, ours, agents, np.full(len(ours), read.time))
+        unknown = self._unknown(access, plane, ours, agents, np.full(len(ours), read.time))
         return (int(ours[unknown][0]), int(agents[unknown][0])) if unknown.any() else None
 
     def _last_reads(self, cells: Array, kind: str) -> list[_Read]:
         return [read for read in dict.fromkeys(self._visits[kind].take(cells).tolist()) if read]
 
-    def _is_over(self, read: _Read, clock: Clock) -> bool:
+    def _is_by_threads(self, read: _Read) -> bool:
+        """Whether threads loaded into their registers, with no wait that tells when the load is over."""
+        return not isinstance(read.agents, int) and read.agents[0] < self._timeline.threads
+
+    def _is_over(self, read: _Read, clock: Clock, plane: int) -> bool:
         if read.time < self._timeline.epoch:
             return True
-        known = clock[ORDER][read.agents]
+        known = clock[plane][read.agents]
         return bool(self._timeline.starts[-1] <= read.time <= (known.min() if known.ndim else known))
 
     def _unknown(
@@ -183,6 +191,16 @@ class Shadow:
     def _decode(self, stamp: int) -> tuple[Site, int, int]:
         site = self._timeline.sites[stamp >> _FIELD_BITS & _FIELD]
         return site, int(stamp & _FIELD), int(stamp >> _TIME_SHIFT)
+
+    def _missing_fence(
+        self, cell: int, verb: str, other_verb: str, site: Site, agent: int, time: int
+    ) -> NoReturn:
+        done = "written" if verb == "write" else verb
+        space = " on global memory" if other_verb == "write" and not self._shared else ""
+        raise Fault(
+            f"Missing proxy fence: {self._name(cell)} is {done} in the async proxy, but no proxy_async "
+            f"fence{space} follows the {other_verb} by {self._timeline.describe(site, agent, time)}."
+        )
 
     def _race(
         self,

@@ -163,7 +163,7 @@ def load(
         time, clock = block.timeline.tick(), block.knowledge.release(1 << thread)
         chunks, cells = _box_places(region, buffer, offset, encoded.box_bytes, encoded.spec.swizzle)
         owners = [block.peer(rank, buffer, clock) for rank in members(ranks).tolist()]
-        barriers = [mbarriers.find(block, owner, statement.barrier.buffer, slot, clock) for owner in owners]
+        barriers = [mbarriers.find(None, owner, statement.barrier.buffer, slot, clock) for owner in owners]
         box = encoded.empty_box()
         if window := encoded.window(coordinates, store=False):
             access = Access(site, time, barriers[0].agent, clock)

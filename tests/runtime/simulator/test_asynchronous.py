@@ -48,17 +48,82 @@ def loader(**options):
     return b, tile, full
 
 
-def test_a_load_fills_what_lies_outside_with_zeros_and_reads_need_no_fence_before_the_next():
+def take(b, steps, tile=None):
+    for step in steps:
+        if step == "read":
+            b.load(tile, THREAD ^ 1)
+        else:
+            b.add(st.Fence("proxy_async") if step == "fence" else st.WarpBarrier())
+
+
+def refiller(*steps):
     b, tile, full = loader(corner=(-4, 1))
     for step in range(2):
         b.add(st.MbarrierWait(full, as_value(step)))
         b.store(pointer(b, "y"), THREAD + 32 * step, b.load(tile, THREAD))
-        b.barrier()
         if step == 0:
+            take(b, steps, tile)
             tma_load(b, tile, full)
+    return b
+
+
+def test_a_load_fills_what_lies_outside_with_zeros():
     x, y = np.arange(32, dtype=np.int32).reshape(4, 8), ints(2, 4, 8)
-    passes(b, x=x, y=y)
+    passes(refiller("fence", "barrier"), x=x, y=y)
     np.testing.assert_array_equal(y, [np.pad(x[1:, :4], ((0, 1), (4, 0))), x])
+
+
+@pytest.mark.parametrize("steps", [("barrier",), ("barrier", "fence"), ("fence", "read", "barrier")])
+def test_each_reader_needs_a_fence_of_its_own_before_tma_overwrites_what_it_read(steps):
+    message = r"Missing proxy fence: shared tile\[\d+\] is written in the async proxy.*the read by Load tile"
+    reported(refiller(*steps), message, x=ints(4, 8), y=ints(2, 4, 8))
+
+
+def test_a_later_read_that_is_fenced_does_not_hide_one_that_is_not():
+    b, tile, full = loader()
+    b.add(st.MbarrierWait(full, ZERO))
+    b.load(tile, THREAD)
+    b.barrier()
+    with b.when(LEADER):
+        b.load(tile, constant(int32, *range(32)))
+        take(b, ["fence"])
+    tma_load(b, tile, full)
+    reported(b, r"Missing proxy fence: shared tile\[1\].*thread 1 of", x=ints(4, 8))
+
+
+def test_tma_overwrites_what_threads_wrote_only_after_a_fence():
+    def overwriter(*steps):
+        b, tile = with_tile()
+        (full,) = mbarriers(b, full=1)
+        b.store(tile, THREAD, THREAD)
+        take(b, steps)
+        tma_load(b, tile, full)
+        b.add(st.MbarrierWait(full, ZERO))
+        return b
+
+    passes(overwriter("fence", "barrier"), x=ints(4, 8))
+    reported(overwriter("barrier"), "is written in the async proxy.*the write by Store tile", x=ints(4, 8))
+
+
+def test_no_fence_lets_tma_load_what_the_same_kernel_stored_in_global_memory():
+    b, tile = with_tile()
+    (full,) = mbarriers(b, full=1)
+    b.store(pointer(b, "x"), THREAD, THREAD)
+    take(b, ["fence", "barrier"])
+    tma_load(b, tile, full)
+    reported(b, "no proxy_async fence on global memory follows the write by Store x", x=ints(4, 8))
+
+
+def test_a_store_in_place_must_not_overtake_the_loads_of_threads():
+    def in_place(*steps):
+        b, tile = with_tile()
+        b.store(tile, THREAD, THREAD)
+        take(b, steps, pointer(b, "y"))
+        tma_store(b, tile)
+        return b
+
+    passes(in_place("read", "fence", "barrier"), y=ints(4, 8))
+    reported(in_place("fence", "read", "barrier"), "Missing proxy fence: y at.*read by Load y", y=ints(4, 8))
 
 
 def test_a_load_must_be_waited_for_before_it_is_read_and_before_exit():
@@ -109,8 +174,7 @@ def test_bad_loads_are_reported(options, message):
 def storer(steps, **options):
     b, tile = with_tile()
     b.store(tile, THREAD, THREAD + 1)
-    for step in steps:
-        b.add(st.Fence("proxy_async") if step == "fence" else st.WarpBarrier())
+    take(b, steps)
     tma_store(b, tile, **options)
     return b
 

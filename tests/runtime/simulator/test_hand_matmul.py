@@ -190,7 +190,7 @@ BUGS = {
         SINGLE,
         st.Fence,
         None,
-        0,
+        1,
         r"Missing proxy fence: shared staged\[0\].*write by Stmatrix staged",
     ),
     "no barrier before the store": (
