@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from hopsack.ir import graph as g
+from hopsack.ir.accuracy import approximable
 from hopsack.ir.dtypes import DType, bool_, float32, int64, uint32, uint64
 from hopsack.ir.expressions import (
     Apply,
@@ -33,33 +34,18 @@ GATHERED_INDEX = symbol("?")
 """In the body of a gather, the position that is read from memory."""
 
 _TF32_DROPPED_BITS = 13
-_SCALING = frozenset({"multiply", "divide", "negative", "abs", "sqrt", "rsqrt"})
-_SMOOTH = _SCALING | {
-    "add",
-    "subtract",
-    "fma",
-    "maximum",
-    "minimum",
-    "where",
-    "exp",
-    "tanh",
-    "sigmoid",
-    "log",
-}
 
 
 def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
     graph = schedule.graph
     names, outputs = g.names(graph), set(graph.outputs)
     schedule.reserve(names.values())
-    nodes = graph.nodes()
-    scaled, smooth = _ends_narrow(nodes, outputs, _SCALING), _ends_narrow(nodes, outputs, _SMOOTH)
+    approximate = approximable(graph)
     stages: dict[g.Node, Stage] = {}
     rounding = _Rounding()
-    for node in nodes:
+    for node in graph.nodes():
         stage = stages[node] = Stage(schedule, names[node], node.dtype, node.shape, node.location)
-        # Whoever subtracts from a quotient expects 6 / 3 - 2 to be 0, but no such thing of exp.
-        fast = node in (scaled if node.operation == g.Elementwise("divide") else smooth)
+        fast = node in approximate
         stage.body = _body(stage, node, [stages[operand] for operand in node.operands], fast, rounding)
         stage.is_output = node in outputs
         if stage.body and not stage.is_output:
@@ -69,24 +55,6 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
         stage.nest += stage.reduce_axes
         schedule.insert(stage)
     return stages
-
-
-def _ends_narrow(nodes: Sequence[g.Node], outputs: set[g.Node], through: frozenset[str]) -> set[g.Node]:
-    """The nodes whose every use is rounded to a narrow float, after nothing but the functions `through`.
-
-    An error far below that rounding cannot show, so these may use the hardware's approximations.
-    """
-    exposed: set[g.Node] = set()
-    for node in reversed(nodes):
-        operation = node.operation
-        if node in outputs and not node.dtype.is_narrow:
-            exposed.add(node)
-        if node.dtype.is_narrow and (node in outputs or operation == g.Convert(explicit=True)):
-            exposed.discard(node)
-        passes = not isinstance(operation, g.Elementwise) or operation.function in through
-        if node in exposed or not passes or node.dtype.computed is not float32:
-            exposed.update(node.operands)
-    return {node for node in nodes if node not in exposed and node.dtype.computed is float32}
 
 
 def _body(stage: Stage, node: g.Node, operands: list[Stage], fast: bool, rounding: _Rounding) -> Expr | None:

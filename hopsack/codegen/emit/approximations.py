@@ -1,7 +1,8 @@
 """Branch-free float32 functions for `Call.fast`, built on the special function unit.
 
-Each has a relative error under 2**-16, may flush a subnormal result (never an argument that
-matters), and is right for NaN, infinities and signed zeros. `tanh.approx` gives only 11 bits.
+Each has a relative error under 2**-16, and is right for NaN, infinities and signed zeros. The unit
+flushes subnormals, which a later product could make large again. So it is asked only for normal
+numbers, and an ordinary multiplication makes the result. `tanh.approx` gives only 11 bits.
 """
 
 from __future__ import annotations
@@ -13,40 +14,49 @@ from hopsack.codegen.emit.literals import real
 from hopsack.codegen.emit.writer import Operand, Writer
 
 _LOG2_E = math.log2(math.e)
+_SUBNORMAL_BITS = 24
+"""Times two to this power, every number that does not round to zero is normal."""
 
 # A minimax fit of erfc(x) * exp(x * x) as t * P(t), with t = 1 / (1 + _ERFC_SCALE * x). Its relative
-# error is 6.5e-7 from 0 up to 9.3, where erfc has become subnormal.
+# error is 6.5e-7 from 0 up to 9.3, where erfc has become subnormal and so has fewer digits.
 _ERFC_SCALE = 0.375
 _ERFC = (0.211339586, 0.215687534, 0.166672496, 0.283041873, -0.129570768, 0.387919345, -0.135090698)
 _ERF_SERIES = tuple(2 / math.sqrt(math.pi) * term for term in (1, -1 / 3, 1 / 10, -1 / 42))
 _TANH_SERIES = (1, -1 / 3)
 
 
-def _exp2(w: Writer, x: Operand) -> Operand:
+def _flushing_exp2(w: Writer, x: Operand) -> Operand:
     return w.pure_ptx("float", "ex2.approx.ftz.f32 $0, $1;", x)
 
 
-def _exp(w: Writer, x: Operand, scale: float = 1) -> Operand:
-    return _exp2(w, w.binary("fmul", x, real(scale * _LOG2_E)))
-
-
-def _reciprocal(w: Writer, x: Operand) -> Operand:
+def _flushing_reciprocal(w: Writer, x: Operand) -> Operand:
     return w.pure_ptx("float", "rcp.approx.ftz.f32 $0, $1;", x)
 
 
-def _sigmoid(w: Writer, x: Operand, scale: float = 1) -> Operand:
-    return _reciprocal(w, w.binary("fadd", _exp(w, x, -scale), real(1)))
+def _exp2(w: Writer, x: Operand, scale: float = 1) -> Operand:
+    """`2 ** (x * scale)`, as the square of its root. That takes two instructions fewer than `ex2.approx`."""
+    root = _flushing_exp2(w, w.binary("fmul", x, real(scale / 2)))
+    return w.binary("fmul", root, root)
+
+
+def _sigmoid(w: Writer, x: Operand) -> Operand:
+    """`small / (small + small * exp(-x))`, whose denominator stays finite until the result is zero."""
+    small = real(2.0**-_SUBNORMAL_BITS)
+    power = _flushing_exp2(w, w.intrinsic("fma", x, real(-_LOG2_E), real(-_SUBNORMAL_BITS)))
+    return w.binary("fmul", _flushing_reciprocal(w, w.binary("fadd", power, small)), small)
 
 
 def _tanh(w: Writer, x: Operand) -> Operand:
-    far = w.intrinsic("fma", _sigmoid(w, x, -2), real(-2), real(1))
+    """`1 - 2 / (1 + exp(2 x))`, in which whatever is flushed would have been added to 1."""
+    power = _flushing_exp2(w, w.binary("fmul", x, real(2 * _LOG2_E)))
+    far = w.intrinsic("fma", _flushing_reciprocal(w, w.binary("fadd", power, real(1))), real(-2), real(1))
     return _series_near_zero(w, x, _TANH_SERIES, 0.08, far)
 
 
 def _erfc_of_magnitude(w: Writer, x: Operand) -> Operand:
-    t = _reciprocal(w, w.intrinsic("fma", w.intrinsic("fabs", x), real(_ERFC_SCALE), real(1)))
+    t = _flushing_reciprocal(w, w.intrinsic("fma", w.intrinsic("fabs", x), real(_ERFC_SCALE), real(1)))
     scaled = w.binary("fmul", t, _polynomial(w, t, _ERFC))
-    return w.binary("fmul", scaled, _exp(w, w.binary("fmul", x, x), -1))
+    return w.binary("fmul", scaled, _exp2(w, w.binary("fmul", x, x), -_LOG2_E))
 
 
 def _erfc(w: Writer, x: Operand) -> Operand:
@@ -73,7 +83,7 @@ def _polynomial(w: Writer, x: Operand, coefficients: Sequence[float]) -> Operand
 
 
 APPROXIMATIONS: dict[str, Callable[..., Operand]] = {
-    "exp": _exp,
+    "exp": lambda w, x: _exp2(w, x, _LOG2_E),
     "exp2": _exp2,
     "sigmoid": _sigmoid,
     "tanh": _tanh,

@@ -128,7 +128,7 @@ class Call(Value):
     function: str
     args: tuple[Value, ...]
     fast: bool = False
-    """Allows a float32 result a relative error of 2**-16, and subnormal results to be zero."""
+    """Allows a float32 result a relative error of 2**-16."""
 
 
 @dataclass(frozen=True, eq=False)

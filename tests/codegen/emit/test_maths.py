@@ -101,7 +101,7 @@ def test_only_fma_rounds_once(device, dtype):
 
 def test_fast_functions_keep_16_bits_and_special_values(device):
     rng = np.random.default_rng(2)
-    spread = [rng.uniform(-limit, limit, 2000) for limit in (0.2, 1, 10, 88)]
+    spread = [rng.uniform(-limit, limit, 2000) for limit in (0.2, 1, 10, 88, 150)]
     spread = np.concatenate([*spread, 2.0 ** rng.uniform(-149, 127, 2000)]).astype(np.float32)
     x, y = np.concatenate([all_pairs(special_floats(float32)), [spread, rng.permutation(spread)]], axis=1)
 
@@ -109,11 +109,11 @@ def test_fast_functions_keep_16_bits_and_special_values(device):
         return call(name, *args[: FUNCTIONS[name].arity], fast=True)
 
     functions = {name: partial(fast, name) for name in [*APPROXIMATIONS, "rsqrt", "log"]}
-    wrong, tiny = {}, np.finfo(np.float32).tiny
+    wrong, least = {}, float(np.finfo(np.float32).smallest_subnormal)
     for name, got in elementwise(device, functions, x, y).items():
         args = [arg.astype(np.float64) for arg in (x, y)[: FUNCTIONS[name].arity]]
         expected = (ROUNDED.get(name) or getattr(np, name))(*args)
-        allowed = np.where((abs(expected) < tiny) & (expected != 0), tiny, abs(expected) * 2.0**-16)
+        allowed = abs(expected) * 2.0**-16 + 2 * least * (expected != 0)
         wrong[name] = faults(got, expected, allowed, *args)
     assert {name: found for name, found in wrong.items() if found} == {}
 
