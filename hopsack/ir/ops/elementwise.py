@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from hopsack.ir.dtypes import DTYPES, DType, bool_
 from hopsack.ir.graph import Elementwise
 from hopsack.ir.maths import FUNCTIONS
@@ -214,11 +216,30 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
 
 @operation
 def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """`x` held between two bounds, of which None is no bound. NaN stays NaN."""
+    """`x` held between two bounds, of which None is no bound. It keeps its type, and NaN stays NaN."""
     x = as_tensor(x)
     if min is not None:
-        x = maximum(x, min)
-    return x if max is None else minimum(x, max)
+        x = maximum(x, _as_bound(min, x))
+    return x if max is None else minimum(x, _as_bound(max, x))
+
+
+def _as_bound(bound: Operand, x: Tensor) -> Operand:
+    """`bound` in a form that does not promote `x`. One beyond an integer type's range becomes its end."""
+    given, dtype = type_of(bound), x.dtype
+    if is_weak(x) or given is bool_:  # a number has no type to keep
+        return bound
+    if dtype is bool_:
+        return bound >= 1 if isinstance(bound, int | float) else greater_equal(bound, 1)
+    if dtype.is_float:
+        return bound if common_type(x, bound) is dtype else astype(bound, dtype)
+    if given.is_float:
+        return astype(bound, dtype)
+    wanted, held = np.iinfo(dtype.numpy), np.iinfo(given.numpy)
+    if isinstance(bound, int):
+        return max(wanted.min, min(bound, wanted.max))
+    if held.min >= wanted.min and held.max <= wanted.max:
+        return bound
+    return astype(clip(astype(bound, given), max(held.min, wanted.min), min(held.max, wanted.max)), dtype)
 
 
 @operation

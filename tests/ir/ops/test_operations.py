@@ -216,3 +216,35 @@ def test_a_product_of_any_two_types_can_give_any_third():
         results = evaluate(f.graph(), left.astype(a.numpy), right.astype(b.numpy))
         for found, dtype in zip(results, DTYPES.values(), strict=True):
             np.testing.assert_array_equal(found, np.array([2, 0]).astype(dtype.numpy), strict=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+def test_clip_keeps_the_type_of_x_whatever_its_bounds_are(dtype):
+    f = Fusion()
+    x = f.input("x", ("N",), dtype)
+    numbers = [True, 1, -(2**70), 0.5, x.shape[0], f.scalar("number", float)]
+    for bound in [*numbers, *(f.input(f"of_{other}", ("N",), other) for other in DTYPES.values())]:
+        assert hs.clip(x, bound).dtype is hs.clip(x, max=bound).dtype is dtype
+
+
+@pytest.mark.parametrize(
+    "x, low, high, expected",
+    [
+        (np.int8([-128, 0, 127]), np.int32([-300, 300, -5]), np.uint64([2**63] * 3), [-128, 127, 127]),
+        (np.uint8([0, 9, 255]), np.int8([-1, 10, -128]), np.int64([256, 256, -1]), [0, 10, 0]),
+        (
+            np.int64([2**53 + 1, -9, 9]),
+            np.float32([-np.inf, -2.5, 0]),
+            np.float64([1e30, 0, 2.5]),
+            [2**53 + 1, -2, 2],
+        ),
+        (np.float16([1, 2, np.nan]), np.float64([1.5, -1e9, 0]), np.int32([9, 1, 1]), [1.5, 1, np.nan]),
+        (np.bool_([0, 1, 0]), np.int8([-1, 0, 2]), np.int8([2, 0, 1]), [False, False, True]),
+    ],
+)
+def test_clip_converts_its_bounds_without_wrapping_them(x, low, high, expected):
+    f = Fusion()
+    arrays = {"x": x, "low": low, "high": high}
+    f.output(hs.clip(*(f.input(name, (3,), DTYPES[a.dtype.name]) for name, a in arrays.items())))
+    (got,) = evaluate(f.graph(), x, low, high)
+    np.testing.assert_array_equal(got, np.array(expected, x.dtype), strict=True)
