@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -100,11 +101,11 @@ class Choice:
 
 
 def constant_key(value: object, name: str = "An argument") -> tuple[object, ...]:
-    """Tells apart the constants that Python calls equal, such as 1 and True, or (0.0,) and (-0.0,)."""
+    """Tells apart constants that differ in type or in any bit, such as 1 and True, or (0.0,) and (-0.0,)."""
     if isinstance(value, tuple):
         return type(value), *(constant_key(item, f"{name}[{at}]") for at, item in enumerate(value))
     if isinstance(value, float):
-        return type(value), value.hex()
+        return type(value), struct.pack("d", value)  # its text would lose the sign and payload of a NaN
     if isinstance(value, CONSTANT_TYPES):
         return type(value), value
     if any(map(kind_of, value.values() if isinstance(value, dict) else entries(value))):
