@@ -6,6 +6,7 @@ The driver's own compiler and nvJitLink are no substitute: they may drop `setmax
 from __future__ import annotations
 
 import re
+import struct
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -18,6 +19,9 @@ from hopsack.ir.errors import Error
 
 ARCHITECTURE = "sm_90a"
 _INSTALL = "Install the packages cuda-pathfinder and nvidia-cuda-nvcc, or run with device='sim'."
+_MAKE_ROOM = "Make room there, or set TMPDIR to a folder that has room and can be written to."
+_ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
+"""In an ELF header: where the tables of segments and sections start, and each one's entry size and count."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +47,33 @@ def _assemble(ptx: str, *options: str) -> Binary:
     command = [str(ptxas_path()), f"--gpu-name={ARCHITECTURE}", "--verbose", *options]
     if re.search(r"^\s*\.loc\s", ptx, re.MULTILINE):
         command.append("--generate-line-info")
-    with tempfile.TemporaryDirectory(prefix="hopsack-") as folder:
-        Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
-        # Relative names, so that the temporary folder's does not reach the cubin.
-        done = _run([*command, "kernel.ptx", "--output-file=kernel.cubin"], folder)
-        if done.returncode:
-            raise Error(f"ptxas refused the kernel (status {done.returncode}):\n{done.stdout.strip()}")
-        cubin = Path(folder, "kernel.cubin").read_bytes()
+    try:
+        with tempfile.TemporaryDirectory(prefix="hopsack-") as folder:
+            Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
+            # Relative names, so that the temporary folder's does not reach the cubin.
+            done = _run([*command, "kernel.ptx", "--output-file=kernel.cubin"], folder)
+            if done.returncode:
+                raise Error(f"ptxas refused the kernel (status {done.returncode}):\n{done.stdout.strip()}")
+            cubin = Path(folder, "kernel.cubin").read_bytes()
+    except OSError as error:
+        raise Error(f"Cannot use the temporary folder for ptxas: {error.strerror}. {_MAKE_ROOM}") from error
+    if not _is_whole(cubin):
+        raise Error(f"ptxas could write only {len(cubin):,} bytes to the temporary folder. {_MAKE_ROOM}")
     registers = max(map(int, re.findall(r"Used (\d+) registers", done.stdout)), default=0)
     spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill", done.stdout)))
     return Binary(cubin, registers, spill_bytes, tuple(re.findall(r"\(C75\d\d\).*", done.stdout)))
+
+
+def _is_whole(cubin: bytes) -> bool:
+    """On a full disk ptxas stops writing and still reports success. A cubin ends with two ELF tables."""
+    if len(cubin) < _ELF_TABLES.size:
+        return False
+    segments_at, sections_at, segment_bytes, segments, section_bytes, sections = _ELF_TABLES.unpack_from(
+        cubin
+    )
+    return bool(
+        len(cubin) >= max(segments_at + segments * segment_bytes, sections_at + sections * section_bytes)
+    )
 
 
 def tool_paths() -> dict[str, str | None]:
@@ -87,10 +108,12 @@ def tool_versions(paths: Mapping[str, str | None] | None = None) -> str:
 def ptxas_path() -> Path:
     try:
         from cuda.pathfinder import find_nvidia_binary_utility
+
+        path = find_nvidia_binary_utility("ptxas")
     except ImportError:
         path = None
-    else:
-        path = find_nvidia_binary_utility("ptxas")
+    except OSError as error:
+        raise Error(f"Cannot look for NVIDIA's ptxas: {error}.") from error
     if path is None:
         raise Error(f"Assembling a kernel needs NVIDIA's ptxas, which was not found. {_INSTALL}")
     return Path(path).absolute()
@@ -106,6 +129,8 @@ def libdevice_path() -> Path:
         raise Error(
             f"This kernel's maths needs NVIDIA's libdevice, which was not found. {_INSTALL}"
         ) from error
+    except OSError as error:
+        raise Error(f"Cannot look for NVIDIA's libdevice: {error}.") from error
 
 
 def _run(command: list[str], folder: str) -> subprocess.CompletedProcess[str]:

@@ -86,14 +86,16 @@ def write(path: Path, about: Mapping[str, object], programs: Sequence[Assembled]
 def read(path: Path) -> tuple[dict[str, Any], list[Assembled]]:
     """The manifest and the programs in a file."""
     try:
-        with zipfile.ZipFile(path) as file:
+        stream = path.open("rb")
+    except (OSError, ValueError) as error:
+        raise Error(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+    try:
+        with stream, zipfile.ZipFile(stream) as file:
             manifest = json.loads(file.read(_MANIFEST))
             if manifest["format"] != _FORMAT:
                 raise ValueError(f"its format is {manifest['format']!r}")
             if manifest["version"] == VERSION:
                 return manifest, [_read_program(file, program) for program in manifest["programs"]]
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise Error(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # damage can surface in zipfile, zlib, json or our own decoding, as anything
         raise damaged(path, error) from error
     raise Error(

@@ -42,10 +42,10 @@ def folder() -> Path:
 
 
 def load(key: str) -> Assembled | None:
-    path = _path(key)
     try:
+        path = _path(key)
         manifest, programs = archive.read(path)
-    except Error:
+    except (Error, OSError):
         return None
     if manifest.get("key") != path.stem or len(programs) != 1 or not _same_tools(manifest):
         return None
@@ -55,8 +55,8 @@ def load(key: str) -> Assembled | None:
 
 
 def store(key: str, program: Assembled) -> None:
-    path = _path(key)
     with suppress(OSError):
+        path = _path(key)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         paths = tool_paths()
         archive.write(path, {"key": path.stem, "tools": paths, "versions": tool_versions(paths)}, [program])

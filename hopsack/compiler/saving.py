@@ -76,8 +76,8 @@ def save(
     assembled = [kernels.assembled() for kernels in programs.values()]
     try:
         archive.write(path, {**about, "variants": variants}, assembled)
-    except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}.") from error
+    except (OSError, ValueError) as error:
+        raise Error(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
 
 
 def _dims(signature: Signature) -> list[Dim]:

@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -223,4 +224,5 @@ def _summary(trials: Sequence[Trial]) -> str:
 
 
 def _show(progress: str) -> None:
-    print(progress, end="", file=sys.stderr, flush=True)
+    with suppress(OSError):  # a full or closed log is no reason to fail the call
+        print(progress, end="", file=sys.stderr, flush=True)

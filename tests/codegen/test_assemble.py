@@ -1,4 +1,6 @@
+import resource
 import sys
+import tempfile
 
 import pytest
 
@@ -78,3 +80,35 @@ def test_another_ptxas_changes_the_versions(forgotten_tools, monkeypatch, tmp_pa
     assert tool_versions() != before
     with pytest.raises(Error, match=r"Could not run .*ptxas: Permission denied"):
         assemble("")
+
+
+def test_a_temporary_folder_that_cannot_be_used_is_an_error(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(Error, match=r"Cannot use the temporary folder.*No such file.*TMPDIR"):
+        assemble("")
+
+
+def test_a_temporary_folder_with_no_room_for_the_ptx_is_an_error():
+    ptx, limits = emit_ptx(mapping("negative")), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(Error, match=r"Cannot use the temporary folder.*File too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            assemble(ptx)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("kept", [0, 1024, -1])
+def test_a_cubin_that_a_full_disk_cut_short_is_an_error(forgotten_tools, monkeypatch, tmp_path, kept):
+    script = tmp_path / "ptxas"
+    script.write_text(f'#!/bin/sh\n"{tools.ptxas_path()}" "$@" && truncate --size={kept} kernel.cubin\n')
+    script.chmod(0o700)
+    monkeypatch.setattr(tools, "ptxas_path", lambda: script)
+    with pytest.raises(Error, match=r"ptxas could write only [\d,]+ bytes"):
+        assemble(emit_ptx(mapping("negative")))
+
+
+def test_a_libdevice_that_cannot_be_read_is_an_error(forgotten_tools, monkeypatch, tmp_path):
+    monkeypatch.setattr(backend, "libdevice_path", lambda: tmp_path)
+    with pytest.raises(Error, match=r"Cannot read NVIDIA's libdevice at .*: Is a directory"):
+        emit_ptx(mapping("sin"))

@@ -12,6 +12,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from hopsack.codegen.assemble import ARCHITECTURE, libdevice_path
+from hopsack.ir.errors import Error
 
 TRIPLE = "nvptx64-nvidia-cuda"
 _FEATURES = "+ptx86"
@@ -43,7 +44,11 @@ def compile_llvm(text: str, libdevice_functions: frozenset[str]) -> str:
 @lru_cache(maxsize=64)
 def _libdevice(names: frozenset[str]) -> bytes:
     """Just these functions, optimised once here and not again at each of their calls."""
-    llvm, bitcode = _llvm(), libdevice_path().read_bytes()
+    llvm, path = _llvm(), libdevice_path()
+    try:
+        bitcode = path.read_bytes()
+    except OSError as error:
+        raise Error(f"Cannot read NVIDIA's libdevice at {path}: {error.strerror}.") from error
     with ExitStack() as stack:
         context, machine = stack.enter_context(llvm.create_context()), stack.enter_context(_machine())
         module = stack.enter_context(llvm.parse_bitcode(bitcode, context))
