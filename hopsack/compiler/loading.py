@@ -11,9 +11,11 @@ from typing import Any
 from hopsack.compiler import archive
 from hopsack.compiler.archive import Assembled
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
+from hopsack.ir.launch import Scalar, Spec
+from hopsack.ir.target import Target
+from hopsack.runtime import gpu
 from hopsack.runtime.call import Choice, Signature
-from hopsack.runtime.checks import bind_call, broken_fact, check_count, check_facts
+from hopsack.runtime.checks import bind_call, broken_fact, check_count, check_facts, check_outputs, number
 from hopsack.runtime.dispatch import Dispatcher
 
 
@@ -49,6 +51,23 @@ class LoadedProgram(Dispatcher):
     def _argument_names(self, count: int, keywords: Sequence[str]) -> Sequence[str]:
         check_count(list(self._shapes), count, keywords)
         return list(self._shapes)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any) -> Any:
+        if not (problem := gpu.why_no_hopper()):
+            return super()._call(args, kwargs, out, stream)
+        with self._named_in_errors():
+            # A call that no machine would take is refused for that, before anyone goes to find a GPU.
+            arguments = self._describe(args, kwargs, out)
+            spec = self._choose(arguments.signature(Target())).executable.spec
+            check_outputs(spec, arguments.inputs, arguments.out or ())
+            for parameter, value in zip(spec.inputs, arguments.inputs, strict=True):
+                if isinstance(parameter, Scalar):
+                    number(parameter, value)
+            raise LaunchError(
+                f"Cannot use a GPU: {problem}. A loaded program holds only GPU code, so call it on a machine "
+                "with a Hopper GPU; `hopsack doctor` checks one. The simulator needs the function or fusion "
+                "that it was saved from."
+            )
 
     def _choose(self, signature: Signature) -> Choice:
         point = self._point(signature.args)

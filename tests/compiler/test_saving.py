@@ -71,13 +71,33 @@ def test_of_the_variants_that_fit_the_one_made_for_the_nearest_size_runs(tmp_pat
         ((X[::4], 2.0), r"(?s)x.strides\[0\] = 4.*A loaded program compiles nothing"),
         ((X[:9].astype(np.float16), 2.0), "x has type float16"),
         ((X[:9].reshape(3, 3), 2.0), "expects rank 1"),
+        ((X[:9], "two"), "factor is 'two'"),
         ((X[:9],), "Got 1 arguments; expected 2: x, factor"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_loaded_program_refuses_what_it_was_not_saved_for(saved, driver, args, message):
+@pytest.mark.parametrize("gpus", [[(9, 0)], []], ids=["H100", "no GPU"])
+def test_a_loaded_program_refuses_what_it_was_not_saved_for(saved, driver, gpus, args, message):
+    driver.capabilities = gpus
     with pytest.raises(hs.LaunchError, match=message):
         hs.load(saved)(*args)
+
+
+@pytest.mark.parametrize("gpus", [[(8, 0)], []], ids=["A100", "no GPU"])
+def test_without_a_hopper_a_loaded_program_gives_advice_that_can_be_followed(saved, driver, gpus):
+    driver.capabilities = gpus
+    with pytest.raises(hs.LaunchError, match=r"Cannot use a GPU: .*on a machine with a Hopper GPU") as raised:
+        hs.load(saved)(X[:9], 2.0)
+    assert "device=" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["a\0b", "x" * 300, "file/inside"], ids=["null", "long", "in a file"])
+def test_a_path_that_the_system_refuses_is_an_error(tmp_path, name):
+    (tmp_path / "file").touch()
+    with pytest.raises(hs.Error, match="Cannot write"):
+        scaling().save(tmp_path / name, X, 0.0)
+    with pytest.raises(hs.Error, match="Cannot read"):
+        hs.load(tmp_path / name)
 
 
 @pytest.mark.gpu

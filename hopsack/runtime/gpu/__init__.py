@@ -54,6 +54,15 @@ def find_hopper() -> Device | None:
     return default_device() if hopper_ordinals() else None
 
 
+def why_no_hopper() -> str | None:
+    """What keeps this process from running kernels on a GPU, if anything."""
+    if problem := _driver_problem():
+        return problem
+    from hopsack.runtime.gpu.device import hopper_ordinals
+
+    return None if hopper_ordinals() else "none of this machine's GPUs is a Hopper"
+
+
 def target_of(ordinal: int | None) -> Target:
     """The properties of the GPU that holds some array, if it is a Hopper; or else the default ones."""
     if ordinal is None or _driver_problem():
