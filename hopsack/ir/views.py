@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from hopsack.ir import dlpack
-from hopsack.ir.dtypes import DTYPES, DType
+from hopsack.ir.dtypes import DTYPES, DType, bfloat16, float8_e4m3fn, float8_e5m2
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Spec
 from hopsack.ir.target import VECTOR_BYTES
@@ -108,6 +109,11 @@ def view_of(array: Any, name: str = "The array", stream: int = dlpack.NO_SYNC) -
                     f"{name} is being traced by JAX, which can neither compile nor differentiate a "
                     "program. Call it outside jax.jit, jax.grad and jax.vmap."
                 )
+            if not isinstance(array.dtype, np.dtype):
+                raise LaunchError(
+                    f"{name} has JAX's own type {array.dtype}; expected an array of numbers. "
+                    "For the bits of a PRNG key, pass jax.random.key_data(key)."
+                )
             # With no stream, JAX waits on the host until the array is ready.
             return replace(_dlpack_view(array, name, None), kind="jax", writable=False)
         case "dlpack":
@@ -153,7 +159,9 @@ def _dlpack_view(array: Any, name: str, stream: int | None) -> View:
         except TypeError:  # a producer from before versions
             capsule = array.__dlpack__(**options)
         tensor, writable = dlpack.open_capsule(capsule)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except LaunchError:
+        raise
+    except Exception as error:  # each library refuses in its own way
         raise LaunchError(f"{name} could not be exported through DLPack: {error}") from error
     code = (tensor.code, tensor.bits, tensor.lanes)
     dtype = dlpack.TYPES.get(code) or _named_type(name, f"{code} in DLPack's (code, bits, lanes)")
@@ -166,16 +174,36 @@ def _dlpack_view(array: Any, name: str, stream: int | None) -> View:
 def _interface_view(array: Any, name: str) -> View:
     interface = array.__cuda_array_interface__
     try:
-        shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+        shape, dtype = tuple(map(operator.index, interface["shape"])), _interface_type(interface)
         address, read_only = interface["data"]
+        address, strides = operator.index(address), interface.get("strides")
+        strides = None if strides is None else tuple(map(operator.index, strides))
     except (KeyError, TypeError, ValueError) as error:
         raise LaunchError(
             f"{name} has the __cuda_array_interface__ {interface!r}; expected a shape, typestr and data."
         ) from error
     if interface.get("mask") is not None:
         raise LaunchError(f"{name} is a masked array, and its mask would be lost; pass a plain one.")
-    spec = _in_bytes(name, shape, dtype, interface.get("strides"), address)
+    spec = _in_bytes(name, shape, dtype, strides, address)
     return View("interface", spec, address, UNKNOWN_GPU, not read_only, array, interface.get("stream"))
+
+
+def interface_entries(dtype: DType) -> dict[str, object]:
+    """How `__cuda_array_interface__` names a type.
+
+    It has no code for bfloat16 or fp8. PyTorch and ml_dtypes write "<V2" for bfloat16, where plain bytes
+    would be "|V2". The fp8 types have no such custom, so each is a record of one field with its name.
+    """
+    if dtype.is_narrow and dtype.itemsize == 1:
+        return {"typestr": "|V1", "descr": [(dtype.name, "|V1")]}
+    return {"typestr": "<V2" if dtype is bfloat16 else dtype.numpy.str}
+
+
+def _interface_type(interface: Mapping[str, Any]) -> np.dtype[Any]:
+    for dtype in (bfloat16, float8_e4m3fn, float8_e5m2):
+        if all(interface.get(key) == value for key, value in interface_entries(dtype).items()):
+            return dtype.numpy
+    return np.dtype(str(interface["typestr"]))
 
 
 def _named_type(name: str, type_name: str) -> DType:

@@ -37,9 +37,18 @@ def as_callers_kind(like: Any, array: Any) -> Any:
     """A finished output, which has `__dlpack__`, handed to the library of `like` if that is another."""
     match kind_of(like):
         case "jax" if kind_of(array) == "numpy":
-            return sys.modules["jax"].device_put(array, like.sharding)
+            # The input's own sharding would name axes, and these need not be the output's.
+            jax, (place,) = sys.modules["jax"], like.devices()
+            whole = jax.sharding.SingleDeviceSharding(place, memory_kind=like.sharding.memory_kind)
+            return jax.device_put(array, whole)
         case "dlpack" if hasattr(like, "__array_namespace__"):
-            return like.__array_namespace__().from_dlpack(array)
+            try:
+                return like.__array_namespace__().from_dlpack(array)
+            except Exception as error:  # each library refuses a type in its own way
+                raise LaunchError(
+                    f"The library of {type(like).__name__} did not take a {array.dtype} output through "
+                    f"DLPack: {error}. Cast the output to a type that it has, or pass out=."
+                ) from error
     return array
 
 

@@ -96,3 +96,10 @@ def test_tensors_without_plain_memory_are_refused():
 def test_bad_specs_are_refused(make, message):
     with pytest.raises(hs.DefinitionError, match=message):
         make()
+
+
+def test_an_output_that_the_callers_library_cannot_take_is_refused():
+    x = OnlyDlpack(BASE)
+    x.__array_namespace__ = lambda: np
+    with pytest.raises(hs.LaunchError, match="did not take a bfloat16 output through DLPack"):
+        hs.jit(lambda x: x.astype(hs.bfloat16), device="sim")(x)

@@ -9,6 +9,7 @@ import pytest
 
 import hopsack as hs
 from hopsack.ir import dlpack
+from hopsack.ir.dtypes import DTYPES
 from hopsack.ir.views import view_of
 from hopsack.runtime import dispatch, gpu
 from tests.support.fake_driver import memory_at
@@ -235,3 +236,26 @@ def test_changing_shapes_leave_a_bounded_number_of_records(driver, torch, monkey
     gc.collect()
     device = gpu.hopper()
     assert sum(type(x) is Launcher and x.device is device for x in gc.get_objects()) == 8
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+def test_an_output_of_any_type_can_be_an_input_through_the_interface_alone(driver, dtype):
+    output = hs.jit(lambda x: x.astype(dtype))(Interface(on_gpu(driver)))
+    interface = output.__cuda_array_interface__
+    assert np.dtype(interface["typestr"]).itemsize == dtype.itemsize
+    result = hs.jit(lambda x: x[::-1])(SimpleNamespace(__cuda_array_interface__=interface))
+    assert view_of(result).spec.dtype is dtype
+
+
+@pytest.mark.parametrize("typestr", ["|V2", "|V1", "<V1"])
+def test_bytes_that_name_no_type_are_not_guessed_at(driver, typestr):
+    with pytest.raises(hs.LaunchError, match="x has type void"):
+        scaling(driver)(Interface(on_gpu(driver), typestr=typestr), 2.0)
+
+
+@pytest.mark.parametrize(
+    "entries", [{"data": (None, False)}, {"strides": 4}, {"shape": ("N",)}, {"typestr": None}]
+)
+def test_a_malformed_interface_is_refused(driver, entries):
+    with pytest.raises(hs.LaunchError, match="expected a shape, typestr and data"):
+        scaling(driver)(Interface(on_gpu(driver), **entries), 2.0)

@@ -14,7 +14,7 @@ from hopsack.ir import dlpack
 from hopsack.ir.dtypes import uint8
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Spec
-from hopsack.ir.views import View, dense_strides, kind_of, view_of
+from hopsack.ir.views import View, dense_strides, interface_entries, kind_of, view_of
 from hopsack.runtime.gpu.device import Device
 from hopsack.runtime.gpu.driver import call, cu, is_capturing, order, outside_capture
 from hopsack.runtime.host import check_jax_type
@@ -154,7 +154,7 @@ class DeviceArray:
         return {
             "version": 3,
             "shape": self.shape,
-            "typestr": self.dtype.numpy.str,
+            **interface_entries(self.dtype),
             "data": (0 if 0 in self.shape else self.address, False),
             "strides": None,
             "stream": self._stream or LEGACY_STREAM,
