@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 import hopsack as hs
-from benchmarks import timing
+from benchmarks import results, timing
 from benchmarks.workloads import GROUPS, listed
 from hopsack.compiler.tracing import trace
 from hopsack.ir.dtypes import DTYPES
@@ -191,7 +191,7 @@ def fit_choices(data, start):
     return minimize(loss, start, method="L-BFGS-B", options={"eps": 3e-3, "maxiter": 25}).x
 
 
-def fit(paths):
+def fit(paths, out):
     data, start = list(load(paths)), np.log(dataclasses.astuple(cost.Rates()))
 
     def losses(known, asked):
@@ -207,6 +207,14 @@ def fit(paths):
             f"For workloads {title}, the model's pick takes {statistics.geometric_mean(found):.3f} times "
             f"the best measured, and at worst {max(found):.2f}."
         )
+    figures = {
+        "machine": {"card": json.loads(paths[0].read_text().splitlines()[0])["target"]["name"]},
+        "workloads": len(data),
+        "geometries": round(statistics.mean(len(x.times) for x in data)),
+        "in_the_fit": statistics.geometric_mean(seen),
+        "left_out": statistics.geometric_mean(unseen),
+    }
+    results.record(out, "calibrate", figures=figures)
 
 
 def main():
@@ -215,11 +223,12 @@ def main():
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--count", type=int, default=30, help="how many favourites of each workload to time")
     parser.add_argument("--seconds", type=float, default=600, help="start no workload after this long")
+    results.add_option(parser)
     options = parser.parse_args()
     if options.action == "measure":
         measure(options.files[0], options.count, options.seconds)
     else:
-        fit(options.files)
+        fit(options.files, options.out)
 
 
 if __name__ == "__main__":

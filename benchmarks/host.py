@@ -24,7 +24,9 @@ from pathlib import Path
 import torch
 
 import hopsack as hs
+from benchmarks import results
 
+MEMORY_CALLS = 100_000
 NEW_EVERY, RECENT = 25, 100
 """Each call of the memory part takes one of the most recent shapes, and now and then a new one joins them."""
 ROUNDS, CALLS = 21, 200
@@ -84,13 +86,15 @@ def warm_call(_):
         function(*operands[0])
 
     functions = {"Hopsack matmul": product, "torch.mm": torch.mm, "Hopsack add": add, "torch.add": torch.add}
-    results = microseconds_a_call({name: partial(in_turn, function) for name, function in functions.items()})
-    for name, (median, low, high) in results.items():
+    times = microseconds_a_call({name: partial(in_turn, function) for name, function in functions.items()})
+    for name, (median, low, high) in times.items():
         print(f"{name:16}{median:6.2f} µs a warm call ({low:.2f} to {high:.2f})")
-    print(f"Hopsack matmul / torch.mm: {results['Hopsack matmul'][0] / results['torch.mm'][0]:.2f}")
+    print(f"Hopsack matmul / torch.mm: {times['Hopsack matmul'][0] / times['torch.mm'][0]:.2f}")
+    return {"microseconds": {name: median for name, (median, _, _) in times.items()}}
 
 
 def first_call(title, definition, cache):
+    """The seconds that a new process takes to its first result, and those of each part of the way."""
     folders = dict.fromkeys(("HOPSACK_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), cache)
     command = [sys.executable, "-c", FIRST_CALL.format(definition=definition)]
     start = time.time()
@@ -100,31 +104,48 @@ def first_call(title, definition, cache):
         f"{title:16}{done - defined:7.3f} s in the first call, after {defined - ready:.3f} s of imports; "
         f"{done - start:.2f} s from process start, {ready - start:.2f} s of it PyTorch's start-up"
     )
-    return done - defined
+    return {
+        "first_call": done - defined,
+        "imports": defined - ready,
+        "total": done - start,
+        "start_up": ready - start,
+    }
 
 
 def compile_times(_):
     with tempfile.TemporaryDirectory() as cache:
         cold, cached = (first_call(f"Hopsack, {state}", OURS, cache) for state in ("cold", "cached"))
-    print(f"cached / cold: {cached / cold:.2f}")
+    print(f"cached / cold: {cached['first_call'] / cold['first_call']:.2f}")
+    return {"cold": cold, "cached": cached}
 
 
 def inductor_time(_):
     with tempfile.TemporaryDirectory() as cache:
-        first_call("torch.compile", INDUCTOR, cache)
+        return {"cold": first_call("torch.compile", INDUCTOR, cache)}
 
 
 def memory(options):
     f = hs.Fusion()
     f.output(f.input("x", ("N",), hs.float32) * 2)
     program, buffer = hs.compile(f), torch.ones(options.calls + 2 * RECENT, device="cuda")
+    interval, sizes, readings = max(options.calls // 5, 1), set(), []
     for n in range(1, options.calls + 1):
-        program(buffer[: RECENT + n // NEW_EVERY + n * 37 % RECENT])
-        if n % max(options.calls // 5, 1) == 0:
+        sizes.add(size := RECENT + n // NEW_EVERY + n * 37 % RECENT)
+        program(buffer[:size])
+        if n % interval == 0:
             gc.collect()
             free, total = torch.cuda.mem_get_info()
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-            print(f"{n:9,} calls: host {resident / 2**20:8.1f} MiB, device {(total - free) / 2**20:8.1f} MiB")
+            host, device = resident / 2**20, (total - free) / 2**20
+            readings.append((host, device))
+            print(f"{n:9,} calls: host {host:8.1f} MiB, device {device:8.1f} MiB")
+    return {
+        "calls": options.calls,
+        "shapes": len(sizes),
+        "warm_up_calls": interval,
+        "host_growth_mib": readings[-1][0] - readings[0][0],
+        "device_growth_mib": readings[-1][1] - readings[0][1],
+    }
 
 
 PARTS = {"call": warm_call, "compile": compile_times, "inductor": inductor_time, "memory": memory}
@@ -133,15 +154,20 @@ PARTS = {"call": warm_call, "compile": compile_times, "inductor": inductor_time,
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--calls", type=int, default=100_000, help="how many calls the memory part makes")
+    parser.add_argument("--calls", type=int, default=MEMORY_CALLS, help="how many the memory part makes")
+    results.add_option(parser)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()}; choose from {', '.join(PARTS)}")
+    if options.calls < 1:
+        parser.error("--calls must be at least 1")
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    machine = results.machine()
     for part in options.parts or ("call", "compile", "memory"):
-        PARTS[part](options)
+        figures = {"machine": machine, **PARTS[part](options)}
+        is_standard = part != "memory" or options.calls == MEMORY_CALLS
+        results.record(options.out, "host", part, figures=figures, is_standard=is_standard)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,14 @@
 Beside it run the same kernel in CUDA C++ with cooperative groups, and one with an atomic for each thread.
 """
 
+import argparse
+
 import cupy
 import numpy as np
 import torch
 
 import hopsack as hs
-from benchmarks import timing
+from benchmarks import results, tables, timing
 from examples.kernel_layer import BLOCK, backward, staged, store_input_gradient
 
 SIZES = ((2**16, 8, 8), (2**18, 16, 16), (2**20 + 7, 4, 32))
@@ -113,19 +115,14 @@ def measure(cuda_kernel, samples, inputs, outputs):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    results.add_option(parser)
+    options, machine = parser.parse_args(), results.machine()
     cuda_kernel = build_cuda()
-    print(f"{torch.cuda.get_device_name()}, float32, microseconds\n")
-    print(
-        "| Samples x inputs x outputs | Hopsack | CUDA C++ | Time over CUDA's | An atomic a thread | Gain |"
-    )
-    print("|---|---|---|---|---|---|")
-    for size in SIZES:
-        times = measure(cuda_kernel, *size)
-        ours, cuda, atomics = times["hopsack"], times["cuda"], times["atomics"]
-        print(
-            f"| {' x '.join(map(str, size))} | {ours:.1f} | {cuda:.1f} | {ours / cuda:.2f} "
-            f"| {atomics:.0f} | {atomics / ours:.0f}x |"
-        )
+    rows = [{"size": size, "microseconds": measure(cuda_kernel, *size)} for size in SIZES]
+    figures = {"machine": machine, "rows": rows}
+    print(tables.kernels(figures))
+    results.record(options.out, "kernels", figures=figures)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Times each step of the matmul lesson beside cuBLAS: `python -m benchmarks.lessons`."""
 
+import argparse
+
 import torch
 
 import hopsack as hs
-from benchmarks import timing
+from benchmarks import results, tables, timing
 from examples.lessons.lesson_4_matmul import STEPS, define
 
 SIZE = 4096
@@ -23,18 +25,10 @@ def checked(step, x, w, exact):
     return program
 
 
-def table(times, cublas):
-    def row(name, time, gain=""):
-        return f"| {name} | {time:,.1f} | {2 * SIZE**3 / time / 1e6:.1f} | {gain} | {cublas / time:.3f} |"
-
-    lines = ["| Step | µs | TFLOP/s | Gain | Fraction of cuBLAS's speed |", "|---|---|---|---|---|"]
-    for at, step in enumerate(STEPS):
-        gain = f"{times[STEPS[at - 1]] / times[step]:.2f}" if at else ""
-        lines.append(row(f"{at + 1}. {step.__doc__}", times[step], gain))
-    return "\n".join([*lines, row("cuBLAS", cublas)])
-
-
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    results.add_option(parser)
+    options, machine = parser.parse_args(), results.machine()
     sets = timing.sets_for(3 * SIZE**2 * hs.bfloat16.itemsize)
     inputs = [torch.randn(2, SIZE, SIZE, dtype=torch.bfloat16, device="cuda").unbind() for _ in range(sets)]
     x, w = inputs[0]
@@ -46,7 +40,10 @@ def main():
     fast["cuBLAS"] = lambda at: inputs[at][0] @ inputs[at][1].T
     times = timing.microseconds(slow, 1, rounds=1, calls=1)
     times |= timing.microseconds(fast, sets, rounds=9, milliseconds=15)
-    print(f"{torch.cuda.get_device_name()}, bfloat16, M = N = K = {SIZE}\n\n{table(times, times['cuBLAS'])}")
+    rows = [{"step": step.__doc__, "microseconds": times[step]} for step in STEPS]
+    figures = {"machine": machine, "size": SIZE, "cublas_microseconds": times["cuBLAS"], "rows": rows}
+    print(tables.lessons(figures))
+    results.record(options.out, "lessons", figures=figures)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ from torch import nn
 from torch.nn import functional
 
 import hopsack.torch
-from benchmarks import timing
+from benchmarks import results, tables, timing
 
 MAX_ERROR = 1e-2
 ROPE_BASE = 500_000
+TOKENS = [4096, 16]
 
 
 def rotate(x, cos, sin):
@@ -57,28 +58,29 @@ def measure(layer, tokens, with_inductor, tune):
     if with_inductor:
         contenders["inductor"] = torch.compile(layer, mode="max-autotune-no-cudagraphs", dynamic=False)
     inputs = layer.inputs(tokens)
-    results = {name: function(*inputs).double() for name, function in contenders.items()}
-    error = ((results["hopsack"] - results["eager"]).norm() / results["eager"].norm()).item()
+    outputs = {name: function(*inputs).double() for name, function in contenders.items()}
+    error = ((outputs["hopsack"] - outputs["eager"]).norm() / outputs["eager"].norm()).item()
     if not error < MAX_ERROR:
         raise SystemExit(f"The layer is wrong at {tokens} tokens: its relative error is {error:.2e}.")
     samples = timing.samples({name: lambda _, f=f: f(*inputs) for name, f in contenders.items()}, 1)
-    times = {name: statistics.median(found) for name, found in samples.items()}
-    speed = min(time for name, time in times.items() if name != "hopsack") / times["hopsack"]
-    listed = ", ".join(f"{name} {time:,.1f} us" for name, time in times.items())
-    print(f"{tokens} tokens: {listed}; {speed:.2f} times the speed of the faster peer", flush=True)
+    return {"tokens": tokens, "microseconds": {name: statistics.median(x) for name, x in samples.items()}}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[4096, 16])
+    parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS)
     parser.add_argument("--no-inductor", action="store_true", help="skip its long autotuning")
     parser.add_argument("--tune", action="store_true", help="time Hopsack's candidates too")
-    arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    results.add_option(parser)
+    options = parser.parse_args()
+    machine = results.machine()
     with torch.device("cuda"):
         layer = DecoderLayer().bfloat16()
-    for tokens in arguments.tokens:
-        measure(layer, tokens, not arguments.no_inductor, arguments.tune)
+    rows = [measure(layer, tokens, not options.no_inductor, options.tune) for tokens in options.tokens]
+    figures = {"machine": machine, "rows": rows}
+    print(tables.llama(figures))
+    is_standard = options.tokens == TOKENS and not options.no_inductor and not options.tune
+    results.record(options.out, "llama", figures=figures, is_standard=is_standard)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,181 @@
+"""Turns recorded results into Markdown tables. The benchmarks print the same ones that the manual shows."""
+
+from statistics import geometric_mean
+
+HEADLINES = {
+    "large": "Large bfloat16 matmuls",
+    "awkward": "Small, skinny and batched matmuls",
+    "decode": "Matmuls of 1 to 128 rows",
+    "field": "Irregular shapes, in all memory orders",
+    "fused": "Matmuls with bias, GELU, residual or SwiGLU",
+    "memory": "Softmax, norms, sums and transposes",
+    "float32": "A float32 matmul",
+}
+"""The groups that the README shows, with its words for them."""
+WORKLOAD_COLUMNS = ("Workload", "Hopsack, µs", "Peers, µs", "Rate", "Speed-up")
+
+
+def line(*cells):
+    return "|" + "".join(f" {cell} |" if cell != "" else " |" for cell in cells)
+
+
+def table(columns, rows):
+    return "\n".join([line(*columns), "|---" * len(columns) + "|", *(line(*row) for row in rows)])
+
+
+def machines(parts):
+    """A sentence for each machine on which the named parts were measured, and then their notes."""
+
+    def described(machine):
+        versions = ", ".join(f"{name} {version}" for name, version in machine.items() if name != "card")
+        return f"Measured on an {machine['card']}" + (f" with {versions}" if versions else "")
+
+    def sentences(text_of):
+        names = {}
+        for name, part in parts.items():
+            names.setdefault(text_of(part), []).append(name)
+        return [
+            f"{text}." if len(found) == len(parts) else f"{text} ({', '.join(found)})."
+            for text, found in names.items()
+            if text
+        ]
+
+    return "\n".join(sentences(lambda x: described(x["machine"])) + sentences(lambda x: x.get("note")))
+
+
+def with_machine(text, section):
+    return f"{text}\n\n{machines({'': section})}"
+
+
+def speedups(group):
+    """By name, the speed-up of each workload that did not fail."""
+    return {row["name"]: row["speedup"] for row in group["rows"] if "failure" not in row}
+
+
+def summary_cells(group):
+    found = speedups(group).values()
+    failed = len(group["rows"]) - len(found)
+    count = f"{len(found)}, and {failed} **failed**" if failed else len(found)
+    return (count, f"{geometric_mean(found):.2f}", f"{min(found):.2f}") if found else (count, "", "")
+
+
+def headlines(run):
+    rows = [(title, *summary_cells(run[name])) for name, title in HEADLINES.items()]
+    cards = " and an ".join(dict.fromkeys(run[name]["machine"]["card"] for name in HEADLINES))
+    columns = ("Workloads", "Count", "Speed-up, geometric mean", "Least")
+    return f"{table(columns, rows)}\n\nMeasured on an {cards}."
+
+
+def groups(run):
+    rows = [(name, *summary_cells(group)) for name, group in run.items()]
+    return f"{table(('Group', 'Workloads', 'Geometric mean', 'Least'), rows)}\n\n{machines(run)}"
+
+
+def workload_cells(row):
+    if "failure" in row:
+        return row["name"], "**failed**", "", "", ""
+    times = row["microseconds"]
+    late = f" ({row['without_dependent_launch']:.1f})" if "without_dependent_launch" in row else ""
+    ours = f"{times['ours']:.1f}{late} ± {row['half_range']:.0%}"
+    peers = ", ".join(f"{name} {time:.1f}" for name, time in times.items() if name != "ours")
+    is_arithmetic = row.get("tflops", 0) > 100
+    rate = f"{row['tflops']:.0f} TFLOP/s" if is_arithmetic else f"{row['terabytes_per_second']:.2f} TB/s"
+    return row["name"], ours, peers, rate, f"{row['speedup']:.2f}"
+
+
+def workloads(run):
+    rows = []
+    for name, group in run.items():
+        rows += [(f"**{name}**", "", "", "", ""), *map(workload_cells, group["rows"])]
+    spilling = [row["name"] for group in run.values() for row in group["rows"] if row.get("spill_bytes")]
+    spills = f"These spill registers: {', '.join(spilling)}." if spilling else "No kernel spills."
+    error = max(group["error_at_most"] for group in run.values())
+    copy = run["memory"]["copy_terabytes_per_second"]
+    footer = f"{spills} No relative error is over {error:.1e}. A plain copy moves {copy:.2f} TB/s."
+    return f"{table(WORKLOAD_COLUMNS, rows)}\n\n{footer}"
+
+
+def tuned(section):
+    columns = ("Workloads", "The pick's time over the tuned time, geometric mean", "Worst")
+    row = section["workloads"], f"{section['geometric_mean']:.2f}", f"{section['worst']:.2f}"
+    return with_machine(table(columns, [row]), section)
+
+
+def calibrate(section):
+    rows = [
+        ("Matmuls in the fit", section["workloads"]),
+        ("Geometries timed for each, about", section["geometries"]),
+        ("The pick's time over the best geometry's, geometric mean", f"{section['in_the_fit']:.2f}"),
+        ("The same for matmuls left out of the fit, a third at a time", f"{section['left_out']:.2f}"),
+    ]
+    return with_machine(table(("What", "Figure"), rows), section)
+
+
+def llama(section):
+    def cells(row):
+        times = row["microseconds"]
+        peer = min(time for name, time in times.items() if name != "hopsack")
+        shown = (f"{times[name]:,.1f}" if name in times else "" for name in ("hopsack", "eager", "inductor"))
+        return f"{row['tokens']:,}", *shown, f"{peer / times['hopsack']:.2f}"
+
+    columns = ("Tokens", "Hopsack, µs", "Eager, µs", "Inductor with max-autotune, µs", "Speed-up")
+    return with_machine(table(columns, map(cells, section["rows"])), section)
+
+
+def kernels(section):
+    def cells(row):
+        ours, cuda, atomics = (row["microseconds"][name] for name in ("hopsack", "cuda", "atomics"))
+        size = " x ".join(map(str, row["size"]))
+        gain = f"{atomics / ours:.0f}x"
+        return size, f"{ours:.1f}", f"{cuda:.1f}", f"{ours / cuda:.2f}", f"{atomics:.0f}", gain
+
+    times = ("Hopsack, µs", "CUDA C++, µs", "Time over CUDA's", "An atomic a thread, µs", "Gain")
+    return with_machine(table(("Samples x inputs x outputs", *times), map(cells, section["rows"])), section)
+
+
+def host(parts):
+    call, memory = parts["call"]["microseconds"], parts["memory"]
+    cold, cached, peer = parts["compile"]["cold"], parts["compile"]["cached"], parts["inductor"]["cold"]
+
+    def warm(*names):
+        return (f"{call[name]:.1f} µs" for name in names)
+
+    def seconds(key, *processes):
+        return (f"{process[key]:.3g} s" if key in process else "" for process in processes)
+
+    rows = [
+        ("A warm matmul, with its output's allocation", *warm("Hopsack matmul", "torch.mm")),
+        ("A warm addition, likewise", *warm("Hopsack add", "torch.add")),
+        ("First call of a fused matmul, with empty caches", *seconds("first_call", cold, peer)),
+        ("Imports before that", *seconds("imports", cold, peer)),
+        ("From process start to that result", *seconds("total", cold, peer)),
+        ("PyTorch's start-up, which is part of that", *seconds("start_up", cold, peer)),
+        ("First call with a hit in the disk cache", *seconds("first_call", cached), ""),
+        ("From process start to that result", *seconds("total", cached), ""),
+    ]
+    growth = (
+        f"Over {memory['calls']:,} calls on {memory['shapes']:,} shapes, host memory grew by "
+        f"{memory['host_growth_mib']:.1f} MiB and device memory by {memory['device_growth_mib']:.1f} MiB "
+        f"after the first {memory['warm_up_calls']:,}."
+    )
+    return f"{table(('What', 'Hopsack', 'PyTorch'), rows)}\n\n{growth}\n\n{machines(parts)}"
+
+
+def lessons(section):
+    cublas, rows, before = section["cublas_microseconds"], [], None
+
+    def cells(name, time, gain=""):
+        return (
+            name,
+            f"{time:,.1f}",
+            f"{2 * section['size'] ** 3 / time / 1e6:.1f}",
+            gain,
+            f"{cublas / time:.3f}",
+        )
+
+    for number, row in enumerate(section["rows"], 1):
+        time = row["microseconds"]
+        rows.append(cells(f"{number}. {row['step']}", time, f"{before / time:.2f}" if before else ""))
+        before = time
+    columns = ("Step", "µs", "TFLOP/s", "Gain", "Fraction of cuBLAS's speed")
+    return with_machine(table(columns, [*rows, cells("cuBLAS", cublas)]), section)
