@@ -1,10 +1,12 @@
-"""Fixtures for the whole suite: the devices to run on, and a cache folder of its own."""
+"""Set-up for the whole suite: the devices to run on, a cache folder of its own, and tile IR's verifier."""
 
 import os
 import shutil
 import tempfile
 
 import pytest
+
+from hopsack.codegen import lower
 
 pytest_plugins = ["tests.support.fake_driver"]
 
@@ -14,6 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    lower.VERIFY_TILE_IR = True
     # Workers and subprocesses inherit the folder, and no test sees the user's own cache.
     if not hasattr(config, "workerinput"):
         folder = os.environ["HOPSACK_CACHE_DIR"] = tempfile.mkdtemp(prefix="hopsack-tests-")

@@ -11,7 +11,7 @@ from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
 
 MAX_COPIES = 1024
-"""Of statements, beyond the first of each."""
+"""The most statements that unrolling may add to a kernel."""
 
 
 def check_unrolling(kernel: t.TileKernel) -> t.TileKernel:
@@ -28,8 +28,9 @@ def check_unrolling(kernel: t.TileKernel) -> t.TileKernel:
 
 
 def _written_out(body: t.Body) -> int:
+    """How many statements, other than blocks, `body` has once its loops are unrolled."""
     count = 0
     for statement in body:
         times = statement.extent.hi if isinstance(statement, t.Loop) and statement.unrolled else 1
-        count += times * _written_out(statement.body) if isinstance(statement, t.Block) else 1
+        count += times * sum(map(_written_out, t.bodies(statement))) if isinstance(statement, t.Block) else 1
     return count

@@ -25,7 +25,7 @@ def form_rings(kernel: t.TileKernel) -> t.TileKernel:
     loaded = set(t.buffers_written(s for s in t.computes(kernel.body) if is_async_load(s)))
 
     def form(body: t.Body) -> t.Body:
-        body = tuple(replace(s, body=form(s.body)) if isinstance(s, t.Block) else s for s in body)
+        body = tuple(t.map_bodies(s, form) for s in body)
         produced = [s.buffers for s in body if isinstance(s, t.Produce)]
         for kind in (loaded, stored):
             taken = {buffer for ring in rings for buffer in ring.buffers}
@@ -65,7 +65,7 @@ def _check(ring: t.Ring, is_store: bool, loaded: set[t.Buffer]) -> None:
 
 
 def _split(body: t.Body, ring: t.Ring) -> tuple[list[int], list[int]]:
-    """Which statements produce the ring's tiles, and which read them."""
+    """The positions in `body` of the statements that produce the ring's tiles, and that read them."""
     members = set(ring.buffers)
     producers = [at for at, s in enumerate(body) if isinstance(s, t.Produce) and members & set(s.buffers)]
     return producers, [at for at, s in enumerate(body) if members & set(t.buffers_read([s]))]
@@ -111,6 +111,7 @@ def _pipeline(body: t.Body, ring: t.Ring) -> t.Body:
     drain = (t.RingStep(ring, "drain"),) * (ring.in_flight > 0)
 
     def is_direct(statements: t.Body) -> bool:
+        """Whether the ring is filled here, and not in a loop further in."""
         nested = (s for s in statements if isinstance(s, t.Guard | t.Produce))
         return any(map(fills(ring), statements)) or any(is_direct(s.body) for s in nested)
 
@@ -119,18 +120,17 @@ def _pipeline(body: t.Body, ring: t.Ring) -> t.Body:
         for s in statements:
             if isinstance(s, t.Loop) and s.ways == 1 and is_direct(s.body):
                 result += (*((s,) if ring.specialized or ring.stages == 1 else _shift(s, ring)), *drain)
-            elif isinstance(s, t.Block):
-                result.append(replace(s, body=visit(s.body)))
             elif isinstance(s, t.RingStep) and (s.ring, s.action) == (ring, "release"):
                 result += (s, *drain)
             else:
-                result.append(s)
+                result.append(t.map_bodies(s, visit))
         return tuple(result)
 
     return visit(body)
 
 
 def _shift(loop: t.Loop, ring: t.Ring) -> t.Body:
+    """Fills the first slots before `loop`, and has each iteration fill the slot of a later one."""
     fill, distance = t.only(loop.body, fills(ring)), ring.stages - ring.in_flight
     later = t.guarded([loop.symbol + distance < loop.extent], (t.Ahead(fill, loop.symbol, distance),))
     return (

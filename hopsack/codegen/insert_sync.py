@@ -16,7 +16,9 @@ docs/simulator.md has the table of all pairs of accesses.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import groupby
+from operator import or_
 
 from hopsack.codegen.queries import fills, groups_in_use, shared_elements, stored_by_tma
 from hopsack.ir import tile as t
@@ -25,9 +27,12 @@ from hopsack.ir.target import WARP
 
 @dataclass(frozen=True)
 class _Pending:
+    """The accesses, at one point of a role's program, that nothing has yet ordered before later ones."""
+
     written: frozenset[t.Buffer] = frozenset()
-    """Shared tiles written, and `read`, since the last barrier over their threads."""
+    """The shared tiles that were written since the last barrier over their threads."""
     read: frozenset[t.Buffer] = frozenset()
+    """The shared tiles that were read since that barrier."""
     in_flight: frozenset[t.Buffer] = frozenset()
     """The accumulators and operands of wgmmas that may not have finished."""
     unfenced: frozenset[t.Buffer] = frozenset()
@@ -58,7 +63,8 @@ def insert_sync(kernel: t.TileKernel) -> t.TileKernel:
                 return s, t.ProxyFence()
             case t.RingStep(ring, "wait") if any(needs_fence(b, after_landing=True) for b in ring.buffers):
                 return s, t.ProxyFence()
-        return (s,)
+            case _:
+                return (s,)
 
     roles = []
     for role in kernel.roles:
@@ -75,7 +81,7 @@ def _merge_fences(body: t.Body) -> t.Body:
             quiet = t.Produce | t.Loop | t.Guard | t.Map
             if all(isinstance(between, quiet) for between in t.walk(result[-1:])):
                 del result[-2]
-        result.append(replace(s, body=_merge_fences(s.body)) if isinstance(s, t.Block) else s)
+        result.append(t.map_bodies(s, _merge_fences))
     return tuple(result)
 
 
@@ -90,7 +96,7 @@ def _group_mmas(body: t.Body) -> t.Body:
         if grouped:
             result.append(t.MmaGroup(tuple(run)))
         else:
-            result += (replace(s, body=_group_mmas(s.body)) if isinstance(s, t.Block) else s for s in run)
+            result += (t.map_bodies(s, _group_mmas) for s in run)
     return tuple(result)
 
 
@@ -99,9 +105,9 @@ def _refilled_by_tma(kernel: t.TileKernel) -> frozenset[t.Buffer]:
 
     def most_fills(body: t.Body, ring: t.Ring) -> int:
         return sum(
-            fills(ring)(s) + most_fills(s.body, ring) * (s.extent.hi if isinstance(s, t.Loop) else 1)
+            fills(ring)(s) + most_fills(inner, ring) * (s.extent.hi if isinstance(s, t.Loop) else 1)
             for s in body
-            if isinstance(s, t.Block)
+            for inner in t.bodies(s)
         )
 
     loaded = t.buffers_written(s for s in t.computes(kernel.body) if isinstance(s, t.Transfer))
@@ -147,20 +153,30 @@ class _Hazards:
                 result.append(needed)
                 pending = self._after(needed, pending)
             if isinstance(statement, t.Block) and not isinstance(statement, t.MmaGroup):
-                inside, after = self.body(statement.body, pending)
-                if isinstance(statement, t.Loop):  # once more, as the next iteration finds things
-                    inside, after = self.body(inside, pending | after)
-                always = isinstance(statement, t.Produce | t.Fill | t.Ahead)
-                always = always or (isinstance(statement, t.Loop) and statement.extent.lo > 0)
-                statement, pending = replace(statement, body=inside), after if always else pending | after
+                statement, pending = self._block(statement, pending)
             else:
                 pending = self._after(statement, pending)
             result.append(statement)
         return tuple(result), pending
 
+    def _block(self, block: t.Block, pending: _Pending) -> tuple[t.Statement, _Pending]:
+        """Synchronises each body of `block`. What any path through it leaves pending is pending after it."""
+        runs_a_body = isinstance(block, t.Produce | t.Fill | t.Ahead | t.Turn)
+        ends = [] if runs_a_body or (isinstance(block, t.Loop) and block.extent.lo > 0) else [pending]
+
+        def synchronise(body: t.Body) -> t.Body:
+            body, after = self.body(body, pending)
+            if isinstance(block, t.Loop):  # once more, with what one iteration leaves for the next
+                body, after = self.body(body, pending | after)
+            ends.append(after)
+            return body
+
+        return t.map_bodies(block, synchronise), reduce(or_, ends)
+
     def _needs(
         self, statement: t.Statement, pending: _Pending, before: list[t.Statement]
     ) -> list[t.Statement]:
+        """The fences, waits and barriers that must stand between `before` and `statement`."""
         if isinstance(statement, t.RingStep):
             # The arrival that releases a slot can overtake a load whose value nothing has used yet.
             fences = statement.action == "release" and not pending.unfenced.isdisjoint(statement.ring.buffers)
@@ -202,6 +218,7 @@ class _Hazards:
         )
 
     def _after(self, statement: t.Statement, pending: _Pending) -> _Pending:
+        """What is pending once `statement` has run."""
         match statement:
             case t.Sync(threads):
                 ordered = {
@@ -218,8 +235,12 @@ class _Hazards:
                 return replace(pending, in_flight=frozenset())
             case t.RingStep(ring, "reuse"):  # only the thread that waited knows that TMA is done
                 return pending | _Pending(read=frozenset(ring.buffers))
+            case _:
+                return pending | self._accesses(statement)
+
+    def _accesses(self, statement: t.Statement) -> _Pending:
         read, written = frozenset(t.buffers_read([statement])), frozenset(t.buffers_written([statement]))
-        return pending | _Pending(
+        return _Pending(
             (written & self.teams.keys()) - self.filled,
             frozenset() if isinstance(statement, t.Transfer) else read & frozenset(self.teams),
             read | written if isinstance(statement, t.MmaGroup) else frozenset(),

@@ -32,7 +32,10 @@ _NEED_A_PARTNER = st.MbarrierArrive, st.CpAsyncArrive, st.TmaLoad
 
 
 def instrument(module: st.Module, *, nan: bool = False) -> st.Module:
-    """With `nan`, a kernel that scans each float array follows the kernel that writes it."""
+    """Adds run-time checks to every kernel of `module`.
+
+    With `nan`, a kernel that scans each float array follows the kernel that writes it.
+    """
     spec = module.spec
     arrays = {a.name: a for a in (*spec.inputs, *spec.outputs, *spec.temporaries) if isinstance(a, Array)}
     kernels = []

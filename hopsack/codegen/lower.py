@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hopsack.codegen.assign_layouts import assign_layouts
@@ -19,12 +19,16 @@ from hopsack.codegen.placement import place
 from hopsack.codegen.plan_shared import plan_shared
 from hopsack.codegen.requirements import Requirements
 from hopsack.codegen.split_roles import split_roles
-from hopsack.ir import tile_printer
+from hopsack.ir import tile_printer, tile_verify
+from hopsack.ir.index import symbols_in
 from hopsack.ir.kernel import printer
 from hopsack.ir.kernel.statements import Module
 from hopsack.ir.kernel.verify import verify
 from hopsack.ir.tile import TileKernel
 from hopsack.scheduler.schedule import Schedule
+
+VERIFY_TILE_IR = False
+"""Whether tile IR is verified after each pass. The tests set this; it finds faults of the compiler alone."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Lowered:
 def lower(
     schedule: Schedule, *, wide: bool = False, dump: Callable[[int, str, str, str], None] | None = None
 ) -> Lowered:
-    """`wide` allows 64-bit indices.
+    """Runs every pass on each kernel of `schedule`. `wide` allows 64-bit indices.
 
     After each pass, `dump` gets the kernel's number and name, the pass's name, and the program.
     """
@@ -58,15 +62,23 @@ def lower(
         "insert_sync": insert_sync,
         "check_unrolling": check_unrolling,
     }
+
+    def inspect(number: int, tiled: TileKernel, done: Sequence[str]) -> None:
+        if dump:
+            dump(number, tiled.name, done[-1], tile_printer.show(tiled))
+        if VERIFY_TILE_IR:
+            at_launch = symbols_in(map(requirements.knowledge.resolve, schedule.symbols.values()))
+            tile_verify.verify(tiled, done, at_launch)
+
     trees = [Tree(root, placement) for root in placement.kernels]
     kernels, roots, nests, own_nest, clears = [], [], [], {}, set()
     for number, (tree, tiled, is_clear) in enumerate(_launches(trees, requirements)):
-        if dump:
-            dump(number, tiled.name, "build_nest", tile_printer.show(tiled))
+        done = ["build_nest"]
+        inspect(number, tiled, done)
         for name, run in passes.items():
             tiled = run(tiled)
-            if dump:
-                dump(number, tiled.name, name, tile_printer.show(tiled))
+            done.append(name)
+            inspect(number, tiled, done)
         kernel = distribute(tiled, schedule.target, requirements, wide)
         if dump:
             dump(number, tiled.name, "distribute", printer.show(kernel))

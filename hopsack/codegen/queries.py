@@ -21,11 +21,12 @@ def stored_by_tma(body: t.Body) -> set[t.Buffer]:
 
 
 def fills(ring: t.Ring) -> Callable[[t.Statement], bool]:
+    """A test of whether a statement is a `Fill` of `ring`."""
     return lambda statement: isinstance(statement, t.Fill) and statement.ring is ring
 
 
 def only_issues(body: t.Body) -> bool:
-    """Whether one thread can run all of `body`."""
+    """Whether `body` only issues TMA copies, so that one thread can run all of it."""
     return all(isinstance(statement, t.Transfer) for statement in t.computes(body))
 
 
@@ -36,7 +37,7 @@ def groups_in_use(body: t.Body, ring: t.Ring) -> int:
         inner = sum(count(s.body) for s in statements if isinstance(s, t.Produce))
         return inner + sum(isinstance(s, t.MmaGroup) for s in statements)
 
-    for statements in (body, *(s.body for s in t.walk(body) if isinstance(s, t.Block))):
+    for statements in (body, *(inner for s in t.walk(body) for inner in t.bodies(s))):
         steps = {
             s.action: at for at, s in enumerate(statements) if isinstance(s, t.RingStep) and s.ring is ring
         }
@@ -51,12 +52,15 @@ def ways_of(kernel: t.TileKernel) -> int:
 
 
 def handed_over(kernel: t.TileKernel) -> list[t.Buffer]:
-    """What the producers of warp-specialised rings write."""
+    """The buffers that the producers of warp-specialised rings write."""
     return t.buffers_written(s for s in t.walk(kernel.body) if isinstance(s, t.Fill) and s.ring.specialized)
 
 
 def shared_elements(kernel: t.TileKernel, tile: t.Buffer) -> int:
-    """Of all its slots and copies. Warpgroups that take turns share only what a producer fills for them."""
+    """How many elements of shared memory `tile` takes, with all its slots and copies.
+
+    Warpgroups that take turns each have a copy, unless a producer fills the tile for them.
+    """
     assert isinstance(tile, t.SharedTile)
     ring = kernel.ring_of(tile)
     copies = prod(digit.extent for digit in tile.private_to) * (

@@ -30,7 +30,7 @@ def split_roles(kernel: t.TileKernel) -> t.TileKernel:
     body = keeping(whole.body, None)
     roles = [replace(whole, body=_alternate(kernel, body) if ways > 1 else body, ways=ways)]
     producers = [keeping(t.only(whole.body, fills(ring)), ring) for ring in rings]
-    # Those that only issue TMA loads come last, where they can share a warpgroup.
+    # Producers that only issue TMA loads come last, where they can share a warpgroup.
     for ring, body in sorted(zip(rings, producers, strict=True), key=lambda pair: only_issues(pair[1])):
         name = f"producer of {', '.join(buffer.name for buffer in ring.buffers)}"
         roles.append(t.Role(name, roles[-1].end, t.computes(body)[0].tile.threads, body))
@@ -45,12 +45,15 @@ def split_roles(kernel: t.TileKernel) -> t.TileKernel:
 
 
 def _waits(statement: t.Statement, ring: t.Ring | None = None) -> bool:
+    """Whether `statement` waits on a warp-specialised ring: on `ring`, if one is given."""
     if not isinstance(statement, t.RingStep):
         return False
     return statement.action == "wait" and statement.ring.specialized and ring in (None, statement.ring)
 
 
 def _alternate(kernel: t.TileKernel, body: t.Body) -> t.Body:
+    """Gives each iteration of an alternated loop to one set of warpgroups; the others skip its slots."""
+
     def deal(statement: t.Statement) -> t.Body:
         if not isinstance(statement, t.Loop) or statement.ways == 1:
             return (statement,)

@@ -18,7 +18,7 @@ SWIZZLE_ROWS = 8
 class Digit:
     """A symbol that ranges over the blocks of a cluster, over threads, or over one thread's elements.
 
-    That of a rank or a thread has the value `id // stride % extent`.
+    A digit of a rank or a thread has the value `id // stride % extent`, where `id` is that one's number.
     """
 
     symbol: Index
@@ -49,7 +49,7 @@ class Digit:
 
 
 def first_replica(digits: Iterable[Digit], who: Index) -> tuple[Condition, ...]:
-    """Picks one `who`, a thread or a rank, from each set that agrees on all of `digits`."""
+    """Conditions on `who`, a thread or a rank, that pick one from each set that agrees on all `digits`."""
     conditions, span = [], 1
     for digit in sorted(digits, key=lambda digit: digit.stride):
         conditions.append(who % digit.stride < span)
@@ -86,7 +86,7 @@ class RegisterLayout:
     coordinates: tuple[Index, ...]
     primary: tuple[Condition, ...] = ()
     valid: tuple[Condition, ...] = ()
-    """A register holds its element only where these do."""
+    """A register holds its element only where all these conditions hold."""
 
     @property
     def local(self) -> tuple[Digit, ...]:
@@ -125,7 +125,7 @@ class SharedLayout:
     shape: tuple[int, ...]
     itemsize: int
     order: tuple[int, ...]
-    """The axes, the contiguous one last."""
+    """The tile's axes in the order of memory, with the contiguous one last."""
     strip: int
     """Elements in one row of a strip."""
     padding: int = 0
@@ -154,11 +154,11 @@ class SharedLayout:
 
     @property
     def size(self) -> int:
-        """In elements."""
+        """How many elements the tile takes, padding included."""
         return self.strips * self.strip_size
 
     def offset(self, coordinates: Sequence[Index], *, swizzled: bool = True) -> Index:
-        """In elements. TMA and wgmma take the address from before the swizzle."""
+        """Where an element lies, counted in elements. TMA and wgmma take the offset before the swizzle."""
         if not coordinates:
             return ZERO
         *outer, inner = self.order

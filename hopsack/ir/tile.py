@@ -37,7 +37,7 @@ class Global(Buffer):
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     address: Index
-    """Of the array's first element, modulo 16."""
+    """The address of the array's first element, modulo 16."""
     offset: Index = ZERO
 
 
@@ -62,7 +62,10 @@ class SharedTile(Buffer):
 
 @dataclass(frozen=True, eq=False)
 class Ring:
-    """Slots for shared tiles that are filled together."""
+    """A circular buffer: `stages` slots for shared tiles that are filled together.
+
+    Readers release a slot `in_flight` steps late. If `specialized`, warps of its own fill it.
+    """
 
     name: str
     buffers: tuple[SharedTile, ...]
@@ -82,9 +85,9 @@ class Tile:
     stage: str
     axes: tuple[Digit, ...]
     digits: tuple[Digit, ...]
-    """The bound loops that it stands in."""
+    """The loops around the statement that are bound to threads or to the blocks of a cluster."""
     threads: int
-    """Of its role."""
+    """How many threads the role that runs the statement has."""
     is_open: bool
     """Whether `axes` may be dealt out to the threads that `digits` leave together."""
     reduced: frozenset[str] = frozenset()
@@ -93,6 +96,7 @@ class Tile:
 
     @property
     def team(self) -> int:
+        """How many neighbouring threads agree on all of `digits`, and so work on the same points."""
         return min((digit.stride for digit in self.digits if digit.unit == "thread"), default=self.threads)
 
 
@@ -107,12 +111,7 @@ class Write:
 
 
 @dataclass(frozen=True, eq=False)
-class Statement:
-    pass
-
-
-@dataclass(frozen=True, eq=False)
-class Compute(Statement):
+class _Compute:
     """Evaluates the values of `writes` at every point of `tile`; the subclasses say what becomes of them."""
 
     tile: Tile
@@ -124,33 +123,33 @@ class Compute(Statement):
 
     @property
     def register_indices(self) -> list[Index]:
-        """Those at which it writes or reads registers."""
+        """The indices at which the statement writes or reads registers."""
         written = [(write.buffer, write.indices) for write in self.writes]
         accesses = [*written, *((read.source, read.indices) for read in self.reads)]
         return [at for buffer, indices in accesses if isinstance(buffer, Registers) for at in indices]
 
     @property
     def instruction_name(self) -> str | None:
-        """What it was tensorized with, if anything."""
+        """The name of the instruction that the statement was tensorized with, if any."""
         if isinstance(self, Map | Transfer) and self.instruction:
             return self.instruction.name
         return "wgmma" if isinstance(self, Mma) else None
 
     def refusal(self, reason: str) -> ScheduleError:
-        """An error that says why its instruction cannot carry it out."""
+        """An error that says why the statement's instruction cannot carry it out."""
         message = f"Cannot use {self.instruction_name} for {self.tile.stage}: {reason}."
         return ScheduleError(message, self.tile.location)
 
 
 @dataclass(frozen=True, eq=False)
-class Map(Compute):
-    """Stores each value, after all are read."""
+class Map(_Compute):
+    """Stores each value in its buffer, after all of them have been evaluated."""
 
     instruction: Instruction | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer(Compute):
+class Transfer(_Compute):
     """A TMA copy. Its one value is a `Read`, and what lies outside the global window is zero or dropped."""
 
     instruction: Instruction
@@ -158,7 +157,7 @@ class Transfer(Compute):
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(Compute):
+class Reduce(_Compute):
     """Folds its one value into each thread's registers. With `fused`, that is a product to add with `fma`."""
 
     reducer: str
@@ -166,7 +165,7 @@ class Reduce(Compute):
 
 
 @dataclass(frozen=True, eq=False)
-class Mma(Compute):
+class Mma(_Compute):
     """Adds the product of `a` and `b` over tile axes (m, n, k). Where `first` holds it overwrites instead."""
 
     a: Read
@@ -175,32 +174,36 @@ class Mma(Compute):
 
 
 @dataclass(frozen=True, eq=False)
-class Init(Statement):
+class Init:
+    """Sets every element of `buffer` to `number`."""
+
     buffer: Registers
     number: bool | int | float
 
 
 @dataclass(frozen=True, eq=False)
-class Combine(Statement):
+class Combine:
     """Completes a `Reduce` over `tile` across the threads and blocks that shared it; all get the result."""
 
     tile: Tile
     buffer: Registers
     reducer: str
     across: tuple[Digit, ...] = ()
-    """Known once layouts are."""
+    """The threads and ranks that hold parts of one result. `assign_layouts` finds them."""
 
 
 # Structure
 
 
 @dataclass(frozen=True, eq=False)
-class Block(Statement):
+class _Block:
+    """A statement with others inside it. Reach those through `bodies` and `map_bodies`, which miss none."""
+
     body: Body
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(Block):
+class Loop(_Block):
     symbol: Index
     extent: Index
     unrolled: bool = False
@@ -209,27 +212,27 @@ class Loop(Block):
 
 
 @dataclass(frozen=True, eq=False)
-class Guard(Block):
+class Guard(_Block):
     conditions: tuple[Condition, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Produce(Block):
+class Produce(_Block):
     """Computes `buffers`, which last until the end of the enclosing body."""
 
     buffers: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Ahead(Block):
-    """Runs its body as of `distance` iterations later."""
+class Ahead(_Block):
+    """Runs its body with `symbol + distance` in place of `symbol`, as a later iteration would."""
 
     symbol: Index
     distance: int
 
 
 @dataclass(frozen=True, eq=False)
-class Turn(Block):
+class Turn(_Block):
     """Runs its body if this iteration of the loop over `symbol` falls to these threads, else `otherwise`."""
 
     symbol: Index
@@ -240,14 +243,14 @@ class Turn(Block):
 
 
 @dataclass(frozen=True, eq=False)
-class Fill(Block):
+class Fill(_Block):
     """Waits for a ring's next slot to be empty, writes it, and has it marked full when all has landed."""
 
     ring: Ring
 
 
 @dataclass(frozen=True, eq=False)
-class RingStep(Statement):
+class RingStep:
     """A reader's step on a ring that is filled with `Fill`, or any step on one that TMA stores empty.
 
     wait: for the next slot to be full.          release: the slot of `in_flight` steps ago; move on.
@@ -263,26 +266,34 @@ class RingStep(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Sync(Statement):
+class Sync:
     """A barrier within each run of `threads` threads of the role; across the cluster if None."""
 
     threads: int | None
 
 
 @dataclass(frozen=True, eq=False)
-class ProxyFence(Statement):
-    pass
+class ProxyFence:
+    """Orders the threads' earlier accesses to shared memory before those that TMA and wgmma make later."""
 
 
 @dataclass(frozen=True, eq=False)
-class MmaGroup(Block):
+class MmaGroup(_Block):
     """Issues the `Mma`s in its body as one asynchronous group."""
 
 
 @dataclass(frozen=True, eq=False)
-class MmaWait(Statement):
+class MmaWait:
+    """Waits for all but the newest `pending` `MmaGroup`s, after which `accumulators` may be touched."""
+
     pending: int
     accumulators: tuple[Registers, ...] = ()
+
+
+Compute: TypeAlias = Map | Transfer | Reduce | Mma
+Block: TypeAlias = Loop | Guard | Produce | Ahead | Turn | Fill | MmaGroup
+Statement: TypeAlias = Compute | Block | Init | Combine | RingStep | Sync | ProxyFence | MmaWait
+"""The union is closed, so mypy names every `match` that a new statement has to be added to."""
 
 
 # Kernels
@@ -300,7 +311,7 @@ class Role:
 
     @property
     def end(self) -> int:
-        """One past its last thread."""
+        """The number of the first thread after the role's own."""
         return self.first + self.threads * self.ways
 
 
@@ -323,7 +334,7 @@ class TileKernel:
     cluster: int
     digits: tuple[Digit, ...]
     roles: tuple[Role, ...]
-    """The first does everything that is not moved to another."""
+    """The first role, the consumer, does everything that `split_roles` does not move to a producer."""
     rings: tuple[Ring, ...]
     launches_early: bool
     names: Names
@@ -338,7 +349,7 @@ class TileKernel:
         return tuple(statement for role in self.roles for statement in role.body)
 
     def with_body(self, body: Body) -> TileKernel:
-        """Before the roles are split, this kernel with another program."""
+        """This kernel with `body` as the program of its one role. The roles must not be split yet."""
         (role,) = self.roles
         return replace(self, roles=(replace(role, body=body),))
 
@@ -346,17 +357,30 @@ class TileKernel:
         return next((ring for ring in self.rings if buffer in ring.buffers), None)
 
 
+def bodies(statement: Statement) -> tuple[Body, ...]:
+    """The bodies that stand directly inside `statement`."""
+    if isinstance(statement, Turn):
+        return statement.body, statement.otherwise
+    return (statement.body,) if isinstance(statement, _Block) else ()
+
+
+def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
+    """`statement` with each of its `bodies` replaced by `change` of it."""
+    if isinstance(statement, Turn):
+        return replace(statement, body=change(statement.body), otherwise=change(statement.otherwise))
+    return replace(statement, body=change(statement.body)) if isinstance(statement, _Block) else statement
+
+
 def walk(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement in `body`, each before those inside it."""
     for statement in body:
         yield statement
-        if isinstance(statement, Block):
-            yield from walk(statement.body)
-        if isinstance(statement, Turn):
-            yield from walk(statement.otherwise)
+        for inner in bodies(statement):
+            yield from walk(inner)
 
 
 def computes(body: Iterable[Statement]) -> list[Compute]:
-    return [statement for statement in walk(body) if isinstance(statement, Compute)]
+    return [statement for statement in walk(body) if isinstance(statement, _Compute)]
 
 
 def buffers_read(body: Iterable[Statement]) -> list[Buffer]:
@@ -372,9 +396,7 @@ def rewrite(body: Body, change: Callable[[Statement], Body]) -> Body:
     """`body` with each statement replaced by `change` of it, inner ones first."""
     result: list[Statement] = []
     for statement in body:
-        if isinstance(statement, Block):
-            statement = replace(statement, body=rewrite(statement.body, change))
-        result += change(statement)
+        result += change(map_bodies(statement, lambda inner: rewrite(inner, change)))
     return tuple(result)
 
 
@@ -384,9 +406,8 @@ def only(body: Body, wanted: Callable[[Statement], bool]) -> Body:
     for statement in body:
         if wanted(statement):
             result.append(statement)
-        elif isinstance(statement, Block) and (inside := only(statement.body, wanted)):
-            is_control = isinstance(statement, Loop | Guard | Ahead)
-            result += (replace(statement, body=inside),) if is_control else inside
+        elif any(bodies(pruned := map_bodies(statement, lambda inner: only(inner, wanted)))):
+            result += pruned.body if isinstance(pruned, Produce | Fill | MmaGroup) else (pruned,)
     return tuple(result)
 
 

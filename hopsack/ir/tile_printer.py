@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import assert_never
 
 from hopsack.ir import expressions as ex
 from hopsack.ir import tile as t
 from hopsack.ir.index import Atom
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
-_LONGEST = 60
-_SHORT = 12
+_LONGEST_EXPRESSION = 60
+_LONGEST_UNNAMED_DIVISION = 12
+"""Both are in characters. Longer text gets a name and a line of its own."""
 
 
 def show(kernel: t.TileKernel) -> str:
@@ -43,7 +45,7 @@ def _abbreviate(text: str, kernel: t.TileKernel) -> str:
     legend: list[str] = []
     while len(parts) > 2:
         long = parts.pop(2)
-        if len(long) > _SHORT and sum(part.count(long) for part in parts[:2]) > 1:
+        if len(long) > _LONGEST_UNNAMED_DIVISION and sum(part.count(long) for part in parts[:2]) > 1:
             name = f"${len(legend)}"
             legend.append(f"  {name} = {long}")
             parts = [part.replace(f"({long})", name).replace(long, name) for part in parts]
@@ -57,11 +59,10 @@ def _list(items: Iterable[object]) -> str:
 def _body(kernel: t.TileKernel, body: t.Body) -> Iterator[str]:
     for statement in body:
         yield from _statement(kernel, statement)
-        if isinstance(statement, t.Block):
-            yield from ("  " + line for line in _body(kernel, statement.body))
-        if isinstance(statement, t.Turn):
-            yield "else:"
-            yield from ("  " + line for line in _body(kernel, statement.otherwise))
+        for at, inner in enumerate(t.bodies(statement)):
+            if at:
+                yield "else:"
+            yield from ("  " + line for line in _body(kernel, inner))
 
 
 def _statement(kernel: t.TileKernel, statement: t.Statement) -> list[str]:
@@ -92,8 +93,10 @@ def _statement(kernel: t.TileKernel, statement: t.Statement) -> list[str]:
             return [f"{buffer.name} = {number}"]
         case t.Combine(_, buffer, reducer):
             return [f"combine {buffer.name} with {reducer}"]
-    assert isinstance(statement, t.Compute)
-    return _compute(kernel, statement)
+        case t.Map() | t.Transfer() | t.Reduce() | t.Mma():
+            return _compute(kernel, statement)
+        case _:
+            assert_never(statement)
 
 
 def _buffer(kernel: t.TileKernel, buffer: t.Buffer) -> str:
@@ -109,7 +112,7 @@ def _buffer(kernel: t.TileKernel, buffer: t.Buffer) -> str:
 
 def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
     kind = statement.instruction_name or "tile"
-    multicast = getattr(statement, "multicast", None)
+    multicast = statement.multicast if isinstance(statement, t.Transfer) else None
     over = f", multicast over {multicast.name}" if multicast else ""
     lines = [f"{kind} {_list(statement.tile.axes) or 'of one'}{over}:"]
     if statement.tile in kernel.layouts and statement.tile.axes and not isinstance(statement, t.Transfer):
@@ -120,7 +123,7 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
     texts: dict[ex.Expr, str] = {}
     for node in nodes:
         texts[node] = _expression(node, [texts[arg] for arg in node.args])
-        if node.args and (uses[node] > 1 or len(texts[node]) > _LONGEST):
+        if node.args and (uses[node] > 1 or len(texts[node]) > _LONGEST_EXPRESSION):
             name = f"t{len(lines)}"
             lines.append(f"  {name} = {texts[node]}")
             texts[node] = name
@@ -149,7 +152,9 @@ def _expression(node: ex.Expr, args: list[str]) -> str:
             return f"{symbol} = {args[0]}"
         case ex.Given():
             return f"({args[1]} where {args[0]})"
-    assert isinstance(node, ex.Apply)
-    if node.function in _INFIX:
-        return f"({args[0]} {_INFIX[node.function]} {args[1]})"
-    return f"{node.dtype if node.function == 'cast' else node.function}({_list(args)})"
+        case ex.Apply(function=function) if function in _INFIX:
+            return f"({args[0]} {_INFIX[function]} {args[1]})"
+        case ex.Apply(function=function):
+            return f"{node.dtype if function == 'cast' else function}({_list(args)})"
+        case _:
+            raise TypeError(f"Tile IR cannot print a {type(node).__name__}.")

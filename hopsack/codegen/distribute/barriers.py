@@ -31,7 +31,11 @@ def name_barriers(kernel: t.TileKernel) -> dict[tuple[t.Role, int], int]:
 
 
 class Barriers:
-    """`rendezvous`, two mbarriers, stands in for the cluster's barrier, which would wait for other roles."""
+    """Writes one role's barriers.
+
+    The cluster's own barrier would wait for other roles too, so a kernel that has several uses the two
+    mbarriers of `rendezvous` instead.
+    """
 
     def __init__(self, scope: Scope, names: dict[tuple[t.Role, int], int], rendezvous: Shared | None) -> None:
         self.scope, self.names, self.rendezvous = scope, names, rendezvous
@@ -39,7 +43,7 @@ class Barriers:
         self.cursor = Cursor(scope, "rendezvous", 2, 0) if uses else None
 
     def sync(self, team: int | None = None) -> None:
-        """Within each run of `team` threads, or the whole role if hardware barriers have run out."""
+        """A barrier within each run of `team` threads, or over the role if hardware barriers have run out."""
         scope, role = self.scope, self.scope.role
         team = team or role.threads
         if team == WARP:

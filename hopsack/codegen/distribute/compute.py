@@ -79,7 +79,7 @@ def _is_neutral(value: ex.Expr, reducer: str) -> bool:
 
 
 def _fold_masked(points: Points, reducer: str, masked: ex.Choose, evaluator: _Evaluator) -> Value:
-    """First folds the points that share a guard, as those of a vector do: one select then serves them."""
+    """Folds a masked value. Points that share a guard are folded first, so that one select serves them."""
     scope = points.scope
     value, neutral = evaluator.run(masked.args)
     runs: dict[tuple[Condition, ...], list[int]] = defaultdict(list)
@@ -92,7 +92,7 @@ def _fold_masked(points: Points, reducer: str, masked: ex.Choose, evaluator: _Ev
 
 
 def _fold(scope: Scope, reducer: str, terms: Value, count: int) -> Value:
-    """Pairwise, which is both quicker and more accurate than one after another."""
+    """Folds `terms` down to `count` elements in pairs, which is quicker and more accurate than in a row."""
     while terms.width > count:
         half = terms.width // count // 2 * count
         pairs = call(reducer, pick(terms, range(half)), pick(terms, range(half, 2 * half)))
@@ -113,7 +113,7 @@ def _assign(points: Points, buffer: t.Registers, value: Value) -> None:
 
 
 def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Condition, ...]:
-    """Of the threads that compute the same element, one stores it."""
+    """The conditions for storing `write`. They pick one of the threads that compute the same element."""
     if isinstance(write.buffer, t.Registers):
         return write.guards
     layout = points.layout
@@ -126,12 +126,12 @@ def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Conditi
 
 
 class _Evaluator:
-    """Each value has an element for every point, or one for all."""
+    """Turns a statement's expressions into values with an element for every point, or one for all."""
 
     def __init__(self, points: Points, statement: t.Compute, guards: Sequence[Sequence[Condition]]) -> None:
         self.points, self.statement, self.scope = points, statement, points.scope
         self.matters = [guard for guard in guards[0] if all(guard in others for others in guards)]
-        """Where one of these fails, nothing is kept of a point."""
+        """The guards that all writes share. Where one of them fails, nothing is kept of a point."""
         # Replicas need not read what they will not store, and must not where an output overwrites it.
         keeps = any(isinstance(write.buffer, t.Registers) for write in statement.writes)
         own = {guard for write in statement.writes for guard in write.guards}
@@ -169,10 +169,11 @@ class _Evaluator:
                 return args[0]
             case ex.Given():
                 return args[1]
-        assert isinstance(node, ex.Apply)
-        return builder.let(
-            Call(node.dtype, max(arg.width for arg in args), node.function, tuple(args), node.fast)
-        )
+            case ex.Apply():
+                width = max(arg.width for arg in args)
+                return builder.let(Call(node.dtype, width, node.function, tuple(args), node.fast))
+            case _:
+                raise TypeError(f"A {type(node).__name__} cannot be lowered to kernel IR.")
 
     def _define(self, symbol: Index, value: Value) -> None:
         indices = self.scope.indices

@@ -29,11 +29,16 @@ from hopsack.ir.target import (
     Target,
 )
 
+# Registers for each thread, as `setmaxnreg` shares them out among the roles.
 _ISSUER_REGISTERS = 40
+"""What a producer keeps if it only issues TMA loads."""
 _FEWEST_REGISTERS = ROLE_REGISTERS.start
 _MANY_ACCUMULATORS = 192
+"""With more accumulators than this in a thread, such a producer keeps only `_FEWEST_REGISTERS`."""
 _LOADER_REGISTERS = 88
+"""What a producer keeps if its threads load or compute the tiles themselves."""
 _MOST_REGISTERS = 240
+"""The most that a consumer is given."""
 
 
 def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements, wide: bool) -> st.Kernel:
@@ -127,7 +132,10 @@ def _set_up(
 
 
 def _leaves_peers_reading(body: t.Body) -> bool:
-    """In a loop, a reduction across the cluster ends with a barrier of its own."""
+    """Whether another block may still be reading this one's shared memory when `body` ends.
+
+    In a loop, a reduction across the cluster ends with a barrier of its own.
+    """
     outside = t.without(body, lambda s: isinstance(s, t.Loop) and not s.unrolled)
     return t.Sync in map(type, filter(spans_cluster, t.walk(body))) or any(
         map(spans_cluster, t.walk(outside))

@@ -50,7 +50,7 @@ def load_matrices(points: Points, statement: t.Map, read: Read) -> Value:
 def _matrices(
     points: Points, statement: t.Map, tile: t.SharedTile, indices: Sequence[Index]
 ) -> Iterator[tuple[range, Value, bool]]:
-    """Up to four at a time: their elements, the row that each lane points at, and whether transposed."""
+    """For each instruction, of up to four matrices: its elements, each lane's row, and if it transposes."""
     scope = points.scope
     offset = points.generic(scope.shared_offset(tile, indices))
 

@@ -175,7 +175,7 @@ def copy_async(points: Points, statement: t.Map, guards: Sequence[Condition]) ->
     bounds = [points.each(guard.index) for guard in read.guards]
 
     def fits(run: Sequence[int]) -> bool:
-        """Only the end of a copy can be left out."""
+        """Whether one cp.async can copy `run`. Its guards may cut off only the end of the copy."""
         adjacent = all(source.offsets[point] is source.offsets[run[0]] + at for at, point in enumerate(run))
         falling = all((bound[run[-1]] - bound[run[0]]).hi <= 0 or bound[run[0]].lo >= 0 for bound in bounds)
         return (

@@ -16,7 +16,7 @@ from hopsack.ir.index import Condition, Index, symbols_in, undecided
 from hopsack.ir.layouts import Digit, Layout
 
 PREFERRED_ELEMENTS = 64
-"""A thread loops over what it has of a tile beyond this, unless registers or the schedule forbid."""
+"""A thread with more of a tile's elements than this loops, unless registers or the schedule forbid it."""
 MAX_STATEMENT_ELEMENTS = 2**11
 MAX_KERNEL_ELEMENTS = 2**16
 
@@ -32,7 +32,7 @@ class Points:
         self.numbers: dict[str, Any] = {digit.name: row for digit, row in zip(local, grid, strict=True)}
         """The value of each local digit at each element."""
         self.defined: dict[str, list[Index]] = {}
-        """Likewise for each symbol that is read from memory."""
+        """The value at each element of each symbol that is read from memory, such as a gather's index."""
 
     def generic(self, value: Index) -> Index:
         """An index of tile IR in terms of the scope's symbols and the local digits."""
@@ -101,6 +101,7 @@ def points_of(scope: Scope, statement: t.Compute) -> Iterator[Points]:
 
 
 def spend(scope: Scope, elements: int, tile: t.Tile) -> None:
+    """Counts `elements` towards the size of the role's code, and refuses a kernel that grows too large."""
     scope.elements += elements
     if scope.elements > MAX_KERNEL_ELEMENTS:
         raise ScheduleError(

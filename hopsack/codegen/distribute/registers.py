@@ -22,7 +22,7 @@ _NOWHERE = -1
 
 
 def read_registers(points: Points, tile: t.Tile, read: Read, guards: Sequence[Condition] = ()) -> Value:
-    """What is read where `guards` fail does not matter."""
+    """The registers that hold `read` at each point. Where `guards` fail, any register will do."""
     scope, buffer = points.scope, read.source
     assert isinstance(buffer, t.Registers)
     layout = scope.kernel.registers[buffer]

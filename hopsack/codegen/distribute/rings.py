@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import assert_never
 
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes
@@ -26,6 +27,8 @@ from hopsack.ir.target import WARP, WARPGROUP
 
 
 class Cursor:
+    """A role's place in a ring: registers for the slot and, unless `phase` is None, the lap's parity."""
+
     def __init__(self, scope: Scope, name: str, stages: int, phase: ValueLike | None) -> None:
         self.builder, self.stages = scope.builder, stages
         self.slot = scope.builder.declare(f"{name}_slot", int32, initial=0)
@@ -50,7 +53,7 @@ class Cursor:
 
 @dataclass(frozen=True, eq=False)
 class LoadRing:
-    """Who arrives on a ring's barriers, which all its roles must agree on."""
+    """The mbarriers of a ring that is filled, and who arrives on them. All its roles share this plan."""
 
     ring: t.Ring
     full: Shared
@@ -59,11 +62,12 @@ class LoadRing:
     tma_bytes: int
     copies_async: bool
     stores: bool
-    """Whether it is filled, also or only, with ordinary stores."""
+    """Whether ordinary stores write any of the ring's tiles."""
     releasers: int
-    """How many threads release a slot through one of them."""
+    """The size of the group, a warp or a warpgroup, for which one thread releases a slot."""
     multicast: tuple[Digit, ...]
     counts: Mapping[Shared, int]
+    """For each buffer of mbarriers, how many arrivals complete a phase."""
 
     @staticmethod
     def plan(
@@ -105,19 +109,21 @@ class LoadRing:
 
 
 def _tma_bytes(body: t.Body, ring: t.Ring, boxes: Mapping[t.Transfer, Boxes]) -> int:
+    """How many bytes TMA brings to one slot of `ring` while `body` runs."""
     found = 0
     for statement in body:
         if isinstance(statement, t.Transfer) and statement.writes[0].buffer in ring.buffers:
             found += boxes[statement].bytes
-        elif isinstance(statement, t.Block) and (inside := _tma_bytes(statement.body, ring, boxes)):
+        elif inside := sum(_tma_bytes(inner, ring, boxes) for inner in t.bodies(statement)):
             trips = statement.extent.value if isinstance(statement, t.Loop) else 1
-            assert trips is not None and not isinstance(statement, t.Guard), "TMA loads only whole tiles"
+            is_sure = not isinstance(statement, t.Guard | t.Turn)
+            assert trips is not None and is_sure, "TMA loads only whole tiles"
             found += inside * trips
     return found
 
 
 class Rings:
-    """One role's cursors."""
+    """Writes one role's fills and steps, and keeps its cursor for each ring."""
 
     def __init__(self, scope: Scope, plans: Mapping[t.Ring, LoadRing]) -> None:
         self.scope, self.plans = scope, plans
@@ -215,6 +221,8 @@ class Rings:
             case "commit":
                 self._as_issuer(ring, st.BulkCommit())
                 cursor.advance()
+            case _:
+                assert_never(step.action)
 
     def await_peers(self) -> None:
         """Keeps the block alive until its peers have released its last slots. A cluster barrier is slower."""
@@ -253,7 +261,7 @@ class Rings:
             scope.builder.add(st.MbarrierArrive(self._barrier(ring, plan.empty, slot), rank=rank))
 
     def _as_issuer(self, ring: t.Ring, statement: st.Statement) -> None:
-        """Bulk groups belong to the thread that issued the stores."""
+        """Runs `statement` in the thread that issued the ring's TMA stores, which owns their bulk groups."""
         stores = [s for s in tma_stores(self.scope.role.body) if set(t.buffers_read([s])) & set(ring.buffers)]
         with self.scope.when(self.scope.one_replica(stores[0].tile.digits, of_cluster=False)):
             self.scope.builder.add(statement)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import assert_never
 
 from hopsack.codegen.distribute.barriers import Barriers
 from hopsack.codegen.distribute.compute import emit_map, emit_reduce
@@ -18,6 +19,8 @@ from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.collectives import Team, all_reduce
 from hopsack.ir.kernel.values import BLOCK
 
+_MAX_INT32 = 2**31 - 1
+
 
 class RoleWriter:
     def __init__(
@@ -29,13 +32,13 @@ class RoleWriter:
 
     def write(self) -> None:
         scope, cluster = self.scope, self.kernel.cluster
-        number = scope.indices.bind("block", BLOCK, 2**31 - 1) // cluster
+        number = scope.indices.bind("block", BLOCK, _MAX_INT32) // cluster
         for at, (symbol, extent) in reversed(list(enumerate(self.kernel.grid))):
             if symbol.terms:
                 own = self.builder.let(
                     scope.indices.value(number % extent if at else number, int32), symbol.name
                 )
-                scope.symbols[symbol.name] = scope.indices.bind(symbol.name, own, min(symbol.hi, 2**31 - 1))
+                scope.symbols[symbol.name] = scope.indices.bind(symbol.name, own, min(symbol.hi, _MAX_INT32))
                 number //= extent
         self.body(scope.role.body)
 
@@ -102,6 +105,8 @@ class RoleWriter:
                 emit_transfer(
                     scope, statement, self.boxes[statement], self.rings.full.get(statement.writes[0].buffer)
                 )
+            case _:
+                assert_never(statement)
 
     def guarded(self, conditions: tuple[Condition, ...], body: t.Body) -> None:
         if not any(condition.never for condition in conditions):
@@ -124,7 +129,10 @@ class RoleWriter:
             self.body(loop.body)
 
     def declare(self, body: t.Body, buffers: tuple[t.Buffer, ...]) -> None:
-        """A map that writes its registers whole defines them itself, unless wgmma's fences need them."""
+        """Declares the registers among `buffers`, ahead of the `body` that produces them.
+
+        A map that writes its registers whole defines them itself, unless wgmma's fences need them.
+        """
         operands = t.buffers_read(s for s in t.computes(self.scope.role.body) if isinstance(s, t.Mma))
         at_once = t.buffers_written(statement for statement in body if isinstance(statement, t.Map))
         for buffer in (buffer for buffer in buffers if isinstance(buffer, t.Registers)):

@@ -49,9 +49,11 @@ class Scope:
         return {d.name: who[d.unit] // d.stride % d.extent for d in digits if d.unit != "local"}
 
     def here(self, value: Index) -> Index:
+        """An index of tile IR, with each symbol replaced by what it stands for at this point."""
         return value.substitute(self.symbols)
 
     def holds(self, conditions: Iterable[Condition]) -> tuple[Condition, ...]:
+        """Conditions of tile IR in this scope's symbols, without those that are sure to hold."""
         return undecided(condition.substitute(self.symbols) for condition in conditions)
 
     @contextmanager
@@ -61,7 +63,7 @@ class Scope:
         self.symbols = outer
 
     def when(self, conditions: Iterable[Condition]) -> AbstractContextManager[None]:
-        """`conditions` are of this scope's own symbols."""
+        """Opens a branch on `conditions`, which must already be in this scope's symbols (see `holds`)."""
         test = self.indices.test(conditions)
         return self.builder.when(test) if test else nullcontext()
 
@@ -77,7 +79,7 @@ class Scope:
     def shared_offset(
         self, tile: t.SharedTile, coordinates: Sequence[Index], *, swizzled: bool = True
     ) -> Index:
-        """Of an element in this thread's copy of the current slot. It may still hold tile IR's symbols."""
+        """The offset of an element in this thread's copy of the current slot, still in tile IR's symbols."""
         layout, ring = self.kernel.shared[tile], self.kernel.ring_of(tile)
         own = [digit.symbol for digit in tile.private_to]
         way = ZERO if ring and ring.specialized else self.way

@@ -27,9 +27,9 @@ class Boxes:
     tensor_map: TensorMap
     tile: t.SharedTile
     corners: tuple[tuple[tuple[Index, ...], tuple[Index, ...]], ...]
-    """Of each box that a block issues: in the shared tile, and in the map."""
+    """Where each box that a block issues starts: in the shared tile, and in the tensor map."""
     bytes: int
-    """What arrives in each block."""
+    """How many bytes arrive in each block, counting those that its peers multicast to it."""
 
 
 def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Requirements) -> Boxes:
@@ -155,7 +155,7 @@ def _tensor_map(
 
 
 def emit_transfer(scope: Scope, transfer: t.Transfer, boxes: Boxes, full: st.Mbarrier | None) -> None:
-    """A load counts its bytes on `full`."""
+    """Issues a TMA copy for each box. A load counts its bytes on `full`; for a store that is None."""
     builder, indices, eviction = scope.builder, scope.indices, transfer.instruction.eviction
     (write,), buffer = transfer.writes, scope.shared[boxes.tile]
     if full:

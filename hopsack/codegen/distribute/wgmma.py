@@ -1,7 +1,23 @@
 """wgmma instructions, with matrix descriptors derived from the layout of their operands.
 
-A descriptor can say only two distances ("Strides" in the PTX manual). They are read off the
-layout, and then every address that the hardware would form from them is compared with the layout's.
+A descriptor is 64 bits ("Matrix Descriptor Format" in the PTX manual). Its address and its two
+distances count units of 16 bytes, and the bits between the fields stay zero:
+
+     63 62       45        32   29        16   13         0
+    | mode | ... |   stride   |.|   leading  |.|   address  |      mode: 0 for no swizzle, and 1, 2
+                                                                   or 3 for 128, 64 or 32 bytes
+
+An operand lies in lines along its contiguous axis, cut into strips as wide as the swizzle, or 16 bytes
+without one. Within a strip, each group of 8 lines is dense. The two distances lead from there to the
+neighbours ("Strides" in the PTX manual):
+
+    contiguous axis       to the next strip           to the next 8 lines
+    k                     leading, if no swizzle      stride
+    m or n, swizzled      leading                     stride
+    m or n, no swizzle    stride                      leading
+
+They are read off the layout, and then every address that the hardware would form from them is compared
+with the layout's.
 """
 
 from __future__ import annotations
@@ -22,8 +38,13 @@ from hopsack.ir.layouts import SWIZZLE_ROWS, Digit
 from hopsack.ir.target import VECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
 
 _ADDRESS_MASK = 0x3FFFF
+"""The bits of a shared address that a descriptor takes. Higher ones hold the block's rank."""
+_UNIT_BITS = 4
+"""A descriptor drops this many low bits of each address and distance."""
 _LEADING_BIT, _STRIDE_BIT, _MODE_BIT = 16, 32, 62
 _MODES = {0: 0, 128: 1, 64: 2, 32: 3}
+_MOST_STARTS = 2**12
+"""An operand whose instructions can start at more places than this is not checked, and so is refused."""
 
 
 def operand_fragments(scope: Scope, mma: t.Mma) -> Value | None:
@@ -88,7 +109,7 @@ class _Operand:
             within, block * rows + symbol("#row", 0, rows - 1), step * depth + symbol("#k", 0, depth - 1)
         )
         starts = every_point(
-            [leaf for name, leaf in within.leaves().items() if name not in ("#row", "#k")], 2**12
+            [leaf for name, leaf in within.leaves().items() if name not in ("#row", "#k")], _MOST_STARTS
         )
         row, column = np.arange(rows)[:, None], np.arange(depth)
         if starts is not None and not tile.spread_over and not read.guards:
@@ -105,15 +126,20 @@ class _Operand:
                 self.leading, self.stride = distance(0, VECTOR_BYTES // size), distance(SWIZZLE_ROWS, 0)
                 chunk = VECTOR_BYTES if self.swizzle else self.leading
                 formed = (
-                    row % 8 * width
-                    + row // 8 * self.stride
-                    + column * size // 16 * chunk
-                    + column * size % 16
+                    row % SWIZZLE_ROWS * width
+                    + row // SWIZZLE_ROWS * self.stride
+                    + column * size // VECTOR_BYTES * chunk
+                    + column * size % VECTOR_BYTES
                 )
             else:
                 along, down = distance(across, 0), distance(0, SWIZZLE_ROWS)
                 self.leading, self.stride = (along, down) if self.swizzle else (down, along)
-                formed = row % across * size + row // across * along + column % 8 * width + column // 8 * down
+                formed = (
+                    row % across * size
+                    + row // across * along
+                    + column % SWIZZLE_ROWS * width
+                    + column // SWIZZLE_ROWS * down
+                )
             if self.transposed and size != 2:
                 raise mma.refusal(f"a {tile.dtype} operand must have k contiguous, and {tile.name} does not")
             aligned = not (start % VECTOR_BYTES).any() and not (
@@ -129,10 +155,11 @@ class _Operand:
         return offset.substitute(dict(zip(self.names, (row, column), strict=True)))
 
     def descriptor(self, row: int, column: int) -> Value:
+        """The descriptor for the instruction whose matrix starts at this row and column of the tile."""
         scope = self.scope
         offset = scope.here(self._at(self.bytes, row, column)) // VECTOR_BYTES
-        base = (SharedAddress(int32, 1, scope.shared[self.tile]) & _ADDRESS_MASK) >> 4
-        low = base + scope.indices.value(offset + (self.leading >> 4 << _LEADING_BIT), int32)
+        base = (SharedAddress(int32, 1, scope.shared[self.tile]) & _ADDRESS_MASK) >> _UNIT_BITS
+        low = base + scope.indices.value(offset + (self.leading >> _UNIT_BITS << _LEADING_BIT), int32)
         return low.astype(uint32).astype(uint64) | (
-            self.stride >> 4 << _STRIDE_BIT | _MODES[self.swizzle] << _MODE_BIT
+            self.stride >> _UNIT_BITS << _STRIDE_BIT | _MODES[self.swizzle] << _MODE_BIT
         )

@@ -14,11 +14,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, fields
+from typing import assert_never
 
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel import values as v
 from hopsack.ir.kernel.traversal import in_order, operands, values_in
-from hopsack.ir.launch import Argument, Computed, Pointer, TensorMap
+from hopsack.ir.launch import Argument, Computed, Pointer, Scalar, TensorMap
 
 _INDENT = "  "
 _LONGEST_EXPRESSION = 160
@@ -87,7 +88,10 @@ def _argument(argument: Argument) -> str:
             return f"{argument.name}: map({argument.array}, box={box}, swizzle={argument.swizzle})"
         case Computed():
             return f"{argument.name}: {argument.dtype} = {argument.value}"
-    return f"{argument.name}: {argument.dtype}"
+        case Scalar():
+            return f"{argument.name}: {argument.dtype}"
+        case _:
+            assert_never(argument)
 
 
 class _Statement:
@@ -129,6 +133,12 @@ class _Statement:
                 return f"{_definition(s.result)}{self._place(s)}{self._mask(s)}"
             case st.Store():
                 return f"{self._place(s)} = {text(s.value)}{self._mask(s)}"
+            case _:
+                return self._as_call(s)
+
+    def _as_call(self, s: st.Statement) -> str:
+        """Any statement, as a call with the fields that differ from their defaults."""
+        text = self._field
         given = [(each, getattr(s, each.name)) for each in fields(s) if each.name not in _UNSHOWN]
         arguments = [
             text(value)
@@ -161,7 +171,8 @@ class _Statement:
                 return field.name
             case tuple():
                 return f"({', '.join(map(self._field, field))})"
-        return str(field)
+            case _:
+                return str(field)
 
     def _operand(self, value: v.Value) -> str:
         return f"({self._texts[value]})" if value in self._infix else self._texts[value]
@@ -187,7 +198,10 @@ class _Statement:
                 return f" {_OPERATORS[value.function]} ".join(map(self._operand, value.args))
             case v.Call():
                 return f"{'fast_' * value.fast}{value.function}{self._field(value.args)}"
-        return f"join{self._field(operands(value))}"
+            case v.Join():
+                return f"join{self._field(value.parts)}"
+            case _:
+                raise TypeError(f"{type(value).__name__} is not a value of kernel IR.")
 
 
 def _definition(register: v.Register) -> str:

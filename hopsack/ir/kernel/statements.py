@@ -23,7 +23,7 @@ AtomicOperation: TypeAlias = Literal["add", "minimum", "maximum", "exchange", "c
 
 
 @dataclass(frozen=True, eq=False)
-class Statement:
+class _Statement:
     location: Location | None = field(default=None, kw_only=True)
     """The user's line that this statement comes from."""
 
@@ -32,7 +32,7 @@ class Statement:
 
 
 @dataclass(frozen=True, eq=False)
-class Let(Statement):
+class Let(_Statement):
     """Defines a register that never changes."""
 
     result: Register
@@ -40,14 +40,14 @@ class Let(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Declare(Statement):
+class Declare(_Statement):
     """Defines a register that may change. Its elements are undefined until they are assigned."""
 
     register: Register
 
 
 @dataclass(frozen=True, eq=False)
-class Assign(Statement):
+class Assign(_Statement):
     """Sets the listed elements of a declared register, or all. A value of width 1 is repeated."""
 
     register: Register
@@ -56,14 +56,14 @@ class Assign(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class If(Statement):
+class If(_Statement):
     condition: Value
     body: Body
     otherwise: Body = ()
 
 
 @dataclass(frozen=True, eq=False)
-class For(Statement):
+class For(_Statement):
     """`for counter in range(start, stop, step)`, bounds evaluated once; `step` > 0."""
 
     counter: Register
@@ -74,11 +74,11 @@ class For(Statement):
     until: Value | None = None
     """A bool that is evaluated after each iteration, and ends the loop if it is true."""
     may_unroll: bool = False
-    """Leaves that to ptxas. A schedule has unrolled all that it wants."""
+    """Whether ptxas may unroll the loop. A schedule has already unrolled all that it wants."""
 
 
 @dataclass(frozen=True, eq=False)
-class Role(Statement):
+class Role(_Statement):
     """Code that only the listed warps run.
 
     Roles stand at the top level, side by side, and share no warp. They run at the same time.
@@ -93,18 +93,18 @@ class Role(Statement):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Access(Statement):
-    """May say which elements it means. Only the simulator and `debug` look, to check that they exist."""
+class _Access(_Statement):
+    """An access to memory. It may name its elements, so that the simulator and `debug` can check bounds."""
 
     index: Value | None = None
     shape: Value | None = None
-    """Both int64, with an element for each axis."""
+    """The array's shape. Like `index`, it is int64, with an element for each axis."""
     run: int = 1
-    """How many elements along the last axis, from an index that is a multiple of that."""
+    """How many elements the access spans along the last axis, where `index` is a multiple of that."""
 
 
 @dataclass(frozen=True, eq=False)
-class Load(Access):
+class Load(_Access):
     """Defines `result`. Elements that are masked off are zero."""
 
     result: Register
@@ -113,11 +113,11 @@ class Load(Access):
     vector: int = 1
     mask: Value | None = None
     rank: Value | None = None
-    """Whose shared memory in the cluster, if not the block's own: one rank, or one for each access."""
+    """The block whose shared memory is read, if not this one: one rank, or one for each access."""
 
 
 @dataclass(frozen=True, eq=False)
-class Store(Access):
+class Store(_Access):
     buffer: Pointer | Shared
     offset: Value
     value: Value
@@ -127,7 +127,7 @@ class Store(Access):
 
 
 @dataclass(frozen=True, eq=False)
-class Atomic(Access):
+class Atomic(_Access):
     """`atom.relaxed` on one element, which orders no other access. `result` is what was there, or zero."""
 
     result: Register
@@ -136,13 +136,13 @@ class Atomic(Access):
     operation: AtomicOperation
     value: Value
     expected: Value | None = None
-    """Of a compare-and-swap: the bits that are to be replaced."""
+    """The bits that a compare-and-swap must find in order to replace them."""
     mask: Value | None = None
     rank: Value | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Ballot(Statement):
+class Ballot(_Statement):
     """`vote.sync.ballot` over the whole warp: bit `i` of the uint32 `result` is lane `i`'s condition."""
 
     result: Register
@@ -150,7 +150,7 @@ class Ballot(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class InlinePtx(Statement):
+class InlinePtx(_Statement):
     """The user's own instructions, in which `$0` onwards stand for `results` and then `args`."""
 
     results: tuple[Register, ...]
@@ -161,7 +161,7 @@ class InlinePtx(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Shuffle(Statement):
+class Shuffle(_Statement):
     """`shfl.sync` over the whole warp, of any type: defines `result` as another lane's `value`."""
 
     result: Register
@@ -171,7 +171,7 @@ class Shuffle(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Stmatrix(Statement):
+class Stmatrix(_Statement):
     """`stmatrix.m8n8.b16` of 1, 2 or 4 matrices: `value` has two 16-bit elements for each.
 
     Lane `8 * i + r` gives the offset of row `r` of matrix `i`. Other lanes' offsets are ignored.
@@ -184,7 +184,7 @@ class Stmatrix(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Ldmatrix(Statement):
+class Ldmatrix(_Statement):
     """`ldmatrix.m8n8.b16`, the reverse of `Stmatrix`. `result` has 4 bytes for each matrix, in any type."""
 
     result: Register
@@ -197,26 +197,26 @@ class Ldmatrix(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Barrier(Statement):
+class Barrier(_Statement):
     """`barrier.sync`: waits until `threads` threads, in whole warps, reach barrier `name` (0 to 15)."""
 
     name: Value
     threads: int | None
-    """None for the whole block, all at this one statement."""
+    """None means the whole block, and then all its threads must reach this very statement."""
 
 
 @dataclass(frozen=True, eq=False)
-class GridBarrier(Statement):
+class GridBarrier(_Statement):
     """Waits until every thread of a cooperative launch reaches this statement. Uses `GRID_BARRIER`."""
 
 
 @dataclass(frozen=True, eq=False)
-class WarpBarrier(Statement):
+class WarpBarrier(_Statement):
     """`bar.warp.sync` over the whole warp."""
 
 
 @dataclass(frozen=True, eq=False)
-class ClusterArrive(Statement):
+class ClusterArrive(_Statement):
     """`barrier.cluster.arrive`, with release semantics unless `relaxed`. Exited threads need not arrive."""
 
     relaxed: bool = False
@@ -225,7 +225,7 @@ class ClusterArrive(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class ClusterWait(Statement):
+class ClusterWait(_Statement):
     """`barrier.cluster.wait.acquire`."""
 
 
@@ -238,37 +238,37 @@ class Mbarrier:
 
 
 @dataclass(frozen=True, eq=False)
-class MbarrierInit(Statement):
+class MbarrierInit(_Statement):
     barrier: Mbarrier
     count: int
 
 
 @dataclass(frozen=True, eq=False)
-class MbarrierArrive(Statement):
+class MbarrierArrive(_Statement):
     """`mbarrier.arrive`, once for each thread that runs it; with `.expect_tx` if `expect_bytes`."""
 
     barrier: Mbarrier
     expect_bytes: int = 0
     rank: Value | None = None
-    """Whose barrier in the cluster, if not the block's own."""
+    """The block of the cluster that holds the barrier, if not this one."""
     cluster_scope: bool = False
     """`.release.cluster`, which hands this block's writes to another. Handing back reads needs none."""
     own_shared: bool = False
-    """With `cluster_scope`, as for `ClusterArrive`."""
+    """With `cluster_scope`, releases only the block's own shared memory, as in `ClusterArrive`."""
 
 
 @dataclass(frozen=True, eq=False)
-class MbarrierWait(Statement):
+class MbarrierWait(_Statement):
     """Spins on `mbarrier.try_wait.parity` until the phase of this parity (0 or 1) is over."""
 
     barrier: Mbarrier
     parity: Value
     cluster_scope: bool = False
-    """`.acquire.cluster`."""
+    """Adds `.acquire.cluster`, so that the thread sees what other blocks released."""
 
 
 @dataclass(frozen=True, eq=False)
-class TimedWait(Statement):
+class TimedWait(_Statement):
     """An `MbarrierWait` that gives up after `seconds`, or once `alarm[alarm_offset]` is not 0."""
 
     result: Register
@@ -282,7 +282,7 @@ class TimedWait(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Fence(Statement):
+class Fence(_Statement):
     """`fence.proxy.async.shared::cta`, `fence.mbarrier_init.release.cluster`, or an acquire fence.
 
     The last ends the thread's loads from peers. Without it, one whose value is not used yet can
@@ -296,19 +296,19 @@ class Fence(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class PrefetchTensorMap(Statement):
+class PrefetchTensorMap(_Statement):
     tensor_map: TensorMap
 
 
 @dataclass(frozen=True, eq=False)
-class TmaLoad(Statement):
+class TmaLoad(_Statement):
     """`cp.async.bulk.tensor` of one box into shared memory, once for each thread that runs it."""
 
     buffer: Shared
     offset: Value
     tensor_map: TensorMap
     coordinates: tuple[Value, ...]
-    """int32, innermost axis first."""
+    """The int32 coordinates of the box's first element, innermost axis first."""
     barrier: Mbarrier
     multicast: Value | None = None
     """An int32 bit mask of the ranks that receive the box, and count its bytes, at the same offsets."""
@@ -316,7 +316,7 @@ class TmaLoad(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class TmaStore(Statement):
+class TmaStore(_Statement):
     """`cp.async.bulk.tensor` of one box out of shared memory, as part of the thread's next bulk group."""
 
     buffer: Shared
@@ -327,19 +327,19 @@ class TmaStore(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class BulkCommit(Statement):
+class BulkCommit(_Statement):
     """`cp.async.bulk.commit_group`."""
 
 
 @dataclass(frozen=True, eq=False)
-class BulkWait(Statement):
+class BulkWait(_Statement):
     """`cp.async.bulk.wait_group.read`: all but the newest `pending` groups have read their source."""
 
     pending: int
 
 
 @dataclass(frozen=True, eq=False)
-class CpAsync(Statement):
+class CpAsync(_Statement):
     """`cp.async` of 4, 8 or 16 bytes for each offset.
 
     `valid` is how many of the `vector` elements to read; the rest are written as zero. The source
@@ -356,7 +356,7 @@ class CpAsync(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class CpAsyncArrive(Statement):
+class CpAsyncArrive(_Statement):
     """`cp.async.mbarrier.arrive.noinc`: one arrival, once all the thread's earlier `CpAsync` have landed."""
 
     barrier: Mbarrier
@@ -366,7 +366,7 @@ class CpAsyncArrive(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Wgmma(Statement):
+class Wgmma(_Statement):
     """`wgmma.mma_async` of shape 64 x `n` x 32 bytes, into `n / 2` elements of a declared register.
 
     `b` is a uint64 descriptor. So is `a`, unless it is a fragment: 16 bytes of type `a_dtype`, as a
@@ -387,19 +387,19 @@ class Wgmma(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class WgmmaFence(Statement):
+class WgmmaFence(_Statement):
     """`wgmma.fence`, which orders earlier accesses to `registers` before the wgmmas that follow."""
 
     registers: tuple[Register, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class WgmmaCommit(Statement):
+class WgmmaCommit(_Statement):
     """`wgmma.commit_group`."""
 
 
 @dataclass(frozen=True, eq=False)
-class WgmmaWait(Statement):
+class WgmmaWait(_Statement):
     """`wgmma.wait_group`. `registers` are the accumulators that it makes safe to touch."""
 
     pending: int
@@ -410,7 +410,7 @@ class WgmmaWait(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class SetMaxRegisters(Statement):
+class SetMaxRegisters(_Statement):
     """`setmaxnreg.inc` or `.dec`, which every thread of a warpgroup must run."""
 
     count: int
@@ -418,15 +418,27 @@ class SetMaxRegisters(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class GridDependency(Statement):
+class GridDependency(_Statement):
     """`griddepcontrol`. A dependent launch may touch no global memory before its `wait`."""
 
     action: Literal["wait", "launch_dependents"]
 
 
 @dataclass(frozen=True, eq=False)
-class Abort(Statement):
+class Abort(_Statement):
     """Ends a thread that has reported a fault. Barriers no longer wait for it, and order nothing."""
+
+
+Statement: TypeAlias = (
+    (Let | Declare | Assign | If | For | Role)
+    | (Load | Store | Atomic | Ballot | InlinePtx | Shuffle | Stmatrix | Ldmatrix)
+    | (Barrier | GridBarrier | WarpBarrier | ClusterArrive | ClusterWait | Fence)
+    | (MbarrierInit | MbarrierArrive | MbarrierWait | TimedWait)
+    | (PrefetchTensorMap | TmaLoad | TmaStore | BulkCommit | BulkWait | CpAsync | CpAsyncArrive)
+    | (Wgmma | WgmmaFence | WgmmaCommit | WgmmaWait)
+    | (SetMaxRegisters | GridDependency | Abort)
+)
+"""The union is closed, so mypy names every `match` that a new statement has to be added to."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from hopsack.ir.kernel.statements import Mbarrier, Statement
-from hopsack.ir.kernel.values import Call, Join, Pick, Value
+from hopsack.ir.kernel.values import (
+    Call,
+    Constant,
+    Join,
+    Parameter,
+    Pick,
+    Register,
+    SharedAddress,
+    Special,
+    Value,
+)
 from hopsack.ir.order import operands_first
 
 _DEFINITIONS = ("result", "results", "counter")
@@ -19,7 +29,10 @@ def operands(value: Value) -> tuple[Value, ...]:
             return (value.source,)
         case Join():
             return value.parts
-    return ()
+        case Register() | Constant() | Special() | Parameter() | SharedAddress():
+            return ()
+        case _:
+            raise TypeError(f"{type(value).__name__} is not a value of kernel IR.")
 
 
 def in_order(roots: Iterable[Value]) -> list[Value]:

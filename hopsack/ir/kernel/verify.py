@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import assert_never
 
 from hopsack.ir import dtypes, target
 from hopsack.ir.dtypes import DType, bool_, int32, int64, uint64
@@ -178,8 +179,9 @@ class _Verifier:
         match value:
             case v.Call():
                 _check_call(value)
-            case v.Register() if value not in self._visible:
-                raise _Fault(f"{value.name} is used outside the scope that defines it")
+            case v.Register():
+                if value not in self._visible:
+                    raise _Fault(f"{value.name} is used outside the scope that defines it")
             case v.Constant():
                 _expect("a constant", value, [value.dtype], [len(value.numbers)])
             case v.Parameter():
@@ -195,6 +197,10 @@ class _Verifier:
                 for part in value.parts:
                     _expect("a part of a join", part, [value.dtype], [part.width])
                 _expect("a join", value, [value.dtype], [sum(part.width for part in value.parts)])
+            case v.Special():
+                _expect(f"the special register {value.name}", value, [int32])
+            case _:
+                raise _Fault(f"{type(value).__name__} is not a value of kernel IR")
 
 
 def _check_restricted_releases(statements: Collection[st.Statement]) -> None:
@@ -314,22 +320,6 @@ def _check_operands(s: st.Statement, block: int) -> None:
             _one_of("the eviction policy", s.eviction, ("normal", "first", "last"))
         case st.Wgmma():
             _check_wgmma(s)
-        case _:
-            _check_synchronization(s, block)
-
-
-def _check_access(
-    buffer: Pointer | v.Shared, offset: v.Value, vector: int, mask: v.Value | None, sizes: Collection[int]
-) -> int:
-    """Returns the number of accesses."""
-    _expect("the offset", offset, [int32, int64] if isinstance(buffer, Pointer) else [int32], [offset.width])
-    _one_of("the size of an access in bytes", vector * buffer.dtype.itemsize, sizes)
-    _expect("the mask", mask, [bool_], (1, offset.width))
-    return offset.width
-
-
-def _check_synchronization(s: st.Statement, block: int) -> None:
-    match s:
         case st.Barrier():
             _expect("the barrier's name", s.name, [int32])
             if isinstance(s.name, v.Constant):
@@ -344,10 +334,29 @@ def _check_synchronization(s: st.Statement, block: int) -> None:
             _expect("the rank", s.rank, [int32])
         case st.MbarrierWait() | st.TimedWait():
             _expect("the parity", s.parity, [int32])
-        case st.BulkWait() | st.WgmmaWait() if s.pending < 0:
-            raise _Fault(f"the number of pending groups is {s.pending}, but must not be negative")
+        case st.BulkWait() | st.WgmmaWait():
+            if s.pending < 0:
+                raise _Fault(f"the number of pending groups is {s.pending}, but must not be negative")
         case st.SetMaxRegisters():
             _one_of("the number of registers", s.count, target.ROLE_REGISTERS)
+        case st.Declare() | st.Role() | st.InlinePtx() | st.PrefetchTensorMap() | st.CpAsyncArrive():
+            pass  # These have no rules beyond those of scopes, arguments and buffers.
+        case st.GridBarrier() | st.WarpBarrier() | st.ClusterArrive() | st.ClusterWait() | st.Fence():
+            pass
+        case st.BulkCommit() | st.WgmmaFence() | st.WgmmaCommit() | st.GridDependency() | st.Abort():
+            pass
+        case _:
+            assert_never(s)
+
+
+def _check_access(
+    buffer: Pointer | v.Shared, offset: v.Value, vector: int, mask: v.Value | None, sizes: Collection[int]
+) -> int:
+    """Returns the number of accesses."""
+    _expect("the offset", offset, [int32, int64] if isinstance(buffer, Pointer) else [int32], [offset.width])
+    _one_of("the size of an access in bytes", vector * buffer.dtype.itemsize, sizes)
+    _expect("the mask", mask, [bool_], (1, offset.width))
+    return offset.width
 
 
 def _check_wgmma(s: st.Wgmma) -> None:

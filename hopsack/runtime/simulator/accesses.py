@@ -31,7 +31,7 @@ class _Batch:
     live: Array | None
     threads: Array
     slots: Array
-    """Numbers the lanes of all requests in a row."""
+    """For each access, its place when the lanes of all the warps' requests are numbered in one run."""
     access: Access
 
     def flat(self, value: Array) -> Array:
@@ -42,7 +42,7 @@ class _Batch:
 
 
 def _batch(group: Group, site: Site, rows: int, mask: Array | None, agents: int = 0) -> _Batch | None:
-    """`agents` is where the agents that act for the cluster's threads begin."""
+    """The accesses that `mask` lets through, if any. `agents` is the first agent of those that make them."""
     block = group.block
     slots = (np.arange(rows)[:, None] * (-(-block.grid.launch.block // WARP) * WARP) + group.ids).ravel()
     threads = group.ids if rows == 1 else np.tile(group.ids, rows)

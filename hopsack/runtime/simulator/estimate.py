@@ -75,6 +75,8 @@ class _FirstThread:
                 case st.For():
                     self._definitions[statement.counter.name] = statement.start
                     seconds += self._trips(statement) * self.cost(statement.body, threads)
+                case _:
+                    pass  # Any other statement takes only the time counted above.
         return seconds
 
     def _trips(self, loop: st.For) -> int:
@@ -106,4 +108,5 @@ class _FirstThread:
                 return implementation(node.function, node.args[0].dtype, node.dtype)(
                     *map(self._value, node.args)
                 )
-        raise LookupError(node)
+            case _:
+                raise LookupError(node)

@@ -9,6 +9,7 @@ import numpy as np
 
 from hopsack.ir.dtypes import float64
 from hopsack.ir.kernel import values as v
+from hopsack.ir.kernel.traversal import operands
 from hopsack.ir.order import operands_first
 from hopsack.ir.target import WARP
 from hopsack.runtime.simulator.bitsets import Array
@@ -79,14 +80,8 @@ def constant(node: v.Constant) -> Array:
 
 
 def _children(node: v.Value) -> Sequence[v.Value]:
-    match node:
-        case v.Call():
-            return node.args
-        case v.Join():
-            return node.parts
-        case v.Pick() if not isinstance(node.source, v.Register):  # which reads only what is picked
-            return (node.source,)
-    return ()
+    """The operands to evaluate first. A pick of a register has none, since it reads only what is picked."""
+    return () if isinstance(node, v.Pick) and isinstance(node.source, v.Register) else operands(node)
 
 
 def _leaf(node: v.Value, registers: Registers) -> Callable[[Group], Array]:
@@ -101,7 +96,8 @@ def _leaf(node: v.Value, registers: Registers) -> Callable[[Group], Array]:
             return lambda group: group.block.grid.parameters[argument]
         case v.SharedAddress(buffer=buffer):
             return lambda group: _scalar((group.block.rank << _RANK_SHIFT) + SHARED_BASE + buffer.start)
-    raise TypeError(f"{type(node).__name__} is not a value of kernel IR.")
+        case _:
+            raise TypeError(f"{type(node).__name__} is not a value of kernel IR.")
 
 
 def _operation(node: v.Value) -> Callable[..., Array]:
@@ -110,6 +106,7 @@ def _operation(node: v.Value) -> Callable[..., Array]:
     if isinstance(node, v.Pick):
         elements = np.array(node.elements)
         return lambda source: source.take(elements, axis=0)
+    assert isinstance(node, v.Join)
     return _join
 
 

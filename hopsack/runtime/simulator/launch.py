@@ -129,7 +129,7 @@ def _take_turns(machines: Iterable[Machine], grid: Grid) -> None:
 
 
 def _resident_blocks(launch: spec.Launch, multiprocessors: int | None) -> int:
-    """As the driver would say, if registers were no limit."""
+    """How many blocks fit on the GPU at once, as the driver would say if registers were no limit."""
     target = Target()
     by_threads = MULTIPROCESSOR_THREADS // WARP // -(-launch.block // WARP)
     by_memory = (target.shared_bytes + SHARED_BASE) // (launch.shared_bytes + SHARED_BASE)
@@ -162,7 +162,7 @@ def _global_memory(
 
 
 def _identity(array: Array) -> object:
-    """Equal for two views of the very same elements."""
+    """A key that is equal for two views of the very same elements."""
     strides = tuple(stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1)
     return array.ctypes.data, array.shape, strides, array.itemsize
 

@@ -29,13 +29,13 @@ from hopsack.runtime.simulator.state import Block, Group, Wait
 class _Phase:
     number: int
     missing: int
-    """Arrivals not yet issued."""
+    """How many of the phase's arrivals have not been issued yet."""
     expected_bytes: int = 0
     issued_bytes: int = 0
     in_flight: int = 0
     """Transfers and arrivals that have been issued, and have not landed."""
     arrivals: list[tuple[Array, int]] = field(default_factory=list)
-    """The threads' agents, and the time."""
+    """For each arrival, the agents of the threads that made it, and the time at which they did."""
     asynchronous: bool = False
     """Whether only a wait can tell that the phase is over."""
     ended: int = 0

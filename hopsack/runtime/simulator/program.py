@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, assert_never
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from hopsack.runtime.simulator.state import Group
 Action: TypeAlias = Callable[[Group], None]
 
 _SPIN_PERIOD = 256
+"""How many iterations of an endless loop pass between two checks that it still gets anywhere."""
 _COLLECTIVES: dict[type[st.Statement], int] = {
     **dict.fromkeys((st.Shuffle, st.Ballot, st.Stmatrix, st.Ldmatrix), WARP),
     **dict.fromkeys((st.Barrier, st.WarpBarrier, st.GridBarrier), WARP),
@@ -257,4 +258,7 @@ def _model(s: st.Statement) -> tuple[Callable[..., None], list[Value | None]]:
             return wgmma.commit, []
         case st.WgmmaWait():
             return wgmma.wait, []
-    raise TypeError(f"{type(s).__name__} is not a statement of kernel IR.")
+        case st.If() | st.For() | st.Role():
+            raise TypeError(f"A {type(s).__name__} becomes jumps, and has no model.")
+        case _:
+            assert_never(s)

@@ -70,7 +70,7 @@ class Event:
     buffers: dict[str, int]
     """What it touches. With each buffer, the first element, or the slot of the mbarrier."""
     pending: int = 0
-    """Of a bulk wait, how many groups it leaves running."""
+    """How many groups the event leaves running, if it is a bulk wait."""
     count: int = 1
 
     @property
@@ -135,16 +135,16 @@ class _Blank(GlobalArray):
         self.data = as_strided(np.zeros(1, self.data.dtype), (_ANY_POSITION,), (0,))
 
     def start_launch(self, timeline: Timeline, cell_bytes: int | None) -> None:
-        """There are no races to watch for."""
+        """Does nothing, since a recording does not look for races."""
 
     def read(self, firsts: Array, count: int, access: Access) -> Array:
         return np.zeros(len(firsts) * count, self.data.dtype)
 
     def write(self, firsts: Array, count: int, bits: Array, access: Access) -> None:
-        """Drops the bits."""
+        """Does nothing, since the array keeps no data."""
 
     def update(self, positions: Array, access: Access) -> None:
-        """Any position will do."""
+        """Accepts an atomic at any position, since the array has no bounds."""
 
 
 @dataclass
@@ -161,7 +161,7 @@ class _Recorder:
     def __init__(self, lanes: Sequence[range], steps: int, statements: int) -> None:
         self.threads = [span(lane.start, len(lane)) for lane in lanes]
         self.lanes: dict[tuple[int, int], _Lane] = {}
-        """By rank and threads."""
+        """The recorded lanes, keyed by the block's rank and the set of threads."""
         self._steps, self._left = steps, statements
         self._waiting: list[tuple[list[Wait], Block, int, Signal, dict[str, int]]] = []
 

@@ -36,7 +36,7 @@ class Grid:
     timeline: Timeline
     regions: Mapping[str, Region]
     thread_registers: int
-    """How many each thread starts with."""
+    """How many registers each thread starts with."""
     arrays: Mapping[str, GlobalArray]
     parameters: Mapping[Scalar | Computed, Array]
     tensor_maps: Mapping[str, EncodedMap]
@@ -84,7 +84,7 @@ class Warpgroup:
     unfenced: dict[str, list[int]] = field(default_factory=lambda: defaultdict(lambda: [0, 0]))
     """Of each register, the sets of elements that were read and written since its last wgmma fence."""
     products: dict[tuple[str, int, int], Product] = field(default_factory=dict)
-    """By register, first element and count."""
+    """The accumulators that wgmmas own, keyed by register name, first element and count."""
     fragments: dict[tuple[str, int], tuple[int, Site]] = field(default_factory=dict)
     """By register and set of elements: the last wgmma that reads them, if it may still be running."""
     groups: deque[tuple[int, Clock]] = field(default_factory=deque)
@@ -201,7 +201,7 @@ class Group:
         self.block, self.threads = block, threads
         self.ids = members(threads)
         self.position = 0
-        """Of the next instruction."""
+        """The position in the program of the group's next instruction."""
         self.active = threads
         self.stack: list[int] = []
         """The threads that the enclosing branches and loops will make active again."""

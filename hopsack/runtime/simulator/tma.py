@@ -31,7 +31,7 @@ class _Window:
     """The part of a box that lies inside the tensor."""
 
     slices: tuple[slice, ...]
-    """Of the box, outermost axis first."""
+    """The range of the box that is inside the tensor along each axis, outermost first."""
     rows: Array
     """The position in the array at which each row begins."""
     length: int

@@ -30,11 +30,15 @@ from hopsack.runtime.simulator.reports import Fault, Site
 from hopsack.runtime.simulator.shadow import Access
 from hopsack.runtime.simulator.state import Block, Group, Product, Warpgroup
 
+# "Matrix Descriptor Format" in the PTX manual; `codegen/distribute/wgmma.py` draws the fields. They are
+# stated again here, so that the simulator does not take the compiler's word for them.
 _FIELD = 0x3FFF
-_KNOWN_BITS = _FIELD | _FIELD << 16 | _FIELD << 32 | 3 << 62
+_START_BIT, _LEADING_BIT, _STRIDE_BIT, _MODE_BIT = 0, 16, 32, 62
+_KNOWN_BITS = _FIELD << _START_BIT | _FIELD << _LEADING_BIT | _FIELD << _STRIDE_BIT | 0b11 << _MODE_BIT
 _SWIZZLE_OF_MODE = (0, 128, 64, 32)
 _CORE_ROWS = 8
 _TF32_BITS = np.uint32(0xFFFFE000)
+"""The bits of a float32 that wgmma reads: the sign, the exponent and 10 bits of the fraction."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class _Operand:
 
     region: Region
     chunks: Array
-    """16-byte chunks, in rows along the contiguous axis."""
+    """The numbers of the matrix's 16-byte chunks in the region, in rows along the contiguous axis."""
     cells: Array
 
 
@@ -53,8 +57,10 @@ def _decode(
 ) -> _Operand:
     if descriptor & ~_KNOWN_BITS:
         raise Fault(f"Descriptor {descriptor:#018x} sets bits outside its address, offsets and swizzle mode.")
-    start, leading, stride = ((descriptor >> shift & _FIELD) << 4 for shift in (0, 16, 32))
-    swizzle = _SWIZZLE_OF_MODE[descriptor >> 62]
+    start, leading, stride = (
+        (descriptor >> bit & _FIELD) * VECTOR_BYTES for bit in (_START_BIT, _LEADING_BIT, _STRIDE_BIT)
+    )
+    swizzle = _SWIZZLE_OF_MODE[descriptor >> _MODE_BIT]
     width = swizzle or VECTOR_BYTES
     # Memory holds lines along the contiguous axis, cut into strips of `width` bytes, in groups of 8 lines.
     if transposed:
@@ -97,7 +103,7 @@ def _widen(bits: Array, dtype: DType) -> Array:
 def _from_shared(
     block: Block, access: Access, descriptor: int, rows: int, dtype: DType, transposed: bool
 ) -> Array:
-    """A matrix of `rows` by K."""
+    """Reads the matrix of `rows` by K that `descriptor` points at."""
     if transposed and dtype.itemsize != 2:
         raise Fault(f"wgmma cannot transpose an operand of type {dtype}; only 16-bit ones.")
     operand = _decode(
