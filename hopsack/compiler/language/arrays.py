@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NoReturn
 
+from hopsack.compiler.language.objects import RunTime, Scope
 from hopsack.compiler.language.trace import (
     MAX_WIDTH,
-    Scope,
     check_open,
     current,
     describe,
@@ -34,7 +34,7 @@ Size = int | Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Array(ABC):
+class Array(RunTime, ABC):
     """Fewer indices than it has axes give the array of the rest, such as a row."""
 
     name: str
@@ -79,7 +79,7 @@ class Array(ABC):
 
     def store(self, index: Any, vector: Any) -> None:
         """The reverse of `load`. Takes a vector, or a tuple or list of numbers."""
-        items = vector if isinstance(vector, tuple | list) and vector else [vector]
+        items = (list(vector) if isinstance(vector, tuple | list | Iterator) else []) or [vector]
         values = [current().value(item, self.dtype, "The stored value") for item in items]
         self._store(self._run(index), join(*values))
 
@@ -93,8 +93,9 @@ class Array(ABC):
         )
 
     def __eq__(self, other: object) -> bool:
-        # Python would otherwise find a row unequal to every number.
-        return bool(self) if is_number(other) else self is other
+        # Python would otherwise find a row unequal to every number, and to every other row.
+        is_row = isinstance(other, Array) and self is not other and bool(self._chosen or other._chosen)
+        return bool(self) if is_number(other) or is_row else self is other
 
     __hash__ = object.__hash__
 
@@ -316,7 +317,7 @@ def in_peer(array: object, rank: Any) -> Memory:
 
 
 def _sizes(shape: Any) -> tuple[Any, ...]:
-    sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    sizes = tuple(shape) if isinstance(shape, tuple | list | Iterator) else (shape,)
     for size in sizes:
         if not (size.dtype.is_integer if isinstance(size, Tensor) else is_int(size) and size > 0):
             raise DefinitionError(f"An array's size is {describe(size)}; expected a positive integer.")

@@ -3,64 +3,34 @@
 from __future__ import annotations
 
 import ast
-import operator
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
-from typing import Any
-
-import numpy as np
+from functools import partial
+from typing import Any, Self
 
 from hopsack.compiler.language import flow
-from hopsack.compiler.language.intrinsics import Text, at_run_time, check_formattable
+from hopsack.compiler.language.calls import Function, attribute, invoke, iterate, truth
+from hopsack.compiler.language.intrinsics import Text
+from hopsack.compiler.language.objects import check_hashable
+from hopsack.compiler.language.operators import OPERATORS, element
 from hopsack.compiler.language.source import assigned_in
+from hopsack.compiler.language.standard import Generator
 from hopsack.compiler.language.trace import Trace
-from hopsack.ir import ops
 from hopsack.ir.errors import DefinitionError, Location
 from hopsack.ir.tensor import Tensor
 
-OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.MatMult: operator.matmul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: lambda a, b: a % (check_formattable(b) if isinstance(a, str) else b),
-    ast.Pow: operator.pow,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.UAdd: operator.pos,
-    ast.USub: operator.neg,
-    ast.Invert: operator.invert,
-    ast.Not: lambda x: ops.logical_not(x) if isinstance(x, Tensor) else not x,
-    ast.Eq: lambda a, b: _equal(a, b),
-    ast.NotEq: lambda a, b: OPERATORS[ast.Not](_equal(a, b)) if _are_records(a, b) else a != b,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.In: lambda x, items: _contains(items, x),
-    ast.NotIn: lambda x, items: OPERATORS[ast.Not](_contains(items, x)),
-}
-CONTAINERS = (list, dict, set)
+_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 class Evaluator(ABC):
-    """The variables of one call of a function. `outer` looks up the names that are not its own."""
+    """The variables of one call of a function."""
 
-    def __init__(self, trace: Trace, file: str, outer: Callable[[str], Any]) -> None:
-        self.trace, self.file, self._outer = trace, file, outer
-        self.variables: flow.Variables = {}
+    def __init__(self, trace: Trace, function: Function, arguments: dict[str, Any]) -> None:
+        self.trace, self.function, self._outer = trace, function, function.outer
+        self.variables: flow.Variables = {name: trace.settled(value) for name, value in arguments.items()}
         self.own_names: set[str] = set()
-
-    @abstractmethod
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+        self._first_argument = next(iter(arguments.values()), None)
 
     @abstractmethod
     def define(self, node: ast.FunctionDef | ast.Lambda) -> Callable[..., Any]: ...
@@ -69,7 +39,7 @@ class Evaluator(ABC):
     def bind(self, target: ast.expr, value: Any) -> None: ...
 
     def locate(self, node: ast.stmt | ast.expr) -> None:
-        self.trace.builder.location = Location(self.file, node.lineno)
+        self.trace.builder.location = Location(self.function.file, node.lineno)
 
     def look_up(self, name: str) -> Any:
         if name not in self.variables and name not in self.own_names:
@@ -84,31 +54,28 @@ class Evaluator(ABC):
     def evaluate(self, node: ast.expr) -> Any:
         self.locate(node)
         value = self._evaluate(node)
-        is_new = not isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
-        if is_new and isinstance(value, (*CONTAINERS, Iterator)):
-            self.trace.note_birth(value)
+        if self.trace.objects.is_outdated(value):
+            raise DefinitionError(f"`{ast.unparse(node)}` {flow.OUTDATED.reason}.")
         return value
 
-    def iterable(self, items: Any) -> Any:
-        if isinstance(items, Iterator):  # which is used up
-            self.trace.check_changeable(items)
-        return items
-
-    def element(self, container: Any, key: Any) -> Any:
-        check_key(container, key)
-        return container[key]
+    def attribute_name(self, name: str) -> str:
+        """Python renames a class's private attributes."""
+        is_private = (
+            name.startswith("__") and not name.endswith("__") and self.function.class_name.isidentifier()
+        )
+        return f"_{self.function.class_name.lstrip('_')}{name}" if is_private else name
 
     def _evaluate(self, node: ast.expr) -> Any:
-        evaluate = self.evaluate
+        evaluate, made = self.evaluate, self.trace.objects.made
         match node:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
                 return self.look_up(name)
             case ast.Attribute(owner, name):
-                return getattr(evaluate(owner), name)
+                return attribute(evaluate(owner), self.attribute_name(name))
             case ast.Subscript(container, key):
-                return self._apply(node, self.element, container, key)
+                return self._apply(node, element, container, key)
             case ast.Slice(lower, upper, step):
                 return slice(*(part and evaluate(part) for part in (lower, upper, step)))
             case ast.BinOp(left, op, right):
@@ -125,19 +92,28 @@ class Evaluator(ABC):
                 function, args = evaluate(node.func), self._items(node.args)
                 kwargs = self._entries([(k.arg and ast.Constant(k.arg), k.value) for k in node.keywords])
                 self.locate(node)
-                return self.call(function, args, kwargs)
+                if function is super and not args:
+                    args = [self._outer("__class__"), self._first_argument]
+                return invoke(function, *args, **kwargs)
             case ast.Tuple(items):
                 return tuple(self._items(items))
             case ast.List(items):
-                return self._items(items)
+                return made(self._items(items))
             case ast.Set(items):
-                return set(self._items(items))
-            case ast.DictComp(key, item, clauses):
-                return {evaluate(key): self.trace.settled(evaluate(item)) for _ in self._comprehend(clauses)}
+                return made(set(map(check_hashable, self._items(items))))
             case ast.Dict(keys, values):
-                return self._entries(list(zip(keys, values, strict=True)))
-            case ast.ListComp(item, clauses) | ast.GeneratorExp(item, clauses):
-                return [self.trace.settled(evaluate(item)) for _ in self._comprehend(clauses)]
+                return made(self._entries(list(zip(keys, values, strict=True))))
+            case ast.ListComp(item):
+                return made([step() for step in self._comprehend(node, item)])
+            case ast.SetComp(item):
+                return made({check_hashable(step()) for step in self._comprehend(node, item)})
+            case ast.DictComp(key, item):
+                pairs = (
+                    step() for step in self._comprehend(node, ast.copy_location(ast.Tuple([key, item]), key))
+                )
+                return made({check_hashable(key): self.trace.settled(value) for key, value in pairs})
+            case ast.GeneratorExp(item):
+                return Generator(self._comprehend(node, item), has_lazy_items=not assigned_in([node]))
             case ast.Lambda():
                 return self.define(node)
             case ast.NamedExpr(target, source):
@@ -148,8 +124,8 @@ class Evaluator(ABC):
             case ast.FormattedValue(source, conversion, spec):
                 value = evaluate(source)
                 if conversion >= 0 and not isinstance(value, Tensor):
-                    value = {"r": repr, "s": str, "a": ascii}[chr(conversion)](value)
-                return Text.of(value, evaluate(spec) if spec else "")
+                    value = invoke({"r": repr, "s": str, "a": ascii}[chr(conversion)], value)
+                return invoke(format, value, evaluate(spec) if spec else "")
         raise unsupported(node)
 
     def _apply(self, node: ast.expr, function: Callable[..., Any], *operands: ast.expr) -> Any:
@@ -160,17 +136,21 @@ class Evaluator(ABC):
     def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
         items: list[Any] = []
         for node in nodes:
-            items += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            items += (
+                iterate(self.evaluate(node.value)) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            )
         return items
 
     def _entries(self, pairs: Sequence[tuple[Any, ast.expr]]) -> dict[Any, Any]:
         entries: dict[Any, Any] = {}
         for key, value in pairs:
-            entries |= {self._evaluate(key): self.evaluate(value)} if key else self.evaluate(value)
+            entries |= (
+                {check_hashable(self._evaluate(key)): self.evaluate(value)} if key else self.evaluate(value)
+            )
         return entries
 
     def _choose(self, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        if not isinstance(test, Tensor):
+        if not isinstance(test := truth(test), Tensor):
             return then() if test else otherwise()
         before = self.variables
 
@@ -193,60 +173,54 @@ class Evaluator(ABC):
         return self._choose(first, *(arms if is_and else arms[::-1]))
 
     def _compare(self, left: Any, comparisons: Sequence[ast.cmpop], rights: Sequence[ast.expr]) -> Any:
-        right = self.evaluate(rights[0])
+        node = rights[0]
+        if isinstance(node, ast.Set) and isinstance(comparisons[0], ast.In | ast.NotIn) and len(rights) == 1:
+            node = ast.copy_location(ast.Tuple(node.elts), node)  # which may hold run-time values
+        right = self.evaluate(node)
         holds = OPERATORS[type(comparisons[0])](left, right)
         if len(rights) == 1:
             return holds
         return self._choose(holds, lambda: self._compare(right, comparisons[1:], rights[1:]), lambda: False)
 
-    def _comprehend(self, clauses: Sequence[ast.comprehension]) -> Iterator[None]:
-        """Binds each combination in turn. A comprehension is unrolled, and keeps its targets to itself."""
-        if not clauses:
-            yield
-            return
-        clause = clauses[0]
-        names = assigned_in([clause.target])
-        hidden = {name: self.variables[name] for name in names if name in self.variables}
-        for item in self.iterable(self.evaluate(clause.iter)):
-            self.bind(clause.target, item)
-            if all(map(self.evaluate, clause.ifs)):
-                yield from self._comprehend(clauses[1:])
-        self.variables = {name: x for name, x in self.variables.items() if name not in names} | hidden
+    def _comprehend(self, node: _Comprehension, item: ast.expr) -> Iterator[Callable[[], Any]]:
+        """For each combination of a comprehension, which is written out, a function that gives its item."""
+        inner, exported = self._nested(), assigned_in([node])
+
+        def evaluate(part: ast.expr) -> Any:  # `:=` assigns to the variables of the function around it
+            inner.variables |= {name: self.variables[name] for name in exported if name in self.variables}
+            value = self.trace.settled(inner.evaluate(part))
+            for name in exported:
+                if name in inner.variables:
+                    self.variables[name] = inner.variables.pop(name)
+            return value
+
+        def passes(test: ast.expr) -> bool:
+            if isinstance(holds := truth(evaluate(test)), Tensor):
+                raise DefinitionError(
+                    "A comprehension's items are counted while compiling, so its `if` cannot test a run-time "
+                    "value. Use `a if c else b` in the item, or a loop."
+                )
+            return bool(holds)
+
+        def steps(clauses: Sequence[ast.comprehension], items: Iterator[Any]) -> Iterator[Callable[[], Any]]:
+            for value in items:
+                inner.bind(clauses[0].target, value)
+                if not all(map(passes, clauses[0].ifs)):
+                    continue
+                if clauses[1:]:
+                    yield from steps(clauses[1:], iterate(evaluate(clauses[1].iter)))
+                else:
+                    yield partial(evaluate, item)
+
+        return steps(node.generators, iterate(self.evaluate(node.generators[0].iter)))
+
+    def _nested(self) -> Self:
+        """An evaluator with variables of its own, which also sees those of this one."""
+        inner = copy.copy(self)
+        inner.variables, inner.own_names, inner._outer = {}, set(), self.look_up
+        return inner
 
 
 def unsupported(node: ast.stmt | ast.expr) -> DefinitionError:
     advice = " To stop with an error, use assert." if isinstance(node, ast.Raise) else ""
     return DefinitionError(f"A kernel cannot hold `{ast.unparse(node).splitlines()[0]}`.{advice}")
-
-
-def check_key(container: Any, key: Any) -> None:
-    if isinstance(container, np.ndarray) and at_run_time(key):
-        raise DefinitionError(
-            "A NumPy array that is no argument of the kernel exists only while compiling, so it takes only "
-            "compile-time indices. Pass it as an argument."
-        )
-    if isinstance(container, (*CONTAINERS, tuple)) and at_run_time(key):
-        raise DefinitionError(
-            f"A Python {type(container).__name__} takes only compile-time indices. "
-            "Use hs.local, or loop over hs.unroll in place of range."
-        )
-
-
-def _are_records(a: Any, b: Any) -> bool:
-    """Whether Python would compare these item by item, and branch on a run-time value to do so."""
-    return any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)) and at_run_time((a, b))
-
-
-def _equal(a: Any, b: Any) -> Any:
-    if not _are_records(a, b):
-        return a == b
-    return len(a) == len(b) and reduce(operator.and_, map(_equal, a, b))
-
-
-def _contains(items: Any, x: Any) -> Any:
-    if not (at_run_time(x) or (isinstance(items, tuple | list) and at_run_time(items))):
-        return x in items
-    found: Any = False
-    for item in items:
-        found = found | _equal(x, item)
-    return found

@@ -8,6 +8,7 @@ at its end are those at its start.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,8 +16,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hopsack.compiler.language.trace import Scope, Trace, describe, is_number
-from hopsack.ir.dtypes import DType, bool_
+from hopsack.compiler.language import integers
+from hopsack.compiler.language.objects import Scope
+from hopsack.compiler.language.trace import Bounds, Trace, describe, is_number
+from hopsack.ir.dtypes import DType, bool_, int64, uint64
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Register, Value
@@ -37,6 +40,12 @@ class Unreadable:
     reason: str = field(compare=False)
 
 
+OUTDATED = Unreadable(
+    "may be the same list as one that was changed after a run-time branch or loop had copied it; "
+    "make a new list instead of changing that one"
+)
+
+
 @dataclass(frozen=True, eq=False)
 class _Fixed:
     value: Any
@@ -50,12 +59,13 @@ class _Slot:
     dtype: DType
     weak: bool
     shape: tuple[int, ...]
+    bounds: Bounds | None
     register: Register = field(init=False, compare=False)
 
 
 @dataclass(frozen=True)
 class _Parts:
-    example: Any = field(compare=False)
+    sources: Sequence[Any] = field(compare=False)
     parts: tuple[_Layout, ...]
 
 
@@ -65,7 +75,7 @@ _Layout: TypeAlias = Unreadable | _Fixed | _Slot | _Parts
 def branch(trace: Trace, condition: Value, *arms: Callable[[], Variables]) -> Variables:
     """Writes an `If` of two arms, each of which gives its variables. Gives them as they are after it."""
     b, where = trace.builder, trace.builder.location
-    scopes, bodies, ends = [Scope(where) for _ in arms], [], []
+    scopes, bodies, ends = [Scope(where, runs_once=True) for _ in arms], [], []
     for arm, scope in zip(arms, scopes, strict=True):
         with trace.inside(scope), b.apart() as body:
             ends.append(arm())
@@ -76,8 +86,8 @@ def branch(trace: Trace, condition: Value, *arms: Callable[[], Variables]) -> Va
         if all(name in end and _same(end[name], ends[0][name]) for end in ends):
             found[name] = ends[0][name]
         else:
-            values = [_on_path(end, name, f"the branch at {where}") for end in ends]
-            layouts[name] = _layout(values, f"the branch at {where}"), values
+            values = [_on_path(trace, end, name, f"the branch at {where}") for end in ends]
+            layouts[name] = _layout(trace, values, f"the branch at {where}"), values
             _declare(trace, name, layouts[name][0])
     for at, scope in enumerate(scopes):
         with trace.inside(scope), b.apart() as assignments:
@@ -99,13 +109,19 @@ def loop(
     b, where, restore = trace.builder, trace.builder.location, trace.checkpoint()
     place = f"the loop at {where}"
     inner = {name: Unreadable(f"is assigned only inside {place}") for name in assigned if name not in before}
-    seen = {name: [value] for name, value in before.items() if name in (*assigned, RETURNED, RESULT)}
+    seen = {
+        name: [_on_entry(trace, before[name])] for name in before if name in (*assigned, RETURNED, RESULT)
+    }
+    is_first = True
 
     def plan() -> dict[str, _Layout]:
-        return {name: _layout(values, place, changes=name in assigned) for name, values in seen.items()}
+        return {
+            name: _layout(trace, values, place, changes=name in assigned) for name, values in seen.items()
+        }
 
     while True:
         layouts, counter = plan(), b.register("i", bounds[0].dtype)
+        outdated = len(trace.objects.outdated)
         with b.apart() as start:
             for name, layout in layouts.items():
                 _declare(trace, name, layout)
@@ -116,8 +132,9 @@ def loop(
             end = iteration(before | inner | head | dict.fromkeys(FLAGS, False), counter)
             b.location = where
             for name, values in seen.items():
-                values.append(end[name] if name in (RETURNED, RESULT) else _on_path(end, name, place))
-            if is_stable := plan() == layouts:
+                values.append(end[name] if name in (RETURNED, RESULT) else _on_path(trace, end, name, place))
+            # A list that the body has outdated is so from the start of the next iteration.
+            if is_stable := plan() == layouts and not (is_first and len(trace.objects.outdated) > outdated):
                 for name, layout in layouts.items():
                     _assign(trace, layout, seen[name][-1])
                 stop = None if end[BROKE] is False else b.register("stop", bool_)
@@ -127,6 +144,7 @@ def loop(
         if is_stable:
             break
         restore()
+        is_first = False
     for statement in (*start, *([st.Declare(stop)] if stop else ())):
         b.add(statement)
     b.add(st.For(counter, bounds[0], bounds[1], bounds[2], tuple(body), stop, may_unroll=True))
@@ -134,19 +152,26 @@ def loop(
     return after | dict.fromkeys(FLAGS, after[RETURNED])
 
 
-def _on_path(end: Variables, name: str, place: str) -> Any:
+def _on_path(trace: Trace, end: Variables, name: str, place: str) -> Any:
     if end.get(RETURNED) is True and name not in (*FLAGS, RESULT):
         return UNUSED
     if name in end:
-        return end[name]
+        return _on_entry(trace, end[name])
     return UNUSED if end.get(SKIPPING) is True else Unreadable(f"is assigned on only one side of {place}")
 
 
+def _on_entry(trace: Trace, value: Any) -> Any:
+    """`value`, as it enters a place where paths meet."""
+    return OUTDATED if isinstance(value, tuple | list) and trace.objects.is_outdated(value) else value
+
+
 def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b))
+    if type(a) is float and type(b) is float:  # zeros and NaNs differ in ways that `==` does not see
+        return struct.pack("d", a) == struct.pack("d", b)
+    return a is b or (type(a) is type(b) and type(a) in (int, str) and a == b)
 
 
-def _layout(values: Sequence[Any], place: str, *, changes: bool = False) -> _Layout:
+def _layout(trace: Trace, values: Sequence[Any], place: str, *, changes: bool = False) -> _Layout:
     """How to hold any of `values`. If it `changes`, a number needs a register even if they agree."""
     used = [value for value in values if value is not UNUSED]
     if not used:
@@ -155,18 +180,31 @@ def _layout(values: Sequence[Any], place: str, *, changes: bool = False) -> _Lay
     if unreadable := next((value for value in used if isinstance(value, Unreadable)), None):
         return unreadable
     if isinstance(first, tuple | list) and all(type(x) is type(first) and len(x) == len(first) for x in used):
-        return _Parts(first, tuple(_layout(row, place, changes=changes) for row in zip(*used, strict=True)))
+        return _Parts(
+            used, tuple(_layout(trace, row, place, changes=changes) for row in zip(*used, strict=True))
+        )
     needs_register = isinstance(first, Tensor) or (changes and is_number(first))
     if not needs_register and all(_same(value, first) for value in used):
         return _Fixed(first)
     shapes = {tuple(map(int, x.shape)) for x in used if isinstance(x, Tensor) and x.ndim}
     if all(map(is_number, used)) and len(shapes) <= 1:
-        strong = [x.dtype for x in used if isinstance(x, Tensor) and not x.node.weak]
         with suppress(DefinitionError):  # no type holds them all
-            return _Slot(result_type(strong, _weak_types(used)), not strong, max(shapes, default=()))
+            return _slot(trace, used, max(shapes, default=()))
     kinds = list(dict.fromkeys(map(describe, used)))
     found = " or ".join(kinds) if len(kinds) > 1 else f"one {kinds[0].removeprefix('a ')} or another"
     return Unreadable(f"may be {found} because of {place}, and no run-time value can hold both")
+
+
+def _slot(trace: Trace, numbers: Sequence[Any], shape: tuple[int, ...]) -> _Slot:
+    strong = [x.dtype for x in numbers if isinstance(x, Tensor) and not x.node.weak]
+    dtype = result_type(strong, _weak_types(numbers))
+    if not dtype.is_integer:
+        return _Slot(dtype, not strong, shape, None)
+    if not strong:
+        return _Slot(dtype, True, shape, integers.bounds_of(trace, numbers))
+    ints = filter(integers.is_python_int, numbers)
+    is_wide_enough = dtype is uint64 or all(integers.fits(trace, x, dtype) for x in ints)
+    return _Slot(dtype if is_wide_enough else int64, False, shape, None)
 
 
 def _weak_types(numbers: Sequence[Any]) -> list[DType]:
@@ -199,14 +237,15 @@ def _read(trace: Trace, layout: _Layout, *, copy: bool = False) -> Any:
     match layout:
         case _Fixed(value):
             return value
-        case _Slot(dtype, weak, shape):
+        case _Slot(dtype, weak, shape, bounds):
             register = trace.builder.let(layout.register, layout.register.name) if copy else layout.register
-            return trace.tensor(register, dtype, vector=bool(shape), weak=weak)
-        case _Parts(example, parts):
+            return trace.tensor(register, dtype, vector=bool(shape), weak=weak, bounds=bounds)
+        case _Parts(sources, parts):
             items = [_read(trace, part, copy=copy) for part in parts]
             if unreadable := next((item for item in items if isinstance(item, Unreadable)), None):
                 return unreadable
-            sequence = getattr(example, "_make", type(example))(items)
-            trace.note_birth(sequence)
+            sequence = getattr(sources[0], "_make", type(sources[0]))(items)
+            if isinstance(sequence, list):
+                trace.objects.copied(sequence, sources)
             return sequence
     return layout

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 from hopsack.compiler.language.arrays import Memory, in_peer
-from hopsack.compiler.language.interpreter import invoke
-from hopsack.compiler.language.trace import Scope, current, describe, spread
+from hopsack.compiler.language.calls import invoke
+from hopsack.compiler.language.objects import Scope
+from hopsack.compiler.language.trace import current, describe, spread
 from hopsack.ir import ops
 from hopsack.ir.dtypes import DType, int32, uint32
 from hopsack.ir.errors import DefinitionError

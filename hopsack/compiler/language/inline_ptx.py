@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from hopsack.compiler.language.interpreter import Function
+from hopsack.compiler.language.calls import Function
 from hopsack.compiler.language.trace import current
 from hopsack.ir.dtypes import DType, bool_, int32
 from hopsack.ir.errors import DefinitionError

@@ -1,32 +1,43 @@
-"""Python's built-in functions on run-time values, text for `print` and `assert`, and `unroll`."""
+"""Strings and ranges that hold run-time numbers, the failing side of `assert`, and `unroll`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial, reduce
 from typing import Any, NoReturn
 
-from hopsack.compiler.language.arrays import Array
-from hopsack.compiler.language.trace import current, describe, is_number
-from hopsack.ir import ops
-from hopsack.ir.dtypes import bool_, float32, float64, int32, int64, uint32
+from hopsack.compiler.language.integers import is_never_negative
+from hopsack.compiler.language.objects import RunTime, at_run_time, reachable
+from hopsack.compiler.language.trace import current, describe
+from hopsack.ir.dtypes import int32, int64
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.messages import send
-from hopsack.ir.kernel.values import Value, constant
+from hopsack.ir.kernel.values import Value, call, constant
 from hopsack.ir.ops.arguments import is_int
 from hopsack.ir.tensor import Tensor
 
 MAX_UNROLL = 4096
 
 
-@dataclass(frozen=True)
-class Text:
+class _Unknown(RunTime):
+    """Refuses the questions that Python would otherwise answer without looking at the numbers."""
+
+    _use: str
+
+    def __bool__(self, *other: object) -> NoReturn:
+        raise DefinitionError(self._use)
+
+    __eq__ = __hash__ = __iter__ = __bool__
+
+
+@dataclass(frozen=True, eq=False)
+class Text(_Unknown):
     """A string with run-time numbers in it: a format string, and what fills its fields."""
 
     template: str
     values: tuple[Value, ...] = ()
+    _use = "A string with a run-time value in it can only be joined to others, and given to print or assert."
 
     def __add__(self, other: object) -> Any:
         return Text.joined([self, other]) if isinstance(other, Text | str) else NotImplemented
@@ -36,11 +47,13 @@ class Text:
 
     @staticmethod
     def of(x: Any, spec: str = "") -> Text | str:
-        if isinstance(x, Text):
+        if isinstance(x, Text) and not spec:
             return x
         if isinstance(x, tuple | list) and at_run_time(x):
-            parts = [part for item in x for part in (", ", Text.of(item, spec))][1:]
-            return Text.joined(["(", *parts, ")"] if isinstance(x, tuple) else ["[", *parts, "]"])
+            items = (repr(item) if isinstance(item, str) else Text.of(item, spec) for item in x)
+            parts = [part for item in items for part in (", ", item)][1:]
+            close = ",)" if len(x) == 1 else ")"
+            return Text.joined(["(", *parts, close] if isinstance(x, tuple) else ["[", *parts, "]"])
         if not isinstance(x, Tensor):
             return format(check_formattable(x), spec)
         format(0.0 if x.dtype.is_float else 0, spec)  # so that a bad one is refused now
@@ -61,16 +74,9 @@ class Text:
         return part if isinstance(part, Text) else Text(part.replace("{", "{{").replace("}", "}}"))
 
 
-def at_run_time(x: Any) -> bool:
-    """Whether `x` is a run-time value, or holds one."""
-    if isinstance(x, tuple | list | dict):
-        return any(map(at_run_time, x.values() if isinstance(x, dict) else x))
-    return isinstance(x, Tensor | Text)
-
-
 def check_formattable(x: Any) -> Any:
     """`x`, unless Python would write a description of a run-time value in place of its number."""
-    if at_run_time(x):
+    if any(isinstance(part, Tensor | _Unknown) for part in reachable(x).values()):
         raise DefinitionError("Python cannot format a run-time value. Put the value itself in an f-string.")
     return x
 
@@ -84,20 +90,21 @@ def fail(message: Any) -> None:
     trace.builder.add(st.Abort())
 
 
-@dataclass(frozen=True)
-class Range:
+@dataclass(frozen=True, eq=False)
+class Range(_Unknown):
     """A range with a run-time bound."""
 
     start: Any
     stop: Any
     step: Any
-
-    def __iter__(self) -> NoReturn:
-        raise DefinitionError("A range with a run-time bound can only be what a `for` statement loops over.")
+    _use = "A range with a run-time bound can only be what a `for` statement loops over."
 
 
-def loop_bounds(items: range | Range) -> tuple[list[Value], bool]:
-    """Start, stop and a positive step; and whether they count the negatives of the range's numbers."""
+def loop_bounds(items: range | Range) -> tuple[list[Value], Callable[[Value], Value]]:
+    """Start, stop and a step that is not negative; and a function from the counter to the range's number.
+
+    A loop that goes down counts the complements of its numbers, which go up and cannot overflow.
+    """
     trace, given = current(), (items.start, items.stop, items.step)
     if is_int(items.step) and items.step == 0:
         raise DefinitionError("The step of a range is 0; expected any other integer.")
@@ -108,10 +115,13 @@ def loop_bounds(items: range | Range) -> tuple[list[Value], bool]:
         return not is_int(x) or abs(x) < 2**31
 
     dtype = trace.index_type if all(map(is_small, given)) else int64
-    bounds = [trace.integer(x, dtype, "A bound of a range") for x in given]
+    start, stop, step = (trace.integer(x, dtype, "A bound of a range") for x in given)
     if is_int(items.step) and items.step < 0:
-        return [bounds[0] * -1, bounds[1] * -1, constant(dtype, -int(items.step))], True
-    return bounds, False
+        return [~start, ~stop, constant(dtype, -int(items.step))], lambda counter: ~counter
+    if is_int(items.step) or is_never_negative(trace, items.step):
+        return [start, stop, step], lambda counter: counter
+    flip = trace.builder.let(step >> (dtype.bits - 1), "flip")  # all ones if the step is negative
+    return [start ^ flip, stop ^ flip, call("abs", step)], lambda counter: counter ^ flip
 
 
 def unroll(*bounds: int) -> tuple[int, ...]:
@@ -129,77 +139,3 @@ def unroll(*bounds: int) -> tuple[int, ...]:
 def check_unrolling(count: int) -> None:
     if count > MAX_UNROLL:
         raise DefinitionError(f"This loop unrolls more than {MAX_UNROLL:,} times. Loop over a range.")
-
-
-def in_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """What a call of `function` means in a kernel."""
-    return next((meaning for builtin, meaning in _BUILTINS if builtin is function), function)
-
-
-def _print(*items: Any, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
-    parts = [part for item in items for part in (sep, Text.of(item))][1:]
-    text = Text.whole(Text.joined([*parts, end]))
-    send(current().builder, "print", text.template, text.values)
-
-
-def _range(*bounds: Any) -> range | Range:
-    if not 1 <= len(bounds) <= 3 or not at_run_time(bounds):
-        return range(*bounds)
-    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return Range(start, stop, step)
-
-
-def _reversed(items: Any) -> Any:
-    if not isinstance(items, Range):
-        return reversed(items)
-    start, step = items.start, items.step
-    if not is_int(step):
-        raise DefinitionError(f"The step of a reversed range is {describe(step)}; expected a constant.")
-    start, stop = _convert(int, start), _convert(int, items.stop)
-    last = start + (stop - start - (1 if step > 0 else -1)) // step * step
-    return Range(last, start - step, -step)
-
-
-def _fold(builtin: Callable[..., Any], function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    items = list(args[0]) if len(args) == 1 else args
-    if not at_run_time(items):
-        return builtin(items, **options)
-    if builtin in (any, all):
-        return reduce(function, [_convert(bool, item) for item in items])
-    if "key" in options or not all(map(is_number, items)):
-        raise DefinitionError(
-            f"At run time {builtin.__name__} takes only numbers, and no key. Choose with `a if c else b`."
-        )
-    return reduce(function, items)
-
-
-def _convert(builtin: Any, *args: Any) -> Any:
-    if len(args) != 1 or not isinstance(x := args[0], Tensor):
-        return builtin(*args)
-    if builtin is int:
-        # Python's integers do not wrap at 255, or below 0.
-        if x.dtype.is_integer and (x.dtype is int32 or x.dtype.itemsize == int64.itemsize):
-            return x
-        return x.astype(int64 if x.dtype in (uint32, float64) else current().index_type)
-    return x.astype(bool_) if builtin is bool else x if x.dtype.is_float else x.astype(float32)
-
-
-def _round(x: Any, *digits: Any) -> Any:
-    return _convert(int, ops.round(x)) if isinstance(x, Tensor) and not digits else round(x, *digits)
-
-
-_BUILTINS: tuple[tuple[object, Callable[..., Any]], ...] = (
-    (print, _print),
-    (format, Text.of),
-    (str, lambda x="": Text.of(x) if at_run_time(x) else str(x)),
-    (range, _range),
-    (reversed, _reversed),
-    (round, _round),
-    (len, lambda x: x.shape[0] if isinstance(x, Array) else len(x)),
-    (divmod, lambda a, b: (a // b, a % b)),
-    (min, partial(_fold, min, ops.minimum)),
-    (max, partial(_fold, max, ops.maximum)),
-    (any, partial(_fold, any, ops.logical_or)),
-    (all, partial(_fold, all, ops.logical_and)),
-    *((builtin, partial(_convert, builtin)) for builtin in (int, float, bool)),
-)

@@ -5,25 +5,24 @@ from __future__ import annotations
 import ast
 import inspect
 import linecache
-import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import FunctionType
 from typing import TypeAlias
 
+from hopsack.compiler.language.objects import LIBRARIES, package_of
+
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
-_LIBRARIES = frozenset({"hopsack", "numpy", "ml_dtypes", "torch", *sys.stdlib_module_names})
-_OWN_SCOPE = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def definition_of(function: object) -> Definition | None:
-    """None for what Python itself must run: a library's function, a generator, or one with no source."""
-    if not isinstance(function, FunctionType) or function.__code__.co_flags & _SUSPENDS:
+def definition_of(function: object, *, generators: bool = False) -> Definition | None:
+    """The tree of one of the user's functions. None for a library's function, or one with no source."""
+    if not isinstance(function, FunctionType) or package_of(function) in LIBRARIES:
         return None
     code = function.__code__
-    if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
+    if code.co_flags & (_ASYNCHRONOUS if generators else _ASYNCHRONOUS | inspect.CO_GENERATOR):
         return None
     names = list(code.co_varnames[: code.co_argcount])
     found = [
@@ -40,17 +39,30 @@ def definition_of(function: object) -> Definition | None:
 
 
 def assigned_in(nodes: Iterable[ast.AST]) -> list[str]:
+    """The variables that the code assigns. Of a comprehension's, only those of `:=` outlive it."""
     names: dict[str, None] = {}
-    pending = list(nodes)
-    while pending:
-        node = pending.pop()
+    for node in _in_own_scope(nodes):
         if isinstance(node, ast.FunctionDef):
             names[node.name] = None
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names[node.id] = None
-        if not isinstance(node, _OWN_SCOPE):
-            pending += ast.iter_child_nodes(node)
     return list(names)
+
+
+def yields(nodes: Iterable[ast.AST]) -> bool:
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in _in_own_scope(nodes))
+
+
+def _in_own_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    pending = list(nodes)
+    while pending:
+        yield (node := pending.pop())
+        if isinstance(node, ast.comprehension):
+            pending += node.iter, *node.ifs
+        elif isinstance(node, ast.FunctionDef | ast.Lambda):
+            pending.append(node.args)
+        else:
+            pending += ast.iter_child_nodes(node)
 
 
 def _starts(node: Definition) -> set[tuple[int, int]]:

@@ -14,7 +14,7 @@ from hopsack.codegen.instrument import instrument
 from hopsack.compiler.compiled import Kernels
 from hopsack.compiler.debugging import Debug
 from hopsack.compiler.language.arrays import Memory, Size
-from hopsack.compiler.language.interpreter import invoke
+from hopsack.compiler.language.calls import invoke
 from hopsack.compiler.language.trace import Trace, describe
 from hopsack.ir.dtypes import DType, int32, int64
 from hopsack.ir.errors import DefinitionError, Error, LaunchError, Location

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from hopsack.compiler.language.objects import Objects, Scope
 from hopsack.ir import graph as g
 from hopsack.ir import ops
 from hopsack.ir.dtypes import DType, bool_, int64
-from hopsack.ir.errors import DefinitionError, Location
+from hopsack.ir.errors import DefinitionError
 from hopsack.ir.index import ZERO, Index, index, maximum, minimum
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
@@ -24,6 +25,9 @@ from hopsack.ir.maths import identity
 from hopsack.ir.ops.arguments import is_int
 from hopsack.ir.promotion import default_type, number_type
 from hopsack.ir.tensor import Tensor
+
+Bounds: TypeAlias = tuple[int, int]
+"""The least and the greatest value of an integer."""
 
 MAX_WIDTH = 256
 _SIZE_ARITHMETIC: dict[str, Callable[[Index, Index], Index]] = {
@@ -38,26 +42,23 @@ _SIZE_ARITHMETIC: dict[str, Callable[[Index, Index], Index]] = {
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
-@dataclass(eq=False)
-class Scope:
-    """The kernel's top level, or the body of one of its run-time branches or loops."""
-
-    location: Location | None
-    is_open: bool = False
-
-
-@dataclass(frozen=True)
+@dataclass
 class _Leaf:
     value: Value
     scope: Scope
     origin: g.Node | Index | None
     """What it was computed from, as far as `launch_size` cares."""
+    bounds: Bounds | None
+    """What is known of it, if it stands for one of Python's ints."""
 
 
 class Trace:
     def __init__(self, builder: KernelBuilder, index_type: DType) -> None:
         self.builder, self.index_type = builder, index_type
-        self.top = self.scope = Scope(builder.location, is_open=True)
+        self.top = Scope(builder.location, is_open=True)
+        self.objects = Objects(self.top)
+        self.unrolls = False
+        """Whether every loop over constants is written out, as it is in a constructor or a generator."""
         self.hint = "t"
         """The variable that is being assigned, which names what is made for it."""
         self.calls = 0
@@ -66,8 +67,11 @@ class Trace:
         self.dynamic: dict[Shared, tuple[Index, Index]] = {}
         """The shared buffers that are sized at launch: where each starts past all others, and its count."""
         self.dynamic_bytes = ZERO
-        self._leaves: dict[g.Node, _Leaf] = {}
-        self._births: dict[int, tuple[object, Scope]] = {}
+        self.leaves: dict[g.Node, _Leaf] = {}
+
+    @property
+    def scope(self) -> Scope:
+        return self.objects.scope
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -79,9 +83,16 @@ class Trace:
 
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[None]:
-        outer, self.scope, scope.is_open = self.scope, scope, True
+        outer = scope.outer = self.scope
+        self.objects.scope, scope.is_open = scope, True
         yield
-        self.scope, scope.is_open = outer, False
+        self.objects.scope, scope.is_open = outer, False
+
+    @contextmanager
+    def unrolling(self) -> Iterator[None]:
+        before, self.unrolls = self.unrolls, True
+        yield
+        self.unrolls = before
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that gives back the memory and the messages that are claimed from now on."""
@@ -94,21 +105,6 @@ class Trace:
 
         return restore
 
-    # Python's own containers
-
-    def note_birth(self, container: object) -> None:
-        self._births.setdefault(id(container), (container, self.scope))
-
-    def check_changeable(self, container: object) -> None:
-        if self._births.get(id(container), (None, self.top))[1] is not self.scope:
-            raise DefinitionError(
-                f"A Python {type(container).__name__} exists only while compiling, so it cannot be changed "
-                "under a run-time branch or loop, or past a run-time return, that it was made before. "
-                "Use hs.local, or loop over hs.unroll."
-            )
-
-    # Tensors
-
     def tensor(
         self,
         value: Value,
@@ -117,16 +113,17 @@ class Trace:
         vector: bool = False,
         weak: bool = False,
         origin: g.Node | Index | None = None,
+        bounds: Bounds | None = None,
     ) -> Tensor:
         """The user's handle on a value that no later statement changes. A narrow float may be float32."""
         shape = (index(value.width),) if vector or value.width > 1 else ()
         node = g.Node(g.ScalarInput(), (), shape, dtype or value.dtype, weak=weak)
-        self._leaves[node] = _Leaf(value, self.scope, origin)
+        self.leaves[node] = _Leaf(value, self.scope, origin, bounds)
         return Tensor(node)
 
     def settled(self, x: Any) -> Any:
         """`x`, computed here and now if it is a tensor, and not again at each use."""
-        if not isinstance(x, Tensor) or x.node in self._leaves:
+        if not isinstance(x, Tensor) or x.node in self.leaves:
             return x
         value = self.builder.let(self.value(x), self.hint)
         return self.tensor(value, x.dtype, vector=x.ndim > 0, weak=x.node.weak, origin=x.node)
@@ -168,8 +165,8 @@ class Trace:
         """An integer in terms of the arguments' sizes, if that is all that it depends on."""
         if not isinstance(x, g.Node):
             return x
-        if x in self._leaves:
-            return self.launch_size(self._leaves[x].origin)
+        if x in self.leaves:
+            return self.launch_size(self.leaves[x].origin)
         if not x.dtype.is_integer or x.shape:
             return None
         match x.operation, list(map(self.launch_size, x.operands)):
@@ -185,7 +182,7 @@ class Trace:
         return None
 
     def _translate(self, node: g.Node, args: list[Value]) -> Value:
-        if leaf := self._leaves.get(node):
+        if leaf := self.leaves.get(node):
             check_open(leaf.scope, "A value")
             return leaf.value
         width, computed = _width(node), node.dtype.computed

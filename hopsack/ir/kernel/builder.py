@@ -88,6 +88,10 @@ class KernelBuilder:
     def add(self, statement: st.Statement) -> None:
         self._bodies[-1].append(replace(statement, location=self.location or caller()))
 
+    def add_as_it_is(self, statement: st.Statement) -> None:
+        """Adds a statement that was collected by `apart`, and keeps its line."""
+        self._bodies[-1].append(statement)
+
     def register(self, name: str, dtype: DType, width: int = 1) -> Register:
         """A fresh register, for a statement to define."""
         return Register(dtype, width, self._unique(name))

@@ -1,0 +1,348 @@
+"""The one place where a kernel's values are handed to Python.
+
+Python would take a run-time value for the object that stands in for it: hash that, print that, compare
+that by identity. So a call goes one of four ways:
+
+- the user's own code is inlined, and so comes back here for each thing that it does;
+- a function in `MEANINGS` is replaced by what it means on run-time values;
+- Hopsack's functions, and those known only to move values about, are given anything;
+- all others are given compile-time values alone.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import collections
+import copy
+import dataclasses
+import inspect
+import itertools
+import math
+import operator
+import types
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import numpy as np
+
+from hopsack.compiler.language import flow, integers, objects
+from hopsack.compiler.language.intrinsics import check_formattable
+from hopsack.compiler.language.objects import CONTAINERS, LIBRARIES, at_run_time, needs_the_kernel, package_of
+from hopsack.compiler.language.source import Definition, definition_of
+from hopsack.compiler.language.trace import current
+from hopsack.ir import ops
+from hopsack.ir.errors import DefinitionError
+from hopsack.ir.kernel import statements as st
+from hopsack.ir.tensor import Tensor
+from hopsack.runtime.dispatch import Dispatcher
+
+MAX_CALLS = 24
+MEANINGS: dict[int, Callable[..., Any]] = {}
+"""What a kernel calls in place of the function with that id. `operators` and `standard` fill it."""
+
+_MOVERS = (
+    *(tuple, list, dict, slice, zip, enumerate, reversed, iter, next, map, filter, sorted, reduce, partial),
+    *(len, abs, callable, hasattr, vars, super, copy.copy, typing.cast, dataclasses.fields),
+    *(collections.deque, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace),
+    *(operator.itemgetter, operator.attrgetter, operator.index, np.ndim, np.shape, np.size),
+    *(x for module in (itertools, math) for x in vars(module).values() if callable(x)),
+    itertools.chain.from_iterable,
+)
+"""These pass values on, or else ask them for a number or a truth, which a run-time value refuses."""
+_CALLBACK_AT = {
+    **dict.fromkeys((map, filter, reduce, itertools.starmap), 0),
+    **dict.fromkeys((itertools.takewhile, itertools.dropwhile, itertools.filterfalse), 0),
+    **dict.fromkeys((itertools.accumulate, itertools.groupby), 1),
+}
+_KEYED = frozenset({"get", "pop", "setdefault", "move_to_end", "__getitem__", "__setitem__"})
+_WRITERS = frozenset({"append", "extend", "insert", "pop", "remove", "clear", "sort", "update", "add"})
+_MOVING_SPECIALS = frozenset({"__new__", "__init__", "__getitem__", "__setitem__", "__len__", "__iter__"})
+_WITHOUT_EFFECT = (st.Let, st.Declare, st.Load, st.If, st.For)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A Python function that is inlined at each call."""
+
+    definition: Definition
+    file: str
+    signature: inspect.Signature
+    outer: Callable[[str], Any]
+    class_name: str = ""
+    """The class that it was written in, after which its private attributes are named."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        from hopsack.compiler.language.generators import run  # which calls back into this module
+
+        trace, bound = current(), self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if trace.calls >= MAX_CALLS:
+            raise DefinitionError(
+                f"Calls nest more than {MAX_CALLS} deep. "
+                "They are inlined, so recursion must end while compiling."
+            )
+        if rest := self.definition.args.kwarg:
+            trace.objects.made(bound.arguments[rest.arg])
+        location, hint = trace.builder.location, trace.hint
+        trace.calls += 1
+        result = run(trace, self, bound.arguments)
+        trace.builder.location, trace.hint, trace.calls = location, hint, trace.calls - 1
+        if isinstance(result, flow.Unreadable):
+            raise DefinitionError(f"The function's result {result.reason}.")
+        return result
+
+    def as_python(self) -> Callable[..., Any]:
+        """The function for Python itself to run later, with what its free variables hold now."""
+        node, names = self.definition, {}
+        for name in {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}:
+            with suppress(DefinitionError):  # it is one of the function's own
+                found = self.outer(name)
+                is_helper = isinstance(found, Function) and found is not self
+                names[name] = found.as_python() if is_helper else found
+        if isinstance(node, ast.Lambda):
+            function: Callable[..., Any] = eval(compile(ast.Expression(node), self.file, "eval"), names)
+        else:
+            exec(compile(ast.Module([node], []), self.file, "exec"), names)
+            function = names[node.name]
+        return function
+
+
+def invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls anything from a kernel."""
+    if meaning := MEANINGS.get(id(function)):
+        return meaning(*args, **kwargs)
+    if isinstance(function, types.MethodType):
+        return invoke(function.__func__, function.__self__, *args, **kwargs)
+    if isinstance(function, partial):
+        return invoke(function.func, *function.args, *args, **function.keywords | kwargs)
+    if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType) and args:
+        return invoke(function.__get__(args[0]), *args[1:], **kwargs)
+    if isinstance(function, Dispatcher):
+        raise DefinitionError(f"A kernel cannot launch {function!r}. Call a plain Python function instead.")
+    if package_of(function) == "hopsack":
+        name = getattr(function, "__name__", "")
+        if getattr(ops.elementwise, name, None) is function:
+            operands = integers.kept_whole(current(), name, (*args, *kwargs.values()))
+            args, kwargs = tuple(operands[: len(args)]), dict(zip(kwargs, operands[len(args) :], strict=True))
+        return function(*args, **kwargs)
+    if method := special_method(function, "__call__"):
+        return invoke(method, function, *args, **kwargs)
+    if definition_of(function) and not current().unrolls:
+        return _inlined(function)(*args, **kwargs)
+    return invoke_unrolled(function, *args, **kwargs)
+
+
+def invoke_unrolled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls what Python calls behind the scenes, such as a constructor, a property or an operator's method.
+
+    Python runs it if it has nothing to do with run-time values. Otherwise it is inlined, with its loops
+    over constants written out, so that either way they count in Python's ints.
+    """
+    inner = function.__wrapped__ if isinstance(function, objects.MEMOISED) else function
+    is_class = isinstance(inner, type) and package_of(inner) not in LIBRARIES
+    if (is_class or definition_of(inner, generators=True)) and needs_the_kernel(inner, args, kwargs):
+        with current().unrolling():
+            return _construct(inner, args, kwargs) if is_class else _inlined(inner)(*args, **kwargs)
+    return run_in_python(function, *args, **kwargs)
+
+
+def run_in_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Has Python itself make a call, unless it might mistake a run-time value for something else."""
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", repr(function))
+    if isinstance(owner, dict) and name in _KEYED and args:
+        objects.check_hashable(args[0])
+    if isinstance(owner, CONTAINERS) and name in _WRITERS:  # refused before the user's object has changed
+        current().objects.change(owner)
+    with current().objects.watching(function, args, kwargs) as note:
+        if _only_moves(function, owner, name):
+            args, kwargs = _with_callbacks(function, args, kwargs)
+        else:
+            if isinstance(owner, str) or function in (repr, ascii):
+                check_formattable((args, kwargs))
+            _check_known(name, (function, args, kwargs))
+            args = tuple(_known_items(name, x) if isinstance(x, Iterator) else x for x in args)
+        result = function(*args, **kwargs)
+        if name in ("update", "__init__"):
+            objects.check_keys(owner)
+        # What a cache gives may be older than this call.
+        return objects.check_keys(result if isinstance(function, objects.MEMOISED) else note(result))
+
+
+def special_method(x: Any, name: str) -> Any:
+    """The function of that name in the class of `x`, if the user wrote it."""
+    method = next((vars(base)[name] for base in type(x).__mro__ if name in vars(base)), None)
+    return method if definition_of(method, generators=True) else None
+
+
+def attribute(x: Any, name: str, *default: Any) -> Any:
+    """`getattr`, which may run a property."""
+    if package_of(x) == "hopsack" or isinstance(x, type | types.ModuleType):
+        return getattr(x, name, *default)
+    member: Any = inspect.getattr_static(x, name, flow.UNUSED)
+    if isinstance(member, property) and definition_of(member.fget, generators=True):
+        return invoke_unrolled(member.fget, x)
+    if isinstance(member, cached_property) and needs_the_kernel(x):
+        current().objects.change(x)
+        vars(x)[name] = current().settled(invoke_unrolled(member.func, x))
+    elif member is flow.UNUSED and not default and (method := special_method(x, "__getattr__")):
+        return invoke_unrolled(method, x, name)
+    return getattr(x, name, *default)
+
+
+def set_attribute(x: Any, name: str, value: Any) -> None:
+    member = inspect.getattr_static(type(x), name, None)
+    if method := special_method(x, "__setattr__"):
+        invoke_unrolled(method, x, name, value)
+    elif isinstance(member, property) and member.fset:
+        invoke_unrolled(member.fset, x, value)
+    else:
+        current().objects.change(x)
+        setattr(x, name, current().settled(value))
+
+
+def truth(x: Any) -> Any:
+    """Whether `x` counts as true: a bool, or a run-time number."""
+    if method := special_method(x, "__bool__") or special_method(x, "__len__"):
+        x = invoke_unrolled(method, x)
+    return x if isinstance(x, Tensor) else bool(x)
+
+
+def iterate(items: Any, may_have_stopped: Callable[[], bool] = lambda: False) -> Iterator[Any]:
+    """The items of an iterable, for a caller who `may_have_stopped` taking them at run time."""
+    trace = current()
+    if method := special_method(items, "__iter__"):
+        items = invoke_unrolled(method, items)
+    sources, iterator, end = objects.iterators_in(items), iter(items), object()
+    # A generator that Python runs may change more than itself.
+    is_pythons = any(isinstance(x, types.GeneratorType) for x in sources)
+    step = special_method(iterator, "__next__")
+
+    def steps() -> Iterator[Any]:
+        is_doubtful = False
+        while True:
+            if is_doubtful:  # it is this loop's own, until the step is done
+                trace.objects.reclaim(sources)
+            for source in sources:
+                trace.objects.advance(source)
+            is_doubtful = may_have_stopped()
+            with trace.builder.apart() as written:
+                item = run_in_python(next, iterator, end) if is_pythons or step else next(iterator, end)
+            if is_doubtful:
+                _check_no_effect(written)
+                trace.objects.abandon(sources, trace.builder.location)
+            for statement in written:
+                trace.builder.add_as_it_is(statement)
+            if item is end:
+                return
+            yield item
+
+    return steps()
+
+
+def _check_no_effect(written: list[st.Statement]) -> None:
+    statements = list(st.walk(tuple(written)))
+    own = {s.register for s in statements if isinstance(s, st.Declare)}
+    for s in statements:
+        if not (s.register in own if isinstance(s, st.Assign) else isinstance(s, _WITHOUT_EFFECT)):
+            raise DefinitionError(
+                "Making this iterator's next item has an effect, and a run-time condition decides whether "
+                "it is made. Do that work in the body of a loop."
+            )
+
+
+def _inlined(function: types.FunctionType) -> Function:
+    definition, code = definition_of(function, generators=True), function.__code__
+    assert definition
+    signature = inspect.signature(function, follow_wrapped=False)
+    *_, class_name, _ = "", *code.co_qualname.split(".")
+    return Function(definition, code.co_filename, signature, partial(_free, function), class_name)
+
+
+def _free(function: types.FunctionType, name: str) -> Any:
+    if name in function.__code__.co_freevars and function.__closure__:
+        return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+    for names in (function.__globals__, vars(builtins)):
+        if name in names:
+            return names[name]
+    raise DefinitionError(f"{name} is not defined.")
+
+
+def _construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An instance of one of the user's classes."""
+    trace = current()
+    if definition_of(cls.__new__):
+        instance = invoke(cls.__new__, cls, *args, **kwargs)
+    elif cls.__new__ is object.__new__ or issubclass(cls, (tuple, *CONTAINERS)):
+        given = ((), {}) if cls.__new__ is object.__new__ else (args, kwargs)
+        with trace.objects.watching(given):
+            instance = trace.objects.made(cls.__new__(cls, *given[0], **given[1]))
+    else:
+        return run_in_python(cls, *args, **kwargs)
+    if not isinstance(instance, cls) or (
+        cls.__init__ is object.__init__ and cls.__new__ is not object.__new__
+    ):
+        return instance
+    if not dataclasses.is_dataclass(cls) or definition_of(cls.__init__):
+        invoke(cls.__init__, instance, *args, **kwargs)
+        return instance
+    # The generated __init__ fills a stand-in, so that the user's __post_init__ can be inlined.
+    deferred: list[tuple[Any, ...]] = []
+    fields = types.SimpleNamespace(__post_init__=lambda *values: deferred.append(values))
+    with trace.objects.watching(cls, args, kwargs) as note:
+        cls.__init__(fields, *args, **kwargs)  # type: ignore[misc]
+        del fields.__post_init__
+        for name, value in vars(note(fields)).items():
+            object.__setattr__(instance, name, trace.settled(value))
+    for values in deferred:
+        invoke(instance.__post_init__, *values)  # type: ignore[union-attr]
+    return instance
+
+
+def _only_moves(function: Any, owner: Any, name: str) -> bool:
+    if isinstance(function, operator.itemgetter | operator.attrgetter):
+        return not at_run_time(function)
+    if isinstance(owner, tuple | list | dict | collections.deque) or any(
+        owner is x for x in (dict, tuple, object)
+    ):
+        return not name.startswith("_") or name in _MOVING_SPECIALS
+    if isinstance(function, types.MethodWrapperType):
+        return name in ("__init__", "__setattr__", "__next__")
+    if package_of(function) == "collections" and name in ("_make", "_replace", "_asdict"):  # of named tuples
+        return True
+    return isinstance(function, np.ufunc) or function in _MOVERS
+
+
+def _with_callbacks(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments, such that a function among them that Python will call comes back through `invoke`."""
+
+    def callback(given: Any) -> Any:
+        is_behind_the_scenes = function is not map and definition_of(given)
+        return (
+            partial(invoke_unrolled if is_behind_the_scenes else invoke, given) if callable(given) else given
+        )
+
+    at = next((at for taker, at in _CALLBACK_AT.items() if taker is function), None)
+    args = tuple(callback(x) if place == at else x for place, x in enumerate(args))
+    if at is not None or getattr(function, "__name__", "") in ("sorted", "sort"):
+        kwargs = {name: callback(x) if name in ("key", "func") else x for name, x in kwargs.items()}
+    return args, kwargs
+
+
+def _check_known(name: str, x: Any) -> Any:
+    if at_run_time(x):
+        raise DefinitionError(
+            f"Python would run {name} while compiling, when a run-time value that it is given is not known. "
+            "Use Hopsack's operations, or a function of your own whose source is in a file."
+        )
+    return x
+
+
+def _known_items(name: str, items: Iterator[Any]) -> Iterator[Any]:
+    return (_check_known(name, item) for item in items)

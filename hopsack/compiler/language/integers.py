@@ -1,0 +1,146 @@
+"""Keeps a Python int whole after a run-time branch or loop has made a run-time value of it.
+
+Such an int is a weak int64, and promotion would cut it down to the type of whatever it meets. A constant
+that does not fit is refused, but this one's value is not known. So it takes the other type only if it
+is known to fit, and is otherwise made an int64 in its own right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from hopsack.compiler.language.trace import Bounds, Trace
+from hopsack.ir import graph as g
+from hopsack.ir import ops
+from hopsack.ir.dtypes import DType, bool_, int64, uint32, uint64
+from hopsack.ir.kernel.values import Call, Special
+from hopsack.ir.promotion import promote
+from hopsack.ir.tensor import Tensor
+
+ANY: Bounds = (-(2**63), 2**63 - 1)
+COUNTER: Bounds = (-(2**31), 2**31 - 1)
+"""What an int is taken to stay within, if it starts small and only ever moves by small steps."""
+_SMALL: Bounds = (-(2**16), 2**16)
+_COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
+_MODULAR = frozenset({"add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor"})
+"""The operations whose low bits depend only on the low bits of their operands."""
+
+
+def is_python_int(x: object) -> bool:
+    """Whether `x` is a run-time value that stands for one of Python's ints."""
+    return isinstance(x, Tensor) and x.node.weak and x.dtype.is_integer
+
+
+def bounds_of(trace: Trace, numbers: Iterable[Any]) -> Bounds:
+    """The least and the greatest that any of these ints, constant or not, can be."""
+    return _hull(_bounds(trace, x.node) if isinstance(x, Tensor) else (int(x), int(x)) for x in numbers)
+
+
+def fits(trace: Trace, x: Tensor, dtype: DType) -> bool:
+    limits = np.iinfo(dtype.numpy)
+    return _within(_bounds(trace, x.node), (limits.min, limits.max))
+
+
+def kept_whole(trace: Trace, operation: str, operands: Sequence[Any]) -> list[Any]:
+    """The operands of an elementwise `operation`, such that promotion loses nothing of a Python int."""
+    if operation == "where":
+        return [*operands[:1], *kept_whole(trace, "choice", operands[1:])]
+    typed = [x.dtype for x in operands if isinstance(x, Tensor) and not x.node.weak]
+    if not typed or not any(map(is_python_int, operands)):
+        return list(operands)
+    dtype = reduce(promote, typed)
+    if not dtype.is_integer or dtype is int64:
+        return list(operands)
+    if operation.endswith("_shift") and is_python_int(operands[1]):  # from 64 on, all counts do the same
+        return [operands[0], ops.minimum(operands[1], 64)]
+    if dtype in (uint32, uint64) and operation in _MODULAR:  # hashes and generators count on the wrap
+        return list(operands)
+
+    def is_safe(x: Tensor) -> bool:
+        is_assumed = operation in _COMPARISONS and _bounds(trace, x.node) == COUNTER
+        return fits(trace, x, dtype) and not is_assumed
+
+    if all(map(is_safe, filter(is_python_int, operands))):
+        return list(operands)
+    if dtype is not uint64:
+        return [x.astype(int64) if is_python_int(x) else x for x in operands]
+    if operation not in _COMPARISONS:
+        return list(operands)
+    # No type holds both. A negative int compares with any uint64 as 0 does with 1.
+    is_negative = next(filter(is_python_int, operands)) < 0
+    return [ops.where(is_negative, int(not is_python_int(x)), x) for x in operands]
+
+
+def is_never_negative(trace: Trace, x: Tensor) -> bool:
+    """Whether `x` is unsigned, or a sum or product of sizes, positions and such constants."""
+
+    def check(node: g.Node) -> bool:
+        if node.dtype.kind == "uint":
+            return True
+        if leaf := trace.leaves.get(node):
+            value = leaf.value
+            if isinstance(value, Call) and value.function == "cast":
+                (value,) = value.args
+            if isinstance(leaf.origin, g.Node):
+                return check(leaf.origin)
+            return isinstance(value, Special) or (leaf.origin is not None and leaf.origin.lo >= 0)
+        match node.operation:
+            case g.Fill(number):
+                return number >= 0
+            case g.Convert(explicit=False) | g.Elementwise("add" | "multiply" | "floor_divide"):
+                return all(map(check, node.operands))
+        return False
+
+    return check(x.node)
+
+
+def _bounds(trace: Trace, root: g.Node) -> Bounds:
+    found: dict[g.Node, Bounds] = {}
+    for node in g.in_order((root,)):
+        leaf = trace.leaves.get(node)
+        if leaf and not leaf.bounds and node.weak and isinstance(leaf.origin, g.Node):
+            leaf.bounds = _bounds(trace, leaf.origin)
+        found[node] = (leaf and leaf.bounds) or _bounds_from(node, [found[x] for x in node.operands])
+    return found[root]
+
+
+def _bounds_from(node: g.Node, operands: list[Bounds]) -> Bounds:
+    if node.dtype is bool_:
+        return 0, 1
+    if not node.dtype.is_integer:
+        return ANY
+    match node.operation, operands:
+        case g.Fill(number), _:
+            return int(number), int(number)
+        case g.Convert() | g.View(), [source]:
+            return source
+        case g.Elementwise("where" | "minimum" | "maximum"), [*_, a, b]:
+            return _hull((a, b))
+        case g.Elementwise("remainder" | "bitwise_and"), [_, (low, high)] if low >= 0:
+            return 0, high
+        case g.Elementwise("add" | "subtract" | "floor_divide" | "negative" | "abs"), _:
+            large = [bounds for bounds in operands if not _within(bounds, _SMALL)]
+            if large in ([], [COUNTER]):
+                return COUNTER
+    return ANY
+
+
+def _hull(bounds: Iterable[Bounds]) -> Bounds:
+    lows, highs = zip(*bounds, strict=True)
+    return min(lows), max(highs)
+
+
+def _within(inner: Bounds, outer: Bounds) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def as_numbers(a: Any, b: Any) -> tuple[Any, Any]:
+    """The operands of a sum or a difference. Python counts with two bools, where a fusion takes their `or`."""
+    are_bools = all(
+        x.dtype is bool_ and not x.ndim if isinstance(x, Tensor) else isinstance(x, bool) for x in (a, b)
+    )
+    return (a + 0, b + 0) if are_bools else (a, b)
