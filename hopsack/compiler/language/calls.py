@@ -223,18 +223,16 @@ def iterate(items: Any, may_have_stopped: Callable[[], bool] = lambda: False) ->
     step = special_method(iterator, "__next__")
 
     def steps() -> Iterator[Any]:
-        is_doubtful = False
+        doubt = None
         while True:
-            if is_doubtful:  # it is this loop's own, until the step is done
-                trace.objects.reclaim(sources)
-            for source in sources:
-                trace.objects.advance(source)
-            is_doubtful = may_have_stopped()
-            with trace.builder.apart() as written:
+            if not doubt and may_have_stopped():
+                doubt = trace.objects.doubt(trace.builder.location)
+            with trace.objects.doubting(doubt), trace.builder.apart() as written:
+                for source in sources:
+                    trace.objects.advance(source)
                 item = run_in_python(next, iterator, end) if is_pythons or step else next(iterator, end)
-            if is_doubtful:
+            if doubt:
                 _check_no_effect(written)
-                trace.objects.abandon(sources, trace.builder.location)
             for statement in written:
                 trace.builder.add_as_it_is(statement)
             if item is end:

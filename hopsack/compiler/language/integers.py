@@ -139,7 +139,7 @@ def _within(inner: Bounds, outer: Bounds) -> bool:
 
 
 def as_numbers(a: Any, b: Any) -> tuple[Any, Any]:
-    """The operands of a sum or a difference. Python counts with two bools, where a fusion takes their `or`."""
+    """The operands of a sum or a difference. Python adds two bools, where a fusion takes their `or`."""
     are_bools = all(
         x.dtype is bool_ and not x.ndim if isinstance(x, Tensor) else isinstance(x, bool) for x in (a, b)
     )

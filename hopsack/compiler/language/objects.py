@@ -163,24 +163,30 @@ class Objects:
     def advance(self, iterator: object) -> None:
         """A branch may take over an iterator from outside, which nothing after the branch can then use."""
         birth, scope = self._birth(iterator), self.scope
-        if not birth.is_open:
-            raise DefinitionError(
-                f"How far this {type(iterator).__name__} has got depends on the run-time condition at "
-                f"{birth.location}. Make a list of its items first."
-            )
+        repeats = False
         while scope is not birth:
-            if not (scope.runs_once and scope.outer):
-                raise _unchangeable(iterator)
-            scope = scope.outer
+            if not scope.outer:
+                raise DefinitionError(
+                    f"How far this {type(iterator).__name__} has got depends on the run-time condition at "
+                    f"{birth.location}. Make a list of its items first."
+                )
+            repeats, scope = repeats or not scope.runs_once, scope.outer
+        if repeats:
+            raise _unchangeable(iterator)
         self.made(iterator)
 
-    def abandon(self, iterators: Iterable[object], location: Location | None) -> None:
-        """Notes that a run-time condition decides how far these have got, so that nothing else uses them."""
-        self._births |= {id(iterator): (iterator, Scope(location)) for iterator in iterators}
+    @contextmanager
+    def doubting(self, scope: Scope | None) -> Iterator[None]:
+        """For code that is written outside any branch, though in Python a run-time condition may skip it.
 
-    def reclaim(self, iterators: Iterable[object]) -> None:
-        """Undoes `abandon`, for the loop that is taking their items."""
-        self._births |= {id(iterator): (iterator, self.scope) for iterator in iterators}
+        It may change only what a branch could, but its values outlive it. With None, nothing is in doubt.
+        """
+        outer, self.scope = self.scope, scope or self.scope
+        yield
+        self.scope = outer
+
+    def doubt(self, location: Location | None) -> Scope:
+        return Scope(location, is_open=True, runs_once=True, outer=self.scope)
 
     def copied(self, copy: list[Any], sources: Iterable[object]) -> None:
         """Notes that `copy` stands for whichever of `sources` the run-time path gives."""
@@ -196,7 +202,7 @@ class Objects:
 
     @contextmanager
     def watching(self, *given: Any) -> Iterator[Callable[[Any], Any]]:
-        """Checks what Python does meanwhile to all that it is `given`. Yields a function to note its result."""
+        """Checks what Python changes of all that it is `given`. Yields a function to note its result."""
         if not (self._births or self._originals) and self.scope is self.top:
             yield lambda result: result
             return

@@ -1,10 +1,10 @@
-"""Python's operators and subscripts on whatever a kernel holds: numbers, containers and the user's objects."""
+"""Python's operators and subscripts on numbers, containers and the user's own objects."""
 
 from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -12,7 +12,14 @@ import numpy as np
 
 from hopsack.compiler.language import integers
 from hopsack.compiler.language.arrays import Array
-from hopsack.compiler.language.calls import MEANINGS, invoke_unrolled, iterate, special_method, truth
+from hopsack.compiler.language.calls import (
+    MEANINGS,
+    invoke_unrolled,
+    iterate,
+    run_in_python,
+    special_method,
+    truth,
+)
 from hopsack.compiler.language.intrinsics import check_formattable
 from hopsack.compiler.language.objects import CONTAINERS, at_run_time, check_hashable, check_keys
 from hopsack.compiler.language.trace import current, describe, is_number
@@ -74,6 +81,8 @@ def binary(op: type[ast.AST], a: Any, b: Any) -> Any:
         return same if op is ast.Eq else negation(same)
     if op is ast.Mod and isinstance(a, str | bytes):
         check_formattable(b)
+    if any(isinstance(x, Set) for x in (a, b)):  # which hashes the items of the other
+        return run_in_python(function, a, b)
     return _in_python(function, a, b)
 
 
@@ -81,11 +90,12 @@ def in_place(op: type[ast.AST], old: Any, operand: Any) -> Any:
     """An augmented assignment, which changes a list or an array under all of its names."""
     name = f"__i{_BINARY[op].method}__"
     if method := special_method(old, name):
-        return invoke_unrolled(method, old, operand)
+        result = invoke_unrolled(method, old, operand)
+        return binary(op, old, operand) if result is NotImplemented else result
     if not hasattr(type(old), name):
         return binary(op, old, operand)
     current().objects.change(old)
-    return _in_python(getattr(operator, name), old, operand)
+    return (run_in_python if isinstance(old, Set) else _in_python)(getattr(operator, name), old, operand)
 
 
 def unary(name: str, x: Any) -> Any:
@@ -123,7 +133,11 @@ def contains(items: Any, x: Any) -> Any:
     if not at_run_time(x) and isinstance(items, Mapping | set | frozenset | str | bytes | range | np.ndarray):
         return x in items
     found: Any = False
-    for item in iterate(items, lambda: isinstance(found, Tensor)):
+
+    def is_in_doubt() -> bool:
+        return isinstance(found, Tensor)
+
+    for item in iterate(items, is_in_doubt):
         if item is x or (same := _could_equal(x, item) and truth(binary(ast.Eq, x, item))) is True:
             return True
         found = found | same
@@ -137,9 +151,6 @@ def element(container: Any, key: Any) -> Any:
         return invoke_unrolled(method, container, key)
     _check_index(container, key)
     if type(container) in (tuple, list, dict) and not isinstance(key, slice):
-        return container[key]
-    if isinstance(container, Mapping) and key not in container:
-        # A default that the lookup adds is there on every path, as it would be once it is asked for.
         return container[key]
     return _in_python(operator.getitem, container, key)
 

@@ -47,6 +47,17 @@ class Generator(Iterator[Any]):
         self.steps, self.has_lazy_items = steps, has_lazy_items
         current().objects.made(self)
 
+    def computations(self) -> Generator:
+        """The same generator, giving for each item the function that computes it."""
+
+        def steps() -> Iterator[Callable[[], Any]]:
+            current().objects.advance(self)
+            for step in self.steps:
+                yield partial(lambda step: step, step)
+                current().objects.advance(self)
+
+        return Generator(steps(), has_lazy_items=False)
+
     def __next__(self) -> Any:
         trace = current()
         trace.objects.advance(self)
@@ -125,22 +136,22 @@ def _any(items: Any, /, test: Callable[[Any], Any] = truth) -> Any:
     trace = current()
     found: Any = False
 
+    def is_in_doubt() -> bool:
+        return isinstance(found, Tensor)
+
     def passes(compute: Callable[[], Any]) -> flow.Variables:
         return {"found": _convert(bool, test(compute()))}
 
     if isinstance(items, Generator) and items.has_lazy_items:
-        trace.objects.advance(items)
-        for compute in items.steps:
+        # The iterator gives functions here, and each of them is called under a branch.
+        for compute in iterate(items.computations(), is_in_doubt):
             if isinstance(found, Tensor):
                 arms = (lambda: {"found": True}), partial(passes, compute)
                 found = flow.branch(trace, trace.condition(found), *arms)["found"]
-                trace.objects.abandon([items], trace.builder.location)
-            else:
-                found = passes(compute)["found"]
-            if found is True:
+            elif (found := passes(compute)["found"]) is True:
                 break
         return found
-    for item in iterate(items, lambda: isinstance(found, Tensor)):
+    for item in iterate(items, is_in_doubt):
         if (holds := _convert(bool, test(item))) is True:
             return True
         found = holds if found is False else found | holds

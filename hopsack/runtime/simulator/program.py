@@ -140,7 +140,9 @@ class Program:
                 group.active &= ~group.where(*until(group))
             if spin and group.active:
                 spin.check(group, group.registers[wide].item(0))
-            group.registers[wide] = group.registers[wide] + group.registers[step]
+            values = group.registers
+            following = values[wide] + values[step]
+            values[wide] = np.where(following < values[wide], values[stop], following)  # it may have wrapped
             test(group)
             if group.active:
                 group.position = top
