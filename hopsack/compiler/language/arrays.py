@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NoReturn
@@ -79,7 +79,7 @@ class Array(RunTime, ABC):
 
     def store(self, index: Any, vector: Any) -> None:
         """The reverse of `load`. Takes a vector, or a tuple or list of numbers."""
-        items = (list(vector) if isinstance(vector, tuple | list | Iterator) else []) or [vector]
+        items = vector if isinstance(vector, tuple | list) and vector else [vector]
         values = [current().value(item, self.dtype, "The stored value") for item in items]
         self._store(self._run(index), join(*values))
 
@@ -317,7 +317,7 @@ def in_peer(array: object, rank: Any) -> Memory:
 
 
 def _sizes(shape: Any) -> tuple[Any, ...]:
-    sizes = tuple(shape) if isinstance(shape, tuple | list | Iterator) else (shape,)
+    sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     for size in sizes:
         if not (size.dtype.is_integer if isinstance(size, Tensor) else is_int(size) and size > 0):
             raise DefinitionError(f"An array's size is {describe(size)}; expected a positive integer.")

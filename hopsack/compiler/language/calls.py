@@ -54,11 +54,14 @@ _MOVERS = (
     itertools.chain.from_iterable,
 )
 """These pass values on, or else ask them for a number or a truth, which a run-time value refuses."""
-_CALLBACK_AT = {
+_CALLBACK_AT: dict[object, int] = {
     **dict.fromkeys((map, filter, reduce, itertools.starmap), 0),
     **dict.fromkeys((itertools.takewhile, itertools.dropwhile, itertools.filterfalse), 0),
     **dict.fromkeys((itertools.accumulate, itertools.groupby), 1),
 }
+"""Which argument of each is a function that it calls."""
+_ITERATING = (tuple, list, iter, sorted, zip, enumerate, map, filter, itertools.chain, itertools.product)
+"""These iterate over each argument that can be iterated over."""
 _KEYED = frozenset({"get", "pop", "setdefault", "move_to_end", "__getitem__", "__setitem__"})
 _WRITERS = frozenset({"append", "extend", "insert", "pop", "remove", "clear", "sort", "update", "add"})
 _MOVING_SPECIALS = frozenset({"__new__", "__init__", "__getitem__", "__setitem__", "__len__", "__iter__"})
@@ -124,7 +127,10 @@ def invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return invoke(function.__get__(args[0]), *args[1:], **kwargs)
     if isinstance(function, Dispatcher):
         raise DefinitionError(f"A kernel cannot launch {function!r}. Call a plain Python function instead.")
+    if isinstance(function, Function) or function is invoke or function is invoke_unrolled:
+        return function(*args, **kwargs)
     if package_of(function) == "hopsack":
+        args = tuple(list(iterate(x)) if isinstance(x, Iterator) else x for x in args)
         name = getattr(function, "__name__", "")
         if getattr(ops.elementwise, name, None) is function:
             operands = integers.kept_whole(current(), name, (*args, *kwargs.values()))
@@ -158,6 +164,8 @@ def run_in_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         objects.check_hashable(args[0])
     if isinstance(owner, CONTAINERS) and name in _WRITERS:  # refused before the user's object has changed
         current().objects.change(owner)
+    if any(function is x for x in _ITERATING):
+        args = tuple(map(_with_inlined_iterator, args))
     with current().objects.watching(function, args, kwargs) as note:
         if _only_moves(function, owner, name):
             args, kwargs = _with_callbacks(function, args, kwargs)
@@ -215,8 +223,7 @@ def truth(x: Any) -> Any:
 def iterate(items: Any, may_have_stopped: Callable[[], bool] = lambda: False) -> Iterator[Any]:
     """The items of an iterable, for a caller who `may_have_stopped` taking them at run time."""
     trace = current()
-    if method := special_method(items, "__iter__"):
-        items = invoke_unrolled(method, items)
+    items = _with_inlined_iterator(items)
     sources, iterator, end = objects.iterators_in(items), iter(items), object()
     # A generator that Python runs may change more than itself.
     is_pythons = any(isinstance(x, types.GeneratorType) for x in sources)
@@ -242,6 +249,11 @@ def iterate(items: Any, may_have_stopped: Callable[[], bool] = lambda: False) ->
     return steps()
 
 
+def _with_inlined_iterator(items: Any) -> Any:
+    method = special_method(items, "__iter__")
+    return invoke_unrolled(method, items) if method else items
+
+
 def _check_no_effect(written: list[st.Statement]) -> None:
     statements = list(st.walk(tuple(written)))
     own = {s.register for s in statements if isinstance(s, st.Declare)}
@@ -253,7 +265,7 @@ def _check_no_effect(written: list[st.Statement]) -> None:
             )
 
 
-def _inlined(function: types.FunctionType) -> Function:
+def _inlined(function: Any) -> Function:
     definition, code = definition_of(function, generators=True), function.__code__
     assert definition
     signature = inspect.signature(function, follow_wrapped=False)
@@ -285,19 +297,20 @@ def _construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cls.__init__ is object.__init__ and cls.__new__ is not object.__new__
     ):
         return instance
-    if not dataclasses.is_dataclass(cls) or definition_of(cls.__init__):
-        invoke(cls.__init__, instance, *args, **kwargs)
+    initialise = cls.__init__
+    if definition_of(initialise) or not hasattr(cls, "__dataclass_fields__"):
+        invoke(initialise, instance, *args, **kwargs)
         return instance
     # The generated __init__ fills a stand-in, so that the user's __post_init__ can be inlined.
     deferred: list[tuple[Any, ...]] = []
     fields = types.SimpleNamespace(__post_init__=lambda *values: deferred.append(values))
     with trace.objects.watching(cls, args, kwargs) as note:
-        cls.__init__(fields, *args, **kwargs)  # type: ignore[misc]
+        initialise(fields, *args, **kwargs)
         del fields.__post_init__
         for name, value in vars(note(fields)).items():
             object.__setattr__(instance, name, trace.settled(value))
     for values in deferred:
-        invoke(instance.__post_init__, *values)  # type: ignore[union-attr]
+        invoke(instance.__post_init__, *values)
     return instance
 
 

@@ -118,7 +118,7 @@ def loop_bounds(items: range | Range) -> tuple[list[Value], Callable[[Value], Va
     start, stop, step = (trace.integer(x, dtype, "A bound of a range") for x in given)
     if is_int(items.step) and items.step < 0:
         return [~start, ~stop, constant(dtype, -int(items.step))], lambda counter: ~counter
-    if is_int(items.step) or is_never_negative(trace, items.step):
+    if not isinstance(items.step, Tensor) or is_never_negative(trace, items.step):
         return [start, stop, step], lambda counter: counter
     flip = trace.builder.let(step >> (dtype.bits - 1), "flip")  # all ones if the step is negative
     return [start ^ flip, stop ^ flip, call("abs", step)], lambda counter: counter ^ flip

@@ -114,7 +114,8 @@ def _named_by(x: type | types.FunctionType) -> list[Any]:
     if isinstance(x, type):
         members = vars(x).items()
         return [*x.__bases__, *(value for name, value in members if callable(value) or name[:2] != "__")]
-    names, codes = [], [x.__code__]
+    names: list[str] = []
+    codes = [x.__code__]
     for code in codes:
         names += code.co_names
         codes += (inner for inner in code.co_consts if isinstance(inner, types.CodeType))
@@ -239,7 +240,8 @@ def iterators_in(items: object) -> list[Any]:
 
 def check_hashable(key: Any) -> Any:
     """Gives `key`, unless Python would hash the handle of a run-time value in place of its number."""
-    by_identity = type(key).__hash__ is object.__hash__ and not isinstance(key, Tensor)
+    hasher: object = type(key).__hash__
+    by_identity = hasher is object.__hash__ and not isinstance(key, Tensor)
     if isinstance(key, tuple):
         for part in key:
             check_hashable(part)

@@ -13,7 +13,8 @@ import hopsack as hs
 from tests.support.written import launch
 
 PRELUDE = """
-import collections, copy, dataclasses, enum, functools, heapq, itertools, math, operator, random, types, typing
+import collections, copy, dataclasses, enum, functools, heapq, itertools, math, operator, random
+import types, typing
 import numpy as np
 import hopsack as hs
 
@@ -119,19 +120,23 @@ AGREE = [
     # Containers that hold run-time values
     "d = {'a': n, 2: n + 1}\nd['b'] = d.get('a') * d.pop(2)\nreturn sum(d.values()) + len(d)",
     "d = dict(zip('ab', (n, 2 * n)), c=n)\nd.update(a=1)\nreturn sum(v * len(k) for k, v in d.items())",
-    "a = []\nfor k in hs.unroll(3): a.append(n * k)\na.reverse()\na[1:] = (n, 1)\nreturn a.pop() + sum(a * 2)",
+    "a = []\nfor k in hs.unroll(3): a.append(n * k)\n"
+    "a.reverse()\na[1:] = (n, 1)\nreturn a.pop() + sum(a * 2)",
     "q = collections.deque([n, 1, 2], 3)\nq.append(n * n)\nq.rotate()\nreturn q[0] - q[1]",
     "d = collections.defaultdict(int)\nd['a'] += n\nreturn d['a'] + d['b']",
     "a = [n, 1]\nb = copy.copy(a)\nb[0] = 5\nreturn a[0] + b[0]",
     "return (3 in {n, n + 1}) + 2 * (n in TABLE) + 4 * (n in range(2, 5)) + 8 * (2 in {0: n}.values())",
     "return (n in (None, 3)) + 2 * (None in (n, 1))",
     "t = 0\nfor k in range(n):\n    a = [k]\n    a.append(n)\n    t += sum(a)\nreturn t",
-    "t = 0\nfor k in range(n):\n    a = list((k, 1))\n    a[0] += 1\n    t += a[0] + len(TABLE.copy())\nreturn t",
+    "t = 0\nfor k in range(n):\n    a = list((k, 1))\n    a[0] += 1\n"
+    "    t += a[0] + len(TABLE.copy())\nreturn t",
     "a = [0, 1]\nfor k in range(n): a = [a[1], a[0] + k]\na[0] += 1\na.append(n)\nreturn sum(a)",
     "a = [0, 1]\nfor k in range(n):\n    a[0] += k\n    a = a[::-1]\nreturn a[0] - a[1]",
     "t = 0\nfor k in range(n): t += k * int(WEIGHTS[1].sum()) + WEIGHTS[0, 1] + Mode.FAST.value\nreturn t",
     "a = b = np.ones(2, int)\na += 1\nreturn n * b[0]",
     "t = 0\nfor k in range(n):\n    w = np.zeros(2, int)\n    w[0] = 3\n    t += k * w[0]\nreturn t",
+    "t = 0\nfor k in range(n):\n    a = [0] * 2\n    b = a[:]\n    b[1] = k\n    t += sum(a + b)\nreturn t",
+    "a = [[n, 1]]\nfor k in range(n): a = [[v + k for v in r] for r in a]\na[0][1] = 4\nreturn sum(a[0])",
     # The library
     "return sum(i * a * b for i, (a, b) in enumerate(zip((n, 2), reversed([3, n]), strict=True), 1))",
     "return functools.reduce(operator.mul, (n, 2, n)) + functools.reduce(lambda a, b: a - b, [n, 1], 3)",
@@ -148,7 +153,8 @@ AGREE = [
     "return sum(Scaled(n).parts) + sum(Scaled(n, 2).parts)",
     "return Span(n).length + Pair(n, 1)._replace(high=n).high + Pair._make((1, n))._asdict()['high']",
     "t = Offset(n)\nt.add(2)\nreturn t.value + (10 if t else 20)",
-    "t = 0\nfor k in range(n):\n    s = Total(k)\n    s.add(1)\n    t += s.value + Careful('x').number\nreturn t",
+    "t = 0\nfor k in range(n):\n    s = Total(k)\n    s.add(1)\n"
+    "    t += s.value + Careful('x').number\nreturn t",
     "s = types.SimpleNamespace(a=n)\ns.a += 1\nreturn getattr(s, 'a') + getattr(s, 'b', 2)",
     # Iterators, generators and comprehensions
     "items = iter((n, 2, 3))\nreturn next(items) * 10 + sum(items) + next(items, 7)",
@@ -164,11 +170,14 @@ AGREE = [
     "a = hs.local(1, hs.int32) if isinstance(n, hs.Tensor) else [0]\n"
     "def visit(k):\n    a[0] += 1\n    return k >= n\n"
     "return any(visit(k) for k in range(4)) + 2 * all(visit(k) for k in range(4)) + 10 * a[0]",
+    "return sum(a * b for a, b in zip(Point(n), list(Point(2, n))))",
+    "return hs.sum(hs.stack(n * k for k in (1, 2))) if isinstance(n, hs.Tensor) else 3 * n",
     # Numbers
     "return (n > 0) + (n > 2) - ((n > 3) - (n > 4))",
     "t = 1\nfor _ in range(40): t *= 2\nreturn (t + n) // 1024 + (n < t) + min(t, n) + n % t",
     "t = 2**40 if n > 2 else 1\nif n == 0: t = n\nreturn t",
-    "t = 0\nfor k in range(7, -4, n or 9): t = t * 3 + k\nfor k in range(-2, 5, n or -9): t = t * 2 - k\nreturn t",
+    "t = 0\nfor k in range(7, -4, n or 9): t = t * 3 + k\n"
+    "for k in range(-2, 5, n or -9): t = t * 2 - k\nreturn t",
     "t = 0\nfor k in range(n + (9 - 2**31), n * 0 + -(2**31), -2): t += 1\nreturn t",
 ]
 

@@ -60,9 +60,8 @@ def random_function(seed, with_objects=False):
                 arms = [block(depth - 1, names, in_loop) for _ in range(2)]
                 return [f"if {test(names)}:", *arms[0], "else:", *arms[1]]
             case 3 | 4:
-                items = draw.choice(
-                    ["range(3)", "range(n % 4, -1, -2)", "range(n % 3)", "(2, 5)", either_way]
-                )
+                ranges = ["range(3)", "range(n % 4, -1, -2)", "range(n % 3)", either_way]
+                items = draw.choice([*ranges, "(2, 5)"])
                 return [f"for {i} in {items}:", *block(depth - 1, [*names, i], True)]
             case 5:
                 head = [f"{i} = 0", f"while {i} < 3 and ({test(names)}):", f"    {i} += 1"]
