@@ -269,7 +269,7 @@ def _inlined(function: Any) -> Function:
     definition, code = definition_of(function, generators=True), function.__code__
     assert definition
     signature = inspect.signature(function, follow_wrapped=False)
-    *_, class_name, _ = "", *code.co_qualname.split(".")
+    class_name = code.co_qualname.rpartition(".")[0].rpartition(".")[2]
     return Function(definition, code.co_filename, signature, partial(_free, function), class_name)
 
 
@@ -307,8 +307,10 @@ def _construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with trace.objects.watching(cls, args, kwargs) as note:
         initialise(fields, *args, **kwargs)
         del fields.__post_init__
-        for name, value in vars(note(fields)).items():
-            object.__setattr__(instance, name, trace.settled(value))
+        note(fields)
+    assign: Any = set_attribute if special_method(instance, "__setattr__") else object.__setattr__
+    for name, value in vars(fields).items():
+        assign(instance, name, trace.settled(value))
     for values in deferred:
         invoke(instance.__post_init__, *values)
     return instance

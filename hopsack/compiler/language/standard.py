@@ -186,6 +186,8 @@ def _convert(builtin: Any, *args: Any, **options: Any) -> Any:
 
 
 def _round(x: Any, ndigits: Any = None) -> Any:
+    if method := special_method(x, "__round__"):
+        return invoke_unrolled(method, x, *(() if ndigits is None else (ndigits,)))
     if isinstance(x, Tensor) and ndigits is None:
         return _convert(int, ops.round(x))
     return run_in_python(round, x, ndigits)
@@ -195,6 +197,12 @@ def _len(x: Any) -> Any:
     if method := special_method(x, "__len__"):
         return invoke_unrolled(method, x)
     return x.shape[0] if isinstance(x, Array) else len(x)
+
+
+def _divmod(a: Any, b: Any) -> Any:
+    if method := special_method(a, "__divmod__"):
+        return invoke_unrolled(method, a, b)
+    return binary(ast.FloorDiv, a, b), binary(ast.Mod, a, b)
 
 
 def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
@@ -243,7 +251,7 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
     len: _len,
     abs: partial(unary, "abs"),
     pow: _pow,
-    divmod: lambda a, b: (binary(ast.FloorDiv, a, b), binary(ast.Mod, a, b)),
+    divmod: _divmod,
     any: _any,
     all: lambda items: negation(_any(items, negation)),
     sum: partial(_total, sum, ast.Add, 0),

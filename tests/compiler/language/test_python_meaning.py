@@ -66,6 +66,13 @@ class Looked:
     x: int
     def __post_init__(self): self.x = TABLE.get(self.x, 1)
 
+@dataclasses.dataclass
+class Doubled:
+    x: int
+    def __setattr__(self, name, value): super().__setattr__(name, 2 * value)
+    def __round__(self): return self.x + 1
+    def __divmod__(self, other): return self.x, other
+
 class Total:
     def __init__(self, start): self.__value = start
     def add(self, x): self.__value += x
@@ -156,6 +163,7 @@ AGREE = [
     "t = 0\nfor k in range(n):\n    s = Total(k)\n    s.add(1)\n"
     "    t += s.value + Careful('x').number\nreturn t",
     "s = types.SimpleNamespace(a=n)\ns.a += 1\nreturn getattr(s, 'a') + getattr(s, 'b', 2)",
+    "return round(Doubled(n)) + sum(divmod(Doubled(n), 5))",
     # Iterators, generators and comprehensions
     "items = iter((n, 2, 3))\nreturn next(items) * 10 + sum(items) + next(items, 7)",
     "return sum(a * b for a, b in zip(multiples(n), (1, 2, 3)))",
