@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NoReturn
 
+from hopsack.compiler.language.objects import RunTime, Scope
 from hopsack.compiler.language.trace import (
     MAX_WIDTH,
-    Scope,
     check_open,
     current,
     describe,
@@ -34,7 +34,7 @@ Size = int | Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Array(ABC):
+class Array(RunTime, ABC):
     """Fewer indices than it has axes give the array of the rest, such as a row."""
 
     name: str
@@ -93,8 +93,9 @@ class Array(ABC):
         )
 
     def __eq__(self, other: object) -> bool:
-        # Python would otherwise find a row unequal to every number.
-        return bool(self) if is_number(other) else self is other
+        # Python would otherwise find a row unequal to every number, and to every other row.
+        is_row = isinstance(other, Array) and self is not other and bool(self._chosen or other._chosen)
+        return bool(self) if is_number(other) or is_row else self is other
 
     __hash__ = object.__hash__
 
