@@ -1,7 +1,7 @@
 """The automatic scheduler, written with the public primitives.
 
-`split_sums` and `segmentation` cut a fusion into kernels. `driver` then hands each to `pointwise`,
-`transpose`, `rows`, `plain_matmul`, or the tensor cores' scheduler in `scheduler.matmul`.
+`split_sums` and `segmentation` cut a fusion into kernels, within the `rules`. `driver` then hands each to
+`pointwise`, `transpose`, `rows`, `plain_matmul`, or the tensor cores' scheduler in `scheduler.matmul`.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ from hopsack.scheduler import matmul
 from hopsack.scheduler.automatic.plain_matmul import schedule_plain_matmul
 from hopsack.scheduler.automatic.pointwise import schedule_elements
 from hopsack.scheduler.automatic.rows import schedule_rows
+from hopsack.scheduler.automatic.rules import check_segments
 from hopsack.scheduler.automatic.segment import Segment
 from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
@@ -38,6 +39,7 @@ def schedule_all(s: Schedule, params: MatmulParams | Mapping[str, MatmulParams] 
             split_sum(stage, stage in normalising)
 
     segments = segments_of(s)
+    check_segments(segments)
     on_tensor_cores = [x for x in segments if any(map(matmul.uses_tensor_cores, x.products))]
     pinned = _pinned(on_tensor_cores, params)
     for product in (product for segment in on_tensor_cores for product in segment.products):

@@ -3,15 +3,15 @@
     y = softmax(x.T)       axes ~0, ~1, of which ~1 is folded
                            y at (~0, ~1);  y.max and y.sum at (~0), folding ~1;  x at (~1, ~0)
 
-An axis of size 1 is no axis of the segment: a stage is at 0 along it.
+An axis of size 1 is no axis of the segment: a stage is at 0 along it. `rules` says which segments are legal.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from hopsack.ir.expressions import Choose, Read, in_order
 from hopsack.ir.graph import position
@@ -22,6 +22,8 @@ from hopsack.scheduler.stage import Stage
 from hopsack.scheduler.views import is_stored
 
 Position: TypeAlias = tuple[Index, ...]
+ReadKind: TypeAlias = Literal["plain", "conditional", "operand"]
+"""Only a plain read can be served from the chip. The others are in a concatenation, or a tiled product."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,33 @@ class Segment:
         segment = Segment(roots[0].schedule)
         segment.roots = dict.fromkeys(roots, segment.new_axes(roots[0].axes))
         return segment
+
+    def copy(self) -> Segment:
+        members = map(dict, (self.roots, self.reductions, self.products))
+        return Segment(self.schedule, dict(self.sizes), self.folded, *members)
+
+    def fix_rows(self, reduction: Stage, at: Position) -> None:
+        """Unless the rows are settled, makes them the axes in `at`, where `reduction` is read."""
+        if self.folded is None:
+            folded = [axis for axis in self.sizes if axis not in at] or self.new_axes(reduction.reduce_axes)
+            self.folded = tuple(axis for axis in folded if axis is not ZERO)
+
+    def add_reduction(self, stage: Stage, at: Position) -> None:
+        self.fix_rows(stage, at)
+        folded = iter(self.folded or ())
+        terms = (ZERO if is_unit(self.schedule, x.extent) else next(folded, ZERO) for x in stage.reduce_axes)
+        self.reductions[stage] = (*at, *terms)
+
+    def absorb(self, other: Segment, axes: Mapping[Index, Index]) -> None:
+        """Takes on all that `other` computes. `axes` has this segment's axis for each of the other's."""
+        if other.folded is not None:
+            self.folded = renamed(other.folded, axes)
+        for ours, theirs in (
+            (self.roots, other.roots),
+            (self.reductions, other.reductions),
+            (self.products, other.products),
+        ):
+            ours.update({stage: renamed(at, axes) for stage, at in theirs.items()})
 
     def new_axes(self, axes: Iterable[Axis]) -> Position:
         at = []
@@ -102,8 +131,16 @@ class Segment:
                 seen.add(visit)
                 yield visit
                 if not self.loads(stage):
-                    inside = self.reductions.get(stage) or at + terms_of(stage)
-                    pending += ((link.source, link.at(inside)) for link in reversed(links_of(stage)))
+                    pending += (read[:2] for read in reversed(self.reads_of(stage, at, "plain")))
+
+    def reads_of(self, stage: Stage, at: Position, kind: ReadKind) -> list[tuple[Stage, Position, ReadKind]]:
+        """What the kernel reads, where and how, to compute `stage` for a read of this `kind`."""
+        inside = self.reductions.get(stage) or at + terms_of(stage)
+        kind = "operand" if stage in self.products else kind
+        return [
+            (link.source, link.at(inside), "conditional" if link.is_conditional and kind == "plain" else kind)
+            for link in links_of(stage)
+        ]
 
     def loads(self, stage: Stage) -> bool:
         return is_stored(stage) and stage not in self.roots
@@ -117,6 +154,11 @@ def links_of(stage: Stage) -> list[Link]:
         for node in nodes
         if isinstance(node, Read) and isinstance(node.source, Stage)
     ]
+
+
+def renamed(at: Position, axes: Mapping[Index, Index]) -> Position:
+    names = {old.name: new for old, new in axes.items()}
+    return tuple(value.substitute(names) for value in at)
 
 
 def terms_of(stage: Stage) -> Position:

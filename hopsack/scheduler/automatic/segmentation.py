@@ -9,6 +9,9 @@ alike are merged. Then the stage is:
 
 A stored stage joins a kernel that reads it, where it can, or starts a new one. The kernels form a
 graph by what they store and load, in which nothing may close a cycle.
+
+This module only says what is worth doing. It tries each change on a copy of the segment, and `rules`
+says whether that is legal.
 """
 
 from __future__ import annotations
@@ -17,14 +20,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Literal
 
 import networkx as nx
 
 from hopsack.ir.index import ZERO, Index
 from hopsack.scheduler import matmul
 from hopsack.scheduler.automatic.plain_matmul import matrices_of
-from hopsack.scheduler.automatic.segment import Position, Segment, is_unit, terms_of
+from hopsack.scheduler.automatic.rules import objection
+from hopsack.scheduler.automatic.segment import Position, ReadKind, Segment, is_unit, renamed, terms_of
 from hopsack.scheduler.automatic.survey import BYTE_COST, FREE_COST, LAUNCH_COST, Survey, is_view
 from hopsack.scheduler.schedule import Schedule
 from hopsack.scheduler.stage import Stage
@@ -32,8 +35,6 @@ from hopsack.scheduler.views import is_stored
 
 # Limits on one kernel, which keep its code small and every step of the pass short.
 MOST_OPERATIONS = 256
-MOST_ROOTS = 8
-MOST_REDUCTIONS = 8
 MOST_USES = 8
 MOST_INDEX_TEXT = 300
 """Each reshape of a transposed array can double the length of an index."""
@@ -45,8 +46,7 @@ OPERAND_REUSE = 8
 class Use:
     segment: Segment
     at: Position
-    kind: Literal["plain", "conditional", "operand"] = "plain"
-    """Only a plain use can be served from the chip. The others are in a concatenation, or a tiled product."""
+    kind: ReadKind = "plain"
 
 
 def segments_of(s: Schedule) -> list[Segment]:
@@ -69,14 +69,16 @@ class _Segmenter:
         self.graph: nx.DiGraph[Segment] = nx.DiGraph()
         self.uses: dict[Stage, dict[Use, None]] = defaultdict(dict)
         self.operations: dict[Segment, int] = defaultdict(int)
-        self.merged: dict[Segment, tuple[Segment, dict[str, Index]]] = {}
+        self.merged: dict[Segment, tuple[Segment, dict[Index, Index]]] = {}
         """What became of a segment, and of its axes."""
+        self.visited: set[Stage] = set()
 
     def visit(self, stage: Stage) -> None:
         uses = self._current(list(self.uses.pop(stage, ())))
         if not uses and not stage.is_output:
             return
         uses = self._merge_readers(stage, uses)
+        self.visited.add(stage)
         if stage.body is None:
             return
         reason = self._reason_to_store(stage, uses)
@@ -93,31 +95,17 @@ class _Segmenter:
         for use in uses:
             while use.segment in self.merged:
                 segment, axes = self.merged[use.segment]
-                use = Use(segment, _renamed(use.at, axes), use.kind)
+                use = Use(segment, renamed(use.at, axes), use.kind)
             found[use] = None
         return list(found)
 
     def _compute(self, stage: Stage, use: Use) -> None:
-        segment, at, kind = use.segment, use.at, use.kind
+        segment = use.segment
         self.operations[segment] += bool(self.survey.links[stage])
-        if stage.reducer and is_tiled(stage):
-            at, kind = at + terms_of(stage), "operand"
-            segment.products[stage] = at
-        elif stage.reducer:
-            self._fix_rows(segment, stage, at)
-            folded = iter(segment.folded or ())
-            at += tuple(ZERO if is_unit(self.schedule, x.extent) else next(folded) for x in stage.reduce_axes)
-            segment.reductions[stage] = at
-        for link in self.survey.links[stage]:
-            narrowed = "conditional" if link.is_conditional and kind == "plain" else kind
-            self.uses[link.source][Use(segment, link.at(at), narrowed)] = None
-
-    def _fix_rows(self, segment: Segment, reduction: Stage, at: Position) -> None:
-        if segment.folded is None:
-            folded = [axis for axis in segment.sizes if axis not in at] or segment.new_axes(
-                reduction.reduce_axes
-            )
-            segment.folded = tuple(axis for axis in folded if axis is not ZERO)
+        if stage.reducer:
+            _add_fold(segment, stage, use.at)
+        for source, at, kind in segment.reads_of(stage, use.at, use.kind):
+            self.uses[source][Use(segment, at, kind)] = None
 
     # What to store
 
@@ -126,10 +114,8 @@ class _Segmenter:
         if is_stored(stage):
             return None
         fold = stage if stage.reducer else survey.exits.get(stage)
-        if fold and not (len(uses) == 1 and self._can_take(uses[0], stage, fold)):
+        if fold and not self._can_take(uses, stage, fold):
             return f"the kernels that read it cannot also fold {fold}"
-        if fold is stage and is_tiled(stage) and not self._can_finish(uses[0].segment, stage):
-            return "what follows it cannot run on its tiles"
         if stage.reducer or not survey.links[stage]:
             return None
         if any(len(str(use.at)) > MOST_INDEX_TEXT for use in uses):
@@ -138,13 +124,14 @@ class _Segmenter:
             return f"the kernel that reads it already has {MOST_OPERATIONS} operations"
         if len(uses) > MOST_USES:
             return f"it would be computed in {len(uses)} places"
-        fold = survey.fold_of.get(stage)
-        if is_view(stage) or (fold and len(uses) == 1 and self._can_take(uses[0], stage, fold)):
+        if is_view(stage):
             return None
         if stage in survey.follows_fold and any(use.kind == "operand" for use in uses):
             return "a matrix product reads it many times"
         if self._pays_to_store(stage, uses) and not self._is_left_to_matmul(uses):
-            return "computing it again for each reader would cost more than loading it"
+            fold = survey.fold_of.get(stage)
+            if not (fold and self._can_take(uses, stage, fold)):
+                return "computing it again for each reader would cost more than loading it"
         return None
 
     def _pays_to_store(self, stage: Stage, uses: Sequence[Use]) -> bool:
@@ -170,79 +157,54 @@ class _Segmenter:
             use.kind == "operand" and any(map(matmul.uses_tensor_cores, use.segment.products)) for use in uses
         )
 
-    def _can_take(self, use: Use, stage: Stage, fold: Stage) -> bool:
-        """Whether a kernel that reads `stage` could compute `fold`, which has the same axes."""
-        segment = use.segment
-        axes = segment.axes_of(stage, use.at)
-        if use.kind != "plain" or self.operations[segment] >= MOST_OPERATIONS:
+    def _can_take(self, uses: Sequence[Use], stage: Stage, fold: Stage) -> bool:
+        """Whether one kernel has all `uses` of `stage`, and could compute `fold`, which has the same axes."""
+        use, *others = uses
+        if others or use.kind != "plain" or self.operations[use.segment] >= MOST_OPERATIONS:
             return False
-        if is_tiled(fold):
-            fills = axes is not None and len(axes) == len(segment.sizes)
-            tensor_cores = all(map(matmul.uses_tensor_cores, [fold, *segment.products]))
-            shares = not segment.products or (
-                tensor_cores and matmul.can_share_kernel([fold, *segment.products])
-            )
-            return segment.folded is None and fills and shares
-        if axes is None or segment.products or len(segment.reductions) >= MOST_REDUCTIONS:
-            return False
-        others = [axis for axis in segment.sizes if axis not in axes]
-        if segment.folded is None and not others:
-            return True
-        sizes = [axis.extent for axis in fold.reduce_axes if not is_unit(self.schedule, axis.extent)]
-        folded = tuple(others) if segment.folded is None else segment.folded
-        fits = set(others) == set(folded) and [segment.sizes[axis] for axis in folded] == sizes
-        return (
-            fits
-            and not fold.terms
-            and not any(x.terms for x in segment.reductions)
-            and segment.count(folded) > 0
-        )
+        return self._is_legal_with(use.segment.copy(), stage, use.at, fold)
 
-    def _can_finish(self, segment: Segment, product: Stage) -> bool:
-        if not matmul.uses_tensor_cores(product):
-            return True
-        return matmul.can_fuse_epilogue([product, *segment.products], list(segment.roots))
+    def _is_legal_with(self, trial: Segment, stage: Stage, at: Position, fold: Stage | None) -> bool:
+        """Whether `trial` is legal once it also computes the fold, if any, that `stage` is a map of."""
+        axes = trial.axes_of(stage, at)
+        if axes is None:
+            return False
+        if fold is stage:
+            _add_fold(trial, stage, at)
+        elif fold:
+            _add_fold(trial, fold, _laid_along(trial, fold, axes))
+        return objection(trial, self.visited) is None
 
     # Which kernel stores it
 
     def _store(self, stage: Stage, uses: Sequence[Use]) -> Use:
         readers = list(dict.fromkeys(use.segment for use in uses))
-        host = next((use for use in uses[:MOST_USES] if self._can_join(stage, use, uses)), None)
+        host = next((use for use in uses[:MOST_USES] if self._can_join(stage, use, readers)), None)
         if host is None:
             segment = Segment.around([stage])
             host = Use(segment, segment.roots[stage])
-        elif not host.segment.is_filled_by(stage, host.at):
-            self._fix_rows(host.segment, self.survey.fold_of[stage], host.at)
+        elif (fold := self.survey.fold_of.get(stage)) and not host.segment.is_filled_by(stage, host.at):
+            host.segment.fix_rows(fold, host.at)
         host.segment.roots[stage] = host.at
         self.graph.add_node(host.segment)
         self.graph.add_edges_from((host.segment, reader) for reader in readers if reader is not host.segment)
         return host
 
-    def _can_join(self, stage: Stage, use: Use, uses: Sequence[Use]) -> bool:
-        segment, fold = use.segment, self.survey.fold_of.get(stage)
-        others = [other.segment for other in uses if other is not use]
-        if not self._is_open(segment, 1) or use.kind != "plain" or segment in others:
+    def _can_join(self, stage: Stage, use: Use, readers: Sequence[Segment]) -> bool:
+        """A kernel that stores a map of a fold must have room for the fold, or nothing is saved."""
+        others = [reader for reader in readers if reader is not use.segment]
+        was_cut_from_it = not stage.is_output and not others
+        if was_cut_from_it or not self._is_open(use.segment):
             return False
-        if not stage.is_output and not others:  # it was cut from this very kernel
+        if any(nx.has_path(self.graph, other, use.segment) for other in others):
             return False
-        axes = segment.axes_of(stage, use.at)
-        if fold:
-            fits = self._can_take(use, stage, fold)
-            fits = fits and (
-                not is_tiled(fold) or not matmul.uses_tensor_cores(fold) or self._stores_too(use, stage, fold)
-            )
-        else:
-            fits = axes is not None and set(axes) in (set(segment.sizes), set(segment.rows))
-        return fits and not any(nx.has_path(self.graph, other, segment) for other in others)
+        trial = use.segment.copy()
+        trial.roots[stage] = use.at
+        return self._is_legal_with(trial, stage, use.at, self.survey.fold_of.get(stage))
 
-    def _stores_too(self, use: Use, stage: Stage, product: Stage) -> bool:
-        return matmul.can_fuse_epilogue([product], [*use.segment.roots, stage])
-
-    def _is_open(self, segment: Segment, roots: int) -> bool:
-        """Whether a kernel can store so many more results."""
-        has_room = len(segment.roots) + roots <= MOST_ROOTS and self.operations[segment] < MOST_OPERATIONS
-        is_partial = any(stage.terms for stage in segment.reductions)
-        return has_room and not segment.products and not is_partial and segment.count(segment.sizes) > 0
+    def _is_open(self, segment: Segment) -> bool:
+        """Whether to give a kernel more results. A product's tiles are too dear to spend on other work."""
+        return self.operations[segment] < MOST_OPERATIONS and not segment.products
 
     # Merging kernels
 
@@ -260,52 +222,30 @@ class _Segmenter:
     def _merge(self, stage: Stage, kept: Use, gone: Use) -> bool:
         """Moves one reader of `stage` into another, if `stage` shows how their axes correspond."""
         host, guest = kept.segment, gone.segment
-        ours, theirs = host.axes_of(stage, kept.at), guest.axes_of(stage, gone.at)
-        if (
-            ours is None
-            or theirs is None
-            or not (self._is_open(host, len(guest.roots)) and self._is_open(guest, 0))
-        ):
+        if not (self._is_open(host) and self._is_open(guest)):
             return False
-        axes = dict(zip(theirs, ours, strict=True))
-        fold = self.survey.fold_of.get(stage)
-        by_rows = len(ours) < len(host.sizes)
-        if by_rows and not (fold and not is_tiled(fold) and self._can_take(kept, stage, fold)):
+        axes = _matched_axes(stage, kept, gone)
+        if axes is None or self.operations[host] + self.operations[guest] > MOST_OPERATIONS:
             return False
-        if guest.folded is not None:
-            rest = [axis for axis in host.sizes if axis not in ours] if host.folded is None else host.folded
-            axes = dict(zip(guest.folded, rest, strict=False)) | axes
-            if len(axes) < len(host.sizes):  # its reductions would not span the host's rows
-                return False
-            folded = tuple(axes.get(axis) for axis in guest.folded)
-            if (
-                host.folded not in (None, folded)
-                or len(host.reductions) + len(guest.reductions) > MOST_REDUCTIONS
-            ):
-                return False
-        if len(set(axes.values())) < len(guest.sizes) or any(
-            host.sizes[axes[x]] is not guest.sizes[x] for x in axes
-        ):
+        # Readers of one value for each row are worth merging only around the reduction that makes it.
+        by_rows = not host.is_filled_by(stage, kept.at)
+        fold = self.survey.fold_of.get(stage) if by_rows else None
+        if (by_rows and (fold is None or is_tiled(fold))) or self._depend(host, guest):
             return False
-        if self.operations[host] + self.operations[guest] > MOST_OPERATIONS or self._depend(host, guest):
+        trial = host.copy()
+        trial.absorb(guest, axes)
+        if not self._is_legal_with(trial, stage, kept.at, fold):
             return False
-        if guest.folded is not None:
-            host.folded = tuple(axes[axis] for axis in guest.folded)
-        elif by_rows and fold:
-            self._fix_rows(host, fold, kept.at)
-        self._absorb(host, guest, {old.name: new for old, new in axes.items()})
+        self._absorb(host, guest, axes)
+        if fold:
+            host.fix_rows(fold, kept.at)
         return True
 
     def _depend(self, a: Segment, b: Segment) -> bool:
         return bool(nx.has_path(self.graph, a, b) or nx.has_path(self.graph, b, a))
 
-    def _absorb(self, host: Segment, guest: Segment, axes: dict[str, Index]) -> None:
-        for ours, theirs in (
-            (host.roots, guest.roots),
-            (host.reductions, guest.reductions),
-            (host.products, guest.products),
-        ):
-            ours.update({stage: _renamed(at, axes) for stage, at in theirs.items()})
+    def _absorb(self, host: Segment, guest: Segment, axes: dict[Index, Index]) -> None:
+        host.absorb(guest, axes)
         self.operations[host] += self.operations.pop(guest, 0)
         self.merged[guest] = host, axes
         self.graph.add_edges_from([(source, host) for source in self.graph.predecessors(guest)])
@@ -321,15 +261,43 @@ class _Segmenter:
                     by_operand[operand].append(segment)
         for segments in by_operand.values():
             for host, guest in combinations(list(dict.fromkeys(segments))[:MOST_USES], 2):
-                products, roots = [*guest.products, *host.products], [*guest.roots, *host.roots]
-                if (
-                    self.merged.keys().isdisjoint((host, guest))
-                    and matmul.can_share_kernel(products)
-                    and matmul.can_fuse_epilogue(products, roots)
-                    and not self._depend(host, guest)
-                ):
-                    self._absorb(host, guest, {})
+                if not self.merged.keys().isdisjoint((host, guest)) or self._depend(host, guest):
+                    continue
+                ours, theirs = (next(iter(segment.products.values())) for segment in (host, guest))
+                axes = {old: new for old, new in zip(theirs, ours, strict=False) if old is not ZERO}
+                trial = host.copy()
+                trial.absorb(guest, axes)
+                if objection(trial, self.visited) is None:
+                    self._absorb(host, guest, axes)
 
 
-def _renamed(at: Position, axes: dict[str, Index]) -> Position:
-    return tuple(value.substitute(axes) for value in at)
+def _add_fold(segment: Segment, fold: Stage, at: Position) -> None:
+    if is_tiled(fold):
+        segment.products[fold] = at + terms_of(fold)
+    else:
+        segment.add_reduction(fold, at)
+
+
+def _laid_along(segment: Segment, stage: Stage, axes: Sequence[Index]) -> Position:
+    """A position for `stage`, whose sizes other than 1 are those of `axes` in some order."""
+    at: list[Index] = []
+    for size in stage.shape:
+        fitting = (axis for axis in axes if axis not in at and segment.sizes[axis] is size)
+        at.append(ZERO if is_unit(segment.schedule, size) else next(fitting))
+    return tuple(at)
+
+
+def _matched_axes(stage: Stage, kept: Use, gone: Use) -> dict[Index, Index] | None:
+    """An axis of the `kept` reader of `stage` for each of the other's, if they correspond one to one."""
+    host, guest = kept.segment, gone.segment
+    ours, theirs = host.axes_of(stage, kept.at), guest.axes_of(stage, gone.at)
+    if ours is None or theirs is None:
+        return None
+    axes = dict(zip(theirs, ours, strict=True))
+    if guest.folded is not None:
+        rest = [axis for axis in host.sizes if axis not in ours] if host.folded is None else host.folded
+        axes = dict(zip(guest.folded, rest, strict=False)) | axes
+        if host.folded not in (None, renamed(guest.folded, axes)):
+            return None
+    is_whole = len(set(axes.values())) == len(guest.sizes)
+    return axes if is_whole and all(host.sizes[axes[x]] is guest.sizes[x] for x in axes) else None

@@ -112,4 +112,12 @@ def orientation(products: Sequence[Stage], roots: Sequence[Stage], root: Stage) 
 
 
 def can_fuse_epilogue(products: Sequence[Stage], roots: Sequence[Stage]) -> bool:
-    return all(orientation(products, roots, root) is not None for root in roots)
+    """Whether one kernel can finish `roots` on the tiles of `products`.
+
+    Each must be a pointwise function of them. Where the epilogue reads one of its own results, that read
+    is redirected to registers, so no other kernel may compute the stage that makes it.
+    """
+    if any(orientation(products, roots, root) is None for root in roots):
+        return False
+    epilogue = region_of({root: own_positions(root) for root in roots}, roots)
+    return all(epilogue.private_readers(root, roots) is not None for root in roots)
