@@ -126,6 +126,42 @@ def test_a_kernel_over_fewer_axes_keeps_its_reductions_to_itself(device):
     check(device, function, whole(17, 4, 16))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_value_for_each_row_is_stored_by_the_kernel_whose_sum_it_scales(device, axis):
+    def function(x, t):
+        factor = t * 2
+        return factor, hs.sum(x, axis=axis) * factor
+
+    x = whole(4, 16)
+    assert len(check(device, function, x, whole(x.shape[1 - axis])).kernels) == 1
+
+
+def feeds_a_product_and_its_epilogue(x, w):
+    t = x @ w
+    u = hs.relu(t)
+    return (u @ t) * u
+
+
+def returned_and_activated_for_two_kernels(x, w):
+    t = x @ w
+    u = hs.relu(t)
+    return t, u @ w + u
+
+
+def transposed_for_two_kernels(x, w):
+    t = (x @ w).T
+    return hs.relu(t) @ w, hs.max(t)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [feeds_a_product_and_its_epilogue, returned_and_activated_for_two_kernels, transposed_for_two_kernels],
+)
+def test_a_stored_product_may_be_read_through_a_stage_that_two_kernels_compute(device, function):
+    assert kernels(function, half(512, 512), half(512, 512))
+    check(device, function, whole(32, 32, dtype=hs.bfloat16), whole(32, 32, dtype=hs.bfloat16, seed=1))
+
+
 def test_views_of_shared_values_do_not_multiply_without_end(device):
     def function(x):
         for _ in range(30):
