@@ -127,11 +127,14 @@ def _torch_view(tensor: Any, name: str) -> View:
     dtype = _named_type(name, str(tensor.dtype).removeprefix("torch."))
     if tensor.is_neg():
         raise LaunchError(f"{name} is negated lazily, so its memory has the wrong sign; pass .resolve_neg().")
+    # A class that handles its own operations gives its memory, if it has any, a meaning of its own.
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     try:
-        address = tensor.data_ptr()
+        # A view of no memory has its offset for an address.
+        address = tensor.data_ptr() if is_plain and tensor.untyped_storage().data_ptr() else 0
     except RuntimeError:
         address = 0
-    if not address and tensor.numel():
+    if not is_plain or (not address and tensor.numel()):
         raise LaunchError(
             f"{name} is a {type(tensor).__name__} with no memory of its own, as under torch.func "
             "transforms or in a wrapper class; expected a plain tensor."

@@ -32,7 +32,7 @@ from hopsack.runtime.call import (
     entries,
 )
 from hopsack.runtime.checks import check_no_gradient, check_outputs
-from hopsack.runtime.untraced import break_graphs_at
+from hopsack.runtime.untraced import break_graphs_at, check_new_output, check_not_traced
 
 if TYPE_CHECKING:
     from hopsack.runtime.gpu.device import Device
@@ -144,6 +144,8 @@ class Dispatcher(ABC):
     def _describe(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any, stream: int = dlpack.NO_SYNC
     ) -> Arguments:
+        if any(kind_of(x) == "torch" for x in (*args, *kwargs.values(), *entries(out))):
+            check_not_traced()
         arrays = []
 
         def view(name: str, array: Any) -> View:
@@ -222,7 +224,11 @@ def host_outputs(choice: Choice, arguments: Arguments) -> tuple[list[Any], list[
         host.new_output(arguments.like, spec) if array is None else array
         for array, spec in zip(given, choice.outputs, strict=True)
     ]
-    return outputs, [view_of(array) for array in outputs]
+    views = [
+        check_new_output(array, spec, None) if own is None and kind_of(array) == "torch" else view_of(array)
+        for own, array, spec in zip(given, outputs, choice.outputs, strict=True)
+    ]
+    return outputs, views
 
 
 def finished(arguments: Arguments, outputs: Sequence[Any]) -> tuple[Any, ...]:

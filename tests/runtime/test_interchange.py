@@ -195,6 +195,18 @@ def test_a_warm_call_is_still_checked(driver, torch):
     assert program.choices == 6
 
 
+def test_a_warm_call_is_refused_under_a_tracer_and_under_functionalization(driver, torch):
+    from tests.support.modes import TRACERS
+
+    program, x = scaling(driver), torch.arange(40.0)
+    program(x, 2.0)
+    for name in "make_fx", "make_fx before dispatch", "jit.trace", "fake":
+        with pytest.raises(hs.LaunchError, match="is made under"):
+            TRACERS[name](lambda _: program(x, 2.0), x)
+    with pytest.raises(hs.LaunchError, match="A new output is a Tensor with no memory of its own"):
+        torch.func.functionalize(lambda: program(x, 2.0))()
+
+
 def test_a_warm_call_in_place_is_noticed_by_autograd(driver, torch):
     program, x = scaling(driver), torch.ones(40)
     for count in (1, 2):

@@ -18,6 +18,7 @@ from hopsack.ir.views import View, dense_strides, kind_of, view_of
 from hopsack.runtime.gpu.device import Device
 from hopsack.runtime.gpu.driver import call, cu, is_capturing, order, outside_capture
 from hopsack.runtime.host import check_jax_type
+from hopsack.runtime.untraced import check_new_output
 
 LEGACY_STREAM = 1
 """The default stream's other name, which DLPack and `__cuda_array_interface__` use in place of 0."""
@@ -78,7 +79,7 @@ class _Torch(Allocator):
             stream = torch.cuda.ExternalStream(self.stream, place)
         with torch.cuda.stream(stream):
             tensor = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype.name), device=place)
-        return tensor, tensor.data_ptr()
+        return tensor, check_new_output(tensor, spec, self.device.ordinal).address
 
 
 class _Cupy(Allocator):

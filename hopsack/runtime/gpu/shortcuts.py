@@ -29,6 +29,11 @@ _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _NEW = type("New", (), {})()
 """Stands for a None in `out`, which unlike a constant None has a word."""
 _grad_enabled, _current_context = torch.is_grad_enabled, cu.cuCtxGetCurrent
+_dispatch_keys = torch._C._dispatch_tls_local_include_set
+_MODE_KEYS = ~(
+    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView)
+).raw_repr()
+"""Every dispatch mode, tracer and transform switches on a key beyond the two that a thread starts with."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +61,8 @@ class Shortcuts:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         """The result of the call, or None if it must go the long way."""
+        if _dispatch_keys().raw_repr() & _MODE_KEYS:
+            return None
         words: list[Any] = []
         try:
             record = self._records.get(self._key(args, kwargs, out, words))
