@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+
+from hopsack.torch.examples import SYMBOLIC
 
 aten = torch.ops.aten
 
@@ -15,6 +18,10 @@ _FROM_PYTORCH = (
     "hardsigmoid hardswish hardtanh hardtanh_backward leaky_relu leaky_relu_backward masked_fill mse_loss "
     "mse_loss_backward native_dropout_backward native_layer_norm_backward _fused_rms_norm_backward "
     "sigmoid_backward silu_backward softplus softplus_backward stack tanh_backward threshold_backward"
+)
+_TAKE_CHANGING_FLOATS = (
+    *(getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")),
+    *(getattr(aten, name).Scalar for name in ("eq", "ne", "lt", "le", "gt", "ge")),
 )
 
 
@@ -30,7 +37,9 @@ def _layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float
     result = centered * scale
     result = result if weight is None else result * weight
     result = result if bias is None else result + bias
-    return result.to(x.dtype), mean, scale
+    # On the host, eager keeps the statistics in the type of the parameters.
+    kept = next(y.dtype for y in (weight, bias, x) if y is not None) if x.is_cpu else wide.dtype
+    return result.to(x.dtype), mean.to(kept), scale.to(kept)
 
 
 def _rms_norm(x: Any, shape: Sequence[int], weight: Any, eps: float | None) -> tuple[Any, Any]:
@@ -44,10 +53,33 @@ def _var_mean(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool 
     return aten.var.correction(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
 
 
+def _keep_changing_float(operation: Any, a: Any, b: Any, **options: Any) -> Any:
+    """Keeps the meaning of a float that changes from call to call, which PyTorch is about to make a tensor.
+
+    That rewrite forgets `alpha`. And a 0-d tensor leaves the type to the other operand, as a number does,
+    only if that is a float with axes.
+    """
+    if not any(isinstance(x, torch.SymFloat) for x in (a, b)):
+        return NotImplemented
+    is_first = isinstance(a, torch.Tensor)
+    tensor, alpha = a if is_first else b, options.get("alpha", 1)
+    if isinstance(alpha, SYMBOLIC) or alpha != 1:  # PyTorch does not rewrite these overloads
+        if is_first:
+            return operation.overloadpacket.Scalar(a, b, alpha)
+        return aten.rsub.Scalar(b, a, alpha if operation is aten.sub.Tensor else -alpha)
+    if not isinstance(tensor, torch.Tensor) or (tensor.ndim and tensor.is_floating_point()):
+        return NotImplemented
+    floats = tensor.to(torch.result_type(tensor, 1.0))
+    floats = floats if tensor.ndim else floats.unsqueeze(0)
+    result = operation(floats, b) if is_first else operation(a, floats)
+    return result if tensor.ndim else result.squeeze(0)
+
+
 def decompositions() -> dict[Any, Any]:
     return {
         **get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH.split()]),
         aten.native_layer_norm.default: _layer_norm,
         aten._fused_rms_norm.default: _rms_norm,
         aten.var_mean.correction: _var_mean,
+        **{operation: partial(_keep_changing_float, operation) for operation in _TAKE_CHANGING_FLOATS},
     }

@@ -92,6 +92,21 @@ def _scaled(x: Any, factor: Any) -> Any:
     return x if not isinstance(factor, hs.Tensor) and factor == 1 else x * factor
 
 
+def _scaled_sum(combine: Translation) -> Translation:
+    """`a + alpha * b` and its like."""
+
+    def translation(a: Any, b: Any, alpha: Any = 1) -> Any:
+        if not isinstance(b, hs.Tensor) and (isinstance(alpha, hs.Tensor) or alpha != 1):
+            # Python's own product would neither wrap nor round.
+            b = hs.full((), b, dtype=a.dtype.computed)
+        return combine(a, _scaled(b, alpha))
+
+    return translation
+
+
+_add, _subtract = _scaled_sum(hs.add), _scaled_sum(hs.subtract)
+
+
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> hs.Tensor:
     if rounding_mode is not None:
         raise hs.DefinitionError("it rounds the quotient")
@@ -103,12 +118,23 @@ def _clamp(x: hs.Tensor, min: Any = None, max: Any = None) -> hs.Tensor:
     return x if max is None else hs.minimum(x, max)
 
 
-def _power(x: Any, exponent: Any) -> Any:
-    if isinstance(exponent, int | float) and exponent in (2, 3):
-        return x * x if exponent == 2 else x * x * x
-    if isinstance(exponent, float) and abs(exponent) == 0.5:  # as in eager, which differs from pow at -inf
-        return hs.sqrt(x) if exponent > 0 else hs.rsqrt(x)
-    return hs.pow(x, exponent)
+_POWERS: dict[float, Translation] = {
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: hs.sqrt,
+    -0.5: hs.rsqrt,
+}
+"""The exponents for which eager does not call `pow`, whose results differ in the last bit and at -inf."""
+
+
+def _power(x: hs.Tensor, exponent: Any) -> Any:
+    """`x` to the power of a number, which is a tensor if it is known only at run time."""
+    if not isinstance(exponent, hs.Tensor):
+        return _POWERS[exponent](x) if exponent in _POWERS else hs.pow(x, exponent)
+    result = hs.pow(x, exponent)
+    for special, power in _POWERS.items():
+        result = hs.where(exponent == special, power(x), result)
+    return result
 
 
 _SAME_NAME = (
@@ -120,14 +146,15 @@ ARITHMETIC = _overloads(
     {
         **{name: getattr(hs, name) for name in _SAME_NAME.split()},
         "neg": hs.negative,
-        "add.Tensor add.Scalar": lambda a, b, alpha=1: a + _scaled(b, alpha),
-        "sub.Tensor sub.Scalar": lambda a, b, alpha=1: a - _scaled(b, alpha),
-        "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: b - _scaled(a, alpha),
+        "add.Tensor add.Scalar": _add,
+        "sub.Tensor sub.Scalar": _subtract,
+        "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: _subtract(b, a, alpha),
         "mul.Tensor mul.Scalar": hs.multiply,
         "div.Tensor div.Scalar div.Tensor_mode": _divide,
-        "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": _power,
-        "clamp clamp_min": _clamp,
-        "clamp_max": lambda x, max: _clamp(x, None, max),
+        "pow.Tensor_Scalar": _power,
+        "pow.Tensor_Tensor pow.Scalar": hs.pow,
+        "clamp clamp.Tensor clamp_min clamp_min.Tensor": _clamp,
+        "clamp_max clamp_max.Tensor": lambda x, max: _clamp(x, None, max),
         "gelu": hs.gelu,
         "bitwise_and.Tensor bitwise_and.Scalar": hs.bitwise_and,
         "bitwise_or.Tensor bitwise_or.Scalar": hs.bitwise_or,
@@ -136,8 +163,6 @@ ARITHMETIC = _overloads(
     }
 )
 """Their operands are first converted to the type of the result."""
-
-SCALINGS = (aten.mul.Tensor, aten.div.Tensor)
 
 COMPARISONS = _overloads(
     {
@@ -153,8 +178,8 @@ COMPARISONS = _overloads(
 
 
 def _addmm(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1, precision: Precision) -> Any:
-    if isinstance(alpha, hs.Tensor) or isinstance(beta, hs.Tensor) or alpha == 0:
-        raise hs.DefinitionError("a factor may be 0, which drops NaNs")
+    if alpha == 0:
+        raise hs.DefinitionError("a factor is 0, which drops NaNs")
     if not a.dtype.is_float and (isinstance(alpha, float) or isinstance(beta, float)):
         raise hs.DefinitionError("it rounds its factors")
     product = _scaled(hs.matmul(a, b, precision=precision), alpha)

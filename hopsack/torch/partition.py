@@ -15,9 +15,11 @@ from torch.fx import Graph, Node
 
 import hopsack as hs
 from hopsack.ir.ops.contraction import Precision
-from hopsack.torch.examples import example, memory_order
+from hopsack.torch.examples import example
+from hopsack.torch.numbers import as_number
 from hopsack.torch.operations import VIEWS
 from hopsack.torch.report import Entry
+from hopsack.torch.strides import layout_of
 from hopsack.torch.translate import obstacle, translate
 
 MAX_NODES = 512
@@ -32,7 +34,7 @@ class Partition:
     ) -> None:
         self.graph = Graph()
         self.entries: list[Entry] = []
-        self._title, self._precision, self._jit = title, precision, jit
+        self._title, self._device, self._precision, self._jit = title, device, precision, jit
         self._copies: dict[Node, Node] = {}
         self._open: dict[Node, None] = {}
         self._fusions = 0
@@ -61,7 +63,9 @@ class Partition:
                 needed.add(node)
         results = [node for node in members if node in needed and node.target not in VIEWS]
         inputs = list(dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in members))
-        if not (results and any(isinstance(example(x), torch.Tensor) for x in inputs)):
+        tensors = [x for x in inputs if isinstance(example(x), torch.Tensor)]
+        host_scalars = [x for x in tensors if example(x).device != self._device]
+        if not results or len(tensors) == len(host_scalars):
             for node in members:
                 self._leave(node, "made of constants")
             return
@@ -71,14 +75,15 @@ class Partition:
         def run_fusion(*args: Any) -> Any:
             return program(*args)
 
-        call = self.graph.call_function(run_fusion, tuple(self._copies[x] for x in inputs))
+        arguments = tuple(
+            self.graph.call_function(as_number, (self._copies[x],)) if x in host_scalars else self._copies[x]
+            for x in inputs
+        )
+        call = self.graph.call_function(run_fusion, arguments)
         for at, node in enumerate(results):
             self._copies[node] = self.graph.call_function(operator.getitem, (call, at))
-            if order := _unusual_order(node):
-                back = [order.index(axis) for axis in range(len(order))]
-                self._copies[node] = self.graph.call_method("permute", (self._copies[node], back))
-                # Autograd forbids changing a result in place if it is a view.
-                self._copies[node] = self.graph.call_method("detach", (self._copies[node],))
+            if not (layout := layout_of(example(node))).is_row_major:
+                self._copies[node] = self.graph.call_function(layout.restore, (self._copies[node],))
         for node in members:
             if node.target not in VIEWS:
                 self.entries.append(Entry(self._title, _name(node), self._fusions))
@@ -91,24 +96,18 @@ def _fusion(
     members: Sequence[Node], inputs: Sequence[Node], results: Sequence[Node], precision: Precision
 ) -> Callable[..., tuple[hs.Tensor, ...]]:
     """The function to trace. Its names are positional, so that a model's layers share kernels."""
-    orders = [_unusual_order(node) for node in results]
+    layouts = [layout_of(example(node)) for node in results]
 
     def fusion(*x: Any) -> tuple[hs.Tensor, ...]:
         values = dict(zip(inputs, x, strict=True))
         for node in members:
             values[node] = translate(node, values.__getitem__, precision)
         return tuple(
-            hs.permute_dims(values[node], order) if order else values[node]
-            for node, order in zip(results, orders, strict=True)
+            hs.permute_dims(values[node], layout.order) if layout.is_permuted else values[node]
+            for node, layout in zip(results, layouts, strict=True)
         )
 
     return fusion
-
-
-def _unusual_order(node: Node) -> tuple[int, ...] | None:
-    """The order of a result's axes in memory, unless it is row-major. Later views rely on it."""
-    order = memory_order(example(node))
-    return None if order == tuple(range(example(node).ndim)) else order
 
 
 def _name(node: Node) -> str:

@@ -13,8 +13,10 @@ from torch.fx.node import map_arg
 import hopsack as hs
 from hopsack.ir.ops.arguments import MAX_RANK
 from hopsack.ir.ops.contraction import Precision
-from hopsack.torch.examples import SYMBOLIC, element_type, example, hint, hinted_shape, memory_order
-from hopsack.torch.operations import ARITHMETIC, COMPARISONS, FILLS, PRODUCTS, SCALINGS, TRANSLATIONS, VIEWS
+from hopsack.torch.examples import SYMBOLIC, element_type, example, hint, hinted_shape
+from hopsack.torch.numbers import check_numbers, converted, is_host_scalar, operand_type
+from hopsack.torch.operations import ARITHMETIC, COMPARISONS, FILLS, PRODUCTS, TRANSLATIONS, VIEWS
+from hopsack.torch.strides import layout_of
 
 
 def translate(node: Node, value_of: Callable[[Node], Any], precision: Precision) -> Any:
@@ -24,56 +26,48 @@ def translate(node: Node, value_of: Callable[[Node], Any], precision: Precision)
         return VIEWS[node.target](*args, **kwargs)
     dtype = element_type(example(node).dtype)
     assert dtype
-    if node.target in SCALINGS and dtype.is_narrow and _is_single(args[1]):
-        # Such as a float under dynamic shapes. Eager does not round it, and float16 cannot hold 1e5.
-        args = [_converted(args[0], dtype), _converted(args[1], dtype.computed)]
-    elif node.target in ARITHMETIC:
-        args = [_converted(x, dtype) for x in args]
+    if node.target in ARITHMETIC:
+        if "alpha" in kwargs:  # some overloads have it as their third argument already
+            args = (*args, kwargs.pop("alpha"))
+        args = [converted(x, operand_type(node, at, dtype)) for at, x in enumerate(args)]
     elif node.target in COMPARISONS:
         common = element_type(torch.result_type(*(hint(example(x)) for x in node.args)))
-        args = [_compared(x, common) for x in args]
+        assert common
+        args = [converted(x, common) for x in args]
+    elif node.target is torch.ops.aten.where.self:
+        args = [args[0], *(converted(x, dtype) for x in args[1:])]
     elif node.target in FILLS:
         kwargs["dtype"] = example(node).dtype  # PyTorch's default type can be set
     elif node.target in PRODUCTS:
         kwargs["precision"] = precision if dtype is hs.float32 else None
     result = TRANSLATIONS[node.target](*args, **kwargs)
     is_copy = any(result is x for x in args)
-    return result.astype(dtype) if result.dtype is not dtype or (dtype.is_narrow and not is_copy) else result
-
-
-def _converted(x: Any, dtype: Any) -> Any:
-    return x.astype(dtype) if isinstance(x, hs.Tensor) and x.dtype is not dtype and not x.node.weak else x
-
-
-def _compared(x: Any, dtype: Any) -> Any:
-    """Eager rounds a number to the tensor's type, so a float16 that was set to 0.1 equals 0.1."""
-    if not dtype.is_narrow:
-        return _converted(x, dtype)
-    if not isinstance(x, hs.Tensor):
-        return hs.full((), x, dtype=hs.float32).astype(dtype)
-    return x.astype(dtype) if x.node.weak else _converted(x, dtype)
-
-
-def _is_single(x: Any) -> bool:
-    return isinstance(x, hs.Tensor) and x.ndim == 0 and not x.dtype.is_narrow
+    if result.dtype is not dtype:
+        return converted(result, dtype)
+    return result.astype(dtype) if dtype.is_narrow and not is_copy else result
 
 
 def obstacle(node: Node, device: Any) -> str | None:
     """Why the node cannot be part of a fusion on `device`, if it cannot."""
     if node.op != "call_function" or node.target not in TRANSLATIONS:
         return "no translation"
-    for value in map(example, (node, *node.all_input_nodes)):
+    result, operands = example(node), [example(x) for x in node.all_input_nodes]
+    takes_numbers = node.target in ARITHMETIC or node.target in COMPARISONS
+    if takes_numbers and not any(isinstance(x, torch.Tensor) for x in operands):
+        return "made of constants"
+    for value in (result, *operands):
+        is_number = takes_numbers and value is not result and is_host_scalar(value)
         for part in value if isinstance(value, list | tuple) else [value]:
-            if reason := _unfit(part, device):
+            if reason := _unfit(part, part.device if is_number else device):
                 return reason
     if node.target is operator.getitem:
         return None
-    result = example(node)
-    if node.target not in VIEWS and memory_order(result) is None:
-        return "its result is not dense"
     fusion = hs.Fusion()
     stand_ins = {x: _stand_in(fusion, f"x{at}", example(x)) for at, x in enumerate(node.all_input_nodes)}
     try:
+        if node.target not in VIEWS:
+            layout_of(result)
+            check_numbers(node)
         found = translate(node, stand_ins.__getitem__, None)
     except hs.DefinitionError as error:
         return error.message
