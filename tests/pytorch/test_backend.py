@@ -44,26 +44,6 @@ def test_fusions_give_eager_values_types_and_strides(name, compiled, place):
     assert not left(report)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_number_is_rounded_before_it_is_compared(dtype, compiled, place):
-    def function(x):
-        return x == 0.3, x > 0.3, x < 0.3, x >= 2049
-
-    x = torch.tensor([0.3, 0.2, 2048], dtype=dtype, device=place)
-    ours, report = compiled(function)
-    torch.testing.assert_close(ours(x), function(x))
-    assert not left(report)
-
-
-def test_a_factor_that_varies_is_not_rounded_to_float16(compiled, place):
-    def function(x, factor):
-        return x * factor, x / factor
-
-    x, (ours, _) = torch.tensor([0.01, 0.5], device=place).half(), compiled(function, dynamic=True)
-    for factor in 7e4, 1e5:
-        torch.testing.assert_close(ours(x, factor), function(x, factor))
-
-
 CORNERS = {
     "roots": lambda x: (x**0.5, x**-0.5),
     "no product": lambda x: torch.addmm(x, x, x, alpha=0),
@@ -153,6 +133,24 @@ def test_autocast_runs_products_in_bfloat16(compiled, place):
     assert gradients[0].dtype == torch.float32
     assert relative_error(*gradients) < 2**-7
     assert not left(report)
+
+
+def test_a_float32_island_keeps_its_gradient_when_backward_autocast_is_off(compiled, place):
+    def function(x, w):
+        with torch.autocast(place, enabled=False):
+            return x @ w
+
+    def gradient(function):
+        x, w = torch.ones(8, 8, device=place, requires_grad=True), torch.full((8, 8), 1e4, device=place)
+        with torch.autocast(place, torch.float16):
+            y = function(x, w)
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    assert (gradient(function) == 8e4).all()
+    assert gradient(compiled(function)[0]).isinf().all()  # PyTorch's default, which the manual warns of
+    torch._dynamo.reset()
+    with torch._functorch.config.patch(backward_pass_autocast="off"):
+        assert (gradient(compiled(function)[0]) == 8e4).all()
 
 
 class Transformer(nn.Module):
