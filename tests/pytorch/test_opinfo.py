@@ -73,8 +73,8 @@ def samples(name, dtype, place):
     differentiates = info.supports_autograd and dtype in info.supported_backward_dtypes(place)
     torch.manual_seed(0)
     found = list(info.sample_inputs(place, dtype, requires_grad=differentiates and dtype.is_floating_point))
-    if name == "narrow":  # PyTorch cannot trace a start that is a tensor
-        found = [x for x in found if not is_tensor(x.args[1])]
+    if name in VIEWS.split():  # with a tensor for an index it is no view, or its size depends on data
+        found = [x for x in found if not any(map(is_tensor, tree_leaves(x.args)))]
     if name in TAKE_NUMBERS.split() and dtype is not torch.bool:
         found += [
             SampleInput(x.input, args=tuple(map(first_number, x.args)), kwargs=x.kwargs)
@@ -152,7 +152,9 @@ def assert_as_good_as_eager(found, eager, exact):
 def check(name, sample, place, device, rng):
     """Compares one sample with eager, and gives the report."""
     case, report = Case(name, sample, place), hopsack.torch.Report()
-    tensors = [laid_out_anew(x, rng) for x in case.tensors] if rng.random() < 0.5 else case.tensors
+    tensors = case.tensors
+    if rng.random() < 0.5 and name != "view":  # which not every layout allows
+        tensors = [laid_out_anew(x, rng) for x in tensors]
     options = {"device": device, "report": report}
     if rng.random() < 0.1:  # only Dynamo makes sizes dynamic, and it takes much longer
         torch._dynamo.reset()

@@ -207,6 +207,14 @@ def test_a_warm_call_is_refused_under_a_tracer_and_under_functionalization(drive
         torch.func.functionalize(lambda: program(x, 2.0))()
 
 
+def test_a_warm_call_refuses_a_view_of_freed_memory(driver, torch):
+    program, x = scaling(driver), torch.arange(44.0)[4:]
+    program(x, 2.0)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(hs.LaunchError, match="no memory of its own"):
+        program(x, 2.0)
+
+
 def test_a_warm_call_in_place_is_noticed_by_autograd(driver, torch):
     program, x = scaling(driver), torch.ones(40)
     for count in (1, 2):

@@ -28,12 +28,13 @@ from hopsack.runtime.gpu.launcher import Launcher
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _NEW = type("New", (), {})()
 """Stands for a None in `out`, which unlike a constant None has a word."""
+_OFFSET_BYTES = 1 << 40
+"""More than any offset into a GPU's memory. Most addresses are above it, which spares them a check."""
 _grad_enabled, _current_context = torch.is_grad_enabled, cu.cuCtxGetCurrent
-_dispatch_keys = torch._C._dispatch_tls_local_include_set
-_MODE_KEYS = ~(
-    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView)
-).raw_repr()
-"""Every dispatch mode, tracer and transform switches on a key beyond the two that a thread starts with."""
+_dispatch_modes, _jit_is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,13 @@ class Shortcuts:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         """The result of the call, or None if it must go the long way."""
-        if _dispatch_keys().raw_repr() & _MODE_KEYS:
+        # Tracing before dispatch always comes with a function mode, which is the quicker to ask for.
+        if (
+            _dispatch_modes()
+            or _jit_is_tracing()
+            or _is_transformed()
+            or (_has_function_mode() and _is_pre_dispatch())
+        ):
             return None
         words: list[Any] = []
         try:
@@ -133,6 +140,8 @@ class Shortcuts:
             kind = type(x)
             if kind in _PLAIN:
                 address = x.data_ptr()
+                if address < _OFFSET_BYTES and 0 < address <= x.storage_offset() * x.itemsize:
+                    return None  # a view of no memory, as of a freed storage, has its offset for an address
                 refused = (x.requires_grad and _grad_enabled()) or x.is_neg()
                 alignment = address % VECTOR_BYTES if address else None
                 key += x.shape, x.stride(), x.dtype, x.get_device(), alignment, refused
