@@ -156,7 +156,8 @@ def check(name, sample, place, device, rng):
     if rng.random() < 0.5 and name != "view":  # which not every layout allows
         tensors = [laid_out_anew(x, rng) for x in tensors]
     options = {"device": device, "report": report}
-    if rng.random() < 0.1:  # only Dynamo makes sizes dynamic, and it takes much longer
+    # Only Dynamo makes sizes and numbers dynamic. It takes much longer, and cannot differentiate `n ** x`.
+    if rng.random() < 0.1 and name != "__rpow__":
         torch._dynamo.reset()
         function = torch.compile(case, backend=hopsack.torch.backend, options=options, dynamic=True)
     else:
