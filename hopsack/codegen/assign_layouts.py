@@ -69,7 +69,9 @@ def _register_symbols(statement: t.Compute) -> set[str]:
 class _Assignment:
     def __init__(self, kernel: t.TileKernel) -> None:
         self.kernel = kernel
-        self.statements = [s for s in t.computes(kernel.body) if not isinstance(s, t.Transfer)]
+        self.statements: list[t.Compute] = [
+            s for s in t.computes(kernel.body) if not isinstance(s, t.Transfer)
+        ]
         self.reads = {statement: statement.reads for statement in self.statements}
         self.serial = {
             s.symbol.name: Digit(s.symbol, "local") for s in t.walk(kernel.body) if isinstance(s, t.Loop)
