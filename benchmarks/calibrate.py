@@ -20,12 +20,12 @@ import torch
 import hopsack as hs
 from benchmarks import results, timing
 from benchmarks.workloads import GROUPS, listed
-from hopsack.compiler.tracing import trace
+from hopsack.compiler.tracing.trace import trace
 from hopsack.ir.dtypes import DTYPES
 from hopsack.runtime import gpu
-from hopsack.scheduler.matmul import choose, cost
-from hopsack.scheduler.matmul.operands import choose_loads
-from hopsack.scheduler.matmul.problem import Problem
+from hopsack.scheduler.families.matmul import choose, cost
+from hopsack.scheduler.families.matmul.operands import choose_loads
+from hopsack.scheduler.families.matmul.problem import Problem
 
 OTHER_SHAPES = """
 8,4096,4096,TN 32,1024,4096,TN 16,12288,4096,TN 4,8192,8192,TN 32,4096,11008,TN 256,4096,4096,TN

@@ -6,7 +6,6 @@ Everything public is here. The scheduler, the compiler and the runtime load when
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from hopsack.ir import ops as _ops
 from hopsack.ir.dtypes import (
     bfloat16,
     float8_e4m3fn,
@@ -25,24 +24,25 @@ from hopsack.ir.dtypes import (
 )
 from hopsack.ir.dtypes import bool_ as bool
 from hopsack.ir.errors import DefinitionError, Error, LaunchError, ScheduleError, SimulationError
-from hopsack.ir.fusion import Fusion
+from hopsack.ir.graph import ops as _ops
+from hopsack.ir.graph.fusion import Fusion
+from hopsack.ir.graph.ops import *  # noqa: F403
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.launch import Dim, Spec
-from hopsack.ir.ops import *  # noqa: F403
 from hopsack.ir.target import Target
-from hopsack.ir.tensor import Tensor
 
 _LAZY = {
-    "MatmulParams": "hopsack.scheduler.matmul",
+    "MatmulParams": "hopsack.scheduler.families.matmul",
     "Plan": "hopsack.compiler.plan",
     "Program": "hopsack.compiler.program",
-    "Schedule": "hopsack.scheduler.schedule",
+    "Schedule": "hopsack.scheduler.primitives.schedule",
     "auto_schedule": "hopsack.scheduler.automatic",
     "compile": "hopsack.compiler.program",
     "jit": "hopsack.compiler.program",
     "kernel": "hopsack.compiler.language.program",
     "load": "hopsack.compiler.loading",
     "ptx": "hopsack.compiler.language.inline_ptx",
-    "schedule_matmul": "hopsack.scheduler.matmul",
+    "schedule_matmul": "hopsack.scheduler.families.matmul",
     "unroll": "hopsack.compiler.language.intrinsics",
     **dict.fromkeys(("local", "shared"), "hopsack.compiler.language.arrays"),
     **dict.fromkeys(("block", "cluster", "grid", "warp"), "hopsack.compiler.language.groups"),
@@ -62,8 +62,8 @@ if _TYPE_CHECKING:
     from hopsack.compiler.program import Program, compile, jit
     from hopsack.ir.instructions import cp_async, ldmatrix, stmatrix, tma_load, tma_store, wgmma
     from hopsack.scheduler.automatic import auto_schedule
-    from hopsack.scheduler.matmul import MatmulParams, schedule_matmul
-    from hopsack.scheduler.schedule import Schedule
+    from hopsack.scheduler.families.matmul import MatmulParams, schedule_matmul
+    from hopsack.scheduler.primitives.schedule import Schedule
 else:
 
     def __getattr__(name: str) -> object:

@@ -98,7 +98,7 @@ def test_every_public_name_is_described(module):
 
 
 def test_every_primitive_and_matmul_parameter_is_on_its_page():
-    from hopsack.scheduler.stage import Stage
+    from hopsack.scheduler.primitives.stage import Stage
 
     members = (*vars(Stage).items(), *vars(hs.Schedule).items())
     primitives = {name for name, member in members if hasattr(member, "__wrapped__")}

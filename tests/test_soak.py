@@ -11,7 +11,7 @@ import pytest
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
-from hopsack.ir.binding import spec_of
+from hopsack.ir.arrays.binding import spec_of
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.runtime.checks import bind_call

@@ -10,10 +10,10 @@ An A operand always gives a quad 4 bytes of every 16.
 
 from __future__ import annotations
 
-from hopsack.ir import tile as t
 from hopsack.ir.index import Index
-from hopsack.ir.layouts import Digit, Layout, flatten
 from hopsack.ir.target import BANK_BYTES, WARP, WGMMA_K_BYTES, WGMMA_M
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.layouts import Digit, Layout, flatten
 
 
 def thread_digit(stride: int, extent: int) -> Digit:

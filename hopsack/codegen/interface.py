@@ -13,16 +13,16 @@ from math import prod
 from hopsack.codegen.nest.ownership import can_overwrite
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
-from hopsack.ir import tile as t
-from hopsack.ir.expressions import reads
 from hopsack.ir.index import Condition, maximum, product, symbols_in, total, undecided
 from hopsack.ir.kernel.statements import Kernel
 from hopsack.ir.launch import Array, Fact, ProgramSpec, Scalar, stride_symbol
-from hopsack.ir.layouts import Layout
 from hopsack.ir.target import RESIDENT_CLUSTERS
-from hopsack.scheduler.schedule import Schedule
-from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import is_passed, strides_of
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import reads
+from hopsack.ir.tile.layouts import Layout
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import is_passed, strides_of
 
 _NARROW_COUNT = 2**30
 """A loop this long can still be rounded up to any tile size within 32 bits."""

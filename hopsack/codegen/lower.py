@@ -5,27 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hopsack.codegen.assign_layouts import assign_layouts
-from hopsack.codegen.check_unrolling import check_unrolling
 from hopsack.codegen.distribute import distribute
-from hopsack.codegen.form_rings import form_rings
-from hopsack.codegen.insert_sync import insert_sync
 from hopsack.codegen.interface import describe, narrow_conditions
-from hopsack.codegen.lay_out_shared import lay_out_shared
 from hopsack.codegen.nest.atomics import clearing_kernels
 from hopsack.codegen.nest.kernel import build_nest
+from hopsack.codegen.nest.placement import place
 from hopsack.codegen.nest.tree import Tree
-from hopsack.codegen.placement import place
-from hopsack.codegen.plan_shared import plan_shared
+from hopsack.codegen.passes.assign_layouts import assign_layouts
+from hopsack.codegen.passes.check_unrolling import check_unrolling
+from hopsack.codegen.passes.form_rings import form_rings
+from hopsack.codegen.passes.insert_sync import insert_sync
+from hopsack.codegen.passes.lay_out_shared import lay_out_shared
+from hopsack.codegen.passes.plan_shared import plan_shared
+from hopsack.codegen.passes.split_roles import split_roles
 from hopsack.codegen.requirements import Requirements
-from hopsack.codegen.split_roles import split_roles
-from hopsack.ir import tile_printer, tile_verify
 from hopsack.ir.index import symbols_in
 from hopsack.ir.kernel import printer
 from hopsack.ir.kernel.statements import Module
 from hopsack.ir.kernel.verify import verify
-from hopsack.ir.tile import TileKernel
-from hopsack.scheduler.schedule import Schedule
+from hopsack.ir.tile import printer as tile_printer
+from hopsack.ir.tile import verify as tile_verify
+from hopsack.ir.tile.statements import TileKernel
+from hopsack.scheduler.primitives.schedule import Schedule
 
 VERIFY_TILE_IR = False
 """Whether tile IR is verified after each pass. The tests set this; it finds faults of the compiler alone."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import prod
 
-from hopsack.ir import tile as t
+from hopsack.ir.tile import statements as t
 
 
 def is_async_load(statement: t.Statement) -> bool:

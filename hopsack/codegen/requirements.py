@@ -5,7 +5,7 @@ from __future__ import annotations
 from hopsack.ir.errors import Location
 from hopsack.ir.index import Condition, Index
 from hopsack.ir.launch import Fact
-from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.primitives.schedule import Schedule
 
 
 class Requirements:

@@ -18,13 +18,13 @@ from functools import partial
 from hopsack.codegen.assemble import Binary, assemble
 from hopsack.codegen.instrument import instrument
 from hopsack.codegen.lower import Lowered, lower
-from hopsack.compiler import disk_cache
-from hopsack.compiler.archive import Assembled
+from hopsack.compiler.cache import disk_cache
+from hopsack.compiler.cache.archive import Assembled
 from hopsack.compiler.debugging import Debug
 from hopsack.ir.kernel.statements import Module
 from hopsack.ir.launch import ProgramSpec
 from hopsack.runtime.bounded import BoundedCache
-from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.primitives.schedule import Schedule
 
 _KEPT = 256
 

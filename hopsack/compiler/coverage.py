@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from hopsack.ir.binding import is_moot
+from hopsack.ir.arrays.binding import is_moot
 from hopsack.ir.index import ONE, ZERO, Condition, Index, index, symbol, undecided
 from hopsack.ir.launch import Array, ProgramSpec, Spec, address_symbol, dims_of, stride_symbol
 from hopsack.ir.target import VECTOR_BYTES

@@ -13,13 +13,13 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from hopsack.ir import ops
+from hopsack.ir.arrays.views import view_of
 from hopsack.ir.dtypes import int32, int64, uint32, uint64
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.graph import Gather, Graph, Node, names
+from hopsack.ir.graph import ops
+from hopsack.ir.graph.nodes import Gather, Graph, Node, names
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import Index
-from hopsack.ir.tensor import Tensor
-from hopsack.ir.views import view_of
 from hopsack.runtime.call import Choice
 
 Debug: TypeAlias = bool | Literal["nan"]

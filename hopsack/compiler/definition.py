@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hopsack.ir import graph_printer
-from hopsack.ir.graph import Graph, ScalarInput, names
+from hopsack.ir.graph import printer as graph_printer
+from hopsack.ir.graph.nodes import Graph, ScalarInput, names
 from hopsack.ir.launch import Array, ProgramSpec, Scalar, Spec
 from hopsack.runtime.checks import bind_call, bind_inputs, check_facts
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from hopsack.compiler.compiled import Compiled, Kernels
 from hopsack.compiler.levels import Level, lowering_levels, machine_levels, source_levels
 from hopsack.ir.errors import Error, ScheduleError
-from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.primitives.schedule import Schedule
 
 _LONGEST_NAME = 60
 

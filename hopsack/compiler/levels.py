@@ -12,15 +12,15 @@ from hopsack.codegen.assemble import Binary
 from hopsack.codegen.emit import emit_llvm
 from hopsack.codegen.lower import lower
 from hopsack.compiler.compiled import Kernels
-from hopsack.ir.binding import bind
+from hopsack.ir.arrays.binding import bind
 from hopsack.ir.errors import Error
-from hopsack.ir.graph_printer import replay
+from hopsack.ir.graph.printer import replay
 from hopsack.ir.index import index
 from hopsack.ir.kernel import printer
 from hopsack.ir.launch import Array, address_symbol, stride_symbol
 from hopsack.ir.target import Target
-from hopsack.scheduler.schedule import Schedule
-from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
 
 
 @dataclass(frozen=True)

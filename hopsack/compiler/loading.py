@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from math import log2
 from typing import Any
 
-from hopsack.compiler import archive
-from hopsack.compiler.archive import Assembled
+from hopsack.compiler.cache import archive
+from hopsack.compiler.cache.archive import Assembled
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Scalar, Spec
 from hopsack.ir.target import Target

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from hopsack.compiler.compiled import Compiled
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.graph_printer import replay
+from hopsack.ir.graph.printer import replay
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.runtime.call import Arguments, Choice
 from hopsack.runtime.dispatch import finished, host_outputs
 from hopsack.runtime.host import run_in_simulator
 from hopsack.runtime.workspace import arrays_used
-from hopsack.scheduler.matmul import MatmulParams
-from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.families.matmul import MatmulParams
+from hopsack.scheduler.primitives.schedule import Schedule
 
 if TYPE_CHECKING:
     from hopsack.compiler.report import Subject

@@ -21,22 +21,22 @@ from hopsack.compiler.compiled import Compiled, compiled, dump_folder
 from hopsack.compiler.debugging import Debug, checking_gathers, debug_level
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.plan import Plan
-from hopsack.compiler.tracing import is_input, trace
+from hopsack.compiler.tracing.trace import is_input, trace
 from hopsack.compiler.tuning import Tuner
-from hopsack.ir.binding import spec_of
+from hopsack.ir.arrays.binding import spec_of
+from hopsack.ir.arrays.views import kind_of, view_of
 from hopsack.ir.errors import DefinitionError, LaunchError, ScheduleError
-from hopsack.ir.fusion import Fusion
-from hopsack.ir.graph import Graph
+from hopsack.ir.graph.fusion import Fusion
+from hopsack.ir.graph.nodes import Graph
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.target import Target
-from hopsack.ir.tensor import Tensor
-from hopsack.ir.views import kind_of, view_of
 from hopsack.runtime import gpu
 from hopsack.runtime.call import Arguments, Choice, Signature, constant_key, entries
 from hopsack.runtime.checks import broken_fact, check_count, check_facts, check_outputs
 from hopsack.runtime.dispatch import Dispatcher
 from hopsack.scheduler.automatic import auto_schedule
-from hopsack.scheduler.matmul import MatmulParams
-from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.families.matmul import MatmulParams
+from hopsack.scheduler.primitives.schedule import Schedule
 
 Scheduling: TypeAlias = MatmulParams | Mapping[str, MatmulParams] | Callable[[Schedule], object] | None
 Device: TypeAlias = Literal["cuda", "sim"] | None

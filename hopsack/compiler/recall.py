@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import cache
 
-from hopsack.compiler import disk_cache
+from hopsack.compiler.cache import disk_cache
 from hopsack.compiler.compiled import Compiled
 from hopsack.ir.kernel.statements import Module
 from hopsack.ir.target import Target

@@ -13,7 +13,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from hopsack.compiler import archive
+from hopsack.compiler.cache import archive
 from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.coverage import Cell, Point, at_point, open_conditions, sizes_of, split
 from hopsack.compiler.definition import Definition

@@ -17,10 +17,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hopsack.codegen.lower import needs_wide
-from hopsack.compiler import tuning_results
+from hopsack.compiler.cache import tuning_results
+from hopsack.compiler.cache.tuning_results import Results, Trial, fastest
 from hopsack.compiler.compiled import Compiled, compiled
 from hopsack.compiler.definition import Definition
-from hopsack.compiler.tuning_results import Results, Trial, fastest
 from hopsack.ir.errors import Error, ScheduleError
 from hopsack.ir.launch import Spec
 from hopsack.ir.target import Target
@@ -29,8 +29,8 @@ from hopsack.runtime.call import Signature
 from hopsack.runtime.checks import check_facts
 from hopsack.runtime.dispatch import SIGNATURES
 from hopsack.scheduler.automatic import auto_schedule
-from hopsack.scheduler.matmul import MatmulParams
-from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.families.matmul import MatmulParams
+from hopsack.scheduler.primitives.schedule import Schedule
 
 if TYPE_CHECKING:
     from hopsack.runtime.gpu.device import Device

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
+from hopsack.ir.arrays.views import View, kind_of
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import ProgramSpec, Spec
 from hopsack.ir.target import Target
-from hopsack.ir.views import View, kind_of
 
 if TYPE_CHECKING:
     from hopsack.ir.kernel.statements import Module

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from hopsack.ir.binding import bind, holds, idle_strides
+from hopsack.ir.arrays.binding import bind, holds, idle_strides
+from hopsack.ir.arrays.views import ARRAY_KINDS, View, span
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, Spec
-from hopsack.ir.views import ARRAY_KINDS, View, span
 
 _OVERLAP_WORK: Any = 100_000
 """How hard NumPy may look for a shared element. Arrays that it cannot tell apart count as overlapping."""

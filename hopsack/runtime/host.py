@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hopsack.ir.arrays.views import View, kind_of
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Scalar, Spec
-from hopsack.ir.views import View, kind_of
 from hopsack.runtime.call import Executable
 from hopsack.runtime.checks import number
 

@@ -6,9 +6,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from hopsack.ir.arrays.views import View, view_of
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Spec
-from hopsack.ir.views import View, view_of
 
 
 def break_graphs_at(call: Any) -> None:

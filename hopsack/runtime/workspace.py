@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from hopsack.ir.arrays.views import dense_strides
 from hopsack.ir.launch import LOG, Array, Launch, Pointer, ProgramSpec, TensorMap
-from hopsack.ir.views import dense_strides
 
 ALIGNMENT = 256
 

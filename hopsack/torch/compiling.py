@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule
 import hopsack as hs
 from hopsack.compiler.language.program import Kernel
 from hopsack.compiler.program import Program
-from hopsack.ir.ops.contraction import Precision
+from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.runtime.untraced import break_graphs_at
 from hopsack.torch.batches import restore_batches, share_sizes
 from hopsack.torch.decompositions import decompositions

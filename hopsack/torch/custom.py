@@ -11,7 +11,7 @@ import torch
 import hopsack as hs
 from hopsack.compiler.language.program import Kernel
 from hopsack.compiler.program import _FusionProgram, _TracedProgram
-from hopsack.ir.graph import ScalarInput, sizes
+from hopsack.ir.graph.nodes import ScalarInput, sizes
 from hopsack.runtime.call import Signature
 from hopsack.torch.examples import element_type
 

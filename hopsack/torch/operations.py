@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import torch
 
 import hopsack as hs
-from hopsack.ir.ops.contraction import Precision
+from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.examples import element_type
 
 aten, prims = torch.ops.aten, torch.ops.prims

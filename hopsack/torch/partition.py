@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 import hopsack as hs
-from hopsack.ir.ops.contraction import Precision
+from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.examples import example
 from hopsack.torch.numbers import as_number
 from hopsack.torch.operations import VIEWS

@@ -10,7 +10,18 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.graph import Contract, Convert, Count, Elementwise, Fill, Graph, Node, Reduce, View, position
+from hopsack.ir.graph.nodes import (
+    Contract,
+    Convert,
+    Count,
+    Elementwise,
+    Fill,
+    Graph,
+    Node,
+    Reduce,
+    View,
+    position,
+)
 from hopsack.ir.index import Index
 
 Axis: TypeAlias = int | None

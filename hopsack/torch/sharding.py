@@ -19,11 +19,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 import hopsack as hs
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.program import _ScheduledProgram
-from hopsack.ir.graph import Call, Input, Node, in_order
+from hopsack.ir.arrays.views import dense_strides, view_of
+from hopsack.ir.graph.nodes import Call, Input, Node, in_order
+from hopsack.ir.graph.ops.arguments import as_tuple
+from hopsack.ir.graph.ops.recording import map_leaves, perform
 from hopsack.ir.index import Index
-from hopsack.ir.ops.arguments import as_tuple
-from hopsack.ir.ops.recording import map_leaves, perform
-from hopsack.ir.views import dense_strides, view_of
 from hopsack.runtime.bounded import BoundedCache
 from hopsack.runtime.call import Signature, constant_key
 from hopsack.runtime.dispatch import SIGNATURES

@@ -11,8 +11,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 import hopsack as hs
-from hopsack.ir.ops.arguments import MAX_RANK
-from hopsack.ir.ops.contraction import Precision
+from hopsack.ir.graph.ops.arguments import MAX_RANK
+from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.examples import SYMBOLIC, element_type, example, hint, hinted_shape
 from hopsack.torch.numbers import check_numbers, converted, is_host_scalar, operand_type
 from hopsack.torch.operations import ARITHMETIC, COMPARISONS, FILLS, PRODUCTS, TRANSLATIONS, VIEWS

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import archive, saving
+from hopsack.compiler import saving
+from hopsack.compiler.cache import archive
 from hopsack.compiler.coverage import at_point, open_conditions, split
 from hopsack.ir.index import symbol
 from hopsack.ir.launch import Array, Fact, ProgramSpec, stride_symbol
@@ -108,7 +109,7 @@ def test_a_loaded_program_runs_without_the_compiler(saved):
         import hopsack as hs
         program, x = hs.load({str(saved)!r}), np.arange(1000, dtype=np.float32)
         print(all(np.array_equal(program(x[:n], 2.0), x[:n] * 2) for n in range(1, 1001)))
-        print({{"llvmlite", "hopsack.scheduler.schedule", "hopsack.codegen.lower"}} & sys.modules.keys())
+        print({{"llvmlite", "hopsack.scheduler.primitives.schedule", "hopsack.codegen.lower"}} & sys.modules.keys())
     """
     assert run_python(source).splitlines() == ["True", "set()"]
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import tuning, tuning_results
+from hopsack.compiler import tuning
+from hopsack.compiler.cache import tuning_results
 from hopsack.runtime.gpu import hopper
 from tests.support.fake_driver import memory_at
 from tests.support.matmuls import integers, operands, params_of, product

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.ir.binding import spec_of
+from hopsack.ir.arrays.binding import spec_of
+from hopsack.ir.arrays.views import view_of
 from hopsack.ir.dtypes import DTYPES
-from hopsack.ir.views import view_of
 
 BASE = np.arange(96, dtype=np.float32).reshape(8, 12)
 

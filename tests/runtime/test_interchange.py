@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.ir import dlpack
+from hopsack.ir.arrays import dlpack
+from hopsack.ir.arrays.views import view_of
 from hopsack.ir.dtypes import DTYPES
-from hopsack.ir.views import view_of
 from hopsack.runtime import dispatch, gpu
 from tests.support.fake_driver import memory_at
 from tests.support.fake_programs import FixedProgram, scaling

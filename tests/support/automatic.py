@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 
 import hopsack as hs
-from hopsack.compiler.tracing import trace
-from hopsack.ir.binding import spec_of
+from hopsack.compiler.tracing.trace import trace
+from hopsack.ir.arrays.binding import spec_of
 from tests.support.reference import evaluate
 
 

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from hopsack.ir.binding import bind
+from hopsack.ir.arrays.binding import bind
+from hopsack.ir.arrays.views import view_of
 from hopsack.ir.dtypes import DTYPES
 from hopsack.ir.index import index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.launch import Array, Pointer, ProgramSpec, Scalar
-from hopsack.ir.views import view_of
 from hopsack.runtime.checks import arrays_of
 
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from hopsack.compiler.tracing import trace
+from hopsack.compiler.tracing.trace import trace
 from hopsack.ir import dtypes as types
-from hopsack.ir import ops as hs
-from hopsack.ir.fusion import Fusion
+from hopsack.ir.graph import ops as hs
+from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.launch import Spec
 
 ULPS = 8

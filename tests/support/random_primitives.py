@@ -6,7 +6,7 @@ every choice drawn at random, and blind steps come after that.
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
-from hopsack.scheduler.views import window_of
+from hopsack.scheduler.primitives.windows import window_of
 
 _FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 32)
 _UNITS = ("block", "cluster_rank", "warpgroup", "warp", "lane", "thread")

@@ -2,9 +2,9 @@
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
-from hopsack.ir import tile as t
-from hopsack.ir.binding import spec_of
-from hopsack.ir.graph_printer import replay
+from hopsack.ir.arrays.binding import spec_of
+from hopsack.ir.graph.printer import replay
+from hopsack.ir.tile import statements as t
 from hopsack.runtime.checks import bind_call, broken_fact
 from hopsack.runtime.simulator import estimate_seconds
 from tests.support.random_maths import Dice, RandomMaths

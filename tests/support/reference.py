@@ -9,7 +9,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from hopsack.ir import graph as ir
+from hopsack.ir.graph import nodes as ir
 
 
 def evaluate(graph, *inputs):

@@ -6,7 +6,7 @@ import numpy as np
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
-from hopsack.ir.binding import spec_of
+from hopsack.ir.arrays.binding import spec_of
 from hopsack.runtime.checks import bind_call, check_facts
 from hopsack.runtime.simulator import simulate
 from tests.support.reference import evaluate

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from hopsack.ir.binding import spec_of
+from hopsack.ir.arrays.binding import spec_of
 
 _BURST = 4
 """Calls with no other kernel between them, so that dependent launches overlap."""

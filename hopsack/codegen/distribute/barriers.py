@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from hopsack.codegen.distribute.rings import Cursor
 from hopsack.codegen.distribute.scope import Scope
-from hopsack.ir import tile as t
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Shared
 from hopsack.ir.target import NAMED_BARRIERS, WARP
+from hopsack.ir.tile import statements as t
 
 
 def spans_cluster(statement: t.Statement) -> bool:

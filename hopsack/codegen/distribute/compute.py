@@ -9,12 +9,12 @@ from hopsack.codegen.distribute import matrices, memory
 from hopsack.codegen.distribute.points import Points, points_of
 from hopsack.codegen.distribute.registers import read_registers, written_registers
 from hopsack.codegen.distribute.scope import Scope
-from hopsack.ir import expressions as ex
-from hopsack.ir import tile as t
 from hopsack.ir.index import Condition, Index, symbols_in
 from hopsack.ir.kernel.values import Call, Value, call, constant, join, pick
 from hopsack.ir.launch import Scalar
 from hopsack.ir.maths import identity
+from hopsack.ir.tile import expressions as ex
+from hopsack.ir.tile import statements as t
 
 
 def emit_map(scope: Scope, statement: t.Map) -> None:

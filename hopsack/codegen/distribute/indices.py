@@ -13,7 +13,7 @@ from hopsack.ir.index import ZERO, Atom, Condition, Index, index, symbol
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import Value, call, constant, join, pick
 from hopsack.ir.launch import Computed
-from hopsack.ir.tile import Names
+from hopsack.ir.tile.statements import Names
 
 _FUNCTIONS = {
     "div": "floor_divide",

@@ -12,7 +12,6 @@ from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes, plan_boxes
 from hopsack.codegen.queries import only_issues, shared_elements
 from hopsack.codegen.requirements import Requirements
-from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import product
 from hopsack.ir.kernel import statements as st
@@ -28,6 +27,7 @@ from hopsack.ir.target import (
     WARPGROUP,
     Target,
 )
+from hopsack.ir.tile import statements as t
 
 # Registers for each thread, as `setmaxnreg` shares them out among the roles.
 _ISSUER_REGISTERS = 40

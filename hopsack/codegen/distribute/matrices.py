@@ -13,13 +13,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hopsack.codegen.distribute.points import Points
-from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
-from hopsack.ir.expressions import Read
 from hopsack.ir.index import Condition, Index, every_point
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Value, join, pick
 from hopsack.ir.target import WARP
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Read
 
 _SIDE = 8
 

@@ -10,15 +10,15 @@ from typing import cast
 
 from hopsack.codegen.distribute.points import Points
 from hopsack.codegen.distribute.scope import Scope
-from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
-from hopsack.ir.expressions import Read
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Shared, Value, call, constant, join, pick
 from hopsack.ir.launch import Pointer
-from hopsack.ir.layouts import dot
 from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Read
+from hopsack.ir.tile.layouts import dot
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from hopsack.codegen.distribute.scope import Scope
-from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import Condition, Index, symbols_in, undecided
-from hopsack.ir.layouts import Digit, Layout
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.layouts import Digit, Layout
 
 PREFERRED_ELEMENTS = 64
 """A thread with more of a tile's elements than this loops, unless registers or the schedule forbid it."""

@@ -10,13 +10,13 @@ import numpy as np
 
 from hopsack.codegen.distribute.points import Points
 from hopsack.codegen.distribute.scope import Scope
-from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.expressions import Read
 from hopsack.ir.index import Condition, Index
 from hopsack.ir.kernel.values import Value, pick
-from hopsack.ir.layouts import Layout, flatten
 from hopsack.ir.target import WARP
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Read
+from hopsack.ir.tile.layouts import Layout, flatten
 
 _NOWHERE = -1
 

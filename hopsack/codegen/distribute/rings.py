@@ -15,15 +15,15 @@ from typing import assert_never
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes
 from hopsack.codegen.queries import fills, groups_in_use, is_async_load, tma_stores
-from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import ZERO, Index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import Shared, Value, ValueLike, as_value, call
-from hopsack.ir.layouts import Digit
 from hopsack.ir.target import WARP, WARPGROUP
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.layouts import Digit
 
 
 class Cursor:

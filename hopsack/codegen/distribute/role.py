@@ -11,13 +11,13 @@ from hopsack.codegen.distribute.rings import Cursor, Rings
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes, emit_transfer
 from hopsack.codegen.distribute.wgmma import emit_mma
-from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
-from hopsack.ir.expressions import Define, in_order
 from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.collectives import Team, all_reduce
 from hopsack.ir.kernel.values import BLOCK
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Define, in_order
 
 _MAX_INT32 = 2**31 - 1
 

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from hopsack.codegen.distribute.indices import Indices
 from hopsack.codegen.requirements import Requirements
-from hopsack.ir import tile as t
 from hopsack.ir.index import ZERO, Condition, Index, undecided
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import CLUSTER_RANK, LANE, WARP_INDEX, Register, Shared
-from hopsack.ir.layouts import Digit, first_replica, flatten
 from hopsack.ir.target import WARP
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.layouts import Digit, first_replica, flatten
 
 
 class Scope:

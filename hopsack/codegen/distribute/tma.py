@@ -12,14 +12,14 @@ from math import prod
 
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.requirements import Requirements
-from hopsack.ir import tile as t
 from hopsack.ir.dtypes import int32
-from hopsack.ir.expressions import Read
 from hopsack.ir.index import ZERO, Index, index, maximum, symbols_in, total
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.launch import TensorMap
-from hopsack.ir.layouts import Digit
 from hopsack.ir.target import TMA_MAX_BOX, TMA_MAX_RANK, VECTOR_BYTES
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Read
+from hopsack.ir.tile.layouts import Digit
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,14 +28,14 @@ from hopsack.codegen.distribute.points import Points, spend
 from hopsack.codegen.distribute.registers import read_registers
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.fragments import operand_layout
-from hopsack.ir import tile as t
 from hopsack.ir.dtypes import bool_, int32, uint32, uint64
-from hopsack.ir.expressions import Read
 from hopsack.ir.index import Index, every_point, symbol
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import SharedAddress, Value, constant, pick
-from hopsack.ir.layouts import SWIZZLE_ROWS, Digit
 from hopsack.ir.target import VECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Read
+from hopsack.ir.tile.layouts import SWIZZLE_ROWS, Digit
 
 _ADDRESS_MASK = 0x3FFFF
 """The bits of a shared address that a descriptor takes. Higher ones hold the block's rank."""

@@ -8,14 +8,14 @@ from __future__ import annotations
 from hopsack.codegen.nest.buffers import global_array
 from hopsack.codegen.nest.kernel import identifier
 from hopsack.codegen.nest.tree import Tree
-from hopsack.ir import tile as t
-from hopsack.ir.expressions import Literal
 from hopsack.ir.index import ZERO, Index, ceil_div, product, symbol, undecided
 from hopsack.ir.kernel.verify import ATOMIC_TYPES
-from hopsack.ir.layouts import Digit
 from hopsack.ir.maths import identity
 from hopsack.ir.target import WARPGROUP
-from hopsack.scheduler.stage import Stage
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Literal
+from hopsack.ir.tile.layouts import Digit
+from hopsack.scheduler.primitives.stage import Stage
 
 _INSTEAD = "Use rfactor and give the partial results a kernel of their own."
 

@@ -9,12 +9,12 @@ from hopsack.codegen.nest.footprints import Box
 from hopsack.codegen.nest.nests import Nest, in_leaders_order
 from hopsack.codegen.nest.threads import Threads
 from hopsack.codegen.nest.tree import Tree
-from hopsack.ir import tile as t
-from hopsack.ir.expressions import Apply, Choose, Expr, Literal, Read, rewrite, uncast
 from hopsack.ir.index import ZERO, Condition, Index, undecided
-from hopsack.ir.layouts import Digit, Storage
-from hopsack.scheduler.stage import Stage, With
-from hopsack.scheduler.views import address_of, strides_of
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Apply, Choose, Expr, Literal, Read, rewrite, uncast
+from hopsack.ir.tile.layouts import Digit, Storage
+from hopsack.scheduler.primitives.stage import Stage, With
+from hopsack.scheduler.primitives.windows import address_of, strides_of
 
 
 def global_array(tree: Tree, stage: Stage) -> t.Global:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
-from hopsack.ir.expressions import Apply, Choose, Compound, Define, Expr, Given, Read, cast, substitute
-from hopsack.ir.graph import position
+from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Condition, Index, symbol, undecided
-from hopsack.ir.tile import Names
-from hopsack.scheduler.stage import Stage
+from hopsack.ir.tile.expressions import Apply, Choose, Compound, Define, Expr, Given, Read, cast, substitute
+from hopsack.ir.tile.statements import Names
+from hopsack.scheduler.primitives.stage import Stage
 
 GATHERED = "?"
 """Starts the name of a symbol whose value is read from memory."""

@@ -11,8 +11,8 @@ from hopsack.codegen.nest.reductions import ReductionWriter
 from hopsack.codegen.nest.threads import count_threads
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
-from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
+from hopsack.ir.tile import statements as t
 
 
 def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:

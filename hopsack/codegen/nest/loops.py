@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from hopsack.codegen.nest.footprints import Box, Gathering
 from hopsack.codegen.nest.nests import Bound, Kind, Loop, Nest
-from hopsack.ir.graph import position
+from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Condition, Index, index, symbol, undecided
-from hopsack.ir.layouts import Digit
-from hopsack.scheduler.axes import Axis, Fuse, extents_of, values_of
-from hopsack.scheduler.stage import At, Stage
+from hopsack.ir.tile.layouts import Digit
+from hopsack.scheduler.primitives.axes import Axis, Fuse, extents_of, values_of
+from hopsack.scheduler.primitives.stage import At, Stage
 
 if TYPE_CHECKING:
     from hopsack.codegen.nest.tree import Tree

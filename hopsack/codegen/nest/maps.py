@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from hopsack.codegen.nest import tensorize
 from hopsack.codegen.nest.writer import NestWriter
-from hopsack.ir import tile as t
 from hopsack.ir.index import symbols_in
-from hopsack.ir.layouts import Digit
-from hopsack.scheduler.stage import Stage, With
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.layouts import Digit
+from hopsack.scheduler.primitives.stage import Stage, With
 
 
 class MapWriter(NestWriter):

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from hopsack.codegen.nest.footprints import Access, Box, Gathering
-from hopsack.ir.expressions import Expr
 from hopsack.ir.index import ZERO, Condition, Index
-from hopsack.ir.layouts import Digit
-from hopsack.scheduler.axes import Axis
-from hopsack.scheduler.stage import Stage, Unit, With
+from hopsack.ir.tile.expressions import Expr
+from hopsack.ir.tile.layouts import Digit
+from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.stage import Stage, Unit, With
 
 Kind: TypeAlias = Literal["block", "rank", "thread", "serial", "tile"]
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 from hopsack.codegen.nest.footprints import Access, Box, values_taken
 from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
-from hopsack.ir.expressions import reads
 from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
-from hopsack.scheduler.stage import Stage
+from hopsack.ir.tile.expressions import reads
+from hopsack.scheduler.primitives.stage import Stage
 
 
 def ownership(tree: Tree, nest: Nest) -> tuple[list[Condition], list[Index]] | None:

@@ -15,11 +15,11 @@ from hopsack.codegen.nest.buffers import Buffers
 from hopsack.codegen.nest.nests import Loop, Nest
 from hopsack.codegen.nest.writer import NestWriter
 from hopsack.codegen.requirements import Requirements
-from hopsack.ir import tile as t
-from hopsack.ir.expressions import Choose, Literal, Read, cast
 from hopsack.ir.index import total, undecided
 from hopsack.ir.maths import identity
-from hopsack.scheduler.stage import Stage
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Choose, Literal, Read, cast
+from hopsack.scheduler.primitives.stage import Stage
 
 
 class ReductionWriter(NestWriter):

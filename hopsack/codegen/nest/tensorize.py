@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hopsack.ir import dtypes
-from hopsack.ir import tile as t
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.expressions import Apply, Read, uncast
 from hopsack.ir.index import Condition, Index, symbols_in
-from hopsack.ir.layouts import Digit
 from hopsack.ir.target import WGMMA_K_BYTES, WGMMA_M, WGMMA_MAX_N, wgmma_n_step
-from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import window_of
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Apply, Read, uncast
+from hopsack.ir.tile.layouts import Digit
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import window_of
 
 _FP8 = {dtypes.float8_e4m3fn, dtypes.float8_e5m2}
 _BYTES = {dtypes.int8, dtypes.uint8}

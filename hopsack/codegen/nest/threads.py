@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from hopsack.codegen.nest.nests import Loop, Nest
 from hopsack.codegen.nest.tree import Tree
-from hopsack.ir.layouts import Digit
 from hopsack.ir.target import MAX_CLUSTER, MAX_THREADS, WARP, WARPGROUP
-from hopsack.scheduler.trace import Ring
+from hopsack.ir.tile.layouts import Digit
+from hopsack.scheduler.primitives.trace import Ring
 
 _BASE = {"warpgroup": WARPGROUP, "warp": WARP, "lane": 1, "thread": 1}
 

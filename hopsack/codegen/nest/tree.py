@@ -9,13 +9,13 @@ from hopsack.codegen.nest.footprints import Access, Box, footprint
 from hopsack.codegen.nest.inline import GATHERED, Inliner
 from hopsack.codegen.nest.loops import host_axes, make_loops
 from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order
-from hopsack.codegen.placement import Placement
-from hopsack.ir.expressions import Read, reads
+from hopsack.codegen.nest.placement import Placement
 from hopsack.ir.index import ZERO, Condition, Index
-from hopsack.ir.layouts import Digit
-from hopsack.ir.tile import Names
-from hopsack.scheduler.axes import Axis
-from hopsack.scheduler.stage import At, Stage
+from hopsack.ir.tile.expressions import Read, reads
+from hopsack.ir.tile.layouts import Digit
+from hopsack.ir.tile.statements import Names
+from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.stage import At, Stage
 
 MAX_FOOTPRINT = 2**21
 

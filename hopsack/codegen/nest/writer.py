@@ -12,11 +12,11 @@ from hopsack.codegen.nest.nests import Loop, Nest
 from hopsack.codegen.nest.ownership import ownership
 from hopsack.codegen.nest.threads import producer_of
 from hopsack.codegen.requirements import Requirements
-from hopsack.ir import tile as t
-from hopsack.ir.expressions import Expr
 from hopsack.ir.index import Condition, undecided
-from hopsack.ir.layouts import Digit
-from hopsack.scheduler.stage import Stage, With
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Expr
+from hopsack.ir.tile.layouts import Digit
+from hopsack.scheduler.primitives.stage import Stage, With
 
 _MAX_GROUP = 32
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from hopsack.compiler import disk_cache, tuning_results
-from hopsack.compiler.disk_cache import Entry
+from hopsack.compiler.cache import disk_cache, tuning_results
+from hopsack.compiler.cache.disk_cache import Entry
 from hopsack.ir.errors import Error
 
 

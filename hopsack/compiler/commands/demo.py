@@ -14,14 +14,14 @@ from hopsack.compiler.definition import Definition
 from hopsack.compiler.program import Device, compile
 from hopsack.ir.dtypes import bfloat16
 from hopsack.ir.errors import Error, LaunchError
-from hopsack.ir.fusion import Fusion
+from hopsack.ir.graph.fusion import Fusion
+from hopsack.ir.graph.ops import gelu
 from hopsack.ir.launch import Spec
-from hopsack.ir.ops import gelu
 from hopsack.ir.target import Target
 from hopsack.runtime import gpu
 from hopsack.runtime.dispatch import check_simulator_time
 from hopsack.scheduler.automatic import auto_schedule
-from hopsack.scheduler.schedule import Schedule
+from hopsack.scheduler.primitives.schedule import Schedule
 
 if TYPE_CHECKING:
     from hopsack.runtime.gpu.device import Device as Gpu

@@ -18,11 +18,11 @@ import numpy as np
 
 from hopsack.codegen.assemble import ARCHITECTURE, assemble, libdevice_path, ptxas_path
 from hopsack.codegen.emit.backend import compile_llvm
-from hopsack.compiler import disk_cache
+from hopsack.compiler.cache import disk_cache
 from hopsack.compiler.commands.version import version
 from hopsack.compiler.program import Device, jit
 from hopsack.ir.errors import Error
-from hopsack.ir.tensor import Tensor
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.runtime import gpu
 
 _PACKAGES = ("numpy", "ml_dtypes", "networkx")

@@ -21,14 +21,14 @@ from hopsack.compiler.language.trace import (
 )
 from hopsack.ir.dtypes import DTYPES, DType, bool_, int32, int64
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph.ops.arguments import as_dtype, is_int
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import Index, ceil_div, index, product
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import ENDLESS, Call, Register, Shared, Value, call, constant, join, pick
 from hopsack.ir.kernel.verify import ATOMIC_TYPES
 from hopsack.ir.launch import Computed, Pointer
-from hopsack.ir.ops.arguments import as_dtype, is_int
 from hopsack.ir.target import MAX_THREAD_REGISTERS, VECTOR_BYTES
-from hopsack.ir.tensor import Tensor
 
 Size = int | Tensor
 

@@ -35,10 +35,10 @@ from hopsack.compiler.language.intrinsics import check_formattable
 from hopsack.compiler.language.objects import CONTAINERS, LIBRARIES, at_run_time, needs_the_kernel, package_of
 from hopsack.compiler.language.source import Definition, definition_of
 from hopsack.compiler.language.trace import current
-from hopsack.ir import ops
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph import ops
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.kernel import statements as st
-from hopsack.ir.tensor import Tensor
 from hopsack.runtime.dispatch import Dispatcher
 
 MAX_CALLS = 24

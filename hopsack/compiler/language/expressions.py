@@ -18,7 +18,7 @@ from hopsack.compiler.language.source import assigned_in
 from hopsack.compiler.language.standard import Generator
 from hopsack.compiler.language.trace import Trace
 from hopsack.ir.errors import DefinitionError, Location
-from hopsack.ir.tensor import Tensor
+from hopsack.ir.graph.tensor import Tensor
 
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 

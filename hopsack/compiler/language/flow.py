@@ -21,10 +21,10 @@ from hopsack.compiler.language.objects import Scope
 from hopsack.compiler.language.trace import Bounds, Trace, describe, is_number
 from hopsack.ir.dtypes import DType, bool_, int64, uint64
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph.promotion import number_type, result_type
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Register, Value
-from hopsack.ir.promotion import number_type, result_type
-from hopsack.ir.tensor import Tensor
 
 Variables: TypeAlias = dict[str, Any]
 

@@ -17,7 +17,7 @@ from hopsack.compiler.language.source import yields
 from hopsack.compiler.language.standard import Generator
 from hopsack.compiler.language.trace import Trace
 from hopsack.ir.errors import DefinitionError
-from hopsack.ir.tensor import Tensor
+from hopsack.ir.graph.tensor import Tensor
 
 
 def run(trace: Trace, function: Function, arguments: dict[str, Any]) -> Any:

@@ -12,9 +12,11 @@ from hopsack.compiler.language.arrays import Memory, in_peer
 from hopsack.compiler.language.calls import invoke
 from hopsack.compiler.language.objects import Scope
 from hopsack.compiler.language.trace import current, describe, spread
-from hopsack.ir import ops
 from hopsack.ir.dtypes import DType, int32, uint32
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph import ops
+from hopsack.ir.graph.ops.arguments import is_int
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import ONE, index
 from hopsack.ir.kernel import scans
 from hopsack.ir.kernel import statements as st
@@ -23,9 +25,7 @@ from hopsack.ir.kernel.collectives import Team, all_reduce
 from hopsack.ir.kernel.scans import Combine, Record
 from hopsack.ir.kernel.values import BLOCK, BLOCKS, CLUSTER_RANK, LANE, THREAD, Value, call
 from hopsack.ir.launch import RESERVED, Array, Pointer
-from hopsack.ir.ops.arguments import is_int
 from hopsack.ir.target import WARP
-from hopsack.ir.tensor import Tensor
 
 
 @dataclass(frozen=True)

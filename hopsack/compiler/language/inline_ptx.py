@@ -10,8 +10,8 @@ from hopsack.compiler.language.calls import Function
 from hopsack.compiler.language.trace import current
 from hopsack.ir.dtypes import DType, bool_, int32
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph.ops.arguments import is_int
 from hopsack.ir.kernel import statements as st
-from hopsack.ir.ops.arguments import is_int
 
 
 def ptx(

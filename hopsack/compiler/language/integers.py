@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from hopsack.compiler.language.trace import Bounds, Trace
-from hopsack.ir import graph as g
-from hopsack.ir import ops
 from hopsack.ir.dtypes import DType, bool_, int64, uint32, uint64
+from hopsack.ir.graph import nodes as g
+from hopsack.ir.graph import ops
+from hopsack.ir.graph.promotion import promote
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.kernel.values import Call, Special
-from hopsack.ir.promotion import promote
-from hopsack.ir.tensor import Tensor
 
 ANY: Bounds = (-(2**63), 2**63 - 1)
 COUNTER: Bounds = (-(2**31), 2**31 - 1)

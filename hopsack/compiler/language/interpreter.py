@@ -24,8 +24,8 @@ from hopsack.compiler.language.source import Definition, assigned_in
 from hopsack.compiler.language.trace import Trace
 from hopsack.ir.dtypes import int64
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.kernel.values import ENDLESS, Register, Value, constant
-from hopsack.ir.tensor import Tensor
 
 _Kind = inspect.Parameter
 

@@ -11,11 +11,11 @@ from hopsack.compiler.language.objects import RunTime, at_run_time, reachable
 from hopsack.compiler.language.trace import current, describe
 from hopsack.ir.dtypes import int32, int64
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph.ops.arguments import is_int
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.messages import send
 from hopsack.ir.kernel.values import Value, call, constant
-from hopsack.ir.ops.arguments import is_int
-from hopsack.ir.tensor import Tensor
 
 MAX_UNROLL = 4096
 

@@ -23,7 +23,7 @@ import numpy as np
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import DefinitionError, Location
-from hopsack.ir.tensor import Tensor
+from hopsack.ir.graph.tensor import Tensor
 
 LIBRARIES = frozenset({"hopsack", "numpy", "ml_dtypes", "torch", *sys.stdlib_module_names})
 """The packages whose functions Python itself runs. All others are the user's, and are inlined."""

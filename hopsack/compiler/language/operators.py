@@ -23,10 +23,10 @@ from hopsack.compiler.language.calls import (
 from hopsack.compiler.language.intrinsics import check_formattable
 from hopsack.compiler.language.objects import CONTAINERS, at_run_time, check_hashable, check_keys
 from hopsack.compiler.language.trace import current, describe, is_number
-from hopsack.ir import ops
 from hopsack.ir.dtypes import bool_
 from hopsack.ir.errors import DefinitionError
-from hopsack.ir.tensor import Tensor
+from hopsack.ir.graph import ops
+from hopsack.ir.graph.tensor import Tensor
 
 
 class _Names(NamedTuple):

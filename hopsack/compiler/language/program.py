@@ -14,13 +14,13 @@ from hopsack.compiler.compiled import dump_folder
 from hopsack.compiler.debugging import Debug, debug_level
 from hopsack.compiler.language.source import definition_of
 from hopsack.compiler.language.specialise import ArrayType, ScalarType, Sized, Specialised
-from hopsack.ir.binding import spec_of
+from hopsack.ir.arrays.binding import spec_of
+from hopsack.ir.arrays.views import kind_of, span
 from hopsack.ir.dtypes import DTYPES, float64
 from hopsack.ir.errors import DefinitionError, LaunchError
+from hopsack.ir.graph.ops.arguments import is_int
 from hopsack.ir.launch import Spec
-from hopsack.ir.ops.arguments import is_int
 from hopsack.ir.target import MAX_BLOCKS, MAX_CLUSTER, MAX_THREADS, Target
-from hopsack.ir.views import kind_of, span
 from hopsack.runtime.bounded import BoundedCache
 from hopsack.runtime.call import Choice, Signature, constant_key
 from hopsack.runtime.checks import bind_inputs

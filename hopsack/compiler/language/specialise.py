@@ -16,6 +16,7 @@ from hopsack.compiler.debugging import Debug
 from hopsack.compiler.language.arrays import Memory, Size
 from hopsack.compiler.language.calls import invoke
 from hopsack.compiler.language.trace import Trace, describe
+from hopsack.ir.arrays.views import dense_strides
 from hopsack.ir.dtypes import DType, int32, int64
 from hopsack.ir.errors import DefinitionError, Error, LaunchError, Location
 from hopsack.ir.index import ONE, Index, index, symbol
@@ -25,7 +26,6 @@ from hopsack.ir.kernel.values import Shared
 from hopsack.ir.kernel.verify import verify
 from hopsack.ir.launch import GRID_BARRIER, Array, Computed, Pointer, ProgramSpec, Scalar, Spec, stride_symbol
 from hopsack.ir.target import VECTOR_BYTES, Target
-from hopsack.ir.views import dense_strides
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,12 @@ from hopsack.compiler.language.intrinsics import Range, Text
 from hopsack.compiler.language.objects import RunTime, at_run_time
 from hopsack.compiler.language.operators import OPERATORS, binary, negation, unary
 from hopsack.compiler.language.trace import current, describe, is_number
-from hopsack.ir import ops
 from hopsack.ir.dtypes import bool_, float32, float64, int32, int64, uint32
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph import ops
+from hopsack.ir.graph.ops.arguments import is_int
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.kernel.messages import send
-from hopsack.ir.ops.arguments import is_int
-from hopsack.ir.tensor import Tensor
 
 
 class Generator(Iterator[Any]):

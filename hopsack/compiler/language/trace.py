@@ -12,19 +12,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hopsack.compiler.language.objects import Objects, Scope
-from hopsack.ir import graph as g
-from hopsack.ir import ops
 from hopsack.ir.dtypes import DType, bool_, int64
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph import nodes as g
+from hopsack.ir.graph import ops
+from hopsack.ir.graph.ops.arguments import is_int
+from hopsack.ir.graph.promotion import default_type, number_type
+from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import ZERO, Index, index, maximum, minimum
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import Call, Number, Shared, Value, call, constant, join, pick
 from hopsack.ir.launch import Array
 from hopsack.ir.maths import identity
-from hopsack.ir.ops.arguments import is_int
-from hopsack.ir.promotion import default_type, number_type
-from hopsack.ir.tensor import Tensor
 
 Bounds: TypeAlias = tuple[int, int]
 """The least and the greatest value of an integer."""

@@ -12,7 +12,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from hopsack.compiler.archive import as_path
+from hopsack.compiler.cache.archive import as_path
 from hopsack.compiler.report.markup import el, to_html
 from hopsack.compiler.report.page import page
 from hopsack.compiler.report.subject import Subject

@@ -10,9 +10,9 @@ from hopsack.compiler.report.markup import Content, el, note, svg
 from hopsack.compiler.report.subject import Shown
 from hopsack.ir.index import index
 from hopsack.ir.kernel import statements as st
-from hopsack.ir.layouts import SharedLayout
 from hopsack.ir.target import BANK_BYTES, BANKS, VECTOR_BYTES
-from hopsack.scheduler.swizzle import bank_conflicts, swizzle_for
+from hopsack.ir.tile.layouts import SharedLayout
+from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 
 _LINE = BANKS * BANK_BYTES
 _MOST_LAYOUTS = 3

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from xml.etree.ElementTree import Element
 
-from hopsack.codegen.placement import place
+from hopsack.codegen.nest.placement import place
 from hopsack.compiler.report.layers import arrange
 from hopsack.compiler.report.markup import Content, clipped, counted, el, hue, note, svg
 from hopsack.compiler.report.subject import Subject
-from hopsack.ir.graph import Call, Node, in_order, names
+from hopsack.ir.graph.nodes import Call, Node, in_order, names
 from hopsack.ir.order import operands_first
-from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage
 
 MOST_BOXES = 60
 _MOST_KERNELS = 24

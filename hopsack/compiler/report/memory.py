@@ -8,10 +8,10 @@ from xml.etree.ElementTree import Element
 
 from hopsack.compiler.report.markup import Content, counted, el, hue, note, table
 from hopsack.compiler.report.subject import Shown
-from hopsack.ir import tile as t
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Shared
 from hopsack.ir.target import MBARRIER_BYTES
+from hopsack.ir.tile import statements as t
 
 _MOST_ROWS = 40
 _NARROWEST = 0.3

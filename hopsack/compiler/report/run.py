@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hopsack.compiler.report.subject import Shown, Subject
-from hopsack.ir import tile as t
-from hopsack.ir.graph import sizes
+from hopsack.ir.graph.nodes import sizes
 from hopsack.ir.index import Index
 from hopsack.ir.target import WARPGROUP
+from hopsack.ir.tile import statements as t
 from hopsack.runtime.checks import broken_fact
 from hopsack.runtime.simulator.recording import Recording, record
 

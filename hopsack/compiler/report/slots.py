@@ -10,8 +10,8 @@ from typing import Literal
 
 from hopsack.compiler.report.memory import copies_in_slot, mbarrier_buffers
 from hopsack.compiler.report.subject import Shown
-from hopsack.ir import tile as t
 from hopsack.ir.target import MBARRIER_BYTES
+from hopsack.ir.tile import statements as t
 from hopsack.runtime.simulator.recording import Event
 
 UNFINISHED = 10**9

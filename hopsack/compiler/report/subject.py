@@ -16,8 +16,8 @@ from hopsack.compiler.levels import Level, lowering_levels, machine_levels
 from hopsack.ir.dtypes import DType
 from hopsack.ir.index import Index
 from hopsack.ir.kernel.statements import Kernel
-from hopsack.ir.tile import TileKernel
-from hopsack.scheduler.schedule import Schedule
+from hopsack.ir.tile.statements import TileKernel
+from hopsack.scheduler.primitives.schedule import Schedule
 
 if TYPE_CHECKING:
     from hopsack.compiler.plan import PlannedKernel

@@ -9,10 +9,10 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from hopsack.ir import dlpack
+from hopsack.ir.arrays import dlpack
+from hopsack.ir.arrays.views import kind_of
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.target import Target
-from hopsack.ir.views import kind_of
 
 if TYPE_CHECKING:
     from hopsack.runtime.gpu.device import Device

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from hopsack.ir import dlpack
+from hopsack.ir.arrays import dlpack
+from hopsack.ir.arrays.views import UNKNOWN_GPU, View, kind_of
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.views import UNKNOWN_GPU, View, kind_of
 from hopsack.runtime.call import Arguments, Choice
 from hopsack.runtime.gpu import holds
 from hopsack.runtime.gpu.device import Device, default_device, open_device

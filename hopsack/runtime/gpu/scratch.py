@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from hopsack.ir.arrays.views import span
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Spec
-from hopsack.ir.views import span
 from hopsack.runtime.gpu.driver import call, cu, failure
 from hopsack.runtime.workspace import ALIGNMENT
 

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from hopsack.ir.arrays.views import View, dense_strides, span
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Spec
 from hopsack.ir.target import VECTOR_BYTES
-from hopsack.ir.views import View, dense_strides, span
 from hopsack.runtime.call import CONSTANT_TYPES, Arguments, Choice, constant_key, entries
 from hopsack.runtime.checks import same_elements
 from hopsack.runtime.gpu.driver import cu

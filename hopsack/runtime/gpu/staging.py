@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from hopsack.ir.views import View, span
+from hopsack.ir.arrays.views import View, span
 from hopsack.runtime.gpu.driver import call, cu
 from hopsack.runtime.gpu.launcher import Launcher
 from hopsack.runtime.workspace import ALIGNMENT

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from hopsack.ir import launch as spec
-from hopsack.ir.binding import bind, spec_of
+from hopsack.ir.arrays.binding import bind, spec_of
 from hopsack.ir.errors import LaunchError, SimulationError
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.messages import LOG_WORDS

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hopsack.scheduler.matmul import MatmulParams
-    from hopsack.scheduler.schedule import Schedule
+    from hopsack.scheduler.families.matmul import MatmulParams
+    from hopsack.scheduler.primitives.schedule import Schedule
 
 __all__ = ["auto_schedule"]
 

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.scheduler import matmul
-from hopsack.scheduler.automatic.plain_matmul import schedule_plain_matmul
-from hopsack.scheduler.automatic.pointwise import schedule_elements
-from hopsack.scheduler.automatic.rows import schedule_rows
+from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.analysis.streams import assume_exactly
 from hopsack.scheduler.automatic.rules import check_segments
-from hopsack.scheduler.automatic.segment import Segment
 from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
-from hopsack.scheduler.automatic.streams import assume_exactly
 from hopsack.scheduler.automatic.temporaries import lay_out_operand
 from hopsack.scheduler.automatic.unflatten import unflatten
-from hopsack.scheduler.matmul import MatmulParams
-from hopsack.scheduler.matmul.graph import live_stages
-from hopsack.scheduler.schedule import Schedule
-from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.families import matmul
+from hopsack.scheduler.families.matmul import MatmulParams
+from hopsack.scheduler.families.matmul.graph import live_stages
+from hopsack.scheduler.families.plain_matmul import schedule_plain_matmul
+from hopsack.scheduler.families.pointwise import schedule_elements
+from hopsack.scheduler.families.rows import schedule_rows
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
 
 _ALLOWED_BEFORE = frozenset({"compute_root", "set_layout"})
 

@@ -10,9 +10,9 @@ from collections.abc import Container, Sequence
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import ZERO
-from hopsack.scheduler import matmul
-from hopsack.scheduler.automatic.segment import Position, ReadKind, Segment, elements, is_unit
-from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, elements, is_unit
+from hopsack.scheduler.families import matmul
+from hopsack.scheduler.primitives.stage import Stage
 
 # These limits keep a kernel's code small.
 MOST_ROOTS = 8

@@ -24,14 +24,14 @@ from itertools import combinations
 import networkx as nx
 
 from hopsack.ir.index import ZERO, Index
-from hopsack.scheduler import matmul
-from hopsack.scheduler.automatic.plain_matmul import matrices_of
+from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, is_unit, renamed, terms_of
 from hopsack.scheduler.automatic.rules import objection
-from hopsack.scheduler.automatic.segment import Position, ReadKind, Segment, is_unit, renamed, terms_of
 from hopsack.scheduler.automatic.survey import BYTE_COST, FREE_COST, LAUNCH_COST, Survey, is_view
-from hopsack.scheduler.schedule import Schedule
-from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import is_stored
+from hopsack.scheduler.families import matmul
+from hopsack.scheduler.families.plain_matmul import matrices_of
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import is_stored
 
 # Limits on one kernel, which keep its code small and every step of the pass short.
 MOST_OPERATIONS = 256

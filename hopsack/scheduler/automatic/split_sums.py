@@ -13,11 +13,11 @@ from math import prod
 
 from hopsack.ir.index import ZERO
 from hopsack.ir.target import PORTABLE_CLUSTER, VECTOR_BYTES
-from hopsack.scheduler.automatic import plain_matmul, rows
-from hopsack.scheduler.automatic.powers import ceil_div, power_above
-from hopsack.scheduler.automatic.segment import Segment, elements, loops_along
-from hopsack.scheduler.automatic.streams import Stream, major
-from hopsack.scheduler.stage import Stage
+from hopsack.scheduler.analysis.powers import ceil_div, power_above
+from hopsack.scheduler.analysis.segment import Segment, elements, loops_along
+from hopsack.scheduler.analysis.streams import Stream, major
+from hopsack.scheduler.families import plain_matmul, rows
+from hopsack.scheduler.primitives.stage import Stage
 
 BLOCKS = 8
 """How many each multiprocessor should get of the partial sums."""

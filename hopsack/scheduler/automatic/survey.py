@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from hopsack.ir.expressions import Apply, Read, in_order
-from hopsack.ir.graph import position
-from hopsack.scheduler.automatic.segment import Link, elements, is_unit, links_of
-from hopsack.scheduler.schedule import Schedule
-from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import is_stored
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.tile.expressions import Apply, Read, in_order
+from hopsack.scheduler.analysis.segment import Link, elements, is_unit, links_of
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import is_stored
 
 BYTE_COST = 10
 """Costs count instructions. A Hopper GPU issues about this many in the time that it moves a byte."""

@@ -6,14 +6,14 @@ heads.permute(0, 2, 1, 3).reshape(batch, token, head * d) @ w      so store [bat
 
 from __future__ import annotations
 
-from hopsack.ir.graph import position
+from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
 from hopsack.ir.target import VECTOR_BYTES
-from hopsack.scheduler.automatic.segment import links_of
-from hopsack.scheduler.automatic.streams import assume_multiple
+from hopsack.scheduler.analysis.segment import links_of
+from hopsack.scheduler.analysis.streams import assume_multiple
 from hopsack.scheduler.automatic.survey import is_view
-from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import is_passed, is_stored
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import is_passed, is_stored
 
 
 def lay_out_operand(operand: Stage) -> None:

@@ -10,17 +10,17 @@ from __future__ import annotations
 from collections.abc import Container
 from math import prod
 
-from hopsack.ir.expressions import Choose, Given, Read, in_order, uncast
-from hopsack.ir.graph import position
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.graph.ops.shapes import flat_position
 from hopsack.ir.index import ONE, ZERO
-from hopsack.ir.ops.shapes import flat_position
-from hopsack.scheduler import matmul
-from hopsack.scheduler.automatic.segment import links_of
+from hopsack.ir.tile.expressions import Choose, Given, Read, in_order, uncast
+from hopsack.scheduler.analysis.segment import links_of
 from hopsack.scheduler.automatic.survey import is_view
-from hopsack.scheduler.matmul.graph import live_stages, readers_among
-from hopsack.scheduler.schedule import Schedule
-from hopsack.scheduler.stage import Stage
-from hopsack.scheduler.views import is_stored
+from hopsack.scheduler.families import matmul
+from hopsack.scheduler.families.matmul.graph import live_stages, readers_among
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import is_stored
 
 _MOST_STAGES = 64
 """That one reshape moves through."""

@@ -8,7 +8,7 @@ import pytest
 
 from hopsack.codegen.emit.approximations import APPROXIMATIONS
 from hopsack.codegen.emit.writer import Operand
-from hopsack.ir.accuracy import APPROXIMATED
+from hopsack.ir.graph.accuracy import APPROXIMATED
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

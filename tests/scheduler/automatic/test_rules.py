@@ -3,9 +3,9 @@
 import pytest
 
 import hopsack as hs
+from hopsack.scheduler.analysis.segment import Segment, terms_of
 from hopsack.scheduler.automatic import segmentation
 from hopsack.scheduler.automatic.rules import check_segments, objection
-from hopsack.scheduler.automatic.segment import Segment, terms_of
 from tests.support.automatic import fusion_of, scheduled
 
 SINGLE, HALF = hs.Spec((64, 64), hs.float32), hs.Spec((64, 64), hs.bfloat16)

@@ -1,0 +1,1 @@
+"""The fusion graph: its nodes, the tensors and operations that build it, and its printer."""

@@ -1,0 +1,133 @@
+"""Checks the arguments of operations, and brings each to one form."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeGuard
+
+import numpy as np
+
+from hopsack.ir.dtypes import DTYPES, DType
+from hopsack.ir.errors import DefinitionError
+from hopsack.ir.graph.ops.recording import current
+from hopsack.ir.graph.tensor import Tensor, check_name
+from hopsack.ir.index import MAX_SIZE, Condition, Index, index, symbol
+from hopsack.ir.launch import Fact
+
+MAX_RANK = 8
+
+Size: TypeAlias = int | str | Index
+Shape: TypeAlias = tuple[Index, ...]
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+class SizeMismatch(DefinitionError):
+    """Two sizes that must be the same are not."""
+
+    sizes: tuple[Index, Index]
+
+
+def refusal(message: str) -> DefinitionError:
+    return DefinitionError(f"{current().name}: {message}")
+
+
+def mismatch(a: Index, b: Index, message: str) -> SizeMismatch:
+    if a.terms or b.terms:
+        message += f" Whether {a} equals {b} is known only at run time: give equal sizes the same name."
+    error = SizeMismatch(f"{current().name}: {message}")
+    error.sizes = (a, b)
+    return error
+
+
+def require(condition: Condition, problem: str) -> tuple[Fact, ...]:
+    """Refuses with `problem` if `condition` cannot hold. One that is still open is left for the launch."""
+    if condition.never:
+        raise refusal(problem)
+    name, location = current().name, current().location
+    return () if condition.always else (Fact(condition, f"{name} at {location}" if location else name),)
+
+
+def describe(value: object) -> str:
+    """A short account of a wrong argument."""
+    if isinstance(value, Tensor):
+        return str(value)
+    if hasattr(value, "__dlpack__"):
+        return "an array; pass it as an input of the fusion, or as an argument of the traced function"
+    return reprlib.repr(value)
+
+
+def as_tensor(value: object, who: str | None = None) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise DefinitionError(f"{who or current().name}: expected a tensor, but got {describe(value)}.")
+    return value
+
+
+def as_dtype(value: Any) -> DType:
+    """The `DType` for one of Hopsack's types, or for NumPy's of the same name."""
+    if isinstance(value, DType):
+        return value
+    name = np.dtype(value).name if isinstance(value, type | np.dtype) else value
+    if not isinstance(name, str) or name not in DTYPES:
+        raise DefinitionError(f"{describe(value)} is not an element type. Use one of: {', '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def is_int(value: object) -> TypeGuard[int]:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def as_int(value: Any, what: str) -> int:
+    if not is_int(value):
+        raise refusal(f"{what} must be an int, but is {describe(value)}.")
+    return int(value)
+
+
+def as_index(value: object, what: str) -> Index:
+    """An int, or an expression of run-time sizes."""
+    return value if isinstance(value, Index) else index(as_int(value, what))
+
+
+def as_size(value: Any, who: str) -> Index:
+    if isinstance(value, str):
+        return symbol(check_name(value, "size"))
+    if isinstance(value, Index) or is_int(value):
+        size = index(value)
+        if size.terms or 0 <= size.constant <= MAX_SIZE:
+            return size
+    raise DefinitionError(f"{who}: {describe(value)} is not a size. Use a name, or an int from 0 to 2**40.")
+
+
+def as_shape(value: object, who: str | None = None) -> Shape:
+    who = who or current().name
+    shape = tuple(as_size(size, who) for size in as_tuple(value))
+    check_rank(len(shape), who)
+    return shape
+
+
+def as_tuple(value: object) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def check_rank(rank: int, who: str) -> None:
+    if rank > MAX_RANK:
+        raise DefinitionError(f"{who}: a tensor of rank {rank} is asked for; the most is {MAX_RANK}.")
+
+
+def as_axis(value: object, rank: int) -> int:
+    """An axis of a tensor of this rank, counted from the front."""
+    axis = as_int(value, "an axis")
+    if not -rank <= axis < rank:
+        legal = f"use {-rank} to {rank - 1}" if rank else "it has no axes"
+        raise refusal(f"axis {axis} is out of range for a tensor of rank {rank}; {legal}.")
+    return axis % rank
+
+
+def as_axes(value: object, rank: int) -> tuple[int, ...]:
+    """Distinct axes, in the order given. None stands for all."""
+    if value is None:
+        return tuple(range(rank))
+    axes = tuple(as_axis(axis, rank) for axis in as_tuple(value))
+    if len(set(axes)) < len(axes):
+        raise refusal(f"the axes {value} name one axis twice.")
+    return axes

@@ -1,0 +1,123 @@
+"""What every public operation does besides building nodes.
+
+The outermost operation in progress checks that its tensors belong to one fusion, counts itself
+there, and leaves a `Call` on its results. The operations that it is composed of only build nodes.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from hopsack.ir.errors import DefinitionError, Location, caller
+from hopsack.ir.graph.nodes import Call, Node
+from hopsack.ir.graph.tensor import Tensor
+from hopsack.ir.index import Index
+
+P = ParamSpec("P")
+R = TypeVar("R", Tensor, tuple[Tensor, ...])
+
+
+@dataclass(frozen=True)
+class InProgress:
+    name: str
+    location: Location | None
+
+
+_in_progress: ContextVar[InProgress | None] = ContextVar("operation", default=None)
+
+
+def current() -> InProgress:
+    """The public operation that the user called, which is the one to blame in a message."""
+    found = _in_progress.get()
+    assert found is not None
+    return found
+
+
+def operation(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a function as a public operation."""
+
+    @functools.wraps(function)
+    def public(*args: P.args, **kwargs: P.kwargs) -> R:
+        if _in_progress.get() is not None:
+            return function(*args, **kwargs)
+        return cast(R, perform(function, args, kwargs, caller()))
+
+    return public
+
+
+def perform(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], location: Location | None
+) -> Tensor | tuple[Tensor, ...]:
+    """Calls the body of a public operation on behalf of the user's line at `location`."""
+    name = function.__name__
+    tensors: list[Tensor] = []
+
+    def accept(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        if isinstance(value, Index) and not value.terms:
+            return value.constant
+        return value.item() if isinstance(value, np.generic) else value
+
+    args, kwargs = map_leaves(accept, (args, kwargs))
+    owned = [tensor for tensor in tensors if tensor.fusion is not None]
+    fusion = owned[0].fusion if owned else None
+    for tensor in owned:
+        if tensor.fusion is not fusion:
+            raise DefinitionError(
+                f"{name}: {owned[0]} and {tensor} belong to different fusions. "
+                "Compute only with the inputs of one fusion."
+            )
+
+    token = _in_progress.set(InProgress(name, location))
+    try:
+        result: Tensor | tuple[Tensor, ...] = function(*args, **kwargs)
+    except TypeError:
+        _check_arguments(function, args, kwargs)
+        raise
+    finally:
+        _in_progress.reset(token)
+    if any(result is tensor for tensor in tensors):
+        return result
+
+    if fusion is not None:
+        fusion._count_operation()
+    results = result if isinstance(result, tuple) else (result,)
+    args, kwargs = map_leaves(_node_for_tensor, (args, kwargs))
+    operands, nodes = tuple(t.node for t in tensors), tuple(t.node for t in results)
+    call = Call(function, args, kwargs, operands, nodes, isinstance(result, tuple), location)
+    for tensor in results:
+        tensor.fusion, tensor.node.call = fusion, call
+    return result
+
+
+def _check_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    takes = inspect.signature(function)
+    try:
+        takes.bind(*args, **kwargs)
+    except TypeError as error:
+        bare = inspect.Signature([p.replace(annotation=p.empty) for p in takes.parameters.values()])
+        name = function.__name__
+        raise DefinitionError(f"{name}: the arguments do not fit {name}{bare}: {error}.") from None
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """An operation's arguments with `function` applied to all that is no container. Lists become tuples."""
+    if isinstance(value, tuple | list | range):
+        return tuple(map_leaves(function, item) for item in value)
+    if isinstance(value, dict):
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
+    return function(value)
+
+
+def _node_for_tensor(value: Any) -> Node | Any:
+    return value.node if isinstance(value, Tensor) else value

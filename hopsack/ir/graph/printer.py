@@ -1,0 +1,128 @@
+"""Turns a fusion graph into text: Python that builds it again, and a digest for caches."""
+
+from __future__ import annotations
+
+import hashlib
+import keyword
+import math
+import struct
+from typing import Any
+
+import numpy as np
+
+from hopsack.ir.dtypes import DType
+from hopsack.ir.graph.nodes import Call, Fill, Graph, Input, Node, names, sizes
+from hopsack.ir.graph.ops.arguments import as_dtype
+from hopsack.ir.index import Index, symbol
+
+_RESERVED = frozenset({"f", "hs", "s", "float", *keyword.kwlist})
+"""Names that the source needs for something else. A schedule's replay, which may follow, uses `s`."""
+
+
+def key(graph: Graph) -> str:
+    """A digest of all that decides a graph's kernels: its structure and its names, but not its origin."""
+    numbers = {node: number for number, node in enumerate(graph.nodes())}
+    lines = []
+    for node in numbers:
+        operation: object = node.operation
+        if isinstance(operation, Fill) and isinstance(operation.number, float):
+            operation = struct.pack("<d", operation.number)  # a repr would lose the sign of a NaN
+        lines.append((operation, [numbers[x] for x in node.operands], node.shape, node.dtype, node.name))
+    ends = [[numbers[node] for node in nodes] for nodes in (graph.inputs, graph.outputs)]
+    requirements = sorted(str(fact.condition) for fact in graph.requirements)
+    return hashlib.sha256(repr((lines, ends, requirements)).encode()).hexdigest()
+
+
+def replay(graph: Graph) -> str:
+    """Python that builds an equal fusion, with the same `names`, as the variable `f`."""
+    source = _Source(graph)
+    inputs = [source.input(node) for node in graph.inputs]
+    body = [line for call in graph.calls() for line in source.call(call)]
+    outputs = [f"f.output({source.variable(node)})" for node in graph.outputs]
+    used_sizes = [
+        f"{source.size_variables[name]} = {source.variable(node)}.shape[{axis}]"
+        for name, (node, axis) in sizes(graph).items()
+        if name in source.size_variables
+    ]
+    options = "" if graph.name == "fusion" else f'name="{graph.name}"'
+    header = ["import hopsack as hs", "", f"f = hs.Fusion({options})"]
+    return "\n".join([*header, *inputs, *used_sizes, *body, *outputs, ""])
+
+
+class _Source:
+    """Writes statements, and hands out the variables that they use."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.size_variables: dict[str, str] = {}
+        self._names = names(graph)
+        self._variables: dict[Node, str] = {}
+        self._taken = set(_RESERVED)
+
+    def variable(self, node: Node) -> str:
+        if node not in self._variables:
+            wanted = self._names.get(node, f"unused{len(self._variables)}")
+            self._variables[node] = self._fresh(wanted)
+        return self._variables[node]
+
+    def input(self, node: Node) -> str:
+        dtype = "float" if node.weak else self._literal(node.dtype)
+        if not isinstance(node.operation, Input):
+            return f'{self.variable(node)} = f.scalar("{node.name}", {dtype})'
+        shape = tuple(size.name if size.terms else size.constant for size in node.shape)
+        return f'{self.variable(node)} = f.input("{node.name}", {self._literal(shape)}, {dtype})'
+
+    def call(self, call: Call) -> list[str]:
+        if call.function.__name__ == "subscript":
+            expression = self._subscript(*call.args)
+        else:
+            arguments = [self._literal(value) for value in call.args]
+            arguments += [f"{name}={self._literal(value)}" for name, value in call.kwargs.items()]
+            expression = f"hs.{call.function.__name__}({', '.join(arguments)})"
+        if not call.returns_tuple:
+            (node,) = call.results
+            return [f"{self.variable(node)} = {expression}" + (f'.named("{node.name}")' if node.name else "")]
+        naming = [f'{self.variable(node)}.named("{node.name}")' for node in call.results if node.name]
+        return [f"{self._literal(call.results)} = {expression}", *naming]
+
+    def _subscript(self, x: Node, key: Any) -> str:
+        if not isinstance(key, tuple):
+            return f"{self.variable(x)}[{self._literal(key)}]"
+        return f"{self.variable(x)}[{', '.join(map(self._literal, key)) or '()'}]"
+
+    def _literal(self, value: Any) -> str:
+        match value:
+            case Node():
+                return self.variable(value)
+            case Index():
+                return str(
+                    value.substitute({name: symbol(self._size(name)) for name in sorted(value.symbols)})
+                )
+            case tuple():
+                return f"({', '.join(map(self._literal, value))}{',' if len(value) == 1 else ''})"
+            case slice():
+                parts = [value.start, value.stop] + ([] if value.step is None else [value.step])
+                return ":".join("" if part is None else self._literal(part) for part in parts)
+            case DType() | np.dtype() | type():
+                return f"hs.{as_dtype(value)}"
+            case bool() | None:
+                return str(value)
+            case int():
+                return str(int(value))
+            case float() if math.isfinite(value):
+                return str(float(value))
+            case float():
+                return f'float("{"-" if math.copysign(1, value) < 0 else ""}{abs(value)}")'
+            case str():
+                return f'"{value}"'
+        return "..." if value is Ellipsis else repr(value)
+
+    def _size(self, name: str) -> str:
+        if name not in self.size_variables:
+            self.size_variables[name] = self._fresh(name)
+        return self.size_variables[name]
+
+    def _fresh(self, wanted: str) -> str:
+        while wanted in self._taken:
+            wanted += "_"
+        self._taken.add(wanted)
+        return wanted

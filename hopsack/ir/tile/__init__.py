@@ -1,0 +1,1 @@
+"""Tile IR: its expressions, statements and layouts, its printer and its verifier."""

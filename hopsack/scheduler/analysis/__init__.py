@@ -1,0 +1,1 @@
+"""Questions about stages that several families of kernels ask."""

@@ -1,0 +1,1 @@
+"""The families of kernels. Each schedules the segments that it accepts."""

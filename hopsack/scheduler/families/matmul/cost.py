@@ -1,0 +1,274 @@
+"""Estimates how long a matmul kernel takes, for many geometries and many values of M at once.
+
+A step along K takes as long as the slowest of the tensor cores, shared memory, TMA's rows, the L2
+and the ring's latency; a kernel as long as the slowest of its waves, the card's power budget and DRAM.
+"Slowest" is a soft maximum, since limits that are close slow each other down.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hopsack.ir.target import LINE_BYTES, SECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
+from hopsack.scheduler.families.matmul.geometry import Geometry
+from hopsack.scheduler.families.matmul.problem import SIDES, Side
+
+_GROUPS = np.array([18, 18, 16, 16, 16, 16, 16, 8]) / 132
+"""Shares of the multiprocessors that a cluster of blocks cannot span. The rest take only pairs of blocks."""
+_THROTTLING_MICROSECONDS = 200
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Microseconds for each thing, as `python -m benchmarks.calibrate` fits them on an H100."""
+
+    # One step along K
+    mma_column: float = 0.000316
+    """One column of one wgmma."""
+    shared_kilobyte: float = 0.00358
+    box: float = 0.0433
+    ring_latency: float = 1.07
+    short_ring: float = 0.0564
+    """How much longer, in proportion, a step takes in a ring too short to ride out a slow load."""
+    team_step: float = 0.0313
+    """More for each warpgroup after the first, and the next for multicast: a slot waits for them all."""
+    multicast_step: float = 0.051
+    step_sharpness: float = 12.5
+
+    # Loads
+    row: float = 0.000453
+    """One row of a box."""
+    straddle: float = 0.000256
+    """More for a row that lies across two cache lines."""
+    outside_row: float = 0.000186
+    """More for one past the array's end, which TMA fills with zeros."""
+    outside_strip: float = 0.000117
+    """The same, for an operand that is contiguous along M or N."""
+    crowding: float = 2.1
+    """How much more, in proportion, those cost when all multiprocessors load at once."""
+    lone_crowding: float = 1.37
+    """The same, for aligned rows in one wave of blocks outside clusters."""
+    l2_kilobyte: float = 7e-05
+    """Asked of the L2 by any block. The next four are in proportion to it."""
+    off_sector: float = 0.682
+    """More for rows that may start inside a sector."""
+    merged: float = 0.323
+    """What is left outside clusters, where neighbouring blocks ask for the same lines together."""
+    drifted: float = 0.547
+    """The same, once several waves have put them out of step."""
+    apart: float = 0.482
+    """More for each halving of K within a cluster, whose blocks then ask for different lines."""
+
+    # The end of a tile
+    piece: float = 0.105
+    odd_piece: float = 0.0586
+    """More for one that has no swizzle."""
+    element: float = 4.26e-05
+    operation: float = 1.15e-05
+    unswapped_piece: float = 0.00382
+    """Measured: swapped operands make a piece a little quicker."""
+    disturbance: float = 0.0124
+    """The share of an epilogue that slows the other warpgroup all the same."""
+    block_start: float = 0.151
+    """Where each tile has a block of its own."""
+
+    # The whole kernel
+    power_column: float = 9.75e-08
+    power_l2_kilobyte: float = 3.49e-07
+    power_shared_kilobyte: float = 4.72e-06
+    sustained: float = 1.64
+    """How much more, in proportion, power counts in a kernel that is long enough to slow the clock."""
+    dram_slowdown: float = 1.1
+    """Over the peak bandwidth. The next three add to it, in proportion."""
+    dram_idle: float = 0.0158
+    """If no multiprocessor were loading."""
+    dram_split: float = 0.0208
+    """For each halving of K."""
+    partial_line: float = 1.86
+    """For stores of rows that are not whole cache lines."""
+    kernel_sharpness: float = 3.39
+    launch: float = 1.86
+    cluster_launch: float = 0.0339
+    early_start: float = 0.55
+    """Saved when the next kernel's block fits beside this one's."""
+    turn: float = 0.0955
+
+    # Adding up a split sum
+    cluster_sum_kilobyte: float = 0.0498
+    second_kernel: float = 0.495
+    workspace_way: float = 0.0197
+    workspace_kilobyte: float = 0.000684
+
+
+class _Loads(NamedTuple):
+    """The loads of one side's operands, for one block and one step. Times are in microseconds."""
+
+    tiles: Any
+    """Along this side."""
+    kilobytes: Any
+    usual: Any
+    at_edge: Any
+    """For the tile that reaches furthest past the array."""
+    edge_share: Any
+    in_l2: Any
+
+
+class Model:
+    """The properties of some geometries of one problem, as columns."""
+
+    def __init__(self, options: Sequence[Geometry]) -> None:
+        def column(of: Callable[[Geometry], float]) -> Any:
+            return np.array([of(geometry) for geometry in options], np.float32)[:, None]
+
+        self.traits = traits = options[0].traits
+        self.m, self.n, self.k = (column(lambda g, at=at: g.tile[at]) for at in range(3))  # type: ignore[misc]
+        self.down, self.across = column(lambda g: g.cluster[0]), column(lambda g: g.cluster[1])
+        self.split, self.in_cluster = column(lambda g: g.split_k), column(lambda g: g.in_cluster)
+        self.stages, self.pingpong = column(lambda g: g.stages), column(lambda g: g.pingpong)
+        self.warpgroups, self.is_staged = (
+            column(lambda g: g.warpgroups),
+            column(lambda g: g.store != "direct"),
+        )
+        self.pieces = column(lambda g: g.share[0] // WGMMA_M * (g.share[1] // g.piece))
+        self.fits_twice, self.partial_lines = column(lambda g: g.fits_twice), column(_partial_lines)
+        self.strips = [column(lambda g, side=side: g.strip(side)) for side in SIDES]  # type: ignore[misc]
+        self.odd_pieces = column(lambda g: g.piece % 16 > 0)
+        self.persistent, self.swap = column(lambda g: g.persistent), column(lambda g: g.swap)
+        self.boxes = column(_boxes)
+        self.slowness = column(_store_slowness)
+        depth = self.k * traits.itemsize / WGMMA_K_BYTES * traits.products
+        instructions = column(lambda g: g.rows // WGMMA_M * g.grid[1]) * depth
+        self.columns = instructions * column(lambda g: g.share[1])
+        read = (instructions * WGMMA_M + self.columns) * WGMMA_K_BYTES
+        self.shared_kilobytes = (read + column(lambda g: g.stage_bytes)) / 1024
+        cluster = self.down * self.across * np.where(self.in_cluster, self.split, 1)
+        groups = np.round(_GROUPS * traits.target.multiprocessors).astype(np.float32)
+        fitting = (groups // cluster).sum(axis=1, keepdims=True) * cluster
+        self.cluster, self.slots = (
+            cluster,
+            np.where(cluster > 2, np.maximum(fitting, cluster), traits.target.multiprocessors),
+        )
+
+    def microseconds(self, m: Any, rates: Rates = Rates()) -> Any:
+        """By geometry, and by each of `m`."""
+        traits, r, m = self.traits, rates, np.asarray(m, np.float32)
+        left, right = (self._loads(side, size, r) for side, size in zip(SIDES, (m, traits.n), strict=True))
+        blocks = left.tiles * right.tiles * traits.batch * self.split
+        waves, steps = np.ceil(blocks / self.slots), np.ceil(np.ceil(traits.k / self.k) / self.split)
+
+        busy = blocks / waves / traits.target.multiprocessors
+        summing, ending = steps * self._step(left, right, waves, busy, r), self._ending(r)
+        in_turn = np.maximum(summing, (summing + ending) / 2) + r.turn + ending * r.disturbance
+        in_waves = np.where(self.pingpong, in_turn * waves + ending, (summing + ending) * waves)
+
+        power = self.columns * r.power_column + (left.kilobytes + right.kilobytes) * r.power_l2_kilobyte
+        power = (power + self.shared_kilobytes * r.power_shared_kilobyte) * steps * blocks
+        power = power * (1 + r.sustained * power / (power + _THROTTLING_MICROSECONDS))
+        dram = self._dram(m, r) * (1 + (1 - busy) * r.dram_idle + np.log2(self.split) * r.dram_split)
+        working = _slowest(r.kernel_sharpness, in_waves, power, dram)
+        return self._starting(r) + working + self._adding(m, waves, r)
+
+    def _step(self, left: _Loads, right: _Loads, waves: Any, busy: Any, r: Rates) -> Any:
+        """Along K, for the block that meets the most edges. `busy` is the share of multiprocessors in use."""
+        slowest, traits = partial(_slowest, r.step_sharpness), self.traits
+        multiplying = slowest(self.columns * r.mma_column, self.shared_kilobytes * r.shared_kilobyte)
+
+        alone = np.where(waves == 1, r.merged, r.drifted)
+        sharing = np.where(self.cluster == 1, alone, 1 + self.in_cluster * np.log2(self.split) * r.apart)
+        in_l2 = (left.in_l2 + right.in_l2) * sharing * busy * traits.target.multiprocessors
+        fetching = slowest(self.boxes * r.box, r.ring_latency / np.maximum(self.stages - 1, 0.5), in_l2)
+
+        is_aligned = all(stream.line_alignment == LINE_BYTES for stream in traits.streams)
+        in_step = (self.cluster == 1) & (waves == 1) & is_aligned
+        crowding = 1 + busy * np.where(in_step, r.lone_crowding, r.crowding)
+        handing_over = (self.warpgroups - 1) * r.team_step + (self.down * self.across > 1) * r.multicast_step
+        usual, at_edge = (
+            slowest(multiplying, slowest(fetching, rows * crowding) + handing_over)
+            for rows in (left.usual + right.usual, left.at_edge + right.at_edge)
+        )
+        edges = np.minimum(1 / waves + left.edge_share + right.edge_share, 1)
+        return (usual + (at_edge - usual) * edges) * (1 + (self.stages <= 3) * r.short_ring)
+
+    def _loads(self, side: Side, size: Any, r: Rates) -> _Loads:
+        stream, strip = self.traits.streams[side == "n"], self.strips[side == "n"]
+        extent, blocks, receivers = (
+            (self.m, self.down, self.across) if side == "m" else (self.n, self.across, self.down)
+        )
+        tiles = np.ceil(size / extent / blocks) * blocks
+        whole_bytes = extent * self.k * stream.count * stream.itemsize
+        rows, filled = whole_bytes / strip, size / (tiles * extent)
+        straddling = np.maximum(strip - stream.line_alignment, 0) / LINE_BYTES
+        usual = rows / receivers * (r.row + straddling * r.straddle)
+        outside = np.minimum(tiles - size / extent, 1)  # multicast does not share the cost of zeros
+        at_edge = usual + rows * outside * (r.outside_row if stream.k_major else r.outside_strip)
+
+        kilobytes = whole_bytes / receivers / 1024 * filled
+        in_l2 = kilobytes * r.l2_kilobyte * (1 + (stream.line_alignment < SECTOR_BYTES) * r.off_sector)
+        return _Loads(tiles, kilobytes, usual, at_edge, (outside > 0) * blocks / tiles, in_l2)
+
+    def _ending(self, r: Rates) -> Any:
+        """Of one tile."""
+        written = sum(itemsize for itemsize, _, _ in self.traits.results)
+        element = written * r.element * self.slowness + self.traits.operations * r.operation
+        fixed = (
+            self.pieces
+            * self.is_staged
+            * (r.piece + self.odd_pieces * r.odd_piece + (1 - self.swap) * r.unswapped_piece)
+        )
+        fixed = fixed + (1 - self.persistent) * r.block_start
+        return fixed + self.m * self.n / np.minimum(self.warpgroups, 2) * element
+
+    def _dram(self, m: Any, r: Rates) -> Any:
+        traits = self.traits
+        left, right = (stream.count * stream.itemsize for stream in traits.streams)
+        written = sum(itemsize for itemsize, _, _ in traits.results) * (
+            1 + r.partial_line * self.partial_lines
+        )
+        written += sum(itemsize for itemsize, sides, _ in traits.extras if len(sides) == 2)
+        moved = ((m * left + traits.n * right) * traits.k + m * traits.n * written) * traits.batch
+        return moved / traits.target.memory_bandwidth * 1e6 * r.dram_slowdown
+
+    def _starting(self, r: Rates) -> Any:
+        return r.launch + (self.cluster > 1) * r.cluster_launch - self.fits_twice * r.early_start
+
+    def _adding(self, m: Any, waves: Any, r: Rates) -> Any:
+        """The parts of a split sum."""
+        traits, kilobytes = self.traits, 4 * self.traits.products / 1024
+        by_cluster = self.m * self.n * kilobytes * r.cluster_sum_kilobyte
+        workspace = m * traits.n * traits.batch * self.split * kilobytes
+        by_kernel = r.second_kernel + self.split * r.workspace_way + workspace * r.workspace_kilobyte
+        return np.where(self.in_cluster, by_cluster * waves, by_kernel * (self.split > 1))
+
+
+def _slowest(sharpness: float, *times: Any) -> Any:
+    most = reduce(np.maximum, times)  # scaling by it keeps the powers from overflowing
+    return most * sum((time / most) ** sharpness for time in times) ** (1 / sharpness)
+
+
+def _boxes(geometry: Geometry) -> int:
+    """How many TMA loads one step takes."""
+    count = 0
+    for side in SIDES:
+        count += geometry.stream(side).count * geometry.row_bytes(side) // geometry.strip(side)
+    return count
+
+
+def _store_slowness(geometry: Geometry) -> float:
+    """Plain stores hold the warpgroup up, as do plain loads, and more so where they do not coalesce."""
+    if geometry.in_cluster:
+        return 0
+    loads = 2 * (geometry.epilogue_load == "direct")
+    return loads + {"tma": 1, "staged": 4, "direct": 6}[geometry.store]
+
+
+def _partial_lines(geometry: Geometry) -> float:
+    """About what share of the cache lines that a tile stores to it does not fill."""
+    itemsize, side, is_aligned = geometry.stored[0]
+    if not is_aligned:
+        return min(2 * LINE_BYTES / (geometry.extent(side or "n") * itemsize), 1)
+    return (WGMMA_M if side == geometry.sides[0] else geometry.piece) * itemsize % LINE_BYTES > 0

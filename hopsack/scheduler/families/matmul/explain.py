@@ -1,0 +1,63 @@
+"""Says in words what the matmul scheduler chose, and why."""
+
+from __future__ import annotations
+
+from hopsack.scheduler.families.matmul.geometry import Geometry
+from hopsack.scheduler.families.matmul.operands import Loads, is_k_major
+from hopsack.scheduler.families.matmul.params import MatmulParams
+from hopsack.scheduler.families.matmul.problem import Problem
+
+_PATHS = {
+    "tma": "comes by TMA",
+    "threads": "is loaded by threads, since TMA cannot take it and a copy would not pay",
+    "copy": "is first copied to aligned rows, since TMA cannot take it and many tiles read it",
+    "registers": "is computed in registers from a tile that comes by TMA",
+}
+_STORES = {
+    "tma": "go through shared memory and TMA, which frees the warpgroups at once",
+    "staged": "go through shared memory so that plain stores can coalesce, since TMA cannot take their rows",
+    "direct": "are stored straight from registers",
+}
+
+
+def explain(
+    problem: Problem,
+    loads: Loads,
+    geometry: Geometry,
+    chosen: MatmulParams,
+    pins: MatmulParams,
+    estimate: float,
+) -> list[str]:
+    (m, n, k), processors = geometry.tile, problem.schedule.target.multiprocessors
+    tiles = -(-problem.m // m) * -(-problem.n // n) * problem.batch
+    notes = [
+        f"M={problem.m}, N={problem.n}, K={problem.k}, batch {problem.batch}: {chosen}",
+        f"{tiles} tiles of {m}x{n}x{k} make {tiles * geometry.split_k / processors:.2f} waves on "
+        f"{processors} multiprocessors; the cost model puts that at {estimate:.1f} us, the least of its "
+        "options",
+        f"{geometry.stages} stages of {geometry.stage_bytes:,} bytes and the epilogue take "
+        f"{geometry.shared_bytes:,} bytes of shared memory",
+    ]
+    notes += [f"pinned: {', '.join(pins.pinned())}"] * bool(pins.pinned())
+    for operand, path in loads.paths.items():
+        how = _PATHS[path].partition(", since")[0] if pins.load else _PATHS[path]
+        notes.append(
+            f"{operand.stage} {how}, with {'K' if is_k_major(operand, path) else operand.side.upper()} "
+            "contiguous"
+        )
+    reasons = {
+        "the operands are swapped, so M lies on wgmma's N and can be as narrow as 8": geometry.swap,
+        f"K is split {geometry.split_k} ways through the {geometry.split_k_through}, to put idle "
+        "multiprocessors to "
+        "work": geometry.split_k > 1,
+        "two warpgroups take tiles in turn, which hides each one's epilogue": geometry.pingpong,
+        f"clusters of {geometry.cluster} share their loads, which spares the L2": geometry.cluster != (1, 1),
+        "each tile of K is added in float32, so that fp8 sums do not drift": geometry.traits.promotes,
+        "the epilogue's inputs come by TMA, ahead of their use": geometry.epilogue_load == "tma",
+    }
+    notes += [reason for reason, applies in reasons.items() if applies]
+    notes.append(
+        "results "
+        f"{_STORES[geometry.store].partition(', since')[0] if pins.store else _STORES[geometry.store]}"
+    )
+    return [f"{problem.products[0]}: {note}" for note in notes]

@@ -1,0 +1,115 @@
+"""Reads the stages around a matrix product: which are stored, which are pointwise, and what they read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import ZERO, Index
+from hopsack.ir.tile.expressions import Choose, Given, Read, in_order
+from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import is_stored
+
+_MAX_VIEWS = 8
+"""A stage that is read in more ways than this is not followed further."""
+
+
+def live_stages(s: Schedule) -> list[Stage]:
+    """The stages that some output needs, in order."""
+    live = set(s.outputs)
+    for stage in reversed(s.stages):
+        if stage in live:
+            live.update(stage.producers)
+    return [stage for stage in s.stages if stage in live]
+
+
+def readers_among(stages: Iterable[Stage]) -> dict[Stage, list[Stage]]:
+    """For any stage, those of `stages` that read it, in their order."""
+    readers: dict[Stage, list[Stage]] = defaultdict(list)
+    for stage in stages:
+        for producer in stage.producers:
+            readers[producer].append(stage)
+    return readers
+
+
+def ending_with(stage: Stage, *last: int) -> list[Axis]:
+    """The axes of `stage`, with those numbered `last` moved to the end."""
+    return [axis for at, axis in enumerate(stage.axes) if at not in last] + [stage.axes[at] for at in last]
+
+
+def own_positions(stage: Stage) -> tuple[Index, ...]:
+    return tuple(map(position, range(len(stage.shape))))
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Some stages, and all that is inlined into them."""
+
+    inside: tuple[Stage, ...]
+    sources: Mapping[Stage, set[tuple[Index, ...] | None]]
+    """What they read, with each tuple of indices at which; None for a read that cannot be followed."""
+
+    @property
+    def operations(self) -> int:
+        """A rough count of the instructions for one element."""
+        functions = [
+            getattr(node, "function", None)
+            for stage in self.inside
+            for node in in_order([stage.body] if stage.body else [])
+        ]
+        cheap = {"add", "subtract", "multiply", "fma", "maximum", "minimum", "negative", "where"}
+        return sum(1 if name in cheap else 8 for name in functions if name not in (None, "cast"))
+
+    def axes_of(self, source: Stage) -> tuple[int | None, ...] | None:
+        """If `source` is only permuted or broadcast: the position along each of its axes, or None for 0."""
+        if len(self.sources[source]) != 1 or (indices := next(iter(self.sources[source]))) is None:
+            return None
+        numbers = {position(axis): axis for axis in range(16)}
+        axes = tuple(numbers.get(value) for value in indices)
+        named = [axis for axis in axes if axis is not None]
+        whole = all(
+            value in numbers or (value is ZERO and size.value == 1)
+            for value, size in zip(indices, source.shape, strict=True)
+        )
+        return axes if whole and len(set(named)) == len(named) else None
+
+    def private_readers(self, source: Stage, tops: Collection[Stage]) -> list[Stage] | None:
+        """The stages here that read `source`, if nothing outside the region would see a cache of theirs."""
+        inside, exposed = set(self.inside), set[Stage]()
+        for stage in reversed(live_stages(source.schedule)):
+            if stage not in inside or (stage in exposed and stage not in tops):
+                exposed.update(stage.producers)
+        readers = [stage for stage in self.inside if source in stage.producers]
+        return None if any(stage in exposed and stage not in tops for stage in readers) else readers
+
+
+def region_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Stage] = ()) -> Region:
+    """Follows `tops`, at the given indices, down to reductions and to stored stages other than `through`."""
+    seen: dict[Stage, set[tuple[Index, ...] | None]] = defaultdict(set)
+    for top, indices in tops.items():
+        seen[top].add(indices)
+    inside, sources = [], {}
+    for stage in reversed(next(iter(tops)).schedule.stages):
+        if stage not in seen:
+            continue
+        if stage.reducer or stage.body is None or (is_stored(stage) and stage not in through):
+            sources[stage] = seen[stage]
+            continue
+        inside.append(stage)
+        nodes = in_order([stage.body])
+        plain = len(seen[stage]) <= _MAX_VIEWS and not any(isinstance(node, Choose | Given) for node in nodes)
+        for read in (node for node in nodes if isinstance(node, Read)):
+            assert isinstance(read.source, Stage)
+            seen[read.source] |= {_through(read, at) if plain else None for at in seen[stage]}
+    return Region(tuple(reversed(inside)), sources)
+
+
+def _through(read: Read, at: Iterable[Index] | None) -> tuple[Index, ...] | None:
+    if at is None:
+        return None
+    values = {position(axis).name: value for axis, value in enumerate(at)}
+    return tuple(value.substitute(values) for value in read.indices)

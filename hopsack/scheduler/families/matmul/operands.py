@@ -1,0 +1,184 @@
+"""Gets each operand into shared memory: by TMA where it can be, and otherwise by threads or a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import gcd
+from typing import Literal, TypeAlias
+
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.instructions import cp_async, tma_load
+from hopsack.ir.target import BANK_BYTES, LINE_BYTES, VECTOR_BYTES
+from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
+from hopsack.scheduler.families.matmul.geometry import Geometry
+from hopsack.scheduler.families.matmul.graph import ending_with
+from hopsack.scheduler.families.matmul.params import MatmulParams
+from hopsack.scheduler.families.matmul.problem import Operand, Problem, Side, Stream
+from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import window_of
+
+Path: TypeAlias = Literal["tma", "threads", "copy", "registers"]
+_TYPICAL_TILE = 192
+_FEW_READS = 2
+"""An operand that more tiles than this read is worth copying into a form that TMA can take."""
+_SHORT_K = 128
+_CHEAP_PROLOGUE = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Loads:
+    paths: dict[Operand, Path]
+    load: Literal["tma", "threads", "copy"]
+    prologue: bool | None
+
+    def streams(self) -> tuple[Stream, Stream]:
+        def stream(side: Side) -> Stream:
+            paths = {operand: path for operand, path in self.paths.items() if operand.side == side}
+            tiles = [_tiled(operand, path) for operand, path in paths.items()]
+            return Stream(
+                len(paths),
+                max(tile.stage.dtype.itemsize for tile in tiles),
+                all(is_k_major(operand, path) for operand, path in paths.items()),
+                "threads" not in paths.values(),
+                "registers" in paths.values(),
+                LINE_BYTES if "copy" in paths.values() else min(tile.layout.line_alignment for tile in tiles),
+            )
+
+        return stream("m"), stream("n")
+
+
+def _tiled(operand: Operand, path: Path) -> Operand:
+    """What lies in shared memory on the operand's behalf."""
+    return operand.raw if path == "registers" and operand.raw else operand
+
+
+def is_k_major(operand: Operand, path: Path) -> bool:
+    tile = _tiled(operand, path)
+    return tile.layout.contiguous != tile.long or (path != "registers" and tile.stage.dtype.itemsize != 2)
+
+
+def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
+    def reads(operand: Operand) -> float:
+        return (problem.n if operand.side == "m" else problem.m) / _TYPICAL_TILE
+
+    def is_worth_a_prologue(operand: Operand) -> bool:
+        assert operand.raw and operand.region
+        shrinks = operand.raw.stage.dtype.itemsize <= operand.stage.dtype.itemsize
+        return reads(operand) <= _FEW_READS or (shrinks and operand.region.operations <= _CHEAP_PROLOGUE)
+
+    sides = [[x for x in problem.operands if x.side == side] for side in ("n", "m")]
+    sides = [side for side in sides if all(x.raw for x in side) and pins.swap in (None, side[0].side == "n")]
+    if pins.prologue and not sides:
+        raise ScheduleError(
+            "prologue=True needs wgmma's A to be a pointwise function of one array of its own shape that "
+            "TMA can load."
+        )
+    if pins.prologue is None:
+        sides = [side for side in sides if all(map(is_worth_a_prologue, side))]
+    converted = sides[0] if sides and pins.prologue is not False else []
+    has_arithmetic = any(operand.region for operand in problem.operands)
+    if pins.prologue is False and not has_arithmetic:
+        raise ScheduleError("prologue is pinned, but neither operand of this matmul has arithmetic on it.")
+
+    rest = [operand for operand in problem.operands if operand not in converted]
+    awkward = [operand for operand in rest if not operand.fits_tma]
+    if awkward and pins.load == "tma":
+        raise ScheduleError(
+            f"TMA cannot load {awkward[0].stage}: it must be an array whose start and strides are multiples "
+            "of 16 "
+            'bytes, with K contiguous (or M or N, for 16-bit types). Use load="threads" or load="copy".'
+        )
+    by_threads = all(
+        reads(x) <= _FEW_READS or (problem.k <= _SHORT_K and x.layout.alignment >= 8) for x in awkward
+    )
+    load = pins.load or ("tma" if not awkward else "threads" if by_threads else "copy")
+    paths: dict[Operand, Path] = {x: load if x in (awkward or rest) else "tma" for x in rest}
+    paths |= dict.fromkeys(converted, "registers")
+    return Loads({x: paths[x] for x in problem.operands}, load, bool(converted) if has_arithmetic else None)
+
+
+def copy_operands(problem: Problem, loads: Loads) -> dict[Operand, Stage]:
+    """Writes the operands that need it to arrays with aligned rows. Returns what the products now read."""
+    from hopsack.scheduler.families.pointwise import schedule_pointwise
+
+    s, read = problem.schedule, {}
+    for operand, path in loads.paths.items():
+        read[operand] = stage = operand.stage
+        if path == "copy":
+            copy = read[operand] = s.cache_read(stage, "global", readers=_readers(stage, problem.products))
+            copy.set_layout(order=_order(copy, operand, path), align=LINE_BYTES // stage.dtype.itemsize)
+            schedule_pointwise(s, [copy])
+    return read
+
+
+def _readers(stage: Stage, among: Sequence[Stage]) -> list[Stage]:
+    return [reader for reader in among if stage in reader.producers]
+
+
+def _order(cache: Stage, operand: Operand, path: Path) -> list[Axis]:
+    tile = _tiled(operand, path)
+    last = (tile.long, tile.k) if is_k_major(operand, path) else (tile.k, tile.long)
+    return ending_with(cache, *last)
+
+
+def cache_operand(
+    operand: Operand, stage: Stage, path: Path, geometry: Geometry, products: Sequence[Stage]
+) -> tuple[Stage, Stage | None]:
+    """Returns the operand's shared tile, with its swizzle and its load, and its registers if any."""
+    s, fragments, readers = stage.schedule, None, _readers(stage, products)
+    if path == "registers":
+        assert operand.raw and operand.region
+        fragments = s.cache_read(stage, "register", readers=readers)
+        stage = operand.raw.stage
+        readers = _readers(stage, operand.region.inside)
+    tile = s.cache_read(stage, "shared", readers=readers)
+
+    order = _order(tile, operand, path)
+    extents = geometry.extent(operand.side), geometry.tile[2]
+    shape = extents if is_k_major(operand, path) else extents[::-1]
+    swizzle = geometry.smem_swizzle
+    if swizzle is None:
+        swizzle = swizzle_for(bank_conflicts(shape, tile.dtype.itemsize))
+        if operand.side == geometry.sides[1] and not is_k_major(
+            operand, path
+        ):  # a warpgroup takes whole strips
+            swizzle = swizzle_for(
+                bank_conflicts([gcd(geometry.share[1], geometry.chunk)], tile.dtype.itemsize)
+            )
+    tile.set_layout(order=order, swizzle=swizzle)
+
+    if path != "threads":
+        tile.tensorize(tile.axes, tma_load())
+    elif operand.layout.contiguous is not None and tile.axes[operand.layout.contiguous] is order[-1]:
+        _load_with_threads(tile, operand, order)
+    return tile, fragments
+
+
+def _load_with_threads(tile: Stage, operand: Operand, order: Sequence[Axis]) -> None:
+    """Neighbouring threads take neighbouring runs, each as long as the rows' alignment allows."""
+    s, itemsize = tile.schedule, tile.dtype.itemsize
+    window = window_of(tile)
+    assert window and operand.layout.contiguous is not None
+    width = min(operand.layout.alignment, VECTOR_BYTES) // itemsize
+    others = [at for at in range(len(tile.axes)) if at != operand.layout.contiguous]
+    for at in (at for at in others if s.example(window.shape[at]) == 1):
+        s.assume(tile.shape[at] == 1)
+    window = window_of(tile)
+    assert window
+    steps = [window.strides[at] for at in others] + [window.offset]
+    width = (
+        gcd(width, *(step.divisor for step in steps))
+        if window.strides[operand.layout.contiguous].value == 1
+        else 1
+    )
+    if s.example(tile.shape[operand.layout.contiguous]) % width == 0:
+        s.assume(tile.shape[operand.layout.contiguous] % width == 0)
+    runs, run = tile.reorder(*order).split(order[-1], max(width, 1))
+    step, thread = tile.split(tile.fuse(order[-2], runs), 128)
+    tile.bind(thread, "thread")
+    if width * itemsize >= BANK_BYTES:
+        tile.tensorize((step, run), cp_async())
+    else:
+        tile.vectorize(run)

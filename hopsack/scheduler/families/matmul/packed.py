@@ -1,0 +1,52 @@
+"""Turns a product that is only ever read in equal slices into one product for each.
+
+gate, up = split(x @ w.T, 2)    =>    gate = x @ w[:n].T;  up = x @ w[n:].T
+
+Their tiles then line up, so one kernel can multiply for both and combine them in its epilogue.
+"""
+
+from __future__ import annotations
+
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.tile.expressions import Read, uncast
+from hopsack.scheduler.families.matmul.graph import live_stages, own_positions, readers_among, region_of
+from hopsack.scheduler.families.matmul.roles import MAX_PRODUCTS, find_roles, uses_tensor_cores
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import is_stored
+
+_MOST_STAGES = 16
+"""Between a product and its slices."""
+
+
+def unpack_products(s: Schedule) -> None:
+    readers = readers_among(live_stages(s))
+    for whole, slices in readers.items():
+        axes = {_sliced_axis(view, whole) for view in slices}
+        shapes = {tuple(map(s.example, view.shape)) for view in slices} if None not in axes else ()
+        if is_stored(whole) or not 1 < len(slices) <= MAX_PRODUCTS or len(axes) > 1 or len(shapes) != 1:
+            continue
+        (axis,), region = axes, region_of({whole: own_positions(whole)})
+        products = [stage for stage in region.sources if uses_tensor_cores(stage) and not is_stored(stage)]
+        if axis is None or len(products) != 1 or len(region.inside) > _MOST_STAGES:
+            continue
+        chain = {products[0]}
+        for stage in region.inside:
+            chain |= {stage} if chain & set(stage.producers) else set()
+        roles, order = find_roles(products[0]), region.axes_of(products[0])
+        private = all(set(readers[stage]) <= chain for stage in chain - {whole})
+        covered = len(slices) * s.example(slices[0].shape[axis]) <= s.example(whole.shape[axis])
+        if roles and order and axis in (order[roles.m], order[roles.n]) and private and covered:
+            pending = list(slices)
+            while pending:
+                pending += [view for view in pending.pop().push_view() if view.producers[0] in chain]
+
+
+def _sliced_axis(view: Stage, whole: Stage) -> int | None:
+    """The one axis along which `view` is a run of `whole`."""
+    read = view.body and uncast(view.body)
+    if view.reducer or not isinstance(read, Read) or len(view.shape) != len(whole.shape):
+        return None
+    starts = [value - position(axis) for axis, value in enumerate(read.indices)]
+    cut = [axis for axis, size in enumerate(view.shape) if size is not whole.shape[axis] or starts[axis]]
+    return cut[0] if len(cut) == 1 and not any(name[0] == "@" for name in starts[cut[0]].symbols) else None

@@ -1,0 +1,267 @@
+"""Schedules reductions and normalisations: kernels that sweep along each row, once for each reduction.
+
+    for block, row:
+      x_register = x[row, :]                     if it is swept again and fits; a long one in shared memory
+      for each reduction, and then for the result:
+        for rank (of the cluster), serial, thread, step (unrolled), element (a vector): ...
+
+Every sweep deals a row out in the same way, so each thread finds its elements in its own registers.
+Where memory runs across the rows instead, as in a column sum, lanes and vectors lie across them too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hopsack.ir.index import Index, product
+from hopsack.ir.target import BANK_BYTES, PORTABLE_CLUSTER, WARP
+from hopsack.scheduler.analysis.powers import ceil_div, power_above, power_below
+from hopsack.scheduler.analysis.segment import Position, Segment, loops_along, pair_roots
+from hopsack.scheduler.analysis.streams import (
+    Stream,
+    assume,
+    assume_exactly,
+    assume_multiple,
+    major,
+    streams_of,
+    vector_width,
+)
+from hopsack.scheduler.families.operands import Operand, operands_of
+from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.stage import Memory, Stage
+
+BLOCK_THREADS = 128
+"""Short rows share a block of this many threads."""
+ROW_THREADS = 256
+MOST_ROW_THREADS = 512
+FEWEST_ROW_THREADS = 8
+ELEMENTS = 32
+"""Of a row, that a thread should hold: with these in float32, 1,024 threads fit a multiprocessor."""
+SHARED_BYTES = 32_768
+"""Of a longer row, that a block should hold."""
+MOST_CLUSTER = PORTABLE_CLUSTER
+STEPS = 8
+"""Loads in flight for each thread, where nothing is held."""
+COLUMN_LANES = 8
+"""Threads side by side across the rows: with 16 bytes each, a whole cache line."""
+COLUMN_THREADS = 128
+TOTAL_BYTES = 32
+"""A vector across the rows needs a running total for each element, and those may take this much."""
+RESIDENT_THREADS = 512
+"""For each multiprocessor. With fewer, loads cannot keep the memory busy, so rows get more threads."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a kernel deals out its rows, and each row."""
+
+    rows: int
+    """Threads of a block that take different rows."""
+    threads: int
+    """That share a row, in one block."""
+    steps: int
+    width: int
+    is_across: bool
+    """Whether vectors lie across the rows."""
+    cluster: int = 1
+    memory: Memory | None = None
+    """Where the row is held, if it is. One round of steps then covers it."""
+
+    @property
+    def covered(self) -> int:
+        return self.cluster * self.threads * self.steps * (1 if self.is_across else self.width)
+
+
+def schedule_rows(segment: Segment) -> None:
+    s, leader = segment.schedule, pair_roots(segment)
+    streams = streams_of(segment)
+    chief = major(segment, streams)[0]
+    rows, folded = chief.order(segment.rows), chief.order(segment.folded or ())
+    kept = [x for x in operands_of(segment) if x.sweeps > 1 and segment.is_filled_by(x.stage, x.at)]
+    sweep = _choose(segment, streams, rows, folded, _room(segment, kept))
+    if sweep.memory:
+        _bound(segment, folded, sweep)
+    elif len(folded) == 1 and segment.count(folded) % sweep.covered == 0:
+        assume_multiple(s, segment.sizes[folded[0]], sweep.covered)  # which spares the loop its guards
+
+    place = _deal_rows(leader, segment.roots[leader], rows, folded, sweep, is_leader=True)
+    inside = [(stage, at, sweep) for stage, at in segment.reductions.items()]
+    for operand in kept if sweep.memory else ():
+        cache = s.cache_read(operand.stage, sweep.memory or "register", readers=operand.readers)
+        # A shared tile that binds no rank is the piece that its own block reads.
+        inside.append((cache, operand.at, replace(sweep, cluster=1) if sweep.memory == "shared" else sweep))
+    for stage, at, own in inside:
+        _deal_rows(stage, at, rows, folded, own, is_leader=False)
+        if place:
+            stage.compute_at(leader, place)
+    s.notes.append(_explain(segment, sweep, bool(kept)))
+
+
+@dataclass(frozen=True)
+class _Room:
+    """How many elements of a row can be held: by a thread in registers, and by a block in shared memory."""
+
+    thread: int
+    block: int
+
+
+def _room(segment: Segment, kept: Sequence[Operand]) -> _Room | None:
+    if not kept:
+        return None
+    # An integer's 64 bits are mostly those of a sum or an index, not those of the elements.
+    words = max(x.dtype.itemsize // BANK_BYTES if x.dtype.is_float else 1 for x in segment.reductions)
+    thread = ELEMENTS // max(power_above(ceil_div(len(kept), 2)), words)
+    block = power_below(SHARED_BYTES // sum(x.stage.dtype.itemsize for x in kept))
+    return _Room(max(thread, 1), block if len(segment.folded or ()) == 1 else 0)
+
+
+def _choose(
+    segment: Segment,
+    streams: Sequence[Stream],
+    rows: Sequence[Index],
+    folded: Sequence[Index],
+    room: _Room | None,
+) -> Sweep:
+    chief = major(segment, streams)[0]
+    count, length = segment.count(rows), segment.count(folded)
+    resident = RESIDENT_THREADS * segment.schedule.target.multiprocessors
+    if chief.order(segment.sizes)[-1] in folded:
+        width = vector_width(segment, streams, [rows, folded])
+        return _along(count, ceil_div(length, width), width, room, resident)
+    if segment.count(rows[-1:]) * length < BLOCK_THREADS and len(rows) > 1:
+        # Too little lies side by side to fill a block, so each thread takes a row of its own.
+        vector_width(segment, streams, [rows, folded])
+        alone = Sweep(BLOCK_THREADS, 1, min(length, STEPS), 1, False)
+        return replace(alone, steps=length, memory="register") if room and length <= room.thread else alone
+    total_bytes = max(stage.dtype.itemsize for stage in segment.reductions)
+    width = min(
+        vector_width(segment, streams, [folded, rows[-1:]]), TOTAL_BYTES // max(total_bytes, BANK_BYTES)
+    )
+    return _across(count, ceil_div(segment.count(rows[-1:]), width), length, width, room, resident)
+
+
+def _along(count: int, vectors: int, width: int, room: _Room | None, resident: int) -> Sweep:
+    in_flight = min(STEPS, 2 * ELEMENTS // width)
+    steps = max(room.thread // width, 1) if room else in_flight
+    wanted = max(power_above(ceil_div(vectors, steps)), FEWEST_ROW_THREADS, power_below(resident // count))
+    threads = min(wanted, power_above(vectors), MOST_ROW_THREADS)
+    sweep = Sweep(max(BLOCK_THREADS // threads, 1), threads, ceil_div(vectors, threads), width, False)
+    if sweep.steps <= steps:
+        return replace(sweep, memory="register" if room else None)
+    # Shared memory holds more than registers do, so more blocks fit, to load while others wait on a cluster.
+    places: list[tuple[Memory, int, int]] = []
+    if room and room.block >= ROW_THREADS * width:
+        places += [("shared", ROW_THREADS, room.block), ("shared", MOST_ROW_THREADS, 2 * room.block)]
+        if room.block < vectors * width <= 2 * room.block:  # one large block beats a cluster of two
+            places.reverse()
+    elif room:
+        places += [("register", n, n * steps * width) for n in (ROW_THREADS, MOST_ROW_THREADS)]
+    for memory, threads, capacity in places:
+        cluster = power_above(ceil_div(vectors * width, capacity))
+        if cluster <= MOST_CLUSTER:
+            return Sweep(1, threads, ceil_div(vectors, threads * cluster), width, False, cluster, memory)
+    return _streamed(replace(sweep, steps=in_flight), count, vectors, resident)
+
+
+def _across(count: int, side: int, length: int, width: int, room: _Room | None, resident: int) -> Sweep:
+    """`side` counts the vectors that lie side by side."""
+    lanes = min(COLUMN_LANES if width > 1 else WARP, power_above(side))
+    steps = max(room.thread // width, 1) if room else STEPS
+    threads = min(
+        power_above(ceil_div(length, steps)), (MOST_ROW_THREADS if room else COLUMN_THREADS) // lanes
+    )
+    lanes = min(max(lanes, BLOCK_THREADS // threads), power_above(side))
+    cluster = power_above(ceil_div(length, threads * steps))
+    sweep = Sweep(lanes, threads, ceil_div(length, threads * cluster), width, True, cluster)
+    if room and cluster <= MOST_CLUSTER:
+        return replace(sweep, memory="register")
+    return (
+        sweep
+        if cluster == 1
+        else _streamed(replace(sweep, steps=STEPS), ceil_div(count, width), length, resident)
+    )
+
+
+def _streamed(sweep: Sweep, count: int, length: int, resident: int) -> Sweep:
+    """Adds a cluster if there are too few rows to fill the GPU."""
+    wanted = power_above(ceil_div(2 * resident, count * sweep.threads))
+    rounds = power_below(length // (sweep.threads * sweep.steps))
+    return replace(sweep, cluster=min(wanted, rounds, MOST_CLUSTER))
+
+
+def _bound(segment: Segment, folded: Sequence[Index], sweep: Sweep) -> None:
+    """Room on chip is set aside when a kernel is compiled, so a row that stays there needs a bound."""
+    s, length = segment.schedule, product(segment.sizes[axis] for axis in folded)
+    is_lone = length.atom is not None and not length.atom.args
+    if is_lone and s.example(length) < sweep.covered:
+        assume(s, length <= sweep.covered)
+    else:
+        assume_exactly(s, length)
+
+
+def _deal_rows(
+    stage: Stage,
+    at: Position,
+    rows: Sequence[Index],
+    folded: Sequence[Index],
+    sweep: Sweep,
+    *,
+    is_leader: bool,
+) -> Axis | None:
+    """Shapes the loops of one sweep. For the leader, returns the loop in which the other sweeps stand."""
+    own = loops_along(stage, at, rows)
+    blocks: list[Axis] = []
+    outer: list[Axis] = []
+    lanes: list[Axis] = []
+    vector: list[Axis] = []
+    if sweep.is_across:
+        vectors, element = stage.split(own[-1], sweep.width)
+        block, lane = stage.split(vectors, sweep.rows)
+        blocks, lanes, vector = [*own[:-1], block], [lane], [element]
+    elif own and is_leader:
+        block, row = stage.split(stage.fuse(*own), sweep.rows)
+        blocks, outer = [block], [row]
+
+    ranks, serial, threads, steps = [], [], [], []
+    if terms := loops_along(stage, at, folded):
+        rest = stage.fuse(*terms)
+        if not sweep.is_across:
+            rest, element = stage.split(rest, sweep.width)
+            vector = [element]
+        rest, thread = stage.split(rest, sweep.threads)
+        rest, step = stage.split(rest, sweep.steps)
+        if sweep.cluster > 1:
+            rest, rank = stage.split(rest, sweep.cluster)
+            ranks = [rank]
+        serial, threads, steps = [rest], [thread], [step]
+
+    shaped = [*blocks, *outer, *ranks, *serial, *threads, *lanes, *steps, *vector]
+    stage.reorder(*(loop for loop in stage.loops if loop not in shaped), *shaped)
+    for loop in blocks if is_leader else ():
+        stage.bind(loop, "block")
+    for loop in ranks:
+        stage.bind(loop, "cluster_rank")
+    for loop in (*outer, *threads, *lanes):
+        stage.bind(loop, "thread")
+    for loop in steps:
+        stage.unroll(loop)
+    for loop in vector:
+        stage.vectorize(loop)
+    return next(reversed([*blocks, *outer]), None)
+
+
+def _explain(segment: Segment, sweep: Sweep, is_swept_again: bool) -> str:
+    direction = "across" if sweep.is_across else "along"
+    sharing = f"{sweep.threads} threads" + f" in each of {sweep.cluster} blocks" * (sweep.cluster > 1)
+    if sweep.memory:
+        keeping = f"A row fits in their {sweep.memory} memory, so it is read once."
+    elif is_swept_again:
+        keeping = "A row is too long to hold, so each sweep reads it again."
+    else:
+        keeping = "No element is needed twice, so none is kept."
+    return (
+        f"{segment.leader} folds {list(segment.reductions)} in its own kernel, with vectors of {sweep.width} "
+        f"{direction} the rows, as memory runs. {sharing} share a row, {sweep.steps} loads at a time. "
+        f"{keeping}"
+    )

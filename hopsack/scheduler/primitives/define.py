@@ -1,0 +1,194 @@
+"""Turns each node of a fusion graph into a stage, with the graph's rules of rounding made explicit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from hopsack.ir.dtypes import DType, bool_, float32, int64, uint32, uint64
+from hopsack.ir.graph import nodes as g
+from hopsack.ir.graph.accuracy import approximable
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import ZERO, Index, symbol
+from hopsack.ir.tile.expressions import (
+    Apply,
+    Choose,
+    Define,
+    Expr,
+    Given,
+    IndexValue,
+    Literal,
+    Read,
+    ScalarArgument,
+    apply,
+    cast,
+)
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.staging import element_of
+
+if TYPE_CHECKING:
+    from hopsack.scheduler.primitives.schedule import Schedule
+
+GATHERED_INDEX = symbol("?")
+"""In the body of a gather, the position that is read from memory."""
+
+_TF32_DROPPED_BITS = 13
+
+
+def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
+    graph = schedule.graph
+    names, outputs = g.names(graph), set(graph.outputs)
+    schedule.reserve(names.values())
+    approximate = approximable(graph)
+    stages: dict[g.Node, Stage] = {}
+    rounding = _Rounding()
+    for node in graph.nodes():
+        stage = stages[node] = Stage(schedule, names[node], node.dtype, node.shape, node.location)
+        fast = node in approximate
+        stage.body = _body(stage, node, [stages[operand] for operand in node.operands], fast, rounding)
+        stage.is_output = node in outputs
+        if stage.body and not stage.is_output:
+            stage.dtype = stage.body.dtype
+        elif stage.body and not stage.reducer:
+            stage.body = cast(stage.body, node.dtype)
+        stage.nest += stage.reduce_axes
+        schedule.insert(stage)
+    return stages
+
+
+def _body(stage: Stage, node: g.Node, operands: list[Stage], fast: bool, rounding: _Rounding) -> Expr | None:
+    computed = node.dtype.computed
+    match node.operation:
+        case g.Input():
+            return None
+        case g.ScalarInput():
+            return ScalarArgument(node.dtype, stage.name)
+        case g.Fill(number):
+            return Literal(computed, number)
+        case g.Count(value):
+            return IndexValue(int64, value)
+        case g.Elementwise("bitcast"):
+            return Apply(node.dtype, (cast(element_of(operands[0]), node.operands[0].dtype),), "bitcast")
+        case g.Elementwise(function):
+            args = (cast(element_of(operand), operand.dtype.computed) for operand in operands)
+            return apply(function, *args, fast=fast)
+        case g.Convert(explicit):
+            return cast(element_of(operands[0]), node.dtype if explicit else computed)
+        case g.View(indices):
+            return Read(operands[0].dtype, operands[0], indices)
+        case g.Concat(axis):
+            dtype = node.dtype if all(operand.dtype is node.dtype for operand in operands) else computed
+            starts = list(accumulate((operand.shape[axis] for operand in operands), initial=ZERO))
+            return _concat(operands, starts, axis, dtype)
+        case g.Gather(indices):
+            return _gather(operands[0], indices, element_of(operands[1]))
+        case g.Reduce(reducer, axes):
+            (source,) = operands
+            order = [axis for axis in range(len(source.shape)) if axis not in axes] + list(axes)
+            _reduce_over(stage, reducer, [source.shape[axis] for axis in axes])
+            indices = tuple(position(order.index(axis)) for axis in range(len(order)))
+            return cast(Read(source.dtype, source, indices), computed)
+        case g.Contract(left, right, precision):
+            summed = sorted(label for label in left if label >= len(node.shape))
+            sizes = [operands[0].shape[left.index(label)] for label in summed]
+            _reduce_over(stage, "maximum" if computed is bool_ else "add", sizes)
+            stage.is_contraction, stage.is_tf32 = computed is not bool_, precision == "tf32"
+            at = [*range(len(node.shape)), *summed]
+            a, b = (
+                rounding.of(operand, declared.dtype, stage.is_tf32)
+                for operand, declared in zip(operands, node.operands, strict=True)
+            )
+            factors = (
+                cast(
+                    Read(source.dtype, source, tuple(position(at.index(label)) for label in labels)), computed
+                )
+                for source, labels in ((a, left), (_twin(b) if a is b else b, right))
+            )
+            return apply("bitwise_and" if computed is bool_ else "multiply", *factors)
+
+
+def _reduce_over(stage: Stage, reducer: str, sizes: Sequence[Index]) -> None:
+    stage.reducer = reducer
+    stage.reduce_axes = stage.schedule.new_axes(stage, sizes, is_reduction=True)
+
+
+class _Rounding:
+    """Makes the stages that round the operands of matrix products, each once.
+
+    Rounding goes before any views, where the kernel that makes the operand can store the narrow type.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[Stage, DType, bool], Stage] = {}
+
+    def of(self, operand: Stage, dtype: DType, tf32: bool) -> Stage:
+        """`operand` as a matrix product sees it."""
+        if isinstance(_rounded(operand, dtype, tf32), Read):
+            return operand
+        views: list[tuple[Stage, Read]] = []
+        while isinstance(read := operand.body, Read) and not (operand.reducer or operand.is_output):
+            assert isinstance(read.source, Stage)
+            views.append((operand, read))
+            operand = read.source
+        result = self._stage(operand, _rounded(operand, dtype, tf32), tf32)
+        for view, read in reversed(views):
+            result = self._stage(view, Read(dtype, result, read.indices), tf32)
+        return result
+
+    def _stage(self, original: Stage, body: Expr, tf32: bool) -> Stage:
+        key = original, body.dtype, tf32
+        if key not in self._made:
+            self._made[key] = _derived(original, "rounded", body)
+        return self._made[key]
+
+
+def _twin(operand: Stage) -> Stage:
+    """A second name for the operand of `x @ x`, so that each side can have a cache of its own."""
+    return _derived(operand, "again", element_of(operand))
+
+
+def _derived(original: Stage, suffix: str, body: Expr) -> Stage:
+    schedule = original.schedule
+    name = schedule.new_name(None, f"{original}_{suffix}")
+    stage = Stage(schedule, name, body.dtype, original.shape, original.location)
+    stage.body = body
+    schedule.insert(stage)
+    return stage
+
+
+def _rounded(operand: Stage, dtype: DType, tf32: bool) -> Expr:
+    value = cast(element_of(operand), dtype)
+    if not tf32 or dtype is not float32:
+        return value
+    bits = Apply(uint32, (value,), "bitcast")
+    half, kept = Literal(uint32, 1 << _TF32_DROPPED_BITS - 1), Literal(uint32, 2**32 - 2**_TF32_DROPPED_BITS)
+    short = Apply(float32, (apply("bitwise_and", apply("add", bits, half), kept),), "bitcast")
+    return apply("where", apply("isnan", value), Literal(float32, float("nan")), short)
+
+
+def _concat(parts: Sequence[Stage], starts: Sequence[Index], axis: int, dtype: DType) -> Expr:
+    if len(parts) == 1:
+        indices = tuple(position(at) - (starts[0] if at == axis else 0) for at in range(len(parts[0].shape)))
+        return cast(Read(parts[0].dtype, parts[0], indices), dtype)
+    half = len(parts) // 2
+    halves = (
+        _concat(parts[:half], starts[:half], axis, dtype),
+        _concat(parts[half:], starts[half:], axis, dtype),
+    )
+    return Choose(dtype, halves, (position(axis) < starts[half],))
+
+
+def _gather(source: Stage, indices: Sequence[Index | None], wanted: Expr) -> Expr:
+    length = source.shape[[index is None for index in indices].index(True)]
+    size, zero = IndexValue(int64, length), Literal(int64, 0)
+    at = cast(wanted, int64)
+    if wanted.dtype.kind == "int":
+        at = apply("where", apply("less", at, zero), apply("add", at, size), at)
+    found = apply("less", cast(at, uint64), cast(size, uint64))
+    define = Define(int64, (apply("where", found, at, zero),), GATHERED_INDEX)
+    read = Read(
+        source.dtype, source, tuple(define.symbol if i is None else i for i in indices), (length >= 1,)
+    )
+    missing = Literal(source.dtype, float("nan") if source.dtype.is_float else 0)
+    return apply("where", found, Given(source.dtype, (define, read)), missing)

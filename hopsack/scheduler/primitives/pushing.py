@@ -1,0 +1,78 @@
+"""The `push_view` primitive, which moves a view from the result of a stage to its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import Index
+from hopsack.ir.tile.expressions import Choose, Expr, Given, Read, cast, in_order, rewrite, substitute, uncast
+from hopsack.scheduler.primitives.stage import Stage
+
+
+def push_view(view: Stage) -> list[Stage]:
+    s, read = view.schedule, view.body and uncast(view.body)
+    if view.reducer or not isinstance(read, Read) or not isinstance(source := read.source, Stage):
+        raise ScheduleError(f"{view} is not a view of another stage, so there is nothing to push.")
+    is_piecewise = source.body and any(isinstance(node, Choose | Given) for node in in_order([source.body]))
+    if source.body is None or source.is_output or source.terms or is_piecewise:
+        raise ScheduleError(
+            f"Cannot push {view} through {source}; it takes a map or a whole reduction that is not an output."
+        )
+    if source.reducer and (view.lines or not (view.is_output or view.body is read)):
+        raise ScheduleError(f"Call push_view on {view} before scheduling it, and on the view, not on a cast.")
+
+    rank, made = len(view.shape), []
+    sizes = [*view.shape, *(axis.extent for axis in source.reduce_axes)]
+    values = {position(at).name: value for at, value in enumerate(read.indices)}
+    values |= {position(len(source.shape) + at).name: position(rank + at) for at in range(len(sizes) - rank)}
+
+    def moved(node: Expr) -> Expr:
+        node = substitute(node, values)
+        if not isinstance(node, Read) or not isinstance(operand := node.source, Stage):
+            return node
+        whole = {position(at): size for at, size in enumerate(sizes)}
+        if all(whole.get(value) is size for value, size in zip(node.indices, operand.shape, strict=True)):
+            return node
+        used = [at for at in range(len(sizes)) if any(position(at).name in x.symbols for x in node.indices)]
+        shape, stem = [sizes[at] for at in used], f"{operand}_part"
+        body = substitute(node, {position(at).name: position(own) for own, at in enumerate(used)})
+        # Readers share a view, or else pushing it on would compute its source once for each of them.
+        part = next((x for x in s.stages if x.name.startswith(stem) and _is_same(x, shape, body)), None)
+        if part is None:
+            part = Stage(s, s.new_name(None, stem), node.dtype, shape, view.location)
+            part.body = body
+            s.insert(part, before=view)
+            made.append(part)
+        elif s.stages.index(part) > s.stages.index(view):
+            s.insert(part, before=view)
+        return replace(node, source=part, indices=tuple(map(position, used)))
+
+    (body,) = rewrite([source.body], moved)
+    if source.reducer:
+        view.reducer, view.is_contraction, view.is_tf32 = (
+            source.reducer,
+            source.is_contraction,
+            source.is_tf32,
+        )
+        view.reduce_axes = s.new_axes(view, sizes[rank:], is_reduction=True)
+        view.nest += view.reduce_axes
+    view.body = body if source.reducer else cast(body, view.dtype)
+    return made
+
+
+def _is_same(stage: Stage, shape: Sequence[Index], read: Expr) -> bool:
+    """Whether `stage` is this view, and nothing has been asked of it yet."""
+    own = stage.body
+    if (
+        stage.lines
+        or stage.is_output
+        or stage.reducer
+        or not (isinstance(own, Read) and isinstance(read, Read))
+    ):
+        return False
+    ours, theirs = (*own.indices, *stage.shape), (*read.indices, *shape)
+    is_alike = own.source is read.source and own.dtype is read.dtype and not (own.guards or read.guards)
+    return is_alike and len(ours) == len(theirs) and all(a is b for a, b in zip(ours, theirs, strict=True))

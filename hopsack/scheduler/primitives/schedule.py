@@ -1,0 +1,256 @@
+"""A schedule: how a fusion's stages are cut into loops, placed in kernels and mapped to the GPU."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hopsack.ir.arrays.binding import spec_of
+from hopsack.ir.errors import ScheduleError, caller
+from hopsack.ir.graph.fusion import Fusion
+from hopsack.ir.graph.nodes import Graph
+from hopsack.ir.graph.tensor import Tensor
+from hopsack.ir.index import Condition, Index, index
+from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
+from hopsack.ir.target import RESIDENT_CLUSTERS, Target
+from hopsack.scheduler.primitives import staging
+from hopsack.scheduler.primitives.arguments import check_count, check_list
+from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.define import define_stages
+from hopsack.scheduler.primitives.facts import Facts
+from hopsack.scheduler.primitives.stage import Memory, Stage
+from hopsack.scheduler.primitives.trace import Ring, Trace, primitive
+
+StageLike: TypeAlias = Stage | Tensor | str
+MAX_STAGES = 32
+_RESERVED = re.compile(rf"{RESIDENT_CLUSTERS.name}|(rank|t)\d+x\d+")
+"""The symbols that lowering names for what they stand for, and so cannot rename."""
+
+
+class Schedule:
+    """Starts with one kernel for each output, and every other stage computed where it is read.
+
+    `examples`, an array or a `Spec` for each input, and `out`, one or None for each output, say
+    which strides are 1 or 0 and how arrays are aligned. The kernels rely on that, but on no size.
+    """
+
+    def __init__(
+        self,
+        fusion: Fusion | Graph,
+        *examples: Any,
+        target: Target | None = None,
+        out: Sequence[Any] | None = None,
+    ) -> None:
+        if not isinstance(fusion, Fusion | Graph):
+            raise ScheduleError(f"Schedule takes a Fusion, not {type(fusion).__name__}.")
+        if not isinstance(target, Target | None):
+            raise ScheduleError(f"target must be an hs.Target, not {target!r}.")
+        self.graph = fusion.graph() if isinstance(fusion, Fusion) else fusion
+        self.target = target or Target()
+
+        # What automatic schedulers leave for `explain` and for tuning. The schedule only carries it.
+        self.notes: list[str] = []
+        """Each choice, with its reason."""
+        self.choices: dict[str, object] = {}
+        """For each kernel, by its root's name: the parameters that its scheduler settled on."""
+        self.rivals: dict[str, Callable[[int], list[Any]]] = {}
+        """For each product, by name: gives so many of the cost model's best parameters, to be timed."""
+
+        self.rings: list[Ring] = []
+        self.specialized: set[Ring] = set()
+        self.all_axes: list[Axis] = []
+        self.owners: dict[Axis, Stage] = {}
+        self.trace = Trace(self)
+        self._stages: list[Stage] = []
+        self._by_name: dict[str, Stage | None] = {}
+        self._by_node = define_stages(self)
+        self.inputs = tuple(self._by_node[node] for node in self.graph.inputs)
+        self.outputs = tuple(self._by_node[node] for node in self.graph.outputs)
+
+        arrays = [stage for stage in (*self.inputs, *self.outputs) if stage.body is None or stage.is_output]
+        self.symbols = {
+            name: leaf for t in arrays for size in t.shape for name, leaf in size.leaves().items()
+        }
+        """What `assume` may speak of, by name: sizes, "x.strides[0]", and "x.address" modulo 16."""
+        for name in filter(_RESERVED.fullmatch, self.symbols):
+            raise ScheduleError(f"A size cannot be named {name!r}, which kernels use. Choose another name.")
+        for stage in arrays:
+            layout = [stride_symbol(stage.name, axis) for axis in range(len(stage.shape))]
+            self.symbols |= {leaf.name: leaf for leaf in (*layout, address_symbol(stage.name))}
+        self._examples = self._describe(examples, out)
+        self.facts = Facts([(Array(t.name, t.dtype, t.shape), self._examples[t]) for t in self._examples])
+
+    def _describe(self, examples: Sequence[Any], out: Sequence[Any] | None) -> dict[Stage, Spec | None]:
+        if not examples and out is None and any(stage.body is None for stage in self.inputs):
+            return {}
+        out = [None] * len(self.outputs) if out is None else out if isinstance(out, list | tuple) else [out]
+        for given, stages, what in ((examples, self.inputs, "inputs"), (out, self.outputs, "outputs")):
+            if len(given) != len(stages):
+                raise ScheduleError(f"Got {len(given)} examples for the {len(stages)} {what} {list(stages)}.")
+        specs = {t: spec_of(x) for t, x in zip(self.inputs, examples, strict=True) if t.body is None}
+        return specs | {t: None if x is None else spec_of(x) for t, x in zip(self.outputs, out, strict=True)}
+
+    @property
+    def schedule(self) -> Schedule:
+        return self
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """Every stage, each after those that it reads."""
+        return tuple(self._stages)
+
+    def __getitem__(self, tensor: StageLike) -> Stage:
+        stage = self.find(tensor)
+        if stage is None:
+            names = ", ".join(stage.name for stage in self._stages[:40]) + ", ..." * (len(self._stages) > 40)
+            raise ScheduleError(f"{tensor!r} is not a stage of this schedule. Its stages are {names}.")
+        return stage
+
+    def find(self, tensor: object) -> Stage | None:
+        if isinstance(tensor, Stage):
+            return tensor if tensor.schedule is self else None
+        if isinstance(tensor, Tensor):
+            return self._by_node.get(tensor.node)
+        return self._by_name.get(tensor) if isinstance(tensor, str) else None
+
+    def example(self, size: Index | int, /) -> int:
+        """The value of a size or a stride for the example arrays."""
+        if not isinstance(size, Index | int | np.integer):
+            raise ScheduleError(f'example takes a size, such as s.symbols["N"] or an extent, not {size!r}.')
+        value = self.facts.knowledge.restore(index(size))
+        if RESIDENT_CLUSTERS.name in value.symbols:
+            raise ScheduleError(f"{value} is known only at launch. Use s.target.multiprocessors to guess it.")
+        if not value.symbols <= self.facts.values.keys():
+            raise ScheduleError(f"The value of {value} is needed. Pass example arrays or specs to Schedule.")
+        return int(value.evaluate(self.facts.values))
+
+    # Primitives
+
+    @primitive
+    def cache_read(
+        self,
+        tensor: StageLike,
+        memory: Memory,
+        *,
+        readers: Sequence[StageLike] | None = None,
+        name: str | None = None,
+    ) -> Stage:
+        """Returns a copy of `tensor` in `memory`, which `readers`, or all its readers, now read instead."""
+        check_list(readers, "readers")
+        chosen = None if readers is None else [self[reader] for reader in readers]
+        return staging.cache_read(self[tensor], memory, chosen, name)
+
+    @primitive
+    def cache_write(
+        self, tensor: StageLike, memory: Memory, *, readers: Sequence[StageLike] = (), name: str | None = None
+    ) -> Stage:
+        """Returns a stage that computes `tensor` into `memory`; `tensor` becomes a copy of it.
+
+        `readers` of the tensor then read the new stage directly.
+        """
+        check_list(readers, "readers")
+        return staging.cache_write(self[tensor], memory, [self[reader] for reader in readers or ()], name)
+
+    @primitive
+    def circular_buffer(self, tensors: Sequence[StageLike], *, stages: int, in_flight: int = 0) -> Ring:
+        """Gives shared tiles, all computed at one loop, a ring of `stages` slots so that copies run ahead.
+
+        A slot is released `in_flight` iterations late, so that its wgmma overlaps the next.
+        """
+        check_count(stages, "stages", MAX_STAGES)
+        check_count(in_flight, f"in_flight, with {stages} stages,", stages - 1, least=0)
+        if not isinstance(tensors, list | tuple) or not tensors:
+            raise ScheduleError(f"circular_buffer takes a list of tensors, not {tensors!r}.")
+        members = tuple(dict.fromkeys(self[tensor] for tensor in tensors))
+        for member in members:
+            if member.memory != "shared":
+                raise ScheduleError(
+                    f'{member} is not in shared memory; ring a cache_read({member}, "shared").'
+                )
+            if any(member in ring.members for ring in self.rings):
+                raise ScheduleError(f"{member} is already in a circular buffer.")
+        self.rings.append(Ring(len(self.rings), members, stages, in_flight, self.trace.location or caller()))
+        return self.rings[-1]
+
+    @primitive
+    def warp_specialize(self, ring: Ring) -> None:
+        """Moves the filling of a ring to warps of its own."""
+        if not any(ring is own for own in self.rings):
+            raise ScheduleError(f"warp_specialize takes what circular_buffer returned, not {ring!r}.")
+        self.specialized.add(ring)
+
+    @primitive
+    def assume(self, condition: Condition | bool) -> None:
+        """Records a fact such as `n <= 8192` or `n % 8 == 0`, which every launch then checks."""
+        if condition is False or not isinstance(condition, Condition | bool):
+            raise ScheduleError(f"assume takes a comparison of sizes that can hold, not {condition!r}.")
+        if isinstance(condition, Condition):
+            self.check_symbols(condition.index)
+            self.facts.add(condition, f"what the schedule assumed at {self.trace.location or caller()}")
+
+    # The schedule as a whole
+
+    def copy(self) -> Schedule:
+        examples = [self._examples.get(stage) for stage in self.inputs] if self._examples else []
+        out = [self._examples[stage] for stage in self.outputs] if self._examples else None
+        other = Schedule(self.graph, *examples, target=self.target, out=out)
+        self.trace.call_on(other)
+        other.notes, other.choices = list(self.notes), dict(self.choices)
+        other.rivals = dict(self.rivals)
+        return other
+
+    def replay(self) -> str:
+        """The primitives called so far, as Python that calls them on a fresh schedule `s`."""
+        return "\n".join(self.trace.lines)
+
+    def key(self) -> str:
+        text = f"{self.replay()}\n{list(self.facts.recorded)}\n{self.target.shared_bytes}"
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    # For stages and primitives
+
+    def new_axis(self, owner: Stage, name: str, extent: Index, is_reduction: bool) -> Axis:
+        axis = Axis(name, extent, is_reduction, len(self.all_axes))
+        self.all_axes.append(axis)
+        self.owners[axis] = owner
+        return axis
+
+    def new_axes(self, owner: Stage, sizes: Sequence[Index], *, is_reduction: bool) -> tuple[Axis, ...]:
+        """Axes named after their sizes, where those have names."""
+        names = [str(size).lower() for size in sizes]
+        letters = "rstuvwxyz" if is_reduction else "ijklpqgh" + "abcde" * len(sizes)
+        names = [n if n.isidentifier() and names.count(n) == 1 else letters[at] for at, n in enumerate(names)]
+        return tuple(
+            self.new_axis(owner, n, size, is_reduction) for n, size in zip(names, sizes, strict=True)
+        )
+
+    def reserve(self, names: Iterable[str]) -> None:
+        self._by_name |= dict.fromkeys(names)
+
+    def new_name(self, chosen: str | None, default: str) -> str:
+        if chosen is not None and (not isinstance(chosen, str) or not chosen.isidentifier()):
+            raise ScheduleError(f"A stage's name must be an identifier, not {chosen!r}.")
+        if chosen in self._by_name:
+            raise ScheduleError(f"There already is a stage named {chosen!r}.")
+        name, count = chosen or default, 1
+        while name in self._by_name:
+            count += 1
+            name = f"{default}{count}"
+        return name
+
+    def insert(self, stage: Stage, *, before: Stage | None = None, after: Stage | None = None) -> None:
+        if self._by_name.get(stage.name) is stage:  # it moves
+            self._stages.remove(stage)
+        at = self._stages.index(before) if before else self._stages.index(after) + 1 if after else None
+        self._stages.insert(len(self._stages) if at is None else at, stage)
+        self._by_name[stage.name] = stage
+
+    def check_symbols(self, value: Index, *also: Index) -> None:
+        known = [*self.symbols.values(), *also]
+        for name, leaf in value.leaves().items():
+            if not any(leaf is symbol for symbol in known):
+                raise ScheduleError(f"{name} is not known to this schedule, which has {list(self.symbols)}.")

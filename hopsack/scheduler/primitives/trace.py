@@ -1,0 +1,186 @@
+"""Records the primitives called on a schedule, to print them as Python or to call them on a copy."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from hopsack.ir.errors import Location, caller
+from hopsack.ir.index import INFIX, Condition, Index
+from hopsack.ir.target import RESIDENT_CLUSTERS
+from hopsack.scheduler.primitives.axes import Axis
+
+if TYPE_CHECKING:
+    from hopsack.scheduler.primitives.schedule import Schedule
+    from hopsack.scheduler.primitives.stage import Stage
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Owner = TypeVar("Owner", bound="Schedule | Stage")
+
+
+@dataclass(frozen=True)
+class Step:
+    stage: str | None
+    primitive: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Named:
+    """A stage in a recorded argument."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """A circular buffer, as `Schedule.circular_buffer` returns it."""
+
+    number: int
+    members: tuple[Stage, ...]
+    stages: int
+    in_flight: int
+    location: Location | None
+
+
+def primitive(method: Callable[Concatenate[Owner, P], R]) -> Callable[Concatenate[Owner, P], R]:
+    """Marks a method of `Schedule` or `Stage` as a primitive. It must check first and change after."""
+
+    @functools.wraps(method)
+    def recorded(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        trace = self.schedule.trace
+        stage: Any = None if self is self.schedule else self
+        location = trace.location or caller()
+        step = Step(stage and stage.name, method.__name__, trace.freeze(args), trace.freeze(kwargs), location)
+        with trace.naming(step):
+            result = method(self, *args, **kwargs)
+        trace.add(step, result)
+        if stage:
+            stage.lines[method.__name__] = location
+        return result
+
+    return recorded
+
+
+class Trace:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.steps: list[Step] = []
+        self.lines: list[str] = []
+        self.location: Location | None = None
+        """While steps are called again, the line that first called them."""
+        self._variables: dict[object, str] = {}
+        self._counts: dict[str, int] = {}
+        self._taken = {"s", "f", "hs", "_"}
+
+    def freeze(self, value: Any) -> Any:
+        """`value` with stages by name, and as plain Python where it has NumPy's integers."""
+        if isinstance(value, list | tuple):
+            return tuple(self.freeze(item) for item in value)
+        if isinstance(value, dict):
+            return {key: self.freeze(item) for key, item in value.items()}
+        if isinstance(value, np.integer):
+            return int(value)
+        stage = self.schedule.find(value)
+        return Named(stage.name) if stage and not isinstance(value, str) else value
+
+    @contextmanager
+    def naming(self, step: Step) -> Iterator[None]:
+        """Gives variables to the axes that a step uses, as they are before it, unless it is refused."""
+        arguments = (*step.args, *step.kwargs.values())
+        items = (x for value in arguments for x in (value if isinstance(value, tuple) else [value]))
+        sources = [self._source_of(x) for x in items if isinstance(x, Axis) and x not in self._variables]
+        yield
+        for text, axes in dict.fromkeys(filter(None, sources)):
+            names = ["_" if axis in self._variables else self._variable(axis) for axis in axes]
+            self.lines.append(f"{', '.join(names)}{',' * (len(names) == 1)} = {text}")
+
+    def add(self, step: Step, result: Any) -> None:
+        arguments = [*map(self._show, step.args), *(f"{k}={self._show(v)}" for k, v in step.kwargs.items())]
+        call = (
+            f"{self._show(Named(step.stage)) if step.stage else 's'}.{step.primitive}({', '.join(arguments)})"
+        )
+        made = [x for x in (result if isinstance(result, tuple) else [result]) if isinstance(x, Axis | Ring)]
+        names = ", ".join(self._variable(x) for x in made if x not in self._variables)
+        self.steps.append(step)
+        self.lines.append(f"{names} = {call}" if names else call)
+
+    def call_on(self, other: Schedule) -> None:
+        def thaw(value: Any) -> Any:
+            match value:
+                case tuple():
+                    return tuple(map(thaw, value))
+                case Named():
+                    return other[value.name]
+                case Axis():
+                    return other.all_axes[value.number]
+                case Ring():
+                    return other.rings[value.number]
+            return value
+
+        for step in self.steps:
+            other.trace.location = step.location
+            method = getattr(other[step.stage] if step.stage else other, step.primitive)
+            method(*thaw(step.args), **{key: thaw(value) for key, value in step.kwargs.items()})
+        other.trace.location = None
+
+    def _source_of(self, axis: Axis) -> tuple[str, tuple[Axis, ...]] | None:
+        """Python for the axes among which `axis` is, and those axes."""
+        stage = self.schedule.owners.get(axis)
+        field = "reduce_axes" if axis.is_reduction else "axes"
+        return (f"s[{stage.name!r}].{field}", getattr(stage, field)) if stage else None
+
+    def _variable(self, made: Axis | Ring) -> str:
+        base = name = made.name if isinstance(made, Axis) else "ring"
+        while name in self._taken or keyword.iskeyword(name):
+            self._counts[base] = self._counts.get(base, 1) + 1
+            name = f"{base}_{self._counts[base]}"
+        self._taken.add(name)
+        self._variables[made] = name
+        return name
+
+    def _show(self, value: Any) -> str:
+        match value:
+            case tuple():
+                return f"[{', '.join(map(self._show, value))}]"
+            case Named():
+                return f"s[{value.name!r}]"
+            case Axis() | Ring():
+                return self._variables[value]
+            case Condition():
+                left, right = value.sides()
+                return f"{self._show(left)} {value.op} {self._show(right)}"
+            case Index():
+                return _source(value)
+        return repr(value)
+
+
+def _source(value: Index) -> str:
+    """An index as Python, in which `s` is the schedule."""
+    terms = []
+    for atoms, coefficient in value.terms:
+        factors = [str(coefficient)] if coefficient != 1 else []
+        for atom in atoms:
+            args = [_source(arg) for arg in atom.args]
+            if atom.op in INFIX:
+                left, right = (
+                    t if a.atom or not a.terms else f"({t})" for a, t in zip(atom.args, args, strict=True)
+                )
+                factors.append(f"({left} {INFIX[atom.op]} {right})")
+            elif atom.args:
+                left, right = args if atom.args[0].terms else args[::-1]
+                factors.append(f"({left}).{atom.op}({right})")
+            else:
+                is_resident = atom.text == RESIDENT_CLUSTERS.name
+                factors.append("s.target.resident_clusters" if is_resident else f"s.symbols[{atom.text!r}]")
+        terms.append(" * ".join(factors))
+    return " + ".join(terms + [str(value.constant)] * bool(value.constant or not terms))

@@ -1,0 +1,96 @@
+"""Finds how a stage lies in global memory, looking through permutations, slices and broadcasts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import ONE, ZERO, Index, ceil_div, symbol
+from hopsack.ir.launch import address_symbol, stride_symbol
+from hopsack.ir.tile.expressions import Apply, Expr, Read
+from hopsack.ir.tile.layouts import dot
+from hopsack.scheduler.primitives.stage import Stage
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stage as a strided piece of the array `base`. Its indices have the schedule's facts applied."""
+
+    base: Stage
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    offset: Index
+
+    @property
+    def address(self) -> Index:
+        """Of the first element, in bytes, up to a multiple of 16."""
+        return address_of(self.base) + self.offset * self.base.dtype.itemsize
+
+
+def is_passed(stage: Stage) -> bool:
+    """Whether the caller owns this stage's array."""
+    return stage.body is None or stage.is_output
+
+
+def is_stored(stage: Stage) -> bool:
+    """Whether the stage has an array in global memory, the caller's or a temporary."""
+    return is_passed(stage) or stage.leader.placement == "root" or stage.leader.is_output
+
+
+def address_of(stage: Stage) -> Index:
+    return stage.schedule.facts.knowledge.resolve(address_symbol(stage.name)) if is_passed(stage) else ZERO
+
+
+def strides_of(stage: Stage) -> tuple[Index, ...]:
+    """The strides that `stage` has, or would have, in global memory."""
+    resolve = stage.schedule.facts.knowledge.resolve
+    rank, storage = len(stage.shape), stage.storage
+    if is_passed(stage):
+        # A tile may reach past an axis of size 1, whose unknown stride would then hide its alignment.
+        sizes = enumerate(map(resolve, stage.shape))
+        return tuple(ZERO if size is ONE else resolve(stride_symbol(stage.name, at)) for at, size in sizes)
+    strides: dict[int, Index] = {}
+    step = ONE
+    for axis in reversed(storage.order or range(rank)):
+        size = resolve(stage.shape[axis])
+        size = size if strides else ceil_div(size, storage.align) * storage.align + storage.padding
+        strides[axis], step = step, step * size
+    return tuple(strides[axis] for axis in range(rank))
+
+
+def window_of(stage: Stage) -> Window | None:
+    """None unless `stage` is in global memory, or is a copy of a strided view of one that is."""
+    resolve = stage.schedule.facts.knowledge.resolve
+    shape = tuple(map(resolve, stage.shape))
+    axes = [symbol(f"#{axis}", 0, max(size.hi - 1, 0)) for axis, size in enumerate(shape)]
+    base, indices = stage, tuple(axes)
+    while not (is_passed(base) or base.leader.placement == "root" or base.leader.is_output):
+        read = _copied(base.body)
+        if base.reducer or read is None or not isinstance(read.source, Stage):
+            return None
+        values = {position(at).name: value for at, value in enumerate(indices)}
+        base, indices = read.source, tuple(resolve(value).substitute(values) for value in read.indices)
+    if base.dtype is not stage.dtype and not (base.dtype.is_narrow and stage.dtype is base.dtype.computed):
+        return None
+    rest, strides = dot(indices, strides_of(base)), []
+    for axis in axes:
+        part, rest = rest.partition(axis.symbols)
+        strides.append(part.substitute(dict.fromkeys(axis.symbols, 1)))
+        if strides[-1] * axis is not part or any(name.startswith("#") for name in strides[-1].symbols):
+            return None
+    return Window(base, shape, tuple(strides), rest)
+
+
+def _copied(body: Expr | None) -> Read | None:
+    """The read in a body that does nothing else, or only widens a narrow float on the way."""
+    if isinstance(body, Apply) and body.function == "cast" and body.dtype is body.args[0].dtype.computed:
+        body = body.args[0]
+    return body if isinstance(body, Read) else None
+
+
+def memory_order(stage: Stage) -> tuple[int, ...]:
+    """The axes of `stage` in their own order, except that one known to be contiguous comes last."""
+    window = window_of(stage)
+    if window is None:
+        return stage.storage.order or tuple(range(len(stage.shape)))
+    return tuple(sorted(range(len(stage.shape)), key=lambda axis: window.strides[axis] is ONE))
