@@ -26,6 +26,7 @@ from hopsack.runtime import gpu
 from hopsack.scheduler.families.matmul import choose, cost
 from hopsack.scheduler.families.matmul.operands import choose_loads
 from hopsack.scheduler.families.matmul.problem import Problem
+from hopsack.scheduler.primitives.queries import is_reduction
 
 OTHER_SHAPES = """
 8,4096,4096,TN 32,1024,4096,TN 16,12288,4096,TN 4,8192,8192,TN 32,4096,11008,TN 256,4096,4096,TN
@@ -50,7 +51,7 @@ def specs_of(name):
 def problem_of(name, target=None):
     specs = specs_of(name)
     s = hs.Schedule(trace(WORKLOADS[name].ours, specs, {}).fusion, *specs, target=target)
-    problem = Problem([stage for stage in s.stages if stage.reducer], s.outputs)
+    problem = Problem([stage for stage in s.stages if is_reduction(stage)], s.outputs)
     return problem.m, problem.traits(choose_loads(problem, hs.MatmulParams()).streams())
 
 

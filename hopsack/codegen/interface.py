@@ -20,8 +20,9 @@ from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import reads
 from hopsack.ir.tile.layouts import Layout
+from hopsack.scheduler.primitives.queries import body_of, is_input
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output
 from hopsack.scheduler.primitives.windows import is_passed, strides_of
 
 _NARROW_COUNT = 2**30
@@ -36,7 +37,7 @@ def narrow_conditions(schedule: Schedule) -> tuple[Condition, ...]:
     for stage in schedule.stages:
         if is_passed(stage):
             strides = [stride_symbol(stage.name, axis) for axis in range(len(stage.shape))]
-        elif stage.storage.padding or stage.storage.align > 1:
+        elif decisions_of(stage).storage.padding or decisions_of(stage).storage.align > 1:
             strides = list(map(schedule.facts.knowledge.restore, strides_of(stage)))
         else:
             continue
@@ -63,10 +64,12 @@ def describe(
         () if wide else tuple(Fact(condition, "32-bit indices") for condition in narrow_conditions(schedule))
     )
     return ProgramSpec(
-        tuple(Scalar(stage.name, stage.dtype) if stage.body else array(stage) for stage in schedule.inputs),
+        tuple(
+            Scalar(stage.name, stage.dtype) if body_of(stage) else array(stage) for stage in schedule.inputs
+        ),
         tuple(map(array, schedule.outputs)),
         tuple(kernel.launch for kernel in kernels),
-        tuple(array(stage) for tree in trees for stage in tree.nests[0].stages if not stage.is_output),
+        tuple(array(stage) for tree in trees for stage in tree.nests[0].stages if not is_output(stage)),
         tuple(dict.fromkeys((*schedule.graph.requirements, *requirements.listed(), *narrow))),
         frozenset(_in_place(schedule, trees, tiled)),
     )
@@ -85,9 +88,9 @@ def _in_place(
         (source.name, output.name)
         for at, tree in enumerate(trees)
         for output in tree.nest_of
-        if output.is_output
+        if is_output(output)
         for source in schedule.inputs
-        if source.body is None and source.dtype is output.dtype and len(source.shape) == len(output.shape)
+        if is_input(source) and source.dtype is output.dtype and len(source.shape) == len(output.shape)
         if last_read.get(source, 0) <= at and can_overwrite(tree, source, output)
         if not _has_replicas(tiled[at], source) and not _may_overtake(tiled[at], source, output)
     ]

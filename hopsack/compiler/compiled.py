@@ -25,6 +25,7 @@ from hopsack.ir.kernel.statements import Module
 from hopsack.ir.launch import ProgramSpec
 from hopsack.runtime.bounded import BoundedCache
 from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import location_of
 
 _KEPT = 256
 
@@ -106,7 +107,7 @@ def compiled(graph_key: str, schedule: Schedule, wide: bool, debug: Debug = Fals
     """The kernels of `schedule`, which must not change from now on."""
     key = f"{graph_key} {schedule.key()} {'wide' if wide else 'narrow'}"
     if debug:  # such kernels hold the user's lines, which no other key covers
-        key += f" debug={debug} {[stage.location for stage in schedule.stages]}"
+        key += f" debug={debug} {[location_of(stage) for stage in schedule.stages]}"
     make = partial(Compiled, key, schedule, wide, debug)
     if folder := dump_folder():
         from hopsack.compiler.dump import dump_scheduled

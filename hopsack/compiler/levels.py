@@ -19,6 +19,7 @@ from hopsack.ir.index import index
 from hopsack.ir.kernel import printer
 from hopsack.ir.launch import Array, address_symbol, stride_symbol
 from hopsack.ir.target import Target
+from hopsack.scheduler.primitives.queries import is_input
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage
 
@@ -81,7 +82,7 @@ def schedule_source(schedule: Schedule) -> str:
 
     arguments = ["f"]
     if values:
-        arguments += [example(stage) if stage.body is None else "None" for stage in schedule.inputs]
+        arguments += [example(stage) if is_input(stage) else "None" for stage in schedule.inputs]
         out = [example(stage, "None") for stage in schedule.outputs]
         if set(out) != {"None"}:
             arguments.append(f"out=[{', '.join(out)}]")

@@ -109,7 +109,7 @@ def test_a_loaded_program_runs_without_the_compiler(saved):
         import hopsack as hs
         program, x = hs.load({str(saved)!r}), np.arange(1000, dtype=np.float32)
         print(all(np.array_equal(program(x[:n], 2.0), x[:n] * 2) for n in range(1, 1001)))
-        print({{"llvmlite", "hopsack.scheduler.primitives.schedule", "hopsack.codegen.lower"}} & sys.modules.keys())
+        print({{"llvmlite", "hopsack.scheduler", "hopsack.codegen.lower"}} & sys.modules.keys())
     """
     assert run_python(source).splitlines() == ["True", "set()"]
 

@@ -6,6 +6,8 @@ every choice drawn at random, and blind steps come after that.
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
+from hopsack.scheduler.primitives.stage import decisions_of, definition_of, is_output, leader_of
 from hopsack.scheduler.primitives.windows import window_of
 
 _FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 32)
@@ -15,10 +17,7 @@ _INSTRUCTIONS = (hs.wgmma, hs.tma_load, hs.tma_store, hs.cp_async, hs.stmatrix, 
 
 def state_of(schedule):
     """All that a primitive can change."""
-    stages = [
-        {key: value.copy() if isinstance(value, list | dict) else value for key, value in vars(stage).items()}
-        for stage in schedule.stages
-    ]
+    stages = [(definition_of(stage), repr(decisions_of(stage))) for stage in schedule.stages]
     return schedule.key(), len(schedule.all_axes), len(schedule.rings), len(schedule.specialized), stages
 
 
@@ -49,15 +48,15 @@ class RandomScheduler:
                 s.assume(symbol <= max(s.example(symbol), 1) + dice.pick(0, 0, 3, 24))
         if len(s.outputs) > 1 and dice.chance(0.5):
             self.attempt(s.outputs[0].compute_with, s.outputs[1])
-        inner = [stage for stage in s.stages if stage.body and not stage.is_output]
+        inner = [stage for stage in s.stages if body_of(stage) and not is_output(stage)]
         twins = [(a, b) for a in inner for b in inner if a is not b and a.shape == b.shape]
         if twins and dice.chance(0.15):
             follower, leader = dice.choice(twins)
             self.attempt(follower.compute_with, leader)
         self.hosts, done = [], set()
-        while waiting := [stage for stage in s.stages if stage.body and stage not in done]:
+        while waiting := [stage for stage in s.stages if body_of(stage) and stage not in done]:
             done.add(stage := waiting[-1])
-            if stage.leader is stage and "compute_at" not in stage.lines:
+            if leader_of(stage) is stage and "compute_at" not in decisions_of(stage).applied:
                 self.stage(stage, [x for x in self.hosts if stage in self.upstream(x)])
 
     def upstream(self, stage):
@@ -67,29 +66,31 @@ class RandomScheduler:
 
     def stage(self, stage, readers):
         dice, s = self.dice, self.s
-        leads = any(other.leader is stage for other in s.stages if other is not stage)
-        if not (stage.is_output or stage.reducer or stage.memory or leads or dice.chance(0.4)):
+        leads = any(leader_of(other) is stage for other in s.stages if other is not stage)
+        if not (
+            is_output(stage) or is_reduction(stage) or decisions_of(stage).memory or leads or dice.chance(0.4)
+        ):
             return
-        keeps_root = stage.memory == "global" or dice.chance(0.4 if stage.is_output else 0.2)
-        is_root = not readers or (keeps_root and stage.memory in (None, "global"))
+        keeps_root = decisions_of(stage).memory == "global" or dice.chance(0.4 if is_output(stage) else 0.2)
+        is_root = not readers or (keeps_root and decisions_of(stage).memory in (None, "global"))
         if is_root:
-            if not stage.is_output:
+            if not is_output(stage):
                 self.attempt(stage.compute_root)
-            if not stage.is_output and dice.chance(0.3):
+            if not is_output(stage) and dice.chance(0.3):
                 self.attempt(stage.set_layout, order=dice.shuffled(stage.axes), align=dice.pick(1, 8))
             if dice.chance(0.1):
                 stage.launch_early()
         elif len(readers) == 1 and (places := self.places(readers[0], stage)) and dice.chance(0.8):
             self.attempt(stage.compute_at, readers[0], dice.choice(places))
-        elif readers and stage.memory is None and dice.chance(0.7):
+        elif readers and decisions_of(stage).memory is None and dice.chance(0.7):
             self.attempt(stage.compute_at, readers[0], dice.choice(readers[0].loops[:2] or (None,)))
-        if stage.reducer and dice.chance(0.25):
+        if is_reduction(stage) and dice.chance(0.25):
             axis = dice.choice([loop for loop in stage.loops if loop.is_reduction])
             parts = self.attempt(stage.split, axis, parts=dice.pick(2, 3, 4)) or [axis]
             self.attempt(stage.rfactor, parts[0])
         if dice.chance(0.25):
             self.attempt(s.cache_write, stage, dice.pick("register", "shared", "shared", "global"))
-        if is_root or stage.reducer or dice.chance(0.25):
+        if is_root or is_reduction(stage) or dice.chance(0.25):
             self.nest(stage, is_root)
         self.hosts.append(stage)
         self.stage_inputs(stage)
@@ -131,7 +132,9 @@ class RandomScheduler:
             [], [], ["thread"], ["thread"], ["thread", "thread"], ["warp"], ["warp", "lane"], ["warpgroup"],
             ["cluster_rank"], ["cluster_rank", "thread"],
         )  # fmt: skip
-        free = [loop for loop in inner if is_root or loop.is_reduction or stage.memory == "shared"]
+        free = [
+            loop for loop in inner if is_root or loop.is_reduction or decisions_of(stage).memory == "shared"
+        ]
         for at, unit in zip(sorted(dice.sample(range(len(free)), min(len(free), 2))), units, strict=False):
             if free[at].extent.hi <= (4 if unit in ("warpgroup", "cluster_rank") else 32):
                 stage.bind(free[at], unit)
@@ -145,15 +148,15 @@ class RandomScheduler:
         places, tiles = self.places(stage, s.inputs[0]), []
         place = dice.choice(places) if places else None
         for source in stage.producers:
-            if source.shape and place and (source.body is None or dice.chance(0.5)) and dice.chance(0.45):
+            if source.shape and place and (is_input(source) or dice.chance(0.5)) and dice.chance(0.45):
                 tile = s.cache_read(source, dice.pick("shared", "shared", "register"), readers=[stage])
                 tile.compute_at(stage, place if dice.chance(0.8) else dice.choice(places))
                 if dice.chance(0.25):
                     self.nest(tile, is_root=False)
-                self.hosts += [tile] * (source.body is not None)
-                if tile.memory == "shared":
-                    tiles += [tile] * (tile.placement.axis is place)
-                    self.shared(tile, source.body is None)
+                self.hosts += [tile] * (not is_input(source))
+                if decisions_of(tile).memory == "shared":
+                    tiles += [tile] * (decisions_of(tile).placement.axis is place)
+                    self.shared(tile, is_input(source))
         if tiles and dice.chance(0.5):
             self.ring(tiles)
 
@@ -164,7 +167,7 @@ class RandomScheduler:
         elif dice.chance(0.25):
             tile.set_layout(order=dice.shuffled(tile.axes), padding=dice.pick(0, 1, 4))
         if dice.chance(0.1):
-            tile.store_at(tile.placement.stage, tile.placement.stage.loops[0])
+            tile.store_at(decisions_of(tile).placement.stage, decisions_of(tile).placement.stage.loops[0])
 
     def ring(self, tiles):
         stages = self.dice.randint(1, 4)
@@ -255,7 +258,7 @@ class RandomScheduler:
     def streamed(self):
         dice, s = self.dice, self.s
         root = s.outputs[-1]
-        if len(root.axes) != 2 or root.reducer:
+        if len(root.axes) != 2 or is_reduction(root):
             return self.general()
         mo, mi = root.split(root.axes[0], dice.pick(8, 16, 24))
         no, ni = root.split(root.axes[1], dice.pick(16, 32, 48))
@@ -283,7 +286,7 @@ class RandomScheduler:
 
     def blind_step(self):
         dice, s = self.dice, self.s
-        busy = [stage for stage in s.stages if stage.lines or stage.memory]
+        busy = [stage for stage in s.stages if decisions_of(stage).applied or decisions_of(stage).memory]
         stage, other = (dice.choice(busy if busy and dice.chance(0.7) else s.stages) for _ in range(2))
         loop, second, theirs = (dice.choice(x.loops or (None,)) for x in (stage, stage, other))
         memory = dice.pick("register", "shared", "global")

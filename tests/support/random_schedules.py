@@ -7,6 +7,7 @@ from hopsack.ir.graph.printer import replay
 from hopsack.ir.tile import statements as t
 from hopsack.runtime.checks import bind_call, broken_fact
 from hopsack.runtime.simulator import estimate_seconds
+from hopsack.scheduler.primitives.stage import decisions_of
 from tests.support.random_maths import Dice, RandomMaths
 from tests.support.random_primitives import RandomScheduler
 from tests.support.reference import evaluate
@@ -31,10 +32,19 @@ def _check_honoured(schedule, lowered):
         for x in statements
     }
     for stage in schedule.stages:
-        assert not (stage.lines or stage.memory) or stage.name in written, f"{stage} was inlined."
-        assert not stage.instruction or (stage.name, stage.instruction) in used, f"{stage} is not tensorized."
-        assert (stage.memory == "shared") == (stage.name in shared), f"{stage} is in the wrong memory."
-        assert not stage.storage.swizzle or shared[stage.name].swizzle == stage.storage.swizzle
+        assert not (decisions_of(stage).applied or decisions_of(stage).memory) or stage.name in written, (
+            f"{stage} was inlined."
+        )
+        assert not decisions_of(stage).instruction or (stage.name, decisions_of(stage).instruction) in used, (
+            f"{stage} is not tensorized."
+        )
+        assert (decisions_of(stage).memory == "shared") == (stage.name in shared), (
+            f"{stage} is in the wrong memory."
+        )
+        assert (
+            not decisions_of(stage).storage.swizzle
+            or shared[stage.name].swizzle == decisions_of(stage).storage.swizzle
+        )
     rings = {(x.buffers[0].name, x.stages, x.specialized) for kernel in lowered.tiled for x in kernel.rings}
     for ring in schedule.rings:
         assert (ring.members[0].name, ring.stages, ring in schedule.specialized) in rings

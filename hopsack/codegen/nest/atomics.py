@@ -15,41 +15,51 @@ from hopsack.ir.target import WARPGROUP
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Literal
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.queries import (
+    body_of,
+    is_atomic,
+    line_of,
+    reduction_of,
+    refusal,
+)
+from hopsack.scheduler.primitives.stage import Stage, leader_of
 
 _INSTEAD = "Use rfactor and give the partial results a kernel of their own."
 
 
 def clearing_kernels(tree: Tree) -> list[t.TileKernel]:
     """What must run just before the kernel of `tree`: one kernel for each array that it folds into."""
-    stages = tree.nests[0].stages if tree.root.is_atomic else ()
+    stages = tree.nests[0].stages if is_atomic(tree.root) else ()
     for stage in stages:
         _check_foldable(stage)
     return [_clear(tree, stage) for stage in stages]
 
 
 def _check_foldable(stage: Stage) -> None:
-    assert stage.body
+    assert body_of(stage)
     if stage.dtype.is_narrow:
-        raise stage.leader.refusal(
+        raise refusal(
+            leader_of(stage),
             f"{stage} is stored as {stage.dtype}, so atomics would round it after each block's part, and not "
             f"once. {_INSTEAD}",
             "bind",
         )
-    types = next((types for operation, types in ATOMIC_TYPES.items() if operation == stage.reducer), ())
+    types = next(
+        (types for operation, types in ATOMIC_TYPES.items() if operation == reduction_of(stage).reducer), ()
+    )
     if stage.dtype not in types:
         legal = ", ".join(str(dtype) for dtype in types if not dtype.is_narrow) or "no type"
-        raise stage.leader.refusal(
-            f"{stage} needs an atomic {stage.reducer} of {stage.dtype}; the GPU has one for {legal}. "
-            f"{_INSTEAD}",
+        raise refusal(
+            leader_of(stage),
+            f"{stage} needs an atomic {reduction_of(stage).reducer} of {stage.dtype}; the GPU has one for "
+            f"{legal}. {_INSTEAD}",
             "bind",
         )
 
 
 def _clear(tree: Tree, stage: Stage) -> t.TileKernel:
     """One element a thread."""
-    assert stage.reducer
-    names, location = tree.names, tree.root.lines.get("bind")
+    names, location = tree.names, line_of(tree.root, "bind")
     array = global_array(tree, stage)
     shape, count = array.shape, product(array.shape)
     blocks = ceil_div(count, WARPGROUP)
@@ -61,7 +71,7 @@ def _clear(tree: Tree, stage: Stage) -> t.TileKernel:
     for size in reversed(shape[1:] if count else ()):
         indices.insert(0, rest % size)
         rest //= size
-    value = Literal(stage.dtype, identity(stage.reducer, stage.dtype))
+    value = Literal(stage.dtype, identity(reduction_of(stage).reducer, stage.dtype))
     write = t.Write(array, (rest, *indices)[: len(shape)], value, undecided([element < count]))
     tile = t.Tile(stage.name, (), (thread,), WARPGROUP, is_open=False, location=location)
     role = t.Role("consumer", 0, WARPGROUP, (t.Map(tile, (write,)),) if count else ())

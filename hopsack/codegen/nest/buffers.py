@@ -13,7 +13,9 @@ from hopsack.ir.index import ZERO, Condition, Index, undecided
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Apply, Choose, Expr, Literal, Read, rewrite, uncast
 from hopsack.ir.tile.layouts import Digit, Storage
-from hopsack.scheduler.primitives.stage import Stage, With
+from hopsack.scheduler.primitives.decisions import With
+from hopsack.scheduler.primitives.queries import last_line, placed_with, refusal
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 from hopsack.scheduler.primitives.windows import address_of, strides_of
 
 
@@ -37,18 +39,18 @@ class Buffers:
 
     def _tile(self, nest: Nest, stage: Stage) -> t.Registers | t.SharedTile:
         assert nest.footprint
-        location = stage.line_of()
-        if stage.memory != "shared":
-            if stage.stored_at or "set_layout" in stage.lines:
-                raise stage.refusal(
-                    f"{stage} is in registers; store_at and set_layout are for shared memory."
+        location = last_line(stage)
+        if decisions_of(stage).memory != "shared":
+            if decisions_of(stage).stored_at or decisions_of(stage).has_layout:
+                raise refusal(
+                    stage, f"{stage} is in registers; store_at and set_layout are for shared memory."
                 )
             return t.Registers(stage.name, stage.dtype, nest.footprint.shape, location)
-        shape, storage = list(nest.footprint.shape), stage.storage
+        shape, storage = list(nest.footprint.shape), decisions_of(stage).storage
         if not isinstance(nest.footprint, Box):
             storage = replace(storage, order=None)
-        elif isinstance(stage.placement, With):
-            storage = _paired_storage(stage, stage.placement)
+        elif pairing := placed_with(stage):
+            storage = _paired_storage(stage, pairing)
         private = tuple(self.threads.digits[loop] for loop in nest.inherited if loop in self.threads.digits)
         spread = self._spread(nest, shape)
         kept_for = self._kept_for(nest, stage)
@@ -69,23 +71,25 @@ class Buffers:
             if len(own) == 1 and part is digit.symbol * (rest.hi + 1):
                 shape[axis] = rest.hi + 1
                 return axis, digit
-        raise nest.leader.refusal(
+        raise refusal(
+            nest.leader,
             f'A shared tile can bind only the outermost part of one axis to "cluster_rank"; {nest.leader} '
             f"binds {[loop.axis for loop in own]}.",
             "bind",
         )
 
     def _kept_for(self, nest: Nest, stage: Stage) -> Index | None:
-        if stage.stored_at is None:
+        if (place := decisions_of(stage).stored_at) is None:
             return None
         around = nest.enclosing()
         axes = [loop.axis for loop in around]
-        if stage.stored_at.axis not in axes:
-            raise stage.refusal(
-                f"{stage} cannot be stored at {stage.stored_at.axis}; the loops around it are {axes}.",
+        if place.axis not in axes:
+            raise refusal(
+                stage,
+                f"{stage} cannot be stored at {place.axis}; the loops around it are {axes}.",
                 "store_at",
             )
-        outside = around[: axes.index(stage.stored_at.axis) + 1]
+        outside = around[: axes.index(place.axis) + 1]
         return next((x.symbol for x in reversed(outside) if x.kind == "serial" and x.symbol.terms), ZERO)
 
     def is_zero_unless(self, value: Expr, guard: Condition) -> bool:
@@ -141,6 +145,10 @@ def _paired_storage(stage: Stage, pairing: With) -> Storage:
     """The tile of a stage that is computed with another has that one's axes."""
     axes = pairing.leader.axes
     own = [
-        axes.index(axis) for at in stage.storage.order or range(len(stage.axes)) if (axis := pairing.axes[at])
+        axes.index(axis)
+        for at in decisions_of(stage).storage.order or range(len(stage.axes))
+        if (axis := pairing.axes[at])
     ]
-    return replace(stage.storage, order=(*(at for at in range(len(axes)) if at not in own), *own))
+    return replace(
+        decisions_of(stage).storage, order=(*(at for at in range(len(axes)) if at not in own), *own)
+    )

@@ -10,6 +10,7 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Condition, Index, symbol, undecided
 from hopsack.ir.tile.expressions import Apply, Choose, Compound, Define, Expr, Given, Read, cast, substitute
 from hopsack.ir.tile.statements import Names
+from hopsack.scheduler.primitives.queries import body_of
 from hopsack.scheduler.primitives.stage import Stage
 
 GATHERED = "?"
@@ -48,9 +49,10 @@ class Inliner:
         return self._done.pop(first)
 
     def _stage(self, stage: Stage, indices: tuple[Index, ...], guards: tuple[Condition, ...]) -> Expansion:
-        assert stage.body
+        body = body_of(stage)
+        assert body
         values = {**self._facts, **{position(axis).name: value for axis, value in enumerate(indices)}}
-        return self._node(stage.body, values, guards)
+        return self._node(body, values, guards)
 
     def _node(self, node: Expr, values: dict[str, Index], guards: tuple[Condition, ...]) -> Expansion:
         node = substitute(node, values)

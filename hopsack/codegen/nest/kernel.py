@@ -13,6 +13,8 @@ from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.tile import statements as t
+from hopsack.scheduler.primitives.queries import instruction_name, is_reduction, last_line, refusal
+from hopsack.scheduler.primitives.stage import decisions_of
 
 
 def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
@@ -21,7 +23,7 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
     buffers = Buffers(tree, threads)
     # Consumers first, since they say where their operands must be zero.
     writers = {
-        nest: (ReductionWriter if nest.leader.reducer else MapWriter)(nest, buffers, requirements)
+        nest: (ReductionWriter if is_reduction(nest.leader) else MapWriter)(nest, buffers, requirements)
         for nest in tree.nests
     }
     bodies: dict[Nest, t.Body] = {}
@@ -34,23 +36,23 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
         (*tree.rank_digits.values(), *threads.digits.values()),
         (t.Role("consumer", 0, threads.counts[None], bodies[root]),),
         tuple(_rings(tree, buffers)),
-        any(stage.launches_early for stage in root.stages),
+        any(decisions_of(stage).launches_early for stage in root.stages),
         tree.names,
-        tree.root.line_of(),
+        last_line(tree.root),
     )
 
 
 def _check_uses(tree: Tree) -> None:
     """Refuses the primitives that would have no effect where they are."""
     for stage in (stage for nest in tree.nests[1:] for stage in nest.stages):
-        if stage.launches_early or stage.alternation:
-            raise stage.refusal(
-                f"launch_early and alternate are for a kernel's root, {tree.root}, not {stage}."
+        if decisions_of(stage).launches_early or decisions_of(stage).alternation:
+            raise refusal(
+                stage, f"launch_early and alternate are for a kernel's root, {tree.root}, not {stage}."
             )
     for stage in tree.nest_of:
-        if stage.multicast_over and not stage.uses("tma_load"):
-            raise stage.refusal(
-                f"{stage} can be multicast only if it is tensorized with tma_load.", "multicast"
+        if decisions_of(stage).multicast_over and not instruction_name(stage) == "tma_load":
+            raise refusal(
+                stage, f"{stage} can be multicast only if it is tensorized with tma_load.", "multicast"
             )
 
 

@@ -11,7 +11,9 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Condition, Index, index, symbol, undecided
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.axes import Axis, Fuse, extents_of, values_of
-from hopsack.scheduler.primitives.stage import At, Stage
+from hopsack.scheduler.primitives.decisions import At
+from hopsack.scheduler.primitives.queries import fold_conditions, refusal
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
 if TYPE_CHECKING:
     from hopsack.codegen.nest.tree import Tree
@@ -25,8 +27,10 @@ def make_loops(tree: Tree, nest: Nest) -> None:
     rank, sizes = len(leader.axes), tree.sizes(leader)
     shape = list(map(index, found.shape)) if isinstance(found, Box) else sizes[:rank]
     roots = dict(zip(leader.axes + leader.reduce_axes, shape + sizes[rank:], strict=True))
-    extents = extents_of(leader.relations, roots, tree.knowledge.resolve)
-    axes = [axis for axis in leader.nest if axis.is_reduction or not isinstance(found, Gathering)]
+    extents = extents_of(decisions_of(leader).relations, roots, tree.knowledge.resolve)
+    axes = [
+        axis for axis in decisions_of(leader).nest if axis.is_reduction or not isinstance(found, Gathering)
+    ]
     loops = [
         _loop(tree, nest, axis, extents[axis], kind) for axis, kind in _kinds(nest, axes, extents).items()
     ]
@@ -42,7 +46,9 @@ def make_loops(tree: Tree, nest: Nest) -> None:
         for loop in loops
         if loop.axis and loop.kind not in ("block", "serial") and not loop.extent.value
     ]
-    values, guards = values_of(leader.relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest))
+    values, guards = values_of(
+        decisions_of(leader).relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest)
+    )
     local = tuple(values[axis] for axis in leader.axes)
     if isinstance(found, Gathering):
         nest.coordinates, spatial = found.symbols, found.indices
@@ -69,7 +75,9 @@ def _bounds(tree: Tree, nest: Nest, guards: dict[Axis, Condition]) -> list[Bound
         **tree.knowledge.substitution,
         **{position(i).name: value for i, value in enumerate(nest.position)},
     }
-    bounds += [Bound(term, True, True) for term in undecided(term.substitute(at) for term in leader.terms)]
+    bounds += [
+        Bound(term, True, True) for term in undecided(term.substitute(at) for term in fold_conditions(leader))
+    ]
     known = tree.known(nest)
     return [bound for bound in bounds if bound.condition not in known]
 
@@ -78,25 +86,31 @@ def _kinds(nest: Nest, axes: Sequence[Axis], extents: dict[Axis, Index]) -> dict
     """Loops inside the last one that hosts something make up the tile, if they have a fixed size."""
     leader = nest.leader
     hosts = host_axes(leader)
-    tensorized = {axis for stage in nest.stages for axis in stage.tensorized}
-    is_open = not {"thread", "lane"} & set(leader.bindings.values())
+    tensorized = {axis for stage in nest.stages for axis in decisions_of(stage).tensorized}
+    is_open = not {"thread", "lane"} & set(decisions_of(leader).bindings.values())
     kinds: dict[Axis, Kind] = {}
     may_tile = True
     for axis in reversed(axes):
-        extent, unit, mark = extents[axis], leader.bindings.get(axis), leader.marks.get(axis)
+        extent, unit, mark = (
+            extents[axis],
+            decisions_of(leader).bindings.get(axis),
+            decisions_of(leader).marks.get(axis),
+        )
         fixed = 0 < extent.hi <= (MAX_PADDED if extent.terms else 2**30)
         may_tile = may_tile and axis not in hosts
         if ((unit and unit != "block") or mark or axis in tensorized) and not fixed and extent.hi:
-            raise leader.refusal(
+            raise refusal(
+                leader,
                 f"Loop {axis} of {leader} has extent {extent}, but needs a fixed bound of at most "
-                f"{MAX_PADDED:,} to be given to {unit or mark or 'tensorize'!r}. Split it, or use assume."
+                f"{MAX_PADDED:,} to be given to {unit or mark or 'tensorize'!r}. Split it, or use assume.",
             )
         if unit:
             kinds[axis] = "block" if unit == "block" else "rank" if unit == "cluster_rank" else "thread"
         elif may_tile and fixed and (axis in tensorized or not tensorized):
             kinds[axis] = "tile"
         elif mark == "vectorize" or axis in tensorized:
-            raise leader.refusal(
+            raise refusal(
+                leader,
                 f"Loop {axis} of {leader} is {mark or 'tensorize'}d, so it must be among the innermost of "
                 f"{list(axes)}, with no stage placed in it.",
                 mark or "tensorize",
@@ -110,7 +124,8 @@ def _kinds(nest: Nest, axes: Sequence[Axis], extents: dict[Axis, Index]) -> dict
 def _loop(tree: Tree, nest: Nest, axis: Axis, extent: Index, kind: Kind) -> Loop:
     leader = nest.leader
     if kind == "block" and nest.parent:
-        raise leader.refusal(
+        raise refusal(
+            leader,
             f'{leader} is placed inside a kernel, so {axis} cannot be bound to "block". '
             "Give it a kernel of its own with compute_root().",
             "bind",
@@ -125,19 +140,30 @@ def _loop(tree: Tree, nest: Nest, axis: Axis, extent: Index, kind: Kind) -> Loop
         value = digit.symbol
     else:
         value = symbol(tree.names.new(axis.name), 0, last) if last else ZERO
-    return Loop(axis, value, extent, kind, leader.bindings.get(axis), leader.marks.get(axis))
+    return Loop(
+        axis,
+        value,
+        extent,
+        kind,
+        decisions_of(leader).bindings.get(axis),
+        decisions_of(leader).marks.get(axis),
+    )
 
 
 def host_axes(stage: Stage) -> set[Axis]:
     """The loops of `stage` that have something placed in them."""
-    places = [place for other in stage.guests for place in (other.placement, other.stored_at)]
+    places = [
+        place
+        for other in decisions_of(stage).children
+        for place in (decisions_of(other).placement, decisions_of(other).stored_at)
+    ]
     axes = {place.axis for place in places if isinstance(place, At) and place.stage is stage}
-    return axes | ({stage.alternation[0]} if stage.alternation else set())
+    return axes | ({alternation[0]} if (alternation := decisions_of(stage).alternation) else set())
 
 
 def _is_edge(stage: Stage, axis: Axis) -> bool:
     """Whether `axis` passing its extent means that one of the stage's own axes passes its end."""
-    for step in reversed(stage.relations):
+    for step in reversed(decisions_of(stage).relations):
         if isinstance(step, Fuse) and step.fused is axis and step.group == 1:
             axis = step.outer
         elif not isinstance(step, Fuse) and step.outer is axis:

@@ -7,7 +7,8 @@ from hopsack.codegen.nest.writer import NestWriter
 from hopsack.ir.index import symbols_in
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.stage import Stage, With
+from hopsack.scheduler.primitives.queries import placed_with, refusal
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
 
 class MapWriter(NestWriter):
@@ -20,12 +21,12 @@ class MapWriter(NestWriter):
             self._check_paired(stage)
             writes = self._writes(stage, value)
             multicast = self._multicast(stage)
-            if stage.instruction is None:
+            if (instruction := decisions_of(stage).instruction) is None:
                 plain += writes
                 continue
             tensorize.check_copy(stage, writes)
             tile = self._whole_tile(stage)
-            if stage.instruction.name.startswith("tma"):
+            if instruction.name.startswith("tma"):
                 edges = {bound.condition for bound in self.masks if bound.is_edge}
                 edges -= {bound.condition for bound in self.masks if not bound.is_edge}
                 cuts = [guard for guard in writes[0].guards if guard not in edges]
@@ -33,25 +34,26 @@ class MapWriter(NestWriter):
                     tensorize.transfer(stage, tile, writes[0], nest.position_of(stage), cuts, multicast)
                 )
             else:
-                statements.append(t.Map(tile, tuple(writes), stage.instruction))
-        first = next((stage for stage in nest.stages if not stage.instruction), None)
+                statements.append(t.Map(tile, tuple(writes), instruction))
+        first = next((stage for stage in nest.stages if not decisions_of(stage).instruction), None)
         return (*([t.Map(self._whole_tile(first), tuple(plain))] if first else ()), *statements)
 
     def _check_paired(self, stage: Stage) -> None:
-        if self.nest.parent and isinstance(stage.placement, With):
+        if self.nest.parent and (pairing := placed_with(stage)):
             leader = self.nest.leader
             sizes = dict(zip(leader.axes, self.tree.sizes(leader), strict=False))
-            if any(size.value != 1 and axis not in stage.placement.axes for axis, size in sizes.items()):
-                raise stage.refusal(
-                    f"On chip, {stage} can be computed only with a stage of its own shape, not {leader}."
+            if any(size.value != 1 and axis not in pairing.axes for axis, size in sizes.items()):
+                raise refusal(
+                    stage,
+                    f"On chip, {stage} can be computed only with a stage of its own shape, not {leader}.",
                 )
 
     def _multicast(self, stage: Stage) -> Digit | None:
         """The ranks that share the load of a tile, unless there is only one."""
-        if stage.multicast_over is None:
+        if (axis := decisions_of(stage).multicast_over) is None:
             return None
         loops = (loop for nest in self.tree.nests for loop in nest.loops)
-        loop = next((loop for loop in loops if loop.axis is stage.multicast_over), None)
+        loop = next((loop for loop in loops if loop.axis is axis), None)
         digit = self.tree.rank_digits[loop.symbol.name] if loop and loop.symbol.terms else None
         read = symbols_in(self.nest.position)
         # Another nest may have numbered the same blocks with other digits.
@@ -59,7 +61,9 @@ class MapWriter(NestWriter):
             d != digit and d.stride < digit.span and digit.stride < d.span for d in self.nest.ranks
         )
         if loop is None or loop.symbol.symbols & read or mixed:
-            raise stage.refusal(
-                f"The blocks along {stage.multicast_over} do not read the same tile of {stage}.", "multicast"
+            raise refusal(
+                stage,
+                f"The blocks along {axis} do not read the same tile of {stage}.",
+                "multicast",
             )
         return digit

@@ -12,7 +12,9 @@ from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.tile.expressions import Expr
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import Stage, Unit, With
+from hopsack.scheduler.primitives.decisions import Unit
+from hopsack.scheduler.primitives.queries import placed_with
+from hopsack.scheduler.primitives.stage import Stage, leader_of
 
 Kind: TypeAlias = Literal["block", "rank", "thread", "serial", "tile"]
 
@@ -80,14 +82,14 @@ class Nest:
         return [loop for nest, level in reversed(list(self.path())) for loop in nest.loops[:level]]
 
     def position_of(self, stage: Stage) -> tuple[Index, ...]:
-        if not isinstance(stage.placement, With):
+        if not (pairing := placed_with(stage)):
             return self.position
         at = dict(zip(self.leader.axes + self.leader.reduce_axes, self.position, strict=True))
-        return tuple(at[axis] if axis else ZERO for axis in stage.placement.axes)
+        return tuple(at[axis] if axis else ZERO for axis in pairing.axes)
 
 
 def in_leaders_order(stage: Stage, indices: Sequence[Index]) -> tuple[Index, ...]:
-    if not isinstance(stage.placement, With):
+    if not (pairing := placed_with(stage)):
         return tuple(indices)
-    at = dict(zip(stage.placement.axes, indices, strict=False))
-    return tuple(at.get(axis, ZERO) for axis in stage.leader.axes)
+    at = dict(zip(pairing.axes, indices, strict=False))
+    return tuple(at.get(axis, ZERO) for axis in leader_of(stage).axes)

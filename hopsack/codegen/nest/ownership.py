@@ -11,7 +11,8 @@ from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
 from hopsack.ir.tile.expressions import reads
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.queries import fold_conditions, is_atomic, is_reduction
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
 
 def ownership(tree: Tree, nest: Nest) -> tuple[list[Condition], list[Index]] | None:
@@ -39,7 +40,7 @@ def ownership(tree: Tree, nest: Nest) -> tuple[list[Condition], list[Index]] | N
 
 def _unread_axes(tree: Tree, nest: Nest, reader: Nest, access: Access) -> list[int] | None:
     """The reader's axes that the access does not vary with; None unless it only permutes the others."""
-    if reader.leader.terms:
+    if fold_conditions(reader.leader):
         return None
     sizes = tree.sizes(reader.leader)
     unread = [axis for axis, size in enumerate(sizes) if size.value != 1]
@@ -79,7 +80,7 @@ def can_overwrite(tree: Tree, source: Stage, output: Stage) -> bool:
     nest, read = found[0]
     if (
         len(found) > 1
-        or output.is_atomic  # it is cleared before anything is read
+        or is_atomic(output)  # it is cleared before anything is read
         or output not in root.stages
         or (nest is root and len(root.stages) > 1 and _is_split(root))
     ):
@@ -94,7 +95,7 @@ def can_overwrite(tree: Tree, source: Stage, output: Stage) -> bool:
 
 def _is_split(nest: Nest) -> bool:
     """Whether its stages take more than one statement."""
-    return any(stage.instruction or stage.reducer for stage in nest.stages)
+    return any(decisions_of(stage).instruction or is_reduction(stage) for stage in nest.stages)
 
 
 def _is_same_tile(tree: Tree, nest: Nest) -> bool:

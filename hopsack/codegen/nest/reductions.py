@@ -19,7 +19,15 @@ from hopsack.ir.index import total, undecided
 from hopsack.ir.maths import identity
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Choose, Literal, Read, cast
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.queries import (
+    fold_conditions,
+    instruction_name,
+    is_contraction,
+    last_line,
+    reduction_of,
+    refusal,
+)
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output
 
 
 class ReductionWriter(NestWriter):
@@ -51,41 +59,39 @@ class ReductionWriter(NestWriter):
             b.condition for b in self.masks if not b.is_reduction and not b.is_edge and self.in_place
         )
         bodies = [nest.bodies[stage] for stage in nest.stages]
-        if any(stage.terms != nest.leader.terms for stage in nest.stages):
-            raise nest.leader.refusal(
-                f"The partial reductions {list(nest.stages)} do not fold the same terms."
+        if any(fold_conditions(stage) != fold_conditions(nest.leader) for stage in nest.stages):
+            raise refusal(
+                nest.leader, f"The partial reductions {list(nest.stages)} do not fold the same terms."
             )
         products = [
-            self.buffers.mask_factors(x, masks) if s.is_contraction else x
+            self.buffers.mask_factors(x, masks) if is_contraction(s) else x
             for s, x in zip(nest.stages, bodies, strict=True)
         ]
         statements = []
         for stage, value in zip(nest.stages, self._resolve(products), strict=True):
-            assert stage.reducer
             if self.in_place:
                 target, at = self.buffers.on_chip[stage], nest.coordinates
             else:
                 at = tuple(loop.symbol for loop in held)
                 name = self.tree.names.new(f"{stage}_total")
-                target = t.Registers(name, value.dtype, tuple(x.hi + 1 for x in at), stage.line_of())
+                target = t.Registers(name, value.dtype, tuple(x.hi + 1 for x in at), last_line(stage))
                 self.accumulators += (target,)
                 self._store_total(stage, Read(value.dtype, target, at), held)
             assert isinstance(target, t.Registers)
-            neutral = Literal(value.dtype, identity(stage.reducer, value.dtype))
-            if masks and not stage.is_contraction:
+            neutral = Literal(value.dtype, identity(reduction_of(stage).reducer, value.dtype))
+            if masks and not is_contraction(stage):
                 value = Choose(value.dtype, (value, neutral), tuple(masks))
             statement = self._fold(stage, t.Write(target, at, value, cuts), t.Init(target, neutral.number))
-            self.after += (t.Combine(statement.tile, target, stage.reducer),)
+            self.after += (t.Combine(statement.tile, target, reduction_of(stage).reducer),)
             statements.append(statement)
         return tuple(statements)
 
     def _fold(self, stage: Stage, write: t.Write, init: t.Init) -> t.Compute:
-        assert stage.reducer
         tile = self._whole_tile(stage)
-        if stage.instruction is None:
+        if decisions_of(stage).instruction is None:
             self.before += (init,)
-            return t.Reduce(tile, (write,), stage.reducer, stage.is_contraction)
-        if stage.instruction.name != "wgmma":
+            return t.Reduce(tile, (write,), reduction_of(stage).reducer, is_contraction(stage))
+        if instruction_name(stage) != "wgmma":
             tensorize.check_copy(stage, [write])
         serial = [loop for loop in self.loops[self.start :] if loop.kind == "serial"]
         first = None
@@ -101,7 +107,7 @@ class ReductionWriter(NestWriter):
         else:
             self.before += (init,)
         symbols = {loop.axis: loop.symbol for loop in self.loops}
-        order = [name for axis in stage.tensorized for name in symbols[axis].symbols]
+        order = [name for axis in decisions_of(stage).tensorized for name in symbols[axis].symbols]
         return tensorize.mma(stage, tile, write, order, first)
 
     def _store_total(self, stage: Stage, result: Read, held: Sequence[Loop]) -> None:
@@ -120,5 +126,5 @@ class ReductionWriter(NestWriter):
 
 def _is_its_own_total(nest: Nest, stage: Stage, buffers: Buffers) -> bool:
     in_registers = isinstance(buffers.on_chip.get(stage), t.Registers)
-    plain = in_registers and not stage.is_output and not buffers.zeroed[stage]
+    plain = in_registers and not is_output(stage) and not buffers.zeroed[stage]
     return plain and stage.dtype is nest.bodies[stage].dtype

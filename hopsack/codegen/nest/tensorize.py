@@ -12,7 +12,9 @@ from hopsack.ir.target import WGMMA_K_BYTES, WGMMA_M, WGMMA_MAX_N, wgmma_n_step
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Apply, Read, uncast
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives import queries
+from hopsack.scheduler.primitives.queries import instruction_name, is_contraction, is_reduction, is_tf32
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 from hopsack.scheduler.primitives.windows import window_of
 
 _FP8 = {dtypes.float8_e4m3fn, dtypes.float8_e5m2}
@@ -27,20 +29,20 @@ _MEMORY = {t.Global: "global memory", t.SharedTile: "shared memory", t.Registers
 
 
 def refusal(stage: Stage, reason: str) -> ScheduleError:
-    assert stage.instruction
-    return stage.refusal(f"Cannot use {stage.instruction.name} for {stage}: {reason}", "tensorize")
+    return queries.refusal(stage, f"Cannot use {instruction_name(stage)} for {stage}: {reason}", "tensorize")
 
 
 def check_copy(stage: Stage, writes: Sequence[t.Write]) -> None:
-    assert stage.instruction
-    if stage.reducer or stage.instruction.name == "wgmma":
+    name = instruction_name(stage)
+    assert name
+    if is_reduction(stage) or name == "wgmma":
         raise refusal(stage, "wgmma is for matrix products, and matrix products take no other instruction.")
     write = writes[0]
     if len(writes) > 1:
         raise refusal(stage, "it is an output placed inside another stage. Tensorize a cache of it.")
-    if stage.instruction.name in ("stmatrix", "ldmatrix") and stage.dtype.itemsize != 2:
+    if name in ("stmatrix", "ldmatrix") and stage.dtype.itemsize != 2:
         raise refusal(stage, f"it moves 16-bit elements, not {stage.dtype}.")
-    source, destination = _COPIES.get(stage.instruction.name, (None, t.SharedTile))
+    source, destination = _COPIES.get(name, (None, t.SharedTile))
     if not isinstance(write.buffer, destination):
         raise refusal(stage, f"it writes to {_MEMORY[destination]}, not {_MEMORY[type(write.buffer)]}.")
     if source and not (isinstance(write.value, Read) and isinstance(write.value.source, source)):
@@ -58,9 +60,10 @@ def transfer(
     multicast: Digit | None,
 ) -> t.Transfer:
     """`cuts` are the guards that are not the tensor's edge, where TMA clips by itself."""
-    assert stage.instruction and isinstance(write.value, Read)
+    instruction = decisions_of(stage).instruction
+    assert instruction and isinstance(write.value, Read)
     inside = {axis.name for axis in tile.axes}
-    is_load = stage.instruction.name == "tma_load"
+    is_load = instruction.name == "tma_load"
     ragged = [cut for cut in cuts if is_load or cut.symbols & inside]
     if ragged:
         raise refusal(
@@ -73,13 +76,13 @@ def transfer(
             raise refusal(stage, f"it is not a strided view of {array.name}.")
         view = replace(array, shape=window.shape, strides=window.strides, offset=window.offset)
         write = replace(write, value=Read(array.dtype, view, position))
-    return t.Transfer(tile, (replace(write, guards=tuple(cuts)),), stage.instruction, multicast)
+    return t.Transfer(tile, (replace(write, guards=tuple(cuts)),), instruction, multicast)
 
 
 def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first: Condition | None) -> t.Mma:
     """`order` names the tile's axes as they were given to `tensorize`."""
     value = write.value
-    if not (stage.is_contraction and isinstance(value, Apply)):
+    if not (is_contraction(stage) and isinstance(value, Apply)):
         raise refusal(stage, "it is not a matrix product.")
     axes = tuple(sorted(tile.axes, key=lambda axis: order.index(axis.name)))
     if [axis.name in tile.reduced for axis in axes] != [False, False, True]:
@@ -121,7 +124,7 @@ def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first:
 def _check_types(stage: Stage, a: Read, b: Read, accumulator: dtypes.DType) -> None:
     pair = {a.dtype, b.dtype}
     floats = pair in ({dtypes.float16}, {dtypes.bfloat16}) or pair <= _FP8
-    floats = floats or (pair == {dtypes.float32} and stage.is_tf32)
+    floats = floats or (pair == {dtypes.float32} and is_tf32(stage))
     if not ((floats and accumulator is dtypes.float32) or (pair <= _BYTES and accumulator is dtypes.int32)):
         raise refusal(
             stage,

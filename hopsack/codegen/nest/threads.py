@@ -9,6 +9,8 @@ from hopsack.codegen.nest.nests import Loop, Nest
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.target import MAX_CLUSTER, MAX_THREADS, WARP, WARPGROUP
 from hopsack.ir.tile.layouts import Digit
+from hopsack.scheduler.primitives.queries import instruction_name, refusal
+from hopsack.scheduler.primitives.stage import schedule_of
 from hopsack.scheduler.primitives.trace import Ring
 
 _BASE = {"warpgroup": WARPGROUP, "warp": WARP, "lane": 1, "thread": 1}
@@ -28,7 +30,7 @@ class Threads:
 
 def producer_of(nest: Nest) -> Ring | None:
     """The warp-specialised ring whose producer runs this nest."""
-    schedule = nest.leader.schedule
+    schedule = schedule_of(nest.leader)
     for inside in (nest, *(host for host, _ in nest.path())):
         for ring in schedule.rings:
             if ring in schedule.specialized and set(ring.members) & set(inside.stages):
@@ -42,7 +44,8 @@ def count_threads(tree: Tree) -> Threads:
         _assign(tree.nests[0], base, digits)
     cluster = max((digit.span for digit in tree.rank_digits.values()), default=1)
     if cluster > MAX_CLUSTER or any(cluster % digit.span for digit in tree.rank_digits.values()):
-        raise tree.root.refusal(
+        raise refusal(
+            tree.root,
             f'The loops bound to "cluster_rank" ask for {sorted(d.span for d in tree.rank_digits.values())} '
             f"blocks. Each must divide the largest, which may be at most {MAX_CLUSTER}.",
             "bind",
@@ -51,7 +54,9 @@ def count_threads(tree: Tree) -> Threads:
     for role in dict.fromkeys(map(producer_of, tree.nests)):
         nests = [nest for nest in tree.nests if producer_of(nest) is role]
         needed = max(_needed(nest, threads) for nest in nests)
-        only_tma = role and all(stage.uses("tma_load") for nest in nests for stage in nest.stages)
+        only_tma = role and all(
+            instruction_name(stage) == "tma_load" for nest in nests for stage in nest.stages
+        )
         if only_tma and needed == 0:
             needed = WARP
         elif needed == 0 or role:
@@ -63,7 +68,7 @@ def count_threads(tree: Tree) -> Threads:
 
 
 def _uses_wgmma(nest: Nest) -> bool:
-    return any(stage.uses("wgmma") for stage in nest.stages)
+    return any(instruction_name(stage) == "wgmma" for stage in nest.stages)
 
 
 def _assign(nest: Nest, base: int, digits: dict[Loop, Digit]) -> int:
@@ -91,7 +96,8 @@ def _needed(nest: Nest, threads: Threads) -> int:
     )
     for (low, inner), (high, outer) in pairwise(bound):
         if low.span > high.stride:
-            raise leader.refusal(
+            raise refusal(
+                leader,
                 f"In {leader}, loop {inner.axis} takes {low.span} threads, but each iteration of "
                 f"{outer.axis}, which is bound to {outer.unit!r}, has {high.stride}.",
                 "bind",
@@ -100,13 +106,15 @@ def _needed(nest: Nest, threads: Threads) -> int:
         limit = WARP if loop.unit == "lane" else MAX_THREADS
         if digit.span > limit:
             whole = "warp" if loop.unit == "lane" else "block"
-            raise leader.refusal(
+            raise refusal(
+                leader,
                 f"Binding {loop.axis} to {loop.unit!r} takes {digit.span:,} threads; a {whole} has "
                 f"{limit:,}.",
                 "bind",
             )
         if _uses_wgmma(nest) and digit.stride % WARPGROUP:
-            raise leader.refusal(
+            raise refusal(
+                leader,
                 f"wgmma needs a whole warpgroup, but {leader} is inside {loop.axis}, bound to {loop.unit!r}.",
                 "tensorize",
             )

@@ -15,14 +15,16 @@ from hopsack.ir.tile.expressions import Read, reads
 from hopsack.ir.tile.layouts import Digit
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import At, Stage
+from hopsack.scheduler.primitives.decisions import At
+from hopsack.scheduler.primitives.queries import body_of, is_reduction, refusal
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of, schedule_of
 
 MAX_FOOTPRINT = 2**21
 
 
 class Tree:
     def __init__(self, root: Stage, placement: Placement) -> None:
-        self.root, self.placement, self.schedule = root, placement, root.schedule
+        self.root, self.placement, self.schedule = root, placement, schedule_of(root)
         self.knowledge = self.schedule.facts.knowledge
         self.names = Names([*self.schedule.symbols, "warp", "lane", "rank"])
         self.nests: list[Nest] = []
@@ -58,7 +60,9 @@ class Tree:
     def _is_inlined(self, stage: Stage, indices: tuple[Index, ...]) -> bool:
         """A gather can land anywhere, so it reads past a cache on chip."""
         is_cache = (
-            stage.memory in ("register", "shared") and isinstance(stage.body, Read) and not stage.reducer
+            decisions_of(stage).memory in ("register", "shared")
+            and isinstance(body_of(stage), Read)
+            and not is_reduction(stage)
         )
         is_gathered = is_cache and any(name.startswith(GATHERED) for x in indices for name in x.symbols)
         return is_gathered or self.placement.is_inlined(stage, self.root)
@@ -68,7 +72,11 @@ class Tree:
     def _find_accesses(self, nest: Nest) -> None:
         readers = (reader for stage in nest.stages for reader in self.placement.readers[stage])
         # An instruction works on whole tiles, so a tensor of fixed size must not shrink them.
-        whole = any(stage.instruction for stages in self.placement.kernels[self.root] for stage in stages)
+        whole = any(
+            decisions_of(stage).instruction
+            for stages in self.placement.kernels[self.root]
+            for stage in stages
+        )
         for reader in dict.fromkeys(
             self.nest_of[r] for r in readers if self.placement.root_of[r] is self.root
         ):
@@ -81,7 +89,7 @@ class Tree:
                         (reader, Access(in_leaders_order(read.source, read.indices), guards))
                     )
         if not nest.accesses:
-            raise nest.leader.refusal(f"No element of {nest.leader} is read in the kernel of {self.root}.")
+            raise refusal(nest.leader, f"No element of {nest.leader} is read in the kernel of {self.root}.")
 
     def _wanted(self, nest: Nest) -> tuple[Condition, ...]:
         """Where a nest's own readers want its result, if that cuts the nest's box short from outside."""
@@ -106,9 +114,10 @@ class Tree:
     def _check_not_gathered(self, read: Read, reader: Nest) -> None:
         assert isinstance(read.source, Stage)
         if any(name.startswith(GATHERED) for value in read.indices for name in value.symbols):
-            raise read.source.refusal(
+            raise refusal(
+                read.source,
                 f"{reader.leader} gathers from {read.source}, so that must be in global memory. Use "
-                "compute_root."
+                "compute_root.",
             )
 
     def _host(self, nest: Nest) -> tuple[Nest, int]:
@@ -117,7 +126,7 @@ class Tree:
         common = {
             host: min(path[host] for path in paths) for host in paths[0] if all(host in p for p in paths)
         }
-        place = nest.leader.placement
+        place = decisions_of(nest.leader).placement
         if isinstance(place, At):
             host = self.nest_of.get(place.stage)
             axes = [loop.axis for loop in host.loops] if host else []
@@ -125,7 +134,8 @@ class Tree:
                 legal = [
                     f"({h.leader}, {loop.axis})" for h in reversed(common) for loop in h.loops[: common[h]]
                 ]
-                raise nest.leader.refusal(
+                raise refusal(
+                    nest.leader,
                     f"Cannot compute {nest.leader} at loop {place.axis} of {place.stage}, which is not "
                     "around all of its readers. The legal places are: "
                     f"{', '.join(legal) or 'none; use compute_root'}.",
@@ -147,7 +157,7 @@ class Tree:
         assert nest.parent
         around = nest.parent.loops[: nest.level]
         nest.inherited = (*nest.parent.inherited, *(loop for loop in around if loop.kind == "thread"))
-        if any(stage.memory == "shared" for stage in nest.stages):
+        if any(decisions_of(stage).memory == "shared" for stage in nest.stages):
             kept = {axis for stage in self._operands(nest) for axis in _axes_around(stage)}
             nest.inherited = tuple(loop for loop in nest.inherited if loop.axis in kept)
         inside = {name for loop in nest.parent.loops[nest.level :] for name in loop.symbol.symbols}
@@ -158,11 +168,11 @@ class Tree:
         inside = set(nest.stages)
         for stages in self.placement.kernels[self.root]:
             readers = {reader for stage in stages for reader in self.placement.readers[stage]}
-            place = stages[0].placement
+            place = decisions_of(stages[0]).placement
             if readers & inside and stages[0] is not self.root:
                 if not isinstance(place, At) or place.stage in inside:
                     inside.update(stages)
-                elif stages[0].memory != "shared":
+                elif decisions_of(stages[0]).memory != "shared":
                     yield stages[0]
 
     def _find_footprint(self, nest: Nest) -> None:
@@ -171,18 +181,21 @@ class Tree:
         known = {name for loop in outer for name in loop.symbol.symbols} | {
             digit.name for digit in nest.ranks
         }
-        fixed = ("block",) if "cluster_rank" in leader.bindings.values() else ("block", "rank")
+        fixed = ("block",) if "cluster_rank" in decisions_of(leader).bindings.values() else ("block", "rank")
         nest.inner = tuple(n for n, loop in self.symbols.items() if n not in known and loop.kind not in fixed)
-        has_own_loops = any(not axis.is_reduction for axis in (*leader.bindings, *leader.marks)) or any(
-            not step.inner.is_reduction for step in leader.relations
-        )
+        has_own_loops = any(
+            not axis.is_reduction for axis in (*decisions_of(leader).bindings, *decisions_of(leader).marks)
+        ) or any(not step.inner.is_reduction for step in decisions_of(leader).relations)
         hosts_others = any(not axis.is_reduction for axis in host_axes(leader))
         needs_box = has_own_loops or hosts_others
-        needs_box |= any(stage.instruction or "set_layout" in stage.lines for stage in nest.stages)
+        needs_box |= any(
+            decisions_of(stage).instruction or decisions_of(stage).has_layout for stage in nest.stages
+        )
         accesses = [access for _, access in nest.accesses]
         found = footprint(accesses, self.sizes(leader)[: len(leader.axes)], nest.inner, needs_box=needs_box)
         if prod(found.shape) > MAX_FOOTPRINT:
-            raise leader.refusal(
+            raise refusal(
+                leader,
                 f"The part of {leader} read at {[list(a.indices) for a in accesses[:3]]} has no fixed size "
                 "that fits on chip. Place it further in, bound its sizes with assume, or use compute_root.",
                 "compute_at",
@@ -202,6 +215,10 @@ class Tree:
 
 
 def _axes_around(stage: Stage) -> Iterator[Axis]:
-    while isinstance(place := stage.leader.placement, At):
-        stage = place.stage.leader
-        yield from stage.nest[: stage.nest.index(place.axis) + 1] if place.axis in stage.nest else ()
+    while isinstance(place := decisions_of(leader_of(stage)).placement, At):
+        stage = leader_of(place.stage)
+        yield from (
+            decisions_of(stage).nest[: decisions_of(stage).nest.index(place.axis) + 1]
+            if place.axis in decisions_of(stage).nest
+            else ()
+        )

@@ -16,7 +16,8 @@ from hopsack.ir.index import Condition, undecided
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Expr
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.stage import Stage, With
+from hopsack.scheduler.primitives.queries import is_atomic, line_of, placed_with, reduction_of, refusal
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, location_of
 
 _MAX_GROUP = 32
 
@@ -69,8 +70,8 @@ class NestWriter(ABC):
             return body
         if not loop.symbol.terms:
             return t.guarded(undecided([loop.extent >= 1]), body)
-        leader = self.nest.leader
-        ways = leader.alternation[1] if leader.alternation and leader.alternation[0] is loop.axis else 1
+        alternation = decisions_of(self.nest.leader).alternation
+        ways = alternation[1] if alternation and alternation[0] is loop.axis else 1
         # wgmmas that follow each other without a loop between them are issued as one group.
         only_mma = all(isinstance(s, t.Mma) or (isinstance(s, t.Loop) and s.unrolled) for s in t.walk(body))
         unrolled = loop.mark == "unroll" or (only_mma and 0 < (loop.extent.value or 0) <= _MAX_GROUP)
@@ -90,13 +91,17 @@ class NestWriter(ABC):
             not any(loop.unit in ("thread", "lane") for loop in self.loops),
             frozenset(loop.symbol.name for loop in self.loops if loop.is_reduction and loop.symbol.terms),
             frozenset(loop.symbol.name for loop in named if loop.mark == "vectorize"),
-            stage.lines.get("tensorize") or stage.location,
+            line_of(stage, "tensorize") or location_of(stage),
         )
 
     def _whole_tile(self, stage: Stage) -> t.Tile:
         loops = [loop for loop in self.loops if loop.kind == "tile"]
-        extra = [loop.axis for loop in loops if loop.symbol.terms and loop.axis not in stage.tensorized]
-        if stage.instruction and extra:
+        extra = [
+            loop.axis
+            for loop in loops
+            if loop.symbol.terms and loop.axis not in decisions_of(stage).tensorized
+        ]
+        if decisions_of(stage).instruction and extra:
             raise tensorize.refusal(stage, f"the stages computed with it also tensorize {extra}.")
         return self._tile(stage, loops)
 
@@ -116,11 +121,11 @@ class NestWriter(ABC):
         if nest.parent:
             cuts = tuple(bound.condition for bound in spatial if not bound.is_edge)
             writes.append(t.Write(self.buffers.on_chip[stage], nest.coordinates, value, cuts))
-        if stage.is_output or not nest.parent:
+        if is_output(stage) or not nest.parent:
             guards = undecided([*skipped, *(bound.condition for bound in spatial), *self._stored_once(stage)])
             at, atomic = (
                 nest.position_of(stage)[: len(stage.axes)],
-                stage.reducer if stage.is_atomic else None,
+                reduction_of(stage).reducer if is_atomic(stage) else None,
             )
             writes.append(t.Write(self.buffers.array(stage), at, value, guards, atomic))
         return writes
@@ -129,15 +134,16 @@ class NestWriter(ABC):
         nest, leader = self.nest, self.nest.leader
         found = ownership(self.tree, nest)
         if found is None:
-            raise stage.refusal(
+            raise refusal(
+                stage,
                 f"The output {stage} would not be stored exactly once where it is placed: the tiles that its "
                 "readers take of it overlap or leave gaps. Use compute_with or compute_root.",
                 "compute_at",
             )
         guards, sizes = found
-        if isinstance(stage.placement, With):
+        if pairing := placed_with(stage):
             for axis, value, size in zip(leader.axes, nest.position, self.tree.sizes(leader), strict=False):
-                if axis not in stage.placement.axes:
+                if axis not in pairing.axes:
                     guards, sizes = [*guards, value <= 0], [*sizes, size]
         for size in sizes:
             self.requirements.require(size >= 1, f"{stage} to be stored by the loops of {self.tree.root}")

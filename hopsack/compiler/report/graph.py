@@ -14,6 +14,7 @@ from hopsack.compiler.report.markup import Content, clipped, counted, el, hue, n
 from hopsack.compiler.report.subject import Subject
 from hopsack.ir.graph.nodes import Call, Node, in_order, names
 from hopsack.ir.order import operands_first
+from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.stage import Stage
 
 MOST_BOXES = 60
@@ -84,7 +85,7 @@ def _kernels(subject: Subject) -> dict[Node, set[int]]:
     def of(stage: Stage) -> set[int]:
         """An inlined stage is computed by its readers. A reduction's partials count as the reduction."""
         added = operands_first([stage], lambda x: [part for part in x.producers if part.name not in own])
-        parts = (part for part in added if part is stage or part.reducer)
+        parts = (part for part in added if part is stage or is_reduction(part))
         placed = (
             x for part in parts for x in ([part] if part in placement.root_of else placement.readers[part])
         )

@@ -15,10 +15,11 @@ from typing import Literal, TypeAlias
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index, symbol
-from hopsack.ir.tile.expressions import Choose, Read, in_order
+from hopsack.ir.tile.expressions import Choose, Read
 from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.queries import is_reduction, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
 Position: TypeAlias = tuple[Index, ...]
@@ -55,7 +56,7 @@ class Segment:
     @staticmethod
     def around(roots: Sequence[Stage]) -> Segment:
         """The segment that stores `roots`, which have one shape."""
-        segment = Segment(roots[0].schedule)
+        segment = Segment(schedule_of(roots[0]))
         segment.roots = dict.fromkeys(roots, segment.new_axes(roots[0].axes))
         return segment
 
@@ -147,7 +148,7 @@ class Segment:
 
 
 def links_of(stage: Stage) -> list[Link]:
-    nodes = in_order([stage.body] if stage.body else [])
+    nodes = nodes_of(stage)
     chooses = any(isinstance(node, Choose) for node in nodes)
     return [
         Link(node.source, node.indices, chooses)
@@ -171,7 +172,7 @@ def is_unit(s: Schedule, size: Index) -> bool:
 
 
 def elements(stage: Stage) -> int:
-    return prod(map(stage.schedule.example, stage.shape))
+    return prod(map(schedule_of(stage).example, stage.shape))
 
 
 def loops_along(stage: Stage, at: Position, axes: Iterable[Index]) -> list[Axis]:
@@ -184,7 +185,7 @@ def pair_roots(segment: Segment) -> Stage:
     """Makes every root a map in the loops of the leader, which it returns."""
     s, leader = segment.schedule, segment.leader
     for root in segment.roots:
-        if root.reducer:
+        if is_reduction(root):
             total = s.cache_write(root, "register")
             for folds in (segment.reductions, segment.products):
                 if root in folds:

@@ -18,8 +18,9 @@ from hopsack.scheduler.families.matmul.graph import live_stages
 from hopsack.scheduler.families.plain_matmul import schedule_plain_matmul
 from hopsack.scheduler.families.pointwise import schedule_elements
 from hopsack.scheduler.families.rows import schedule_rows
+from hopsack.scheduler.primitives.queries import is_input, is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
 _ALLOWED_BEFORE = frozenset({"compute_root", "set_layout"})
 
@@ -35,7 +36,7 @@ def schedule_all(s: Schedule, params: MatmulParams | Mapping[str, MatmulParams] 
     stages = live_stages(s)
     normalising = normalisations(stages)
     for stage in stages:
-        if stage.reducer and not matmul.uses_tensor_cores(stage):
+        if is_reduction(stage) and not matmul.uses_tensor_cores(stage):
             split_sum(stage, stage in normalising)
 
     segments = segments_of(s)
@@ -64,13 +65,16 @@ def _in_order(s: Schedule, stages: Mapping[Stage, object]) -> list[Stage]:
 def _check(s: Schedule, params: object) -> None:
     if not isinstance(s, Schedule):
         raise ScheduleError(f"auto_schedule takes a Schedule, not {type(s).__name__}.")
-    if not s.facts.values and any(stage.body is None for stage in s.inputs):
+    if not s.facts.values and any(is_input(stage) for stage in s.inputs):
         raise ScheduleError(
             "auto_schedule chooses by sizes and strides, so it needs examples. Pass an array or a Spec "
             "for each input to Schedule."
         )
     for stage in s.stages:
-        if stage.lines.keys() - _ALLOWED_BEFORE or stage.memory in ("register", "shared"):
+        if decisions_of(stage).applied - _ALLOWED_BEFORE or decisions_of(stage).memory in (
+            "register",
+            "shared",
+        ):
             raise ScheduleError(
                 f"{stage} is already scheduled. Before auto_schedule, use only assume, compute_root and "
                 "set_layout."

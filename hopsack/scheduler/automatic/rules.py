@@ -12,6 +12,7 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import ZERO
 from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, elements, is_unit
 from hopsack.scheduler.families import matmul
+from hopsack.scheduler.primitives.queries import body_of, fold_conditions, is_reduction
 from hopsack.scheduler.primitives.stage import Stage
 
 # These limits keep a kernel's code small.
@@ -41,7 +42,7 @@ def check_segments(segments: Sequence[Segment]) -> None:
         for stage, _ in () if reason else segment.reach():
             if stage in own and stage in done:
                 reason = f"another kernel computes {stage} too"
-            elif segment.loads(stage) and stage.body and stage not in done:
+            elif segment.loads(stage) and body_of(stage) and stage not in done:
                 reason = f"it loads {stage}, which no earlier kernel stores"
         if reason:
             raise ScheduleError(
@@ -84,7 +85,7 @@ def _of_reductions(segment: Segment) -> str | None:
         is_alone = len(segment.reductions) == 1 and not set(folded) & set(segment.roots[segment.leader])
         if not segment.count(folded) and not is_alone:
             return f"{stage} has no terms, so it has no sweep to share"
-        if stage.terms and not (is_alone and list(segment.roots) == [stage]):
+        if fold_conditions(stage) and not (is_alone and list(segment.roots) == [stage]):
             return f"{stage} is one part of a split sum"
     return None
 
@@ -123,7 +124,7 @@ def _of_reads(segment: Segment, decided: Container[Stage]) -> str | None:
         seen.add(read)
         if stage in own and (kind != "plain" or at != own[stage][: len(stage.axes)]):
             return f"it needs other elements of {stage} than the one at hand"
-        if stage.reducer and stage not in segment.reductions and stage not in segment.products:
+        if is_reduction(stage) and stage not in segment.reductions and stage not in segment.products:
             return f"it needs {stage}, which it neither folds nor loads"
         pending += segment.reads_of(stage, at, kind)
     return None

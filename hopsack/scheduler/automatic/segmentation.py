@@ -29,8 +29,9 @@ from hopsack.scheduler.automatic.rules import objection
 from hopsack.scheduler.automatic.survey import BYTE_COST, FREE_COST, LAUNCH_COST, Survey, is_view
 from hopsack.scheduler.families import matmul
 from hopsack.scheduler.families.plain_matmul import matrices_of
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, is_output
 from hopsack.scheduler.primitives.windows import is_stored
 
 # Limits on one kernel, which keep its code small and every step of the pass short.
@@ -75,11 +76,11 @@ class _Segmenter:
 
     def visit(self, stage: Stage) -> None:
         uses = self._current(list(self.uses.pop(stage, ())))
-        if not uses and not stage.is_output:
+        if not uses and not is_output(stage):
             return
         uses = self._merge_readers(stage, uses)
         self.visited.add(stage)
-        if stage.body is None:
+        if is_input(stage):
             return
         reason = self._reason_to_store(stage, uses)
         if reason and not is_stored(stage):
@@ -102,7 +103,7 @@ class _Segmenter:
     def _compute(self, stage: Stage, use: Use) -> None:
         segment = use.segment
         self.operations[segment] += bool(self.survey.links[stage])
-        if stage.reducer:
+        if is_reduction(stage):
             _add_fold(segment, stage, use.at)
         for source, at, kind in segment.reads_of(stage, use.at, use.kind):
             self.uses[source][Use(segment, at, kind)] = None
@@ -113,10 +114,10 @@ class _Segmenter:
         survey = self.survey
         if is_stored(stage):
             return None
-        fold = stage if stage.reducer else survey.exits.get(stage)
+        fold = stage if is_reduction(stage) else survey.exits.get(stage)
         if fold and not self._can_take(uses, stage, fold):
             return f"the kernels that read it cannot also fold {fold}"
-        if stage.reducer or not survey.links[stage]:
+        if is_reduction(stage) or not survey.links[stage]:
             return None
         if any(len(str(use.at)) > MOST_INDEX_TEXT for use in uses):
             return "the views after it would make its indices too long"
@@ -193,7 +194,7 @@ class _Segmenter:
     def _can_join(self, stage: Stage, use: Use, readers: Sequence[Segment]) -> bool:
         """A kernel that stores a map of a fold must have room for the fold, or nothing is saved."""
         others = [reader for reader in readers if reader is not use.segment]
-        was_cut_from_it = not stage.is_output and not others
+        was_cut_from_it = not is_output(stage) and not others
         if was_cut_from_it or not self._is_open(use.segment):
             return False
         if any(nx.has_path(self.graph, other, use.segment) for other in others):
@@ -209,7 +210,7 @@ class _Segmenter:
     # Merging kernels
 
     def _merge_readers(self, stage: Stage, uses: list[Use]) -> list[Use]:
-        if not self.survey.links[stage] and stage.body:
+        if not self.survey.links[stage] and body_of(stage):
             return uses
         plain = [use for use in uses if use.kind == "plain"][:MOST_USES]
         for first, second in combinations(plain, 2):

@@ -17,7 +17,8 @@ from hopsack.scheduler.analysis.powers import ceil_div, power_above
 from hopsack.scheduler.analysis.segment import Segment, elements, loops_along
 from hopsack.scheduler.analysis.streams import Stream, major
 from hopsack.scheduler.families import plain_matmul, rows
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.queries import is_reduction
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 BLOCKS = 8
 """How many each multiprocessor should get of the partial sums."""
@@ -42,8 +43,10 @@ def normalisations(stages: Sequence[Stage]) -> set[Stage]:
         before = {fold for source in stage.producers for fold in folds[source]}
         spread = {x for x in before if elements(stage) > elements(x) and elements(stage) == _terms(x)}
         follows = not swept.isdisjoint(stage.producers)
-        folds[stage] = {stage} if stage.reducer else before - spread if len(before) <= _LOOK_AHEAD else set()
-        if not stage.reducer:
+        folds[stage] = (
+            {stage} if is_reduction(stage) else before - spread if len(before) <= _LOOK_AHEAD else set()
+        )
+        if not is_reduction(stage):
             found |= spread
             swept |= {stage} if spread or follows else set()
         elif follows:
@@ -52,12 +55,12 @@ def normalisations(stages: Sequence[Stage]) -> set[Stage]:
 
 
 def _terms(reduction: Stage) -> int:
-    return elements(reduction) * prod(reduction.schedule.example(x.extent) for x in reduction.reduce_axes)
+    return elements(reduction) * prod(schedule_of(reduction).example(x.extent) for x in reduction.reduce_axes)
 
 
 def split_sum(stage: Stage, is_normalising: bool) -> None:
     """Splits a reduction if that pays."""
-    s, segment = stage.schedule, Segment.around([stage])
+    s, segment = schedule_of(stage), Segment.around([stage])
     terms = segment.new_axes(stage.reduce_axes)
     segment.folded = tuple(axis for axis in terms if axis is not ZERO)
     at = segment.reductions[stage] = segment.roots[stage] + terms
@@ -71,7 +74,9 @@ def split_sum(stage: Stage, is_normalising: bool) -> None:
             return
     else:
         visits = [
-            (x, at) for x, at in islice(segment.reach(), 1, _LOOK_AHEAD) if segment.loads(x) or x.reducer
+            (x, at)
+            for x, at in islice(segment.reach(), 1, _LOOK_AHEAD)
+            if segment.loads(x) or is_reduction(x)
         ]
         chief = major(segment, [Stream.of(segment, *visit) for visit in visits or segment.roots.items()])[0]
         order, width = chief.order(segment.folded), VECTOR_BYTES // chief.array.dtype.itemsize

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import networkx as nx
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.tile.expressions import Apply, Read, in_order
+from hopsack.ir.tile.expressions import Apply, Read
 from hopsack.scheduler.analysis.segment import Link, elements, is_unit, links_of
+from hopsack.scheduler.primitives.queries import body_of, is_reduction, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, is_output, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
 BYTE_COST = 10
@@ -40,7 +41,7 @@ class Survey:
         self.readers: dict[Stage, list[Stage]] = defaultdict(list)
         """Only those that an output needs."""
         for stage in reversed(s.stages):
-            for source in self._sources(stage) if self.readers[stage] or stage.is_output else ():
+            for source in self._sources(stage) if self.readers[stage] or is_output(stage) else ():
                 self.readers[source].append(stage)
 
         self.cost: dict[Stage, Cost] = {}
@@ -53,11 +54,11 @@ class Survey:
         for stage in s.stages:
             inlined = [source for source in self._sources(stage) if not is_stored(source)]
             self.cost[stage] = self._cost(stage)
-            if stage.reducer or self.follows_fold.intersection(inlined):
+            if is_reduction(stage) or self.follows_fold.intersection(inlined):
                 self.follows_fold.add(stage)
             folds = [self.fold_of[x] for x in inlined if x in self.fold_of and self._keeps_shape(stage, x)]
-            if stage.reducer or folds:
-                self.fold_of[stage] = stage if stage.reducer else max(folds, key=order.__getitem__)
+            if is_reduction(stage) or folds:
+                self.fold_of[stage] = stage if is_reduction(stage) else max(folds, key=order.__getitem__)
         self.exits = self._exits(s)
         """Where each reduction and product is best stored, if its readers cannot compute it."""
 
@@ -65,11 +66,11 @@ class Survey:
         return list(dict.fromkeys(link.source for link in self.links[stage]))
 
     def _cost(self, stage: Stage) -> Cost:
-        nodes = in_order([stage.body] if stage.body else [])
+        nodes = nodes_of(stage)
         arithmetic = sum(1 if x.function in _QUICK else _SLOW_COST for x in nodes if isinstance(x, Apply))
         loads = 0
         for source in self._sources(stage):
-            is_loaded = is_stored(source) or source.reducer
+            is_loaded = is_stored(source) or is_reduction(source)
             own = Cost(0, source.dtype.itemsize * BYTE_COST) if is_loaded else self.cost[source]
             # A broadcast comes from the caches, and what is dear in one is stored when its turn comes.
             if self.elements[source] >= self.elements[stage]:
@@ -79,7 +80,7 @@ class Survey:
     def _keeps_shape(self, reader: Stage, source: Stage) -> bool:
         """Whether `reader` is a map that reads each element of `source` once, up to a permutation."""
         links = [link for link in self.links[reader] if link.source is source]
-        return not reader.reducer and all(_permutes(reader, link) for link in links)
+        return not is_reduction(reader) and all(_permutes(reader, link) for link in links)
 
     def _exits(self, s: Schedule) -> dict[Stage, Stage]:
         """All that reads a stage flows through its post-dominators, so storing any one of them is enough."""
@@ -99,7 +100,7 @@ class Survey:
                     False,
                 ):
                     best[stage] = later
-        return {exit_: stage for stage, exit_ in best.items() if stage.reducer}
+        return {exit_: stage for stage, exit_ in best.items() if is_reduction(stage)}
 
     def _flows_pointwise(self, first: Stage, last: Stage) -> bool:
         region, pending = {first}, [first]
@@ -118,11 +119,11 @@ _END = "the end"
 
 
 def is_view(stage: Stage) -> bool:
-    return isinstance(stage.body, Read) and not stage.reducer
+    return isinstance(body_of(stage), Read) and not is_reduction(stage)
 
 
 def _permutes(reader: Stage, link: Link) -> bool:
-    s = reader.schedule
+    s = schedule_of(reader)
     own = {position(at): size for at, size in enumerate(reader.shape) if not is_unit(s, size)}
     theirs = [
         (at, size) for at, size in zip(link.indices, link.source.shape, strict=True) if not is_unit(s, size)

@@ -12,18 +12,18 @@ from hopsack.ir.target import VECTOR_BYTES
 from hopsack.scheduler.analysis.segment import links_of
 from hopsack.scheduler.analysis.streams import assume_multiple
 from hopsack.scheduler.automatic.survey import is_view
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_passed, is_stored
 
 
 def lay_out_operand(operand: Stage) -> None:
     """If `operand` is a view of a temporary array whose layout is still open, chooses that."""
-    s, array = operand.schedule, operand
+    s, array = schedule_of(operand), operand
     at = tuple(map(position, range(len(operand.axes))))
     while is_view(array) and not is_stored(array):
         (link,) = links_of(array)
         array, at = link.source, link.at(at)
-    if is_passed(array) or not is_stored(array) or not array.axes or "set_layout" in array.lines:
+    if is_passed(array) or not is_stored(array) or not array.axes or decisions_of(array).has_layout:
         return
 
     def place(value: Index) -> tuple[int, bool]:

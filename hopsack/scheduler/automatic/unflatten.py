@@ -13,13 +13,21 @@ from math import prod
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import flat_position
 from hopsack.ir.index import ONE, ZERO
-from hopsack.ir.tile.expressions import Choose, Given, Read, in_order, uncast
+from hopsack.ir.tile.expressions import Choose, Given
 from hopsack.scheduler.analysis.segment import links_of
 from hopsack.scheduler.automatic.survey import is_view
 from hopsack.scheduler.families import matmul
 from hopsack.scheduler.families.matmul.graph import live_stages, readers_among
+from hopsack.scheduler.primitives.queries import (
+    body_of,
+    copied_read,
+    is_contraction,
+    is_input,
+    is_reduction,
+    nodes_of,
+)
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
 _MOST_STAGES = 64
@@ -44,12 +52,12 @@ def unflatten(s: Schedule, pinned: Container[str]) -> None:
 
 def _flat_source(view: Stage) -> Stage | None:
     """The stage whose first axis `view` splits, if that is all that it does."""
-    read = view.body and uncast(view.body)
-    if view.reducer or view.lines or not isinstance(read, Read) or not isinstance(read.source, Stage):
+    read = copied_read(view)
+    if read is None or decisions_of(view).applied or not isinstance(read.source, Stage):
         return None
     source, rank = read.source, len(view.shape)
     count = rank - len(source.shape) + 1
-    if count < 2 or len(source.shape) < 2 or not (view.is_output or view.body is read):
+    if count < 2 or len(source.shape) < 2 or not (is_output(view) or body_of(view) is read):
         return None
     split = [axis for axis in range(count) if view.shape[axis] is not ONE]
     others = (ZERO if view.shape[axis] is ONE else position(axis) for axis in range(count, rank))
@@ -57,34 +65,34 @@ def _flat_source(view: Stage) -> Stage | None:
     found = (*read.indices, *view.shape[count:])
     if not split or any(a is not b for a, b in zip(found, (*indices, *source.shape[1:]), strict=True)):
         return None
-    example = view.schedule.example
+    example = schedule_of(view).example
     return source if prod(map(example, view.shape[:count])) == example(source.shape[0]) > 1 else None
 
 
 def _chain(view: Stage, pinned: Container[str]) -> list[Stage]:
     """The stages to move `view` through, last first: those between it and folds that only it needs."""
-    s, source = view.schedule, _flat_source(view)
+    s, source = schedule_of(view), _flat_source(view)
     if source is None:
         return []
     stages = live_stages(s)
     readers = readers_among(stages)
-    if not view.is_output and all(is_view(x) or x.is_contraction for x in readers[view]):
+    if not is_output(view) and all(is_view(x) or is_contraction(x) for x in readers[view]):
         return []
     sizes = [s.example(size) for size in view.shape[: len(view.shape) - len(source.shape) + 1]]
     only_adds_units = max(sizes) == prod(sizes)
 
     def can_move(stage: Stage) -> bool:
-        if stage.body is None or is_stored(stage) or stage.lines or stage.name in pinned:
+        if is_input(stage) or is_stored(stage) or decisions_of(stage).applied or stage.name in pinned:
             return False
-        if stage.is_contraction:
+        if is_contraction(stage):
             fills_tiles = only_adds_units or max(sizes) % _TILE_ROWS == 0 or max(sizes) >= _MANY_ROWS
             return fills_tiles and matmul.uses_tensor_cores(stage)
         # The other schedulers see past axes of size 1.
-        is_piecewise = any(isinstance(node, Choose | Given) for node in in_order([stage.body]))
-        return not is_piecewise and not (stage.reducer and only_adds_units)
+        is_piecewise = any(isinstance(node, Choose | Given) for node in nodes_of(stage))
+        return not is_piecewise and not (is_reduction(stage) and only_adds_units)
 
     def reads_by_row(reader: Stage, stage: Stage) -> bool:
-        if reader not in private or reader.is_contraction or stage.shape[0] is not source.shape[0]:
+        if reader not in private or is_contraction(reader) or stage.shape[0] is not source.shape[0]:
             return False
         return all(link.indices[0] is position(0) for link in links_of(reader) if link.source is stage)
 
@@ -96,6 +104,6 @@ def _chain(view: Stage, pinned: Container[str]) -> list[Stage]:
                 private[stage] = None
     chain: dict[Stage, None] = {}
     for stage in reversed(private):
-        if stage.reducer or any(producer in chain for producer in stage.producers):
+        if is_reduction(stage) or any(producer in chain for producer in stage.producers):
             chain[stage] = None
     return list(reversed(chain))

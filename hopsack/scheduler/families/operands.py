@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from hopsack.scheduler.analysis.segment import Position, Segment, links_of, terms_of
-from hopsack.scheduler.primitives.define import GATHERED_INDEX
+from hopsack.scheduler.primitives.from_graph import GATHERED_INDEX
+from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.stage import Stage
 
 Visit: TypeAlias = tuple[Stage, Position]
@@ -56,12 +57,12 @@ def operands_of(segment: Segment) -> list[Operand]:
             ):
                 for link, at in reads:
                     readers[link.source, at][stage] = None
-                    sweeps[link.source, at] |= {stage} if stage.reducer else sweeps[visits[0]]
+                    sweeps[link.source, at] |= {stage} if is_reduction(stage) else sweeps[visits[0]]
                 continue
         exposed.update(stage.producers)
         # A reader that takes it in two positions would have both reads redirected.
         everyone = [reader for visit in visits for reader in readers[visit]]
-        is_plain = stage not in segment.roots and (segment.loads(stage) or not stage.reducer)
+        is_plain = stage not in segment.roots and (segment.loads(stage) or not is_reduction(stage))
         if is_plain and len(set(everyone)) == len(everyone):
             found += [Operand(*visit, list(readers[visit]), len(sweeps[visit])) for visit in visits]
     return found[::-1]

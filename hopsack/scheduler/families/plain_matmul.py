@@ -22,7 +22,8 @@ from hopsack.scheduler.analysis.powers import ceil_div
 from hopsack.scheduler.analysis.segment import Link, Segment, elements, links_of, loops_along, pair_roots
 from hopsack.scheduler.analysis.streams import assume_multiple
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.queries import body_of, is_contraction, is_reduction
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
 
 DEPTH = 16
@@ -76,9 +77,11 @@ class Matrices:
 
 def matrices_of(stage: Stage) -> Matrices | None:
     """None unless `stage` is a product whose operands are each used often enough to be worth tiling."""
-    body, s = stage.body, stage.schedule
-    is_product = stage.is_contraction or (isinstance(body, Apply) and body.function == "bitwise_and")
-    if not (stage.reducer and is_product and body and all(isinstance(uncast(x), Read) for x in body.args)):
+    body, s = body_of(stage), schedule_of(stage)
+    is_product = is_contraction(stage) or (isinstance(body, Apply) and body.function == "bitwise_and")
+    if not (
+        is_reduction(stage) and is_product and body and all(isinstance(uncast(x), Read) for x in body.args)
+    ):
         return None
     a, b = links_of(stage)
     sizes = [s.example(axis.extent) for axis in stage.axes + stage.reduce_axes]
@@ -99,7 +102,7 @@ def _axis_of(link: Link, at: int) -> int | None:
 
 def choose_tiling(stage: Stage, matrices: Matrices) -> tuple[Tiling, int]:
     """The tiling under which the busiest multiprocessor ends first, and its number of tiles."""
-    s = stage.schedule
+    s = schedule_of(stage)
     m, n = (s.example(stage.shape[at]) for at in (matrices.m, matrices.n))
 
     def tiles(tiling: Tiling) -> int:
@@ -153,7 +156,7 @@ def schedule_plain_matmul(segment: Segment) -> None:
         _load_tile(tile, own, summed, tiling.tile[side], tiling.threads)
         shared.append(tile.compute_at(product, k_slice))
         s.cache_read(tile, "register", readers=[product]).compute_at(product, term)
-    s.circular_buffer(shared, stages=STAGES if all(tile.instruction for tile in shared) else 2)
+    s.circular_buffer(shared, stages=STAGES if all(decisions_of(tile).instruction for tile in shared) else 2)
     s.notes.append(
         f"{product} cannot use tensor cores, so {tiling.threads} threads multiply tiles of {tiling.tile} in "
         f"registers: of the sizes tried, these {tiles:,} tiles load the multiprocessors most evenly."
@@ -162,7 +165,7 @@ def schedule_plain_matmul(segment: Segment) -> None:
 
 def _load_tile(tile: Stage, own: Axis, summed: Axis, extent: int, threads: int) -> None:
     """Coalesced whichever axis is contiguous. The padding keeps a turned copy free of bank conflicts."""
-    s, itemsize, window = tile.schedule, tile.dtype.itemsize, window_of(tile)
+    s, itemsize, window = schedule_of(tile), tile.dtype.itemsize, window_of(tile)
     others = [axis for axis in tile.axes if axis not in (own, summed)]
     strides: dict[Axis, Index] = dict(zip(tile.axes, window.strides, strict=True)) if window else {}
     is_turned = strides[summed] is ONE if window else summed is tile.axes[-1]

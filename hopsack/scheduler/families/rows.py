@@ -29,7 +29,8 @@ from hopsack.scheduler.analysis.streams import (
 )
 from hopsack.scheduler.families.operands import Operand, operands_of
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import Memory, Stage
+from hopsack.scheduler.primitives.decisions import Memory
+from hopsack.scheduler.primitives.stage import Stage
 
 BLOCK_THREADS = 128
 """Short rows share a block of this many threads."""

@@ -19,7 +19,7 @@ from hopsack.scheduler.analysis.segment import Segment, loops_along
 from hopsack.scheduler.analysis.streams import Stream, assume_multiple, vector_width
 from hopsack.scheduler.families.operands import Operand, operands_of
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
 
 TILE = (64, 64)
@@ -78,7 +78,7 @@ def _lies_across(operand: Operand, down: Index, across: Index) -> bool:
     window = window_of(operand.stage)
     if window is None or down not in operand.at or across not in operand.at:
         return False
-    step = operand.stage.schedule.example(window.strides[operand.at.index(down)])
+    step = schedule_of(operand.stage).example(window.strides[operand.at.index(down)])
     return window.strides[operand.at.index(across)] is ONE and abs(step) > 1
 
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.primitives.axes import Axis
-
-if TYPE_CHECKING:
-    from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.queries import is_reduction
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 
 def pair_axes(stage: Stage, leader: Stage, given: Sequence[Axis | None] | None) -> tuple[Axis | None, ...]:
     """The leader's axis for each of the stage's: those `given`, or else the first that fits."""
     mine, theirs = stage.axes + stage.reduce_axes, leader.axes + leader.reduce_axes
-    resolve = stage.schedule.facts.knowledge.resolve
+    resolve = schedule_of(stage).facts.knowledge.resolve
 
     def fits(own: Axis, partner: Axis | None) -> bool:
         if partner is None:
@@ -28,9 +26,9 @@ def pair_axes(stage: Stage, leader: Stage, given: Sequence[Axis | None] | None) 
         for own in mine:
             pairs.append(next((axis for axis in theirs if axis not in pairs and fits(own, axis)), None))
     named = [axis for axis in pairs if axis]
-    complete = not leader.reducer or all(axis in named or fits(axis, None) for axis in theirs)
+    complete = not is_reduction(leader) or all(axis in named or fits(axis, None) for axis in theirs)
     valid = len(pairs) == len(mine) and all(map(fits, mine, pairs)) and len(set(named)) == len(named)
-    if not (valid and complete and bool(stage.reducer) == bool(leader.reducer)):
+    if not (valid and complete and bool(is_reduction(stage)) == bool(is_reduction(leader))):
         raise ScheduleError(
             f"Cannot pair the axes of {stage}, {[axis.extent for axis in mine]}, with those of {leader}, "
             f"{[axis.extent for axis in theirs]}: each needs one of equal extent, and a reduction goes "

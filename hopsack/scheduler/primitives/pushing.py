@@ -8,20 +8,37 @@ from dataclasses import replace
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
-from hopsack.ir.tile.expressions import Choose, Expr, Given, Read, cast, in_order, rewrite, substitute, uncast
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.ir.tile.expressions import Choose, Expr, Given, Read, cast, in_order, rewrite, substitute
+from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
+from hopsack.scheduler.primitives.queries import body_of, copied_read, fold_conditions, is_reduction
+from hopsack.scheduler.primitives.stage import (
+    Stage,
+    decisions_of,
+    define,
+    definition_of,
+    is_output,
+    location_of,
+    schedule_of,
+)
 
 
 def push_view(view: Stage) -> list[Stage]:
-    s, read = view.schedule, view.body and uncast(view.body)
-    if view.reducer or not isinstance(read, Read) or not isinstance(source := read.source, Stage):
+    s, read = schedule_of(view), copied_read(view)
+    if read is None or not isinstance(source := read.source, Stage):
         raise ScheduleError(f"{view} is not a view of another stage, so there is nothing to push.")
-    is_piecewise = source.body and any(isinstance(node, Choose | Given) for node in in_order([source.body]))
-    if source.body is None or source.is_output or source.terms or is_piecewise:
+    old = definition_of(source)
+    if (
+        isinstance(old, Input)
+        or is_output(source)
+        or fold_conditions(source)
+        or any(isinstance(node, Choose | Given) for node in in_order([old.body]))
+    ):
         raise ScheduleError(
             f"Cannot push {view} through {source}; it takes a map or a whole reduction that is not an output."
         )
-    if source.reducer and (view.lines or not (view.is_output or view.body is read)):
+    if is_reduction(source) and (
+        decisions_of(view).applied or not (is_output(view) or body_of(view) is read)
+    ):
         raise ScheduleError(f"Call push_view on {view} before scheduling it, and on the view, not on a cast.")
 
     rank, made = len(view.shape), []
@@ -42,34 +59,30 @@ def push_view(view: Stage) -> list[Stage]:
         # Readers share a view, or else pushing it on would compute its source once for each of them.
         part = next((x for x in s.stages if x.name.startswith(stem) and _is_same(x, shape, body)), None)
         if part is None:
-            part = Stage(s, s.new_name(None, stem), node.dtype, shape, view.location)
-            part.body = body
+            part = define(Stage(s, s.new_name(None, stem), shape, location_of(view)), Map(node.dtype, body))
             s.insert(part, before=view)
             made.append(part)
         elif s.stages.index(part) > s.stages.index(view):
             s.insert(part, before=view)
         return replace(node, source=part, indices=tuple(map(position, used)))
 
-    (body,) = rewrite([source.body], moved)
-    if source.reducer:
-        view.reducer, view.is_contraction, view.is_tf32 = (
-            source.reducer,
-            source.is_contraction,
-            source.is_tf32,
-        )
-        view.reduce_axes = s.new_axes(view, sizes[rank:], is_reduction=True)
-        view.nest += view.reduce_axes
-    view.body = body if source.reducer else cast(body, view.dtype)
+    (body,) = rewrite([old.body], moved)
+    if isinstance(old, Reduction):
+        axes = s.new_axes(view, sizes[rank:], is_reduction=True)
+        define(view, replace(old, dtype=view.dtype, body=body, axes=axes))
+        decisions_of(view).nest += axes
+    else:
+        define(view, Map(view.dtype, cast(body, view.dtype)))
     return made
 
 
 def _is_same(stage: Stage, shape: Sequence[Index], read: Expr) -> bool:
     """Whether `stage` is this view, and nothing has been asked of it yet."""
-    own = stage.body
+    own = body_of(stage)
     if (
-        stage.lines
-        or stage.is_output
-        or stage.reducer
+        decisions_of(stage).applied
+        or is_output(stage)
+        or is_reduction(stage)
         or not (isinstance(own, Read) and isinstance(read, Read))
     ):
         return False

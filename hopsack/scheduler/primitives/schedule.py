@@ -20,9 +20,11 @@ from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.scheduler.primitives import staging
 from hopsack.scheduler.primitives.arguments import check_count, check_list
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.define import define_stages
+from hopsack.scheduler.primitives.decisions import Memory
 from hopsack.scheduler.primitives.facts import Facts
-from hopsack.scheduler.primitives.stage import Memory, Stage
+from hopsack.scheduler.primitives.from_graph import define_stages
+from hopsack.scheduler.primitives.queries import is_input
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 from hopsack.scheduler.primitives.trace import Ring, Trace, primitive
 
 StageLike: TypeAlias = Stage | Tensor | str
@@ -71,7 +73,7 @@ class Schedule:
         self.inputs = tuple(self._by_node[node] for node in self.graph.inputs)
         self.outputs = tuple(self._by_node[node] for node in self.graph.outputs)
 
-        arrays = [stage for stage in (*self.inputs, *self.outputs) if stage.body is None or stage.is_output]
+        arrays = [stage for stage in (*self.inputs, *self.outputs) if is_input(stage) or is_output(stage)]
         self.symbols = {
             name: leaf for t in arrays for size in t.shape for name, leaf in size.leaves().items()
         }
@@ -85,18 +87,17 @@ class Schedule:
         self.facts = Facts([(Array(t.name, t.dtype, t.shape), self._examples[t]) for t in self._examples])
 
     def _describe(self, examples: Sequence[Any], out: Sequence[Any] | None) -> dict[Stage, Spec | None]:
-        if not examples and out is None and any(stage.body is None for stage in self.inputs):
+        if not examples and out is None and any(is_input(stage) for stage in self.inputs):
             return {}
         out = [None] * len(self.outputs) if out is None else out if isinstance(out, list | tuple) else [out]
         for given, stages, what in ((examples, self.inputs, "inputs"), (out, self.outputs, "outputs")):
             if len(given) != len(stages):
                 raise ScheduleError(f"Got {len(given)} examples for the {len(stages)} {what} {list(stages)}.")
-        specs = {t: spec_of(x) for t, x in zip(self.inputs, examples, strict=True) if t.body is None}
+        specs = {t: spec_of(x) for t, x in zip(self.inputs, examples, strict=True) if is_input(t)}
         return specs | {t: None if x is None else spec_of(x) for t, x in zip(self.outputs, out, strict=True)}
 
-    @property
-    def schedule(self) -> Schedule:
-        return self
+    def _tracer(self) -> tuple[Trace, None]:
+        return self.trace, None
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -112,7 +113,7 @@ class Schedule:
 
     def find(self, tensor: object) -> Stage | None:
         if isinstance(tensor, Stage):
-            return tensor if tensor.schedule is self else None
+            return tensor if schedule_of(tensor) is self else None
         if isinstance(tensor, Tensor):
             return self._by_node.get(tensor.node)
         return self._by_name.get(tensor) if isinstance(tensor, str) else None
@@ -167,7 +168,7 @@ class Schedule:
             raise ScheduleError(f"circular_buffer takes a list of tensors, not {tensors!r}.")
         members = tuple(dict.fromkeys(self[tensor] for tensor in tensors))
         for member in members:
-            if member.memory != "shared":
+            if decisions_of(member).memory != "shared":
                 raise ScheduleError(
                     f'{member} is not in shared memory; ring a cache_read({member}, "shared").'
                 )

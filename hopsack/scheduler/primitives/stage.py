@@ -1,124 +1,105 @@
-"""A stage: one operation of the fusion, with the loop nest and the place that the schedule gives it."""
+"""`Stage`, the user's handle on one operation of the fusion, with the primitives that act on it.
+
+A handle shows only what the manual describes. Behind it stand the stage's definition and the record of
+its schedule's decisions, which the compiler reaches through the functions at the end of this file.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, get_args
 
 from hopsack.ir.dtypes import DType
-from hopsack.ir.errors import Location, ScheduleError, caller
-from hopsack.ir.index import Condition, Index, index
+from hopsack.ir.errors import Location, ScheduleError
+from hopsack.ir.index import Index, index
 from hopsack.ir.instructions import Instruction
 from hopsack.ir.target import RESIDENT_CLUSTERS, SWIZZLES
-from hopsack.ir.tile.expressions import Expr, reads
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.arguments import check_count, check_distinct, check_list
-from hopsack.scheduler.primitives.axes import Axis, Fuse, Relation, Split, split_extents
-from hopsack.scheduler.primitives.pairing import pair_axes
-from hopsack.scheduler.primitives.trace import primitive
+from hopsack.scheduler.primitives.axes import Axis, Fuse, Split, split_extents
+from hopsack.scheduler.primitives.decisions import At, Decisions, Unit, With
+from hopsack.scheduler.primitives.definitions import Definition, Input, Reduction
+from hopsack.scheduler.primitives.trace import Trace, primitive
 
 if TYPE_CHECKING:
     from hopsack.scheduler.primitives.schedule import Schedule, StageLike
 
-Memory: TypeAlias = Literal["register", "shared", "global"]
-Unit: TypeAlias = Literal["block", "cluster_rank", "warpgroup", "warp", "lane", "thread"]
 MAX_FACTOR = 2**30
+MAX_WAYS = 7
+"""Sets of warpgroups that can alternate: a block has eight, and a producer needs one."""
 
 
 @dataclass(frozen=True)
-class At:
-    """Inside loop `axis` of `stage`."""
+class _Identity:
+    """What stays the same whatever is done to a stage."""
 
-    stage: Stage
-    axis: Axis
-
-
-@dataclass(frozen=True)
-class With:
-    """In the very loops of `leader`; `axes` has the leader's axis for each of the stage's own."""
-
-    leader: Stage
-    axes: tuple[Axis | None, ...]
+    name: str
+    shape: tuple[Index, ...]
+    axes: tuple[Axis, ...]
+    location: Location | None
+    is_output: bool
 
 
 class Stage:
-    """`s[t]`. Its element at `axes` is `body`, folded over `reduce_axes` with `reducer` if it has any."""
+    """One operation of the fusion, as `s[tensor]` gives it. Only its primitives can change it."""
+
+    __slots__ = ("_decisions", "_definition", "_identity", "_schedule")
+    _definition: Definition
 
     def __init__(
-        self, schedule: Schedule, name: str, dtype: DType, shape: Sequence[Index], location: Location | None
+        self,
+        schedule: Schedule,
+        name: str,
+        shape: Sequence[Index],
+        location: Location | None,
+        *,
+        is_output: bool = False,
     ) -> None:
-        self.schedule, self.name, self.dtype, self.location = schedule, name, dtype, location
-        self.shape = tuple(shape)
-        self.axes = schedule.new_axes(self, self.shape, is_reduction=False)
-        self.reduce_axes: tuple[Axis, ...] = ()
+        """`define` must follow. It comes later because a reduction's axes need their stage first."""
+        self._schedule = schedule
+        axes = schedule.new_axes(self, shape, is_reduction=False)
+        self._identity = _Identity(name, tuple(shape), axes, location, is_output)
+        self._decisions = Decisions(list(axes))
 
-        # The maths, in which `position(i)` stands for axis i of `axes + reduce_axes`.
-        self._body: Expr | None = None
-        self.producers: list[Stage] = []
-        """The stages that `body` reads."""
-        self.reducer: str | None = None
-        self.terms: tuple[Condition, ...] = ()
-        """Which positions a partial reduction folds."""
-        self.is_contraction = False
-        self.is_tf32 = False
-        self.is_output = False
+    @property
+    def name(self) -> str:
+        return self._identity.name
 
-        self.nest = list(self.axes)
-        self.relations: list[Relation] = []
-        self.bindings: dict[Axis, Unit] = {}
-        self.marks: dict[Axis, Literal["unroll", "vectorize"]] = {}
-        self.placement: At | With | Literal["root"] | None = None
-        self.stored_at: At | None = None
-        self.guests: list[Stage] = []
-        """Every stage that was ever placed in its loops, so that no search has to find them."""
-        self.memory: Memory | None = None
-        self.storage = Storage()
-        self.instruction: Instruction | None = None
-        self.tensorized: tuple[Axis, ...] = ()
-        self.multicast_over: Axis | None = None
-        self.alternation: tuple[Axis, int] | None = None
-        self.launches_early = False
-        self.lines: dict[str, Location | None] = {}
-        """The line that last called each primitive."""
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        return self._identity.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type that it is stored in."""
+        return self._definition.dtype
+
+    @property
+    def producers(self) -> list[Stage]:
+        """The stages that it reads."""
+        return [] if isinstance(self._definition, Input) else list(self._definition.producers)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """The axes of its result."""
+        return self._identity.axes
+
+    @property
+    def reduce_axes(self) -> tuple[Axis, ...]:
+        """The axes that it folds."""
+        return self._definition.axes if isinstance(self._definition, Reduction) else ()
 
     @property
     def loops(self) -> tuple[Axis, ...]:
-        """The current nest, outermost first."""
-        return tuple(self.leader.nest)
-
-    @property
-    def leader(self) -> Stage:
-        return self.placement.leader if isinstance(self.placement, With) else self
-
-    @property
-    def is_atomic(self) -> bool:
-        """Whether blocks share its reduction, each folding its part into the array."""
-        return any(axis.is_reduction and unit == "block" for axis, unit in self.leader.bindings.items())
-
-    @property
-    def body(self) -> Expr | None:
-        return self._body
-
-    @body.setter
-    def body(self, value: Expr | None) -> None:
-        sources = (read.source for read in reads([value] if value else []))
-        self._body = value
-        self.producers = list(dict.fromkeys(source for source in sources if isinstance(source, Stage)))
+        """Its current nest, outermost first."""
+        return tuple(leader_of(self)._decisions.nest)
 
     def __repr__(self) -> str:
         return self.name
 
-    def uses(self, instruction: str) -> bool:
-        return self.instruction is not None and self.instruction.name == instruction
-
-    def line_of(self, *primitives: str) -> Location | None:
-        """The line that called the first of `primitives`, else the last on this stage, else the caller's."""
-        lines = [self.lines[name] for name in primitives if name in self.lines] or [*self.lines.values()][-1:]
-        return (lines[0] if lines else None) or caller()
-
-    def refusal(self, message: str, *primitives: str) -> ScheduleError:
-        return ScheduleError(message, self.line_of(*primitives))
+    def _tracer(self) -> tuple[Trace, Decisions | None]:
+        return self._schedule.trace, self._decisions
 
     # Shaping the nest
 
@@ -137,9 +118,9 @@ class Stage:
         if given is None or (factor is not None and parts is not None):
             raise ScheduleError(f"split of {axis} takes either a factor or parts=.")
         if isinstance(given, Index) and given.terms:
-            self.schedule.check_symbols(given, RESIDENT_CLUSTERS)
+            self._schedule.check_symbols(given, RESIDENT_CLUSTERS)
             if RESIDENT_CLUSTERS.name not in given.symbols:
-                self.schedule.facts.add(given >= 1, f"the split of {axis} in {self}")
+                self._schedule.facts.add(given >= 1, f"the split of {axis} in {self}")
             elif given.lo < 1:
                 raise ScheduleError(f"Cannot split {axis} by {given}, which may be less than 1.")
         else:
@@ -147,11 +128,11 @@ class Stage:
                 given.value if isinstance(given, Index) else given, f"The split of {axis}", MAX_FACTOR
             )
         outer_extent, inner_extent = split_extents(axis.extent, index(given), parts is not None)
-        outer = self.schedule.new_axis(self, f"{axis.name}o", outer_extent, axis.is_reduction)
-        inner = self.schedule.new_axis(self, f"{axis.name}i", inner_extent, axis.is_reduction)
-        self.relations.append(Split(axis, outer, inner, index(given), parts is not None))
-        at = self.nest.index(axis)
-        self.nest[at : at + 1] = outer, inner
+        outer = self._schedule.new_axis(self, f"{axis.name}o", outer_extent, axis.is_reduction)
+        inner = self._schedule.new_axis(self, f"{axis.name}i", inner_extent, axis.is_reduction)
+        self._decisions.relations.append(Split(axis, outer, inner, index(given), parts is not None))
+        at = self._decisions.nest.index(axis)
+        self._decisions.nest[at : at + 1] = outer, inner
         return outer, inner
 
     @primitive
@@ -167,13 +148,13 @@ class Stage:
             raise ScheduleError(
                 f"fuse takes reduction axes or others, at least one; {self} got {list(axes)}."
             )
-        fused, at = axes[0], min(map(self.nest.index, axes))
+        fused, at = axes[0], min(map(self._decisions.nest.index, axes))
         for inner in axes[1:]:
             outer, extent = fused, fused.extent * inner.extent
-            fused = self.schedule.new_axis(self, f"{outer.name}_{inner.name}", extent, outer.is_reduction)
-            self.relations.append(Fuse(outer, inner, fused))
-        self.nest = [axis for axis in self.nest if axis not in axes]
-        self.nest.insert(at, fused)
+            fused = self._schedule.new_axis(self, f"{outer.name}_{inner.name}", extent, outer.is_reduction)
+            self._decisions.relations.append(Fuse(outer, inner, fused))
+        self._decisions.nest = [axis for axis in self._decisions.nest if axis not in axes]
+        self._decisions.nest.insert(at, fused)
         return fused
 
     @primitive
@@ -182,8 +163,8 @@ class Stage:
         check_distinct(axes, "reorder")
         for axis in axes:
             self._check_loop(axis)
-        for at, axis in zip(sorted(map(self.nest.index, axes)), axes, strict=True):
-            self.nest[at] = axis
+        for at, axis in zip(sorted(map(self._decisions.nest.index, axes)), axes, strict=True):
+            self._decisions.nest[at] = axis
         return self
 
     @primitive
@@ -194,25 +175,25 @@ class Stage:
         3 4 5      1 3 5
         """
         check_count(group, "group", MAX_FACTOR)
-        for at, step in enumerate(self.relations):
+        for at, step in enumerate(self._decisions.relations):
             if isinstance(step, Fuse) and step.fused is axis:
-                self.relations[at] = replace(step, group=group)
+                self._decisions.relations[at] = replace(step, group=group)
                 return self
-        fused = [step.fused for step in self.relations if isinstance(step, Fuse)]
+        fused = [step.fused for step in self._decisions.relations if isinstance(step, Fuse)]
         raise ScheduleError(f"remap takes an axis made by fuse, not {axis}; {self} has {fused or 'none'}.")
 
     @primitive
     def unroll(self, axis: Axis) -> Stage:
         """Writes out every iteration of a loop, whose extent must have a fixed bound."""
         self._check_unassigned(axis)
-        self.marks[axis] = "unroll"
+        self._decisions.marks[axis] = "unroll"
         return self
 
     @primitive
     def vectorize(self, axis: Axis) -> Stage:
         """Keeps a loop's elements in one thread, which accesses them as widely as alignment allows."""
         self._check_unassigned(axis)
-        self.marks[axis] = "vectorize"
+        self._decisions.marks[axis] = "vectorize"
         return self
 
     @primitive
@@ -234,7 +215,7 @@ class Stage:
                 f"Blocks cannot share the reduction over {axis}. Use rfactor({axis}) and give the partial "
                 'results a kernel of their own, bind it to "cluster_rank", or pass atomic=True.'
             )
-        self.bindings[axis] = unit
+        self._decisions.bindings[axis] = unit
         return self
 
     @primitive
@@ -245,18 +226,17 @@ class Stage:
         if not isinstance(axes, list | tuple):
             raise ScheduleError(f"tensorize takes a sequence of axes, not {axes!r}.")
         self._check_placeable()
-        if self.instruction:
-            raise ScheduleError(f"{self} is already tensorized with {self.instruction.name}.")
+        if self._decisions.instruction:
+            raise ScheduleError(f"{self} is already tensorized with {self._decisions.instruction.name}.")
         check_distinct(axes, "tensorize")
+        leader = leader_of(self)
         for axis in axes:
-            self.leader._check_loop(axis)
-            if self.leader.alternation and self.leader.alternation[0] is axis:
-                raise ScheduleError(f"Loop {axis} of {self.leader} is already given to 'alternate'.")
-            if axis in self.leader.bindings:
-                raise ScheduleError(
-                    f"Cannot tensorize {axis}: it is bound to {self.leader.bindings[axis]!r}."
-                )
-        self.instruction, self.tensorized = instruction, tuple(axes)
+            leader._check_loop(axis)
+            if leader._decisions.alternation and leader._decisions.alternation[0] is axis:
+                raise ScheduleError(f"Loop {axis} of {leader} is already given to 'alternate'.")
+            if unit := leader._decisions.bindings.get(axis):
+                raise ScheduleError(f"Cannot tensorize {axis}: it is bound to {unit!r}.")
+        self._decisions.instruction, self._decisions.tensorized = instruction, tuple(axes)
         return self
 
     # Placing the stage
@@ -265,9 +245,11 @@ class Stage:
     def compute_root(self) -> Stage:
         """Gives this stage a kernel of its own, and a place in global memory."""
         self._check_placeable()
-        if self.memory not in (None, "global"):
-            raise ScheduleError(f"{self} is in {self.memory} memory, which does not outlast a kernel.")
-        self.placement = "root"
+        if self._decisions.memory not in (None, "global"):
+            raise ScheduleError(
+                f"{self} is in {self._decisions.memory} memory, which does not outlast a kernel."
+            )
+        self._decisions.placement = "root"
         return self
 
     @primitive
@@ -279,16 +261,16 @@ class Stage:
             d[..] = c[..]              for ii: d[..] = c[..]
         """
         self._check_placeable()
-        if self.memory == "global":
+        if self._decisions.memory == "global":
             raise ScheduleError(f"{self} is cached in global memory, so it needs a kernel of its own.")
-        self.placement = self._at(consumer, axis)
+        self._decisions.placement = self._at(consumer, axis)
         return self
 
     @primitive
     def store_at(self, consumer: StageLike, axis: Axis) -> Stage:
         """Keeps this stage's shared memory for a whole iteration of an outer loop, so nothing reuses it."""
         self._check_placeable()
-        self.stored_at = self._at(consumer, axis)
+        self._decisions.stored_at = self._at(consumer, axis)
         return self
 
     @primitive
@@ -298,17 +280,18 @@ class Stage:
         `axes` names the leader's axis for each of `self.axes + self.reduce_axes`, with None for one
         of size 1. By default axes of equal extent are paired in order.
         """
+        from hopsack.scheduler.primitives.pairing import pair_axes
+
         self._check_placeable()
-        other = self.schedule[leader].leader
+        other = leader_of(self._schedule[leader])
         other._check_placeable()
-        if other is self or any(stage.leader is self for stage in self.guests):
+        if other is self or any(leader_of(stage) is self for stage in self._decisions.children):
             raise ScheduleError(f"{self} leads a nest, so it cannot be computed with {other}.")
-        shaped = self.relations or self.bindings or self.marks or self.alternation or "reorder" in self.lines
-        if shaped or self.tensorized:
+        if self._decisions.has_own_loops:
             raise ScheduleError(f"{self} already has loops of its own; call compute_with first.")
         check_list(axes, "axes")
-        self.placement = With(other, pair_axes(self, other, axes))
-        other.guests.append(self)
+        self._decisions.placement = With(other, pair_axes(self, other, axes))
+        other._decisions.children.append(self)
         return self
 
     @primitive
@@ -326,7 +309,7 @@ class Stage:
         `align` elements and then given `padding` more. `swizzle` is 0, 32, 64 or 128 bytes.
         """
         self._check_placeable()
-        if self.is_output:
+        if is_output(self):
             raise ScheduleError(f"{self} is an output, so the caller sets its layout. Use cache_write.")
         check_list(order, "order")
         if order is not None and (len(order) != len(self.axes) or any(x not in order for x in self.axes)):
@@ -337,8 +320,8 @@ class Stage:
             raise ScheduleError(f"swizzle is {swizzle!r}; the widths are {SWIZZLES} bytes.")
         if swizzle and (padding or align > 1):
             raise ScheduleError(f"{self} can have a swizzle or padded rows, not both.")
-        positions = self.storage.order if order is None else tuple(map(self.axes.index, order))
-        self.storage = Storage(positions, padding, align, swizzle)
+        positions = self._decisions.storage.order if order is None else tuple(map(self.axes.index, order))
+        self._decisions.storage = Storage(positions, padding, align, swizzle)
         return self
 
     @primitive
@@ -353,7 +336,7 @@ class Stage:
 
         self._check_loop(axis)
         if not axis.is_reduction:
-            legal = [loop for loop in self.nest if loop.is_reduction]
+            legal = [loop for loop in self._decisions.nest if loop.is_reduction]
             raise ScheduleError(f"rfactor takes a reduction loop, not {axis}; {self} has {legal or 'none'}.")
         return rfactor(self, axis, name)
 
@@ -373,10 +356,10 @@ class Stage:
     def multicast(self, axis: Axis) -> Stage:
         """Has the blocks along `axis`, which is bound to the cluster, share one TMA load of this tile."""
         self._check_placeable()
-        owner = self.schedule.owners.get(axis) if isinstance(axis, Axis) else None
-        if owner is None or owner.bindings.get(axis) != "cluster_rank":
+        owner = self._schedule.owners.get(axis) if isinstance(axis, Axis) else None
+        if owner is None or owner._decisions.bindings.get(axis) != "cluster_rank":
             raise ScheduleError(f'multicast takes an axis bound to "cluster_rank", not {axis}.')
-        self.multicast_over = axis
+        self._decisions.multicast_over = axis
         return self
 
     @primitive
@@ -386,27 +369,27 @@ class Stage:
         They take turns on each warp-specialised ring, so one's epilogue overlaps another's products.
         """
         self._check_unassigned(axis)
-        check_count(ways, "ways", 7, least=2)
+        check_count(ways, "ways", MAX_WAYS, least=2)
         if axis.is_reduction:
             raise ScheduleError(
                 f"Cannot alternate {axis}: the iterations of a reduction are not independent."
             )
-        if self.alternation:
-            raise ScheduleError(f"{self} already alternates along {self.alternation[0]}.")
-        self.alternation = axis, ways
+        if self._decisions.alternation:
+            raise ScheduleError(f"{self} already alternates along {self._decisions.alternation[0]}.")
+        self._decisions.alternation = axis, ways
         return self
 
     @primitive
     def launch_early(self) -> Stage:
         """Lets this stage's kernel set itself up while the one before it ends (a dependent launch)."""
         self._check_placeable()
-        self.launches_early = True
+        self._decisions.launches_early = True
         return self
 
     # Checks
 
     def _at(self, consumer: StageLike, axis: Axis) -> At:
-        other = self.schedule[consumer].leader
+        other = leader_of(self._schedule[consumer])
         other._check_loop(axis)
         outer: Stage | None = other
         seen = set()
@@ -414,31 +397,36 @@ class Stage:
             seen.add(outer)
             if outer is self:
                 raise ScheduleError(f"Cannot place {self} in a loop of {other}, which is computed inside it.")
-            outer = outer.placement.stage.leader if isinstance(outer.placement, At) else None
-        other.guests.append(self)
+            place = outer._decisions.placement
+            outer = leader_of(place.stage) if isinstance(place, At) else None
+        other._decisions.children.append(self)
         return At(other, axis)
 
     def _check_placeable(self) -> None:
-        if self.body is None:
+        if isinstance(self._definition, Input):
             raise ScheduleError(f"{self} is an input, so it is not computed. Schedule a cache_read of it.")
 
     def _check_loop(self, axis: Axis) -> None:
         self._check_placeable()
-        if self.leader is not self:
-            raise ScheduleError(f"{self} is computed with {self.leader}; schedule the loops of that stage.")
-        if not isinstance(axis, Axis) or axis not in self.nest:
-            owner = self.schedule.owners.get(axis) if isinstance(axis, Axis) else None
+        if leader_of(self) is not self:
+            raise ScheduleError(
+                f"{self} is computed with {leader_of(self)}; schedule the loops of that stage."
+            )
+        if not isinstance(axis, Axis) or axis not in self._decisions.nest:
+            owner = self._schedule.owners.get(axis) if isinstance(axis, Axis) else None
             whose = f" (it belongs to {owner})" if owner and owner is not self else ""
-            raise ScheduleError(f"{axis!r} is not a loop of {self}{whose}; its loops are {self.nest}.")
+            raise ScheduleError(
+                f"{axis!r} is not a loop of {self}{whose}; its loops are {self._decisions.nest}."
+            )
 
     def _check_unassigned(self, axis: Axis) -> None:
         self._check_loop(axis)
-        tensorized = any(axis in stage.tensorized for stage in (self, *self.guests))
-        alternated = self.alternation and self.alternation[0] is axis
-        if axis in self.bindings or axis in self.marks or tensorized or alternated:
+        tensorized = any(axis in stage._decisions.tensorized for stage in (self, *self._decisions.children))
+        alternated = self._decisions.alternation and self._decisions.alternation[0] is axis
+        if axis in self._decisions.bindings or axis in self._decisions.marks or tensorized or alternated:
             use = (
-                self.bindings.get(axis)
-                or self.marks.get(axis)
+                self._decisions.bindings.get(axis)
+                or self._decisions.marks.get(axis)
                 or ("tensorize" if tensorized else "alternate")
             )
             raise ScheduleError(
@@ -449,8 +437,41 @@ class Stage:
     def _check_free(self, axis: Axis) -> None:
         """Whether a loop may be replaced by others."""
         self._check_unassigned(axis)
-        for stage in self.guests:
-            if At(self, axis) in (stage.placement, stage.stored_at):
+        for stage in self._decisions.children:
+            if At(self, axis) in (stage._decisions.placement, stage._decisions.stored_at):
                 raise ScheduleError(
                     f"{stage} is placed at loop {axis} of {self}; shape the nest before placing."
                 )
+
+
+def schedule_of(stage: Stage) -> Schedule:
+    return stage._schedule
+
+
+def definition_of(stage: Stage) -> Definition:
+    return stage._definition
+
+
+def define(stage: Stage, definition: Definition) -> Stage:
+    """Gives a stage its first definition, or replaces it with one that computes the same values."""
+    stage._definition = definition
+    return stage
+
+
+def decisions_of(stage: Stage) -> Decisions:
+    return stage._decisions
+
+
+def leader_of(stage: Stage) -> Stage:
+    """The stage whose loops it is computed in: itself, unless `compute_with` named another."""
+    place = stage._decisions.placement
+    return place.leader if isinstance(place, With) else stage
+
+
+def is_output(stage: Stage) -> bool:
+    return stage._identity.is_output
+
+
+def location_of(stage: Stage) -> Location | None:
+    """The user's line that stated the operation."""
+    return stage._identity.location

@@ -11,7 +11,18 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.tile.expressions import Expr, Read, cast, rewrite, substitute
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, values_of
-from hopsack.scheduler.primitives.stage import At, Memory, Stage, With
+from hopsack.scheduler.primitives.decisions import At, Memory
+from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
+from hopsack.scheduler.primitives.queries import is_reduction, placed_with, reduction_of
+from hopsack.scheduler.primitives.stage import (
+    Stage,
+    decisions_of,
+    define,
+    definition_of,
+    leader_of,
+    location_of,
+    schedule_of,
+)
 from hopsack.scheduler.primitives.windows import memory_order
 
 
@@ -20,13 +31,11 @@ def element_of(stage: Stage) -> Read:
 
 
 def cache_read(source: Stage, memory: Memory, readers: Sequence[Stage] | None, name: str | None) -> Stage:
-    schedule = source.schedule
+    schedule = schedule_of(source)
     _check_memory(memory)
     chosen = _checked_readers(source, readers)
-    cache = Stage(
-        schedule, schedule.new_name(name, f"{source}_{memory}"), source.dtype, source.shape, source.location
-    )
-    cache.body = element_of(source)
+    cache = Stage(schedule, schedule.new_name(name, f"{source}_{memory}"), source.shape, location_of(source))
+    define(cache, Map(source.dtype, element_of(source)))
     _keep_in(cache, memory, memory_order(source))
     _redirect(chosen, source, cache)
     schedule.insert(cache, after=source)
@@ -34,7 +43,7 @@ def cache_read(source: Stage, memory: Memory, readers: Sequence[Stage] | None, n
 
 
 def _checked_readers(source: Stage, readers: Sequence[Stage] | None) -> Sequence[Stage]:
-    actual = [stage for stage in source.schedule.stages if source in stage.producers]
+    actual = [stage for stage in schedule_of(source).stages if source in stage.producers]
     chosen = actual if readers is None else readers
     if not chosen or not set(chosen) <= set(actual):
         raise ScheduleError(f"Cannot cache {source} for {list(chosen)}; its readers are {actual}.")
@@ -48,73 +57,73 @@ def _redirect(readers: Sequence[Stage], source: Stage, cache: Stage) -> None:
         return node
 
     for reader in readers:
-        assert reader.body
-        (reader.body,) = rewrite([reader.body], change)
+        old = definition_of(reader)
+        assert not isinstance(old, Input)
+        define(reader, replace(old, body=rewrite([old.body], change)[0]))
 
 
 def cache_write(stage: Stage, memory: Memory, readers: Sequence[Stage], name: str | None) -> Stage:
-    schedule = stage.schedule
+    schedule, old = schedule_of(stage), definition_of(stage)
     _check_memory(memory)
-    if stage.body is None:
+    if isinstance(old, Input):
         raise ScheduleError(f"{stage} is an input, so it is never written. Use cache_read.")
-    if stage.reducer:
+    if is_reduction(stage):
         _check_reduction_can_move(stage, "cache_write")
     if readers:
         _checked_readers(stage, readers)
     # A sum stays unrounded in its registers; rounding it is the work of the copy.
-    dtype = stage.body.dtype if memory == "register" else stage.dtype
-    cache = Stage(schedule, schedule.new_name(name, f"{stage}_{memory}"), dtype, stage.shape, stage.location)
+    dtype = old.body.dtype if memory == "register" else stage.dtype
+    cache = Stage(schedule, schedule.new_name(name, f"{stage}_{memory}"), stage.shape, location_of(stage))
+    define(cache, replace(old, dtype=dtype))
     _keep_in(cache, memory, memory_order(stage))
-    cache.body, cache.terms = stage.body, stage.terms
-    cache.relations = [step for step in stage.relations if _is_reduction(step)]
-    _hand_over(stage, cache, stage.reduce_axes, [axis for axis in stage.nest if axis.is_reduction])
-    stage.body, stage.reducer, stage.reduce_axes = cast(element_of(cache), stage.dtype), None, ()
+    decisions_of(cache).relations = [step for step in decisions_of(stage).relations if _is_reduction(step)]
+    _hand_over(stage, cache, [axis for axis in decisions_of(stage).nest if axis.is_reduction])
+    define(stage, Map(stage.dtype, cast(element_of(cache), stage.dtype)))
     _redirect(readers, stage, cache)
     schedule.insert(cache, before=stage)
     return cache
 
 
 def rfactor(stage: Stage, axis: Axis, name: str | None) -> Stage:
-    schedule, rank = stage.schedule, len(stage.axes)
-    assert stage.body
+    schedule, rank, old = schedule_of(stage), len(stage.axes), reduction_of(stage)
     _check_reduction_can_move(stage, "rfactor")
     name = schedule.new_name(name, f"{stage}_partial")
-    others = [loop for loop in stage.nest if loop.is_reduction and loop is not axis]
-    relations = [step for step in stage.relations if _is_reduction(step)]
+    others = [loop for loop in decisions_of(stage).nest if loop.is_reduction and loop is not axis]
+    relations = [step for step in decisions_of(stage).relations if _is_reduction(step)]
     extents = extents_of(relations, {root: root.extent for root in stage.reduce_axes}, lambda factor: factor)
     loops = {axis: position(0)} | {loop: position(rank + 1 + at) for at, loop in enumerate(others)}
     values, guards = values_of(relations, extents, loops)
     moved = {position(at).name: position(at + 1) for at in range(rank)}
     moved |= {position(rank + at).name: values[root] for at, root in enumerate(stage.reduce_axes)}
 
-    partial = Stage(schedule, name, stage.body.dtype, (axis.extent, *stage.shape), stage.location)
-    (partial.body,) = rewrite([stage.body], lambda node: substitute(node, moved))
-    partial.terms = (*(term.substitute(moved) for term in stage.terms), *guards.values())
-    _hand_over(stage, partial, others, others)
-    stage.body = Read(partial.dtype, partial, (position(rank), *map(position, range(rank))))
-    stage.reduce_axes = (axis,)
+    partial = Stage(schedule, name, (axis.extent, *stage.shape), location_of(stage))
+    (body,) = rewrite([old.body], lambda node: substitute(node, moved))
+    conditions = (*(condition.substitute(moved) for condition in old.conditions), *guards.values())
+    define(partial, replace(old, dtype=body.dtype, body=body, axes=tuple(others), conditions=conditions))
+    _hand_over(stage, partial, others)
+    part = Read(partial.dtype, partial, (position(rank), *map(position, range(rank))))
+    define(stage, Reduction(stage.dtype, part, old.reducer, (axis,)))
     schedule.insert(partial, before=stage)
     return partial
 
 
-def _hand_over(stage: Stage, heir: Stage, roots: Sequence[Axis], loops: Sequence[Axis]) -> None:
-    """Makes the reduction over `roots`, with its `loops` as they are scheduled, the heir's."""
-    heir.reducer, heir.reduce_axes = stage.reducer, tuple(roots)
-    heir.is_contraction, heir.is_tf32 = stage.is_contraction, stage.is_tf32
-    heir.nest += loops
-    heir.bindings = {loop: stage.bindings.pop(loop) for loop in loops if loop in stage.bindings}
-    heir.marks = {loop: stage.marks.pop(loop) for loop in loops if loop in stage.marks}
-    stage.schedule.owners |= dict.fromkeys([*roots, *loops], heir)
-    stage.nest = [loop for loop in stage.nest if loop not in loops]
-    stage.relations = [step for step in stage.relations if not _is_reduction(step)]
-    stage.is_contraction, stage.is_tf32, stage.terms = False, False, ()
+def _hand_over(stage: Stage, heir: Stage, loops: Sequence[Axis]) -> None:
+    """Moves reduction loops, as they are scheduled, to the stage that now does that folding."""
+    old, new = decisions_of(stage), decisions_of(heir)
+    new.nest += loops
+    new.bindings = {loop: old.bindings.pop(loop) for loop in loops if loop in old.bindings}
+    new.marks = {loop: old.marks.pop(loop) for loop in loops if loop in old.marks}
+    schedule_of(stage).owners |= dict.fromkeys([*heir.reduce_axes, *loops], heir)
+    old.nest = [loop for loop in old.nest if loop not in loops]
+    old.relations = [step for step in old.relations if not _is_reduction(step)]
 
 
 def _keep_in(cache: Stage, memory: Memory, order: tuple[int, ...]) -> None:
-    cache.memory, cache.storage = memory, Storage(order)
-    cache.nest = [cache.axes[axis] for axis in order]
+    decisions = decisions_of(cache)
+    decisions.memory, decisions.storage = memory, Storage(order)
+    decisions.nest = [cache.axes[axis] for axis in order]
     if memory == "global":
-        cache.placement = "root"
+        decisions.placement = "root"
 
 
 def _is_reduction(step: Relation) -> bool:
@@ -127,11 +136,15 @@ def _check_memory(memory: Memory) -> None:
 
 
 def _check_reduction_can_move(stage: Stage, primitive: str) -> None:
-    for other in (stage, *stage.guests):
-        places = [place for place in (other.placement, other.stored_at) if isinstance(place, At)]
+    for other in (stage, *decisions_of(stage).children):
+        places = [
+            place
+            for place in (decisions_of(other).placement, decisions_of(other).stored_at)
+            if isinstance(place, At)
+        ]
         inside = any(place.stage is stage and place.axis.is_reduction for place in places)
-        paired = isinstance(other.placement, With) and stage in (other, other.leader)
-        if inside or paired or stage.instruction:
+        paired = placed_with(other) and stage in (other, leader_of(other))
+        if inside or paired or decisions_of(stage).instruction:
             raise ScheduleError(
                 f"Call {primitive} on {stage} before tensorizing it, pairing it, or placing stages in its "
                 "reduction."

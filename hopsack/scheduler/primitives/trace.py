@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import keyword
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -57,15 +58,14 @@ def primitive(method: Callable[Concatenate[Owner, P], R]) -> Callable[Concatenat
 
     @functools.wraps(method)
     def recorded(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        trace = self.schedule.trace
-        stage: Any = None if self is self.schedule else self
-        location = trace.location or caller()
-        step = Step(stage and stage.name, method.__name__, trace.freeze(args), trace.freeze(kwargs), location)
+        trace, decisions = self._tracer()
+        stage, location = repr(self) if decisions else None, trace.location or caller()
+        step = Step(stage, method.__name__, trace.freeze(args), trace.freeze(kwargs), location)
         with trace.naming(step):
             result = method(self, *args, **kwargs)
         trace.add(step, result)
-        if stage:
-            stage.lines[method.__name__] = location
+        if decisions:
+            decisions.applied.add(step.primitive)
         return result
 
     return recorded
@@ -78,6 +78,8 @@ class Trace:
         self.lines: list[str] = []
         self.location: Location | None = None
         """While steps are called again, the line that first called them."""
+        self.locations: dict[str | None, dict[str, Location | None]] = defaultdict(dict)
+        """For errors to point at: by a stage's name, the line that last called each primitive on it."""
         self._variables: dict[object, str] = {}
         self._counts: dict[str, int] = {}
         self._taken = {"s", "f", "hs", "_"}
@@ -112,6 +114,7 @@ class Trace:
         made = [x for x in (result if isinstance(result, tuple) else [result]) if isinstance(x, Axis | Ring)]
         names = ", ".join(self._variable(x) for x in made if x not in self._variables)
         self.steps.append(step)
+        self.locations[step.stage][step.primitive] = step.location
         self.lines.append(f"{names} = {call}" if names else call)
 
     def call_on(self, other: Schedule) -> None:

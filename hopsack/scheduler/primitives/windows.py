@@ -9,7 +9,8 @@ from hopsack.ir.index import ONE, ZERO, Index, ceil_div, symbol
 from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.tile.expressions import Apply, Expr, Read
 from hopsack.ir.tile.layouts import dot
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, leader_of, schedule_of
 
 
 @dataclass(frozen=True)
@@ -29,22 +30,26 @@ class Window:
 
 def is_passed(stage: Stage) -> bool:
     """Whether the caller owns this stage's array."""
-    return stage.body is None or stage.is_output
+    return is_input(stage) or is_output(stage)
 
 
 def is_stored(stage: Stage) -> bool:
     """Whether the stage has an array in global memory, the caller's or a temporary."""
-    return is_passed(stage) or stage.leader.placement == "root" or stage.leader.is_output
+    return (
+        is_passed(stage) or decisions_of(leader_of(stage)).placement == "root" or is_output(leader_of(stage))
+    )
 
 
 def address_of(stage: Stage) -> Index:
-    return stage.schedule.facts.knowledge.resolve(address_symbol(stage.name)) if is_passed(stage) else ZERO
+    return (
+        schedule_of(stage).facts.knowledge.resolve(address_symbol(stage.name)) if is_passed(stage) else ZERO
+    )
 
 
 def strides_of(stage: Stage) -> tuple[Index, ...]:
     """The strides that `stage` has, or would have, in global memory."""
-    resolve = stage.schedule.facts.knowledge.resolve
-    rank, storage = len(stage.shape), stage.storage
+    resolve = schedule_of(stage).facts.knowledge.resolve
+    rank, storage = len(stage.shape), decisions_of(stage).storage
     if is_passed(stage):
         # A tile may reach past an axis of size 1, whose unknown stride would then hide its alignment.
         sizes = enumerate(map(resolve, stage.shape))
@@ -60,13 +65,15 @@ def strides_of(stage: Stage) -> tuple[Index, ...]:
 
 def window_of(stage: Stage) -> Window | None:
     """None unless `stage` is in global memory, or is a copy of a strided view of one that is."""
-    resolve = stage.schedule.facts.knowledge.resolve
+    resolve = schedule_of(stage).facts.knowledge.resolve
     shape = tuple(map(resolve, stage.shape))
     axes = [symbol(f"#{axis}", 0, max(size.hi - 1, 0)) for axis, size in enumerate(shape)]
     base, indices = stage, tuple(axes)
-    while not (is_passed(base) or base.leader.placement == "root" or base.leader.is_output):
-        read = _copied(base.body)
-        if base.reducer or read is None or not isinstance(read.source, Stage):
+    while not (
+        is_passed(base) or decisions_of(leader_of(base)).placement == "root" or is_output(leader_of(base))
+    ):
+        read = _copied(body_of(base))
+        if is_reduction(base) or read is None or not isinstance(read.source, Stage):
             return None
         values = {position(at).name: value for at, value in enumerate(indices)}
         base, indices = read.source, tuple(resolve(value).substitute(values) for value in read.indices)
@@ -92,5 +99,5 @@ def memory_order(stage: Stage) -> tuple[int, ...]:
     """The axes of `stage` in their own order, except that one known to be contiguous comes last."""
     window = window_of(stage)
     if window is None:
-        return stage.storage.order or tuple(range(len(stage.shape)))
+        return decisions_of(stage).storage.order or tuple(range(len(stage.shape)))
     return tuple(sorted(range(len(stage.shape)), key=lambda axis: window.strides[axis] is ONE))

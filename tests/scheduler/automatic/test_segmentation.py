@@ -5,6 +5,7 @@ import pytest
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
+from hopsack.scheduler.primitives.stage import decisions_of
 from tests.support.automatic import check, kernels, normal, scheduled, whole
 
 
@@ -180,7 +181,7 @@ def test_ten_thousand_operations_are_scheduled():
     s = hs.Schedule(f, hs.Spec((64, 64), hs.float32))
     hs.auto_schedule(s)
     assert len(s.stages) > 10_000
-    assert sum(stage.launches_early for stage in s.stages) < 60
+    assert sum(decisions_of(stage).launches_early for stage in s.stages) < 60
 
 
 def test_a_cut_by_hand_is_kept():

@@ -12,7 +12,7 @@ from hopsack.scheduler.families.matmul.geometry import EXTRA_SLOTS, Geometry
 from hopsack.scheduler.families.matmul.graph import ending_with
 from hopsack.scheduler.families.matmul.problem import Extra, Problem, Result, Side
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +39,13 @@ def cache_extras(problem: Problem, geometry: Geometry) -> dict[Extra, Stage]:
 
 def place_extras(caches: dict[Extra, Stage], geometry: Geometry, pieces: Pieces) -> None:
     """Vectors are fetched once a tile, and full inputs piece by piece, each kind by a warp of its own."""
-    s = pieces.root.schedule
+    s = schedule_of(pieces.root)
     rings: dict[Axis, list[Stage]] = {}
     for extra, cache in caches.items():
         is_full = len(extra.along) == 2
         loop = pieces.piece if is_full else pieces.tile
         cache.compute_at(pieces.root, loop)
-        if cache.memory == "shared":
+        if decisions_of(cache).memory == "shared":
             assert extra.contiguous
             row = WGMMA_M if extra.contiguous == geometry.sides[0] else geometry.piece
             swizzle = swizzle_for(bank_conflicts([row], cache.dtype.itemsize)) if is_full else 0
@@ -61,7 +61,7 @@ def stage_results(
     """A shared tile for each result, and registers before it for those that `readers` need too."""
     if geometry.store == "direct":
         return {}, []
-    s, stored, kept = results[0].stage.schedule, {result.stage for result in results}, []
+    s, stored, kept = schedule_of(results[0].stage), {result.stage for result in results}, []
     for stage in s.stages:
         if stage in stored and (others := [reader for reader in readers if stage in reader.producers]):
             kept.append(s.cache_write(stage, "register", readers=others))
@@ -72,7 +72,7 @@ def store_results(
     results: Sequence[Result], tiles: dict[Result, Stage], m: int, n: int, geometry: Geometry, pieces: Pieces
 ) -> None:
     """`m` and `n` are positions among the product's axes."""
-    root, s = pieces.root, pieces.root.schedule
+    root, s = pieces.root, schedule_of(pieces.root)
     for result, tile in tiles.items():
         side = result.contiguous or "n"
         row_bytes = (WGMMA_M if side == geometry.sides[0] else geometry.piece) * tile.dtype.itemsize
@@ -105,5 +105,5 @@ def assume_whole_vectors(results: Sequence[Result], m: int, n: int, widest: int)
         widths.append(max(min(result.alignment, widest or 2 * itemsize, 8 * itemsize) // itemsize, 1))
         if result.contiguous:
             size = result.stage.shape[result.axes[n if result.contiguous == "n" else m]]
-            result.stage.schedule.assume(size % widths[-1] == 0)
+            schedule_of(result.stage).assume(size % widths[-1] == 0)
     return widths[0]

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index
-from hopsack.ir.tile.expressions import Choose, Given, Read, in_order
+from hopsack.ir.tile.expressions import Choose, Given, Read
 from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.queries import is_input, is_reduction, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
 _MAX_VIEWS = 8
@@ -56,11 +57,7 @@ class Region:
     @property
     def operations(self) -> int:
         """A rough count of the instructions for one element."""
-        functions = [
-            getattr(node, "function", None)
-            for stage in self.inside
-            for node in in_order([stage.body] if stage.body else [])
-        ]
+        functions = [getattr(node, "function", None) for stage in self.inside for node in nodes_of(stage)]
         cheap = {"add", "subtract", "multiply", "fma", "maximum", "minimum", "negative", "where"}
         return sum(1 if name in cheap else 8 for name in functions if name not in (None, "cast"))
 
@@ -80,7 +77,7 @@ class Region:
     def private_readers(self, source: Stage, tops: Collection[Stage]) -> list[Stage] | None:
         """The stages here that read `source`, if nothing outside the region would see a cache of theirs."""
         inside, exposed = set(self.inside), set[Stage]()
-        for stage in reversed(live_stages(source.schedule)):
+        for stage in reversed(live_stages(schedule_of(source))):
             if stage not in inside or (stage in exposed and stage not in tops):
                 exposed.update(stage.producers)
         readers = [stage for stage in self.inside if source in stage.producers]
@@ -93,14 +90,14 @@ def region_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Stage
     for top, indices in tops.items():
         seen[top].add(indices)
     inside, sources = [], {}
-    for stage in reversed(next(iter(tops)).schedule.stages):
+    for stage in reversed(schedule_of(next(iter(tops))).stages):
         if stage not in seen:
             continue
-        if stage.reducer or stage.body is None or (is_stored(stage) and stage not in through):
+        if is_reduction(stage) or is_input(stage) or (is_stored(stage) and stage not in through):
             sources[stage] = seen[stage]
             continue
         inside.append(stage)
-        nodes = in_order([stage.body])
+        nodes = nodes_of(stage)
         plain = len(seen[stage]) <= _MAX_VIEWS and not any(isinstance(node, Choose | Given) for node in nodes)
         for read in (node for node in nodes if isinstance(node, Read)):
             assert isinstance(read.source, Stage)

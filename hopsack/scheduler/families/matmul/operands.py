@@ -16,7 +16,7 @@ from hopsack.scheduler.families.matmul.graph import ending_with
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Operand, Problem, Side, Stream
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
 
 Path: TypeAlias = Literal["tma", "threads", "copy", "registers"]
@@ -127,7 +127,7 @@ def cache_operand(
     operand: Operand, stage: Stage, path: Path, geometry: Geometry, products: Sequence[Stage]
 ) -> tuple[Stage, Stage | None]:
     """Returns the operand's shared tile, with its swizzle and its load, and its registers if any."""
-    s, fragments, readers = stage.schedule, None, _readers(stage, products)
+    s, fragments, readers = schedule_of(stage), None, _readers(stage, products)
     if path == "registers":
         assert operand.raw and operand.region
         fragments = s.cache_read(stage, "register", readers=readers)
@@ -158,7 +158,7 @@ def cache_operand(
 
 def _load_with_threads(tile: Stage, operand: Operand, order: Sequence[Axis]) -> None:
     """Neighbouring threads take neighbouring runs, each as long as the rows' alignment allows."""
-    s, itemsize = tile.schedule, tile.dtype.itemsize
+    s, itemsize = schedule_of(tile), tile.dtype.itemsize
     window = window_of(tile)
     assert window and operand.layout.contiguous is not None
     width = min(operand.layout.alignment, VECTOR_BYTES) // itemsize

@@ -8,9 +8,9 @@ Their tiles then line up, so one kernel can multiply for both and combine them i
 from __future__ import annotations
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.tile.expressions import Read, uncast
 from hopsack.scheduler.families.matmul.graph import live_stages, own_positions, readers_among, region_of
 from hopsack.scheduler.families.matmul.roles import MAX_PRODUCTS, find_roles, uses_tensor_cores
+from hopsack.scheduler.primitives.queries import copied_read
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage
 from hopsack.scheduler.primitives.windows import is_stored
@@ -44,8 +44,8 @@ def unpack_products(s: Schedule) -> None:
 
 def _sliced_axis(view: Stage, whole: Stage) -> int | None:
     """The one axis along which `view` is a run of `whole`."""
-    read = view.body and uncast(view.body)
-    if view.reducer or not isinstance(read, Read) or len(view.shape) != len(whole.shape):
+    read = copied_read(view)
+    if read is None or len(view.shape) != len(whole.shape):
         return None
     starts = [value - position(axis) for axis, value in enumerate(read.indices)]
     cut = [axis for axis, size in enumerate(view.shape) if size is not whole.shape[axis] or starts[axis]]

@@ -20,7 +20,7 @@ from hopsack.scheduler.families.matmul.roles import (
     orientation,
     source_of,
 )
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored, window_of
 
 Side: TypeAlias = Literal["m", "n"]
@@ -42,7 +42,7 @@ class Strided:
 
 def strided(stage: Stage, axes: Sequence[int]) -> Strided:
     """`axes` are those that a tile extends along, the one best kept contiguous first."""
-    s, window = stage.schedule, window_of(stage)
+    s, window = schedule_of(stage), window_of(stage)
     if window is None or window.base.dtype is not stage.dtype:
         return Strided(None, stage.dtype.itemsize, False)
     sizes, strides = ([s.example(value) for value in values] for values in (window.shape, window.strides))
@@ -92,7 +92,7 @@ def _operand(read: Read, side: Side, role: int, roles: Roles, products: Sequence
             full.append(source)
     raw = None
     # Another reader, such as the transpose in `x @ x.T`, would see this operand's tile of the array.
-    is_own = all(reader in products for reader in stage.schedule.stages if stage in reader.producers)
+    is_own = all(reader in products for reader in schedule_of(stage).stages if stage in reader.producers)
     if (
         is_own
         and len(full) == 1
@@ -129,7 +129,7 @@ def describe_result(stage: Stage, axes: tuple[int, ...], roles: Roles) -> Result
     if layout.contiguous is None:
         return Result(stage, axes, None, stage.dtype.itemsize, False)
     alignment = gcd(
-        layout.alignment, stage.schedule.example(stage.shape[layout.contiguous]) * stage.dtype.itemsize
+        layout.alignment, schedule_of(stage).example(stage.shape[layout.contiguous]) * stage.dtype.itemsize
     )
     side: Side = "n" if layout.contiguous == axes[roles.n] else "m"
     return Result(stage, axes, side, alignment, layout.fits_tma and alignment == VECTOR_BYTES)
@@ -184,7 +184,7 @@ class Traits:
 
 class Problem:
     def __init__(self, products: Sequence[Stage], roots: Sequence[Stage]) -> None:
-        self.products, self.schedule = list(products), products[0].schedule
+        self.products, self.schedule = list(products), schedule_of(products[0])
         roles = find_roles(products[0])
         assert roles
         self.roles = roles

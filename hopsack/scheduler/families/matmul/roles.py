@@ -9,7 +9,8 @@ from hopsack.ir import dtypes
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.tile.expressions import Read, uncast
 from hopsack.scheduler.families.matmul.graph import own_positions, region_of
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.queries import is_contraction, is_tf32, reduction_of
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 MAX_PRODUCTS = 3
 _FAMILIES = (
@@ -30,8 +31,7 @@ class Roles:
 
 
 def factors(product: Stage) -> tuple[Read, Read]:
-    assert product.body
-    left, right = map(uncast, product.body.args)
+    left, right = map(uncast, reduction_of(product).body.args)
     assert isinstance(left, Read) and isinstance(right, Read)
     return left, right
 
@@ -48,7 +48,7 @@ def axis_in(read: Read, role: int) -> int | None:
 
 def find_roles(product: Stage) -> Roles | None:
     """M is the longest axis that only the first operand has, N likewise for the second, K the longest sum."""
-    sizes = [product.schedule.example(axis.extent) for axis in product.axes + product.reduce_axes]
+    sizes = [schedule_of(product).example(axis.extent) for axis in product.axes + product.reduce_axes]
     left, right = factors(product)
 
     def longest(among: Sequence[int]) -> int | None:
@@ -64,12 +64,14 @@ def find_roles(product: Stage) -> Roles | None:
 
 
 def uses_tensor_cores(stage: Stage) -> bool:
-    if not stage.is_contraction or stage.body is None:
+    if not is_contraction(stage):
         return False
     left, right = factors(stage)
     types = {left.dtype, right.dtype}
-    supported = any(types <= family and stage.body.dtype is total for family, total in _FAMILIES)
-    supported = supported or (stage.is_tf32 and types == {dtypes.float32})
+    supported = any(
+        types <= family and reduction_of(stage).body.dtype is total for family, total in _FAMILIES
+    )
+    supported = supported or (is_tf32(stage) and types == {dtypes.float32})
     return supported and left.source is not right.source and find_roles(stage) is not None
 
 
@@ -81,7 +83,7 @@ def can_share_kernel(products: Sequence[Stage]) -> bool:
         # Sizes that are named can be assumed equal; others must be so already.
         extents = (axis.extent for axis in product.axes + product.reduce_axes)
         sizes = [
-            product.schedule.example(x) if not x.terms or (x.atom and not x.atom.args) else str(x)
+            schedule_of(product).example(x) if not x.terms or (x.atom and not x.atom.args) else str(x)
             for x in extents
         ]
         return sizes, find_roles(product), [read.dtype for read in factors(product)]

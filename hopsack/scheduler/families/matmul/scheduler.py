@@ -20,8 +20,9 @@ from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Operand, Problem, Result, Side
 from hopsack.scheduler.families.matmul.roles import can_fuse_epilogue, can_share_kernel, uses_tensor_cores
 from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 _PARTIALS_IN_A_VECTOR = 4
 
@@ -31,7 +32,7 @@ def schedule_matmul(s: Schedule, params: MatmulParams | None = None) -> None:
     if not isinstance(s, Schedule) or not isinstance(params, MatmulParams | None):
         raise ScheduleError("schedule_matmul takes a Schedule and, optionally, a MatmulParams.")
     unpack_products(s)
-    products = [stage for stage in live_stages(s) if stage.reducer]
+    products = [stage for stage in live_stages(s) if is_reduction(stage)]
     awkward = [stage for stage in products if not uses_tensor_cores(stage)]
     if awkward or not products:
         found = f"{awkward[0]} is not one" if awkward else "this fusion has none"
@@ -82,7 +83,7 @@ def _assume_one_shape(products: Sequence[Stage]) -> None:
     for sizes in others:
         for own, wanted in zip(sizes, first, strict=True):
             if own is not wanted:
-                products[0].schedule.assume(own == wanted)
+                schedule_of(products[0]).assume(own == wanted)
 
 
 class _Kernel:

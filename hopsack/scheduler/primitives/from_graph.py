@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias, assert_never
 
 from hopsack.ir.dtypes import DType, bool_, float32, int64, uint32, uint64
 from hopsack.ir.graph import nodes as g
@@ -24,7 +24,16 @@ from hopsack.ir.tile.expressions import (
     apply,
     cast,
 )
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.definitions import Contraction, Input, Map, Reduction
+from hopsack.scheduler.primitives.queries import body_of, is_reduction
+from hopsack.scheduler.primitives.stage import (
+    Stage,
+    decisions_of,
+    define,
+    is_output,
+    location_of,
+    schedule_of,
+)
 from hopsack.scheduler.primitives.staging import element_of
 
 if TYPE_CHECKING:
@@ -34,6 +43,9 @@ GATHERED_INDEX = symbol("?")
 """In the body of a gather, the position that is read from memory."""
 
 _TF32_DROPPED_BITS = 13
+_Pointwise: TypeAlias = (
+    g.ScalarInput | g.Fill | g.Count | g.Elementwise | g.Convert | g.View | g.Concat | g.Gather
+)
 
 
 def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
@@ -44,24 +56,65 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
     stages: dict[g.Node, Stage] = {}
     rounding = _Rounding()
     for node in graph.nodes():
-        stage = stages[node] = Stage(schedule, names[node], node.dtype, node.shape, node.location)
-        fast = node in approximate
-        stage.body = _body(stage, node, [stages[operand] for operand in node.operands], fast, rounding)
-        stage.is_output = node in outputs
-        if stage.body and not stage.is_output:
-            stage.dtype = stage.body.dtype
-        elif stage.body and not stage.reducer:
-            stage.body = cast(stage.body, node.dtype)
-        stage.nest += stage.reduce_axes
+        stage = stages[node] = Stage(
+            schedule, names[node], node.shape, node.location, is_output=node in outputs
+        )
+        operands = [stages[operand] for operand in node.operands]
+        match node.operation:
+            case g.Input():
+                define(stage, Input(node.dtype))
+            case g.Reduce():
+                define(stage, _reduction(stage, node, node.operation, operands[0]))
+            case g.Contract():
+                define(stage, _contraction(stage, node, node.operation, operands, rounding))
+            case operation:
+                body = _element(stage, node, operation, operands, fast=node in approximate)
+                body = cast(body, node.dtype) if is_output(stage) else body
+                define(stage, Map(body.dtype, body))
+        decisions_of(stage).nest += stage.reduce_axes
         schedule.insert(stage)
     return stages
 
 
-def _body(stage: Stage, node: g.Node, operands: list[Stage], fast: bool, rounding: _Rounding) -> Expr | None:
+def _stored_type(stage: Stage, node: g.Node) -> DType:
+    """A narrow float is rounded only where it leaves the fusion."""
+    return node.dtype if is_output(stage) else node.dtype.computed
+
+
+def _reduction(stage: Stage, node: g.Node, operation: g.Reduce, source: Stage) -> Reduction:
+    folded = list(operation.axes)
+    order = [axis for axis in range(len(source.shape)) if axis not in folded] + folded
+    axes = schedule_of(stage).new_axes(stage, [source.shape[axis] for axis in folded], is_reduction=True)
+    term = Read(source.dtype, source, tuple(position(order.index(axis)) for axis in range(len(order))))
+    return Reduction(_stored_type(stage, node), cast(term, node.dtype.computed), operation.reducer, axes)
+
+
+def _contraction(
+    stage: Stage, node: g.Node, operation: g.Contract, operands: list[Stage], rounding: _Rounding
+) -> Reduction:
+    """Of bools, it is a plain reduction: whether any two elements are both true."""
+    computed, left, tf32 = node.dtype.computed, operation.left, operation.precision == "tf32"
+    summed = sorted(label for label in left if label >= len(node.shape))
+    sizes = [operands[0].shape[left.index(label)] for label in summed]
+    axes = schedule_of(stage).new_axes(stage, sizes, is_reduction=True)
+    at = [*range(len(node.shape)), *summed]
+    a, b = (
+        rounding.of(operand, declared.dtype, tf32)
+        for operand, declared in zip(operands, node.operands, strict=True)
+    )
+    factors = (
+        cast(Read(source.dtype, source, tuple(position(at.index(label)) for label in labels)), computed)
+        for source, labels in ((a, left), (_twin(b) if a is b else b, operation.right))
+    )
+    if computed is bool_:
+        return Reduction(bool_, apply("bitwise_and", *factors), "maximum", axes)
+    return Contraction(_stored_type(stage, node), apply("multiply", *factors), "add", axes, is_tf32=tf32)
+
+
+def _element(stage: Stage, node: g.Node, operation: _Pointwise, operands: list[Stage], *, fast: bool) -> Expr:
+    """The body of a map. `fast` allows the hardware's approximations."""
     computed = node.dtype.computed
-    match node.operation:
-        case g.Input():
-            return None
+    match operation:
         case g.ScalarInput():
             return ScalarArgument(node.dtype, stage.name)
         case g.Fill(number):
@@ -83,34 +136,8 @@ def _body(stage: Stage, node: g.Node, operands: list[Stage], fast: bool, roundin
             return _concat(operands, starts, axis, dtype)
         case g.Gather(indices):
             return _gather(operands[0], indices, element_of(operands[1]))
-        case g.Reduce(reducer, axes):
-            (source,) = operands
-            order = [axis for axis in range(len(source.shape)) if axis not in axes] + list(axes)
-            _reduce_over(stage, reducer, [source.shape[axis] for axis in axes])
-            indices = tuple(position(order.index(axis)) for axis in range(len(order)))
-            return cast(Read(source.dtype, source, indices), computed)
-        case g.Contract(left, right, precision):
-            summed = sorted(label for label in left if label >= len(node.shape))
-            sizes = [operands[0].shape[left.index(label)] for label in summed]
-            _reduce_over(stage, "maximum" if computed is bool_ else "add", sizes)
-            stage.is_contraction, stage.is_tf32 = computed is not bool_, precision == "tf32"
-            at = [*range(len(node.shape)), *summed]
-            a, b = (
-                rounding.of(operand, declared.dtype, stage.is_tf32)
-                for operand, declared in zip(operands, node.operands, strict=True)
-            )
-            factors = (
-                cast(
-                    Read(source.dtype, source, tuple(position(at.index(label)) for label in labels)), computed
-                )
-                for source, labels in ((a, left), (_twin(b) if a is b else b, right))
-            )
-            return apply("bitwise_and" if computed is bool_ else "multiply", *factors)
-
-
-def _reduce_over(stage: Stage, reducer: str, sizes: Sequence[Index]) -> None:
-    stage.reducer = reducer
-    stage.reduce_axes = stage.schedule.new_axes(stage, sizes, is_reduction=True)
+        case _:
+            assert_never(operation)
 
 
 class _Rounding:
@@ -127,7 +154,9 @@ class _Rounding:
         if isinstance(_rounded(operand, dtype, tf32), Read):
             return operand
         views: list[tuple[Stage, Read]] = []
-        while isinstance(read := operand.body, Read) and not (operand.reducer or operand.is_output):
+        while isinstance(read := body_of(operand), Read) and not (
+            is_reduction(operand) or is_output(operand)
+        ):
             assert isinstance(read.source, Stage)
             views.append((operand, read))
             operand = read.source
@@ -149,10 +178,9 @@ def _twin(operand: Stage) -> Stage:
 
 
 def _derived(original: Stage, suffix: str, body: Expr) -> Stage:
-    schedule = original.schedule
+    schedule = schedule_of(original)
     name = schedule.new_name(None, f"{original}_{suffix}")
-    stage = Stage(schedule, name, body.dtype, original.shape, original.location)
-    stage.body = body
+    stage = define(Stage(schedule, name, original.shape, location_of(original)), Map(body.dtype, body))
     schedule.insert(stage)
     return stage
 

@@ -1,0 +1,67 @@
+"""What a schedule has decided about one stage. Primitives write this record, and lowering reads it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from hopsack.ir.instructions import Instruction
+from hopsack.ir.tile.layouts import Storage
+from hopsack.scheduler.primitives.axes import Axis, Relation
+
+if TYPE_CHECKING:
+    from hopsack.scheduler.primitives.stage import Stage
+
+Memory: TypeAlias = Literal["register", "shared", "global"]
+Unit: TypeAlias = Literal["block", "cluster_rank", "warpgroup", "warp", "lane", "thread"]
+
+
+@dataclass(frozen=True)
+class At:
+    """Inside loop `axis` of `stage`."""
+
+    stage: Stage
+    axis: Axis
+
+
+@dataclass(frozen=True)
+class With:
+    """In the very loops of `leader`; `axes` has the leader's axis for each of the stage's own."""
+
+    leader: Stage
+    axes: tuple[Axis | None, ...]
+
+
+@dataclass(slots=True)
+class Decisions:
+    nest: list[Axis]
+    """The stage's own loops, outermost first."""
+    relations: list[Relation] = field(default_factory=list)
+    """The splits and fuses that lead from its axes to those loops."""
+    bindings: dict[Axis, Unit] = field(default_factory=dict)
+    marks: dict[Axis, Literal["unroll", "vectorize"]] = field(default_factory=dict)
+    alternation: tuple[Axis, int] | None = None
+    """The loop whose iterations sets of warpgroups take in turn, and how many sets."""
+    placement: At | With | Literal["root"] | None = None
+    stored_at: At | None = None
+    children: list[Stage] = field(default_factory=list)
+    """Every stage that was ever placed in its loops, so that no search has to find them."""
+    memory: Memory | None = None
+    storage: Storage = field(default_factory=Storage)
+    instruction: Instruction | None = None
+    tensorized: tuple[Axis, ...] = ()
+    multicast_over: Axis | None = None
+    launches_early: bool = False
+    applied: set[str] = field(default_factory=set)
+    """The names of the primitives that were called on the stage. Even one that changed nothing, such as a
+    `reorder` into the same order, says that the stage is to have loops of its own."""
+
+    @property
+    def has_layout(self) -> bool:
+        """Whether `storage` was asked for, and is not just the order of what the stage copies."""
+        return "set_layout" in self.applied
+
+    @property
+    def has_own_loops(self) -> bool:
+        shaped = self.relations or self.bindings or self.marks or self.alternation or self.tensorized
+        return bool(shaped) or "reorder" in self.applied

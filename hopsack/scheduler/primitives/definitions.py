@@ -1,0 +1,65 @@
+"""What a stage computes: a frozen value of one of a few kinds.
+
+    Input         x[i, j]                              an array that the caller passes
+    Map           y[i, j] = body                       also a view, a constant and a scalar input
+    Reduction     y[i]    = reducer over j of body
+    Contraction   y[i, j] = sum over k of a * b        a reduction that wgmma may carry out
+
+In a body, `position(i)` stands for axis i of the stage's axes followed by its reduction axes. A primitive
+that changes what a stage reads, such as `cache_read`, gives the stage a new definition.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeAlias, cast
+
+from hopsack.ir.dtypes import DType
+from hopsack.ir.index import Condition
+from hopsack.ir.tile.expressions import Expr, reads
+from hopsack.scheduler.primitives.axes import Axis
+
+if TYPE_CHECKING:
+    from hopsack.scheduler.primitives.stage import Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class _Computed:
+    dtype: DType
+    """The type that the stage is stored in. A reduction's body may have a wider one."""
+    body: Expr
+
+    @cached_property
+    def producers(self) -> tuple[Stage, ...]:
+        """The stages that the body reads. Until lowering, a body reads nothing else."""
+        return tuple(dict.fromkeys(cast("Stage", read.source) for read in reads([self.body])))
+
+
+@dataclass(frozen=True, eq=False)
+class Map(_Computed):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction(_Computed):
+    reducer: str
+    axes: tuple[Axis, ...]
+    """The axes that it folds."""
+    conditions: tuple[Condition, ...] = ()
+    """A partial reduction, as `rfactor` makes, folds only the positions at which these hold."""
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction(Reduction):
+    """A sum whose body is the product of two elements."""
+
+    is_tf32: bool = False
+
+
+Definition: TypeAlias = Input | Map | Reduction

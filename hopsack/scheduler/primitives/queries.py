@@ -1,0 +1,95 @@
+"""Questions about one stage's definition and decisions, which schedulers and lowering both ask."""
+
+from __future__ import annotations
+
+from hopsack.ir.errors import Location, ScheduleError, caller
+from hopsack.ir.index import Condition
+from hopsack.ir.tile.expressions import Expr, Read, in_order, uncast
+from hopsack.scheduler.primitives.decisions import At, With
+from hopsack.scheduler.primitives.definitions import Contraction, Input, Map, Reduction
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of, leader_of, schedule_of
+
+
+def is_input(stage: Stage) -> bool:
+    """Whether it is an array that the caller passes. A scalar input is a map."""
+    return isinstance(definition_of(stage), Input)
+
+
+def is_reduction(stage: Stage) -> bool:
+    """Whether it folds axes, as a contraction does too."""
+    return isinstance(definition_of(stage), Reduction)
+
+
+def is_contraction(stage: Stage) -> bool:
+    return isinstance(definition_of(stage), Contraction)
+
+
+def is_tf32(stage: Stage) -> bool:
+    return isinstance(found := definition_of(stage), Contraction) and found.is_tf32
+
+
+def body_of(stage: Stage) -> Expr | None:
+    """One element of the stage, or one term of its reduction. An input has none."""
+    return None if isinstance(found := definition_of(stage), Input) else found.body
+
+
+def nodes_of(stage: Stage) -> list[Expr]:
+    """Every expression in its body, each after its arguments."""
+    return in_order([body]) if (body := body_of(stage)) else []
+
+
+def copied_read(stage: Stage) -> Read | None:
+    """The one read of a map that only moves elements, and perhaps casts them."""
+    read = uncast(found.body) if isinstance(found := definition_of(stage), Map) else None
+    return read if isinstance(read, Read) else None
+
+
+def reduction_of(stage: Stage) -> Reduction:
+    """The definition of a stage that is known to be a reduction."""
+    found = definition_of(stage)
+    assert isinstance(found, Reduction)
+    return found
+
+
+def fold_conditions(stage: Stage) -> tuple[Condition, ...]:
+    """Which positions a partial reduction folds. Any other stage has no such conditions."""
+    return found.conditions if isinstance(found := definition_of(stage), Reduction) else ()
+
+
+def placed_at(stage: Stage) -> At | None:
+    """The loop that `compute_at` put it in, if that is how it is placed."""
+    return place if isinstance(place := decisions_of(stage).placement, At) else None
+
+
+def placed_with(stage: Stage) -> With | None:
+    """The leader that `compute_with` gave it, if that is how it is placed."""
+    return place if isinstance(place := decisions_of(stage).placement, With) else None
+
+
+def is_atomic(stage: Stage) -> bool:
+    """Whether blocks share its reduction, each folding its part into the array."""
+    bindings = decisions_of(leader_of(stage)).bindings
+    return any(axis.is_reduction and unit == "block" for axis, unit in bindings.items())
+
+
+def instruction_name(stage: Stage) -> str | None:
+    """What it is tensorized with, if anything."""
+    instruction = decisions_of(stage).instruction
+    return instruction.name if instruction else None
+
+
+def line_of(stage: Stage, primitive: str) -> Location | None:
+    """The user's line that last called a primitive on the stage, if any did."""
+    return schedule_of(stage).trace.locations[stage.name].get(primitive)
+
+
+def last_line(stage: Stage, *primitives: str) -> Location | None:
+    """The line that called the first of `primitives`, else the last on this stage, else the caller's."""
+    called = schedule_of(stage).trace.locations[stage.name]
+    lines = [called[name] for name in primitives if name in called] or [*called.values()][-1:]
+    return (lines[0] if lines else None) or caller()
+
+
+def refusal(stage: Stage, message: str, *primitives: str) -> ScheduleError:
+    """An error that points at the user's line, as `last_line` finds it."""
+    return ScheduleError(message, last_line(stage, *primitives))
