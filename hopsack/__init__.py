@@ -42,7 +42,7 @@ _LAZY = {
     "kernel": "hopsack.compiler.language.program",
     "load": "hopsack.compiler.loading",
     "ptx": "hopsack.compiler.language.inline_ptx",
-    "schedule_matmul": "hopsack.scheduler.families.matmul",
+    "schedule_matmul": "hopsack.scheduler.automatic",
     "unroll": "hopsack.compiler.language.intrinsics",
     **dict.fromkeys(("local", "shared"), "hopsack.compiler.language.arrays"),
     **dict.fromkeys(("block", "cluster", "grid", "warp"), "hopsack.compiler.language.groups"),
@@ -61,8 +61,8 @@ if _TYPE_CHECKING:
     from hopsack.compiler.plan import Plan
     from hopsack.compiler.program import Program, compile, jit
     from hopsack.ir.instructions import cp_async, ldmatrix, stmatrix, tma_load, tma_store, wgmma
-    from hopsack.scheduler.automatic import auto_schedule
-    from hopsack.scheduler.families.matmul import MatmulParams, schedule_matmul
+    from hopsack.scheduler.automatic import auto_schedule, schedule_matmul
+    from hopsack.scheduler.families.matmul import MatmulParams
     from hopsack.scheduler.primitives.schedule import Schedule
 else:
 

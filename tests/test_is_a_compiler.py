@@ -21,7 +21,7 @@ def ptx(s):
 @pytest.mark.parametrize("folder", ["ir", "codegen", "runtime"])
 def test_nothing_below_the_scheduler_knows_which_scheduler_ran(folder):
     files = list((PACKAGE / folder).rglob("*.py"))
-    knows = re.compile(r"MatmulParams|scheduler\.(matmul|automatic)|schedule\.(choices|notes)")
+    knows = re.compile(r"MatmulParams|scheduler\.(families|automatic)|schedule\.(choices|notes|tunable)")
     assert files
     assert [file.name for file in files if knows.search(file.read_text())] == []
 

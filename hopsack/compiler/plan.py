@@ -16,7 +16,6 @@ from hopsack.runtime.call import Arguments, Choice
 from hopsack.runtime.dispatch import finished, host_outputs
 from hopsack.runtime.host import run_in_simulator
 from hopsack.runtime.workspace import arrays_used
-from hopsack.scheduler.families.matmul import MatmulParams
 from hopsack.scheduler.primitives.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -52,10 +51,9 @@ class PlannedKernel:
         return self._compiled.assembled().binaries[self._number].spill_bytes
 
     @property
-    def params(self) -> MatmulParams | None:
-        """The matmul scheduler's choices, if it scheduled this kernel."""
-        chosen = self._choices.get(self._compiled.lowered().roots[self._number])
-        return chosen if isinstance(chosen, MatmulParams) else None
+    def params(self) -> Any:
+        """The pins that choose this kernel again: a `MatmulParams` on tensor cores, and otherwise None."""
+        return self._choices.get(self._compiled.lowered().roots[self._number])
 
     def __repr__(self) -> str:
         cluster = f" in clusters of {self.cluster}" if self.cluster > 1 else ""

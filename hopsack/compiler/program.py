@@ -35,10 +35,10 @@ from hopsack.runtime.call import Arguments, Choice, Signature, constant_key, ent
 from hopsack.runtime.checks import broken_fact, check_count, check_facts, check_outputs
 from hopsack.runtime.dispatch import Dispatcher
 from hopsack.scheduler.automatic import auto_schedule
-from hopsack.scheduler.families.matmul import MatmulParams
+from hopsack.scheduler.automatic.pins import Pinning, is_pinning, pins_types
 from hopsack.scheduler.primitives.schedule import Schedule
 
-Scheduling: TypeAlias = MatmulParams | Mapping[str, MatmulParams] | Callable[[Schedule], object] | None
+Scheduling: TypeAlias = Pinning | Callable[[Schedule], object]
 Device: TypeAlias = Literal["cuda", "sim"] | None
 
 _FIXED = (
@@ -61,12 +61,9 @@ class Program(Dispatcher):
             raise ScheduleError(
                 "schedule= is a Schedule, which has its fusion already; call compile(schedule)."
             )
-        pinned = list(scheduling.values()) if isinstance(scheduling, Mapping) else [scheduling]
-        if not (
-            scheduling is None or callable(scheduling) or all(isinstance(p, MatmulParams) for p in pinned)
-        ):
+        if not (callable(scheduling) or is_pinning(scheduling)):
             raise ScheduleError(
-                f"schedule is {scheduling!r}; expected None, a MatmulParams, a dict of them by name, "
+                f"schedule is {scheduling!r}; expected None, {pins_types()}, a dict of them by name, "
                 "or a function that takes a Schedule."
             )
         self._scheduling = dict(scheduling) if isinstance(scheduling, Mapping) else scheduling

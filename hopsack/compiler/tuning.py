@@ -1,7 +1,7 @@
-"""`tune=True`: time the cost model's best candidates for each matmul kernel, and use the fastest.
+"""`tune=True`: time the best candidates for each kernel that takes pins, and use the fastest.
 
-A candidate is the whole program with one product's choices changed, since some choices add a kernel
-or change what the next one waits for. Products are tuned in turn, each beside the winners so far.
+A candidate is the whole program with one kernel's choices changed, since some choices add a kernel
+or change what the next one waits for. Kernels are tuned in turn, each beside the winners so far.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from hopsack.codegen.lower import needs_wide
 from hopsack.compiler.cache import tuning_results
@@ -29,7 +29,7 @@ from hopsack.runtime.call import Signature
 from hopsack.runtime.checks import check_facts
 from hopsack.runtime.dispatch import SIGNATURES
 from hopsack.scheduler.automatic import auto_schedule
-from hopsack.scheduler.families.matmul import MatmulParams
+from hopsack.scheduler.automatic.pins import Pinning
 from hopsack.scheduler.primitives.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -37,15 +37,13 @@ if TYPE_CHECKING:
     from hopsack.runtime.gpu.launcher import Launcher
 
 CANDIDATES = 12
-"""For each product."""
-
-Pins: TypeAlias = MatmulParams | Mapping[str, MatmulParams] | None
+"""How many candidates are timed for each kernel."""
 
 
 class Tuner:
     """Schedules the signatures of one program."""
 
-    def __init__(self, name: str, pins: Pins) -> None:
+    def __init__(self, name: str, pins: Pinning) -> None:
         self._name, self._pins = name, pins
         self._measured = BoundedCache[dict[str, Sequence[Trial]]](SIGNATURES)
         """So that a cache folder that cannot be written loses nothing while the process lasts."""
@@ -56,12 +54,13 @@ class Tuner:
         """By earlier results if they still hold; else by new ones, if there is a GPU to measure on."""
         task = _Task(definition, inputs, signature, self._pins)
         usual = task.schedule(self._pins)
-        if not usual.rivals:
+        if not usual.tunable:
             return usual
         if signature.bench:
             self.target = signature.target
         results = self._measured.get(task.key, dict)
-        if tuned := task.tuned(usual, results or tuning_results.load(task.key)):
+        types = {name: kernel.pins_type for name, kernel in usual.tunable.items()}
+        if tuned := task.tuned(usual, results or tuning_results.load(task.key, types)):
             return tuned
         if signature.bench and (found := self._measure(task, usual, signature.bench)):
             results.update(found)
@@ -77,12 +76,10 @@ class Tuner:
     def _measure(self, task: _Task, usual: Schedule, device: Device) -> Results | None:
         from hopsack.runtime.gpu.scratch import NoRoom
 
-        rivals: dict[str, list[MatmulParams]] = {
-            name: best(CANDIDATES) for name, best in usual.rivals.items()
-        }
-        chosen = {name: candidates[0] for name, candidates in rivals.items()}
+        ranked = {name: kernel.best(CANDIDATES) for name, kernel in usual.tunable.items()}
+        chosen = {name: candidates[0] for name, candidates in ranked.items()}
         results = {}
-        for name, candidates in rivals.items():
+        for name, candidates in ranked.items():
             _show(f"Hopsack is tuning {name} of {self._name}, {len(candidates)} candidates ")
             outcome = "stopped"
             try:
@@ -106,7 +103,7 @@ class _Task:
     definition: Definition
     inputs: Sequence[Any]
     signature: Signature
-    pins: Pins
+    pins: Pinning
 
     @cached_property
     def values(self) -> dict[str, int]:
@@ -117,10 +114,10 @@ class _Task:
         key = {
             "graph": self.definition.key,
             "signature": self.values,
-            "pins": self.pins or MatmulParams(),
+            "pins": self.pins or {},
             "gpu": asdict(self.signature.target),
         }
-        return json.dumps(key, sort_keys=True, default=MatmulParams.pinned)
+        return json.dumps(key, sort_keys=True, default=lambda pins: pins.pinned())
 
     @cached_property
     def in_place(self) -> frozenset[tuple[str, str]]:
@@ -134,7 +131,7 @@ class _Task:
         )
         return alike and alike & self._compiled(self.schedule(self.pins)).spec.in_place
 
-    def schedule(self, params: Pins) -> Schedule:
+    def schedule(self, params: Pinning) -> Schedule:
         signature = self.signature
         schedule = Schedule(self.definition.graph, *self.inputs, target=signature.target, out=signature.out)
         auto_schedule(schedule, params)
@@ -142,7 +139,7 @@ class _Task:
 
     def tuned(self, usual: Schedule, results: Results | None) -> Schedule | None:
         """The schedule of the winners, unless the compiler has changed so that they are no longer legal."""
-        if not results or results.keys() != usual.rivals.keys():
+        if not results or results.keys() != usual.tunable.keys():
             return None
         try:
             schedule = self.schedule({name: fastest(trials).params for name, trials in results.items()})
@@ -155,11 +152,11 @@ class _Task:
             schedule.notes += _notes(name, trials, self.signature.target)
         return schedule
 
-    def microseconds(self, candidates: Sequence[Pins], device: Device) -> list[float | None]:
+    def microseconds(self, candidates: Sequence[Pinning], device: Device) -> list[float | None]:
         """The time of each candidate, or None for one that lowering, ptxas or the driver refuses."""
         from hopsack.runtime.gpu import stopwatch
 
-        def build(params: Pins) -> Launcher | None:
+        def build(params: Pinning) -> Launcher | None:
             try:
                 launcher = self._launcher(self._kernels(self.schedule(params)), device)
             except Error:

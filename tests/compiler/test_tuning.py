@@ -41,9 +41,9 @@ def gpu(driver, monkeypatch):
     return driver
 
 
-def rivals(program, *inputs):
-    (best,) = program.lower(*inputs).schedule.rivals.values()
-    return best(3)
+def best_three(program, *inputs):
+    (kernel,) = program.lower(*inputs).schedule.tunable.values()
+    return kernel.best(3)
 
 
 def times_tuned(capsys):
@@ -69,7 +69,7 @@ def test_the_fastest_candidate_is_used_and_explained(gpu, capsys):
     assert "3 candidates ... the fastest takes 200.00 us; the cost model's pick takes 300.00 us" in progress
     assert not gpu.allocations
     plan, untuned = program.lower(A, B), hs.jit(product).lower(A, B)
-    assert params_of(plan) == rivals(hs.jit(product), A, B)[1] != params_of(untuned)
+    assert params_of(plan) == best_three(hs.jit(product), A, B)[1] != params_of(untuned)
     assert gpu.last_function == function_of(gpu, params_of(plan), A, B)
     lines = plan.explain().splitlines()
     assert any("tuned on an H100" in line and "50.0% more" in line for line in lines)
@@ -145,7 +145,7 @@ def test_old_results_make_room(gpu, folder, monkeypatch):
 
 
 def test_a_refused_candidate_is_skipped(gpu, monkeypatch, capsys):
-    refused, compiled = rivals(hs.jit(product), A, B)[0], tuning.compiled
+    refused, compiled = best_three(hs.jit(product), A, B)[0], tuning.compiled
 
     def refusing(key, schedule, wide):
         if refused in schedule.choices.values():
@@ -156,13 +156,13 @@ def test_a_refused_candidate_is_skipped(gpu, monkeypatch, capsys):
     program = hs.jit(product, tune=True)
     program(A, B)
     assert "the fastest takes 200.00 us; the cost model's pick could not run" in capsys.readouterr().err
-    assert params_of(program.lower(A, B)) == rivals(hs.jit(product), A, B)[2]
+    assert params_of(program.lower(A, B)) == best_three(hs.jit(product), A, B)[2]
 
 
 def test_no_candidate_is_used_that_would_refuse_a_call_in_place(gpu, monkeypatch):
     c, compiled = integers((256, 256)), tuning.compiled
     program = hs.jit(lambda a, b, c: a @ b + c, tune=True)
-    candidates = rivals(program, A, B, c)
+    candidates = best_three(program, A, B, c)
 
     def second_is_not_in_place(key, schedule, wide):
         kernels = copy.copy(compiled(key, schedule, wide))
@@ -190,8 +190,8 @@ def test_each_matmul_is_tuned_beside_the_winners_so_far(gpu, capsys):
     program = hs.jit(lambda a, b: (a @ b) @ b.T, tune=True)
     program(A, B)
     assert times_tuned(capsys) == 2
-    usual = hs.jit(lambda a, b: (a @ b) @ b.T).lower(A, B).schedule.rivals.values()
-    assert [kernel.params for kernel in program.lower(A, B).kernels] == [best(3)[1] for best in usual]
+    usual = hs.jit(lambda a, b: (a @ b) @ b.T).lower(A, B).schedule.tunable.values()
+    assert [kernel.params for kernel in program.lower(A, B).kernels] == [x.best(3)[1] for x in usual]
 
 
 def test_capture_uses_what_is_known_and_leaves_tuning_for_later(gpu, capsys):
@@ -229,7 +229,7 @@ def test_the_simulator_measures_nothing_but_uses_what_is_stored(gpu, capsys):
     assert "not tuned: nothing has been measured" in simulated.lower(A, B).explain()
     assert (times_tuned(capsys), gpu.launches) == (0, [])
     hs.jit(product, tune=True)(A, B)
-    assert params_of(simulated.lower(A, B)) == rivals(hs.jit(product), A, B)[1]
+    assert params_of(simulated.lower(A, B)) == best_three(hs.jit(product), A, B)[1]
 
 
 def test_a_tuned_call_in_place_is_applied_once(device, capsys):

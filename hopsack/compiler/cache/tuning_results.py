@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 from hopsack.compiler.cache import disk_cache
 from hopsack.compiler.cache.archive import replacing
 from hopsack.ir.errors import Error
-from hopsack.scheduler.families.matmul import MatmulParams
+from hopsack.scheduler.families.family import Pins
 
 VERSION = 1
 MAX_BYTES = 16 * 2**20
@@ -30,13 +30,13 @@ OWN_FILE = re.compile(r"[0-9a-f]{64}\.json(\.[0-9a-f]+\.partial)?")
 
 @dataclass(frozen=True)
 class Trial:
-    params: MatmulParams
+    params: Pins
     microseconds: float | None
-    """Of the whole program. None if the candidate could not be compiled or launched."""
+    """The time of the whole program, or None if the candidate could not be compiled or launched."""
 
 
 Results: TypeAlias = Mapping[str, Sequence[Trial]]
-"""By the name of a product, its candidates in the cost model's order. At least one of them was timed."""
+"""By the name of a kernel, its candidates in the cost model's order. At least one of them was timed."""
 
 
 def fastest(trials: Sequence[Trial]) -> Trial:
@@ -47,14 +47,14 @@ def folder() -> Path:
     return disk_cache.folder() / "tuning"
 
 
-def load(key: str) -> Results | None:
-    """`key` is JSON text, as for `store`."""
+def load(key: str, types: Mapping[str, type[Pins]]) -> Results | None:
+    """`key` is JSON text, as for `store`. `types` has the type of each kernel's pins, by name."""
     path = _path(key)
     try:
         entry = json.loads(path.read_bytes())
         if (entry["format"], entry["version"], entry["key"]) != (_FORMAT, VERSION, json.loads(key)):
             return None
-        results = {name: _trials(listed) for name, listed in entry["products"].items()}
+        results = {name: _trials(listed, types[name]) for name, listed in entry["products"].items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, Error):
         return None
     with suppress(OSError):
@@ -82,8 +82,8 @@ def _path(key: str) -> Path:
     return folder() / f"{digest.hexdigest()}.json"
 
 
-def _trials(listed: Any) -> list[Trial]:
-    trials = [Trial(MatmulParams(**trial["params"]), trial["microseconds"]) for trial in listed]
+def _trials(listed: Any, pins_type: type[Pins]) -> list[Trial]:
+    trials = [Trial(pins_type(**trial["params"]), trial["microseconds"]) for trial in listed]
     times = [trial.microseconds for trial in trials if trial.microseconds is not None]
     if not times or not all(isinstance(time, float) and 0 < time < math.inf for time in times):
         raise ValueError("not a list of measurements")

@@ -3,7 +3,7 @@
     y = softmax(x.T)       axes ~0, ~1, of which ~1 is folded
                            y at (~0, ~1);  y.max and y.sum at (~0), folding ~1;  x at (~1, ~0)
 
-An axis of size 1 is no axis of the segment: a stage is at 0 along it. `rules` says which segments are legal.
+An axis of size 1 is no axis of the segment: a stage is at 0 along it. Families say which are legal.
 """
 
 from __future__ import annotations
@@ -44,14 +44,14 @@ class Link:
 class Segment:
     schedule: Schedule
     sizes: dict[Index, Index] = field(default_factory=dict)
-    """Of each axis, by the symbol that stands for a position along it."""
+    """The size of each axis, by the symbol that stands for a position along it."""
     folded: tuple[Index, ...] | None = None
     """The axes that its reductions fold, once it has any. The others number its rows."""
     roots: dict[Stage, Position] = field(default_factory=dict)
     """The stages that it stores."""
     reductions: dict[Stage, Position] = field(default_factory=dict)
     products: dict[Stage, Position] = field(default_factory=dict)
-    """The positions of these two go on along their reduction axes."""
+    """The folds that are computed in tiles. A fold's position goes on along its reduction axes."""
 
     @staticmethod
     def around(roots: Sequence[Stage]) -> Segment:
@@ -181,8 +181,8 @@ def loops_along(stage: Stage, at: Position, axes: Iterable[Index]) -> list[Axis]
     return [own[axis] for axis in axes if axis in own]
 
 
-def pair_roots(segment: Segment) -> Stage:
-    """Makes every root a map in the loops of the leader, which it returns."""
+def pair_roots(segment: Segment) -> None:
+    """Makes every root a map in the loops of the leader, whose kernel may be launched early."""
     s, leader = segment.schedule, segment.leader
     for root in segment.roots:
         if is_reduction(root):
@@ -194,4 +194,4 @@ def pair_roots(segment: Segment) -> Stage:
     for root, at in segment.roots.items():
         if root is not leader:
             root.compute_with(leader, axes=[None if value is ZERO else theirs[value] for value in at])
-    return leader.launch_early()
+    leader.launch_early()

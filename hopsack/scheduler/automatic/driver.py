@@ -1,65 +1,79 @@
-"""Cuts a fusion into kernels and hands each to its scheduler."""
+"""Cuts a fusion into kernels and hands each to its family."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
 
 from hopsack.ir.errors import ScheduleError
+from hopsack.scheduler.analysis.accesses import assume_exactly
+from hopsack.scheduler.analysis.regions import live_stages
 from hopsack.scheduler.analysis.segment import Segment
-from hopsack.scheduler.analysis.streams import assume_exactly
+from hopsack.scheduler.automatic.pins import Pinning, is_pinning, pins_by_segment, pins_types
+from hopsack.scheduler.automatic.registry import FAMILIES, accepting_family, scheduling_family
 from hopsack.scheduler.automatic.rules import check_segments
 from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
-from hopsack.scheduler.automatic.temporaries import lay_out_operand
 from hopsack.scheduler.automatic.unflatten import unflatten
-from hopsack.scheduler.families import matmul
-from hopsack.scheduler.families.matmul import MatmulParams
-from hopsack.scheduler.families.matmul.graph import live_stages
-from hopsack.scheduler.families.plain_matmul import schedule_plain_matmul
-from hopsack.scheduler.families.pointwise import schedule_elements
-from hopsack.scheduler.families.rows import schedule_rows
+from hopsack.scheduler.families.family import Candidate, Family, Pins
 from hopsack.scheduler.primitives.queries import is_input, is_reduction
-from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage, decisions_of
+from hopsack.scheduler.primitives.schedule import Schedule, Tunable
+from hopsack.scheduler.primitives.stage import decisions_of
 
 _ALLOWED_BEFORE = frozenset({"compute_root", "set_layout"})
 
 
-def schedule_all(s: Schedule, params: MatmulParams | Mapping[str, MatmulParams] | None) -> None:
+def auto_schedule(s: Schedule, params: Pinning = None) -> None:
+    """Schedules every stage of `s` for arrays like its examples, and says why in `s.notes`.
+
+    `params` pins choices for every tensor-core product, or for each by its name or that of its result.
+    """
     _check(s, params)
     unflatten(s, params if isinstance(params, Mapping) else ())
-    matmul.unpack_products(s)
+    for family in FAMILIES:
+        family.rewrite(s)
     # The stride along an axis of size 1 means nothing, so the size must stand in for it.
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if s.example(size) == 1:
             assume_exactly(s, size)
     stages = live_stages(s)
     normalising = normalisations(stages)
-    for stage in stages:
-        if is_reduction(stage) and not matmul.uses_tensor_cores(stage):
-            split_sum(stage, stage in normalising)
+    for stage in filter(is_reduction, stages):
+        split_sum(stage, is_normalising=stage in normalising)
 
     segments = segments_of(s)
     check_segments(segments)
-    on_tensor_cores = [x for x in segments if any(map(matmul.uses_tensor_cores, x.products))]
-    pinned = _pinned(on_tensor_cores, params)
-    for product in (product for segment in on_tensor_cores for product in segment.products):
-        for operand in product.producers:
-            lay_out_operand(operand)
     for segment in segments:
-        if segment in pinned:
-            products, roots = _in_order(s, segment.products), _in_order(s, segment.roots)
-            matmul.schedule_products(s, products, roots, pinned[segment])
-        elif segment.products:
-            schedule_plain_matmul(segment)
-        elif segment.reductions and segment.folded and segment.count(segment.sizes):
-            schedule_rows(segment)
-        else:
-            schedule_elements(segment)
+        accepting_family(segment).arrange(segment)
+    pinned = pins_by_segment(segments, params)
+    for segment in segments:
+        schedule_segment(segment, pinned.get(segment))
 
 
-def _in_order(s: Schedule, stages: Mapping[Stage, object]) -> list[Stage]:
-    return [stage for stage in s.stages if stage in stages]
+def schedule_segment(segment: Segment, pins: Pins | None = None, family: Family[Any] | None = None) -> None:
+    """Applies a family's best candidate, and leaves in the schedule what plans and tuning need of it."""
+    s, family = segment.schedule, family or scheduling_family(segment)
+    name = (next(iter(segment.products), None) or segment.leader).name
+    family.prepare(segment)
+    candidates = family.candidates(segment, pins)
+    chosen = next(candidates)
+    root = family.schedule(segment, chosen.params, schedule_segment)
+    s.notes += chosen.notes
+    if family.pins_type:
+        s.choices[root.name] = chosen.pins
+        s.tunable[name] = _tunable(family.pins_type, chosen, candidates)
+
+
+def _tunable(pins_type: type[Pins], chosen: Candidate[Any], others: Iterator[Candidate[Any]]) -> Tunable:
+    """Ranking the other candidates is slow, so it waits until tuning asks for them."""
+    ranked = [chosen.pins]
+
+    def best(count: int) -> list[Pins | None]:
+        ranked.extend(other.pins for other in islice(others, max(count - len(ranked), 0)))
+        return ranked[:count]
+
+    return Tunable(pins_type, best)
 
 
 def _check(s: Schedule, params: object) -> None:
@@ -71,44 +85,13 @@ def _check(s: Schedule, params: object) -> None:
             "for each input to Schedule."
         )
     for stage in s.stages:
-        if decisions_of(stage).applied - _ALLOWED_BEFORE or decisions_of(stage).memory in (
-            "register",
-            "shared",
-        ):
+        decided = decisions_of(stage)
+        if decided.applied - _ALLOWED_BEFORE or decided.memory in ("register", "shared"):
             raise ScheduleError(
                 f"{stage} is already scheduled. Before auto_schedule, use only assume, compute_root and "
                 "set_layout."
             )
-    given = params.values() if isinstance(params, Mapping) else [] if params is None else [params]
-    if not all(isinstance(value, MatmulParams) for value in given):
+    if not is_pinning(params):
         raise ScheduleError(
-            f"params is {params!r}; expected None, a MatmulParams, or a dict of them by name."
+            f"params is {params!r}; expected None, {pins_types()}, or a dict of them by name."
         )
-
-
-def _pinned(
-    segments: Sequence[Segment], params: MatmulParams | Mapping[str, MatmulParams] | None
-) -> dict[Segment, MatmulParams | None]:
-    """The choices for each kernel on tensor cores."""
-    if not isinstance(params, Mapping):
-        if params and params.pinned() and not segments:
-            raise ScheduleError(
-                f"{params} is pinned, but no product here runs on tensor cores. They take float16, "
-                'bfloat16, fp8, 8-bit integers, and float32 with precision="tf32".'
-            )
-        return dict.fromkeys(segments, params)
-    known = {stage.name: segment for segment in segments for stage in (*segment.products, *segment.roots)}
-    found: dict[Segment, MatmulParams | None] = dict.fromkeys(segments)
-    for name, chosen in params.items():
-        if name not in known:
-            raise ScheduleError(
-                f"params names {name!r}, which is neither a product on tensor cores nor a result of its "
-                f"kernel. Those are: {', '.join(known) or 'none'}."
-            )
-        if found[known[name]] not in (None, chosen):
-            raise ScheduleError(
-                f"{name} shares a kernel with a stage pinned to {found[known[name]]}, so it cannot "
-                f"have {chosen}."
-            )
-        found[known[name]] = chosen
-    return found

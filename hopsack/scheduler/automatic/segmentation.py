@@ -24,11 +24,11 @@ from itertools import combinations
 import networkx as nx
 
 from hopsack.ir.index import ZERO, Index
+from hopsack.scheduler.analysis.regions import is_view
 from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, is_unit, renamed, terms_of
+from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
 from hopsack.scheduler.automatic.rules import objection
-from hopsack.scheduler.automatic.survey import BYTE_COST, FREE_COST, LAUNCH_COST, Survey, is_view
-from hopsack.scheduler.families import matmul
-from hopsack.scheduler.families.plain_matmul import matrices_of
+from hopsack.scheduler.automatic.stage_costs import BYTE_COST, FREE_COST, LAUNCH_COST, StageCosts
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, is_output
@@ -60,17 +60,13 @@ def segments_of(s: Schedule) -> list[Segment]:
     return list(nx.lexicographical_topological_sort(segmenter.graph, key=lambda x: order[x.leader]))
 
 
-def is_tiled(stage: Stage) -> bool:
-    return matmul.uses_tensor_cores(stage) or matrices_of(stage) is not None
-
-
 class _Segmenter:
     def __init__(self, s: Schedule) -> None:
-        self.schedule, self.survey = s, Survey(s)
+        self.schedule, self.costs = s, StageCosts(s)
         self.graph: nx.DiGraph[Segment] = nx.DiGraph()
         self.uses: dict[Stage, dict[Use, None]] = defaultdict(dict)
         self.operations: dict[Segment, int] = defaultdict(int)
-        self.merged: dict[Segment, tuple[Segment, dict[Index, Index]]] = {}
+        self.merged_into: dict[Segment, tuple[Segment, dict[Index, Index]]] = {}
         """What became of a segment, and of its axes."""
         self.visited: set[Stage] = set()
 
@@ -94,15 +90,15 @@ class _Segmenter:
     def _current(self, uses: Sequence[Use]) -> list[Use]:
         found: dict[Use, None] = {}
         for use in uses:
-            while use.segment in self.merged:
-                segment, axes = self.merged[use.segment]
+            while use.segment in self.merged_into:
+                segment, axes = self.merged_into[use.segment]
                 use = Use(segment, renamed(use.at, axes), use.kind)
             found[use] = None
         return list(found)
 
     def _compute(self, stage: Stage, use: Use) -> None:
         segment = use.segment
-        self.operations[segment] += bool(self.survey.links[stage])
+        self.operations[segment] += bool(self.costs.links[stage])
         if is_reduction(stage):
             _add_fold(segment, stage, use.at)
         for source, at, kind in segment.reads_of(stage, use.at, use.kind):
@@ -111,13 +107,13 @@ class _Segmenter:
     # What to store
 
     def _reason_to_store(self, stage: Stage, uses: Sequence[Use]) -> str | None:
-        survey = self.survey
+        costs = self.costs
         if is_stored(stage):
             return None
-        fold = stage if is_reduction(stage) else survey.exits.get(stage)
+        fold = stage if is_reduction(stage) else costs.exits.get(stage)
         if fold and not self._can_take(uses, stage, fold):
             return f"the kernels that read it cannot also fold {fold}"
-        if is_reduction(stage) or not survey.links[stage]:
+        if is_reduction(stage) or not costs.links[stage]:
             return None
         if any(len(str(use.at)) > MOST_INDEX_TEXT for use in uses):
             return "the views after it would make its indices too long"
@@ -127,16 +123,16 @@ class _Segmenter:
             return f"it would be computed in {len(uses)} places"
         if is_view(stage):
             return None
-        if stage in survey.follows_fold and any(use.kind == "operand" for use in uses):
+        if stage in costs.follows_fold and any(use.kind == "operand" for use in uses):
             return "a matrix product reads it many times"
-        if self._pays_to_store(stage, uses) and not self._is_left_to_matmul(uses):
-            fold = survey.fold_of.get(stage)
+        if self._pays_to_store(stage, uses) and not self._is_left_to_family(uses):
+            fold = costs.fold_of.get(stage)
             if not (fold and self._can_take(uses, stage, fold)):
                 return "computing it again for each reader would cost more than loading it"
         return None
 
     def _pays_to_store(self, stage: Stage, uses: Sequence[Use]) -> bool:
-        count, cost = self.survey.elements[stage], self.survey.cost[stage]
+        count, cost = self.costs.elements[stage], self.costs.cost[stage]
         evaluations = [self._evaluations(use, count) for use in uses]
         fetches = sum(min(number, count) for number in evaluations)
         again = (sum(evaluations) - count) * max(cost.arithmetic - FREE_COST, 0) + (
@@ -152,11 +148,9 @@ class _Segmenter:
         is_by_row = symbols <= {axis.name for axis in segment.rows}
         return segment.count(segment.rows if is_by_row else segment.sizes) if symbols else 1
 
-    def _is_left_to_matmul(self, uses: Sequence[Use]) -> bool:
-        """Whether only tensor cores read it. Their scheduler knows what arithmetic on an operand costs."""
-        return all(
-            use.kind == "operand" and any(map(matmul.uses_tensor_cores, use.segment.products)) for use in uses
-        )
+    def _is_left_to_family(self, uses: Sequence[Use]) -> bool:
+        """Whether only products read it whose family knows best what arithmetic on an operand costs."""
+        return all(use.kind == "operand" and accepting_family(use.segment).stores_operands for use in uses)
 
     def _can_take(self, uses: Sequence[Use], stage: Stage, fold: Stage) -> bool:
         """Whether one kernel has all `uses` of `stage`, and could compute `fold`, which has the same axes."""
@@ -180,16 +174,18 @@ class _Segmenter:
 
     def _store(self, stage: Stage, uses: Sequence[Use]) -> Use:
         readers = list(dict.fromkeys(use.segment for use in uses))
-        host = next((use for use in uses[:MOST_USES] if self._can_join(stage, use, readers)), None)
-        if host is None:
+        storer = next((use for use in uses[:MOST_USES] if self._can_join(stage, use, readers)), None)
+        if storer is None:
             segment = Segment.around([stage])
-            host = Use(segment, segment.roots[stage])
-        elif (fold := self.survey.fold_of.get(stage)) and not host.segment.is_filled_by(stage, host.at):
-            host.segment.fix_rows(fold, host.at)
-        host.segment.roots[stage] = host.at
-        self.graph.add_node(host.segment)
-        self.graph.add_edges_from((host.segment, reader) for reader in readers if reader is not host.segment)
-        return host
+            storer = Use(segment, segment.roots[stage])
+        elif (fold := self.costs.fold_of.get(stage)) and not storer.segment.is_filled_by(stage, storer.at):
+            storer.segment.fix_rows(fold, storer.at)
+        storer.segment.roots[stage] = storer.at
+        self.graph.add_node(storer.segment)
+        self.graph.add_edges_from(
+            (storer.segment, reader) for reader in readers if reader is not storer.segment
+        )
+        return storer
 
     def _can_join(self, stage: Stage, use: Use, readers: Sequence[Segment]) -> bool:
         """A kernel that stores a map of a fold must have room for the fold, or nothing is saved."""
@@ -201,7 +197,7 @@ class _Segmenter:
             return False
         trial = use.segment.copy()
         trial.roots[stage] = use.at
-        return self._is_legal_with(trial, stage, use.at, self.survey.fold_of.get(stage))
+        return self._is_legal_with(trial, stage, use.at, self.costs.fold_of.get(stage))
 
     def _is_open(self, segment: Segment) -> bool:
         """Whether to give a kernel more results. A product's tiles are too dear to spend on other work."""
@@ -210,7 +206,7 @@ class _Segmenter:
     # Merging kernels
 
     def _merge_readers(self, stage: Stage, uses: list[Use]) -> list[Use]:
-        if not self.survey.links[stage] and body_of(stage):
+        if not self.costs.links[stage] and body_of(stage):
             return uses
         plain = [use for use in uses if use.kind == "plain"][:MOST_USES]
         for first, second in combinations(plain, 2):
@@ -220,60 +216,60 @@ class _Segmenter:
                 return self._merge_readers(stage, self._current(uses))
         return uses
 
-    def _merge(self, stage: Stage, kept: Use, gone: Use) -> bool:
+    def _merge(self, stage: Stage, kept_use: Use, merged_use: Use) -> bool:
         """Moves one reader of `stage` into another, if `stage` shows how their axes correspond."""
-        host, guest = kept.segment, gone.segment
-        if not (self._is_open(host) and self._is_open(guest)):
+        kept, merged = kept_use.segment, merged_use.segment
+        if not (self._is_open(kept) and self._is_open(merged)):
             return False
-        axes = _matched_axes(stage, kept, gone)
-        if axes is None or self.operations[host] + self.operations[guest] > MOST_OPERATIONS:
+        axes = _matched_axes(stage, kept_use, merged_use)
+        if axes is None or self.operations[kept] + self.operations[merged] > MOST_OPERATIONS:
             return False
         # Readers of one value for each row are worth merging only around the reduction that makes it.
-        by_rows = not host.is_filled_by(stage, kept.at)
-        fold = self.survey.fold_of.get(stage) if by_rows else None
-        if (by_rows and (fold is None or is_tiled(fold))) or self._depend(host, guest):
+        by_rows = not kept.is_filled_by(stage, kept_use.at)
+        fold = self.costs.fold_of.get(stage) if by_rows else None
+        if (by_rows and (fold is None or tiling_family(fold))) or self._depend(kept, merged):
             return False
-        trial = host.copy()
-        trial.absorb(guest, axes)
-        if not self._is_legal_with(trial, stage, kept.at, fold):
+        trial = kept.copy()
+        trial.absorb(merged, axes)
+        if not self._is_legal_with(trial, stage, kept_use.at, fold):
             return False
-        self._absorb(host, guest, axes)
+        self._absorb(kept, merged, axes)
         if fold:
-            host.fix_rows(fold, kept.at)
+            kept.fix_rows(fold, kept_use.at)
         return True
 
     def _depend(self, a: Segment, b: Segment) -> bool:
         return bool(nx.has_path(self.graph, a, b) or nx.has_path(self.graph, b, a))
 
-    def _absorb(self, host: Segment, guest: Segment, axes: dict[Index, Index]) -> None:
-        host.absorb(guest, axes)
-        self.operations[host] += self.operations.pop(guest, 0)
-        self.merged[guest] = host, axes
-        self.graph.add_edges_from([(source, host) for source in self.graph.predecessors(guest)])
-        self.graph.add_edges_from([(host, reader) for reader in self.graph.successors(guest)])
-        self.graph.remove_node(guest)
+    def _absorb(self, kept: Segment, merged: Segment, axes: dict[Index, Index]) -> None:
+        kept.absorb(merged, axes)
+        self.operations[kept] += self.operations.pop(merged, 0)
+        self.merged_into[merged] = kept, axes
+        self.graph.add_edges_from([(source, kept) for source in self.graph.predecessors(merged)])
+        self.graph.add_edges_from([(kept, reader) for reader in self.graph.successors(merged)])
+        self.graph.remove_node(merged)
 
     def share_operands(self) -> None:
-        """Merges the kernels of tensor-core products that have an operand in common, such as Q, K and V."""
+        """Merges the kernels of products that have an operand in common, such as Q, K and V."""
         by_operand: dict[Stage, list[Segment]] = defaultdict(list)
         for segment in self.graph:
-            for product in filter(matmul.uses_tensor_cores, segment.products):
+            for product in segment.products if accepting_family(segment).shares_operands else ():
                 for operand in product.producers:
                     by_operand[operand].append(segment)
         for segments in by_operand.values():
-            for host, guest in combinations(list(dict.fromkeys(segments))[:MOST_USES], 2):
-                if not self.merged.keys().isdisjoint((host, guest)) or self._depend(host, guest):
+            for kept, merged in combinations(list(dict.fromkeys(segments))[:MOST_USES], 2):
+                if not self.merged_into.keys().isdisjoint((kept, merged)) or self._depend(kept, merged):
                     continue
-                ours, theirs = (next(iter(segment.products.values())) for segment in (host, guest))
+                ours, theirs = (next(iter(segment.products.values())) for segment in (kept, merged))
                 axes = {old: new for old, new in zip(theirs, ours, strict=False) if old is not ZERO}
-                trial = host.copy()
-                trial.absorb(guest, axes)
+                trial = kept.copy()
+                trial.absorb(merged, axes)
                 if objection(trial, self.visited) is None:
-                    self._absorb(host, guest, axes)
+                    self._absorb(kept, merged, axes)
 
 
 def _add_fold(segment: Segment, fold: Stage, at: Position) -> None:
-    if is_tiled(fold):
+    if tiling_family(fold):
         segment.products[fold] = at + terms_of(fold)
     else:
         segment.add_reduction(fold, at)
@@ -288,17 +284,17 @@ def _laid_along(segment: Segment, stage: Stage, axes: Sequence[Index]) -> Positi
     return tuple(at)
 
 
-def _matched_axes(stage: Stage, kept: Use, gone: Use) -> dict[Index, Index] | None:
-    """An axis of the `kept` reader of `stage` for each of the other's, if they correspond one to one."""
-    host, guest = kept.segment, gone.segment
-    ours, theirs = host.axes_of(stage, kept.at), guest.axes_of(stage, gone.at)
+def _matched_axes(stage: Stage, kept_use: Use, merged_use: Use) -> dict[Index, Index] | None:
+    """An axis of the kept reader of `stage` for each of the other's, if they correspond one to one."""
+    kept, merged = kept_use.segment, merged_use.segment
+    ours, theirs = kept.axes_of(stage, kept_use.at), merged.axes_of(stage, merged_use.at)
     if ours is None or theirs is None:
         return None
     axes = dict(zip(theirs, ours, strict=True))
-    if guest.folded is not None:
-        rest = [axis for axis in host.sizes if axis not in ours] if host.folded is None else host.folded
-        axes = dict(zip(guest.folded, rest, strict=False)) | axes
-        if host.folded not in (None, renamed(guest.folded, axes)):
+    if merged.folded is not None:
+        rest = [axis for axis in kept.sizes if axis not in ours] if kept.folded is None else kept.folded
+        axes = dict(zip(merged.folded, rest, strict=False)) | axes
+        if kept.folded not in (None, renamed(merged.folded, axes)):
             return None
-    is_whole = len(set(axes.values())) == len(guest.sizes)
-    return axes if is_whole and all(host.sizes[axes[x]] is guest.sizes[x] for x in axes) else None
+    is_whole = len(set(axes.values())) == len(merged.sizes)
+    return axes if is_whole and all(kept.sizes[axes[x]] is merged.sizes[x] for x in axes) else None

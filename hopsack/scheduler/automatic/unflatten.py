@@ -14,10 +14,9 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import flat_position
 from hopsack.ir.index import ONE, ZERO
 from hopsack.ir.tile.expressions import Choose, Given
+from hopsack.scheduler.analysis.regions import is_view, live_stages, readers_among
 from hopsack.scheduler.analysis.segment import links_of
-from hopsack.scheduler.automatic.survey import is_view
-from hopsack.scheduler.families import matmul
-from hopsack.scheduler.families.matmul.graph import live_stages, readers_among
+from hopsack.scheduler.automatic.registry import tiling_family
 from hopsack.scheduler.primitives.queries import (
     body_of,
     copied_read,
@@ -31,11 +30,9 @@ from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, s
 from hopsack.scheduler.primitives.windows import is_stored
 
 _MOST_STAGES = 64
-"""That one reshape moves through."""
+"""One reshape moves through at most this many stages."""
 _MOST_RESHAPES = 128
-"""Each takes a pass over the whole fusion."""
-_TILE_ROWS, _MANY_ROWS = 128, 1024
-"""A product's tiles run along one axis, which wastes little if it is a multiple of the first or this long."""
+"""At most this many reshapes are moved, since each takes a pass over the whole fusion."""
 
 
 def unflatten(s: Schedule, pinned: Container[str]) -> None:
@@ -85,9 +82,9 @@ def _chain(view: Stage, pinned: Container[str]) -> list[Stage]:
         if is_input(stage) or is_stored(stage) or decisions_of(stage).applied or stage.name in pinned:
             return False
         if is_contraction(stage):
-            fills_tiles = only_adds_units or max(sizes) % _TILE_ROWS == 0 or max(sizes) >= _MANY_ROWS
-            return fills_tiles and matmul.uses_tensor_cores(stage)
-        # The other schedulers see past axes of size 1.
+            family = tiling_family(stage)
+            return family is not None and family.takes_leading_axes(sizes)
+        # Kernels without tiles see past axes of size 1.
         is_piecewise = any(isinstance(node, Choose | Given) for node in nodes_of(stage))
         return not is_piecewise and not (is_reduction(stage) and only_adds_units)
 

@@ -1,1 +1,1 @@
-"""The families of kernels. Each schedules the segments that it accepts."""
+"""The families of kernels. Each implements `family.Family`, may use `common`, and imports no other family."""

@@ -7,14 +7,15 @@ for block, thread:                  all axes fused, in the order of the result's
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from hopsack.ir.index import Index
 from hopsack.ir.target import VECTOR_BYTES
+from hopsack.scheduler.analysis.accesses import accesses_of, largest_accesses, vector_width
 from hopsack.scheduler.analysis.powers import power_below
-from hopsack.scheduler.analysis.segment import Segment, loops_along, pair_roots
-from hopsack.scheduler.analysis.streams import major, streams_of, vector_width
-from hopsack.scheduler.families.transpose import schedule_transpose
-from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.analysis.segment import Segment, loops_along
+from hopsack.scheduler.families.family import Candidate, Delegate, Family
 from hopsack.scheduler.primitives.stage import Stage
 
 THREADS = 256
@@ -27,36 +28,50 @@ WAVES = 4
 """Threads take one step each until every multiprocessor has this many blocks."""
 
 
-def schedule_pointwise(s: Schedule, roots: Sequence[Stage]) -> None:
-    """One kernel for `roots`, which have one shape. Each thread runs any unplaced reduction by itself."""
-    schedule_elements(Segment.around([s[root] for root in roots]))
+@dataclass(frozen=True, eq=False)
+class PointwiseParams:
+    axes: Sequence[Index]
+    """The axes of the result, from its longest stride to its shortest."""
+    width: int = 1
+    steps: int = 1
 
 
-def schedule_elements(segment: Segment) -> None:
-    s, leader = segment.schedule, pair_roots(segment)
-    at = segment.roots[leader]
-    streams = streams_of(segment)
-    axes = streams[0].order(axis for axis in segment.sizes if axis in at)
-    if not axes:
-        s.notes.append(f"{leader} is a single element, so one thread computes it.")
-        return
-    if schedule_transpose(segment, streams, axes):
-        return
-    width, count = vector_width(segment, streams, [axes]), segment.count(axes)
+class Pointwise(Family[PointwiseParams]):
+    """Takes what no other family does. Each thread then runs any reduction by itself."""
 
-    loaded = [stream for stream in major(segment, streams) if stream.array not in segment.roots]
-    step_bytes = sum(stream.array.dtype.itemsize for stream in loaded) * width or VECTOR_BYTES
-    operations = sum(1 for _ in segment.reach()) * width
-    blocks = count // (THREADS * width * WAVES * s.target.multiprocessors)
-    steps = power_below(min(BYTES_IN_FLIGHT // step_bytes, MOST_OPERATIONS // operations, blocks, MOST_STEPS))
+    def accepts(self, segment: Segment) -> bool:
+        return True
 
-    vectors, element = leader.split(leader.fuse(*loops_along(leader, at, axes)), width)
-    rest, thread = leader.split(vectors, THREADS)
-    block, step = leader.split(rest, steps)
-    units = [loop for loop in leader.loops if loop not in (block, thread, step, element)]
-    leader.reorder(*units, block, thread, step, element)
-    leader.bind(block, "block").bind(thread, "thread").unroll(step).vectorize(element)
-    s.notes.append(
-        f"{leader} is pointwise: each of {THREADS} threads takes {steps} x {width} elements, in the order "
-        "of its strides, and as many in a row as its alignment allows."
-    )
+    def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[PointwiseParams]]:
+        leader, accesses = segment.leader, accesses_of(segment)
+        axes = accesses[0].order(axis for axis in segment.sizes if axis in segment.roots[leader])
+        if not axes:
+            yield Candidate(
+                PointwiseParams(axes), [f"{leader} is a single element, so one thread computes it."]
+            )
+            return
+        width = vector_width(segment, accesses, [axes])
+        loaded = [x for x in largest_accesses(segment, accesses) if x.array not in segment.roots]
+        step_bytes = sum(access.array.dtype.itemsize for access in loaded) * width or VECTOR_BYTES
+        operations = sum(1 for _ in segment.reach()) * width
+        blocks = segment.count(axes) // (THREADS * width * WAVES * segment.schedule.target.multiprocessors)
+        steps = power_below(
+            min(BYTES_IN_FLIGHT // step_bytes, MOST_OPERATIONS // operations, blocks, MOST_STEPS)
+        )
+        note = (
+            f"{leader} is pointwise: each of {THREADS} threads takes {steps} x {width} elements, in the "
+            "order of its strides, and as many in a row as its alignment allows."
+        )
+        yield Candidate(PointwiseParams(axes, width, steps), [note])
+
+    def schedule(self, segment: Segment, params: PointwiseParams, delegate: Delegate) -> Stage:
+        leader = segment.leader
+        if not params.axes:
+            return leader
+        loops = loops_along(leader, segment.roots[leader], params.axes)
+        vectors, element = leader.split(leader.fuse(*loops), params.width)
+        rest, thread = leader.split(vectors, THREADS)
+        block, step = leader.split(rest, params.steps)
+        units = [loop for loop in leader.loops if loop not in (block, thread, step, element)]
+        leader.reorder(*units, block, thread, step, element)
+        return leader.bind(block, "block").bind(thread, "thread").unroll(step).vectorize(element)

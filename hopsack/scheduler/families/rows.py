@@ -11,25 +11,28 @@ Where memory runs across the rows instead, as in a column sum, lanes and vectors
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
-from hopsack.ir.index import Index, product
-from hopsack.ir.target import BANK_BYTES, PORTABLE_CLUSTER, WARP
-from hopsack.scheduler.analysis.powers import ceil_div, power_above, power_below
-from hopsack.scheduler.analysis.segment import Position, Segment, loops_along, pair_roots
-from hopsack.scheduler.analysis.streams import (
-    Stream,
+from hopsack.ir.index import ZERO, Index, product
+from hopsack.ir.target import BANK_BYTES, PORTABLE_CLUSTER, VECTOR_BYTES, WARP
+from hopsack.scheduler.analysis.accesses import (
+    Access,
+    accesses_of,
     assume,
     assume_exactly,
     assume_multiple,
-    major,
-    streams_of,
+    largest_accesses,
     vector_width,
 )
-from hopsack.scheduler.families.operands import Operand, operands_of
+from hopsack.scheduler.analysis.operands import Operand, operands_of
+from hopsack.scheduler.analysis.powers import ceil_div, power_above, power_below
+from hopsack.scheduler.analysis.segment import Position, Segment, elements, is_unit, loops_along
+from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.decisions import Memory
+from hopsack.scheduler.primitives.queries import fold_conditions, is_reduction
 from hopsack.scheduler.primitives.stage import Stage
 
 BLOCK_THREADS = 128
@@ -38,19 +41,27 @@ ROW_THREADS = 256
 MOST_ROW_THREADS = 512
 FEWEST_ROW_THREADS = 8
 ELEMENTS = 32
-"""Of a row, that a thread should hold: with these in float32, 1,024 threads fit a multiprocessor."""
+"""How much of a row a thread should hold. With so many float32s, 1,024 threads fit a multiprocessor."""
 SHARED_BYTES = 32_768
-"""Of a longer row, that a block should hold."""
+"""How much of a longer row a block should hold."""
 MOST_CLUSTER = PORTABLE_CLUSTER
 STEPS = 8
-"""Loads in flight for each thread, where nothing is held."""
+"""How many loads each thread has in flight, where nothing is held."""
 COLUMN_LANES = 8
 """Threads side by side across the rows: with 16 bytes each, a whole cache line."""
 COLUMN_THREADS = 128
 TOTAL_BYTES = 32
 """A vector across the rows needs a running total for each element, and those may take this much."""
 RESIDENT_THREADS = 512
-"""For each multiprocessor. With fewer, loads cannot keep the memory busy, so rows get more threads."""
+"""With fewer threads on a multiprocessor, loads cannot keep the memory busy, so rows get more threads."""
+_FEWEST_BLOCKS = 3
+"""With this many blocks for each multiprocessor, counting clusters, a reduction is left whole."""
+_SHORTEST_PART = 16_384
+"""The fewest elements that are worth a block of their own."""
+_LONGEST_NORMALISED = 2**19
+"""Splitting a softmax or a norm adds a kernel for each sum and for each sweep, so longer rows stay whole."""
+_LOOK_AHEAD = 64
+"""How many stages to search for the array that a reduction mostly reads."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +69,9 @@ class Sweep:
     """How a kernel deals out its rows, and each row."""
 
     rows: int
-    """Threads of a block that take different rows."""
+    """How many rows a block takes side by side."""
     threads: int
-    """That share a row, in one block."""
+    """How many threads of one block share a row."""
     steps: int
     width: int
     is_across: bool
@@ -74,29 +85,94 @@ class Sweep:
         return self.cluster * self.threads * self.steps * (1 if self.is_across else self.width)
 
 
-def schedule_rows(segment: Segment) -> None:
-    s, leader = segment.schedule, pair_roots(segment)
-    streams = streams_of(segment)
-    chief = major(segment, streams)[0]
-    rows, folded = chief.order(segment.rows), chief.order(segment.folded or ())
-    kept = [x for x in operands_of(segment) if x.sweeps > 1 and segment.is_filled_by(x.stage, x.at)]
-    sweep = _choose(segment, streams, rows, folded, _room(segment, kept))
-    if sweep.memory:
-        _bound(segment, folded, sweep)
-    elif len(folded) == 1 and segment.count(folded) % sweep.covered == 0:
-        assume_multiple(s, segment.sizes[folded[0]], sweep.covered)  # which spares the loop its guards
+@dataclass(frozen=True, eq=False)
+class RowsParams:
+    rows: Sequence[Index]
+    folded: Sequence[Index]
+    """These two list the segment's axes from the longest stride to the shortest."""
+    sweep: Sweep
+    held: Sequence[Operand]
+    """The operands whose rows stay on chip between sweeps."""
 
-    place = _deal_rows(leader, segment.roots[leader], rows, folded, sweep, is_leader=True)
-    inside = [(stage, at, sweep) for stage, at in segment.reductions.items()]
-    for operand in kept if sweep.memory else ():
-        cache = s.cache_read(operand.stage, sweep.memory or "register", readers=operand.readers)
-        # A shared tile that binds no rank is the piece that its own block reads.
-        inside.append((cache, operand.at, replace(sweep, cluster=1) if sweep.memory == "shared" else sweep))
-    for stage, at, own in inside:
-        _deal_rows(stage, at, rows, folded, own, is_leader=False)
-        if place:
-            stage.compute_at(leader, place)
-    s.notes.append(_explain(segment, sweep, bool(kept)))
+
+class Rows(Family[RowsParams]):
+    def spread(self, segment: Segment, *, is_normalising: bool) -> Spread | None:
+        folded, visits = segment.folded or (), islice(segment.reach(), 1, _LOOK_AHEAD)
+        read = [(stage, at) for stage, at in visits if segment.loads(stage) or is_reduction(stage)]
+        largest = largest_accesses(segment, [Access.of(segment, *x) for x in read or segment.roots.items()])[
+            0
+        ]
+        fastest, width = largest.order(segment.sizes)[-1], VECTOR_BYTES // largest.array.dtype.itemsize
+        side = 1 if fastest in folded else min(power_above(segment.count([fastest])), COLUMN_LANES * width)
+        blocks, shortest = ceil_div(elements(segment.leader), side), _SHORTEST_PART // side
+        length = segment.count(folded)
+        # What one cluster can hold, it also reads in about the time that a second launch would take.
+        if (
+            blocks * PORTABLE_CLUSTER >= _FEWEST_BLOCKS * segment.schedule.target.multiprocessors
+            or length <= shortest * PORTABLE_CLUSTER
+            or (is_normalising and side == 1 and length <= _LONGEST_NORMALISED)
+        ):
+            return None
+        return Spread(largest.order(folded), blocks, shortest)
+
+    def accepts(self, segment: Segment) -> bool:
+        return bool(segment.reductions)
+
+    def objection(self, segment: Segment) -> str | None:
+        return super().objection(segment) or _of_reductions(segment)
+
+    def suits(self, segment: Segment) -> bool:
+        """With no rows, or with at most one term in each, there is nothing to sweep."""
+        return bool(segment.folded and segment.count(segment.sizes))
+
+    def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[RowsParams]]:
+        accesses = accesses_of(segment)
+        largest = largest_accesses(segment, accesses)[0]
+        rows, folded = largest.order(segment.rows), largest.order(segment.folded or ())
+        kept = [x for x in operands_of(segment) if x.sweeps > 1 and segment.is_filled_by(x.stage, x.at)]
+        sweep = _choose(segment, accesses, rows, folded, _room(segment, kept))
+        if sweep.memory:
+            _bound(segment, folded, sweep)
+        elif len(folded) == 1 and segment.count(folded) % sweep.covered == 0:
+            assume_multiple(segment.schedule, segment.sizes[folded[0]], sweep.covered)  # which spares guards
+        params = RowsParams(rows, folded, sweep, held=kept if sweep.memory else ())
+        yield Candidate(params, [_explain(segment, sweep, bool(kept))])
+
+    def schedule(self, segment: Segment, params: RowsParams, delegate: Delegate) -> Stage:
+        s, leader = segment.schedule, segment.leader
+        rows, folded, sweep = params.rows, params.folded, params.sweep
+        place = _deal_rows(leader, segment.roots[leader], rows, folded, sweep, is_leader=True)
+        inside = [(stage, at, sweep) for stage, at in segment.reductions.items()]
+        for operand in params.held:
+            cache = s.cache_read(operand.stage, sweep.memory or "register", readers=operand.readers)
+            # A shared tile that binds no rank is the piece that its own block reads.
+            inside.append(
+                (cache, operand.at, replace(sweep, cluster=1) if sweep.memory == "shared" else sweep)
+            )
+        for stage, at, own in inside:
+            _deal_rows(stage, at, rows, folded, own, is_leader=False)
+            if place:
+                stage.compute_at(leader, place)
+        return leader
+
+
+def _of_reductions(segment: Segment) -> str | None:
+    """Every reduction has one result for each row, and sweeps the folded axes in the same order."""
+    folded = segment.folded or ()
+    for stage, at in segment.reductions.items():
+        axes = segment.axes_of(stage, at)
+        if axes is None or set(axes) != set(segment.rows):
+            return f"{stage} does not have one result for each of its rows"
+        lengths = [axis.extent for axis in stage.reduce_axes if not is_unit(segment.schedule, axis.extent)]
+        terms = tuple(value for value in at[len(stage.axes) :] if value is not ZERO)
+        if terms != folded or lengths != [segment.sizes[axis] for axis in folded]:
+            return f"{stage} does not fold the whole of each of its rows"
+        is_alone = len(segment.reductions) == 1 and not set(folded) & set(segment.roots[segment.leader])
+        if not segment.count(folded) and not is_alone:
+            return f"{stage} has no terms, so it has no sweep to share"
+        if fold_conditions(stage) and not (is_alone and list(segment.roots) == [stage]):
+            return f"{stage} is one part of a split sum"
+    return None
 
 
 @dataclass(frozen=True)
@@ -119,25 +195,25 @@ def _room(segment: Segment, kept: Sequence[Operand]) -> _Room | None:
 
 def _choose(
     segment: Segment,
-    streams: Sequence[Stream],
+    accesses: Sequence[Access],
     rows: Sequence[Index],
     folded: Sequence[Index],
     room: _Room | None,
 ) -> Sweep:
-    chief = major(segment, streams)[0]
+    largest = largest_accesses(segment, accesses)[0]
     count, length = segment.count(rows), segment.count(folded)
     resident = RESIDENT_THREADS * segment.schedule.target.multiprocessors
-    if chief.order(segment.sizes)[-1] in folded:
-        width = vector_width(segment, streams, [rows, folded])
+    if largest.order(segment.sizes)[-1] in folded:
+        width = vector_width(segment, accesses, [rows, folded])
         return _along(count, ceil_div(length, width), width, room, resident)
     if segment.count(rows[-1:]) * length < BLOCK_THREADS and len(rows) > 1:
         # Too little lies side by side to fill a block, so each thread takes a row of its own.
-        vector_width(segment, streams, [rows, folded])
-        alone = Sweep(BLOCK_THREADS, 1, min(length, STEPS), 1, False)
+        vector_width(segment, accesses, [rows, folded])
+        alone = Sweep(BLOCK_THREADS, 1, min(length, STEPS), 1, is_across=False)
         return replace(alone, steps=length, memory="register") if room and length <= room.thread else alone
     total_bytes = max(stage.dtype.itemsize for stage in segment.reductions)
     width = min(
-        vector_width(segment, streams, [folded, rows[-1:]]), TOTAL_BYTES // max(total_bytes, BANK_BYTES)
+        vector_width(segment, accesses, [folded, rows[-1:]]), TOTAL_BYTES // max(total_bytes, BANK_BYTES)
     )
     return _across(count, ceil_div(segment.count(rows[-1:]), width), length, width, room, resident)
 
@@ -147,7 +223,9 @@ def _along(count: int, vectors: int, width: int, room: _Room | None, resident: i
     steps = max(room.thread // width, 1) if room else in_flight
     wanted = max(power_above(ceil_div(vectors, steps)), FEWEST_ROW_THREADS, power_below(resident // count))
     threads = min(wanted, power_above(vectors), MOST_ROW_THREADS)
-    sweep = Sweep(max(BLOCK_THREADS // threads, 1), threads, ceil_div(vectors, threads), width, False)
+    sweep = Sweep(
+        max(BLOCK_THREADS // threads, 1), threads, ceil_div(vectors, threads), width, is_across=False
+    )
     if sweep.steps <= steps:
         return replace(sweep, memory="register" if room else None)
     # Shared memory holds more than registers do, so more blocks fit, to load while others wait on a cluster.
@@ -161,8 +239,16 @@ def _along(count: int, vectors: int, width: int, room: _Room | None, resident: i
     for memory, threads, capacity in places:
         cluster = power_above(ceil_div(vectors * width, capacity))
         if cluster <= MOST_CLUSTER:
-            return Sweep(1, threads, ceil_div(vectors, threads * cluster), width, False, cluster, memory)
-    return _streamed(replace(sweep, steps=in_flight), count, vectors, resident)
+            return Sweep(
+                1,
+                threads,
+                ceil_div(vectors, threads * cluster),
+                width,
+                is_across=False,
+                cluster=cluster,
+                memory=memory,
+            )
+    return _with_cluster(replace(sweep, steps=in_flight), count, vectors, resident)
 
 
 def _across(count: int, side: int, length: int, width: int, room: _Room | None, resident: int) -> Sweep:
@@ -174,17 +260,17 @@ def _across(count: int, side: int, length: int, width: int, room: _Room | None, 
     )
     lanes = min(max(lanes, BLOCK_THREADS // threads), power_above(side))
     cluster = power_above(ceil_div(length, threads * steps))
-    sweep = Sweep(lanes, threads, ceil_div(length, threads * cluster), width, True, cluster)
+    sweep = Sweep(lanes, threads, ceil_div(length, threads * cluster), width, is_across=True, cluster=cluster)
     if room and cluster <= MOST_CLUSTER:
         return replace(sweep, memory="register")
     return (
         sweep
         if cluster == 1
-        else _streamed(replace(sweep, steps=STEPS), ceil_div(count, width), length, resident)
+        else _with_cluster(replace(sweep, steps=STEPS), ceil_div(count, width), length, resident)
     )
 
 
-def _streamed(sweep: Sweep, count: int, length: int, resident: int) -> Sweep:
+def _with_cluster(sweep: Sweep, count: int, length: int, resident: int) -> Sweep:
     """Adds a cluster if there are too few rows to fill the GPU."""
     wanted = power_above(ceil_div(2 * resident, count * sweep.threads))
     rounds = power_below(length // (sweep.threads * sweep.steps))

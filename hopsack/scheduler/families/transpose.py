@@ -10,68 +10,126 @@ Rows are padded by one word, so that the lanes of a warp meet different banks bo
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from hopsack.ir.index import ONE, Index
 from hopsack.ir.target import BANK_BYTES, LINE_BYTES, VECTOR_BYTES, WARP
+from hopsack.scheduler.analysis.accesses import Access, accesses_of, assume_multiple, vector_width
+from hopsack.scheduler.analysis.operands import Operand, operands_of
 from hopsack.scheduler.analysis.powers import power_above
 from hopsack.scheduler.analysis.segment import Segment, loops_along
-from hopsack.scheduler.analysis.streams import Stream, assume_multiple, vector_width
-from hopsack.scheduler.families.operands import Operand, operands_of
+from hopsack.scheduler.families.family import Candidate, Delegate, Family
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
 
 TILE = (64, 64)
-"""Along the result's contiguous axis, and along that of the operands."""
+"""The extents of a tile along the result's contiguous axis, and along that of the operands."""
 THREADS = 128
 _SHORTEST = 16
 """Along a shorter axis, a few plain loads of one warp use all of a sector between them."""
 _MOST_TILES = 4
 
 
-def schedule_transpose(segment: Segment, streams: Sequence[Stream], axes: Sequence[Index]) -> bool:
-    """Schedules the paired roots of `segment`, unless no operand needs turning. `axes` are in their order."""
-    s, leader, down = segment.schedule, segment.leader, axes[-1]
-    turned = [x for x in streams if abs(x.steps[down]) > 1 and any(x.steps[axis] == 1 for axis in axes)]
-    if not turned or segment.reductions:
-        return False
-    across = next(axis for axis in axes if turned[0].steps[axis] == 1)
+@dataclass(frozen=True, eq=False)
+class _Crossing:
+    """The two axes of a segment that its result and some of its operands are contiguous along."""
+
+    down: Index
+    across: Index
+    operands: Sequence[Operand]
+    straight: Sequence[Access]
+    """The accesses that need no transposing."""
+
+
+@dataclass(frozen=True, eq=False)
+class TransposeParams:
+    down: Index
+    across: Index
+    rows: int
+    columns: int
+    width: int
+    """How many elements of the result a thread stores at once."""
+    word: int
+    """How many elements of an operand lie in one bank."""
+    loads: Mapping[Operand, int]
+    """The operands to transpose, each with how many of its elements a thread loads at once."""
+
+
+class Transpose(Family[TransposeParams]):
+    def accepts(self, segment: Segment) -> bool:
+        return not segment.reductions
+
+    def suits(self, segment: Segment) -> bool:
+        return _crossing(segment) is not None
+
+    def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[TransposeParams]]:
+        crossing = _crossing(segment)
+        assert crossing
+        width = vector_width(segment, crossing.straight, [[crossing.down]])
+        itemsizes = {x: _stored(x.stage).dtype.itemsize for x in crossing.operands}
+        itemsize, length = max(itemsizes.values()), segment.sizes[crossing.across]
+        params = TransposeParams(
+            crossing.down,
+            crossing.across,
+            rows=min(TILE[0], max(power_above(segment.count([crossing.down])), WARP)),
+            columns=max(min(TILE[1], TILE[1] * BANK_BYTES // itemsize), LINE_BYTES // itemsize),
+            width=width,
+            word=max(BANK_BYTES // itemsize, 1),
+            loads={
+                x: assume_multiple(segment.schedule, length, VECTOR_BYTES // n) for x, n in itemsizes.items()
+            },
+        )
+        note = (
+            f"{segment.leader} is contiguous along another axis than {[x.stage for x in params.loads]}, so "
+            f"tiles of {params.rows} x {params.columns} are transposed in shared memory, padded against bank "
+            "conflicts."
+        )
+        yield Candidate(params, [note])
+
+    def schedule(self, segment: Segment, params: TransposeParams, delegate: Delegate) -> Stage:
+        leader, down, across, width = segment.leader, params.down, params.across, params.width
+        lanes = min(WARP // width, params.rows // width, LINE_BYTES // VECTOR_BYTES if width > 1 else WARP)
+        at = segment.roots[leader]
+        (row,), (column,) = (loops_along(leader, at, [axis]) for axis in (down, across))
+        row_block, row = leader.split(row, params.rows)
+        row, element = leader.split(row, params.width)
+        row_step, row_lane = leader.split(row, lanes)
+        column_block, column = leader.split(column, params.columns)
+        column, in_word = leader.split(column, params.word)
+        column_step, column_thread = leader.split(
+            column, min(THREADS // lanes, params.columns // params.word)
+        )
+        inside = [column_thread, row_lane, column_step, in_word, row_step, element]
+        outside = [loop for loop in leader.loops if loop not in (*inside, column_block, row_block)]
+        leader.reorder(*outside, column_block, row_block, *inside)
+        for loop in (*outside, column_block, row_block):
+            leader.bind(loop, "block")
+        leader.bind(column_thread, "thread").bind(row_lane, "thread").vectorize(element)
+        leader.unroll(column_step).unroll(in_word).unroll(row_step)
+        for operand in params.loads:
+            _stage_tile(segment, operand, params, row_block)
+        return leader
+
+
+def _crossing(segment: Segment) -> _Crossing | None:
+    """Returns None unless some operand is worth transposing."""
+    accesses, at = accesses_of(segment), segment.roots[segment.leader]
+    axes = accesses[0].order(axis for axis in segment.sizes if axis in at)
+    if len(axes) < 2:
+        return None
+    down = axes[-1]
+    transposed = [x for x in accesses if abs(x.steps[down]) > 1 and any(x.steps[axis] == 1 for axis in axes)]
+    if not transposed:
+        return None
+    across = next(axis for axis in axes if transposed[0].steps[axis] == 1)
     if min(segment.count([down]), segment.count([across])) < _SHORTEST:
-        return False
+        return None
     operands = [x for x in operands_of(segment) if _lies_across(x, down, across)][:_MOST_TILES]
-    if not operands:
-        return False
-
-    width = vector_width(segment, [x for x in streams if x not in turned], [[down]])
-    itemsize = max(_stored(operand.stage).dtype.itemsize for operand in operands)
-    word = max(BANK_BYTES // itemsize, 1)
-    columns = max(min(TILE[1], TILE[1] * BANK_BYTES // itemsize), LINE_BYTES // itemsize)
-    rows = min(TILE[0], max(power_above(segment.count([down])), WARP))
-    lanes = min(WARP // width, rows // width, LINE_BYTES // VECTOR_BYTES if width > 1 else WARP)
-
-    at = segment.roots[leader]
-    (row,), (column,) = (loops_along(leader, at, [axis]) for axis in (down, across))
-    row_block, row = leader.split(row, rows)
-    row, element = leader.split(row, width)
-    row_step, row_lane = leader.split(row, lanes)
-    column_block, column = leader.split(column, columns)
-    column, in_word = leader.split(column, word)
-    column_step, column_thread = leader.split(column, min(THREADS // lanes, columns // word))
-    inside = [column_thread, row_lane, column_step, in_word, row_step, element]
-    outside = [loop for loop in leader.loops if loop not in (*inside, column_block, row_block)]
-    leader.reorder(*outside, column_block, row_block, *inside)
-    for loop in (*outside, column_block, row_block):
-        leader.bind(loop, "block")
-    leader.bind(column_thread, "thread").bind(row_lane, "thread").vectorize(element)
-    leader.unroll(column_step).unroll(in_word).unroll(row_step)
-    for operand in operands:
-        _stage_tile(segment, operand, down, across, row_block)
-    s.notes.append(
-        f"{leader} is contiguous along another axis than {[x.stage for x in operands]}, so tiles of {rows} x "
-        f"{columns} turn in shared memory, padded against bank conflicts."
+    return (
+        _Crossing(down, across, operands, [x for x in accesses if x not in transposed]) if operands else None
     )
-    return True
 
 
 def _lies_across(operand: Operand, down: Index, across: Index) -> bool:
@@ -88,11 +146,11 @@ def _stored(stage: Stage) -> Stage:
     return window.base
 
 
-def _stage_tile(segment: Segment, operand: Operand, down: Index, across: Index, place: Axis) -> None:
+def _stage_tile(segment: Segment, operand: Operand, params: TransposeParams, place: Axis) -> None:
     s = segment.schedule
     tile = s.cache_read(operand.stage, "shared", readers=operand.readers)
-    row, column = loops_along(tile, operand.at, [down, across])
-    width = assume_multiple(s, segment.sizes[across], VECTOR_BYTES // _stored(operand.stage).dtype.itemsize)
+    row, column = loops_along(tile, operand.at, [params.down, params.across])
+    width = params.loads[operand]
     others = [axis for axis in tile.axes if axis not in (row, column)]
     tile.set_layout(order=[*others, row, column], padding=max(BANK_BYTES // tile.dtype.itemsize, 1))
 

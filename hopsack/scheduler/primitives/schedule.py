@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -33,6 +33,14 @@ _RESERVED = re.compile(rf"{RESIDENT_CLUSTERS.name}|(rank|t)\d+x\d+")
 """The symbols that lowering names for what they stand for, and so cannot rename."""
 
 
+class Tunable(NamedTuple):
+    """The candidates for one kernel, which tuning times."""
+
+    pins_type: type[Any]
+    best: Callable[[int], list[Any]]
+    """Returns the pins of so many of the best candidates, starting with the one in use."""
+
+
 class Schedule:
     """Starts with one kernel for each output, and every other stage computed where it is read.
 
@@ -58,9 +66,9 @@ class Schedule:
         self.notes: list[str] = []
         """Each choice, with its reason."""
         self.choices: dict[str, object] = {}
-        """For each kernel, by its root's name: the parameters that its scheduler settled on."""
-        self.rivals: dict[str, Callable[[int], list[Any]]] = {}
-        """For each product, by name: gives so many of the cost model's best parameters, to be timed."""
+        """For each kernel that takes pins, by its root's name: the pins that would choose it again."""
+        self.tunable: dict[str, Tunable] = {}
+        """The kernels whose choices can be pinned, each by a name that a dict of pins may use."""
 
         self.rings: list[Ring] = []
         self.specialized: set[Ring] = set()
@@ -201,7 +209,7 @@ class Schedule:
         other = Schedule(self.graph, *examples, target=self.target, out=out)
         self.trace.call_on(other)
         other.notes, other.choices = list(self.notes), dict(self.choices)
-        other.rivals = dict(self.rivals)
+        other.tunable = dict(self.tunable)
         return other
 
     def replay(self) -> str:

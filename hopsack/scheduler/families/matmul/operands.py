@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import gcd
 from typing import Literal, TypeAlias
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.instructions import cp_async, tma_load
-from hopsack.ir.target import BANK_BYTES, LINE_BYTES, VECTOR_BYTES
+from hopsack.ir.instructions import tma_load
+from hopsack.ir.target import LINE_BYTES
+from hopsack.scheduler.analysis.regions import ending_with
+from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
+from hopsack.scheduler.families.common.rings import load_with_threads
+from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.families.matmul.geometry import Geometry
-from hopsack.scheduler.families.matmul.graph import ending_with
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Operand, Problem, Side, Stream
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
-from hopsack.scheduler.primitives.windows import window_of
 
 Path: TypeAlias = Literal["tma", "threads", "copy", "registers"]
 _TYPICAL_TILE = 192
+"""About the extent of a tile along M or N, to guess how many tiles read an operand."""
 _FEW_READS = 2
 """An operand that more tiles than this read is worth copying into a form that TMA can take."""
 _SHORT_K = 128
+"""With at most this many terms, a copy of an operand with 8-byte rows does not repay its launch."""
 _CHEAP_PROLOGUE = 4
+"""Every tile may repeat this many operations on each element of its operand."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,17 +104,15 @@ def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
     return Loads({x: paths[x] for x in problem.operands}, load, bool(converted) if has_arithmetic else None)
 
 
-def copy_operands(problem: Problem, loads: Loads) -> dict[Operand, Stage]:
+def copy_operands(problem: Problem, loads: Loads, delegate: Delegate) -> dict[Operand, Stage]:
     """Writes the operands that need it to arrays with aligned rows. Returns what the products now read."""
-    from hopsack.scheduler.families.pointwise import schedule_pointwise
-
     s, read = problem.schedule, {}
     for operand, path in loads.paths.items():
         read[operand] = stage = operand.stage
         if path == "copy":
             copy = read[operand] = s.cache_read(stage, "global", readers=_readers(stage, problem.products))
             copy.set_layout(order=_order(copy, operand, path), align=LINE_BYTES // stage.dtype.itemsize)
-            schedule_pointwise(s, [copy])
+            delegate(Segment.around([copy]))
     return read
 
 
@@ -123,62 +126,51 @@ def _order(cache: Stage, operand: Operand, path: Path) -> list[Axis]:
     return ending_with(cache, *last)
 
 
-def cache_operand(
-    operand: Operand, stage: Stage, path: Path, geometry: Geometry, products: Sequence[Stage]
-) -> tuple[Stage, Stage | None]:
-    """Returns the operand's shared tile, with its swizzle and its load, and its registers if any."""
-    s, fragments, readers = schedule_of(stage), None, _readers(stage, products)
-    if path == "registers":
-        assert operand.raw and operand.region
-        fragments = s.cache_read(stage, "register", readers=readers)
-        stage = operand.raw.stage
-        readers = _readers(stage, operand.region.inside)
-    tile = s.cache_read(stage, "shared", readers=readers)
-
-    order = _order(tile, operand, path)
-    extents = geometry.extent(operand.side), geometry.tile[2]
-    shape = extents if is_k_major(operand, path) else extents[::-1]
-    swizzle = geometry.smem_swizzle
-    if swizzle is None:
-        swizzle = swizzle_for(bank_conflicts(shape, tile.dtype.itemsize))
-        if operand.side == geometry.sides[1] and not is_k_major(
-            operand, path
-        ):  # a warpgroup takes whole strips
-            swizzle = swizzle_for(
-                bank_conflicts([gcd(geometry.share[1], geometry.chunk)], tile.dtype.itemsize)
-            )
-    tile.set_layout(order=order, swizzle=swizzle)
-
-    if path != "threads":
-        tile.tensorize(tile.axes, tma_load())
-    elif operand.layout.contiguous is not None and tile.axes[operand.layout.contiguous] is order[-1]:
-        _load_with_threads(tile, operand, order)
-    return tile, fragments
+@dataclass(frozen=True, eq=False)
+class CachedOperand:
+    operand: Operand
+    path: Path
+    tile: Stage
+    """Its tile in shared memory, or that of its source if a prologue computes it."""
+    fragments: Stage | None
+    """The registers that a prologue computes it into."""
 
 
-def _load_with_threads(tile: Stage, operand: Operand, order: Sequence[Axis]) -> None:
-    """Neighbouring threads take neighbouring runs, each as long as the rows' alignment allows."""
-    s, itemsize = schedule_of(tile), tile.dtype.itemsize
-    window = window_of(tile)
-    assert window and operand.layout.contiguous is not None
-    width = min(operand.layout.alignment, VECTOR_BYTES) // itemsize
-    others = [at for at in range(len(tile.axes)) if at != operand.layout.contiguous]
-    for at in (at for at in others if s.example(window.shape[at]) == 1):
-        s.assume(tile.shape[at] == 1)
-    window = window_of(tile)
-    assert window
-    steps = [window.strides[at] for at in others] + [window.offset]
-    width = (
-        gcd(width, *(step.divisor for step in steps))
-        if window.strides[operand.layout.contiguous].value == 1
-        else 1
-    )
-    if s.example(tile.shape[operand.layout.contiguous]) % width == 0:
-        s.assume(tile.shape[operand.layout.contiguous] % width == 0)
-    runs, run = tile.reorder(*order).split(order[-1], max(width, 1))
-    step, thread = tile.split(tile.fuse(order[-2], runs), 128)
-    tile.bind(thread, "thread")
-    if width * itemsize >= BANK_BYTES:
-        tile.tensorize((step, run), cp_async())
+def cache_operands(
+    loads: Loads, sources: Mapping[Operand, Stage], products: Sequence[Stage]
+) -> list[CachedOperand]:
+    """`sources` has what the products read for each operand, which may be a copy of it."""
+    s, cached = schedule_of(products[0]), []
+    for operand, path in loads.paths.items():
+        stage, fragments = sources[operand], None
+        readers = _readers(stage, products)
+        if path == "registers":
+            assert operand.raw and operand.region
+            fragments = s.cache_read(stage, "register", readers=readers)
+            stage = operand.raw.stage
+            readers = _readers(stage, operand.region.inside)
+        cached.append(CachedOperand(operand, path, s.cache_read(stage, "shared", readers=readers), fragments))
+    return cached
+
+
+def swizzle_of(cached: CachedOperand, geometry: Geometry) -> int:
+    """The swizzle that frees an operand's tile of bank conflicts, unless another is pinned."""
+    if geometry.smem_swizzle is not None:
+        return geometry.smem_swizzle
+    if is_k_major(cached.operand, cached.path):
+        row = geometry.tile[2]
+    elif cached.operand.side == geometry.sides[1]:  # a warpgroup takes whole strips of its columns
+        row = gcd(geometry.share[1], geometry.chunk)
     else:
-        tile.vectorize(run)
+        row = geometry.extent(cached.operand.side)
+    return swizzle_for(bank_conflicts([row], cached.tile.dtype.itemsize))
+
+
+def load_tile(cached: CachedOperand, swizzle: int) -> None:
+    tile, layout = cached.tile, cached.operand.layout
+    order = _order(tile, cached.operand, cached.path)
+    tile.set_layout(order=order, swizzle=swizzle)
+    if cached.path != "threads":
+        tile.tensorize(tile.axes, tma_load())
+    elif layout.contiguous is not None and tile.axes[layout.contiguous] is order[-1]:
+        load_with_threads(tile, layout, order)

@@ -8,15 +8,16 @@ Their tiles then line up, so one kernel can multiply for both and combine them i
 from __future__ import annotations
 
 from hopsack.ir.graph.nodes import position
-from hopsack.scheduler.families.matmul.graph import live_stages, own_positions, readers_among, region_of
-from hopsack.scheduler.families.matmul.roles import MAX_PRODUCTS, find_roles, uses_tensor_cores
+from hopsack.scheduler.analysis.products import dimensions_of
+from hopsack.scheduler.analysis.regions import live_stages, own_positions, readers_among, region_of
+from hopsack.scheduler.families.matmul.rules import MAX_PRODUCTS, uses_tensor_cores
 from hopsack.scheduler.primitives.queries import copied_read
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage
 from hopsack.scheduler.primitives.windows import is_stored
 
 _MOST_STAGES = 16
-"""Between a product and its slices."""
+"""At most this many stages may lie between a product and its slices."""
 
 
 def unpack_products(s: Schedule) -> None:
@@ -33,10 +34,10 @@ def unpack_products(s: Schedule) -> None:
         chain = {products[0]}
         for stage in region.inside:
             chain |= {stage} if chain & set(stage.producers) else set()
-        roles, order = find_roles(products[0]), region.axes_of(products[0])
+        found, order = dimensions_of(products[0]), region.axes_of(products[0])
         private = all(set(readers[stage]) <= chain for stage in chain - {whole})
         covered = len(slices) * s.example(slices[0].shape[axis]) <= s.example(whole.shape[axis])
-        if roles and order and axis in (order[roles.m], order[roles.n]) and private and covered:
+        if found and order and axis in (order[found.m], order[found.n]) and private and covered:
             pending = list(slices)
             while pending:
                 pending += [view for view in pending.pop().push_view() if view.producers[0] in chain]

@@ -1,63 +1,32 @@
-"""Describes a matmul kernel's work: its stages by role, and the `Traits` that decide its tile."""
+"""Describes a matmul kernel's work: its operands and results, and the `Traits` that decide its tile."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd, prod
-from typing import Literal, TypeAlias
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ONE, ZERO, Index
-from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES, Target
+from hopsack.ir.index import Index
+from hopsack.ir.target import VECTOR_BYTES, Target
 from hopsack.ir.tile.expressions import Read
-from hopsack.scheduler.families.matmul.graph import Region, own_positions, region_of
-from hopsack.scheduler.families.matmul.roles import (
-    Roles,
+from hopsack.scheduler.analysis.products import (
+    Dimensions,
     axis_in,
+    dimensions_of,
+    example_extents,
     factors,
-    find_roles,
-    orientation,
     source_of,
 )
+from hopsack.scheduler.analysis.regions import Region, own_positions, region_of
+from hopsack.scheduler.families.common.arrays import Extra, Strided, describe_result, strided
+from hopsack.scheduler.families.common.arrays import Side as Side
+from hopsack.scheduler.families.matmul.rules import orientation
+from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored, window_of
 
-Side: TypeAlias = Literal["m", "n"]
 SIDES: tuple[Side, Side] = ("m", "n")
-
-
-@dataclass(frozen=True)
-class Strided:
-    """How a stage lies in global memory, for the example arrays."""
-
-    contiguous: int | None
-    """Which of the axes asked about has stride 1."""
-    alignment: int
-    """Of every row, in bytes, up to 16."""
-    fits_tma: bool
-    line_alignment: int = LINE_BYTES
-    """Of the distance between rows. A row of a tile that straddles two cache lines costs the L2 both."""
-
-
-def strided(stage: Stage, axes: Sequence[int]) -> Strided:
-    """`axes` are those that a tile extends along, the one best kept contiguous first."""
-    s, window = schedule_of(stage), window_of(stage)
-    if window is None or window.base.dtype is not stage.dtype:
-        return Strided(None, stage.dtype.itemsize, False)
-    sizes, strides = ([s.example(value) for value in values] for values in (window.shape, window.strides))
-    contiguous = next((at for at in axes if window.strides[at] is ONE), None)
-    if contiguous is None:
-        contiguous = next((at for at in axes if sizes[at] == 1 or strides[at] == 1), None)
-    others = [at for at, size in enumerate(sizes) if at != contiguous and size != 1]
-    alignment = gcd(
-        VECTOR_BYTES, s.example(window.address), *(strides[at] * stage.dtype.itemsize for at in others)
-    )
-    stepped = [at for at in others if at in axes or window.strides[at] is not ZERO]
-    rank = len({*axes, *(at for at, size in enumerate(window.shape) if size.value != 1)})
-    fits = contiguous is not None and alignment == VECTOR_BYTES and all(strides[at] > 0 for at in stepped)
-    line = gcd(LINE_BYTES, *(strides[at] * stage.dtype.itemsize for at in others if at in axes))
-    return Strided(contiguous, alignment, fits and rank <= TMA_MAX_RANK and max(sizes) < 2**31, line)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +34,7 @@ class Operand:
     stage: Stage
     side: Side
     long: int
-    """Its axis along M or N, and `k`."""
+    """Its axis along M or N."""
     k: int
     layout: Strided
     region: Region | None
@@ -79,9 +48,10 @@ class Operand:
         return self.layout.fits_tma and (self.layout.contiguous == self.k or self.stage.dtype.itemsize == 2)
 
 
-def _operand(read: Read, side: Side, role: int, roles: Roles, products: Sequence[Stage]) -> Operand:
-    stage, long, k = source_of(read), axis_in(read, role), axis_in(read, roles.k)
-    assert long is not None and k is not None
+def _operand(
+    read: Read, side: Side, dimension: int, dimensions: Dimensions, products: Sequence[Stage]
+) -> Operand:
+    stage, long, k = source_of(read), axis_in(read, dimension), axis_in(read, dimensions.k)
     window = window_of(stage)
     if is_stored(stage) or (window and window.base.dtype is stage.dtype):
         return Operand(stage, side, long, k, strided(stage, (k, long)), None)
@@ -112,39 +82,6 @@ def _symbols(indices: Sequence[Index]) -> set[str]:
     return {name for value in indices for name in value.symbols}
 
 
-@dataclass(frozen=True, eq=False)
-class Result:
-    """An array that the kernel stores. `axes` has its axis for each of the product's."""
-
-    stage: Stage
-    axes: tuple[int, ...]
-    contiguous: Side | None
-    alignment: int
-    """In bytes, of the start and the length of every row."""
-    fits_tma: bool
-
-
-def describe_result(stage: Stage, axes: tuple[int, ...], roles: Roles) -> Result:
-    layout = strided(stage, (axes[roles.n], axes[roles.m]))
-    if layout.contiguous is None:
-        return Result(stage, axes, None, stage.dtype.itemsize, False)
-    alignment = gcd(
-        layout.alignment, schedule_of(stage).example(stage.shape[layout.contiguous]) * stage.dtype.itemsize
-    )
-    side: Side = "n" if layout.contiguous == axes[roles.n] else "m"
-    return Result(stage, axes, side, alignment, layout.fits_tma and alignment == VECTOR_BYTES)
-
-
-@dataclass(frozen=True, eq=False)
-class Extra:
-    """An array that the epilogue reads along M, N or both, and that may be cached for it."""
-
-    stage: Stage
-    along: dict[Side, int]
-    contiguous: Side | None
-    """If TMA can load it."""
-
-
 @dataclass(frozen=True)
 class Stream:
     """The operands on one side, as they pass through shared memory."""
@@ -170,11 +107,11 @@ class Traits:
     is_integer: bool
     streams: tuple[Stream, Stream]
     results: tuple[tuple[int, Side | None, bool], ...]
-    """Itemsize, contiguous side, and whether TMA can store it."""
+    """For each result: its itemsize, its contiguous side, and whether TMA can store it."""
     extras: tuple[tuple[int, str, Side | None], ...]
-    """Itemsize, sides, and the contiguous one if TMA can load it."""
+    """For each input of the epilogue: its itemsize, its sides, and the contiguous one if TMA can load it."""
     operations: int
-    """Of the epilogue, for one element."""
+    """About how many instructions the epilogue takes for one element."""
 
     @property
     def promotes(self) -> bool:
@@ -185,27 +122,37 @@ class Traits:
 class Problem:
     def __init__(self, products: Sequence[Stage], roots: Sequence[Stage]) -> None:
         self.products, self.schedule = list(products), schedule_of(products[0])
-        roles = find_roles(products[0])
-        assert roles
-        self.roles = roles
-        sizes = [self.schedule.example(axis.extent) for axis in products[0].axes + products[0].reduce_axes]
+        dimensions = dimensions_of(products[0])
+        assert dimensions
+        self.dimensions = dimensions
+        sizes = example_extents(products[0])
         rank = len(products[0].axes)
-        self.m, self.n, self.k = sizes[roles.m], sizes[roles.n], prod(sizes[rank:])
+        self.m, self.n, self.k = sizes[dimensions.m], sizes[dimensions.n], prod(sizes[rank:])
         self.batch = prod(sizes[:rank]) // (self.m * self.n)
+        self.n_multiple = gcd(self.n, VECTOR_BYTES)
+        """All that scheduling needs to know of N: its largest power of two, up to 16."""
         left, right = (
             {read.source: read for read in side} for side in zip(*map(factors, products), strict=True)
         )
-        self.operands = [_operand(read, "m", roles.m, roles, products) for read in left.values()]
-        self.operands += [_operand(read, "n", roles.n, roles, products) for read in right.values()]
+        self.operands = [_operand(read, "m", dimensions.m, dimensions, products) for read in left.values()]
+        self.operands += [_operand(read, "n", dimensions.n, dimensions, products) for read in right.values()]
 
         self.results = []
         for root in roots:
             axes = orientation(products, roots, root)
             assert axes is not None
-            self.results.append(describe_result(root, axes, roles))
+            self.results.append(describe_result(root, axes, m=axes[dimensions.m], n=axes[dimensions.n]))
         tops = {r.stage: tuple(position(r.axes.index(at)) for at in range(rank)) for r in self.results}
         self.epilogue = region_of(tops, roots)
         self.extras = [extra for source in self.epilogue.sources if (extra := self._extra(source, roots))]
+
+    def positions_in(self, stage: Stage) -> dict[Side, int]:
+        """Where M and N are among the axes of a product, or of what rfactor made of it by adding axes."""
+        added = len(stage.axes) - len(self.products[0].axes)
+        return {"m": self.dimensions.m + added, "n": self.dimensions.n + added}
+
+    def plane_of(self, stage: Stage) -> dict[Side, Axis]:
+        return {side: stage.axes[at] for side, at in self.positions_in(stage).items()}
 
     def _extra(self, source: Stage, roots: Sequence[Stage]) -> Extra | None:
         axes = self.epilogue.axes_of(source)
@@ -214,8 +161,8 @@ class Problem:
         shape = self.products[0].shape
         if any(at is not None and shape[at] is not size for at, size in zip(axes, source.shape, strict=True)):
             return None
-        sides: dict[Side, int] = {"n": self.roles.n, "m": self.roles.m}
-        along = {side: axes.index(role) for side, role in sides.items() if role in axes}
+        sides: dict[Side, int] = {"n": self.dimensions.n, "m": self.dimensions.m}
+        along = {side: axes.index(at) for side, at in sides.items() if at in axes}
         if not along or not self.epilogue.private_readers(source, roots):
             return None
         layout = strided(source, list(along.values()))

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import networkx as nx
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.tile.expressions import Apply, Read
+from hopsack.scheduler.analysis.costs import PER_THREAD, arithmetic_cost
+from hopsack.scheduler.analysis.regions import is_view
 from hopsack.scheduler.analysis.segment import Link, elements, is_unit, links_of
-from hopsack.scheduler.primitives.queries import body_of, is_reduction, nodes_of
+from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, is_output, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
@@ -18,15 +19,13 @@ from hopsack.scheduler.primitives.windows import is_stored
 BYTE_COST = 10
 """Costs count instructions. A Hopper GPU issues about this many in the time that it moves a byte."""
 LAUNCH_COST = 50_000_000
+"""A further kernel costs about as much time as moving 5 MB."""
 FREE_COST = 8
 """This much arithmetic on each element hides behind the kernel's own loads and stores."""
-_SLOW_COST = 16
-_QUICK = frozenset(
-    "cast bitcast negative abs add subtract multiply fma maximum minimum where isnan equal not_equal less "  # noqa: SIM905
-    "less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor bitwise_invert".split()
-)
 _MOST_COST = 10_000
+"""Costs stop growing here, since a chain of stages that are each read twice doubles them at every step."""
 _MOST_REGION = 64
+"""The search for a later place to store a fold looks at no more stages than this."""
 
 
 class Cost(NamedTuple):
@@ -34,18 +33,20 @@ class Cost(NamedTuple):
     loads: int
 
 
-class Survey:
+class StageCosts:
+    """What each stage of a fusion costs to compute again, and which fold it could finish."""
+
     def __init__(self, s: Schedule) -> None:
         self.links = {stage: links_of(stage) for stage in s.stages}
         self.elements = {stage: elements(stage) for stage in s.stages}
         self.readers: dict[Stage, list[Stage]] = defaultdict(list)
-        """Only those that an output needs."""
+        """The readers of each stage that some output needs."""
         for stage in reversed(s.stages):
             for source in self._sources(stage) if self.readers[stage] or is_output(stage) else ():
                 self.readers[source].append(stage)
 
         self.cost: dict[Stage, Cost] = {}
-        """Of an element, if all that need not be stored is computed again."""
+        """The cost of one element, if all that need not be stored is computed again."""
         self.follows_fold: set[Stage] = set()
         """The reductions and products, and the maps that would inline one."""
         self.fold_of: dict[Stage, Stage] = {}
@@ -66,9 +67,7 @@ class Survey:
         return list(dict.fromkeys(link.source for link in self.links[stage]))
 
     def _cost(self, stage: Stage) -> Cost:
-        nodes = nodes_of(stage)
-        arithmetic = sum(1 if x.function in _QUICK else _SLOW_COST for x in nodes if isinstance(x, Apply))
-        loads = 0
+        arithmetic, loads = arithmetic_cost(stage, PER_THREAD), 0
         for source in self._sources(stage):
             is_loaded = is_stored(source) or is_reduction(source)
             own = Cost(0, source.dtype.itemsize * BYTE_COST) if is_loaded else self.cost[source]
@@ -116,10 +115,6 @@ class Survey:
 
 
 _END = "the end"
-
-
-def is_view(stage: Stage) -> bool:
-    return isinstance(body_of(stage), Read) and not is_reduction(stage)
 
 
 def _permutes(reader: Stage, link: Link) -> bool:

@@ -21,7 +21,7 @@ _MOST_DIVISOR = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class Access:
     """An array that a kernel loads or stores."""
 
     array: Stage
@@ -30,7 +30,7 @@ class Stream:
     """How many elements apart its neighbours are along each axis of the segment, in the example."""
 
     @staticmethod
-    def of(segment: Segment, array: Stage, at: Position) -> Stream:
+    def of(segment: Segment, array: Stage, at: Position) -> Access:
         s = segment.schedule
         offset = dot(at, [ONE * s.example(stride) for stride in strides_of(array)])
         origin = {name: 0 for name in offset.symbols if name not in s.symbols}
@@ -38,11 +38,11 @@ class Stream:
             axis: s.example(offset.substitute(origin | {axis.name: 1}) - offset.substitute(origin))
             for axis in segment.sizes
         }
-        return Stream(array, at, steps)
+        return Access(array, at, steps)
 
     @property
     def axes(self) -> list[Index]:
-        """Those that it varies along."""
+        """The axes of the segment that it varies along."""
         return [axis for axis in self.steps if any(axis.name in value.symbols for value in self.at)]
 
     def order(self, axes: Iterable[Index]) -> list[Index]:
@@ -50,46 +50,48 @@ class Stream:
         return sorted(axes, key=lambda axis: -(abs(self.steps[axis]) or inf))
 
 
-def streams_of(segment: Segment) -> list[Stream]:
+def accesses_of(segment: Segment) -> list[Access]:
     """The stores, the leader's first, and then the loads."""
     roots = sorted(segment.roots.items(), key=lambda root: root[0] is not segment.leader)
     loads = [(stage, at) for stage, at in segment.reach() if segment.loads(stage)]
-    return [Stream.of(segment, *visit) for visit in (*roots, *loads)]
+    return [Access.of(segment, *visit) for visit in (*roots, *loads)]
 
 
-def major(segment: Segment, streams: Sequence[Stream]) -> list[Stream]:
-    """The streams with the most elements, which the kernel's speed depends on."""
-    counts = [segment.count(axis for axis in stream.axes if stream.steps[axis]) for stream in streams]
-    return [stream for stream, count in zip(streams, counts, strict=True) if count == max(counts)]
+def largest_accesses(segment: Segment, accesses: Sequence[Access]) -> list[Access]:
+    """The accesses with the most elements, which the kernel's speed depends on."""
+    counts = [segment.count(axis for axis in access.axes if access.steps[axis]) for access in accesses]
+    return [access for access, count in zip(accesses, counts, strict=True) if count == max(counts)]
 
 
-def vector_width(segment: Segment, streams: Sequence[Stream], groups: Sequence[Sequence[Index]]) -> int:
+def vector_width(segment: Segment, accesses: Sequence[Access], groups: Sequence[Sequence[Index]]) -> int:
     """How many elements a thread should take in a row, if the axes of each group are fused into a loop.
 
-    The row lies along the last group, and the first of the major streams sets its length. This
+    The row lies along the last group, and the first of the largest accesses sets its length. This
     records the facts that such accesses need.
     """
     s, along = segment.schedule, groups[-1]
-    chief = major(segment, streams)
-    running = [stream for stream in streams if along and stream.steps[along[-1]] == 1]
-    width = VECTOR_BYTES // max(x.array.dtype.itemsize for x in [x for x in chief if x in running] or chief)
-    for stream in streams:
-        assume_dense(s, stream, groups)
-    if chief[0] not in running:
+    largest = largest_accesses(segment, accesses)
+    running = [access for access in accesses if along and access.steps[along[-1]] == 1]
+    width = VECTOR_BYTES // max(
+        x.array.dtype.itemsize for x in [x for x in largest if x in running] or largest
+    )
+    for access in accesses:
+        assume_dense(s, access, groups)
+    if largest[0] not in running:
         return 1
     if assume_multiple(s, segment.sizes[along[-1]], width) < width:
         assume_multiple(s, product(segment.sizes[axis] for axis in along), width)
-    for stream in running:
-        for size, stride, at in zip(stream.array.shape, strides_of(stream.array), stream.at, strict=True):
+    for access in running:
+        for size, stride, at in zip(access.array.shape, strides_of(access.array), access.at, strict=True):
             if stride is ONE:
                 assume_multiple(s, size, width)
                 assume_multiple(s, at.partition(at.symbols - s.symbols.keys())[1], width)
-    while width > 1 and not _is_vector(segment, chief[0], along, width):
+    while width > 1 and not _is_vector(segment, largest[0], along, width):
         width //= 2
     return width
 
 
-def _is_vector(segment: Segment, stream: Stream, axes: Sequence[Index], width: int) -> bool:
+def _is_vector(segment: Segment, access: Access, axes: Sequence[Index], width: int) -> bool:
     resolve = segment.schedule.facts.knowledge.resolve
 
     def offset(element: int) -> Index:
@@ -97,11 +99,11 @@ def _is_vector(segment: Segment, stream: Stream, axes: Sequence[Index], width: i
         for axis in reversed(axes[1:]):
             size = resolve(segment.sizes[axis])
             values[axis.name], rest = rest % size, rest // size
-        at = [resolve(value).substitute(values | {axes[0].name: rest}) for value in stream.at]
-        return dot(at, strides_of(stream.array))
+        at = [resolve(value).substitute(values | {axes[0].name: rest}) for value in access.at]
+        return dot(at, strides_of(access.array))
 
-    itemsize, first = stream.array.dtype.itemsize, offset(0)
-    alignment = gcd(address_of(stream.array).divisor, first.divisor * itemsize)
+    itemsize, first = access.array.dtype.itemsize, offset(0)
+    alignment = gcd(address_of(access.array).divisor, first.divisor * itemsize)
     return offset(width - 1) is first + width - 1 and alignment % (width * itemsize) == 0
 
 
@@ -135,13 +137,13 @@ def assume_exactly(s: Schedule, value: Index) -> None:
         assume(s, leaf == s.example(leaf))
 
 
-def assume_dense(s: Schedule, stream: Stream, groups: Sequence[Sequence[Index]]) -> None:
+def assume_dense(s: Schedule, access: Access, groups: Sequence[Sequence[Index]]) -> None:
     """Where one loop runs across two axes of an array that has no gap between them, saves dividing it."""
-    array = stream.array
+    array = access.array
     if not is_passed(array):
         return
     loop_of = {axis.name: group[0].name for group in groups for axis in group}
-    loops = [{loop_of.get(name, name) for name in at.symbols - s.symbols.keys()} for at in stream.at]
+    loops = [{loop_of.get(name, name) for name in at.symbols - s.symbols.keys()} for at in access.at]
     strides = {
         axis: stride_symbol(array.name, axis) for axis, size in enumerate(array.shape) if s.example(size) > 1
     }

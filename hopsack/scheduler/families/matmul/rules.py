@@ -1,14 +1,12 @@
-"""Finds the M, N, K and batch axes of a matrix product, and which products and results can share a kernel."""
+"""Says which products tensor cores can take, and which products and results can share a kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hopsack.ir import dtypes
-from hopsack.ir.graph.nodes import position
-from hopsack.ir.tile.expressions import Read, uncast
-from hopsack.scheduler.families.matmul.graph import own_positions, region_of
+from hopsack.scheduler.analysis.products import dimensions_of, factors
+from hopsack.scheduler.analysis.regions import own_positions, region_of
 from hopsack.scheduler.primitives.queries import is_contraction, is_tf32, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
@@ -21,58 +19,20 @@ _FAMILIES = (
 )
 
 
-@dataclass(frozen=True)
-class Roles:
-    """Positions among a product's `axes + reduce_axes`. Further kept axes are batches; further sums loop."""
-
-    m: int
-    n: int
-    k: int
-
-
-def factors(product: Stage) -> tuple[Read, Read]:
-    left, right = map(uncast, reduction_of(product).body.args)
-    assert isinstance(left, Read) and isinstance(right, Read)
-    return left, right
-
-
-def source_of(read: Read) -> Stage:
-    assert isinstance(read.source, Stage)
-    return read.source
-
-
-def axis_in(read: Read, role: int) -> int | None:
-    """Which axis of an operand moves with the product's position `role`."""
-    return next((at for at, value in enumerate(read.indices) if position(role).name in value.symbols), None)
-
-
-def find_roles(product: Stage) -> Roles | None:
-    """M is the longest axis that only the first operand has, N likewise for the second, K the longest sum."""
-    sizes = [schedule_of(product).example(axis.extent) for axis in product.axes + product.reduce_axes]
-    left, right = factors(product)
-
-    def longest(among: Sequence[int]) -> int | None:
-        return max(reversed(among), key=lambda role: sizes[role], default=None)
-
-    def only(own: Read, other: Read) -> int | None:
-        kept = range(len(product.axes))
-        return longest([at for at in kept if axis_in(own, at) is not None and axis_in(other, at) is None])
-
-    m, n, k = only(left, right), only(right, left), longest(range(len(product.axes), len(sizes)))
-    # With one term, an operand may have no K axis in memory, and there is nothing for tensor cores to add.
-    return None if m is None or n is None or k is None or 0 in sizes or sizes[k] == 1 else Roles(m, n, k)
-
-
 def uses_tensor_cores(stage: Stage) -> bool:
     if not is_contraction(stage):
         return False
     left, right = factors(stage)
-    types = {left.dtype, right.dtype}
-    supported = any(
-        types <= family and reduction_of(stage).body.dtype is total for family, total in _FAMILIES
+    return (
+        _has_tensor_core_types(stage) and left.source is not right.source and dimensions_of(stage) is not None
     )
-    supported = supported or (is_tf32(stage) and types == {dtypes.float32})
-    return supported and left.source is not right.source and find_roles(stage) is not None
+
+
+def _has_tensor_core_types(product: Stage) -> bool:
+    types, total = {read.dtype for read in factors(product)}, reduction_of(product).body.dtype
+    if is_tf32(product) and types == {dtypes.float32}:
+        return True
+    return any(types <= operands and total is accumulator for operands, accumulator in _FAMILIES)
 
 
 def can_share_kernel(products: Sequence[Stage]) -> bool:
@@ -86,7 +46,7 @@ def can_share_kernel(products: Sequence[Stage]) -> bool:
             schedule_of(product).example(x) if not x.terms or (x.atom and not x.atom.args) else str(x)
             for x in extents
         ]
-        return sizes, find_roles(product), [read.dtype for read in factors(product)]
+        return sizes, dimensions_of(product), [read.dtype for read in factors(product)]
 
     sides = [
         {(read.source, read.indices) for read in side} for side in zip(*map(factors, products), strict=True)

@@ -1,4 +1,4 @@
-"""Reads the stages around a matrix product: which are stored, which are pointwise, and what they read."""
+"""Follows stages to what they read: which are needed, which are inlined, and at which indices."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index
 from hopsack.ir.tile.expressions import Choose, Given, Read
+from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.queries import is_input, is_reduction, nodes_of
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
+_MAX_RANK = 16
+"""A read that depends on a later axis than this is not taken for a permutation."""
 _MAX_VIEWS = 8
 """A stage that is read in more ways than this is not followed further."""
 
@@ -37,6 +40,10 @@ def readers_among(stages: Iterable[Stage]) -> dict[Stage, list[Stage]]:
     return readers
 
 
+def is_view(stage: Stage) -> bool:
+    return isinstance(body_of(stage), Read) and not is_reduction(stage)
+
+
 def ending_with(stage: Stage, *last: int) -> list[Axis]:
     """The axes of `stage`, with those numbered `last` moved to the end."""
     return [axis for at, axis in enumerate(stage.axes) if at not in last] + [stage.axes[at] for at in last]
@@ -57,15 +64,13 @@ class Region:
     @property
     def operations(self) -> int:
         """A rough count of the instructions for one element."""
-        functions = [getattr(node, "function", None) for stage in self.inside for node in nodes_of(stage)]
-        cheap = {"add", "subtract", "multiply", "fma", "maximum", "minimum", "negative", "where"}
-        return sum(1 if name in cheap else 8 for name in functions if name not in (None, "cast"))
+        return sum(arithmetic_cost(stage, AROUND_TILES) for stage in self.inside)
 
     def axes_of(self, source: Stage) -> tuple[int | None, ...] | None:
         """If `source` is only permuted or broadcast: the position along each of its axes, or None for 0."""
         if len(self.sources[source]) != 1 or (indices := next(iter(self.sources[source]))) is None:
             return None
-        numbers = {position(axis): axis for axis in range(16)}
+        numbers = {position(axis): axis for axis in range(_MAX_RANK)}
         axes = tuple(numbers.get(value) for value in indices)
         named = [axis for axis in axes if axis is not None]
         whole = all(

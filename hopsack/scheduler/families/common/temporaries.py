@@ -9,9 +9,9 @@ from __future__ import annotations
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
 from hopsack.ir.target import VECTOR_BYTES
+from hopsack.scheduler.analysis.accesses import assume_multiple
+from hopsack.scheduler.analysis.regions import is_view
 from hopsack.scheduler.analysis.segment import links_of
-from hopsack.scheduler.analysis.streams import assume_multiple
-from hopsack.scheduler.automatic.survey import is_view
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_passed, is_stored
 
@@ -31,7 +31,7 @@ def lay_out_operand(operand: Stage) -> None:
         axes = [axis for axis in range(len(operand.axes)) if position(axis).name in value.symbols]
         return max(axes, default=-1), value.atom is not None and value.atom.op == "mod"
 
-    # The contiguous axis stays, so that the kernel that stores the array does not have to turn it.
+    # The contiguous axis stays, so that the kernel that stores the array does not have to transpose it.
     order = [axis for _, axis in sorted(zip(at, array.axes, strict=True), key=lambda pair: place(pair[0]))]
     merges = any(place(value)[1] for value in at)
     width = VECTOR_BYTES // array.dtype.itemsize

@@ -1,0 +1,68 @@
+"""Finds the M, N and K of a matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.tile.expressions import Apply, Read, uncast
+from hopsack.scheduler.primitives.queries import body_of, is_contraction, is_reduction, reduction_of
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """Positions among a product's `axes + reduce_axes`. Further kept axes are batches; further sums loop."""
+
+    m: int
+    n: int
+    k: int
+
+
+def dimensions_of(stage: Stage) -> Dimensions | None:
+    """M is the longest axis that only the first operand has, N likewise for the second, K the longest sum.
+
+    Returns None if the stage is no product of two matrices, is empty, or has only one term to add.
+    """
+    body = body_of(stage)
+    multiplies = is_contraction(stage) or (isinstance(body, Apply) and body.function == "bitwise_and")
+    if not (
+        is_reduction(stage) and multiplies and body and all(isinstance(uncast(x), Read) for x in body.args)
+    ):
+        return None
+    sizes, (left, right) = example_extents(stage), factors(stage)
+    kept, summed = range(len(stage.axes)), range(len(stage.axes), len(sizes))
+
+    def longest(among: Iterable[int], in_left: int, in_right: int) -> int | None:
+        """Of the positions that so many axes of each operand move with. Of equals, it takes the last."""
+        found = (at for at in among if (len(_axes(left, at)), len(_axes(right, at))) == (in_left, in_right))
+        return max(found, key=lambda at: (sizes[at], at), default=None)
+
+    m, n, k = longest(kept, 1, 0), longest(kept, 0, 1), longest(summed, 1, 1)
+    return None if m is None or n is None or k is None or 0 in sizes or sizes[k] == 1 else Dimensions(m, n, k)
+
+
+def example_extents(product: Stage) -> list[int]:
+    return [schedule_of(product).example(axis.extent) for axis in product.axes + product.reduce_axes]
+
+
+def factors(product: Stage) -> tuple[Read, Read]:
+    left, right = map(uncast, reduction_of(product).body.args)
+    assert isinstance(left, Read) and isinstance(right, Read)
+    return left, right
+
+
+def source_of(read: Read) -> Stage:
+    assert isinstance(read.source, Stage)
+    return read.source
+
+
+def axis_in(read: Read, dimension: int) -> int:
+    """The axis of an operand that runs along one of the two dimensions that it has."""
+    (axis,) = _axes(read, dimension)
+    return axis
+
+
+def _axes(read: Read, at: int) -> list[int]:
+    return [axis for axis, value in enumerate(read.indices) if position(at).name in value.symbols]

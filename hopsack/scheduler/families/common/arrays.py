@@ -1,0 +1,106 @@
+"""Describes how the arrays of a tiled kernel lie in global memory, for the example arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd
+from typing import Literal, TypeAlias
+
+from hopsack.ir.index import ONE, ZERO
+from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
+from hopsack.scheduler.primitives.windows import window_of
+
+Side: TypeAlias = Literal["m", "n"]
+"""One of the two dimensions that a tile of results extends along."""
+
+
+def other_side(side: Side) -> Side:
+    return "n" if side == "m" else "m"
+
+
+@dataclass(frozen=True)
+class Strided:
+    """How a stage lies in global memory, for the example arrays."""
+
+    contiguous: int | None
+    """Which of the axes asked about has stride 1."""
+    alignment: int
+    """The alignment of every row, in bytes, up to 16."""
+    fits_tma: bool
+    line_alignment: int = LINE_BYTES
+    """The alignment of the distance between rows. A row that straddles two cache lines costs the L2 both."""
+    row_multiple: int = 1
+    """The largest power of two, up to 16, that divides the size of the contiguous axis."""
+    units: tuple[int, ...] = ()
+    """The other axes that have size 1."""
+
+
+def strided(stage: Stage, axes: Sequence[int]) -> Strided:
+    """`axes` are those that a tile extends along, the one best kept contiguous first."""
+    s, window = schedule_of(stage), window_of(stage)
+    if window is None or window.base.dtype is not stage.dtype:
+        return Strided(None, stage.dtype.itemsize, False)
+    sizes, strides = ([s.example(value) for value in values] for values in (window.shape, window.strides))
+    contiguous = next((at for at in axes if window.strides[at] is ONE), None)
+    if contiguous is None:
+        contiguous = next((at for at in axes if sizes[at] == 1 or strides[at] == 1), None)
+    others = [at for at, size in enumerate(sizes) if at != contiguous and size != 1]
+    alignment = gcd(
+        VECTOR_BYTES, s.example(window.address), *(strides[at] * stage.dtype.itemsize for at in others)
+    )
+    stepped = [at for at in others if at in axes or window.strides[at] is not ZERO]
+    rank = len({*axes, *(at for at, size in enumerate(window.shape) if size.value != 1)})
+    fits = contiguous is not None and alignment == VECTOR_BYTES and all(strides[at] > 0 for at in stepped)
+    line = gcd(LINE_BYTES, *(strides[at] * stage.dtype.itemsize for at in others if at in axes))
+    return Strided(
+        contiguous,
+        alignment,
+        fits_tma=fits and rank <= TMA_MAX_RANK and max(sizes) < 2**31,
+        line_alignment=line,
+        row_multiple=1 if contiguous is None else gcd(sizes[contiguous], VECTOR_BYTES),
+        units=tuple(at for at, size in enumerate(sizes) if at != contiguous and size == 1),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """An array that the kernel stores. `axes` has its axis for each of the product's."""
+
+    stage: Stage
+    axes: tuple[int, ...]
+    along: Mapping[Side, int]
+    """Its axes along M and along N."""
+    contiguous: Side | None
+    alignment: int
+    """The alignment, in bytes, of the start and the length of every row."""
+    fits_tma: bool
+
+    @property
+    def row_side(self) -> Side:
+        """The side that stores run along."""
+        return self.contiguous or "n"
+
+
+def describe_result(stage: Stage, axes: tuple[int, ...], *, m: int, n: int) -> Result:
+    """`m` and `n` are the axes of `stage` that tiles extend along."""
+    layout = strided(stage, (n, m))
+    along: dict[Side, int] = {"m": m, "n": n}
+    if layout.contiguous is None:
+        return Result(stage, axes, along, None, stage.dtype.itemsize, False)
+    alignment = gcd(
+        layout.alignment, schedule_of(stage).example(stage.shape[layout.contiguous]) * stage.dtype.itemsize
+    )
+    side: Side = "n" if layout.contiguous == n else "m"
+    return Result(stage, axes, along, side, alignment, layout.fits_tma and alignment == VECTOR_BYTES)
+
+
+@dataclass(frozen=True, eq=False)
+class Extra:
+    """An array that the epilogue reads along M, N or both, and that may be cached for it."""
+
+    stage: Stage
+    along: dict[Side, int]
+    contiguous: Side | None
+    """Its contiguous side, if TMA can load it."""

@@ -1,0 +1,136 @@
+"""The one interface through which the automatic scheduler knows a family of kernels.
+
+    rewrite                      once for the fusion
+    tiles, spread, ...           for each reduction and product, before and while the fusion is cut
+    accepts, objection           for each segment that segmentation tries
+    arrange                      for each segment that it made, before any is scheduled
+    suits, prepare, candidates, schedule      for each segment in turn
+
+Choosing and scheduling are kept apart. `candidates` looks at the example arrays and returns parameters.
+`schedule` applies parameters with primitives, and looks at no example.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
+
+from hopsack.ir.index import Index
+from hopsack.scheduler.analysis.segment import Segment, elements, pair_roots
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
+
+P = TypeVar("P")
+Delegate: TypeAlias = Callable[[Segment], None]
+"""Has a further kernel, such as a copy of an operand, scheduled by whichever family suits it."""
+
+
+class Pins(Protocol):
+    """A frozen dataclass of the choices that a user may fix. A field that is None is left to the family."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def pinned(self) -> dict[str, object]:
+        """The fields that are not None, as values that JSON can hold."""
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[P]):
+    """One way to schedule a segment."""
+
+    params: P
+    """A frozen value with all that `Family.schedule` needs to know of the examples."""
+    notes: Sequence[str]
+    """What was chosen and why, in sentences for `explain`."""
+    cost: float | None = None
+    """Its estimated time, in the family's own unit. A family that chooses by rule gives None."""
+    pins: Pins | None = None
+    """The pins that would choose it again. Plans show them, and tuning stores them."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How a fold with too few results can be cut into partial sums."""
+
+    order: Sequence[Index]
+    """The folded axes, from the outermost to the innermost."""
+    blocks: int
+    """How many blocks the fold gives work to if it is left whole."""
+    shortest: int
+    """The fewest terms that are worth a part of their own."""
+
+
+class Family(ABC, Generic[P]):
+    """A kind of kernel, whose parameters have the type `P`. Only the abstract methods are required."""
+
+    pins_type: ClassVar[type[Pins] | None] = None
+    """What a user passes as `schedule=` to fix its choices. A family that has one is also tuned."""
+    if_unused: ClassVar[str] = "no kernel here takes it."
+    """Ends the error for pins of that type when no kernel is of this family."""
+    shares_operands: ClassVar[bool] = False
+    """Whether segmentation should try to merge its kernels whose products have an operand in common."""
+    stores_operands: ClassVar[bool] = False
+    """Whether it decides by itself if arithmetic on an operand is worth storing first."""
+
+    # Before and during segmentation
+
+    def rewrite(self, s: Schedule) -> None:
+        """Rewrites the fusion, with primitives, into a form that this family computes better."""
+        return
+
+    def tiles(self, fold: Stage) -> bool:
+        """Whether it computes this reduction in tiles, which makes that one of a segment's `products`."""
+        return False
+
+    def takes_leading_axes(self, sizes: Sequence[int]) -> bool:
+        """Whether a product that it tiles stays as fast with its first axis split into these `sizes`."""
+        return False
+
+    def spread(self, segment: Segment, *, is_normalising: bool) -> Spread | None:
+        """How to cut the one fold of `segment` into partial sums, or None if it is better left whole."""
+        return None
+
+    @abstractmethod
+    def accepts(self, segment: Segment) -> bool:
+        """Whether the segment's folds are of this family's kind. Segmentation asks this very often."""
+
+    def objection(self, segment: Segment) -> str | None:
+        """Why a segment that it accepts cannot be one kernel, or None if it can.
+
+        By default, the leader's loops must visit each element of each root once.
+        """
+        for root, at in segment.roots.items():
+            axes = segment.axes_of(root, at)
+            if axes is None or set(axes) not in (set(segment.sizes), set(segment.rows)):
+                return f"{root} lies along neither all of its axes nor just its rows"
+            if not elements(root) and len(segment.roots) > 1:
+                return f"{root} is empty, so it has no loops to share"
+        return None
+
+    def arrange(self, segment: Segment) -> None:
+        """Settles what must be known before any kernel is scheduled, such as the layouts of temporaries."""
+        return
+
+    # One kernel
+
+    def suits(self, segment: Segment) -> bool:
+        """Whether it wants a segment for these examples. If not, the next family that accepts it is asked."""
+        return True
+
+    def prepare(self, segment: Segment) -> None:
+        """Applies the primitives that all candidates start from. By default, the roots share their loops."""
+        pair_roots(segment)
+
+    @abstractmethod
+    def candidates(self, segment: Segment, pins: Any) -> Iterator[Candidate[P]]:
+        """Yields at least one candidate that agrees with `pins`, the best first, or raises ScheduleError.
+
+        `pins` is None or a `pins_type`. This may record facts, and calls no other primitive. Only tuning
+        takes more than the first, after the segment has been scheduled, so those must not read its stages.
+        """
+
+    @abstractmethod
+    def schedule(self, segment: Segment, params: P, delegate: Delegate) -> Stage:
+        """Schedules the segment as `params` say, and returns the root of the kernel that they describe."""

@@ -1,0 +1,123 @@
+"""What the matmul family accepts, and its candidates."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+
+from hopsack.ir.errors import ScheduleError
+from hopsack.scheduler.analysis.regions import live_stages
+from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.families.common.temporaries import lay_out_operand
+from hopsack.scheduler.families.family import Candidate, Delegate, Family
+from hopsack.scheduler.families.matmul.choose import as_params, best, choose
+from hopsack.scheduler.families.matmul.cost import Model
+from hopsack.scheduler.families.matmul.explain import explain
+from hopsack.scheduler.families.matmul.geometry import Geometry
+from hopsack.scheduler.families.matmul.operands import choose_loads
+from hopsack.scheduler.families.matmul.packed import unpack_products
+from hopsack.scheduler.families.matmul.params import MatmulParams
+from hopsack.scheduler.families.matmul.problem import Problem
+from hopsack.scheduler.families.matmul.rules import can_fuse_epilogue, can_share_kernel, uses_tensor_cores
+from hopsack.scheduler.families.matmul.scheduler import Design, schedule_products
+from hopsack.scheduler.primitives.queries import is_reduction
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
+
+_TILE_ROWS, _MANY_ROWS = 128, 1024
+"""A product's tiles run along one axis, which wastes little if it is a multiple of the first or this long."""
+
+
+class Matmul(Family[Design]):
+    """The costs of its candidates are microseconds."""
+
+    pins_type = MatmulParams
+    if_unused = (
+        "no product here runs on tensor cores. They take float16, bfloat16, fp8, 8-bit integers, and "
+        'float32 with precision="tf32".'
+    )
+    shares_operands = True
+    stores_operands = True
+
+    def rewrite(self, s: Schedule) -> None:
+        unpack_products(s)
+
+    def tiles(self, fold: Stage) -> bool:
+        return uses_tensor_cores(fold)
+
+    def takes_leading_axes(self, sizes: Sequence[int]) -> bool:
+        return max(sizes) == prod(sizes) or max(sizes) % _TILE_ROWS == 0 or max(sizes) >= _MANY_ROWS
+
+    def accepts(self, segment: Segment) -> bool:
+        return any(map(uses_tensor_cores, segment.products))
+
+    def objection(self, segment: Segment) -> str | None:
+        products = list(segment.products)
+        if segment.folded is not None or not all(map(uses_tensor_cores, products)):
+            return "a product on tensor cores shares its kernel only with others like it"
+        if not can_share_kernel(products):
+            return f"{products} cannot share the tiles of an operand"
+        if not can_fuse_epilogue(products, list(segment.roots)):
+            return f"its results cannot all be finished on the tiles of {products}"
+        return None
+
+    def arrange(self, segment: Segment) -> None:
+        """Lays out the operands for TMA, and makes the fusion's earliest product and result the leaders."""
+        for product in segment.products:
+            for operand in product.producers:
+                lay_out_operand(operand)
+        segment.products, segment.roots = (
+            {stage: members[stage] for stage in segment.schedule.stages if stage in members}
+            for members in (segment.products, segment.roots)
+        )
+
+    def prepare(self, segment: Segment) -> None:
+        """Records that the products have one shape."""
+        first, *others = ([axis.extent for axis in p.axes + p.reduce_axes] for p in segment.products)
+        for sizes in others:
+            for own, wanted in zip(sizes, first, strict=True):
+                if own is not wanted:
+                    segment.schedule.assume(own == wanted)
+
+    def candidates(self, segment: Segment, pins: MatmulParams | None) -> Iterator[Candidate[Design]]:
+        given = pins or MatmulParams()
+        problem = Problem(list(segment.products), list(segment.roots))
+        loads = choose_loads(problem, given)
+        traits = problem.traits(loads.streams())
+        base = replace(
+            given, load=loads.load, prologue=loads.prologue, launch_early=given.launch_early is not False
+        )
+
+        def candidate(geometry: Geometry, microseconds: float) -> Candidate[Design]:
+            chosen = as_params(geometry, base)
+            notes = explain(problem, loads, geometry, chosen, given, microseconds)
+            return Candidate(Design(problem, loads, geometry, chosen), notes, cost=microseconds, pins=chosen)
+
+        yield candidate(*choose(traits, given, problem.m))
+        ranked = best(traits, given, problem.m, sys.maxsize)
+        times = Model(ranked).microseconds([problem.m])[:, 0].tolist()
+        yield from map(candidate, ranked[1:], times[1:])
+
+    def schedule(self, segment: Segment, params: Design, delegate: Delegate) -> Stage:
+        return schedule_products(params, delegate)
+
+
+def whole_fusion(s: Schedule) -> Segment:
+    """All of a fusion as one segment, for `schedule_matmul`. This family needs no positions in it."""
+    products = [stage for stage in live_stages(s) if is_reduction(stage)]
+    awkward = [stage for stage in products if not uses_tensor_cores(stage)]
+    if awkward or not products:
+        found = f"{awkward[0]} is not one" if awkward else "this fusion has none"
+        raise ScheduleError(
+            "schedule_matmul takes products of two non-empty matrices of float16, bfloat16, fp8, 8-bit "
+            f"integers or tf32, and {found}. Use auto_schedule."
+        )
+    if not can_share_kernel(products) or not can_fuse_epilogue(products, s.outputs):
+        raise ScheduleError(
+            f"{products} and the outputs {list(s.outputs)} do not make one kernel: the products must share "
+            "an operand and a shape, and each output must be a pointwise function of them. Use "
+            "auto_schedule."
+        )
+    return Segment(s, roots=dict.fromkeys(s.outputs, ()), products=dict.fromkeys(products, ()))
