@@ -114,22 +114,39 @@ def assume(s: Schedule, condition: Condition) -> None:
         s.assume(condition)
 
 
+@dataclass(frozen=True, eq=False)
+class Multiple:
+    """A number that divides some size, as long as the `facts` hold."""
+
+    divisor: int
+    facts: tuple[Condition, ...] = ()
+
+    def record(self, s: Schedule) -> int:
+        """Records the facts, and returns the divisor."""
+        for fact in self.facts:
+            assume(s, fact)
+        return self.divisor
+
+
 def assume_multiple(s: Schedule, value: Index, most: int) -> int:
     """Tries to record that `value` is a multiple of its example's gcd with `most`; returns what is known."""
+    return find_multiple(s, value, most).record(s)
+
+
+def find_multiple(s: Schedule, value: Index, most: int) -> Multiple:
+    """The example's gcd with `most`, if facts can make `value` a multiple of it, and else what is known."""
     wanted = gcd(s.example(value), most)
     known = gcd(s.facts.knowledge.resolve(value).divisor, most)
     if known >= wanted:
-        return known
+        return Multiple(known)
     leaves = sorted(value.leaves().values(), key=str)
     for chosen in (*([leaf] for leaf in leaves), leaves):
         multiple = wanted
         while multiple <= wanted * _MOST_DIVISOR and all(s.example(leaf) % multiple == 0 for leaf in chosen):
             if value.substitute({leaf.name: leaf * multiple for leaf in chosen}).divisor % wanted == 0:
-                for leaf in chosen:
-                    assume(s, leaf % multiple == 0)
-                return wanted
+                return Multiple(wanted, tuple(leaf % multiple == 0 for leaf in chosen))
             multiple *= 2
-    return known
+    return Multiple(known)
 
 
 def assume_exactly(s: Schedule, value: Index) -> None:

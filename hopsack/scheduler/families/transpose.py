@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from hopsack.ir.index import ONE, Index
 from hopsack.ir.target import BANK_BYTES, LINE_BYTES, VECTOR_BYTES, WARP
-from hopsack.scheduler.analysis.accesses import Access, accesses_of, assume_multiple, vector_width
+from hopsack.scheduler.analysis.accesses import Access, Multiple, accesses_of, find_multiple, vector_width
 from hopsack.scheduler.analysis.operands import Operand, operands_of
 from hopsack.scheduler.analysis.powers import power_above
 from hopsack.scheduler.analysis.segment import Segment, loops_along
@@ -53,7 +53,7 @@ class TransposeParams:
     """How many elements of the result a thread stores at once."""
     word: int
     """How many elements of an operand lie in one bank."""
-    loads: Mapping[Operand, int]
+    loads: Mapping[Operand, Multiple]
     """The operands to transpose, each with how many of its elements a thread loads at once."""
 
 
@@ -78,7 +78,7 @@ class Transpose(Family[TransposeParams]):
             width=width,
             word=max(BANK_BYTES // itemsize, 1),
             loads={
-                x: assume_multiple(segment.schedule, length, VECTOR_BYTES // n) for x, n in itemsizes.items()
+                x: find_multiple(segment.schedule, length, VECTOR_BYTES // n) for x, n in itemsizes.items()
             },
         )
         note = (
@@ -150,7 +150,7 @@ def _stage_tile(segment: Segment, operand: Operand, params: TransposeParams, pla
     s = segment.schedule
     tile = s.cache_read(operand.stage, "shared", readers=operand.readers)
     row, column = loops_along(tile, operand.at, [params.down, params.across])
-    width = params.loads[operand]
+    width = params.loads[operand].record(s)
     others = [axis for axis in tile.axes if axis not in (row, column)]
     tile.set_layout(order=[*others, row, column], padding=max(BANK_BYTES // tile.dtype.itemsize, 1))
 

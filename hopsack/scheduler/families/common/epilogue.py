@@ -10,7 +10,6 @@ from hopsack.ir.target import VECTOR_BYTES, WARPGROUP, WGMMA_M
 from hopsack.scheduler.analysis.regions import ending_with
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.common.arrays import Extra, Result, Side, other_side
-from hopsack.scheduler.families.common.rings import form_ring
 from hopsack.scheduler.families.common.tile_walk import TileWalk
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
@@ -69,6 +68,7 @@ def cut_pieces(
 
 def place_extras(caches: Mapping[Extra, Stage], pieces: Pieces, *, slots: int) -> None:
     """Vectors are fetched once a tile, and full inputs piece by piece, each kind by a warp of its own."""
+    s = schedule_of(pieces.walk.root)
     rings: dict[Axis, list[Stage]] = {}
     for extra, cache in caches.items():
         is_full = len(extra.along) == 2
@@ -81,7 +81,7 @@ def place_extras(caches: Mapping[Extra, Stage], pieces: Pieces, *, slots: int) -
             cache.set_layout(order=ending_with(cache, extra.along[extra.contiguous]), swizzle=swizzle)
             rings.setdefault(loop, []).append(cache.tensorize(cache.axes, tma_load()))
     for members in rings.values():
-        form_ring(members, slots=slots, specialized=True)
+        s.warp_specialize(s.circular_buffer(members, stages=slots))
 
 
 def store_results(staging: Staging, pieces: Pieces, *, slots: int, swizzle: int | None) -> None:
@@ -96,7 +96,7 @@ def store_results(staging: Staging, pieces: Pieces, *, slots: int, swizzle: int 
         if tile.dtype.itemsize == 2:
             tile.tensorize(tile.axes, stmatrix())
     if staging.store == "tma":
-        form_ring(list(staging.tiles.values()), slots=slots, specialized=False)
+        schedule_of(root).circular_buffer(list(staging.tiles.values()), stages=slots)
         for result in results:
             result.stage.tensorize(list(pieces.inside.values()), tma_store())
         return

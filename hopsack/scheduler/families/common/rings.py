@@ -13,7 +13,7 @@ from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
 
 
-def form_ring(tiles: Sequence[Stage], *, slots: int, specialized: bool, in_flight: int = 0) -> None:
+def form_ring(tiles: Sequence[Stage], *, slots: int, in_flight: int, specialized: bool) -> None:
     """Gives tiles that are computed at one loop a ring. If `specialized`, warps of its own fill that."""
     s = schedule_of(tiles[0])
     ring = s.circular_buffer(tiles, stages=slots, in_flight=in_flight)

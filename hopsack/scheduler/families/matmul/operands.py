@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 from typing import Literal, TypeAlias
@@ -136,21 +136,15 @@ class CachedOperand:
     """The registers that a prologue computes it into."""
 
 
-def cache_operands(
-    loads: Loads, sources: Mapping[Operand, Stage], products: Sequence[Stage]
-) -> list[CachedOperand]:
-    """`sources` has what the products read for each operand, which may be a copy of it."""
-    s, cached = schedule_of(products[0]), []
-    for operand, path in loads.paths.items():
-        stage, fragments = sources[operand], None
-        readers = _readers(stage, products)
-        if path == "registers":
-            assert operand.raw and operand.region
-            fragments = s.cache_read(stage, "register", readers=readers)
-            stage = operand.raw.stage
-            readers = _readers(stage, operand.region.inside)
-        cached.append(CachedOperand(operand, path, s.cache_read(stage, "shared", readers=readers), fragments))
-    return cached
+def cache_operand(operand: Operand, stage: Stage, path: Path, products: Sequence[Stage]) -> CachedOperand:
+    """`stage` is what the products read for the operand, which may be a copy of it."""
+    s, fragments, readers = schedule_of(stage), None, _readers(stage, products)
+    if path == "registers":
+        assert operand.raw and operand.region
+        fragments = s.cache_read(stage, "register", readers=readers)
+        stage = operand.raw.stage
+        readers = _readers(stage, operand.region.inside)
+    return CachedOperand(operand, path, s.cache_read(stage, "shared", readers=readers), fragments)
 
 
 def swizzle_of(cached: CachedOperand, geometry: Geometry) -> int:

@@ -17,7 +17,7 @@ from hopsack.scheduler.families.matmul.geometry import EXTRA_SLOTS, Geometry
 from hopsack.scheduler.families.matmul.operands import (
     CachedOperand,
     Loads,
-    cache_operands,
+    cache_operand,
     copy_operands,
     load_tile,
     swizzle_of,
@@ -64,12 +64,13 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     if geometry.traits.promotes:
         mmas = [share.rfactor(reduction_loops(share)[0]) for share in sums.shares]
 
-    # 1. Cache the operands in shared memory.
-    operands = cache_operands(design.loads, sources, mmas)
-
-    # 2. Analyse each tile's bank conflicts, and load it with the swizzle that cures them.
-    for operand in operands:
-        load_tile(operand, swizzle_of(operand, geometry))
+    operands = []
+    for operand, path in design.loads.paths.items():
+        # 1. Cache the operand in shared memory.
+        cached = cache_operand(operand, sources[operand], path, mmas)
+        # 2. Analyse the tile's bank conflicts, and load it with the swizzle that cures them.
+        load_tile(cached, swizzle_of(cached, geometry))
+        operands.append(cached)
 
     # 3. Schedule the MMA: tiles go to blocks, a tile to warpgroups, and a warpgroup's share to wgmma.
     staging = epilogue.stage_results(results, problem.epilogue.inside, geometry.store)
