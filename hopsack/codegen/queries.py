@@ -9,11 +9,13 @@ from hopsack.ir.tile import statements as t
 
 
 def is_async_load(statement: t.Statement) -> bool:
-    return isinstance(statement, t.Compute) and statement.instruction_name in ("tma_load", "cp_async")
+    """Whether `statement` is a copy whose data has landed only once an mbarrier says so."""
+    instruction = statement.instruction if isinstance(statement, t.Compute) else None
+    return instruction is not None and instruction.completion == "mbarrier"
 
 
 def tma_stores(body: t.Body) -> list[t.Transfer]:
-    return [s for s in t.walk(body) if isinstance(s, t.Transfer) and s.instruction.name == "tma_store"]
+    return [s for s in t.walk(body) if isinstance(s, t.Transfer) and not s.instruction.is_load]
 
 
 def stored_by_tma(body: t.Body) -> set[t.Buffer]:
@@ -49,6 +51,13 @@ def groups_in_use(body: t.Body, ring: t.Ring) -> int:
 def ways_of(kernel: t.TileKernel) -> int:
     """How many sets of warpgroups take turns, before the roles are split or after."""
     return max([kernel.roles[0].ways, *(s.ways for s in t.walk(kernel.body) if isinstance(s, t.Loop))])
+
+
+def reads_peers(kernel: t.TileKernel) -> bool:
+    """Whether a block reads the shared memory of others in its cluster."""
+    spread = any(isinstance(tile, t.SharedTile) and tile.spread_over for tile in kernel.shared)
+    combines = (s for s in t.walk(kernel.body) if isinstance(s, t.Combine))
+    return spread or any(digit.unit == "rank" for s in combines for digit in s.across)
 
 
 def handed_over(kernel: t.TileKernel) -> list[t.Buffer]:

@@ -42,11 +42,6 @@ WGMMA_K_BYTES = 32
 RESIDENT_CLUSTERS = symbol("resident_clusters", 1, 2**16)
 
 
-def wgmma_n_step(n: int, is_integer: bool) -> int:
-    """What wgmma's n must be a multiple of."""
-    return 16 if is_integer and n > 24 else 8
-
-
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """The properties in which Hopper GPUs differ. The defaults describe the H100 SXM."""

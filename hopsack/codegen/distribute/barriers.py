@@ -8,6 +8,7 @@ from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Shared
 from hopsack.ir.target import NAMED_BARRIERS, WARP
 from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.shared_memory import RENDEZVOUS_MBARRIERS
 
 
 def spans_cluster(statement: t.Statement) -> bool:
@@ -40,7 +41,7 @@ class Barriers:
     def __init__(self, scope: Scope, names: dict[tuple[t.Role, int], int], rendezvous: Shared | None) -> None:
         self.scope, self.names, self.rendezvous = scope, names, rendezvous
         uses = rendezvous and any(map(spans_cluster, t.walk(scope.role.body)))
-        self.cursor = Cursor(scope, "rendezvous", 2, 0) if uses else None
+        self.cursor = Cursor(scope, "rendezvous", RENDEZVOUS_MBARRIERS, 0) if uses else None
 
     def sync(self, team: int | None = None) -> None:
         """A barrier within each run of `team` threads, or over the role if hardware barriers have run out."""

@@ -10,6 +10,7 @@ from hopsack.codegen.distribute.points import Points, points_of
 from hopsack.codegen.distribute.registers import read_registers, written_registers
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.ir.index import Condition, Index, symbols_in
+from hopsack.ir.instructions import CP_ASYNC, LDMATRIX, STMATRIX
 from hopsack.ir.kernel.values import Call, Value, call, constant, join, pick
 from hopsack.ir.launch import Scalar
 from hopsack.ir.maths import identity
@@ -18,17 +19,16 @@ from hopsack.ir.tile import statements as t
 
 
 def emit_map(scope: Scope, statement: t.Map) -> None:
-    name = statement.instruction_name
     with points_of(scope, statement) as points:
         guards = [_store_guards(points, statement.tile, write) for write in statement.writes]
-        if name == "cp_async":
+        if statement.instruction == CP_ASYNC:
             memory.copy_async(points, statement, guards[0])
             return
         values = _Evaluator(points, statement, guards).run([write.value for write in statement.writes])
         for write, value, own in zip(statement.writes, values, guards, strict=True):
             if isinstance(write.buffer, t.Registers):
                 _assign(points, write.buffer, value)
-            elif name == "stmatrix":
+            elif statement.instruction == STMATRIX:
                 matrices.store_matrices(points, statement, value, own)
             elif write.atomic:
                 memory.fold(points, write, value, own)
@@ -156,7 +156,7 @@ class _Evaluator:
                 return indices.numbers(each if len(set(each)) > 1 else each[:1], dtype)
             case ex.Read(source=t.Registers()):
                 return read_registers(points, self.statement.tile, node, self.matters)
-            case ex.Read(source=t.SharedTile()) if self.statement.instruction_name == "ldmatrix":
+            case ex.Read(source=t.SharedTile()) if self.statement.instruction == LDMATRIX:
                 assert isinstance(self.statement, t.Map)
                 return matrices.load_matrices(points, self.statement, node)
             case ex.Read():

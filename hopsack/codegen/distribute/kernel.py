@@ -28,6 +28,7 @@ from hopsack.ir.target import (
     Target,
 )
 from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.shared_memory import RENDEZVOUS_MBARRIERS
 
 # Registers for each thread, as `setmaxnreg` shares them out among the roles.
 _ISSUER_REGISTERS = 40
@@ -65,7 +66,8 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
             "The producer of a warp-specialised ring cannot reduce across a cluster.", kernel.location
         )
     reads_peers = any(map(spans_cluster, statements))
-    rendezvous = builder.mbarriers("rendezvous", 2) if reads_peers and len(kernel.roles) > 1 else None
+    has_rendezvous = reads_peers and len(kernel.roles) > 1
+    rendezvous = builder.mbarriers("rendezvous", RENDEZVOUS_MBARRIERS) if has_rendezvous else None
     counts |= {rendezvous: kernel.cluster} if rendezvous else {}
     has_peers = reads_peers or any(ring.multicast for ring in rings.values())
 

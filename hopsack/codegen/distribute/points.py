@@ -72,7 +72,7 @@ def points_of(scope: Scope, statement: t.Compute) -> Iterator[Points]:
     picking = symbols_in(value.substitute(layout.axes) for value in statement.register_indices)
     written = (scope.kernel.registers.get(write.buffer) for write in statement.writes)
     picking |= symbols_in(held.register for held in written if held)
-    is_matrix = statement.instruction_name in ("stmatrix", "ldmatrix")
+    is_matrix = statement.instruction is not None and statement.instruction.takes_matrices
     digits = layout.of_unit("local")
     widths = {d: d.extent for d in digits if d.unrolled or d.name in picking or is_matrix}
     for digit in reversed(digits):

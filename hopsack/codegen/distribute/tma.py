@@ -35,7 +35,7 @@ class Boxes:
 def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Requirements) -> Boxes:
     (write,), read = transfer.writes, transfer.writes[0].value
     assert isinstance(read, Read)
-    is_load = transfer.instruction.name == "tma_load"
+    is_load = transfer.instruction.is_load
     ends = (write.buffer, write.indices), (read.source, read.indices)
     (tile, local), (array, position) = ends if is_load else ends[::-1]
     assert isinstance(tile, t.SharedTile) and isinstance(array, t.Global)
@@ -125,19 +125,15 @@ def _tensor_map(
     swizzle: int,
     requirements: Requirements,
 ) -> TensorMap:
-    itemsize, (inner, *outer) = array.dtype.itemsize, box
-    is_load = transfer.instruction.name == "tma_load"
-    whole = f"a multiple of {VECTOR_BYTES} bytes"
-    needs = [(array.strides[inner] == 1, "rows that are contiguous")] * (array.shape[inner].value != 1)
-    needs.append(((array.address + array.offset * itemsize) % VECTOR_BYTES == 0, f"a start at {whole}"))
-    for stride in (array.strides[axis] for axis in outer if array.shape[axis].value != 1):
-        needs.append((stride >= 1, "positive strides"))
-        needs.append((stride * itemsize % VECTOR_BYTES == 0, f"strides of {whole}"))
-    if not is_load:  # a store rounds each row up to 16 bytes
-        needs.append((array.shape[inner] * itemsize % VECTOR_BYTES == 0, f"rows of {whole}"))
-    needs += [(array.shape[axis] < 2**31, "sizes under 2**31") for axis in box]
-    for condition, need in needs:
-        reason = f"TMA to {'load from' if is_load else 'store to'} {array.name} (it needs {need})"
+    itemsize, (_, *outer) = array.dtype.itemsize, box
+    action = "load from" if transfer.instruction.is_load else "store to"
+    for condition, need in transfer.instruction.needs(
+        itemsize,
+        address=array.address + array.offset * itemsize,
+        shape=[array.shape[axis] for axis in box],
+        strides=[array.strides[axis] for axis in box],
+    ):
+        reason = f"TMA to {action} {array.name} (it needs {need})"
         requirements.require(condition, reason, transfer.tile.location)
     restore = requirements.restore
     # The stride of an axis of length 1 is never used, but the driver checks it all the same.

@@ -140,7 +140,7 @@ class _Operand:
                     + column % SWIZZLE_ROWS * width
                     + column // SWIZZLE_ROWS * down
                 )
-            if self.transposed and size != 2:
+            if self.transposed and size != mma.instruction.transposed_itemsize:
                 raise mma.refusal(f"a {tile.dtype} operand must have k contiguous, and {tile.name} does not")
             aligned = not (start % VECTOR_BYTES).any() and not (
                 self.swizzle and (start // width % SWIZZLE_ROWS).any()

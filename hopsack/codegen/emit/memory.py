@@ -12,6 +12,7 @@ from hopsack.codegen.emit.addresses import addresses, mbarrier_address
 from hopsack.codegen.emit.elements import WORD_BYTES, Element, chunks, from_words, to_words
 from hopsack.codegen.emit.expressions import Evaluator
 from hopsack.codegen.emit.writer import Operand, Writer, integer, placeholders
+from hopsack.ir.instructions import Eviction
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Value
 from hopsack.ir.target import VECTOR_BYTES, WARP
@@ -136,7 +137,7 @@ def _predicated(w: Writer, mask: Operand | None, text: str, args: list[Operand])
         w.ptx(f"@${len(args)} {text}", *args, mask)
 
 
-def _cache_hint(w: Writer, eviction: st.Eviction) -> dict[str, Operand]:
+def _cache_hint(w: Writer, eviction: Eviction) -> dict[str, Operand]:
     """The qualifier and operand that ask L2 for this policy."""
     if eviction == "normal":
         return {}

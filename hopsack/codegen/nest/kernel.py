@@ -12,8 +12,9 @@ from hopsack.codegen.nest.threads import count_threads
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.errors import ScheduleError
+from hopsack.ir.instructions import is_tma_load
 from hopsack.ir.tile import statements as t
-from hopsack.scheduler.primitives.queries import instruction_name, is_reduction, last_line, refusal
+from hopsack.scheduler.primitives.queries import is_reduction, last_line, refusal
 from hopsack.scheduler.primitives.stage import decisions_of
 
 
@@ -50,7 +51,7 @@ def _check_uses(tree: Tree) -> None:
                 stage, f"launch_early and alternate are for a kernel's root, {tree.root}, not {stage}."
             )
     for stage in tree.nest_of:
-        if decisions_of(stage).multicast_over and not instruction_name(stage) == "tma_load":
+        if decisions_of(stage).multicast_over and not is_tma_load(decisions_of(stage).instruction):
             raise refusal(
                 stage, f"{stage} can be multicast only if it is tensorized with tma_load.", "multicast"
             )

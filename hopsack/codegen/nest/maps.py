@@ -5,6 +5,7 @@ from __future__ import annotations
 from hopsack.codegen.nest import tensorize
 from hopsack.codegen.nest.writer import NestWriter
 from hopsack.ir.index import symbols_in
+from hopsack.ir.instructions import TensorCopy
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.queries import placed_with, refusal
@@ -26,7 +27,7 @@ class MapWriter(NestWriter):
                 continue
             tensorize.check_copy(stage, writes)
             tile = self._whole_tile(stage)
-            if instruction.name.startswith("tma"):
+            if isinstance(instruction, TensorCopy):
                 edges = {bound.condition for bound in self.masks if bound.is_edge}
                 edges -= {bound.condition for bound in self.masks if not bound.is_edge}
                 cuts = [guard for guard in writes[0].guards if guard not in edges]

@@ -16,12 +16,12 @@ from hopsack.codegen.nest.nests import Loop, Nest
 from hopsack.codegen.nest.writer import NestWriter
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.index import total, undecided
+from hopsack.ir.instructions import Product
 from hopsack.ir.maths import identity
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Choose, Literal, Read, cast
 from hopsack.scheduler.primitives.queries import (
     fold_conditions,
-    instruction_name,
     is_contraction,
     last_line,
     reduction_of,
@@ -91,7 +91,7 @@ class ReductionWriter(NestWriter):
         if decisions_of(stage).instruction is None:
             self.before += (init,)
             return t.Reduce(tile, (write,), reduction_of(stage).reducer, is_contraction(stage))
-        if instruction_name(stage) != "wgmma":
+        if not isinstance(decisions_of(stage).instruction, Product):
             tensorize.check_copy(stage, [write])
         serial = [loop for loop in self.loops[self.start :] if loop.kind == "serial"]
         first = None

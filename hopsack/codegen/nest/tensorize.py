@@ -5,47 +5,44 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hopsack.ir import dtypes
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import Condition, Index, symbols_in
-from hopsack.ir.target import WGMMA_K_BYTES, WGMMA_M, WGMMA_MAX_N, wgmma_n_step
+from hopsack.ir.instructions import WGMMA, Instruction, Product, TensorCopy
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Apply, Read, uncast
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives import queries
-from hopsack.scheduler.primitives.queries import instruction_name, is_contraction, is_reduction, is_tf32
+from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, is_tf32
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 from hopsack.scheduler.primitives.windows import window_of
 
-_FP8 = {dtypes.float8_e4m3fn, dtypes.float8_e5m2}
-_BYTES = {dtypes.int8, dtypes.uint8}
-_COPIES = {
-    "tma_load": (t.Global, t.SharedTile),
-    "cp_async": (t.Global, t.SharedTile),
-    "tma_store": (t.SharedTile, t.Global),
-    "ldmatrix": (t.SharedTile, t.Registers),
-}
-_MEMORY = {t.Global: "global memory", t.SharedTile: "shared memory", t.Registers: "registers"}
+_MEMORY = {"global": "global memory", "shared": "shared memory", "register": "registers"}
+
+
+def _instruction(stage: Stage) -> Instruction:
+    instruction = decisions_of(stage).instruction
+    assert instruction
+    return instruction
 
 
 def refusal(stage: Stage, reason: str) -> ScheduleError:
-    return queries.refusal(stage, f"Cannot use {instruction_name(stage)} for {stage}: {reason}", "tensorize")
+    return queries.refusal(stage, f"Cannot use {_instruction(stage).name} for {stage}: {reason}", "tensorize")
 
 
 def check_copy(stage: Stage, writes: Sequence[t.Write]) -> None:
-    name = instruction_name(stage)
-    assert name
-    if is_reduction(stage) or name == "wgmma":
+    """Refuses a stage that does not move elements of the instruction's size between its two memories."""
+    instruction, write = _instruction(stage), writes[0]
+    source, destination = instruction.source, instruction.destination
+    if is_reduction(stage) or isinstance(instruction, Product):
         raise refusal(stage, "wgmma is for matrix products, and matrix products take no other instruction.")
-    write = writes[0]
     if len(writes) > 1:
         raise refusal(stage, "it is an output placed inside another stage. Tensorize a cache of it.")
-    if name in ("stmatrix", "ldmatrix") and stage.dtype.itemsize != 2:
-        raise refusal(stage, f"it moves 16-bit elements, not {stage.dtype}.")
-    source, destination = _COPIES.get(name, (None, t.SharedTile))
-    if not isinstance(write.buffer, destination):
-        raise refusal(stage, f"it writes to {_MEMORY[destination]}, not {_MEMORY[type(write.buffer)]}.")
-    if source and not (isinstance(write.value, Read) and isinstance(write.value.source, source)):
+    if instruction.itemsize and stage.dtype.itemsize != instruction.itemsize:
+        raise refusal(stage, f"it moves {instruction.itemsize * 8}-bit elements, not {stage.dtype}.")
+    if write.buffer.memory != destination:
+        raise refusal(stage, f"it writes to {_MEMORY[destination]}, not {_MEMORY[write.buffer.memory]}.")
+    copied = write.value.source if isinstance(write.value, Read) else None
+    if source and not (isinstance(copied, t.Buffer) and copied.memory == source):
         raise refusal(
             stage, f"the stage must be a plain copy from {_MEMORY[source]}. Add a cache_read or cache_write."
         )
@@ -60,16 +57,15 @@ def transfer(
     multicast: Digit | None,
 ) -> t.Transfer:
     """`cuts` are the guards that are not the tensor's edge, where TMA clips by itself."""
-    instruction = decisions_of(stage).instruction
-    assert instruction and isinstance(write.value, Read)
+    instruction = _instruction(stage)
+    assert isinstance(instruction, TensorCopy) and isinstance(write.value, Read)
     inside = {axis.name for axis in tile.axes}
-    is_load = instruction.name == "tma_load"
-    ragged = [cut for cut in cuts if is_load or cut.symbols & inside]
+    ragged = [cut for cut in cuts if instruction.is_load or cut.symbols & inside]
     if ragged:
         raise refusal(
             stage, f"TMA clips only at the tensor's edge, but the tile is cut short by {ragged[0]}."
         )
-    if is_load:
+    if instruction.is_load:
         window, array = window_of(stage), write.value.source
         assert isinstance(array, t.Global)
         if window is None or window.base.name != array.name:
@@ -109,25 +105,17 @@ def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first:
             )
     if not isinstance(b.source, t.SharedTile):
         raise refusal(stage, f"its B operand, {b.source.name}, must be in shared memory. Swap m and n.")
-    _check_types(stage, a, b, value.dtype)
-    step = wgmma_n_step(n.extent, a.dtype in _BYTES)
-    depth = WGMMA_K_BYTES // a.dtype.itemsize
-    if m.extent % WGMMA_M or n.extent % step or n.extent > WGMMA_MAX_N or k.extent % depth:
+    if WGMMA.sum_type(a.dtype, b.dtype, tf32=is_tf32(stage)) is not value.dtype:
+        raise refusal(
+            stage,
+            f"it cannot sum {a.dtype} times {b.dtype} in {value.dtype}. It takes float16, bfloat16, fp8, "
+            '8-bit integers, or float32 with precision="tf32".',
+        )
+    step, depth = WGMMA.n_step(n.extent, a.dtype.is_integer), WGMMA.k_bytes // a.dtype.itemsize
+    if m.extent % WGMMA.m or not WGMMA.takes_n(n.extent, a.dtype.is_integer) or k.extent % depth:
         raise refusal(
             stage,
             f"the tile is {m.extent}x{n.extent}x{k.extent}. For {a.dtype}, m must be a multiple of "
-            f"{WGMMA_M}, n of {step} up to {WGMMA_MAX_N}, and k of {depth}.",
+            f"{WGMMA.m}, n of {step} up to {WGMMA.most_n}, and k of {depth}.",
         )
     return t.Mma(replace(tile, axes=axes), (write,), a, b, first)
-
-
-def _check_types(stage: Stage, a: Read, b: Read, accumulator: dtypes.DType) -> None:
-    pair = {a.dtype, b.dtype}
-    floats = pair in ({dtypes.float16}, {dtypes.bfloat16}) or pair <= _FP8
-    floats = floats or (pair == {dtypes.float32} and is_tf32(stage))
-    if not ((floats and accumulator is dtypes.float32) or (pair <= _BYTES and accumulator is dtypes.int32)):
-        raise refusal(
-            stage,
-            f"it cannot sum {a.dtype} times {b.dtype} in {accumulator}. It takes float16, bfloat16, fp8, "
-            '8-bit integers, or float32 with precision="tf32".',
-        )

@@ -7,10 +7,11 @@ from itertools import pairwise
 
 from hopsack.codegen.nest.nests import Loop, Nest
 from hopsack.codegen.nest.tree import Tree
+from hopsack.ir.instructions import Product, is_tma_load
 from hopsack.ir.target import MAX_CLUSTER, MAX_THREADS, WARP, WARPGROUP
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.queries import instruction_name, refusal
-from hopsack.scheduler.primitives.stage import schedule_of
+from hopsack.scheduler.primitives.queries import refusal
+from hopsack.scheduler.primitives.stage import decisions_of, schedule_of
 from hopsack.scheduler.primitives.trace import Ring
 
 _BASE = {"warpgroup": WARPGROUP, "warp": WARP, "lane": 1, "thread": 1}
@@ -55,7 +56,7 @@ def count_threads(tree: Tree) -> Threads:
         nests = [nest for nest in tree.nests if producer_of(nest) is role]
         needed = max(_needed(nest, threads) for nest in nests)
         only_tma = role and all(
-            instruction_name(stage) == "tma_load" for nest in nests for stage in nest.stages
+            is_tma_load(decisions_of(stage).instruction) for nest in nests for stage in nest.stages
         )
         if only_tma and needed == 0:
             needed = WARP
@@ -68,7 +69,7 @@ def count_threads(tree: Tree) -> Threads:
 
 
 def _uses_wgmma(nest: Nest) -> bool:
-    return any(instruction_name(stage) == "wgmma" for stage in nest.stages)
+    return any(isinstance(decisions_of(stage).instruction, Product) for stage in nest.stages)
 
 
 def _assign(nest: Nest, base: int, digits: dict[Loop, Digit]) -> int:

@@ -20,7 +20,7 @@ from functools import reduce
 from itertools import groupby
 from operator import or_
 
-from hopsack.codegen.queries import fills, groups_in_use, shared_elements, stored_by_tma
+from hopsack.codegen.queries import fills, groups_in_use, is_async_load, shared_elements, stored_by_tma
 from hopsack.ir.target import WARP
 from hopsack.ir.tile import statements as t
 
@@ -55,7 +55,7 @@ def insert_sync(kernel: t.TileKernel) -> t.TileKernel:
         writer = writers.get(buffer)
         if not (isinstance(buffer, t.SharedTile) and buffer in asynchronous and isinstance(writer, t.Map)):
             return False
-        return after_landing == (writer.instruction_name == "cp_async")
+        return after_landing == is_async_load(writer)
 
     def fence(s: t.Statement) -> t.Body:
         match s:

@@ -8,50 +8,63 @@ memory, and `insert_sync` pays for that with a barrier.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
 
-from hopsack.codegen.queries import handed_over, shared_elements, stored_by_tma, ways_of
+from hopsack.codegen.queries import handed_over, reads_peers, shared_elements, stored_by_tma, ways_of
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.target import MBARRIER_BYTES, Target
+from hopsack.ir.target import Target
 from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.shared_memory import RENDEZVOUS_MBARRIERS, padded_bytes, ring_mbarriers, size_block
 
 
 def plan_shared(kernel: t.TileKernel, target: Target) -> t.TileKernel:
     tiles = sorted(kernel.shared, key=lambda tile: -kernel.shared[tile].alignment)
     sizes = {tile: shared_elements(kernel, tile) * tile.dtype.itemsize for tile in tiles}
-    room = target.shared_bytes - _barrier_bytes(sum(ring.stages for ring in kernel.rings) * ways_of(kernel))
-    forever = dict.fromkeys(tiles, range(1))
-    for lifetimes in (forever, _lifetimes(kernel)):
-        addresses: dict[t.Buffer, int] = {}
-        for tile in tiles:
-            start, alignment = 0, kernel.shared[tile].alignment
-            for other in sorted(addresses, key=lambda other: addresses[other]):
-                mine, theirs = lifetimes[tile], lifetimes[other]
-                together = mine.start < theirs.stop and theirs.start < mine.stop
-                if (
-                    together
-                    and start < addresses[other] + sizes[other]
-                    and addresses[other] < start + sizes[tile]
-                ):
-                    start = -(-(addresses[other] + sizes[other]) // alignment) * alignment
-            addresses[tile] = start
-        needed = max((addresses[tile] + sizes[tile] for tile in tiles), default=0)
-        if needed <= room or not tiles:
-            return replace(kernel, addresses=addresses)
+    overlapped = _addresses(kernel, sizes, _lifetimes(kernel))
+    block = size_block(
+        side_by_side=sum(sizes.values()),
+        overlapped=max((overlapped[tile] + sizes[tile] for tile in tiles), default=0),
+        mbarriers=_mbarriers(kernel),
+        limit=target.shared_bytes,
+    )
+    if block.spare >= 0 or not tiles:
+        side_by_side = dict(zip(tiles, accumulate(sizes.values(), initial=0), strict=False))
+        return replace(kernel, addresses=overlapped if block.overlaps else side_by_side)
     parts = [
         f"{_describe(kernel, tile)} take {sizes[tile]:,}" for tile in sorted(tiles, key=lambda x: -sizes[x])
     ]
     ring = kernel.ring_of(max(tiles, key=lambda tile: sizes[tile]))
     raise ScheduleError(
-        f"{kernel.name} needs {needed + target.shared_bytes - room:,} bytes of shared memory; a block has "
+        f"{kernel.name} needs {target.shared_bytes - block.spare:,} bytes of shared memory; a block has "
         f"{target.shared_bytes:,}.\n  {'; '.join(parts)}.\n  Use fewer stages or a smaller tile.",
         ring.location if ring else kernel.location,
     )
 
 
-def _barrier_bytes(slots: int) -> int:
-    """A full and an empty mbarrier for each slot, and a few for taking turns and syncing the cluster."""
-    return (2 * slots + 8) * MBARRIER_BYTES
+def _addresses(
+    kernel: t.TileKernel, sizes: Mapping[t.Buffer, int], lifetimes: Mapping[t.Buffer, range]
+) -> dict[t.Buffer, int]:
+    """Puts each tile in turn at the lowest address that is free for all of its lifetime."""
+    addresses: dict[t.Buffer, int] = {}
+    for tile, size in sizes.items():
+        start, alignment = 0, kernel.shared[tile].alignment
+        for other in sorted(addresses, key=lambda other: addresses[other]):
+            mine, theirs, end = lifetimes[tile], lifetimes[other], addresses[other] + sizes[other]
+            together = mine.start < theirs.stop and theirs.start < mine.stop
+            if together and start < end and addresses[other] < start + size:
+                start = padded_bytes(end, alignment)
+        addresses[tile] = start
+    return addresses
+
+
+def _mbarriers(kernel: t.TileKernel) -> int:
+    """How many mbarriers `distribute` will put after the tiles."""
+    filled = {s.ring for s in t.walk(kernel.body) if isinstance(s, t.Fill)}
+    ways, has_producers = ways_of(kernel), any(ring.specialized for ring in filled)
+    of_rings = sum(ring_mbarriers(ring.stages, ways=ways, specialized=ring.specialized) for ring in filled)
+    return of_rings + RENDEZVOUS_MBARRIERS * (has_producers and reads_peers(kernel))
 
 
 def _describe(kernel: t.TileKernel, tile: t.Buffer) -> str:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hopsack.codegen.queries import fills, only_issues, ways_of
+from hopsack.codegen.queries import fills, only_issues, reads_peers, ways_of
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import ONE, Condition
 from hopsack.ir.target import MAX_THREADS
@@ -72,8 +72,7 @@ def _alternate(kernel: t.TileKernel, body: t.Body) -> t.Body:
         raise ScheduleError(
             "Outputs and warp-specialised rings must lie inside the loop that alternates.", kernel.location
         )
-    spread = any(isinstance(tile, t.SharedTile) and tile.spread_over for tile in kernel.shared)
-    if spread or any(d.unit == "rank" for s in t.walk(body) if isinstance(s, t.Combine) for d in s.across):
+    if reads_peers(kernel):
         raise ScheduleError("Warpgroups that alternate cannot also reduce across a cluster.", kernel.location)
     return body
 

@@ -14,11 +14,11 @@ from typing import Any, Literal, TypeAlias
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location
+from hopsack.ir.instructions import Eviction
 from hopsack.ir.kernel.values import Register, Shared, Value
 from hopsack.ir.launch import Launch, Pointer, ProgramSpec, TensorMap
 
 Body: TypeAlias = "tuple[Statement, ...]"
-Eviction: TypeAlias = Literal["normal", "first", "last"]
 AtomicOperation: TypeAlias = Literal["add", "minimum", "maximum", "exchange", "compare_and_swap"]
 
 

@@ -9,11 +9,12 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import assert_never
+from typing import assert_never, get_args
 
 from hopsack.ir import dtypes, target
 from hopsack.ir.dtypes import DType, bool_, int32, int64, uint64
 from hopsack.ir.errors import DefinitionError
+from hopsack.ir.instructions import WGMMA, Eviction
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel import values as v
 from hopsack.ir.kernel.printer import show_statement, type_name
@@ -21,13 +22,6 @@ from hopsack.ir.kernel.traversal import in_order, values_in
 from hopsack.ir.launch import GRID_BARRIER, Argument, Pointer, TensorMap
 from hopsack.ir.maths import FUNCTIONS
 
-_WGMMA_FAMILIES = (
-    {dtypes.float16},
-    {dtypes.bfloat16},
-    {dtypes.float32},
-    {dtypes.float8_e4m3fn, dtypes.float8_e5m2},
-    {dtypes.int8, dtypes.uint8},
-)
 _WORDS = (int32, dtypes.uint32, int64, uint64)
 _WIDE_FLOATS = (dtypes.float32, dtypes.float64)
 ATOMIC_TYPES: dict[st.AtomicOperation, tuple[DType, ...]] = {
@@ -317,7 +311,7 @@ def _check_operands(s: st.Statement, block: int) -> None:
             for coordinate in s.coordinates:
                 _expect("a coordinate", coordinate, [int32])
             _expect("the multicast mask", s.multicast if isinstance(s, st.TmaLoad) else None, [int32])
-            _one_of("the eviction policy", s.eviction, ("normal", "first", "last"))
+            _one_of("the eviction policy", s.eviction, get_args(Eviction))
         case st.Wgmma():
             _check_wgmma(s)
         case st.Barrier():
@@ -360,19 +354,20 @@ def _check_access(
 
 
 def _check_wgmma(s: st.Wgmma) -> None:
-    if not any({s.a_dtype, s.b_dtype} <= family for family in _WGMMA_FAMILIES):
+    sum_type = WGMMA.sum_type(s.a_dtype, s.b_dtype, tf32=True)
+    if sum_type is None:
         raise _Fault(
             f"wgmma cannot multiply {s.a_dtype} by {s.b_dtype}; it takes two of float16, of bfloat16, "
             "of float32, of 8-bit floats or of 8-bit integers"
         )
-    _one_of("n", s.n, range(8, target.WGMMA_MAX_N + 1, 8))
-    if s.n % target.wgmma_n_step(s.n, s.a_dtype.is_integer):
+    _one_of("n", s.n, range(8, WGMMA.most_n + 1, 8))
+    if not WGMMA.takes_n(s.n, s.a_dtype.is_integer):
         raise _Fault(f"n is {s.n}, but for integers must be 8, 24 or a multiple of 16")
-    _one_of("the accumulator's type", s.accumulator.dtype, [dtypes.float32 if s.a_dtype.is_float else int32])
+    _one_of("the accumulator's type", s.accumulator.dtype, [sum_type])
     _check_elements((s.first, s.first + s.n // 2 - 1), s.accumulator)
     _expect("descriptor b", s.b, [uint64])
     _expect("accumulate", s.accumulate, [bool_])
-    if (s.transpose_a or s.transpose_b) and s.a_dtype.itemsize != 2:
+    if (s.transpose_a or s.transpose_b) and s.a_dtype.itemsize != WGMMA.transposed_itemsize:
         raise _Fault(f"an operand of {s.a_dtype} is transposed, but only 16-bit operands can be")
     if s.a.dtype is uint64:
         _expect("descriptor a", s.a, [uint64])

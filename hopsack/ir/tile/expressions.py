@@ -137,4 +137,7 @@ def substitute(node: Expr, values: dict[str, Index]) -> Expr:
             return replace(node, indices=indices, guards=tuple(g.substitute(values) for g in node.guards))
         case Choose():
             return replace(node, conditions=tuple(c.substitute(values) for c in node.conditions))
-    return node
+        case Literal() | ScalarArgument() | Apply() | Define() | Given():
+            return node
+        case _:
+            raise AssertionError(f"{type(node).__name__} is no known kind of expression.")

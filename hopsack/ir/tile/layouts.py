@@ -8,7 +8,8 @@ from math import prod
 from typing import Literal
 
 from hopsack.ir.index import ZERO, Condition, Index, symbol, total, undecided
-from hopsack.ir.target import BANK_BYTES, BANKS, TMA_SHARED_ALIGNMENT, VECTOR_BYTES
+from hopsack.ir.target import BANK_BYTES, BANKS, TMA_MAX_BOX, TMA_SHARED_ALIGNMENT, VECTOR_BYTES
+from hopsack.ir.tile.shared_memory import padded_bytes
 
 SWIZZLE_ROWS = 8
 """Every swizzle repeats after this many rows, which is also the height of a core matrix."""
@@ -149,8 +150,7 @@ class SharedLayout:
 
     @property
     def strip_size(self) -> int:
-        unit = self.alignment // self.itemsize
-        return -(-self.rows * self.pitch // unit) * unit
+        return padded_bytes(self.rows * self.pitch * self.itemsize, self.alignment) // self.itemsize
 
     @property
     def size(self) -> int:
@@ -179,6 +179,12 @@ class SharedLayout:
             f"swizzle {self.swizzle} B": self.swizzle,
         }
         return ", ".join(text for text, applies in details.items() if applies)
+
+
+def widest_box(row: int, itemsize: int) -> int:
+    """The strip, in elements, in which TMA moves unswizzled rows that are a multiple of 16 bytes."""
+    step = VECTOR_BYTES // itemsize
+    return next(width for width in range(min(row, TMA_MAX_BOX) // step * step, 0, -step) if row % width == 0)
 
 
 def flatten(coordinates: Sequence[Index], shape: Sequence[int | Index]) -> Index:

@@ -111,7 +111,7 @@ def _buffer(kernel: t.TileKernel, buffer: t.Buffer) -> str:
 
 
 def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
-    kind = statement.instruction_name or "tile"
+    kind = statement.instruction.name if statement.instruction else "tile"
     multicast = statement.multicast if isinstance(statement, t.Transfer) else None
     over = f", multicast over {multicast.name}" if multicast else ""
     lines = [f"{kind} {_list(statement.tile.axes) or 'of one'}{over}:"]

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location, ScheduleError
 from hopsack.ir.index import ZERO, Condition, Index
-from hopsack.ir.instructions import Instruction
+from hopsack.ir.instructions import WGMMA, Instruction, Memory, Product, TensorCopy
 from hopsack.ir.tile.expressions import Expr, Read, reads
 from hopsack.ir.tile.layouts import Digit, Layout, RegisterLayout, SharedLayout, Storage
 
@@ -28,12 +28,14 @@ Body: TypeAlias = "tuple[Statement, ...]"
 class Buffer:
     name: str
     dtype: DType
+    memory: ClassVar[Memory]
 
 
 @dataclass(frozen=True, eq=False)
 class Global(Buffer):
     """The array `name`, or a strided window that starts `offset` elements into it."""
 
+    memory = "global"
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     address: Index
@@ -43,12 +45,14 @@ class Global(Buffer):
 
 @dataclass(frozen=True, eq=False)
 class Registers(Buffer):
+    memory = "register"
     shape: tuple[int, ...]
     location: Location | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class SharedTile(Buffer):
+    memory = "shared"
     shape: tuple[int, ...]
     storage: Storage
     private_to: tuple[Digit, ...] = ()
@@ -128,16 +132,10 @@ class _Compute:
         accesses = [*written, *((read.source, read.indices) for read in self.reads)]
         return [at for buffer, indices in accesses if isinstance(buffer, Registers) for at in indices]
 
-    @property
-    def instruction_name(self) -> str | None:
-        """The name of the instruction that the statement was tensorized with, if any."""
-        if isinstance(self, Map | Transfer) and self.instruction:
-            return self.instruction.name
-        return "wgmma" if isinstance(self, Mma) else None
-
     def refusal(self, reason: str) -> ScheduleError:
         """An error that says why the statement's instruction cannot carry it out."""
-        message = f"Cannot use {self.instruction_name} for {self.tile.stage}: {reason}."
+        assert isinstance(self, Map | Transfer | Mma) and self.instruction
+        message = f"Cannot use {self.instruction.name} for {self.tile.stage}: {reason}."
         return ScheduleError(message, self.tile.location)
 
 
@@ -152,7 +150,7 @@ class Map(_Compute):
 class Transfer(_Compute):
     """A TMA copy. Its one value is a `Read`, and what lies outside the global window is zero or dropped."""
 
-    instruction: Instruction
+    instruction: TensorCopy
     multicast: Digit | None = None
 
 
@@ -162,6 +160,7 @@ class Reduce(_Compute):
 
     reducer: str
     fused: bool = False
+    instruction: ClassVar[None] = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +170,7 @@ class Mma(_Compute):
     a: Read
     b: Read
     first: Condition | None = None
+    instruction: ClassVar[Product] = WGMMA
 
 
 @dataclass(frozen=True, eq=False)

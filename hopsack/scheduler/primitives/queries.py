@@ -72,12 +72,6 @@ def is_atomic(stage: Stage) -> bool:
     return any(axis.is_reduction and unit == "block" for axis, unit in bindings.items())
 
 
-def instruction_name(stage: Stage) -> str | None:
-    """What it is tensorized with, if anything."""
-    instruction = decisions_of(stage).instruction
-    return instruction.name if instruction else None
-
-
 def line_of(stage: Stage, primitive: str) -> Location | None:
     """The user's line that last called a primitive on the stage, if any did."""
     return schedule_of(stage).trace.locations[stage.name].get(primitive)

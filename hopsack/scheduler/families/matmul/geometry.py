@@ -6,20 +6,20 @@ wgmma's own M and N are called rows and columns here, since `swap` makes them th
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import gcd
 
-from hopsack.ir.target import (
-    PORTABLE_CLUSTER,
-    SWIZZLES,
-    VECTOR_BYTES,
-    WARPGROUP,
-    WGMMA_K_BYTES,
-    WGMMA_M,
-    WGMMA_MAX_N,
-    wgmma_n_step,
+from hopsack.ir.instructions import WGMMA
+from hopsack.ir.target import PORTABLE_CLUSTER, RESERVED_SHARED_BYTES, SWIZZLES, VECTOR_BYTES, WARPGROUP
+from hopsack.ir.tile.layouts import SWIZZLE_ROWS, widest_box
+from hopsack.ir.tile.shared_memory import (
+    RENDEZVOUS_MBARRIERS,
+    BlockSize,
+    padded_bytes,
+    ring_mbarriers,
+    size_block,
 )
-from hopsack.ir.tile.layouts import SWIZZLE_ROWS
+from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.matmul.problem import SIDES, Side, Stream, Traits
 
 PROMOTION_DEPTH = 128
@@ -27,9 +27,12 @@ STORE_SLOTS = 2
 EXTRA_SLOTS = 2
 PARTIAL_PADDING = 4
 """Elements that keep a warp's stores of float32 partial sums off each other's banks."""
-_BARRIER_BYTES = 512
+_SUM_BYTES = 4
+"""Sums are float32 or int32."""
+_ENOUGH_SLOTS = 4
+"""A ring is not made shorter than this for the sake of fitting twice."""
 _LIGHT_ACCUMULATORS = 64
-_PATTERN_BYTES = SWIZZLES[-1] * SWIZZLE_ROWS
+"""With no more sums than this in a thread, the registers of a multiprocessor hold two blocks."""
 MOST_ACCUMULATORS = 208
 _ACCUMULATOR_LIMITS = {1: MOST_ACCUMULATORS, 2: MOST_ACCUMULATORS, 3: 96, 4: 64}
 """By the number of consumer warpgroups: what their share of the registers leaves for sums."""
@@ -75,7 +78,7 @@ class Geometry:
         stream, row = self.stream(side), self.row_bytes(side)
         if side == self.sides[1] and not stream.k_major:
             row = gcd(self.share[1], self.chunk) * stream.itemsize
-        return gcd(row, SWIZZLES[-1])
+        return _strip_bytes(row)
 
     def receivers(self, side: Side) -> int:
         """How many blocks read the same tile of a side's operand."""
@@ -92,7 +95,7 @@ class Geometry:
     @cached_property
     def grid(self) -> tuple[int, int]:
         """Warpgroups along the rows and along the columns."""
-        down = self.warpgroups if self.rows % (WGMMA_M * self.warpgroups) == 0 else 1
+        down = self.warpgroups if self.rows % (WGMMA.m * self.warpgroups) == 0 else 1
         return down, self.warpgroups // down
 
     @cached_property
@@ -156,61 +159,99 @@ class Geometry:
 
     @cached_property
     def stage_bytes(self) -> int:
+        """The bytes of one slot of the operands' ring. Tiles of whole groups of 8 rows need no padding."""
         return sum(
-            s.count * _padded(self.extent(side) * self.tile[2] * s.itemsize)
+            s.count * self.extent(side) * self.tile[2] * s.itemsize
             for side, s in zip(SIDES, self.traits.streams, strict=True)
         )
 
+    def partial_padding(self, side: Side) -> int:
+        """The elements that pad each row of the partial sums, if those are contiguous along `side`."""
+        return PARTIAL_PADDING * (1 if side == self.sides[0] else 2)
+
     @cached_property
-    def epilogue_bytes(self) -> int:
-        if self.in_cluster:
-            return self.traits.products * _padded(
-                4 * (self.rows * self.columns + max(self.tile[:2]) * PARTIAL_PADDING * 2)
-            )
-        piece = WGMMA_M * self.piece
-        slots = {"tma": self.store_slots, "staged": 1, "direct": 0}[self.store]
-        staged = sum(_padded(piece * itemsize) for itemsize, _, _ in self.stored) * slots * self.consumers
-        return staged + sum(
-            EXTRA_SLOTS
-            * _padded(itemsize * (piece * self.warpgroups if len(sides) == 2 else self.columns), 128)
+    def _loaded_extras(self) -> list[tuple[int, bool]]:
+        """The itemsize of each input of the epilogue that TMA brings, and whether it is a full matrix."""
+        return [
+            (itemsize, len(sides) == 2)
             for itemsize, sides, contiguous in self.traits.extras
             if self.is_loaded(sides, contiguous)
+        ]
+
+    @cached_property
+    def epilogue_bytes(self) -> int:
+        """The bytes of the shared tiles that are used after the sum: partial sums, or results and inputs."""
+        if self.in_cluster:
+            side = self.stored[0][1] or "n"
+            row, rows = (
+                self.extent(side) + self.partial_padding(side),
+                self.extent("m" if side == "n" else "n"),
+            )
+            return self.traits.products * padded_bytes(rows * row * _SUM_BYTES)
+        piece = WGMMA.m * self.piece
+        slots = {"tma": self.store_slots, "staged": 1, "direct": 0}[self.store]
+        staged = sum(piece * itemsize for itemsize, _, _ in self.stored) * slots * self.consumers
+        return staged + EXTRA_SLOTS * sum(
+            piece * self.warpgroups * itemsize if is_full else _vector_bytes(self.columns, itemsize)
+            for itemsize, is_full in self._loaded_extras
         )
 
     @property
     def _pieces_adjoin(self) -> bool:
         """Whether the pieces that the warpgroups finish at one time make up one box."""
-        return self.warpgroups == 1 or self.share == (WGMMA_M, self.columns)
+        return self.warpgroups == 1 or self.share == (WGMMA.m, self.columns)
 
     @property
     def store_slots(self) -> int:
-        return STORE_SLOTS if self.persistent or self.share != (WGMMA_M, self.piece) else 1
+        return STORE_SLOTS if self.persistent or self.share != (WGMMA.m, self.piece) else 1
+
+    def _size(self, slots: int, limit: int, *, overlapping: bool = True) -> BlockSize:
+        """The block's shared memory, with so many slots in the operands' ring."""
+        ways, ring = self.consumers // self.warpgroups, slots * self.stage_bytes
+        mbarriers = ring_mbarriers(slots, ways=ways, specialized=self.warp_specialized)
+        mbarriers += RENDEZVOUS_MBARRIERS * (self.in_cluster and self.warp_specialized)
+        extra_rings = len({is_full for _, is_full in self._loaded_extras})
+        mbarriers += extra_rings * ring_mbarriers(EXTRA_SLOTS, ways=ways, specialized=True)
+        both = ring + self.epilogue_bytes
+        overlapped = max(ring, self.epilogue_bytes) if overlapping and self._may_reuse_ring else both
+        return size_block(side_by_side=both, overlapped=overlapped, mbarriers=mbarriers, limit=limit)
+
+    @property
+    def _may_reuse_ring(self) -> bool:
+        """A block that has only one tile can keep its partial sums where the operands were."""
+        return self.in_cluster and not self.persistent
+
+    @cached_property
+    def size(self) -> BlockSize:
+        return self._size(self.stages, self.traits.target.shared_bytes)
 
     @property
     def shared_bytes(self) -> int:
-        ring = self.stages * self.stage_bytes
-        # A block that has only one tile can reuse the ring for its partial sums.
-        reused = self.in_cluster and not self.persistent
-        return (max(ring, self.epilogue_bytes) if reused else ring + self.epilogue_bytes) + _BARRIER_BYTES
+        """What the kernel will be launched with."""
+        return self.size.bytes
 
     def with_most_stages(self, most: int) -> Geometry:
-        fixed = 0 if self.in_cluster and not self.persistent else self.epilogue_bytes
-        room = self.traits.target.shared_bytes - _BARRIER_BYTES - fixed
-        return replace(self, stages=max(min(room // self.stage_bytes, most), 1))
+        """This geometry with as many slots as fit, from 1 to `most`."""
+        spare = self._size(most, self.traits.target.shared_bytes).spare
+        return replace(self, stages=max(most + min(spare // self.stage_bytes, 0), 1))
+
+    @property
+    def _half_the_memory(self) -> int:
+        return self.traits.target.shared_bytes // 2 - RESERVED_SHARED_BYTES
 
     @property
     def fits_twice(self) -> bool:
         """Whether a multiprocessor has room for the next kernel's block too, which can then start early."""
         is_light = self.consumers == 1 and self.accumulators <= _LIGHT_ACCUMULATORS
-        return is_light and self.shared_bytes <= self.traits.target.shared_bytes // 2 - _PATTERN_BYTES
+        return is_light and self.shared_bytes <= self._half_the_memory
 
     def in_half_the_memory(self) -> Geometry | None:
-        """With fewer stages, if that makes it fit twice and leaves enough."""
+        """This geometry with fewer slots, if that makes it fit twice and leaves enough of them."""
         if self.consumers > 1 or self.fits_twice:
             return None
-        spare = self.traits.target.shared_bytes // 2 - _PATTERN_BYTES - _BARRIER_BYTES - self.epilogue_bytes
-        smaller = replace(self, stages=spare // self.stage_bytes)
-        return smaller if smaller.stages >= 4 and smaller.fits_twice else None
+        spare = self._size(self.stages, self._half_the_memory, overlapping=False).spare
+        smaller = replace(self, stages=self.stages + spare // self.stage_bytes)
+        return smaller if smaller.stages >= _ENOUGH_SLOTS and smaller.fits_twice else None
 
     def objection(self) -> str | None:
         """Why these choices cannot be carried out, if they cannot."""
@@ -219,16 +260,16 @@ class Geometry:
     def _of_tile(self) -> str | None:
         traits, columns, depth = self.traits, self.share[1], self.tile[2]
         names = [side.upper() for side in self.sides]
-        step = wgmma_n_step(columns, traits.is_integer)
-        if self.rows % WGMMA_M:
-            return f"the tile's {names[0]} must be a multiple of {WGMMA_M}, unless swap makes it wgmma's N"
-        if self.columns % self.grid[1] or columns % step or columns > WGMMA_MAX_N:
+        step = WGMMA.n_step(columns, traits.is_integer)
+        if self.rows % WGMMA.m:
+            return f"the tile's {names[0]} must be a multiple of {WGMMA.m}, unless swap makes it wgmma's N"
+        if self.columns % self.grid[1] or not WGMMA.takes_n(columns, traits.is_integer):
             return (
                 f"each of {self.warpgroups} warpgroups needs a multiple of {step} of the tile's {names[1]}, "
-                f"up to {WGMMA_MAX_N}"
+                f"up to {WGMMA.most_n}"
             )
-        if depth * traits.itemsize % WGMMA_K_BYTES:
-            return f"the tile's K must be a multiple of {WGMMA_K_BYTES // traits.itemsize}"
+        if depth * traits.itemsize % WGMMA.k_bytes:
+            return f"the tile's K must be a multiple of {WGMMA.k_bytes // traits.itemsize}"
         if traits.promotes and depth > PROMOTION_DEPTH:
             return f"fp8 sums drift unless they are added in float32 at least every {PROMOTION_DEPTH} of K"
         limit = self._room_for_sums()
@@ -290,27 +331,32 @@ class Geometry:
             side == self.sides[1] and self.piece * size % VECTOR_BYTES for size, side, _ in self.stored
         ):
             return "TMA cannot store so narrow a tile"
-        loaded = [
-            (size, sides) for size, sides, contiguous in traits.extras if self.is_loaded(sides, contiguous)
-        ]
         if self.epilogue_load and (self.split_k > 1 or not any(self.sides[1] in x[1] for x in traits.extras)):
             return "epilogue_load is for a kernel whose own epilogue reads an array along wgmma's N"
-        if self.epilogue_load == "tma" and not (loaded and self.warp_specialized):
+        if self.epilogue_load == "tma" and not (self._loaded_extras and self.warp_specialized):
             return 'epilogue_load="tma" needs warp_specialized, and an input that is aligned to 16 bytes'
         if any(
-            self.piece * size % VECTOR_BYTES or (len(sides) == 2 and not self._pieces_adjoin)
-            for size, sides in loaded
+            self.piece * size % VECTOR_BYTES or (is_full and not self._pieces_adjoin)
+            for size, is_full in self._loaded_extras
         ):
             return "TMA cannot load the epilogue's inputs for this tile"
-        if self.shared_bytes > traits.target.shared_bytes:
-            most = self.with_most_stages(self.stages)
-            advice = f"stages <= {most.stages} or " * (most.shared_bytes <= traits.target.shared_bytes)
+        if self.size.spare < 0:
+            most, limit = self.with_most_stages(self.stages), traits.target.shared_bytes
+            advice = f"stages <= {most.stages} or " * (most.size.spare >= 0)
             return (
-                f"{self.stages} stages need {self.shared_bytes:,} bytes of shared memory with the "
-                f"epilogue's; a block has {traits.target.shared_bytes:,}. Use {advice}a smaller tile"
+                f"{self.stages} stages need {limit - self.size.spare:,} bytes of shared memory with the "
+                f"epilogue's; a block has {limit:,}. Use {advice}a smaller tile"
             )
         return None
 
 
-def _padded(size: int, unit: int = _PATTERN_BYTES) -> int:
-    return -(-size // unit) * unit
+@cache
+def _strip_bytes(row_bytes: int) -> int:
+    """A strip is as wide as its swizzle, or 16 bytes without one."""
+    return swizzle_for(bank_conflicts([row_bytes], 1)) or VECTOR_BYTES
+
+
+def _vector_bytes(length: int, itemsize: int) -> int:
+    """What a vector takes that TMA loads. `objection` refuses one that is too ragged for TMA."""
+    strip = length if length * itemsize % VECTOR_BYTES else widest_box(length, itemsize)
+    return length // strip * padded_bytes(strip * itemsize)
