@@ -1,4 +1,8 @@
-"""The GPU that a schedule is made for, and the constants that all Hopper GPUs share."""
+"""The GPU that a schedule is made for, and the constants that all Hopper GPUs share.
+
+Limits are those of compute capability 9.0 in the CUDA programming guide and the PTX manual, unless a constant
+names another source.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ MULTIPROCESSOR_BLOCKS = 32
 NAMED_BARRIERS = 16
 MBARRIER_BYTES = 8
 MAX_MBARRIER_COUNT = 2**20 - 1
-"""Of arrivals, and of bytes, in one phase."""
+"""The most arrivals, and the most bytes, that an mbarrier can count in one phase."""
 RESERVED_SHARED_BYTES = 1024
 """What the system keeps for each block, ahead of the block's own shared memory."""
 BANKS = 32
@@ -38,6 +42,15 @@ TMA_SHARED_ALIGNMENT = 128
 WGMMA_M = 64
 WGMMA_MAX_N = 256
 WGMMA_K_BYTES = 32
+SPILLING_PROMOTED_N = 240
+"""A width at which an fp8 kernel, which holds sums and promoted sums, spills. `spill_bytes` shows it."""
+_H100_MULTIPROCESSORS = 132
+_H100_GPCS = (18, 18, 16, 16, 16, 16, 16, 8)
+"""How many multiprocessors of each GPC (graphics processing cluster) take clusters of more than two blocks.
+
+NVIDIA publishes no floor plan. This one gives the driver's counts (`cuOccupancyMaxActiveClusters`) of 30
+clusters of 4 and 15 of 8. The other 8 multiprocessors take only lone blocks and pairs.
+"""
 
 RESIDENT_CLUSTERS = symbol("resident_clusters", 1, 2**16)
 
@@ -47,12 +60,17 @@ class Target:
     """The properties in which Hopper GPUs differ. The defaults describe the H100 SXM."""
 
     name: str = "H100"
-    multiprocessors: int = 132
+    multiprocessors: int = _H100_MULTIPROCESSORS
     shared_bytes: int = 232_448
     """The most shared memory that one block can have."""
     l2_bytes: int = 50 * 2**20
     memory_bandwidth: float = 3.35e12
     """Peak bytes per second."""
+
+    @property
+    def gpcs(self) -> tuple[int, ...]:
+        """The multiprocessors of each GPC, which no cluster can span; the H100's, scaled to this GPU."""
+        return tuple(round(size / _H100_MULTIPROCESSORS * self.multiprocessors) for size in _H100_GPCS)
 
     @property
     def resident_clusters(self) -> Index:

@@ -236,6 +236,50 @@ def output_inside_a_ring(s):
     s.circular_buffer([tile], stages=2)
 
 
+def budgeted(s, *budgets, threads=256):
+    """A ring for each of `budgets`, around one input each, ahead of a consumer of so many threads."""
+    tiles = [tile_of(s, stage.name, load=hs.tma_load) for stage in s.inputs]
+    y = s["y"]
+    y.bind(y.split(y.loops[-1], threads)[1], "thread")
+    for tile, registers in zip(tiles, budgets, strict=True):
+        s.warp_specialize(s.circular_buffer([tile], stages=2), registers=registers)
+
+
+TWO_INPUTS = Case(lambda x, b: x * b, "MN MN", fixed="N", M=16, N=256)
+
+
+@refuses(
+    TWO_INPUTS, "y cannot have registers=(40, 240): its producers, with [40], leave the consumer at most 232"
+)
+def more_registers_than_a_block_has(s):
+    budgeted(s, (40, 240), None)
+
+
+@refuses(TWO_INPUTS, "each of its 384 threads starts with 168. Its producers, with [168], must have fewer")
+def producer_that_gives_up_no_registers(s):
+    budgeted(s, (168, 176), None)
+
+
+@refuses(TWO_INPUTS, "each of its 256 threads starts with 256")
+def consumer_that_gains_no_registers(s):
+    budgeted(s, (40, 232), None, threads=128)
+
+
+@refuses(TWO_INPUTS, "setmaxnreg acts on whole warpgroups")
+def registers_for_part_of_a_warpgroup(s):
+    budgeted(s, (40, 232), None, threads=64)
+
+
+@refuses(TWO_INPUTS, "its rings have one consumer, so they must agree")
+def two_counts_for_the_consumer(s):
+    budgeted(s, (40, 232), (40, 224))
+
+
+@refuses(TWO_INPUTS, "share a warpgroup, so they cannot have [24, 40] registers")
+def two_counts_for_one_warpgroup(s):
+    budgeted(s, (40, 232), (24, 232))
+
+
 @refuses(CHAIN, "so its ring must be filled by ordinary stores of the same warps")
 def specialized_store_ring(s):
     s.warp_specialize(streamed(s, tma_store=True).rings[1])

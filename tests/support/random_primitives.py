@@ -18,7 +18,7 @@ _INSTRUCTIONS = (hs.wgmma, hs.tma_load, hs.tma_store, hs.cp_async, hs.stmatrix, 
 def state_of(schedule):
     """All that a primitive can change."""
     stages = [(definition_of(stage), repr(decisions_of(stage))) for stage in schedule.stages]
-    return schedule.key(), len(schedule.all_axes), len(schedule.rings), len(schedule.specialized), stages
+    return schedule.key(), len(schedule.all_axes), len(schedule.rings), dict(schedule.specialized), stages
 
 
 def _is_accepted(schedule):
@@ -311,7 +311,10 @@ class RandomScheduler:
             lambda: s.cache_read(stage, memory),
             lambda: s.cache_write(stage, memory),
             lambda: s.circular_buffer([stage], stages=2, in_flight=dice.pick(0, 1)),
-            lambda: s.warp_specialize(dice.choice(s.rings or [None])),
+            lambda: s.warp_specialize(
+                dice.choice(s.rings or [None]),
+                registers=dice.pick(None, None, (40, 232), (32, 160), (40, 20)),
+            ),
             lambda: s.assume(dice.choice(list(s.symbols.values())) % dice.pick(2, 4) == 0),
         ]
         result = self.attempt(dice.choice(steps))

@@ -45,9 +45,14 @@ def _check_honoured(schedule, lowered):
             not decisions_of(stage).storage.swizzle
             or shared[stage.name].swizzle == decisions_of(stage).storage.swizzle
         )
-    rings = {(x.buffers[0].name, x.stages, x.specialized) for kernel in lowered.tiled for x in kernel.rings}
+    rings = {
+        (x.buffers[0].name, x.stages, x.specialized, x.budget)
+        for kernel in lowered.tiled
+        for x in kernel.rings
+    }
     for ring in schedule.rings:
-        assert (ring.members[0].name, ring.stages, ring in schedule.specialized) in rings
+        specialized = schedule.specialized
+        assert (ring.members[0].name, ring.stages, ring in specialized, specialized.get(ring)) in rings
 
 
 class Trial:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from hopsack.codegen.distribute.barriers import Barriers, name_barriers, spans_cluster
+from hopsack.codegen.distribute.budgets import register_budgets, teams_of, whole_warpgroups
 from hopsack.codegen.distribute.rings import LoadRing, Rings
 from hopsack.codegen.distribute.role import RoleWriter
 from hopsack.codegen.distribute.scope import Scope
@@ -17,37 +18,17 @@ from hopsack.ir.index import product
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import LANE, THREAD, WARP_INDEX, Shared, as_value
-from hopsack.ir.target import (
-    MAX_BLOCKS,
-    MULTIPROCESSOR_REGISTERS,
-    REGISTER_STEP,
-    RESIDENT_CLUSTERS,
-    ROLE_REGISTERS,
-    WARP,
-    WARPGROUP,
-    Target,
-)
+from hopsack.ir.target import MAX_BLOCKS, RESIDENT_CLUSTERS, WARP, Target
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.shared_memory import RENDEZVOUS_MBARRIERS
 
-# Registers for each thread, as `setmaxnreg` shares them out among the roles.
-_ISSUER_REGISTERS = 40
-"""What a producer keeps if it only issues TMA loads."""
-_FEWEST_REGISTERS = ROLE_REGISTERS.start
-_MANY_ACCUMULATORS = 192
-"""With more accumulators than this in a thread, such a producer keeps only `_FEWEST_REGISTERS`."""
-_LOADER_REGISTERS = 88
-"""What a producer keeps if its threads load or compute the tiles themselves."""
-_MOST_REGISTERS = 240
-"""The most that a consumer is given."""
-
 
 def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements, wide: bool) -> st.Kernel:
-    teams = _teams(kernel)
-    budgets = _register_budgets(kernel, teams)
+    teams = teams_of(kernel)
+    budgets = register_budgets(kernel, teams)
     threads = kernel.roles[-1].end
     builder = KernelBuilder(
-        kernel.name, block=_whole_warpgroups(threads) if budgets else threads, cluster=kernel.cluster
+        kernel.name, block=whole_warpgroups(threads) if budgets else threads, cluster=kernel.cluster
     )
     builder.location = kernel.location
     shared = {
@@ -142,31 +123,3 @@ def _leaves_peers_reading(body: t.Body) -> bool:
     return t.Sync in map(type, filter(spans_cluster, t.walk(body))) or any(
         map(spans_cluster, t.walk(outside))
     )
-
-
-def _teams(kernel: t.TileKernel) -> list[list[t.Role]]:
-    """The roles, with all that only issue TMA loads together, since a warpgroup sets its registers as one."""
-    issuers = [role for role in kernel.roles[1:] if only_issues(role.body)]
-    return [[role] for role in kernel.roles if role not in issuers] + [issuers] * bool(issuers)
-
-
-def _whole_warpgroups(threads: int) -> int:
-    return -(-threads // WARPGROUP) * WARPGROUP
-
-
-def _register_budgets(kernel: t.TileKernel, teams: Sequence[Sequence[t.Role]]) -> list[int]:
-    """Registers for each team's threads, if producers can spare some that a wgmma consumer lacks."""
-    sizes = [_whole_warpgroups(sum(role.threads * role.ways for role in roles)) for roles in teams]
-    at_launch = MULTIPROCESSOR_REGISTERS // sum(sizes) // REGISTER_STEP * REGISTER_STEP
-    sums = t.buffers_written(s for s in t.computes(kernel.body) if isinstance(s, t.Mma | t.Reduce))
-    is_tight = sum(kernel.registers[buffer].size for buffer in sums) > _MANY_ACCUMULATORS
-    issuer = _FEWEST_REGISTERS if is_tight else _ISSUER_REGISTERS
-    budgets = [issuer if only_issues(roles[0].body) else _LOADER_REGISTERS for roles in teams[1:]]
-    spare = at_launch * sum(sizes) - sum(
-        budget * size for budget, size in zip(budgets, sizes[1:], strict=True)
-    )
-    consumer = min(spare // sizes[0] // REGISTER_STEP * REGISTER_STEP, _MOST_REGISTERS)
-    multiplies = any(isinstance(s, t.Mma) for s in t.walk(kernel.roles[0].body))
-    aligned = all(roles[0].first % WARPGROUP == 0 for roles in teams)
-    helps = budgets and max(budgets) < at_launch < consumer
-    return [consumer, *budgets] if multiplies and aligned and helps else []

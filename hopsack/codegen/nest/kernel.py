@@ -31,15 +31,15 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
     for nest in reversed(tree.nests):
         bodies[nest] = writers[nest].write(bodies)
     return t.TileKernel(
-        identifier(tree.root.name),
-        tuple((loop.symbol, loop.extent) for loop in root.loops if loop.kind == "block"),
-        threads.cluster,
-        (*tree.rank_digits.values(), *threads.digits.values()),
-        (t.Role("consumer", 0, threads.counts[None], bodies[root]),),
-        tuple(_rings(tree, buffers)),
-        any(decisions_of(stage).launches_early for stage in root.stages),
-        tree.names,
-        last_line(tree.root),
+        name=identifier(tree.root.name),
+        grid=tuple((loop.symbol, loop.extent) for loop in root.loops if loop.kind == "block"),
+        cluster=threads.cluster,
+        digits=(*tree.rank_digits.values(), *threads.digits.values()),
+        roles=(t.Role("consumer", first=0, threads=threads.counts[None], body=bodies[root]),),
+        rings=tuple(_rings(tree, buffers)),
+        launches_early=any(decisions_of(stage).launches_early for stage in root.stages),
+        names=tree.names,
+        location=last_line(tree.root),
     )
 
 
@@ -78,10 +78,15 @@ def _rings(tree: Tree, buffers: Buffers) -> list[t.Ring]:
                 "Stages that are computed with each other must share their ring.", ring.location
             )
         if shared:
-            specialized = ring in tree.schedule.specialized
             rings.append(
                 t.Ring(
-                    tree.names.new("ring"), shared, ring.stages, ring.in_flight, specialized, ring.location
+                    tree.names.new("ring"),
+                    shared,
+                    stages=ring.stages,
+                    in_flight=ring.in_flight,
+                    specialized=ring in tree.schedule.specialized,
+                    location=ring.location,
+                    budget=tree.schedule.specialized.get(ring),
                 )
             )
     return rings

@@ -22,7 +22,8 @@ def show(kernel: t.TileKernel) -> str:
     lines += [f"  {digit}" for digit in kernel.digits]
     for ring in kernel.rings:
         late = f", {ring.in_flight} in flight" * (ring.in_flight > 0)
-        lines.append(f"  {ring.name}: {ring.stages} x ({_list(b.name for b in ring.buffers)}){late}")
+        budget = f", {ring.budget}" if ring.budget else ""
+        lines.append(f"  {ring.name}: {ring.stages} x ({_list(b.name for b in ring.buffers)}){late}{budget}")
     for role in kernel.roles:
         lines.append(f"  {role.name}, {f'{role.ways} x ' * (role.ways > 1)}{role.threads} threads:")
         lines += ["    " + line for line in _body(kernel, role.body)]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location, ScheduleError
@@ -64,6 +64,16 @@ class SharedTile(Buffer):
     location: Location | None = None
 
 
+class RegisterBudget(NamedTuple):
+    """How many registers each thread of a ring's producer has, and each thread of the consumer."""
+
+    producer: int
+    consumer: int
+
+    def __str__(self) -> str:
+        return f"registers=({self.producer}, {self.consumer})"
+
+
 @dataclass(frozen=True, eq=False)
 class Ring:
     """A circular buffer: `stages` slots for shared tiles that are filled together.
@@ -77,6 +87,8 @@ class Ring:
     in_flight: int = 0
     specialized: bool = False
     location: Location | None = None
+    budget: RegisterBudget | None = None
+    """The registers that the schedule asks for, if it does not leave them to `distribute`."""
 
 
 # Statements on tiles

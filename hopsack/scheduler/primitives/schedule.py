@@ -16,7 +16,8 @@ from hopsack.ir.graph.nodes import Graph
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
-from hopsack.ir.target import RESIDENT_CLUSTERS, Target
+from hopsack.ir.target import RESIDENT_CLUSTERS, ROLE_REGISTERS, Target
+from hopsack.ir.tile.statements import RegisterBudget
 from hopsack.scheduler.primitives import staging
 from hopsack.scheduler.primitives.arguments import check_count, check_list
 from hopsack.scheduler.primitives.axes import Axis
@@ -63,7 +64,8 @@ class Schedule:
         """For each product, by name: gives so many of the cost model's best parameters, to be timed."""
 
         self.rings: list[Ring] = []
-        self.specialized: set[Ring] = set()
+        self.specialized: dict[Ring, RegisterBudget | None] = {}
+        """The rings that warps of their own fill, each with the registers that the schedule asks for."""
         self.all_axes: list[Axis] = []
         self.owners: dict[Axis, Stage] = {}
         self.trace = Trace(self)
@@ -178,11 +180,30 @@ class Schedule:
         return self.rings[-1]
 
     @primitive
-    def warp_specialize(self, ring: Ring) -> None:
-        """Moves the filling of a ring to warps of its own."""
+    def warp_specialize(self, ring: Ring, *, registers: tuple[int, int] | None = None) -> None:
+        """Moves the filling of a ring to warps of its own.
+
+            for k: fill ring; read ring     =>     producer: for k: fill ring
+                                                   consumer: for k: read ring
+
+        `registers` is how many each thread of the producer and of the consumer has, such as (40, 232).
+        By default the producer gives up what it can if the consumer uses wgmma and has too few.
+        """
         if not any(ring is own for own in self.rings):
             raise ScheduleError(f"warp_specialize takes what circular_buffer returned, not {ring!r}.")
-        self.specialized.add(ring)
+        if registers is not None and not (
+            isinstance(registers, list | tuple)
+            and len(registers) == 2
+            and all(isinstance(count, int | np.integer) and count in ROLE_REGISTERS for count in registers)
+        ):
+            raise ScheduleError(
+                f"registers must be a pair (producer, consumer) of multiples of {ROLE_REGISTERS.step} from "
+                f"{ROLE_REGISTERS[0]} to {ROLE_REGISTERS[-1]}, not {registers!r}."
+            )
+        budget = RegisterBudget(*map(int, registers)) if registers else None
+        if self.specialized.get(ring) not in (None, budget):
+            raise ScheduleError(f"This ring is already warp-specialised with {self.specialized[ring]}.")
+        self.specialized[ring] = budget
 
     @primitive
     def assume(self, condition: Condition | bool) -> None:

@@ -127,6 +127,19 @@ REFUSALS = [
         lambda p: p.s.circular_buffer([shared(p)], stages=2),
     ),
     ("warp_specialize takes what circular_buffer returned, not a", lambda p: p.s.warp_specialize(p.a)),
+    *(
+        (
+            r"registers must be a pair \(producer, consumer\) of multiples of 8 from 24 to 256, not",
+            lambda p, registers=registers: p.s.warp_specialize(p.s.rings[0], registers=registers),
+            lambda p: p.s.circular_buffer([shared(p)], stages=2),
+        )
+        for registers in (40, (), (40,), (16, 232), (40, 230), (40, 264), (40.0, 232), ("40", 232))
+    ),
+    (
+        r"already warp-specialised with registers=\(40, 232\)",
+        lambda p: p.s.warp_specialize(p.s.rings[0]),
+        lambda p: p.s.warp_specialize(p.s.circular_buffer([shared(p)], stages=2), registers=(40, 232)),
+    ),
     ("assume takes a comparison of sizes that can hold, not False", lambda p: p.s.assume(False)),
     (
         "M <= 4 must hold for what the schedule assumed at .*, but M is 8",

@@ -15,14 +15,14 @@ from typing import TypeVar
 import numpy as np
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WARPGROUP, WGMMA_M, WGMMA_MAX_N
+from hopsack.ir.target import PORTABLE_CLUSTER, SPILLING_PROMOTED_N, SWIZZLES, WARPGROUP, WGMMA_M, WGMMA_MAX_N
 from hopsack.scheduler.families.matmul.cost import Model, Rates
 from hopsack.scheduler.families.matmul.geometry import MOST_ACCUMULATORS, Geometry
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Traits
 
 MENU_KERNELS = 22
-"""Of one weight. An M of 1 is a fact that the kernels rely on, and so adds up to two."""
+"""The most kernels on one weight's menu. Kernels that rely on M being 1 add up to two more."""
 MOST_STAGES = 10
 _ROWS = (64, 128, 192, 256)
 _COLUMNS = (*range(8, 144, 8), 144, 160, 168, 176, 192, 208, 224, 240, 256)
@@ -37,6 +37,12 @@ _SHARED_LOADS = replace(
 _TYPICAL_M = np.unique(np.ceil(2 ** (np.arange(3 * 16, 15 * 16 + 1) / 16) / 8) * 8)
 _COMMON_M = np.searchsorted(_TYPICAL_M, 2 ** np.arange(3, 15))
 """Powers of two are the commonest sizes by far, so each gets its own best."""
+_NARROW_COLUMNS = 32
+"""A tile with fewer columns than this leaves the tensor cores waiting on shared memory."""
+_SMALL_TILE = 160
+"""A tile whose rows and columns add up to no more than this is also tried at twice the depth."""
+_FEWEST_SLOTS = 3
+"""A shorter ring is not promising, unless the sum has no more steps."""
 _BAND_ROWS = 2048
 """With this many rows in a band of tiles, one wave's operands are about square, and stay in the L2."""
 T = TypeVar("T")
@@ -84,7 +90,7 @@ def _shortlist(options: Sequence[Geometry]) -> list[Geometry]:
 
 
 def _kernels(options: Sequence[Geometry]) -> int:
-    """Those that split K alike through a workspace share the kernel that adds up."""
+    """How many kernels `options` need. Those that split K alike through a workspace share their second."""
     return len(options) + len({x.split_k for x in options if x.split_k_through == "workspace"})
 
 
@@ -96,7 +102,9 @@ def candidates(traits: Traits, pins: MatmulParams) -> list[Geometry]:
         for geometry in _geometries(traits, pins, promising):
             if objection := geometry.objection():
                 objections.append(objection)
-            elif not promising or pins.stages or geometry.stages >= min(3, _most_stages(geometry)):
+            elif (
+                not promising or pins.stages or geometry.stages >= min(_FEWEST_SLOTS, _most_stages(geometry))
+            ):
                 legal.append(geometry)
         if legal:
             legal += [] if pins.stages else [x for x in map(Geometry.in_half_the_memory, legal) if x]
@@ -122,9 +130,8 @@ def _options(pinned: T | None, free: Sequence[T]) -> Sequence[T]:
 
 
 def _geometries(traits: Traits, pins: MatmulParams, promising: bool) -> Iterator[Geometry]:
-    specialized = pins.warp_specialized is not False
     for swap, tile in _tiles(traits, pins, promising):
-        rows, columns = tile[swap], tile[not swap]
+        rows, columns = (tile[1], tile[0]) if swap else tile[:2]
         for pingpong, warpgroups in _teams(pins, rows, columns, promising):
             if promising and rows * columns * traits.products > warpgroups * WARPGROUP * MOST_ACCUMULATORS:
                 continue
@@ -136,9 +143,21 @@ def _geometries(traits: Traits, pins: MatmulParams, promising: bool) -> Iterator
                     _stores(traits, pins, through), _epilogue_loads(traits, pins, swap, split)
                 ):
                     geometry = Geometry(
-                        traits, tile, swap, warpgroups, pingpong, pins.cluster or (1, 1), split, through,
-                        store, loads, specialized, persistent, pins.smem_swizzle, pins.stages or 0,
-                    )  # fmt: skip
+                        traits=traits,
+                        tile=tile,
+                        swap=swap,
+                        warpgroups=warpgroups,
+                        pingpong=pingpong,
+                        cluster=pins.cluster or (1, 1),
+                        split_k=split,
+                        split_k_through=through,
+                        store=store,
+                        epilogue_load=loads,
+                        warp_specialized=pins.warp_specialized is not False,
+                        persistent=persistent,
+                        smem_swizzle=pins.smem_swizzle,
+                        stages=pins.stages or 0,
+                    )
                     is_sound = geometry.rows % WGMMA_M == 0 and geometry.share[1] > 0
                     yield (
                         geometry
@@ -161,17 +180,17 @@ def _tiles(
         if pins.tile:
             yield swap, pins.tile
             continue
-        stream = traits.streams[not swap]
+        along_columns = traits.streams[0 if swap else 1]
         for rows, columns in product(_ROWS, _COLUMNS):
             # A tile that is contiguous along M or N is loaded in strips, and narrow strips are slow.
-            in_strips = not stream.k_major and columns % 32 and columns > 16
+            in_strips = not along_columns.k_major and columns % 32 and columns > 16
             oversized = (rows - WGMMA_M if swap else columns * 2 // 3) >= traits.n and columns > 8
-            needless = columns < 32 < traits.n // 4 and not swap
-            spills = traits.promotes and columns == 240
+            needless = columns < _NARROW_COLUMNS < traits.n // 4 and not swap
+            spills = traits.promotes and columns == SPILLING_PROMOTED_N
             if not promising or not (in_strips or oversized or needless or spills):
                 m, n = (columns, rows) if swap else (rows, columns)
                 yield swap, (m, n, depth)
-                if rows + columns <= 160 and traits.k > depth:
+                if rows + columns <= _SMALL_TILE and traits.k > depth:
                     yield swap, (m, n, 2 * depth)
 
 
@@ -209,7 +228,8 @@ def _stores(traits: Traits, pins: MatmulParams, through: str | None) -> Sequence
 
 
 def _epilogue_loads(traits: Traits, pins: MatmulParams, swap: bool, split: int) -> Sequence[str | None]:
-    reads = split == 1 and any("nm"[swap] in sides for _, sides, _ in traits.extras)
+    column_side = "m" if swap else "n"
+    reads = split == 1 and any(column_side in sides for _, sides, _ in traits.extras)
     return _options(pins.epilogue_load, ["tma", "direct"] if reads else [None])
 
 

@@ -18,108 +18,138 @@ from hopsack.ir.target import LINE_BYTES, SECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
 from hopsack.scheduler.families.matmul.geometry import Geometry
 from hopsack.scheduler.families.matmul.problem import SIDES, Side
 
-_GROUPS = np.array([18, 18, 16, 16, 16, 16, 16, 8]) / 132
-"""Shares of the multiprocessors that a cluster of blocks cannot span. The rest take only pairs of blocks."""
 _THROTTLING_MICROSECONDS = 200
+"""A kernel that draws full power for this long meets half of `Rates.sustained`."""
+_SHORT_RING_SLOTS = 3
+_STORE_SLOWNESS = {"tma": 1, "staged": 4, "direct": 6}
+"""How many times as long as with TMA each way of storing holds a warpgroup up, for one element."""
+_DIRECT_LOAD_SLOWNESS = 2
+"""What plain loads of the epilogue's inputs add to that."""
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Microseconds for each thing, as `python -m benchmarks.calibrate` fits them on an H100."""
+    """The model's constants, as `python -m benchmarks.calibrate` fits them on an H100.
+
+    Each is a time in microseconds, unless it is called a fraction, a factor or an exponent.
+    """
 
     # One step along K
     mma_column: float = 0.000316
-    """One column of one wgmma."""
+    """The time that the tensor cores take for one column of one wgmma."""
     shared_kilobyte: float = 0.00358
+    """The time to read or write a kilobyte of shared memory."""
     box: float = 0.0433
+    """The time to issue one TMA load."""
     ring_latency: float = 1.07
+    """The time from releasing a slot until it is full again, which the other slots have to cover."""
     short_ring: float = 0.0564
-    """How much longer, in proportion, a step takes in a ring too short to ride out a slow load."""
+    """The fraction by which a step is longer in a ring that is too short to ride out a slow load."""
     team_step: float = 0.0313
-    """More for each warpgroup after the first, and the next for multicast: a slot waits for them all."""
+    """What each warpgroup after the first adds to a step, since a slot waits for them all."""
     multicast_step: float = 0.051
+    """What multicast adds to a step, since a slot then waits for the other blocks too."""
     step_sharpness: float = 12.5
+    """The exponent of the soft maximum over the limits of a step. The higher, the nearer a true maximum."""
 
     # Loads
     row: float = 0.000453
-    """One row of a box."""
+    """The time that TMA takes for one row of a box."""
     straddle: float = 0.000256
-    """More for a row that lies across two cache lines."""
+    """What a row adds if it lies across two cache lines."""
     outside_row: float = 0.000186
-    """More for one past the array's end, which TMA fills with zeros."""
+    """What a row adds if it lies past the array's end, where TMA fills it with zeros."""
     outside_strip: float = 0.000117
-    """The same, for an operand that is contiguous along M or N."""
+    """What such a row adds in an operand that is contiguous along M or N."""
     crowding: float = 2.1
-    """How much more, in proportion, those cost when all multiprocessors load at once."""
+    """The fraction by which rows are slower when all multiprocessors load at once."""
     lone_crowding: float = 1.37
-    """The same, for aligned rows in one wave of blocks outside clusters."""
+    """The fraction that replaces `crowding` for aligned rows in one wave of blocks outside clusters."""
     l2_kilobyte: float = 7e-05
-    """Asked of the L2 by any block. The next four are in proportion to it."""
+    """The time that the L2 takes to serve a kilobyte to any block."""
     off_sector: float = 0.682
-    """More for rows that may start inside a sector."""
+    """The fraction by which the L2 is slower for rows that may start inside a sector."""
     merged: float = 0.323
-    """What is left outside clusters, where neighbouring blocks ask for the same lines together."""
+    """The factor on the L2's time outside clusters, where neighbours ask for the same lines together."""
     drifted: float = 0.547
-    """The same, once several waves have put them out of step."""
+    """The factor that replaces `merged` once several waves have put the blocks out of step."""
     apart: float = 0.482
-    """More for each halving of K within a cluster, whose blocks then ask for different lines."""
+    """The fraction that each halving of K in a cluster adds to the L2's time: its blocks share no lines."""
 
     # The end of a tile
     piece: float = 0.105
+    """The fixed time to pass one piece of a result through shared memory."""
     odd_piece: float = 0.0586
-    """More for one that has no swizzle."""
+    """What a piece adds if it has no swizzle."""
     element: float = 4.26e-05
+    """The time that a warpgroup takes to hand one byte of a result to TMA."""
     operation: float = 1.15e-05
+    """The time that a warpgroup takes for one operation of the epilogue on one element."""
     unswapped_piece: float = 0.00382
-    """Measured: swapped operands make a piece a little quicker."""
+    """What a piece adds if the operands are not swapped. This is measured, and its cause is unknown."""
     disturbance: float = 0.0124
-    """The share of an epilogue that slows the other warpgroup all the same."""
+    """The fraction of an epilogue that, under ping-pong, slows the other warpgroup all the same."""
     block_start: float = 0.151
-    """Where each tile has a block of its own."""
+    """The time to start a block, which each tile pays in a kernel that is not persistent."""
 
     # The whole kernel
     power_column: float = 9.75e-08
+    """The time in which the card's power budget pays for one column of one wgmma."""
     power_l2_kilobyte: float = 3.49e-07
+    """The time in which it pays for a kilobyte from the L2."""
     power_shared_kilobyte: float = 4.72e-06
+    """The time in which it pays for a kilobyte of shared memory."""
     sustained: float = 1.64
-    """How much more, in proportion, power counts in a kernel that is long enough to slow the clock."""
+    """The fraction by which power counts more in a kernel that is long enough to slow the clock."""
     dram_slowdown: float = 1.1
-    """Over the peak bandwidth. The next three add to it, in proportion."""
+    """The factor by which DRAM is slower than its peak bandwidth."""
     dram_idle: float = 0.0158
-    """If no multiprocessor were loading."""
+    """The fraction by which DRAM would be slower still if no multiprocessor were loading."""
     dram_split: float = 0.0208
-    """For each halving of K."""
+    """The fraction that each halving of K adds to DRAM's time."""
     partial_line: float = 1.86
-    """For stores of rows that are not whole cache lines."""
+    """The fraction by which a store costs DRAM more if it does not fill its cache line."""
     kernel_sharpness: float = 3.39
+    """The exponent of the soft maximum over the waves, the power budget and DRAM."""
     launch: float = 1.86
+    """The time to launch a kernel."""
     cluster_launch: float = 0.0339
+    """What clusters add to a launch."""
     early_start: float = 0.55
-    """Saved when the next kernel's block fits beside this one's."""
+    """The time that is saved when the next kernel's block fits beside this one's."""
     turn: float = 0.0955
+    """The time that passing the turn adds to each tile under ping-pong."""
 
     # Adding up a split sum
     cluster_sum_kilobyte: float = 0.0498
+    """The time that a cluster takes to add up each kilobyte of a tile."""
     second_kernel: float = 0.495
+    """The fixed time of the kernel that adds up a workspace."""
     workspace_way: float = 0.0197
+    """What each part of the sum adds to that kernel."""
     workspace_kilobyte: float = 0.000684
+    """The time to write a kilobyte of the workspace and read it back."""
 
 
 class _Loads(NamedTuple):
     """The loads of one side's operands, for one block and one step. Times are in microseconds."""
 
     tiles: Any
-    """Along this side."""
+    """How many tiles there are along this side."""
     kilobytes: Any
+    """What the block asks of the L2."""
     usual: Any
+    """TMA's time for the rows of a tile that lies inside the array."""
     at_edge: Any
-    """For the tile that reaches furthest past the array."""
+    """TMA's time for the tile that reaches furthest past the array."""
     edge_share: Any
+    """The fraction of the tiles whose cluster reaches past the array."""
     in_l2: Any
+    """The time that the L2 takes to serve `kilobytes`."""
 
 
 class Model:
-    """The properties of some geometries of one problem, as columns."""
+    """The properties of some geometries of one problem, each as a column with a row for each geometry."""
 
     def __init__(self, options: Sequence[Geometry]) -> None:
         def column(of: Callable[[Geometry], float]) -> Any:
@@ -147,19 +177,17 @@ class Model:
         read = (instructions * WGMMA_M + self.columns) * WGMMA_K_BYTES
         self.shared_kilobytes = (read + column(lambda g: g.stage_bytes)) / 1024
         cluster = self.down * self.across * np.where(self.in_cluster, self.split, 1)
-        groups = np.round(_GROUPS * traits.target.multiprocessors).astype(np.float32)
-        fitting = (groups // cluster).sum(axis=1, keepdims=True) * cluster
-        self.cluster, self.slots = (
-            cluster,
-            np.where(cluster > 2, np.maximum(fitting, cluster), traits.target.multiprocessors),
-        )
+        fitting = (np.array(traits.target.gpcs, np.float32) // cluster).sum(axis=1, keepdims=True) * cluster
+        self.cluster = cluster
+        self.resident = np.where(cluster > 2, np.maximum(fitting, cluster), traits.target.multiprocessors)
+        """How many blocks run at once."""
 
     def microseconds(self, m: Any, rates: Rates = Rates()) -> Any:
-        """By geometry, and by each of `m`."""
+        """The estimated time of the kernel, with a row for each geometry and a column for each of `m`."""
         traits, r, m = self.traits, rates, np.asarray(m, np.float32)
         left, right = (self._loads(side, size, r) for side, size in zip(SIDES, (m, traits.n), strict=True))
         blocks = left.tiles * right.tiles * traits.batch * self.split
-        waves, steps = np.ceil(blocks / self.slots), np.ceil(np.ceil(traits.k / self.k) / self.split)
+        waves, steps = np.ceil(blocks / self.resident), np.ceil(np.ceil(traits.k / self.k) / self.split)
 
         busy = blocks / waves / traits.target.multiprocessors
         summing, ending = steps * self._step(left, right, waves, busy, r), self._ending(r)
@@ -174,7 +202,10 @@ class Model:
         return self._starting(r) + working + self._adding(m, waves, r)
 
     def _step(self, left: _Loads, right: _Loads, waves: Any, busy: Any, r: Rates) -> Any:
-        """Along K, for the block that meets the most edges. `busy` is the share of multiprocessors in use."""
+        """The time of one step along K, in the block that meets the most edges.
+
+        `busy` is the fraction of the multiprocessors that are in use.
+        """
         slowest, traits = partial(_slowest, r.step_sharpness), self.traits
         multiplying = slowest(self.columns * r.mma_column, self.shared_kilobytes * r.shared_kilobyte)
 
@@ -183,7 +214,7 @@ class Model:
         in_l2 = (left.in_l2 + right.in_l2) * sharing * busy * traits.target.multiprocessors
         fetching = slowest(self.boxes * r.box, r.ring_latency / np.maximum(self.stages - 1, 0.5), in_l2)
 
-        is_aligned = all(stream.line_alignment == LINE_BYTES for stream in traits.streams)
+        is_aligned = all(operand.line_alignment == LINE_BYTES for operand in traits.streams)
         in_step = (self.cluster == 1) & (waves == 1) & is_aligned
         crowding = 1 + busy * np.where(in_step, r.lone_crowding, r.crowding)
         handing_over = (self.warpgroups - 1) * r.team_step + (self.down * self.across > 1) * r.multicast_step
@@ -192,27 +223,28 @@ class Model:
             for rows in (left.usual + right.usual, left.at_edge + right.at_edge)
         )
         edges = np.minimum(1 / waves + left.edge_share + right.edge_share, 1)
-        return (usual + (at_edge - usual) * edges) * (1 + (self.stages <= 3) * r.short_ring)
+        return (usual + (at_edge - usual) * edges) * (1 + (self.stages <= _SHORT_RING_SLOTS) * r.short_ring)
 
     def _loads(self, side: Side, size: Any, r: Rates) -> _Loads:
-        stream, strip = self.traits.streams[side == "n"], self.strips[side == "n"]
+        operand, strip = self.traits.streams[side == "n"], self.strips[side == "n"]
         extent, blocks, receivers = (
             (self.m, self.down, self.across) if side == "m" else (self.n, self.across, self.down)
         )
         tiles = np.ceil(size / extent / blocks) * blocks
-        whole_bytes = extent * self.k * stream.count * stream.itemsize
+        whole_bytes = extent * self.k * operand.count * operand.itemsize
         rows, filled = whole_bytes / strip, size / (tiles * extent)
-        straddling = np.maximum(strip - stream.line_alignment, 0) / LINE_BYTES
+        straddling = np.maximum(strip - operand.line_alignment, 0) / LINE_BYTES
         usual = rows / receivers * (r.row + straddling * r.straddle)
         outside = np.minimum(tiles - size / extent, 1)  # multicast does not share the cost of zeros
-        at_edge = usual + rows * outside * (r.outside_row if stream.k_major else r.outside_strip)
+        at_edge = usual + rows * outside * (r.outside_row if operand.k_major else r.outside_strip)
 
         kilobytes = whole_bytes / receivers / 1024 * filled
-        in_l2 = kilobytes * r.l2_kilobyte * (1 + (stream.line_alignment < SECTOR_BYTES) * r.off_sector)
-        return _Loads(tiles, kilobytes, usual, at_edge, (outside > 0) * blocks / tiles, in_l2)
+        in_l2 = kilobytes * r.l2_kilobyte * (1 + (operand.line_alignment < SECTOR_BYTES) * r.off_sector)
+        edge_share = (outside > 0) * blocks / tiles
+        return _Loads(tiles, kilobytes, usual, at_edge, edge_share, in_l2)
 
     def _ending(self, r: Rates) -> Any:
-        """Of one tile."""
+        """The time that the epilogue of one tile takes."""
         written = sum(itemsize for itemsize, _, _ in self.traits.results)
         element = written * r.element * self.slowness + self.traits.operations * r.operation
         fixed = (
@@ -225,7 +257,7 @@ class Model:
 
     def _dram(self, m: Any, r: Rates) -> Any:
         traits = self.traits
-        left, right = (stream.count * stream.itemsize for stream in traits.streams)
+        left, right = (operand.count * operand.itemsize for operand in traits.streams)
         written = sum(itemsize for itemsize, _, _ in traits.results) * (
             1 + r.partial_line * self.partial_lines
         )
@@ -237,7 +269,7 @@ class Model:
         return r.launch + (self.cluster > 1) * r.cluster_launch - self.fits_twice * r.early_start
 
     def _adding(self, m: Any, waves: Any, r: Rates) -> Any:
-        """The parts of a split sum."""
+        """The time that adding up the parts of a split sum takes."""
         traits, kilobytes = self.traits, 4 * self.traits.products / 1024
         by_cluster = self.m * self.n * kilobytes * r.cluster_sum_kilobyte
         workspace = m * traits.n * traits.batch * self.split * kilobytes
@@ -254,7 +286,7 @@ def _boxes(geometry: Geometry) -> int:
     """How many TMA loads one step takes."""
     count = 0
     for side in SIDES:
-        count += geometry.stream(side).count * geometry.row_bytes(side) // geometry.strip(side)
+        count += geometry.operand(side).count * geometry.row_bytes(side) // geometry.strip(side)
     return count
 
 
@@ -262,8 +294,8 @@ def _store_slowness(geometry: Geometry) -> float:
     """Plain stores hold the warpgroup up, as do plain loads, and more so where they do not coalesce."""
     if geometry.in_cluster:
         return 0
-    loads = 2 * (geometry.epilogue_load == "direct")
-    return loads + {"tma": 1, "staged": 4, "direct": 6}[geometry.store]
+    loads = _DIRECT_LOAD_SLOWNESS * (geometry.epilogue_load == "direct")
+    return loads + _STORE_SLOWNESS[geometry.store]
 
 
 def _partial_lines(geometry: Geometry) -> float:

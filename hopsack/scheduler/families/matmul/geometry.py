@@ -23,6 +23,9 @@ from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.matmul.problem import SIDES, Side, Stream, Traits
 
 PROMOTION_DEPTH = 128
+"""The most of K over which the tensor cores sum fp8 products before those are added in float32."""
+_WIDEST_CHUNK = 192
+"""A wider share is promoted in two halves, so that its partial sums fit beside its totals."""
 STORE_SLOTS = 2
 EXTRA_SLOTS = 2
 PARTIAL_PADDING = 4
@@ -34,11 +37,18 @@ _ENOUGH_SLOTS = 4
 _LIGHT_ACCUMULATORS = 64
 """With no more sums than this in a thread, the registers of a multiprocessor hold two blocks."""
 MOST_ACCUMULATORS = 208
+"""The most sums that a thread holds, which leaves it some registers for addresses and counters."""
 _ACCUMULATOR_LIMITS = {1: MOST_ACCUMULATORS, 2: MOST_ACCUMULATORS, 3: 96, 4: 64}
-"""By the number of consumer warpgroups: what their share of the registers leaves for sums."""
+"""For each number of consumer warpgroups, what their share of the registers leaves for sums."""
+_ARITHMETIC_REGISTERS = 16
+"""What an epilogue needs besides the sums if it computes, or stores more than one result."""
+_ADDRESS_REGISTERS = 48
+"""What the sums must leave free if threads, and not TMA, access global memory."""
+_STAGING_REGISTERS = 80
+"""What an epilogue needs that passes its results through shared memory to plain stores."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Geometry:
     """Every choice but those that the loads make; the fields are as in `MatmulParams`."""
 
@@ -59,25 +69,25 @@ class Geometry:
 
     @property
     def sides(self) -> tuple[Side, Side]:
-        """Those of the rows and of the columns."""
+        """The product's sides that lie along wgmma's rows and along its columns."""
         return ("n", "m") if self.swap else ("m", "n")
 
     def extent(self, side: Side) -> int:
         return self.tile[side == "n"]
 
-    def stream(self, side: Side) -> Stream:
+    def operand(self, side: Side) -> Stream:
         return self.traits.streams[side == "n"]
 
     def row_bytes(self, side: Side) -> int:
-        """Of an operand's tile, along its contiguous axis."""
-        stream = self.stream(side)
-        return (self.tile[2] if stream.k_major else self.extent(side)) * stream.itemsize
+        """The length of an operand's tile along its contiguous axis."""
+        operand = self.operand(side)
+        return (self.tile[2] if operand.k_major else self.extent(side)) * operand.itemsize
 
     def strip(self, side: Side) -> int:
-        """The widest swizzle that suits an operand's tile. A warpgroup takes whole strips of its columns."""
-        stream, row = self.stream(side), self.row_bytes(side)
-        if side == self.sides[1] and not stream.k_major:
-            row = gcd(self.share[1], self.chunk) * stream.itemsize
+        """The bytes of a strip of an operand's tile. A warpgroup takes whole strips of its columns."""
+        operand, row = self.operand(side), self.row_bytes(side)
+        if side == self.sides[1] and not operand.k_major:
+            row = gcd(self.share[1], self.chunk) * operand.itemsize
         return _strip_bytes(row)
 
     def receivers(self, side: Side) -> int:
@@ -86,15 +96,15 @@ class Geometry:
 
     @property
     def rows(self) -> int:
-        return self.tile[self.swap]
+        return self.extent(self.sides[0])
 
     @property
     def columns(self) -> int:
-        return self.tile[not self.swap]
+        return self.extent(self.sides[1])
 
     @cached_property
     def grid(self) -> tuple[int, int]:
-        """Warpgroups along the rows and along the columns."""
+        """How many warpgroups share the tile along the rows, and how many along the columns."""
         down = self.warpgroups if self.rows % (WGMMA.m * self.warpgroups) == 0 else 1
         return down, self.warpgroups // down
 
@@ -111,14 +121,18 @@ class Geometry:
     def chunk(self) -> int:
         """The columns that are promoted at a time."""
         columns = self.share[1]
-        return columns // 2 if columns > 192 and columns % 16 == 0 else columns
+        return columns // 2 if columns > _WIDEST_CHUNK and columns % 16 == 0 else columns
 
     @property
     def accumulators(self) -> int:
-        """Registers of one thread."""
+        """How many registers of one thread hold sums, or fragments of A."""
         promoted = self.share[0] * self.chunk * self.traits.promotes
         fragments = (
-            self.share[0] * self.tile[2] * self.traits.itemsize // 4 * self.stream(self.sides[0]).in_registers
+            self.share[0]
+            * self.tile[2]
+            * self.traits.itemsize
+            // 4
+            * self.operand(self.sides[0]).in_registers
         )
         return ((self.share[0] * self.share[1] + promoted) * self.traits.products + fragments) // WARPGROUP
 
@@ -130,7 +144,7 @@ class Geometry:
     def stored(self) -> tuple[tuple[int, Side | None, bool], ...]:
         """What this kernel stores: the results, or partial sums for another kernel to finish."""
         return (
-            ((4, "n", self.traits.n * 4 % VECTOR_BYTES == 0),) * self.traits.products
+            ((_SUM_BYTES, "n", self.traits.n * _SUM_BYTES % VECTOR_BYTES == 0),) * self.traits.products
             if self.split_k_through == "workspace"
             else self.traits.results
         )
@@ -278,7 +292,7 @@ class Geometry:
                 f"each thread would hold {self.accumulators} sums; {self.consumers} warpgroups have room "
                 f"for {limit}"
             )
-        if self.stream(self.sides[1]).in_registers:
+        if self.operand(self.sides[1]).in_registers:
             return f"only wgmma's A can pass through registers, so this prologue needs swap={not self.swap}"
         return None
 
@@ -287,13 +301,13 @@ class Geometry:
         traits = self.traits
         spare = 0
         if traits.operations or self.in_cluster or len(self.stored) > 1:
-            spare = 16
+            spare = _ARITHMETIC_REGISTERS
         if (self.store != "tma" or self.epilogue_load == "direct") and not self.in_cluster:
-            spare = 80 if self.store == "staged" else 48
-        if not all(stream.by_tma for stream in traits.streams):  # the loading warpgroup keeps more
-            spare = max(spare, 48)
+            spare = _STAGING_REGISTERS if self.store == "staged" else _ADDRESS_REGISTERS
+        if not all(operand.by_tma for operand in traits.streams):  # the loading warpgroup keeps more
+            spare = max(spare, _ADDRESS_REGISTERS)
         if self.consumers > 2:
-            spare = max(spare - 16, 0) // 2
+            spare = max(spare - _ARITHMETIC_REGISTERS, 0) // 2
         return _ACCUMULATOR_LIMITS.get(self.consumers, 0) - spare
 
     def objection_to_sharing(self) -> str | None:
@@ -307,9 +321,9 @@ class Geometry:
         if self.in_cluster and self.store != "direct":
             return 'a split of K across the cluster needs store="direct"'
         for side in self.sides:
-            stream, receivers = self.stream(side), self.receivers(side)
-            cut = self.extent(side) if stream.k_major else self.tile[2]
-            if receivers > 1 and (not stream.by_tma or cut % (receivers * SWIZZLE_ROWS)):
+            operand, receivers = self.operand(side), self.receivers(side)
+            cut = self.extent(side) if operand.k_major else self.tile[2]
+            if receivers > 1 and (not operand.by_tma or cut % (receivers * SWIZZLE_ROWS)):
                 return (
                     f"to be multicast to {receivers} blocks, a tile must come by TMA in parts of "
                     f"{SWIZZLE_ROWS} rows"

@@ -26,9 +26,9 @@ class MatmulParams:
     tile: tuple[int, int, int] | None = None
     """What one block computes of M and N, and how much of K it loads at a time."""
     stages: int | None = None
-    """Slots in the ring of operand tiles."""
+    """How many slots the ring of operand tiles has."""
     smem_swizzle: int | None = None
-    """In bytes, 0 for none, for the operand tiles and the staged output. By default each gets its own."""
+    """The swizzle in bytes, or 0, of the operand tiles and the staged output. By default each has its own."""
     warp_specialized: bool | None = None
     """Whether warps of their own load the operands."""
     persistent: bool | None = None
@@ -40,12 +40,13 @@ class MatmulParams:
     split_k: int | None = None
     """How many blocks share the sum of one tile."""
     split_k_through: Literal["cluster", "workspace"] | None = None
-    """Where they add up: in each other's shared memory, or in a second kernel."""
+    """Where those blocks add up their parts: in each other's shared memory, or in a second kernel."""
     store: Literal["tma", "direct", "staged"] | None = None
-    """Through shared memory and TMA; straight from registers; or through shared memory with plain stores."""
+    """How results are stored: through shared memory and TMA, straight from registers, or through shared
+    memory with plain stores."""
     load: Literal["tma", "threads", "copy"] | None = None
-    """For operands that TMA cannot take as they are, or for all if there is none: "threads" loads them
-    with cp.async or plain loads, and "copy" first writes them to padded arrays. "tma" refuses them."""
+    """How the operands that TMA cannot take are loaded, or all operands if it can take them all. "threads"
+    uses cp.async or plain loads, "copy" first writes them to padded arrays, and "tma" refuses them."""
     prologue: bool | None = None
     """Whether arithmetic on an operand is done in registers, after TMA has loaded its source."""
     epilogue_load: Literal["tma", "direct"] | None = None
@@ -53,11 +54,11 @@ class MatmulParams:
     swap: bool | None = None
     """Whether the second operand is wgmma's A, which lets M be any multiple of 8."""
     warpgroups: int | None = None
-    """How many share one tile."""
+    """How many warpgroups share one tile."""
     tile_group: int | None = None
     """Tiles are visited in bands of this many along M."""
     launch_early: bool | None = None
-    """Programmatic dependent launch."""
+    """Whether the kernel may start before the one ahead of it ends (programmatic dependent launch)."""
 
     def __post_init__(self) -> None:
         for name, value in self.pinned().items():
