@@ -30,9 +30,11 @@ class Instruction:
     """The size of its elements in bytes, if it takes only one."""
     eviction: Eviction = "normal"
 
-    def __post_init__(self) -> None:
-        if self.eviction not in get_args(Eviction):
-            raise ScheduleError(f"eviction is {self.eviction!r}; use one of {get_args(Eviction)}.")
+    def evicting(self, eviction: Eviction) -> Instruction:
+        """This instruction with another priority in the L2 cache."""
+        if eviction not in get_args(Eviction):
+            raise ScheduleError(f"eviction is {eviction!r}; use one of {get_args(Eviction)}.")
+        return replace(self, eviction=eviction)
 
     def __repr__(self) -> str:
         return f"hs.{self.name}({'' if self.eviction == 'normal' else f'eviction={self.eviction!r}'})"
@@ -144,12 +146,12 @@ def wgmma() -> Instruction:
 
 def tma_load(*, eviction: Eviction = "normal") -> Instruction:
     """A TMA copy of a tile from global to shared memory. `eviction` is its priority in the L2 cache."""
-    return replace(TMA_LOAD, eviction=eviction)
+    return TMA_LOAD.evicting(eviction)
 
 
 def tma_store(*, eviction: Eviction = "normal") -> Instruction:
     """A TMA copy of a tile from shared to global memory."""
-    return replace(TMA_STORE, eviction=eviction)
+    return TMA_STORE.evicting(eviction)
 
 
 def cp_async() -> Instruction:
