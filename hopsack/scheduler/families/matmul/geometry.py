@@ -183,7 +183,7 @@ class Geometry:
         """The elements that pad each row of the partial sums, if those are contiguous along `side`."""
         return PARTIAL_PADDING * (1 if side == self.sides[0] else 2)
 
-    @cached_property
+    @property
     def _loaded_extras(self) -> list[tuple[int, bool]]:
         """The itemsize of each input of the epilogue that TMA brings, and whether it is a full matrix."""
         return [
