@@ -42,14 +42,12 @@ TMA_SHARED_ALIGNMENT = 128
 WGMMA_M = 64
 WGMMA_MAX_N = 256
 WGMMA_K_BYTES = 32
-SPILLING_PROMOTED_N = 240
-"""A width at which an fp8 kernel, which holds sums and promoted sums, spills. `spill_bytes` shows it."""
 _H100_MULTIPROCESSORS = 132
 _H100_GPCS = (18, 18, 16, 16, 16, 16, 16, 8)
 """How many multiprocessors of each GPC (graphics processing cluster) take clusters of more than two blocks.
 
 NVIDIA publishes no floor plan. This one gives the driver's counts (`cuOccupancyMaxActiveClusters`) of 30
-clusters of 4 and 15 of 8. The other 8 multiprocessors take only lone blocks and pairs.
+clusters of 4 and 15 of 8 on 132 multiprocessors. The other 8 take only lone blocks and pairs.
 """
 
 RESIDENT_CLUSTERS = symbol("resident_clusters", 1, 2**16)

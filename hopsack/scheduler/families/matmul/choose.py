@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.target import PORTABLE_CLUSTER, SPILLING_PROMOTED_N, SWIZZLES, WARPGROUP, WGMMA_M, WGMMA_MAX_N
+from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WARPGROUP, WGMMA_M, WGMMA_MAX_N
 from hopsack.scheduler.families.matmul.cost import Model, Rates
 from hopsack.scheduler.families.matmul.geometry import MOST_ACCUMULATORS, Geometry
 from hopsack.scheduler.families.matmul.params import MatmulParams
@@ -39,6 +39,8 @@ _COMMON_M = np.searchsorted(_TYPICAL_M, 2 ** np.arange(3, 15))
 """Powers of two are the commonest sizes by far, so each gets its own best."""
 _NARROW_COLUMNS = 32
 """A tile with fewer columns than this leaves the tensor cores waiting on shared memory."""
+_SPILLING_COLUMNS = 240
+"""The width that fp8 products take only if it is pinned, as a precaution against ptxas spilling there."""
 _SMALL_TILE = 160
 """A tile whose rows and columns add up to no more than this is also tried at twice the depth."""
 _FEWEST_SLOTS = 3
@@ -186,7 +188,7 @@ def _tiles(
             in_strips = not along_columns.k_major and columns % 32 and columns > 16
             oversized = (rows - WGMMA_M if swap else columns * 2 // 3) >= traits.n and columns > 8
             needless = columns < _NARROW_COLUMNS < traits.n // 4 and not swap
-            spills = traits.promotes and columns == SPILLING_PROMOTED_N
+            spills = traits.promotes and columns == _SPILLING_COLUMNS
             if not promising or not (in_strips or oversized or needless or spills):
                 m, n = (columns, rows) if swap else (rows, columns)
                 yield swap, (m, n, depth)
