@@ -96,7 +96,7 @@ class RandomScheduler:
         self.stage_inputs(stage)
 
     def places(self, host, stage):
-        loops = [loop for loop in host.loops if host.marks.get(loop) != "vectorize"]
+        loops = [loop for loop in host.loops if decisions_of(host).marks.get(loop) != "vectorize"]
         return loops[-3:] if any(size.hi > 100 for size in stage.shape) else loops
 
     def nest(self, stage, is_root):
