@@ -143,6 +143,10 @@ def assert_as_good_as_eager(found, eager, exact):
     found, eager, exact = found.double(), eager.double(), exact.double()
     eager_errors = (eager - exact).nan_to_num(0, 0, 0).abs()
     slack = 2 * eager_errors.max().item() if found.numel() else 0
+    if epsilon < 2**-50:
+        # In float64 the reference is eager itself, which shows no error. It has that of summing up to
+        # ten products of about 100 in another order.
+        slack = 1000 * epsilon
     # A sum that cancels keeps the errors of its terms, which are about 10 in PyTorch's samples.
     tolerances = {"rtol": 4 * epsilon, "atol": slack + 10 * min(4 * epsilon, 2**-21), "equal_nan": True}
     is_eager = torch.isclose(found, eager, rtol=epsilon, atol=0, equal_nan=True)
