@@ -130,7 +130,8 @@ def laid_out_anew(x, rng):
 
 
 def widened(x):
-    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+    """On the host, since some of eager's CUDA kernels use float32 constants even in float64."""
+    return x.detach().cpu().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x.cpu()
 
 
 def assert_as_good_as_eager(found, eager, exact):
@@ -140,7 +141,7 @@ def assert_as_good_as_eager(found, eager, exact):
         assert torch.equal(found, eager)
         return
     epsilon = torch.finfo(found.dtype).eps
-    found, eager, exact = found.double(), eager.double(), exact.double()
+    found, eager, exact = found.double(), eager.double(), exact.to(found.device, torch.float64)
     eager_errors = (eager - exact).nan_to_num(0, 0, 0).abs()
     slack = 2 * eager_errors.max().item() if found.numel() else 0
     if epsilon < 2**-50:
