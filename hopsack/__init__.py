@@ -5,7 +5,9 @@ Everything public is here. The scheduler, the compiler and the runtime load when
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
+from hopsack.compiler import hooks as _hooks
 from hopsack.ir.dtypes import (
     bfloat16,
     float8_e4m3fn,
@@ -75,6 +77,15 @@ else:
     def __dir__() -> list[str]:
         return __all__
 
+
+def _call_on_dtensors(*call: _Any) -> _Any:
+    from hopsack.torch import sharding
+
+    return sharding.call(*call)
+
+
+# This is done here, above every layer, because a caller need not have imported `hopsack.torch`.
+_hooks.register("torch.distributed.tensor", "DTensor", _call_on_dtensors)
 
 __all__ = [
     "DefinitionError",

@@ -9,14 +9,12 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
 from typing import Any, Literal, TypeAlias, overload
 
 from hopsack.codegen.lower import lower, needs_wide
-from hopsack.compiler import recall
+from hopsack.compiler import hooks, recall
 from hopsack.compiler.compiled import Compiled, compiled, dump_folder
 from hopsack.compiler.debugging import Debug, checking_gathers, debug_level
 from hopsack.compiler.definition import Definition
@@ -112,11 +110,9 @@ class Program(Dispatcher):
         """The graph for a signature, and the arguments that are its inputs."""
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any) -> Any:
-        # DTensors belong to the layer above, which is loaded only for a caller who already has one.
-        sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-        if sharded and any(isinstance(x, sharded) for x in (*args, *kwargs.values())):
+        if hook := hooks.hook_for((*args, *kwargs.values())):
             with self._named_in_errors():
-                return import_module("hopsack.torch.sharding").call(self, args, kwargs, out, stream)
+                return hook(self, args, kwargs, out, stream)
         return super()._call(args, kwargs, out, stream)
 
     def _choose(self, signature: Signature) -> Choice:

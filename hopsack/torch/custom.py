@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import hopsack as hs
+from hopsack.compiler import internals
 from hopsack.compiler.language.program import Kernel
-from hopsack.compiler.program import _FusionProgram, _TracedProgram
 from hopsack.ir.graph.nodes import ScalarInput, sizes
 from hopsack.runtime.call import Signature
 from hopsack.torch.examples import element_type
@@ -46,7 +46,7 @@ def custom_op(
     operator: _OfKernel | _OfProgram
     if isinstance(source, Kernel):
         operator = _OfKernel(source, mutates, returns, launch)
-    elif isinstance(source, _FusionProgram | _TracedProgram):
+    elif isinstance(source, hs.Program):
         if launch is not None:
             raise hs.DefinitionError("Got launch= with a program, which chooses its own; expected a kernel.")
         operator = _OfProgram(source, mutates, returns)
@@ -74,14 +74,13 @@ def custom_op(
 
 
 class _OfProgram:
-    def __init__(
-        self, program: _FusionProgram | _TracedProgram, mutates: Sequence[str], returns: Any
-    ) -> None:
+    def __init__(self, program: hs.Program, mutates: Sequence[str], returns: Any) -> None:
         self._program, self._mutates = program, mutates
-        if isinstance(program, _TracedProgram):
-            self.types, usual = _types(program._takes), 0 if mutates else 1
+        self._definition = internals.fixed_definition(program)
+        if self._definition is None:
+            self.types, usual = _types(internals.python_signature(program)), 0 if mutates else 1
         else:
-            graph = program._definition.graph
+            graph = self._definition.graph
             self.types = {
                 str(x.name): _SCALAR_TYPES[x.dtype.kind] if isinstance(x.operation, ScalarInput) else "Tensor"
                 for x in graph.inputs
@@ -100,12 +99,12 @@ class _OfProgram:
         return self._new(results if isinstance(results, tuple) else (results,))
 
     def fake(self, args: Sequence[Any]) -> Sequence[Any]:
-        if isinstance(self._program, _TracedProgram):
+        if self._definition is None:
             # The function may branch on any size, so PyTorch is made to specialise on each.
             signature = Signature(tuple(map(_concrete, args)), {}, None, hs.Target())
-            definition, inputs = self._program._define(signature)
+            definition, inputs = internals.define(self._program, signature)
         else:
-            definition, inputs = self._program._definition, args
+            definition, inputs = self._definition, args
             for node, x in zip(definition.graph.inputs, args, strict=True):
                 if isinstance(x, torch.Tensor) and x.ndim != len(node.shape):
                     raise hs.LaunchError(f"{node.name} has {x.ndim} axes; expected {len(node.shape)}.")
@@ -134,7 +133,7 @@ class _OfKernel:
                 f"launch is {launch!r}; for a kernel, expected a function that gives grid and block."
             )
         self._kernel, self._launch, self._makers = kernel, launch, {} if returns is None else returns
-        parameters = _types(kernel._takes)
+        parameters = self._parameters = _types(internals.python_signature(kernel))
         if not (isinstance(self._makers, Mapping) and self._makers.keys() <= parameters.keys()):
             raise hs.DefinitionError(
                 f"returns is {returns!r}; for a kernel, expected a dict of functions by some of the names "
@@ -150,7 +149,7 @@ class _OfKernel:
         if not isinstance(launch, Mapping):
             raise hs.LaunchError(f"launch= gave {launch!r}; expected a dict with grid and block.")
         named = dict(zip((*self.types, *self._makers), (*args, *results), strict=True))
-        ordered = [named[name] for name in self._kernel._takes.parameters]
+        ordered = [named[name] for name in self._parameters]
         self._check_writes(ordered, launch)
         self._kernel(*ordered, **launch)
         return results
@@ -165,7 +164,7 @@ class _OfKernel:
             for x in args
         )
         if key not in self._checked:
-            written = self._kernel.lower(*args, **launch)._sized.spec.mutated
+            written = internals.arrays_written(self._kernel, args, launch)
             if undeclared := sorted(set(written) - self._declared):
                 raise hs.LaunchError(
                     f"The kernel writes to {undeclared[0]}; expected that name in mutates= or returns=."

@@ -17,8 +17,8 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import hopsack as hs
+from hopsack.compiler import internals
 from hopsack.compiler.definition import Definition
-from hopsack.compiler.program import _ScheduledProgram
 from hopsack.ir.arrays.views import dense_strides, view_of
 from hopsack.ir.graph.nodes import Call, Input, Node, in_order
 from hopsack.ir.graph.ops.arguments import as_tuple
@@ -33,28 +33,29 @@ _plans: WeakKeyDictionary[hs.Program, BoundedCache[_Plan]] = WeakKeyDictionary()
 
 
 def call(program: hs.Program, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any, stream: Any) -> Any:
+    """The hook that `hopsack/__init__.py` registers for calls on DTensors."""
     if out is not None or stream is not None:
         raise hs.LaunchError("Got out= or stream= with DTensors; expected neither.")
-    if program._scheduling is not None or isinstance(program, _ScheduledProgram):
+    if not internals.is_automatic(program):
         raise hs.LaunchError(
             "Got DTensors for a program with a schedule of its own; expected an automatic one. "
             "Call this program on .to_local() instead."
         )
     given = (*args, *kwargs.values())
-    mesh = _common_mesh(dict(zip(program._argument_names(len(args), tuple(kwargs)), given, strict=True)))
+    mesh = _common_mesh(dict(zip(internals.argument_names(program, args, kwargs), given, strict=True)))
     described = [_whole(x) if isinstance(x, DTensor) else x for x in given]
-    inputs = [x for x in given if not program._is_constant(x)]
+    inputs = [x for x in given if not internals.is_constant(program, x)]
 
     def plan() -> _Plan:
         keywords = dict(zip(kwargs, described[len(args) :], strict=True))
         signature = Signature(tuple(described[: len(args)]), keywords, None, hs.Target())
-        definition, specs = program._define(signature)
+        definition, specs = internals.define(program, signature)
         return _Plan(program, definition, definition.bind(specs, None), inputs, mesh)
 
     def part(x: Any) -> Any:
         if isinstance(x, DTensor):
             return x.shape, x.dtype, x.placements
-        return constant_key(x) if program._is_constant(x) else type(x)
+        return constant_key(x) if internals.is_constant(program, x) else type(x)
 
     plans = _plans.setdefault(program, BoundedCache(SIGNATURES))
     return plans.get((mesh, tuple(kwargs), *map(part, given)), plan).run(inputs)
@@ -122,7 +123,7 @@ class _Plan:
         ]
         self._sums = [found for call in self._graph.calls() if (found := self._sum_in(call))]
         steps = [self._step(total) for total in (*self._sums, None)]
-        self._steps = [hs.jit(f, device=like._device, debug=like._debug, tune=like._tunes) for f in steps]
+        self._steps = [internals.jit_like(like, step) for step in steps]
 
     def run(self, inputs: Sequence[Any]) -> Any:
         values = [

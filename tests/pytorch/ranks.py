@@ -89,6 +89,7 @@ def main(device, rank, ranks, store):
     )
     torch.manual_seed(0)
     mesh = init_device_mesh(place, (int(ranks),))
+    assert "hopsack.torch" not in sys.modules  # a caller with DTensors need not import it
     check_results(device, mesh)
     check_refusals(device, mesh)
     dist.destroy_process_group()

@@ -1,0 +1,56 @@
+"""All that `hopsack.torch` may ask of a program or a kernel beyond what the manual describes.
+
+These are functions and not methods, so that a user's program shows only its public members.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from hopsack.compiler.definition import Definition
+from hopsack.compiler.language.program import Kernel
+from hopsack.compiler.program import Program, _FusionProgram, _ScheduledProgram, _TracedProgram, jit
+from hopsack.runtime.call import Signature
+
+
+def fixed_definition(program: Program) -> Definition | None:
+    """The graph of a program that `compile` made. A `jit` program has a graph for each signature instead."""
+    return program._definition if isinstance(program, _FusionProgram) else None
+
+
+def python_signature(source: Program | Kernel) -> inspect.Signature:
+    """The parameters of the function that was given to `jit` or `kernel`."""
+    assert isinstance(source, _TracedProgram | Kernel)
+    return source._takes
+
+
+def define(program: Program, signature: Signature) -> tuple[Definition, Sequence[Any]]:
+    """The program's graph for a signature, and those of the signature's arguments that are its inputs."""
+    return program._define(signature)
+
+
+def argument_names(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[str]:
+    """What errors call each argument. Raises `LaunchError` if the arguments cannot be the program's."""
+    return program._argument_names(len(args), tuple(kwargs))
+
+
+def is_constant(program: Program, argument: object) -> bool:
+    """Whether the program is specialised on this argument, instead of passing it to its kernels."""
+    return program._is_constant(argument)
+
+
+def is_automatic(program: Program) -> bool:
+    """Whether the automatic scheduler makes every choice, with nothing pinned or written by hand."""
+    return program._scheduling is None and not isinstance(program, _ScheduledProgram)
+
+
+def jit_like(program: Program, function: Callable[..., Any]) -> Program:
+    """Makes a program of `function` with the `device`, `debug` and `tune` of `program`."""
+    return jit(function, device=program._device, debug=program._debug, tune=program._tunes)
+
+
+def arrays_written(kernel: Kernel, args: Sequence[Any], launch: Mapping[str, int]) -> Collection[str]:
+    """The names of the parameters that a kernel writes to when it is called in this way."""
+    return kernel.lower(*args, **launch)._sized.spec.mutated
