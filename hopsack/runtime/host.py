@@ -49,7 +49,8 @@ def as_callers_kind(like: Any, array: Any) -> Any:
                     f"The library of {type(like).__name__} did not take a {array.dtype} output through "
                     f"DLPack: {error}. Cast the output to a type that it has, or pass out=."
                 ) from error
-    return array
+        case "numpy" | "torch" | "cupy" | "jax" | "dlpack" | "interface" | None:
+            return array
 
 
 def check_jax_type(dtype: DType) -> None:

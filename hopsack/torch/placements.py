@@ -11,14 +11,18 @@ from typing import TypeAlias
 
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.graph.nodes import (
+    Concat,
     Contract,
     Convert,
     Count,
     Elementwise,
     Fill,
+    Gather,
     Graph,
+    Input,
     Node,
     Reduce,
+    ScalarInput,
     View,
     position,
 )
@@ -58,6 +62,8 @@ class Placements:
                 return axis - sum(reduced < axis for reduced in axes)
             case Contract(left, right):
                 return self._of_product(node, (left, right))
+            case Reduce() | Concat() | Gather() | Input() | ScalarInput() | Fill() | Count():
+                pass  # the first three need the whole axis, and the others have no operand
         raise LaunchError(
             f"An operation needs all of axis {axis} of its operand, which is sharded. "
             "Redistribute the input so that this axis is whole.",
@@ -83,7 +89,17 @@ class Placements:
                 return not _varies(value, axis)
             case View(indices):
                 return not any(_varies(index, axis) for index in indices)
-        return False
+            case (
+                Input()
+                | ScalarInput()
+                | Elementwise()
+                | Convert()
+                | Concat()
+                | Gather()
+                | Reduce()
+                | Contract()
+            ):
+                return False
 
     def _mismatch(self, node: Node) -> LaunchError:
         found = ("Replicate()" if self.axes[x] is None else f"Shard({self.axes[x]})" for x in node.operands)

@@ -132,7 +132,8 @@ def _encode(value: object) -> object:
             return {"type": "Set", "items": _encode(tuple(sorted(value)))}
         case tuple():
             return [_encode(item) for item in value]
-    return value
+        case _:
+            return value
 
 
 def _decode(data: Any) -> Any:
@@ -147,4 +148,5 @@ def _decode(data: Any) -> Any:
             return _RECORD_NAMED[name](**{str(field): _decode(value) for field, value in rest.items()})
         case list():
             return tuple(map(_decode, data))
-    return data
+        case _:
+            return data

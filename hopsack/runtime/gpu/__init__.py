@@ -30,7 +30,8 @@ def holds(value: Any) -> bool:
                 return value.__dlpack_device__()[0] in dlpack.GPU_DEVICES
             except Exception:  # describing the array says what is wrong with it
                 return False
-    return False
+        case "numpy" | None:
+            return False
 
 
 def require_driver() -> None:

@@ -34,7 +34,8 @@ def current_stream(array: Any) -> int | None:
         case "interface":
             named = array.__cuda_array_interface__.get("stream")
             return None if named is None else int(named)
-    return None
+        case "numpy" | "torch" | "jax" | "dlpack" | None:
+            return None
 
 
 def same_stream(a: int, b: int) -> bool:
