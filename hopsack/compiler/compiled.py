@@ -13,7 +13,6 @@ import threading
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 from hopsack.codegen.assemble import Binary, assemble
 from hopsack.codegen.instrument import instrument
@@ -23,11 +22,7 @@ from hopsack.compiler.cache.archive import Assembled
 from hopsack.compiler.debugging import Debug
 from hopsack.ir.kernel.statements import Module
 from hopsack.ir.launch import ProgramSpec
-from hopsack.runtime.bounded import BoundedCache
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import location_of
-
-_KEPT = 256
 
 
 class Kernels(ABC):
@@ -98,22 +93,6 @@ class Compiled(Kernels):
         return replace(
             lowered, module=module, roots=tuple(roots.get(x.name, "") for x in module.spec.launches)
         )
-
-
-memory_cache = BoundedCache[Compiled](_KEPT)
-
-
-def compiled(graph_key: str, schedule: Schedule, wide: bool, debug: Debug = False) -> Compiled:
-    """The kernels of `schedule`, which must not change from now on."""
-    key = f"{graph_key} {schedule.key()} {'wide' if wide else 'narrow'}"
-    if debug:  # such kernels hold the user's lines, which no other key covers
-        key += f" debug={debug} {[location_of(stage) for stage in schedule.stages]}"
-    make = partial(Compiled, key, schedule, wide, debug)
-    if folder := dump_folder():
-        from hopsack.compiler.dump import dump_scheduled
-
-        return memory_cache.get((key, folder), lambda: dump_scheduled(folder, schedule, wide, make))
-    return memory_cache.get(key, make)
 
 
 def dump_folder() -> str:

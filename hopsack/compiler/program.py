@@ -15,9 +15,10 @@ from typing import Any, Literal, TypeAlias, overload
 
 from hopsack.codegen.lower import lower, needs_wide
 from hopsack.compiler import hooks, recall
-from hopsack.compiler.compiled import Compiled, compiled, dump_folder
+from hopsack.compiler.compiled import Compiled, dump_folder
 from hopsack.compiler.debugging import Debug, checking_gathers, debug_level
 from hopsack.compiler.definition import Definition
+from hopsack.compiler.memory_cache import compiled
 from hopsack.compiler.plan import Plan
 from hopsack.compiler.tracing.trace import is_input, trace
 from hopsack.compiler.tuning import Tuner

@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from hopsack.codegen.lower import needs_wide
 from hopsack.compiler.cache import tuning_results
 from hopsack.compiler.cache.tuning_results import Results, Trial, fastest
-from hopsack.compiler.compiled import Compiled, compiled
+from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.definition import Definition
+from hopsack.compiler.memory_cache import compiled
 from hopsack.ir.errors import Error, ScheduleError
 from hopsack.ir.launch import Spec
 from hopsack.ir.target import Target

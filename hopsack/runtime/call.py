@@ -16,7 +16,6 @@ from hopsack.ir.target import Target
 
 if TYPE_CHECKING:
     from hopsack.ir.kernel.statements import Module
-    from hopsack.runtime.gpu.device import Device
 
 CONSTANT_TYPES = (int, bool, str, tuple, type(None), DType)
 """The arguments that a traced function is specialised on."""
@@ -41,8 +40,8 @@ class Signature:
     kwargs: Mapping[str, Any]
     out: tuple[Spec | None, ...] | None
     target: Target
-    bench: Device | None = None
-    """The GPU on which candidates may be timed now, if any."""
+    bench: Any = None
+    """The `Device` of `gpu/`, a layer above, on which candidates may be timed now; or None."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class Arguments:
     def mutated(self, spec: ProgramSpec) -> list[View]:
         return [x for at, x in zip(spec.inputs, self.inputs, strict=True) if at.name in spec.mutated]
 
-    def signature(self, target: Target, bench: Device | None = None) -> Signature:
+    def signature(self, target: Target, bench: Any = None) -> Signature:
         values = [value.spec if isinstance(value, View) else value for value in self.values]
         count = len(values) - len(self.keywords)
         out = None if self.out is None else tuple(view.spec if view else None for view in self.out)

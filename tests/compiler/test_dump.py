@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import compiled
+from hopsack.compiler import compiled, memory_cache
 from tests.support.processes import run_python
 
 X = hs.Spec((64, 48), hs.float32)
@@ -79,7 +79,7 @@ def test_what_is_in_the_folder_is_kept(folder):
 
 def test_a_program_in_either_cache_is_dumped_all_the_same(monkeypatch, tmp_path):
     monkeypatch.setenv("HOPSACK_CACHE_DIR", str(tmp_path / "cache"))
-    compiled.memory_cache.clear()
+    memory_cache.kept.clear()
     assert hs.jit(double).lower(X).kernels[0].registers
     monkeypatch.setattr(compiled, "assemble", lambda ptx: pytest.fail("missed the disk cache"))
     monkeypatch.setenv("HOPSACK_DUMP", str(tmp_path / "dump"))

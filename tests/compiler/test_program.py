@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import compiled
+from hopsack.compiler import compiled, memory_cache
 from hopsack.runtime import dispatch, gpu
 from tests.support.processes import run_python
 
@@ -37,7 +37,7 @@ def lowerings(monkeypatch, tmp_path):
     widths, lower = [], compiled.lower
     monkeypatch.setenv("HOPSACK_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiled, "lower", lambda s, wide: widths.append(wide) or lower(s, wide=wide))
-    compiled.memory_cache.clear()
+    memory_cache.kept.clear()
     return widths
 
 
@@ -204,7 +204,7 @@ def test_a_kernels_params_pinned_again_give_the_same_ptx():
 
     (kernel,) = hs.jit(product).lower(*OPERANDS).kernels
     assert kernel.params.tile
-    compiled.memory_cache.clear()
+    memory_cache.kept.clear()
     assert hs.jit(product, schedule=kernel.params).lower(*OPERANDS).kernels[0].ptx == kernel.ptx
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import compiled, program, recall
+from hopsack.compiler import memory_cache, program, recall
 from tests.support.matmuls import operands, product
 
 A, B = operands(128, 128, 64)
@@ -18,7 +18,7 @@ def schedules(monkeypatch, tmp_path):
     monkeypatch.setattr(program, "auto_schedule", lambda *args: made.append(args) or auto_schedule(*args))
 
     def call(function, *arrays, out=None, **options):
-        compiled.memory_cache.clear()
+        memory_cache.kept.clear()
         made.clear()
         hs.jit(function, **options)(*arrays, out=out)
         return bool(made)
@@ -58,7 +58,7 @@ def test_the_simulator_still_runs_what_a_gpu_left_behind(driver, schedules):
 def test_shapes_that_never_repeat_do_not_fill_the_disk(driver, monkeypatch, tmp_path):
     monkeypatch.setenv("HOPSACK_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(recall, "SIGNATURES", 2)
-    compiled.memory_cache.clear()
+    memory_cache.kept.clear()
     double = hs.jit(lambda x: x * 2)
     for size in range(1001, 1013, 2):
         double(np.zeros(size, np.float32))

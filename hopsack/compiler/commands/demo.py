@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hopsack.codegen.lower import needs_wide
-from hopsack.compiler.compiled import Compiled, compiled
+from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.definition import Definition
+from hopsack.compiler.memory_cache import compiled
 from hopsack.compiler.program import Device, compile
 from hopsack.ir.dtypes import bfloat16
 from hopsack.ir.errors import Error, LaunchError

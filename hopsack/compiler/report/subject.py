@@ -8,19 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from hopsack.codegen.assemble import Binary
 from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.levels import Level, lowering_levels, machine_levels
+from hopsack.compiler.planned_kernel import PlannedKernel
 from hopsack.ir.dtypes import DType
 from hopsack.ir.index import Index
 from hopsack.ir.kernel.statements import Kernel
 from hopsack.ir.tile.statements import TileKernel
 from hopsack.scheduler.primitives.schedule import Schedule
-
-if TYPE_CHECKING:
-    from hopsack.compiler.plan import PlannedKernel
 
 IN_FULL = 8
 """So many kernels get pictures and code. Each costs a run of LLVM, of ptxas and of the simulator."""

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import compiled
+from hopsack.compiler import compiled, memory_cache
 from hopsack.compiler.cache import disk_cache
 from tests.support.processes import output_of, run_python, start_python
 
@@ -29,7 +29,7 @@ def folder(monkeypatch, tmp_path):
 
 def build(number=123):
     """The PTX of a kernel, assembled as a new process would; and whether that took a lowering."""
-    compiled.memory_cache.clear()
+    memory_cache.kept.clear()
     lowered, lower = [], compiled.lower
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiled, "lower", lambda s, wide: lowered.append(s) or lower(s, wide=wide))

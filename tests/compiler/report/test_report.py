@@ -13,7 +13,7 @@ import pytest
 
 import hopsack as hs
 from examples import softmax_by_hand
-from hopsack.compiler import compiled
+from hopsack.compiler import compiled, memory_cache
 from hopsack.compiler.report.banks import positions
 from hopsack.compiler.report.occupancy import block_limits
 from hopsack.compiler.report.run import run
@@ -328,10 +328,10 @@ def test_a_plan_with_nothing_to_launch_says_so(report):
 
 def test_kernels_from_the_disk_cache_give_the_same_page(report, monkeypatch, tmp_path):
     monkeypatch.setenv("HOPSACK_CACHE_DIR", str(tmp_path / "cache"))
-    compiled.memory_cache.clear()
+    memory_cache.kept.clear()
     fresh = report(small()).html
     assert small().kernels[0].registers
-    compiled.memory_cache.clear()
+    memory_cache.kept.clear()
     monkeypatch.setattr(compiled, "assemble", lambda ptx: pytest.fail("missed the disk cache"))
     assert report(small()).html == fresh
 
