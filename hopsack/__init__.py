@@ -7,8 +7,10 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
+from hopsack._version import VERSION as _VERSION
 from hopsack.compiler import hooks as _hooks
 from hopsack.ir.dtypes import (
+    DType,
     bfloat16,
     float8_e4m3fn,
     float8_e5m2,
@@ -33,11 +35,17 @@ from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.launch import Dim, Spec
 from hopsack.ir.target import Target
 
+__version__ = _VERSION
+
 _LAZY = {
+    "Axis": "hopsack.scheduler.primitives.axes",
+    "Kernel": "hopsack.compiler.language.program",
     "MatmulParams": "hopsack.scheduler.families.matmul",
     "Plan": "hopsack.compiler.plan",
     "Program": "hopsack.compiler.program",
+    "Ring": "hopsack.scheduler.primitives.trace",
     "Schedule": "hopsack.scheduler.primitives.schedule",
+    "Stage": "hopsack.scheduler.primitives.stage",
     "auto_schedule": "hopsack.scheduler.automatic",
     "compile": "hopsack.compiler.program",
     "jit": "hopsack.compiler.program",
@@ -58,14 +66,17 @@ if _TYPE_CHECKING:
     from hopsack.compiler.language.groups import block, cluster, grid, warp
     from hopsack.compiler.language.inline_ptx import ptx
     from hopsack.compiler.language.intrinsics import unroll
-    from hopsack.compiler.language.program import kernel
+    from hopsack.compiler.language.program import Kernel, kernel
     from hopsack.compiler.loading import load
     from hopsack.compiler.plan import Plan
     from hopsack.compiler.program import Program, compile, jit
     from hopsack.ir.instructions import cp_async, ldmatrix, stmatrix, tma_load, tma_store, wgmma
     from hopsack.scheduler.automatic import auto_schedule
     from hopsack.scheduler.families.matmul import MatmulParams, schedule_matmul
+    from hopsack.scheduler.primitives.axes import Axis
     from hopsack.scheduler.primitives.schedule import Schedule
+    from hopsack.scheduler.primitives.stage import Stage
+    from hopsack.scheduler.primitives.trace import Ring
 else:
 
     def __getattr__(name: str) -> object:
@@ -75,7 +86,7 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "__version__"]
 
 
 def _call_on_dtensors(*call: _Any) -> _Any:
@@ -88,18 +99,23 @@ def _call_on_dtensors(*call: _Any) -> _Any:
 _hooks.register("torch.distributed.tensor", "DTensor", _call_on_dtensors)
 
 __all__ = [
+    "Axis",
+    "DType",
     "DefinitionError",
     "Dim",
     "Error",
     "Fusion",
+    "Kernel",
     "LaunchError",
     "MatmulParams",
     "Plan",
     "Program",
+    "Ring",
     "Schedule",
     "ScheduleError",
     "SimulationError",
     "Spec",
+    "Stage",
     "Target",
     "Tensor",
     "auto_schedule",

@@ -71,8 +71,17 @@ MEMBERS = {
     "hs.torch.entry": "graph operation fusion reason",
 }
 """The members that the manual describes, for each of the objects that `_examples` makes."""
-_MADE_BY_HOPSACK = {"Plan", "Program", "Tensor"}
-"""Public classes that the manual gives no way to construct."""
+_MADE_BY_HOPSACK = {
+    "Axis": "axis",
+    "DType": "dtype",
+    "Kernel": "kernel",
+    "Plan": "plan",
+    "Program": "jitted",
+    "Ring": None,
+    "Stage": "stage",
+    "Tensor": "tensor",
+}
+"""Public classes that the manual gives no way to construct, each with the example that is one, if any."""
 
 
 def _examples():
@@ -155,8 +164,8 @@ def current():
                 found[f"{owner}.{name}"] = (
                     _signature(getattr(example, name), name) if callable(member) else ""
                 )
-    for name, example in {"Plan": "plan", "Program": "jitted", "Tensor": "tensor"}.items():
-        if isinstance(examples[example], getattr(hs, name, ())):
+    for name, example in _MADE_BY_HOPSACK.items():
+        if isinstance(examples.get(example), getattr(hs, name, ())):
             found[f"{example} is a hs.{name}"] = ""
     return found | dict.fromkeys(_command_line(_parser(), "hopsack"), "")
 

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hopsack._version import VERSION
 from hopsack.codegen.assemble import ARCHITECTURE, assemble, libdevice_path, ptxas_path
 from hopsack.codegen.emit.backend import compile_llvm
 from hopsack.compiler.cache import disk_cache
-from hopsack.compiler.commands.version import version
 from hopsack.compiler.program import Device, jit
 from hopsack.ir.errors import Error
 from hopsack.ir.graph.tensor import Tensor
@@ -49,7 +49,7 @@ class _FaultError(Exception):
 def doctor() -> bool:
     """Prints a line for each check. Returns whether kernels run on a GPU."""
     print(
-        f"Hopsack {version()}, Python {platform.python_version()}, {platform.system()} {platform.machine()}\n"
+        f"Hopsack {VERSION}, Python {platform.python_version()}, {platform.system()} {platform.machine()}\n"
     )
     packages = _check("packages", _packages, f"Run: pip install {' '.join(_PACKAGES)}")
     simulates = _check("simulator", lambda: _trial("sim"), _ISSUE, needs={"the packages": packages})

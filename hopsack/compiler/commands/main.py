@@ -9,7 +9,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Literal
 
+from hopsack._version import VERSION
 from hopsack.ir.dtypes import DTYPES
 from hopsack.ir.errors import Error
 
@@ -48,7 +50,8 @@ def _drop_unwritable_output() -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    match options.command:
+    command: Literal["demo", "doctor", "explain", "cache"] = options.command
+    match command:
         case "demo":
             from hopsack.compiler.commands.demo import demo
 
@@ -77,7 +80,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="hopsack", description="A schedule-based tensor compiler for NVIDIA Hopper.", allow_abbrev=False
     )
-    top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    top.add_argument("--version", action="version", version=f"hopsack {VERSION}")
     commands = top.add_subparsers(dest="command", required=True)
 
     demo = _command(commands, "demo", "schedule gelu(x @ w.T + b) in bfloat16, run it and check the result")
@@ -133,16 +136,6 @@ def _command(
 ) -> argparse.ArgumentParser:
     description = f"{purpose[0].upper()}{purpose[1:]}."
     return commands.add_parser(name, help=purpose, description=description, allow_abbrev=False)
-
-
-class _Version(argparse.Action):
-    """Unlike argparse's own, this looks the version up only when it is asked for."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *unused: object, **also_unused: object) -> None:
-        from hopsack.compiler.commands.version import version
-
-        print(f"hopsack {version()}")
-        parser.exit()
 
 
 def _size(text: str) -> int:

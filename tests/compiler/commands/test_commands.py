@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import compiled
+from hopsack.compiler import memory_cache
 from hopsack.compiler.cache import tuning_results
 from hopsack.compiler.commands import doctor
 from hopsack.compiler.commands.main import main
@@ -52,7 +52,7 @@ def run(capsys):
     ("arguments", "status", "message"),
     [
         ("--help", 0, "{demo,doctor,explain,cache}"),
-        ("--version", 0, f"hopsack {PROJECT['version']}\n"),
+        ("--version", 0, f"hopsack {hs.__version__}\n"),
         ("demo --help", 0, "--size M N K"),
         ("cache clear --help", 0, "--tuning"),
         ("", 2, "arguments are required: command"),
@@ -287,7 +287,7 @@ def files_in(folder):
 @pytest.fixture
 def filled(folder):
     """The files of a compiled program, of a tuning result, and of other people."""
-    compiled.memory_cache.clear()
+    memory_cache.kept.clear()
     assert hs.jit(hs.negative).lower(hs.Spec((64,), hs.int32)).kernels[0].registers
     (program,) = files_in(folder)
     tuning_results.store("{}", {"c": [tuning_results.Trial(hs.MatmulParams(), 1.0)]})
