@@ -179,16 +179,20 @@ def _interface_view(array: Any, name: str) -> View:
     try:
         shape, dtype = tuple(map(operator.index, interface["shape"])), _interface_type(interface)
         address, read_only = interface["data"]
-        address, strides = operator.index(address), interface.get("strides")
+        address, strides, stream = operator.index(address), interface.get("strides"), interface.get("stream")
         strides = None if strides is None else tuple(map(operator.index, strides))
-    except (KeyError, TypeError, ValueError) as error:
+        stream = None if stream is None else operator.index(stream)
+        if min(address, stream or 0, *shape) < 0 or (strides is not None and len(strides) != len(shape)):
+            raise ValueError("a number is negative, or the strides are not one for each axis")
+    except (KeyError, SyntaxError, TypeError, ValueError) as error:  # NumPy parses a typestr as Python
         raise LaunchError(
-            f"{name} has the __cuda_array_interface__ {interface!r}; expected a shape, typestr and data."
+            f"{name} has the __cuda_array_interface__ {interface!r}; expected a shape, typestr and data, "
+            f"and optionally strides and a stream ({error})."
         ) from error
     if interface.get("mask") is not None:
         raise LaunchError(f"{name} is a masked array, and its mask would be lost; pass a plain one.")
     spec = _in_bytes(name, shape, dtype, strides, address)
-    return View("interface", spec, address, UNKNOWN_GPU, not read_only, array, interface.get("stream"))
+    return View("interface", spec, address, UNKNOWN_GPU, not read_only, array, stream)
 
 
 def interface_entries(dtype: DType) -> dict[str, object]:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from math import prod
+from numbers import Integral
 from typing import Any
 
 from hopsack.ir.arrays import dlpack
@@ -33,7 +34,7 @@ def current_stream(array: Any) -> int | None:
             return int(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
         case "interface":
             named = array.__cuda_array_interface__.get("stream")
-            return None if named is None else int(named)
+            return int(named) if isinstance(named, Integral) else None  # `view_of` refuses any other
         case "numpy" | "torch" | "jax" | "dlpack" | None:
             return None
 

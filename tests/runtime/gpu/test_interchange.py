@@ -274,7 +274,19 @@ def test_bytes_that_name_no_type_are_not_guessed_at(driver, typestr):
 
 
 @pytest.mark.parametrize(
-    "entries", [{"data": (None, False)}, {"strides": 4}, {"shape": ("N",)}, {"typestr": None}]
+    "entries",
+    [
+        {"data": (None, False)},
+        {"data": (-4, False)},
+        {"strides": 4},
+        {"strides": (4, 4, 4)},
+        {"shape": ("N",)},
+        {"shape": (-1,)},
+        {"typestr": None},
+        {"typestr": "(2,f4"},
+        {"stream": "default"},
+    ],
+    ids=str,
 )
 def test_a_malformed_interface_is_refused(driver, entries):
     with pytest.raises(hs.LaunchError, match="expected a shape, typestr and data"):
