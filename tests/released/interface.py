@@ -229,12 +229,16 @@ def narrowing(old, new):
     before, after = _parse(old), _parse(new)
     kinds = {parameter.kind for parameter in after}
     positional = [p for p in after if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    by_keyword = {p.name: p for p in after if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    by_keyword = _keywords(after)
     kept = set()
     for at, was in enumerate(before):
         if was.kind in (was.VAR_POSITIONAL, was.VAR_KEYWORD):
             if was.kind not in kinds:
                 return f"{was} is gone"
+            if was.kind is was.VAR_POSITIONAL and len(positional) != at:
+                return f"{was} starts at another position"
+            if was.kind is was.VAR_KEYWORD and (taken := by_keyword.keys() - _keywords(before).keys()):
+                return f"{min(taken)} no longer goes into {was}"
             continue
         in_place = positional[at] if at < len(positional) else None
         now = in_place if was.kind is was.POSITIONAL_ONLY else by_keyword.get(was.name)
@@ -250,6 +254,10 @@ def narrowing(old, new):
         if now.name not in kept and not is_optional:
             return f"{now.name} is new, and has no default"
     return None
+
+
+def _keywords(parameters):
+    return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
 def _parse(signature):

@@ -63,6 +63,9 @@ def test_a_signature_may_widen(old, new):
         ("(*, a=1)", "()"),
         ("(*more)", "(a=1)"),
         ("(**others)", "(a=1)"),
+        ("(*more)", "(a=1, *more)"),
+        ("(**others)", "(*, a=1, **others)"),
+        ("(a, /, **others)", "(a, **others)"),
     ],
 )
 def test_a_signature_may_not_narrow(old, new):
