@@ -68,12 +68,9 @@ def _is_whole(cubin: bytes) -> bool:
     """On a full disk ptxas stops writing and still reports success. A cubin ends with two ELF tables."""
     if len(cubin) < _ELF_TABLES.size:
         return False
-    segments_at, sections_at, segment_bytes, segments, section_bytes, sections = _ELF_TABLES.unpack_from(
-        cubin
-    )
-    return bool(
-        len(cubin) >= max(segments_at + segments * segment_bytes, sections_at + sections * section_bytes)
-    )
+    header: tuple[int, ...] = _ELF_TABLES.unpack_from(cubin)
+    segments_at, sections_at, segment_bytes, segments, section_bytes, sections = header
+    return len(cubin) >= max(segments_at + segments * segment_bytes, sections_at + sections * section_bytes)
 
 
 def tool_paths() -> dict[str, str | None]:

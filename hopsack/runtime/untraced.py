@@ -52,11 +52,8 @@ def check_not_traced() -> None:
 def check_new_output(tensor: Any, spec: Spec, gpu: int | None) -> View:
     """Describes a tensor that PyTorch allocated for `spec`, unless a mode has put another in its place."""
     view = view_of(tensor, "A new output")
-    if (view.spec.shape, view.spec.dtype, view.gpu) != (
-        spec.shape,
-        spec.dtype,
-        gpu,
-    ) or not tensor.is_contiguous():
+    is_as_asked = (view.spec.shape, view.spec.dtype, view.gpu) == (spec.shape, spec.dtype, gpu)
+    if not (is_as_asked and tensor.is_contiguous()):
         raise LaunchError(
             f"A PyTorch mode changed a new output into {view.spec} on {tensor.device}; expected {spec}. "
             "Call the program outside that mode, or pass out=."

@@ -34,7 +34,7 @@ def test_every_order_of_the_axes_is_kept(shape, dynamic, compiled, place):
         for found, wanted in zip(ours(*tensors), function(*tensors), strict=True):
             assert torch.equal(found, wanted)
             assert found.stride() == wanted.stride()
-    assert all(entry.fusion is not None for entry in report.entries)
+    assert report.entries and all(entry.fusion is not None for entry in report.entries)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
