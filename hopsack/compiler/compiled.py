@@ -50,7 +50,7 @@ class Kernels(ABC):
             return self._ptx[kernel]
 
     def binary(self, kernel: int) -> Binary:
-        """Of one kernel, without waiting for the others."""
+        """The binary of one kernel, which is assembled without waiting for the others."""
         return self._assembled.binaries[kernel] if self._assembled else assemble(self.ptx(kernel))
 
     def assembled(self) -> Assembled:

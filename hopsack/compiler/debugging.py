@@ -26,7 +26,7 @@ Debug: TypeAlias = bool | Literal["nan"]
 
 _SETTINGS: dict[str, Debug] = {"": False, "0": False, "1": True, "nan": "nan"}
 _NONE = -(2**63)
-"""Stands for no bad index."""
+"""What the checking program gives for a gather whose indices are all in range."""
 
 
 def debug_level(debug: object) -> Debug:

@@ -36,7 +36,7 @@ def dump_scheduled(where: str, schedule: Schedule, wide: bool, make: Callable[[]
 
 
 def dump_written(where: str, name: str, kernels: Kernels) -> None:
-    """For a kernel by hand, which starts as kernel IR."""
+    """Writes the levels of a kernel by hand, which starts as kernel IR."""
     _Folder(where, name).write_kernels(kernels, "kernel_ir")
 
 
@@ -57,7 +57,7 @@ class _Folder:
                     break
 
     def write(self, level: Level) -> None:
-        parts = [level.kernel, level.name, "absent" * level.is_absent]
+        parts = [level.kernel, level.name, "absent" if level.is_absent else ""]
         stem = "-".join(_safe(part) for part in parts if part)
         path = self._path / f"{next(self._numbers):04}-{stem}.{level.suffix}"
         with self._writing():

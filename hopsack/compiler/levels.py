@@ -33,7 +33,7 @@ class Level:
     is_absent: bool = False
     """Whether `text` only says why the level could not be made."""
     binary: Binary | None = None
-    """What ptxas's summary is about."""
+    """The assembled kernel, if this level is ptxas's summary of it."""
 
 
 def source_levels(schedule: Schedule) -> list[Level]:

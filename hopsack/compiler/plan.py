@@ -32,7 +32,7 @@ class Simulation:
 
 
 class Plan:
-    """What `Program.lower` returns."""
+    """The kernels that a program would launch for one signature, as `Program.lower` returns them."""
 
     def __init__(
         self,

@@ -133,7 +133,7 @@ class Program(Dispatcher):
         return _FusionProgram(Definition.of(graph, single=False), None, self._device, debug=True, tune=False)
 
     def _bind(self, signature: Signature) -> tuple[Definition, Sequence[Any], dict[str, int]]:
-        """What `_define` gives, and the launch symbols."""
+        """The graph for a signature, the arguments that are its inputs, and its launch symbols' values."""
         definition, inputs = self._define(signature)
         return definition, inputs, definition.bind(inputs, signature.out)
 

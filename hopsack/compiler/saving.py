@@ -25,7 +25,7 @@ MAX_PROGRAMS = 128
 MAX_CELLS = 50_000
 MAX_TRACES = 2**16
 _SPREAD = 32
-"""About how many sizes are scheduled for speed's sake."""
+"""About how many sizes of a range are scheduled, so that each size has fast kernels near it."""
 
 Define = Callable[[Signature], tuple[Definition, Sequence[Any]]]
 

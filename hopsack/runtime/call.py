@@ -49,7 +49,7 @@ class Arguments:
     """A call's arguments, with a `View` in place of each array."""
 
     values: list[Any]
-    """The positional ones, then the keywords'."""
+    """The positional arguments, and then the values of the keyword arguments."""
     keywords: tuple[str, ...]
     inputs: list[Any]
     """`values` without the constants."""
@@ -86,7 +86,7 @@ class Choice:
 
     executable: Executable
     values: Mapping[str, int]
-    """The launch symbols."""
+    """The value of each launch symbol: the sizes, strides and alignments of the call's arrays."""
     single: bool
     """Whether the caller gets one array, and not a tuple."""
     check: Callable[[Sequence[Any], Any], None] | None = None
@@ -94,7 +94,7 @@ class Choice:
 
     @cached_property
     def outputs(self) -> list[Spec]:
-        """Each output as it is when new."""
+        """The spec that each output has when the call allocates it."""
         arrays = self.executable.spec.outputs
         return [Spec([size.evaluate(self.values) for size in array.shape], array.dtype) for array in arrays]
 

@@ -33,7 +33,7 @@ def bind_inputs(spec: ProgramSpec, arguments: Sequence[object]) -> dict[str, int
 def bind_call(
     spec: ProgramSpec, arguments: Sequence[object], out: Sequence[Spec | None] | None
 ) -> dict[str, int]:
-    """All the launch symbols."""
+    """The value of every launch symbol, from a call's inputs and outputs."""
     count = len(spec.outputs)
     if out is not None and len(out) != count:
         raise LaunchError(f"out has {len(out)} entries; expected {count}, an array or None for each output.")

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 SIGNATURES = 1024
 """How many signatures one program keeps ready to launch."""
 SIMULATOR_SECONDS = 60
-"""The most work that goes to the simulator unasked."""
+"""The most estimated seconds of work that go to the simulator without `device="sim"`."""
 
 
 class Dispatcher(ABC):

@@ -93,7 +93,7 @@ def _scaled(x: Any, factor: Any) -> Any:
 
 
 def _scaled_sum(combine: Translation) -> Translation:
-    """`a + alpha * b` and its like."""
+    """The translation of `a + alpha * b` or `a - alpha * b`, as `combine` adds or subtracts."""
 
     def translation(a: Any, b: Any, alpha: Any = 1) -> Any:
         if not isinstance(b, hs.Tensor) and (isinstance(alpha, hs.Tensor) or alpha != 1):
@@ -162,7 +162,7 @@ ARITHMETIC = _overloads(
         "bitwise_not": hs.bitwise_invert,
     }
 )
-"""Their operands are first converted to the type of the result."""
+"""Operations whose operands are first converted to the type of the result."""
 
 COMPARISONS = _overloads(
     {
@@ -174,7 +174,7 @@ COMPARISONS = _overloads(
         "ge.Tensor ge.Scalar": hs.greater_equal,
     }
 )
-"""Their operands are first converted to PyTorch's common type."""
+"""Operations whose operands are first converted to PyTorch's common type for them."""
 
 
 def _addmm(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1, precision: Precision) -> Any:
@@ -193,7 +193,7 @@ PRODUCTS = _overloads(
         "linear": lambda x, weight, bias, *, precision: _addmm(bias, x, weight.T, precision=precision),
     }
 )
-"""These also take `precision=`."""
+"""Matrix products, whose translations also take `precision=`."""
 
 
 def _reduction(fold: Translation) -> Translation:

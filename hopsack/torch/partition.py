@@ -23,7 +23,7 @@ from hopsack.torch.strides import layout_of
 from hopsack.torch.translate import obstacle, translate
 
 MAX_NODES = 512
-"""Bounds the time to schedule one fusion."""
+"""The most operations in one fusion, which bounds the time to schedule it."""
 
 
 class Partition:

@@ -10,13 +10,13 @@ from itertools import groupby
 @dataclass(frozen=True)
 class Entry:
     graph: str
-    """Such as "forward 0" or "backward 1"."""
+    """The name of the operation's graph, such as "forward 0" or "backward 1"."""
     operation: str
     """ATen's name, without the overload."""
     fusion: int | None
     """Its fusion's number in the graph, or None if PyTorch runs it."""
     reason: str | None = None
-    """Why PyTorch does."""
+    """Why the operation is left to PyTorch, or None if it is in a fusion."""
 
 
 @dataclass(eq=False)

@@ -221,7 +221,7 @@ def _scalar(node: Node, number: Any) -> Any:
 
 
 def _part(total: _Sum, args: Any, kwargs: Any) -> Any:
-    """The product alone, unrounded."""
+    """This rank's part of a product, in the accumulator's type and without any bias."""
     wide = total.product.dtype.computed
     if total.call.function.__name__ == "linear":
         return hs.matmul(args[0], args[1].T, dtype=wide)

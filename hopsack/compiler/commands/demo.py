@@ -99,7 +99,7 @@ def _microseconds(hopper: Gpu, schedule: Schedule, inputs: Sequence[Spec], outpu
 
 
 def _kernels(schedule: Schedule, inputs: Sequence[Spec]) -> tuple[Compiled, dict[str, int]]:
-    """With their launch symbols."""
+    """The compiled kernels of a schedule, and the values of their launch symbols for these inputs."""
     definition = Definition.of(schedule.graph)
     values = definition.bind(inputs, None)
     return compiled(definition.key, schedule, needs_wide(schedule, values)), values

@@ -20,7 +20,7 @@ from hopsack.scheduler.primitives.stage import Stage
 MOST_BOXES = 60
 _MOST_KERNELS = 24
 _MOST_ACROSS = 6
-"""So many layers fit side by side. More are stacked."""
+"""How many layers of boxes fit side by side. A graph with more is drawn downwards."""
 _WIDTH, _HEIGHT, _BEND = 158, 54, 14
 
 
@@ -29,9 +29,9 @@ class _Box:
     title: str
     lines: tuple[str, str]
     kernels: tuple[int, ...]
-    """Those that compute it; none for an input."""
+    """The numbers of the kernels that compute this box. An input has none."""
     sources: tuple[int, ...]
-    """The boxes that it reads."""
+    """The numbers of the boxes that this one reads."""
     is_output: bool = False
 
 
@@ -109,7 +109,7 @@ def _by_kernel(subject: Subject, boxes: Sequence[_Box]) -> tuple[list[_Box], int
             members[box.kernels[0]].append(box)
     merged: list[_Box] = []
     merged_into: dict[int, int] = {}
-    """By kernel, or by the complement of an input's box."""
+    """Each merged box's number, under its kernel's number, or for an input under `~` of its old box."""
     inputs = len(subject.schedule.graph.inputs)
     for kernel in sorted(members)[:_MOST_KERNELS]:
         read = dict.fromkeys(source for box in members[kernel] for source in box.sources)

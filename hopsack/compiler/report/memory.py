@@ -15,7 +15,7 @@ from hopsack.ir.tile import statements as t
 
 _MOST_ROWS = 40
 _NARROWEST = 0.3
-"""In percent, so that a few bytes still show."""
+"""The least width of a mark, in percent of its bar, so that a few bytes still show."""
 
 
 def memory_picture(shown: Shown, limit: int) -> Content:

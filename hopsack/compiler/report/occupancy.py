@@ -16,7 +16,7 @@ from hopsack.ir.target import (
 
 _WARPS = MULTIPROCESSOR_THREADS // WARP
 _PARTITIONS = 4
-"""Each has a quarter of the registers, and holds whole warps."""
+"""A multiprocessor has four partitions. Each has a quarter of the registers, and holds whole warps."""
 _REGISTER_UNIT, _SHARED_UNIT = 256, 128
 
 

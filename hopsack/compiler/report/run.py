@@ -14,21 +14,22 @@ from hopsack.runtime.checks import broken_fact
 from hopsack.runtime.simulator.recording import Recording, record
 
 STEPS = 50
-"""The most that are drawn."""
+"""The most steps that a timeline draws."""
 _SLACK = 24
-"""One lane may get so far ahead, in the simulator's own order, before the others catch up."""
+"""How many steps one lane may get ahead, in the simulator's own order, before the others catch up."""
 _STATEMENTS = 32_000
-"""For all the kernels of a page."""
+"""How many statements the simulator may run for all the kernels of one page."""
 _FEWEST_TRIPS = 10
+"""A loop that is shortened for the timeline keeps at least this many iterations."""
 
 
 @dataclass(frozen=True)
 class Run:
     recording: Recording
     lanes: list[tuple[str, range]]
-    """The name and the threads of each."""
+    """The name and the threads of each lane, which is a row of the timeline."""
     cut: dict[str, int]
-    """The sizes that were made smaller for it."""
+    """The sizes that were made smaller for this run, with their new values."""
 
 
 def run(subject: Subject, shown: Shown) -> Run:

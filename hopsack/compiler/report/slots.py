@@ -28,7 +28,7 @@ class Span:
 class RingHistory:
     ring: t.Ring
     slots: dict[str, list[Span]]
-    """By the slot's label."""
+    """The spans of steps in which each slot is in some state, under the slot's label."""
     barriers: tuple[str, str] | None = None
     """The names of its `full` and `empty` mbarriers, unless TMA stores empty it."""
 

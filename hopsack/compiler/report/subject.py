@@ -30,7 +30,7 @@ class Shown:
     kernel: Kernel
     tiled: TileKernel
     levels: Sequence[Level]
-    """The last is ptxas's."""
+    """The kernel's text at each level of the compile, ending with ptxas's summary."""
 
     @property
     def binary(self) -> Binary | None:
@@ -72,5 +72,5 @@ class Subject:
             return list(pool.map(show, sorted(chosen)))
 
     def type_of(self, dtype: DType, shape: Iterable[Index]) -> str:
-        """With this plan's sizes: "float32[8, 128]"."""
+        """A tensor's type as text, with this plan's sizes, such as "float32[8, 128]"."""
         return f"{dtype}{[int(size.evaluate(self.values)) for size in shape] or ''}"

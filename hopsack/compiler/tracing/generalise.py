@@ -125,7 +125,7 @@ class _Rehearsal:
         self.sizes = _Sizes()
         self._shapes: dict[Node, Shape] = {}
         self._splits: dict[str, _Split] = {}
-        """By the name of each of their parts."""
+        """The axes that a reshape has split, under the name of each of their parts."""
         self._merges: dict[Shape, Shape] = {}
         """The axes that a reshape last merged, by their traced sizes."""
         taken = {node.name for node in graph.nodes()}

@@ -58,5 +58,5 @@ def is_moot(condition: Condition, idle: frozenset[str]) -> bool:
 
 
 def holds(condition: Condition, values: Mapping[str, int], idle: frozenset[str]) -> bool:
-    """Whether a fact is true, or moot."""
+    """Whether a fact is true, or is only about a stride that no access steps along."""
     return is_moot(condition, idle) or bool(condition.evaluate(values))

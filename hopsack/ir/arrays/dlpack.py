@@ -9,9 +9,9 @@ from hopsack.ir.dtypes import DTYPES, DType
 
 CUDA = 2
 GPU_DEVICES = (CUDA, 13)
-"""`kDLCUDA` and `kDLCUDAManaged`."""
+"""DLPack's codes for memory on a GPU: `kDLCUDA` and `kDLCUDAManaged`."""
 HOST_DEVICES = (1, 3)
-"""`kDLCPU` and `kDLCUDAHost`."""
+"""DLPack's codes for the host's memory: `kDLCPU` and `kDLCUDAHost`."""
 VERSION = (1, 1)
 NO_SYNC = -1
 """As the `stream` of `__dlpack__`: the consumer sees to the order of work itself."""
@@ -26,7 +26,7 @@ def type_code(dtype: DType) -> int:
 
 
 TYPES = {(type_code(dtype), dtype.bits, 1): dtype for dtype in DTYPES.values()}
-"""By code, bits and lanes."""
+"""Each element type, under DLPack's (code, bits, lanes) for it."""
 
 
 class Tensor(ctypes.Structure):

@@ -35,7 +35,7 @@ class View:
     """The ordinal of the GPU that holds it, or None on the host."""
     writable: bool
     owner: Any
-    """Keeps the memory alive."""
+    """An object that keeps the memory alive for as long as this view is."""
     stream: int | None = None
     """The stream that `__cuda_array_interface__` names."""
 

@@ -75,7 +75,7 @@ class Device:
 
     @cached_property
     def log(self) -> int:
-        """The address of `LOG`."""
+        """The address of the buffer in which kernels record the checks that failed."""
         with self.current(), outside_capture():
             return int(call(cu.cuMemAlloc, LOG_BYTES))
 

@@ -50,7 +50,7 @@ class Allocator(ABC):
         self.like, self.device, self.stream = like, device, stream
 
     def new(self, spec: Spec) -> tuple[Any, int]:
-        """A dense array, and its address."""
+        """Allocates a dense array, and returns it with its address."""
         try:
             return self._new(spec)
         except (MemoryError, RuntimeError, TypeError, ValueError) as error:
@@ -61,7 +61,7 @@ class Allocator(ABC):
 
     @contextmanager
     def scratch(self, size: int) -> Iterator[int]:
-        """Memory for the work that is enqueued meanwhile."""
+        """Gives the address of memory for the work that is enqueued inside the `with` block."""
         array, address = self.new(Spec((size,), uint8))
         yield address
         del array

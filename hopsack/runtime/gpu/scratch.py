@@ -21,7 +21,7 @@ from hopsack.runtime.workspace import ALIGNMENT
 
 MAX_SETS = 256
 _PATTERN_BYTES = 2**18
-"""How much is drawn on the host. The GPU repeats it."""
+"""How many bytes of random contents the host makes. The GPU repeats them to fill an array."""
 _INTEGERS_BELOW = 128
 
 

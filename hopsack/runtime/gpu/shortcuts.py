@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -27,7 +27,7 @@ from hopsack.runtime.gpu.launcher import Launcher
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _NEW = type("New", (), {})()
-"""Stands for a None in `out`, which unlike a constant None has a word."""
+"""Stands for a None in `out`. Unlike a constant None, that has a place among the launcher's words."""
 _OFFSET_BYTES = 1 << 40
 """More than any offset into a GPU's memory. Most addresses are above it, which spares them a check."""
 _grad_enabled, _current_context = torch.is_grad_enabled, cu.cuCtxGetCurrent
@@ -35,6 +35,19 @@ _dispatch_modes, _jit_is_tracing = torch._C._len_torch_dispatch_stack, torch._C.
 _is_transformed = torch._C._are_functorch_transforms_active
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
+
+
+class _Hazard(NamedTuple):
+    """An output that the caller gave and another array of the call, which must not overlap."""
+
+    output: int
+    other: int
+    """These two are the positions of the arrays' addresses among the launcher's words."""
+    low: int
+    high: int
+    """The arrays may overlap if the output's address less the other's lies strictly between these."""
+    may_be_same: bool
+    """Whether the kernels can work in place, so that equal addresses are safe."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +59,7 @@ class _Record:
     """For each output, what allocates it."""
     workspace: Callable[[], Any] | None
     single: bool
-    hazards: tuple[tuple[int, int, int, int, bool], ...]
-    """Two words; the open range of their difference in which the arrays may overlap; whether 0 is safe."""
+    hazards: tuple[_Hazard, ...]
     mutated: tuple[int, ...]
     """The positions of the arguments that the kernels write to."""
 
@@ -173,7 +185,7 @@ class Shortcuts:
 
 
 def _current_stream(ordinal: int) -> int:
-    """The public way, which is much slower."""
+    """Gets PyTorch's current stream through its public interface, which is much slower."""
     return int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 
@@ -186,7 +198,7 @@ def _maker(spec: Spec, ordinal: int) -> Callable[[], Any]:
     return partial(torch.empty, spec.shape, dtype=dtype, device=torch.device("cuda", ordinal))
 
 
-def _hazards(choice: Choice, arguments: Arguments) -> tuple[tuple[int, int, int, int, bool], ...]:
+def _hazards(choice: Choice, arguments: Arguments) -> tuple[_Hazard, ...]:
     spec = choice.executable.spec
     names = [parameter.name for parameter in (*spec.inputs, *spec.outputs)]
     views = [
@@ -198,5 +210,5 @@ def _hazards(choice: Choice, arguments: Arguments) -> tuple[tuple[int, int, int,
             if b < a and a >= len(spec.inputs):
                 (a_low, a_high), (b_low, b_high) = span(output.spec), span(other.spec)
                 may_be_same = (names[b], names[a]) in spec.in_place and same_elements(output.spec, other.spec)
-                hazards.append((a, b, b_low - a_high, b_high - a_low, may_be_same))
+                hazards.append(_Hazard(a, b, b_low - a_high, b_high - a_low, may_be_same))
     return tuple(hazards)

@@ -18,11 +18,11 @@ from hopsack.runtime.gpu.scratch import stand_ins
 
 _L2_MULTIPLE = 3
 _LEAST_CALLS = 8
-"""In one graph, so that the gap between replays counts for little."""
+"""The fewest calls that go into one graph, so that the gap between replays counts for little."""
 _ROUNDS = 5
 _SAMPLE_MICROSECONDS = 2000
 _RESOLUTION_MICROSECONDS = 0.5
-"""Of a CUDA event."""
+"""The resolution of the time between two CUDA events."""
 
 
 def microseconds(launchers: Sequence[Launcher], arguments: Sequence[Any]) -> list[float]:

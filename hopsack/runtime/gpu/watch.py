@@ -16,7 +16,7 @@ from hopsack.runtime.log import read_log, used_words
 
 LOG_BYTES = LOG_WORDS * np.dtype(np.int64).itemsize
 _one_at_a_time = threading.Lock()
-"""A device has one log."""
+"""Kernels that write to the log run one at a time, since a device has only one log."""
 
 
 @contextmanager
