@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.random import default_rng  # loading it can swallow a Ctrl-C, so that is done before any output
 
 from hopsack.codegen.lower import needs_wide
 from hopsack.compiler.compiled import Compiled
@@ -77,7 +78,7 @@ def _fusion() -> Fusion:
 
 def _inputs(m: int, n: int, k: int) -> list[Any]:
     """The weights are scaled so that the product stays where GELU bends."""
-    random = np.random.default_rng(0)
+    random = default_rng(0)
     try:
         x, w, b = (random.standard_normal(shape, np.float32) for shape in ((m, k), (n, k), (n,)))
     except ValueError as error:  # how NumPy refuses more bytes than an address can count
