@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.random import default_rng  # loading it can swallow a Ctrl-C, so that is done before any output
 
 from hopsack.codegen.lower import needs_wide
-from hopsack.compiler.compiled import Compiled, compiled
+from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.definition import Definition
+from hopsack.compiler.memory_cache import compiled
 from hopsack.compiler.program import Device, compile
 from hopsack.ir.dtypes import bfloat16
 from hopsack.ir.errors import Error, LaunchError
@@ -76,7 +78,7 @@ def _fusion() -> Fusion:
 
 def _inputs(m: int, n: int, k: int) -> list[Any]:
     """The weights are scaled so that the product stays where GELU bends."""
-    random = np.random.default_rng(0)
+    random = default_rng(0)
     try:
         x, w, b = (random.standard_normal(shape, np.float32) for shape in ((m, k), (n, k), (n,)))
     except ValueError as error:  # how NumPy refuses more bytes than an address can count
@@ -98,7 +100,7 @@ def _microseconds(hopper: Gpu, schedule: Schedule, inputs: Sequence[Spec], outpu
 
 
 def _kernels(schedule: Schedule, inputs: Sequence[Spec]) -> tuple[Compiled, dict[str, int]]:
-    """With their launch symbols."""
+    """The compiled kernels of a schedule, and the values of their launch symbols for these inputs."""
     definition = Definition.of(schedule.graph)
     values = definition.bind(inputs, None)
     return compiled(definition.key, schedule, needs_wide(schedule, values)), values

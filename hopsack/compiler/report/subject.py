@@ -8,19 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from hopsack.codegen.assemble import Binary
 from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.levels import Level, lowering_levels, machine_levels
+from hopsack.compiler.planned_kernel import PlannedKernel
 from hopsack.ir.dtypes import DType
 from hopsack.ir.index import Index
 from hopsack.ir.kernel.statements import Kernel
 from hopsack.ir.tile.statements import TileKernel
 from hopsack.scheduler.primitives.schedule import Schedule
-
-if TYPE_CHECKING:
-    from hopsack.compiler.plan import PlannedKernel
 
 IN_FULL = 8
 """So many kernels get pictures and code. Each costs a run of LLVM, of ptxas and of the simulator."""
@@ -33,7 +30,7 @@ class Shown:
     kernel: Kernel
     tiled: TileKernel
     levels: Sequence[Level]
-    """The last is ptxas's."""
+    """The kernel's text at each level of the compile, ending with ptxas's summary."""
 
     @property
     def binary(self) -> Binary | None:
@@ -75,5 +72,5 @@ class Subject:
             return list(pool.map(show, sorted(chosen)))
 
     def type_of(self, dtype: DType, shape: Iterable[Index]) -> str:
-        """With this plan's sizes: "float32[8, 128]"."""
+        """A tensor's type as text, with this plan's sizes, such as "float32[8, 128]"."""
         return f"{dtype}{[int(size.evaluate(self.values)) for size in shape] or ''}"
