@@ -1,9 +1,10 @@
 """The one place where a kernel's values are handed to Python.
 
-Python would take a run-time value for the object that stands in for it: hash that, print that, compare
-that by identity. So a call goes one of four ways:
+Python would take a run-time value for the object that stands in for it: print that, or compare that by
+identity. So a call goes one of five ways:
 
 - the user's own code is inlined, and so comes back here for each thing that it does;
+- what cannot be inlined of it is run by Python, if nothing in it might make such a mistake;
 - a function in `MEANINGS` is replaced by what it means on run-time values;
 - Hopsack's functions, and those known only to move values about, are given anything;
 - all others are given compile-time values alone.
@@ -12,10 +13,13 @@ that by identity. So a call goes one of four ways:
 from __future__ import annotations
 
 import ast
+import bisect
 import builtins
 import collections
 import copy
 import dataclasses
+import dis
+import heapq
 import inspect
 import itertools
 import math
@@ -33,7 +37,7 @@ import numpy as np
 from hopsack.compiler.language import flow, integers, objects
 from hopsack.compiler.language.intrinsics import check_formattable
 from hopsack.compiler.language.objects import CONTAINERS, LIBRARIES, at_run_time, needs_the_kernel, package_of
-from hopsack.compiler.language.source import Definition, definition_of
+from hopsack.compiler.language.source import Definition, definition_of, only_python_runs
 from hopsack.compiler.language.trace import current
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.graph import ops
@@ -48,9 +52,10 @@ MEANINGS: dict[int, Callable[..., Any]] = {}
 _MOVERS = (
     *(tuple, list, dict, slice, zip, enumerate, reversed, iter, next, map, filter, sorted, reduce, partial),
     *(len, abs, callable, hasattr, vars, super, copy.copy, typing.cast, dataclasses.fields),
+    *(dataclasses.is_dataclass, collections.ChainMap, types.MappingProxyType),
     *(collections.deque, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace),
     *(operator.itemgetter, operator.attrgetter, operator.index, np.ndim, np.shape, np.size),
-    *(x for module in (itertools, math) for x in vars(module).values() if callable(x)),
+    *(x for module in (itertools, math, heapq, bisect) for x in vars(module).values() if callable(x)),
     itertools.chain.from_iterable,
 )
 """These pass values on, or else ask them for a number or a truth, which a run-time value refuses."""
@@ -62,9 +67,11 @@ _CALLBACK_AT: dict[object, int] = {
 """Which argument of each is a function that it calls."""
 _ITERATING = (tuple, list, iter, sorted, zip, enumerate, map, filter, itertools.chain, itertools.product)
 """These iterate over each argument that can be iterated over."""
-_KEYED = frozenset({"get", "pop", "setdefault", "move_to_end", "__getitem__", "__setitem__"})
+_TAKE_A_KEY = frozenset({"sorted", "sort", *dir(heapq), *dir(bisect)})
 _WRITERS = frozenset({"append", "extend", "insert", "pop", "remove", "clear", "sort", "update", "add"})
 _MOVING_SPECIALS = frozenset({"__new__", "__init__", "__getitem__", "__setitem__", "__len__", "__iter__"})
+_MISLED = frozenset({"print", "repr", "str", "format", "id", "Exception", "BaseException", "Error"})
+"""Names by which code would see the stand-in of a run-time value, or swallow its refusal."""
 _WITHOUT_EFFECT = (st.Let, st.Declare, st.Load, st.If, st.For)
 
 
@@ -130,17 +137,29 @@ def invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(function, Function) or function is invoke or function is invoke_unrolled:
         return function(*args, **kwargs)
     if package_of(function) == "hopsack":
-        args = tuple(list(iterate(x)) if isinstance(x, Iterator) else x for x in args)
-        name = getattr(function, "__name__", "")
-        if getattr(ops.elementwise, name, None) is function:
-            operands = integers.kept_whole(current(), name, (*args, *kwargs.values()))
-            args, kwargs = tuple(operands[: len(args)]), dict(zip(kwargs, operands[len(args) :], strict=True))
-        return function(*args, **kwargs)
+        return _call_hopsack(function, args, kwargs)
+    if package_of(function) == "typing" and (generic := typing.get_origin(function)):
+        return invoke(generic, *args, **kwargs)
+    if package_of(function) == "functools" and hasattr(function, "registry") and args:  # of singledispatch
+        for cls in function.registry:
+            invoke(isinstance, args[0], cls)  # which refuses a class that it cannot tell
+        return invoke(function.dispatch(type(args[0])), *args, **kwargs)
     if method := special_method(function, "__call__"):
         return invoke(method, function, *args, **kwargs)
     if definition_of(function) and not current().unrolls:
         return _inlined(function)(*args, **kwargs)
     return invoke_unrolled(function, *args, **kwargs)
+
+
+def _call_hopsack(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args = tuple(list(iterate(x)) if isinstance(x, Iterator) else x for x in args)
+    name = getattr(function, "__name__", "")
+    if getattr(ops.elementwise, name, None) is function:
+        operands = integers.kept_whole(current(), name, (*args, *kwargs.values()))
+        args, kwargs = tuple(operands[: len(args)]), dict(zip(kwargs, operands[len(args) :], strict=True))
+    elif name in ("stack", "concat") and args and isinstance(args[0], tuple | list):
+        args = (integers.kept_whole(current(), name, args[0]), *args[1:])
+    return function(*args, **kwargs)
 
 
 def invoke_unrolled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -151,17 +170,39 @@ def invoke_unrolled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """
     inner = function.__wrapped__ if isinstance(function, objects.MEMOISED) else function
     is_class = isinstance(inner, type) and package_of(inner) not in LIBRARIES
-    if (is_class or definition_of(inner, generators=True)) and needs_the_kernel(inner, args, kwargs):
-        with current().unrolling():
-            return _construct(inner, args, kwargs) if is_class else _inlined(inner)(*args, **kwargs)
+    is_users = isinstance(inner, types.FunctionType) and package_of(inner) not in LIBRARIES
+    if (is_class or is_users) and needs_the_kernel(inner, args, kwargs):
+        definition = definition_of(inner, generators=True)
+        if is_users and (not definition or only_python_runs(definition)) and _is_safe(inner, (args, kwargs)):
+            with current().objects.watching(inner, args, kwargs) as note:
+                return note(inner(*args, **kwargs))
+        if is_class or definition:
+            with current().unrolling():
+                return _construct(inner, args, kwargs) if is_class else _inlined(inner)(*args, **kwargs)
     return run_in_python(function, *args, **kwargs)
+
+
+def _is_safe(function: Any, given: Any) -> bool:
+    """Whether each thing that the user's function can do to a run-time value is either right or refused."""
+    parts = objects.reachable(function, through_code=True).values()
+    users = [x for x in parts if isinstance(x, types.FunctionType) and package_of(x) not in LIBRARIES]
+    codes = [code for x in users for code in objects.codes_in(x)]
+    weak = [x for x in objects.reachable(given).values() if isinstance(x, Tensor) and x.node.weak]
+    misled = _MISLED | {"isinstance", "type"} if weak else _MISLED
+    for code in codes:
+        for first, second in itertools.pairwise(dis.get_instructions(code)):
+            is_bare_except = (first.opname, second.opname) == ("PUSH_EXC_INFO", "POP_TOP")
+            if is_bare_except or (second.opname == "IS_OP" and isinstance(first.argval, int)):
+                return False
+    # Python's operators would narrow an int that a loop has changed.
+    return all(misled.isdisjoint(code.co_names) for code in codes) and not any(
+        map(integers.is_python_int, weak)
+    )
 
 
 def run_in_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Has Python itself make a call, unless it might mistake a run-time value for something else."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", repr(function))
-    if isinstance(owner, dict) and name in _KEYED and args:
-        objects.check_hashable(args[0])
     if isinstance(owner, CONTAINERS) and name in _WRITERS:  # refused before the user's object has changed
         current().objects.change(owner)
     if any(function is x for x in _ITERATING):
@@ -175,10 +216,8 @@ def run_in_python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             _check_known(name, (function, args, kwargs))
             args = tuple(_known_items(name, x) if isinstance(x, Iterator) else x for x in args)
         result = function(*args, **kwargs)
-        if name in ("update", "__init__"):
-            objects.check_keys(owner)
         # What a cache gives may be older than this call.
-        return objects.check_keys(result if isinstance(function, objects.MEMOISED) else note(result))
+        return result if isinstance(function, objects.MEMOISED) else note(result)
 
 
 def special_method(x: Any, name: str) -> Any:
@@ -323,6 +362,8 @@ def _only_moves(function: Any, owner: Any, name: str) -> bool:
         owner is x for x in (dict, tuple, object)
     ):
         return not name.startswith("_") or name in _MOVING_SPECIALS
+    if isinstance(owner, types.GeneratorType):
+        return name in ("send", "__next__")
     if isinstance(function, types.MethodWrapperType):
         return name in ("__init__", "__setattr__", "__next__")
     if package_of(function) == "collections" and name in ("_make", "_replace", "_asdict"):  # of named tuples
@@ -343,7 +384,7 @@ def _with_callbacks(
 
     at = next((at for taker, at in _CALLBACK_AT.items() if taker is function), None)
     args = tuple(callback(x) if place == at else x for place, x in enumerate(args))
-    if at is not None or getattr(function, "__name__", "") in ("sorted", "sort"):
+    if at is not None or getattr(function, "__name__", "") in _TAKE_A_KEY:
         kwargs = {name: callback(x) if name in ("key", "func") else x for name, x in kwargs.items()}
     return args, kwargs
 

@@ -12,7 +12,6 @@ from typing import Any, Self
 from hopsack.compiler.language import flow
 from hopsack.compiler.language.calls import Function, attribute, invoke, iterate, truth
 from hopsack.compiler.language.intrinsics import Text
-from hopsack.compiler.language.objects import check_hashable
 from hopsack.compiler.language.operators import OPERATORS, element
 from hopsack.compiler.language.source import assigned_in
 from hopsack.compiler.language.standard import Generator
@@ -100,18 +99,18 @@ class Evaluator(ABC):
             case ast.List(items):
                 return made(self._items(items))
             case ast.Set(items):
-                return made(set(map(check_hashable, self._items(items))))
+                return made(set(self._items(items)))
             case ast.Dict(keys, values):
                 return made(self._entries(list(zip(keys, values, strict=True))))
             case ast.ListComp(item):
                 return made([step() for step in self._comprehend(node, item)])
             case ast.SetComp(item):
-                return made({check_hashable(step()) for step in self._comprehend(node, item)})
+                return made({step() for step in self._comprehend(node, item)})
             case ast.DictComp(key, item):
                 pairs = (
                     step() for step in self._comprehend(node, ast.copy_location(ast.Tuple([key, item]), key))
                 )
-                return made({check_hashable(key): self.trace.settled(value) for key, value in pairs})
+                return made({key: self.trace.settled(value) for key, value in pairs})
             case ast.GeneratorExp(item):
                 return Generator(self._comprehend(node, item), has_lazy_items=not assigned_in([node]))
             case ast.Lambda():
@@ -126,7 +125,8 @@ class Evaluator(ABC):
                 if conversion >= 0 and not isinstance(value, Tensor):
                     value = invoke({"r": repr, "s": str, "a": ascii}[chr(conversion)], value)
                 return invoke(format, value, evaluate(spec) if spec else "")
-        raise unsupported(node)
+            case _:
+                raise unsupported(node)
 
     def _apply(self, node: ast.expr, function: Callable[..., Any], *operands: ast.expr) -> Any:
         values = list(map(self.evaluate, operands))
@@ -144,9 +144,7 @@ class Evaluator(ABC):
     def _entries(self, pairs: Sequence[tuple[Any, ast.expr]]) -> dict[Any, Any]:
         entries: dict[Any, Any] = {}
         for key, value in pairs:
-            entries |= (
-                {check_hashable(self._evaluate(key)): self.evaluate(value)} if key else self.evaluate(value)
-            )
+            entries |= {self._evaluate(key): self.evaluate(value)} if key else self.evaluate(value)
         return entries
 
     def _choose(self, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, assert_never
 
 import numpy as np
 
@@ -37,6 +37,8 @@ UNUSED: Any = type("Unused", (), {})()
 
 @dataclass(frozen=True)
 class Unreadable:
+    """What a variable holds if reading it is an error. The reason completes a sentence about it."""
+
     reason: str = field(compare=False)
 
 
@@ -48,6 +50,8 @@ OUTDATED = Unreadable(
 
 @dataclass(frozen=True, eq=False)
 class _Fixed:
+    """A compile-time value that is the same on every path."""
+
     value: Any
 
     def __eq__(self, other: object) -> bool:
@@ -55,21 +59,26 @@ class _Fixed:
 
 
 @dataclass
-class _Slot:
+class _InRegister:
+    """A number or a vector that a register carries."""
+
     dtype: DType
     weak: bool
     shape: tuple[int, ...]
     bounds: Bounds | None
+    is_plain: bool
     register: Register = field(init=False, compare=False)
 
 
 @dataclass(frozen=True)
 class _Parts:
+    """A tuple or a list that is carried item by item."""
+
     sources: Sequence[Any] = field(compare=False)
     parts: tuple[_Layout, ...]
 
 
-_Layout: TypeAlias = Unreadable | _Fixed | _Slot | _Parts
+_Layout: TypeAlias = Unreadable | _Fixed | _InRegister | _Parts
 
 
 def branch(trace: Trace, condition: Value, *arms: Callable[[], Variables]) -> Variables:
@@ -195,16 +204,15 @@ def _layout(trace: Trace, values: Sequence[Any], place: str, *, changes: bool = 
     return Unreadable(f"may be {found} because of {place}, and no run-time value can hold both")
 
 
-def _slot(trace: Trace, numbers: Sequence[Any], shape: tuple[int, ...]) -> _Slot:
+def _slot(trace: Trace, numbers: Sequence[Any], shape: tuple[int, ...]) -> _InRegister:
     strong = [x.dtype for x in numbers if isinstance(x, Tensor) and not x.node.weak]
     dtype = result_type(strong, _weak_types(numbers))
-    if not dtype.is_integer:
-        return _Slot(dtype, not strong, shape, None)
-    if not strong:
-        return _Slot(dtype, True, shape, integers.bounds_of(trace, numbers))
-    ints = filter(integers.is_python_int, numbers)
-    is_wide_enough = dtype is uint64 or all(integers.fits(trace, x, dtype) for x in ints)
-    return _Slot(dtype if is_wide_enough else int64, False, shape, None)
+    bounds = integers.bounds_of(trace, numbers) if dtype.is_integer and not strong else None
+    if strong and dtype.is_integer and dtype is not uint64:
+        ints = filter(integers.is_python_int, numbers)
+        dtype = dtype if all(integers.fits(trace, x, dtype) for x in ints) else int64
+    is_plain = all(map(trace.is_plain, numbers))
+    return _InRegister(dtype, weak=not strong, shape=shape, bounds=bounds, is_plain=is_plain)
 
 
 def _weak_types(numbers: Sequence[Any]) -> list[DType]:
@@ -214,7 +222,7 @@ def _weak_types(numbers: Sequence[Any]) -> list[DType]:
 
 
 def _declare(trace: Trace, name: str, layout: _Layout) -> None:
-    if isinstance(layout, _Slot):
+    if isinstance(layout, _InRegister):
         width = max(layout.shape, default=1)
         layout.register = trace.builder.declare(name.lstrip("$"), layout.dtype.computed, width)
     elif isinstance(layout, _Parts):
@@ -223,7 +231,7 @@ def _declare(trace: Trace, name: str, layout: _Layout) -> None:
 
 
 def _assign(trace: Trace, layout: _Layout, value: Any) -> None:
-    if isinstance(layout, _Slot):
+    if isinstance(layout, _InRegister):
         trace.builder.assign(
             layout.register, trace.value(0 if value is UNUSED else value, layout.register.dtype)
         )
@@ -237,9 +245,10 @@ def _read(trace: Trace, layout: _Layout, *, copy: bool = False) -> Any:
     match layout:
         case _Fixed(value):
             return value
-        case _Slot(dtype, weak, shape, bounds):
+        case _InRegister(dtype, weak, shape, bounds, is_plain):
             register = trace.builder.let(layout.register, layout.register.name) if copy else layout.register
-            return trace.tensor(register, dtype, vector=bool(shape), weak=weak, bounds=bounds)
+            x = trace.tensor(register, dtype, vector=bool(shape), weak=weak, bounds=bounds)
+            return trace.plain(x) if is_plain else x
         case _Parts(sources, parts):
             items = [_read(trace, part, copy=copy) for part in parts]
             if unreadable := next((item for item in items if isinstance(item, Unreadable)), None):
@@ -248,4 +257,7 @@ def _read(trace: Trace, layout: _Layout, *, copy: bool = False) -> Any:
             if isinstance(sequence, list):
                 trace.objects.copied(sequence, sources)
             return sequence
-    return layout
+        case Unreadable():
+            return layout
+        case _:
+            assert_never(layout)

@@ -155,7 +155,7 @@ class Warp(_Scanning):
 
     @property
     def rank(self) -> Tensor:
-        return current().tensor(LANE)
+        return current().plain(current().tensor(LANE))
 
     @property
     def size(self) -> int | Tensor:
@@ -163,13 +163,13 @@ class Warp(_Scanning):
         return (
             min(b.block, WARP)
             if b.block < WARP or b.block % WARP == 0
-            else current().tensor(scans.warp_size(b))
+            else current().plain(current().tensor(scans.warp_size(b)))
         )
 
     @property
     def index(self) -> Tensor:
         """Which warp of the block this is."""
-        return current().tensor(scans.WARP_IN_BLOCK)
+        return current().plain(current().tensor(scans.WARP_IN_BLOCK))
 
     @property
     def count(self) -> int:
@@ -262,7 +262,7 @@ class Cluster(Group):
 
     @property
     def rank(self) -> Tensor:
-        return current().tensor(CLUSTER_RANK * block.size + THREAD)
+        return current().plain(current().tensor(CLUSTER_RANK * block.size + THREAD))
 
     @property
     def size(self) -> int:

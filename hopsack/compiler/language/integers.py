@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from hopsack.compiler.language.trace import Bounds, Trace
+from hopsack.compiler.language.trace import Bounds, Trace, position_in
 from hopsack.ir.dtypes import DType, bool_, int64, uint32, uint64
 from hopsack.ir.graph import nodes as g
 from hopsack.ir.graph import ops
+from hopsack.ir.graph.ops.arguments import is_int
 from hopsack.ir.graph.promotion import promote
 from hopsack.ir.graph.tensor import Tensor
-from hopsack.ir.kernel.values import Call, Special
+from hopsack.ir.kernel.messages import send
+from hopsack.ir.kernel.values import BLOCKS
 
 ANY: Bounds = (-(2**63), 2**63 - 1)
 COUNTER: Bounds = (-(2**31), 2**31 - 1)
@@ -82,20 +84,35 @@ def is_never_negative(trace: Trace, x: Tensor) -> bool:
         if node.dtype.kind == "uint":
             return True
         if leaf := trace.leaves.get(node):
-            value = leaf.value
-            if isinstance(value, Call) and value.function == "cast":
-                (value,) = value.args
             if isinstance(leaf.origin, g.Node):
                 return check(leaf.origin)
-            return isinstance(value, Special) or (leaf.origin is not None and leaf.origin.lo >= 0)
+            return bool(position_in(leaf.value)) or (leaf.origin is not None and leaf.origin.lo >= 0)
         match node.operation:
             case g.Fill(number):
                 return number >= 0
-            case g.Convert(explicit=False) | g.Elementwise("add" | "multiply" | "floor_divide"):
+            case g.Convert(explicit=False) | g.View() | g.Elementwise("add" | "multiply" | "floor_divide"):
                 return all(map(check, node.operands))
-        return False
+            case _:  # nothing is known of any other operation
+                return False
 
     return check(x.node)
+
+
+def is_never_zero(trace: Trace, x: Tensor) -> bool:
+    """Whether `x` is the number of the grid's blocks or threads. Any larger product might wrap to 0."""
+
+    def check(node: g.Node, *, may_scale: bool) -> bool:
+        if leaf := trace.leaves.get(node):
+            if isinstance(leaf.origin, g.Node):
+                return check(leaf.origin, may_scale=may_scale)
+            return position_in(leaf.value) is BLOCKS
+        if not may_scale or node.operation != g.Elementwise("multiply"):
+            return False
+        count, factor = node.operands
+        is_block_size = _bounds(trace, factor) == (trace.builder.block, trace.builder.block)
+        return is_block_size and check(count, may_scale=False)
+
+    return check(x.node, may_scale=True)
 
 
 def _bounds(trace: Trace, root: g.Node) -> Bounds:
@@ -124,9 +141,9 @@ def _bounds_from(node: g.Node, operands: list[Bounds]) -> Bounds:
             return 0, high
         case g.Elementwise("add" | "subtract" | "floor_divide" | "negative" | "abs"), _:
             large = [bounds for bounds in operands if not _within(bounds, _SMALL)]
-            if large in ([], [COUNTER]):
-                return COUNTER
-    return ANY
+            return COUNTER if large in ([], [COUNTER]) else ANY
+        case _:  # nothing is known of any other operation
+            return ANY
 
 
 def _hull(bounds: Iterable[Bounds]) -> Bounds:
@@ -138,9 +155,25 @@ def _within(inner: Bounds, outer: Bounds) -> bool:
     return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
-def as_numbers(a: Any, b: Any) -> tuple[Any, Any]:
-    """The operands of a sum or a difference. Python adds two bools, where a fusion takes their `or`."""
+def base_of_power(trace: Trace, base: Any, exponent: Any) -> Any:
+    """Python's power of ints is a float if the exponent is negative, as that of `2 ** -k` is taken to be."""
+    is_integer = base.dtype.is_integer if isinstance(base, Tensor) else is_int(base)
+    if not (is_integer and isinstance(exponent, Tensor) and exponent.dtype.kind == "int"):
+        return base
+    if exponent.node.operation == g.Elementwise("negative"):
+        return base * 1.0
+    if trace.debug and not exponent.ndim:
+        with trace.builder.when(trace.condition(exponent < 0)):
+            send(trace.builder, "fault", "An integer has a negative exponent. Make the base a float.", ())
+    return base
+
+
+def as_numbers(trace: Trace, operation: str, a: Any, b: Any) -> tuple[Any, Any]:
+    """Two bools as ints, where Python counts with them. NumPy and fusions take their `or` for a sum."""
     are_bools = all(
         x.dtype is bool_ and not x.ndim if isinstance(x, Tensor) else isinstance(x, bool) for x in (a, b)
     )
-    return (a + 0, b + 0) if are_bools else (a, b)
+    counts = operation == "subtract" or (
+        operation == "add" and are_bools and all(map(trace.is_plain, (a, b)))
+    )
+    return (a + 0, b + 0) if are_bools and counts else (a, b)

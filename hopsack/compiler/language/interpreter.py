@@ -85,6 +85,8 @@ class Frame(Evaluator):
                 self._store(target, self.evaluate(container), self.evaluate(key), value)
             case ast.Attribute(owner):
                 self._set(target, self.evaluate(owner), value)
+            case _:
+                raise unsupported(target)
 
     def _store(self, target: ast.expr, container: Any, key: Any, value: Any) -> None:
         self.locate(target)
@@ -197,7 +199,7 @@ class Frame(Evaluator):
         bounds, number_of = intrinsics.loop_bounds(items)
 
         def iteration(counter: Register) -> None:
-            self.bind(node.target, self.trace.tensor(number_of(counter)))
+            self.bind(node.target, self.trace.plain(self.trace.tensor(number_of(counter))))
             self._block(node.body)
 
         self._loop(bounds, [node.target, *node.body], iteration)
@@ -247,7 +249,8 @@ class Frame(Evaluator):
         self._loops += 1
         for count, item in enumerate(items, 1):
             self.locate(node)
-            intrinsics.check_unrolling(count)
+            if self._may_have_left() or not self.trace.unrolls:  # otherwise it ends as it would in Python
+                intrinsics.check_unrolling(count)
             self._unless_skipping(partial(iteration, item))
             self.variables[SKIPPING] = self.variables[BROKE]
             if self.variables[BROKE] is True:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from hopsack.compiler.language.integers import is_never_negative
+from hopsack.compiler.language.integers import is_never_negative, is_never_zero
 from hopsack.compiler.language.objects import RunTime, at_run_time, reachable
 from hopsack.compiler.language.trace import current, describe
 from hopsack.ir.dtypes import int32, int64
@@ -18,6 +18,7 @@ from hopsack.ir.kernel.messages import send
 from hopsack.ir.kernel.values import Value, call, constant
 
 MAX_UNROLL = 4096
+_ZERO_STEP = "The step of a range is 0; expected any other integer."
 
 
 class _Unknown(RunTime):
@@ -107,7 +108,7 @@ def loop_bounds(items: range | Range) -> tuple[list[Value], Callable[[Value], Va
     """
     trace, given = current(), (items.start, items.stop, items.step)
     if is_int(items.step) and items.step == 0:
-        raise DefinitionError("The step of a range is 0; expected any other integer.")
+        raise DefinitionError(_ZERO_STEP)
 
     def is_small(x: Any) -> bool:
         if isinstance(x, Tensor):
@@ -118,7 +119,16 @@ def loop_bounds(items: range | Range) -> tuple[list[Value], Callable[[Value], Va
     start, stop, step = (trace.integer(x, dtype, "A bound of a range") for x in given)
     if is_int(items.step) and items.step < 0:
         return [~start, ~stop, constant(dtype, -int(items.step))], lambda counter: ~counter
-    if not isinstance(items.step, Tensor) or is_never_negative(trace, items.step):
+    if not isinstance(items.step, Tensor):
+        return [start, stop, step], lambda counter: counter
+    if not is_never_zero(trace, items.step):
+        is_zero = step.equals(0)
+        stop = call("where", is_zero, start, stop)  # or the GPU would never leave the loop
+        if trace.debug:
+            with trace.builder.when(is_zero):
+                send(trace.builder, "fault", _ZERO_STEP, ())
+            step = call("where", is_zero, 1, step)  # so that the simulator leaves the report to the kernel
+    if is_never_negative(trace, items.step):
         return [start, stop, step], lambda counter: counter
     flip = trace.builder.let(step >> (dtype.bits - 1), "flip")  # all ones if the step is negative
     return [start ^ flip, stop ^ flip, call("abs", step)], lambda counter: counter ^ flip

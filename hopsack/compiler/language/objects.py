@@ -11,8 +11,8 @@ import operator
 import pickle
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, MappingView, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -99,7 +99,7 @@ def _held_by(x: Any, through_code: bool) -> list[Any]:
             slots = (slot for slot in vars(base).values() if isinstance(slot, types.MemberDescriptorType))
             held += (getattr(x, slot.__name__, None) for slot in slots)
     if isinstance(x, dict | types.MappingProxyType):
-        held += (*x.keys(), *x.values())
+        held += (*x.keys(), *x.values(), x.default_factory if isinstance(x, defaultdict) else None)
     elif isinstance(x, (*CONTAINERS, tuple, frozenset)):
         held += gc.get_referents(x) if package_of(x) not in LIBRARIES else x
     elif isinstance(x, np.ndarray):
@@ -109,16 +109,20 @@ def _held_by(x: Any, through_code: bool) -> list[Any]:
     return held
 
 
+def codes_in(function: types.FunctionType) -> list[types.CodeType]:
+    """A function's code, and that of the functions and comprehensions inside it."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += (inner for inner in code.co_consts if isinstance(inner, types.CodeType))
+    return codes
+
+
 def _named_by(x: type | types.FunctionType) -> list[Any]:
     """A class's members, or the globals, free variables and defaults of a function."""
     if isinstance(x, type):
         members = vars(x).items()
         return [*x.__bases__, *(value for name, value in members if callable(value) or name[:2] != "__")]
-    names: list[str] = []
-    codes = [x.__code__]
-    for code in codes:
-        names += code.co_names
-        codes += (inner for inner in code.co_consts if isinstance(inner, types.CodeType))
+    names = [name for code in codes_in(x) for name in code.co_names]
     named = [x.__globals__.get(name) for name in names]
     for cell in x.__closure__ or ():
         with suppress(ValueError):  # the variable has no value yet
@@ -236,26 +240,6 @@ def iterators_in(items: object) -> list[Any]:
     """An iterator and those that it draws from. Nothing for a container, which iterating leaves as it is."""
     parts = reachable(items).values() if isinstance(items, Iterator) else ()
     return [x for x in parts if isinstance(x, Iterator)]
-
-
-def check_hashable(key: Any) -> Any:
-    """Gives `key`, unless Python would hash the handle of a run-time value in place of its number."""
-    hasher: object = type(key).__hash__
-    by_identity = hasher is object.__hash__ and not isinstance(key, Tensor)
-    if isinstance(key, tuple):
-        for part in key:
-            check_hashable(part)
-    elif not by_identity and at_run_time(key):
-        raise DefinitionError(
-            "A Python dict or set takes only compile-time keys. Compare with `==` or `in`, or index an array."
-        )
-    return key
-
-
-def check_keys(container: Any) -> Any:
-    for key in container if isinstance(container, Mapping | set | frozenset) else ():
-        check_hashable(key)
-    return container
 
 
 def _are_identical(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -14,14 +14,14 @@ from hopsack.compiler.language import integers
 from hopsack.compiler.language.arrays import Array
 from hopsack.compiler.language.calls import (
     MEANINGS,
+    invoke,
     invoke_unrolled,
     iterate,
-    run_in_python,
     special_method,
     truth,
 )
 from hopsack.compiler.language.intrinsics import check_formattable
-from hopsack.compiler.language.objects import CONTAINERS, at_run_time, check_hashable, check_keys
+from hopsack.compiler.language.objects import CONTAINERS, at_run_time
 from hopsack.compiler.language.trace import current, describe, is_number
 from hopsack.ir.dtypes import bool_
 from hopsack.ir.errors import DefinitionError
@@ -64,8 +64,9 @@ def binary(op: type[ast.AST], a: Any, b: Any) -> Any:
     names = _BINARY[op]
     function = getattr(operator, f"__{names.method}__")
     if is_number(a) and is_number(b):
-        if op in (ast.Add, ast.Sub):
-            a, b = integers.as_numbers(a, b)
+        a, b = integers.as_numbers(current(), names.operation, a, b)
+        if op is ast.Pow:
+            a = integers.base_of_power(current(), a, b)
         return function(*integers.kept_whole(current(), names.operation, (a, b)))
     attempts = [(a, names.method, b), (b, names.reflected, a)]
     if type(a) is not type(b) and isinstance(b, type(a)):  # a subclass has the first word
@@ -81,8 +82,6 @@ def binary(op: type[ast.AST], a: Any, b: Any) -> Any:
         return same if op is ast.Eq else negation(same)
     if op is ast.Mod and isinstance(a, str | bytes):
         check_formattable(b)
-    if any(isinstance(x, Set) for x in (a, b)):  # which hashes the items of the other
-        return run_in_python(function, a, b)
     return _in_python(function, a, b)
 
 
@@ -95,7 +94,7 @@ def in_place(op: type[ast.AST], old: Any, operand: Any) -> Any:
     if not hasattr(type(old), name):
         return binary(op, old, operand)
     current().objects.change(old)
-    return (run_in_python if isinstance(old, Set) else _in_python)(getattr(operator, name), old, operand)
+    return _in_python(getattr(operator, name), old, operand)
 
 
 def unary(name: str, x: Any) -> Any:
@@ -106,7 +105,7 @@ def unary(name: str, x: Any) -> Any:
 
 def negation(x: Any) -> Any:
     holds = truth(x)
-    return ops.logical_not(holds) if isinstance(holds, Tensor) else not holds
+    return current().plain(ops.logical_not(holds)) if isinstance(holds, Tensor) else not holds
 
 
 def identical(a: Any, b: Any) -> bool:
@@ -129,7 +128,7 @@ def identical(a: Any, b: Any) -> bool:
 def contains(items: Any, x: Any) -> Any:
     if method := special_method(items, "__contains__"):
         holds = truth(invoke_unrolled(method, items, x))
-        return holds.astype(bool_) if isinstance(holds, Tensor) else holds
+        return current().plain(holds.astype(bool_)) if isinstance(holds, Tensor) else holds
     if not at_run_time(x) and isinstance(items, Mapping | set | frozenset | str | bytes | range | np.ndarray):
         return x in items
     found: Any = False
@@ -141,7 +140,7 @@ def contains(items: Any, x: Any) -> Any:
         if item is x or (same := _could_equal(x, item) and truth(binary(ast.Eq, x, item))) is True:
             return True
         found = found | same
-    return found
+    return current().plain(found) if isinstance(found, Tensor) else found
 
 
 def element(container: Any, key: Any) -> Any:
@@ -176,18 +175,17 @@ def _is_splice(container: Any, key: Any) -> bool:
 
 
 def _check_index(container: Any, key: Any) -> None:
-    if isinstance(container, Mapping):
-        check_hashable(key)
-    elif at_run_time(key) and isinstance(container, np.ndarray):
+    if isinstance(container, Mapping) or not at_run_time(key):
+        return
+    if isinstance(container, np.ndarray):
         raise DefinitionError(
             "A NumPy array that is no argument of the kernel exists only while compiling, so it takes only "
             "compile-time indices. Pass it as an argument."
         )
-    elif at_run_time(key):
-        raise DefinitionError(
-            f"A Python {type(container).__name__} takes only compile-time indices. "
-            "Use hs.local, or loop over hs.unroll in place of range."
-        )
+    raise DefinitionError(
+        f"A Python {type(container).__name__} takes only compile-time indices. "
+        "Use hs.local, or loop over hs.unroll in place of range."
+    )
 
 
 def _in_python(function: Callable[..., Any], *operands: Any) -> Any:
@@ -195,7 +193,7 @@ def _in_python(function: Callable[..., Any], *operands: Any) -> Any:
     if all(map(is_number, operands)):
         return function(*operands)
     with current().objects.watching(operands) as note:
-        return check_keys(note(function(*operands)))
+        return note(function(*operands))
 
 
 def _could_equal(a: Any, b: Any) -> bool:
@@ -228,6 +226,7 @@ for _op, _names in _BINARY.items():
         MEANINGS[id(getattr(operator, f"__i{_names.method}__"))] = partial(in_place, _op)
 MEANINGS |= {id(getattr(operator, name)): partial(unary, name) for name in ("pos", "neg", "invert", "abs")}
 MEANINGS |= {
+    id(operator.call): invoke,
     id(operator.not_): negation,
     id(operator.is_): identical,
     id(operator.is_not): OPERATORS[ast.IsNot],

@@ -15,6 +15,10 @@ from hopsack.compiler.language.objects import LIBRARIES, package_of
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_NOT_INLINED = (
+    *(ast.Try, ast.With, ast.Match, ast.Import, ast.ImportFrom),
+    *(ast.Global, ast.Nonlocal, ast.Delete, ast.ClassDef),
+)
 
 
 def definition_of(function: object, *, generators: bool = False) -> Definition | None:
@@ -51,6 +55,19 @@ def assigned_in(nodes: Iterable[ast.AST]) -> list[str]:
 
 def yields(nodes: Iterable[ast.AST]) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in _in_own_scope(nodes))
+
+
+def only_python_runs(definition: Definition) -> bool:
+    """Whether a function holds something that cannot be inlined, other than a `raise`."""
+    nodes = list(ast.walk(definition))[1:]
+    statements = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    return any(
+        isinstance(node, _NOT_INLINED)
+        or (isinstance(node, ast.For | ast.While) and node.orelse)
+        or (isinstance(node, ast.FunctionDef) and node.decorator_list)
+        or (isinstance(node, ast.Yield | ast.YieldFrom) and node not in statements)
+        for node in nodes
+    )
 
 
 def _in_own_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:

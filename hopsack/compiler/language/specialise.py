@@ -71,7 +71,7 @@ class Specialised:
         )
         builder = KernelBuilder(name, block=block, cluster=cluster)
         builder.location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
-        trace, self._debug = Trace(builder, int64 if wide else int32), debug
+        trace, self._debug = Trace(builder, int64 if wide else int32, debug=bool(debug)), debug
         inputs: list[Array | Scalar] = []
         values = [_declare(trace, name, argument, inputs) for name, argument in arguments.items()]
         count = len(values) - len(keywords)
@@ -167,7 +167,8 @@ def _declare(trace: Trace, name: str, argument: Any, inputs: list[Array | Scalar
                 for axis in range(rank)
             )
             return Memory(name, dtype, shape, strides, pointer, alignment)
-    return argument
+        case _:  # a constant
+            return argument
 
 
 def _run(trace: Trace, write: Callable[[], object]) -> None:

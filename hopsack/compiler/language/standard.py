@@ -177,12 +177,16 @@ def _convert(builtin: Any, *args: Any, **options: Any) -> Any:
         args = (truth(args[0]),)
     if len(args) != 1 or options or not isinstance(x := args[0], Tensor):
         return run_in_python(builtin, *args, **options)
-    if builtin is int:
-        # Python's integers do not wrap at 255, or below 0.
-        if x.dtype.is_integer and (x.dtype is int32 or x.dtype.itemsize == int64.itemsize):
-            return x
-        return x.astype(int64 if x.dtype in (uint32, float64) else current().index_type)
-    return x.astype(bool_) if builtin is bool else x if x.dtype.is_float else x.astype(float32)
+    if builtin is bool:
+        dtype = bool_
+    elif builtin is float:
+        dtype = x.dtype if x.dtype.is_float else float32
+    elif x.dtype.is_integer and (x.dtype is int32 or x.dtype.itemsize == int64.itemsize):
+        dtype = x.dtype
+    else:  # Python's integers do not wrap at 255, or below 0
+        dtype = int64 if x.dtype in (uint32, float64) else current().index_type
+    # The result is a node of its own, since `x` itself may not be one of Python's numbers.
+    return current().plain(ops.positive(x) if dtype is x.dtype else x.astype(dtype))
 
 
 def _round(x: Any, ndigits: Any = None) -> Any:
@@ -210,12 +214,15 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
-    """Refuses a class that the value would have in Python, and that its stand-in has not."""
+    """Refuses a class that the value would have in Python, and that its stand-in has not.
+
+    A value with a type of its own is like a NumPy scalar, so it is no `int`.
+    """
     if isinstance(x, classes):
         return True
     in_python: list[Any] = []
     if isinstance(x, Tensor) and not x.ndim:
-        in_python = [x.dtype.numpy.type(0), 0.0 if x.dtype.is_float else 0 if x.dtype.is_integer else False]
+        in_python = [x.dtype.numpy.type(0).item() if x.node.weak else x.dtype.numpy.type(0)]
     elif isinstance(x, Tensor | RunTime):
         in_python = ["" if isinstance(x, Text) else range(0) if isinstance(x, Range) else np.empty(0)]
     if any(isinstance(example, classes) for example in in_python):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, assert_never
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import ZERO, Index, index, maximum, minimum
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
-from hopsack.ir.kernel.values import Call, Number, Shared, Value, call, constant, join, pick
+from hopsack.ir.kernel.values import Call, Number, Shared, Special, Value, call, constant, join, pick
 from hopsack.ir.launch import Array
 from hopsack.ir.maths import identity
 
@@ -47,14 +47,14 @@ class _Leaf:
     value: Value
     scope: Scope
     origin: g.Node | Index | None
-    """What it was computed from, as far as `launch_size` cares."""
+    """What it was computed from, if that is an expression or a size."""
     bounds: Bounds | None
     """What is known of it, if it stands for one of Python's ints."""
 
 
 class Trace:
-    def __init__(self, builder: KernelBuilder, index_type: DType) -> None:
-        self.builder, self.index_type = builder, index_type
+    def __init__(self, builder: KernelBuilder, index_type: DType, *, debug: bool) -> None:
+        self.builder, self.index_type, self.debug = builder, index_type, debug
         self.top = Scope(builder.location, is_open=True)
         self.objects = Objects(self.top)
         self.unrolls = False
@@ -68,6 +68,7 @@ class Trace:
         """The shared buffers that are sized at launch: where each starts past all others, and its count."""
         self.dynamic_bytes = ZERO
         self.leaves: dict[g.Node, _Leaf] = {}
+        self._plain: set[g.Node] = set()
 
     @property
     def scope(self) -> Scope:
@@ -120,6 +121,26 @@ class Trace:
         node = g.Node(g.ScalarInput(), (), shape, dtype or value.dtype, weak=weak)
         self.leaves[node] = _Leaf(value, self.scope, origin, bounds)
         return Tensor(node)
+
+    def plain(self, x: Tensor) -> Tensor:
+        """Notes that `x` would be one of Python's own numbers, where an array's element would be NumPy's."""
+        self._plain.add(x.node)
+        return x
+
+    def is_plain(self, x: object) -> bool:
+        """Whether `x` is computed from nothing but Python's own numbers, sizes and positions."""
+        pending, seen = [x.node] if isinstance(x, Tensor) else [], set()
+        while pending:
+            if (node := pending.pop()) in seen or node.weak or node in self._plain:
+                continue
+            seen.add(node)
+            if not (leaf := self.leaves.get(node)):
+                pending += node.operands
+            elif isinstance(leaf.origin, g.Node):
+                pending.append(leaf.origin)
+            elif leaf.origin is None and not position_in(leaf.value):
+                return False
+        return not isinstance(x, np.generic)
 
     def settled(self, x: Any) -> Any:
         """`x`, computed here and now if it is a tensor, and not again at each use."""
@@ -179,7 +200,8 @@ class Trace:
             case g.Elementwise(name), [Index() as a, Index() as b] if name in _SIZE_ARITHMETIC:
                 divides = name in ("floor_divide", "remainder")
                 return None if divides and b.lo < 1 else _SIZE_ARITHMETIC[name](a, b)
-        return None
+            case _:  # any other operation is not arithmetic on sizes
+                return None
 
     def _translate(self, node: g.Node, args: list[Value]) -> Value:
         if leaf := self.leaves.get(node):
@@ -212,7 +234,10 @@ class Trace:
                 raise DefinitionError("A vector takes only compile-time indices. Use hs.local for others.")
             case g.Contract():
                 raise DefinitionError("A kernel has no matrix product. For vectors, use hs.sum(a * b).")
-        raise DefinitionError(f"{Tensor(node)} belongs to a fusion or to another kernel.")
+            case g.Input() | g.ScalarInput():
+                raise DefinitionError(f"{Tensor(node)} belongs to a fusion or to another kernel.")
+            case _:
+                assert_never(node.operation)
 
     def add_branch(self, condition: Value, body: list[st.Statement], otherwise: list[st.Statement]) -> None:
         if body or otherwise:
@@ -223,6 +248,25 @@ def current() -> Trace:
     if (trace := _current.get()) is None:
         raise DefinitionError("This is for the code of a kernel, and was used outside any @hs.kernel.")
     return trace
+
+
+def _hash_outside_kernels(x: Tensor) -> int:
+    if _current.get():
+        raise DefinitionError(
+            "A Python dict or set takes only compile-time keys. Compare with `==` or `in`, or index an array."
+        )
+    return object.__hash__(x)
+
+
+# A dict would look up the handle in place of its number. This stops it whoever asks, be it code in C.
+Tensor.__hash__ = _hash_outside_kernels  # type: ignore[assignment, method-assign]
+
+
+def position_in(value: Value) -> Special | None:
+    """The register of the hardware, such as the thread's number, that `value` is or is a cast of."""
+    if isinstance(value, Call) and value.function == "cast":
+        (value,) = value.args
+    return value if isinstance(value, Special) else None
 
 
 def check_open(scope: Scope, what: str) -> None:

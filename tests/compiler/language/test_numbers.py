@@ -41,9 +41,10 @@ def test_nor_is_it_by_a_function_a_branch_or_a_shift(device):
         byte = x[0]
         y.store(0, [hs.maximum(byte, t), hs.where(byte > 0, t, byte), t if byte else byte, byte >> t])
         y.store(4, [sum([t, byte]), *divmod(t, byte), t in (byte * 0, 1)])
+        y.store(8, hs.stack([byte, t]))
 
-    launch(each, device, np.uint8([200]), y := np.zeros(8, np.int64))
-    assert y.tolist() == [256, 256, 256, 0, 456, 1, 56, 0]
+    launch(each, device, np.uint8([200]), y := np.zeros(10, np.int64))
+    assert y.tolist() == [256, 256, 256, 0, 456, 1, 56, 0, 200, 256]
 
 
 def test_an_int_that_is_known_to_fit_takes_the_other_type():
@@ -92,6 +93,55 @@ def test_a_run_time_step_may_have_either_sign(device, dtype):
     ]
     launch(each, device, np.array(cases, dtype), y := np.zeros(len(cases), np.int64), block=len(cases))
     assert y.tolist() == list(itertools.starmap(visit, cases))
+
+
+def count_steps(y, step):
+    for _ in range(1, 9, step):
+        y[0] += 1
+
+
+@pytest.mark.parametrize("zero", [np.int32(0), np.uint8(0), np.int64(0)])
+def test_debug_reports_a_run_time_step_of_zero(device, zero):
+    with pytest.raises(hs.LaunchError, match="The step of a range is 0"):
+        launch(count_steps, device, np.zeros(1), zero, debug=True)
+    launch(count_steps, device, y := np.zeros(1), zero + 3, debug=True)
+    assert y[0] == 3
+
+
+def test_the_simulator_reports_a_run_time_step_of_zero():
+    with pytest.raises(hs.SimulationError, match="has a step of 0"):
+        launch(count_steps, "sim", np.zeros(1), np.int32(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("zero", [np.int32(0), np.uint8(0), np.int64(0)])
+def test_on_the_gpu_a_step_of_zero_runs_no_iteration(zero):
+    launch(count_steps, "cuda", y := np.zeros(1), zero)
+    assert y[0] == 0
+
+
+def test_debug_reports_a_negative_exponent_of_an_integer(device):
+    def power(y, exponent):
+        y[0] = 2**exponent
+
+    launch(power, device, y := np.zeros(1), np.int32(3), debug=True)
+    assert y[0] == 8
+    with pytest.raises(hs.LaunchError, match="negative exponent"):
+        launch(power, device, y, np.int32(-1), debug=True)
+
+
+def test_bools_add_and_numbers_have_the_classes_that_they_do_on_numpys_arrays(device):
+    def sums(x, y):
+        for i in range(len(x)):
+            y[i, 0] = (x[i] > 0) + (x[i] > 1)
+            y[i, 1] = (i > 0) + (i < len(x) - 1)
+            y[i, 2] = (i > 0) + (x[i] > 1)
+            y[i, 3] = isinstance(x[i], int)
+
+    x, y, want = np.arange(4, dtype=np.int32), *np.zeros((2, 4, 4), np.int32)
+    sums(x, want)
+    launch(sums, device, x, y)
+    assert y.tolist() == want.tolist()
 
 
 def test_a_step_that_cannot_be_negative_costs_nothing_for_its_sign():

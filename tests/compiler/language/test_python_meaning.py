@@ -13,14 +13,15 @@ import hopsack as hs
 from tests.support.written import launch
 
 PRELUDE = """
-import collections, copy, dataclasses, enum, functools, heapq, itertools, math, operator, random
-import types, typing
+import bisect, collections, contextlib, copy, dataclasses, enum, functools, heapq, itertools
+import math, operator, random, types, typing
 import numpy as np
 import hopsack as hs
 
 TABLE, LOG, WEIGHTS = {3: 7, 4: 9}, [], np.arange(6).reshape(2, 3)
 Pair = collections.namedtuple("Pair", "low high")
 sourceless = eval("lambda v: TABLE.get(v, 1)")
+sourceless_square, sourceless_is_true = eval("lambda v: v * v + 1, lambda v: v is True")
 
 class Mode(enum.Enum):
     FAST = 2
@@ -119,6 +120,84 @@ def logged():
         LOG.append(k)
         yield k
 
+class Guarded:
+    def __init__(self, x, scale="2"):
+        import fractions
+        try:
+            scale = int(fractions.Fraction(scale))
+        except ValueError:
+            scale = 7
+        with contextlib.suppress(KeyError):
+            scale += TABLE[scale]
+        self.x = x * scale
+    @property
+    def total(self):
+        total = 0
+        def add(k):
+            nonlocal total
+            total += self.x * k
+        for k in (1, 2):
+            add(k)
+        else:
+            return total
+    @property
+    def looked_up(self):
+        try:
+            return TABLE[self.x]
+        except KeyError:
+            return 1
+    @property
+    def swallowed(self):
+        try:
+            return int(self.x)
+        except Exception:
+            return 1
+
+def finishing(x):
+    try:
+        yield x
+        match 'more':
+            case 'more':
+                yield x + 1
+    finally:
+        del x
+
+@functools.total_ordering
+class Ranked:
+    def __init__(self, rank, x): self.rank, self.x = rank, x
+    def __eq__(self, other): return self.rank == other.rank
+    def __lt__(self, other): return self.rank < other.rank
+
+class Tabled:
+    def __init__(self, x): self.x = x
+    def __eq__(self, other): return TABLE.get(self.x) == TABLE.get(other.x)
+    def __lt__(self, other): return TABLE.get(self.x + 1, 0) < TABLE.get(other.x + 1, 0)
+    def __floor__(self): return TABLE.get(self.x, 0)
+
+class ByThread:
+    def __init__(self): self.table = collections.defaultdict(by_thread)
+
+def by_thread(): return TABLE.get(hs.block.rank, 1)
+
+def numbered(): return Numbered().number
+
+def echoing(x):
+    sent = yield x
+    yield sent + x
+
+class Boxed(typing.Generic[typing.AnyStr]):
+    def __init__(self, x):
+        total = 0
+        for k in range(4100):
+            total += k
+        self.x = x + total
+
+@functools.singledispatch
+def dispatched(x): return x + 1
+
+dispatched.register(tuple, sum)
+dispatched.register(float, abs)
+
 @functools.cache
 def triple(x): return 3 * x
 """
@@ -164,6 +243,16 @@ AGREE = [
     "    t += s.value + Careful('x').number\nreturn t",
     "s = types.SimpleNamespace(a=n)\ns.a += 1\nreturn getattr(s, 'a') + getattr(s, 'b', 2)",
     "return round(Doubled(n)) + sum(divmod(Doubled(n), 5))",
+    # What cannot be inlined, and what code in C calls
+    "return Guarded(n).x + Guarded(n, '3').x + Guarded(n, 'x').total",
+    "t = 0\nfor k in range(n): t += Guarded(k).total + sum(finishing(k))\nreturn t",
+    "return sourceless_square(n) + sum(map(sourceless_square, (n, 2)))",
+    "a = [Ranked(2, n), Ranked(1, n * n)]\nreturn sorted(a)[0].x + a.index(Ranked(1, 0)) + (a[0] >= a[1])",
+    "a = [(2, n)]\nheapq.heappush(a, (1, n * n))\nbisect.insort(a, (3, 1))\nreturn heapq.heappop(a)[1]",
+    "return heapq.nlargest(1, [(1, n), (2, -n)], key=lambda pair: pair[0])[0][1]",
+    "return collections.ChainMap({'a': n}, {'b': 1})['a'] + dataclasses.is_dataclass(Point(n))",
+    "g = echoing(n)\nreturn next(g) * g.send(2)",
+    "return Boxed[str](n).x + dispatched(n) * operator.call(dispatched, (n, 2))",
     # Iterators, generators and comprehensions
     "items = iter((n, 2, 3))\nreturn next(items) * 10 + sum(items) + next(items, 7)",
     "return sum(a * b for a, b in zip(multiples(n), (1, 2, 3)))",
@@ -181,7 +270,10 @@ AGREE = [
     "return sum(a * b for a, b in zip(Point(n), list(Point(2, n))))",
     "return hs.sum(hs.stack(n * k for k in (1, 2))) if isinstance(n, hs.Tensor) else 3 * n",
     # Numbers
-    "return (n > 0) + (n > 2) - ((n > 3) - (n > 4))",
+    "t = 0.0\nfor k in range(n): t += 2**-k + 2**k\nreturn round(t * 32)",
+    "return bool(n) + (int(n) > 2) - ((n > 3) - (n > 4))",
+    "return ((not n) + (not n > 2)) * 10 + ((n in (1, 2)) + any(n > k for k in (0, 1)))",
+    "t = 0\nfor k in range(n):\n    j = k - 1 if k > 3 else k\n    t += (k > 0) + (j > 1)\nreturn t",
     "t = 1\nfor _ in range(40): t *= 2\nreturn (t + n) // 1024 + (n < t) + min(t, n) + n % t",
     "t = 2**40 if n > 2 else 1\nif n == 0: t = n\nreturn t",
     "t = 0\nfor k in range(7, -4, n or 9): t = t * 3 + k\n"
@@ -203,13 +295,13 @@ REFUSED = {
     "return len({k * n: 1 for k in (1, 2)})": "takes only compile-time keys",
     "return len(dict([(n, 1), (3, 2)]))": "takes only compile-time keys",
     "return len(dict.fromkeys([n, 3]))": "takes only compile-time keys",
-    "return len(TABLE.keys() & [n])": "Python would run and_ while compiling",
+    "return len(TABLE.keys() & [n])": "takes only compile-time keys",
     "return len(set([n, 3]))": "Python would run set while compiling",
     "return len(set(n * k for k in (1, 2)))": "Python would run set while compiling",
     "return len(collections.Counter([n, 3]))": "Python would run Counter while compiling",
     "return {3}.isdisjoint([n])": "Python would run isdisjoint while compiling",
     "return hash(n)": "Python would run hash while compiling",
-    "return n.__hash__()": "Python would run __hash__ while compiling",
+    "return n.__hash__()": "takes only compile-time keys",
     "return len(repr(n))": "cannot format a run-time value",
     "return len(f'{Point(n)}')": "cannot format a run-time value",
     "return str(n) == '3'": "can only be joined to others",
@@ -222,13 +314,26 @@ REFUSED = {
     "return Point(n) == Point(3)": "cannot branch on",
     "return (n > 2) is True": "Compare with `==`",
     "return operator.is_(n, n + 0)": "Compare with `==`",
-    "return isinstance(n, int)": "cannot tell the class of a run-time int32",
+    "return isinstance(n, np.integer)": "cannot tell the class of a run-time int32",
+    "return isinstance(1 if n else 2, int)": "cannot tell the class of a run-time int64",
+    "return dispatched(1.0 if n else 2.0)": "cannot tell the class of a run-time float64",
     "return type(n) is int": "cannot tell the class of a run-time int32",
-    "return sourceless(n)": "whose source is in a file",
+    "return sourceless(n)": "takes only compile-time keys",
+    "return sourceless_is_true(n > 2)": "whose source is in a file",
+    "return sourceless_square(300 if n else 2)": "whose source is in a file",
     # The same, in code that Python calls behind the scenes
     "return Looked(n).x": "takes only compile-time keys",
     "return Total(n).looked_up": "takes only compile-time keys",
     "return next(looked_up(n))": "takes only compile-time keys",
+    "return Guarded(n).looked_up": "takes only compile-time keys",
+    "return Guarded(n).swallowed": "cannot hold `try:`",
+    "return [Tabled(n)].count(Tabled(3))": "takes only compile-time keys",
+    "return sorted([Tabled(3), Tabled(n)])[0].x": "takes only compile-time keys",
+    "return (Tabled(n),) < (Tabled(3),)": "takes only compile-time keys",
+    "return math.floor(Tabled(n))": "takes only compile-time keys",
+    "return operator.attrgetter('looked_up')(Total(n))": "takes only compile-time keys",
+    "return ByThread().table[0]": "takes only compile-time keys",
+    "for _ in range(3): n += collections.defaultdict(numbered)[0]": "What Numbered refers to",
     "return sum(below(n))": "decides what this generator yields",
     "return sum(k for k in range(4) if k < n)": "its `if` cannot test a run-time value",
     # Changes that would happen once, however often the code runs
