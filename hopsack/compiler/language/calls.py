@@ -4,7 +4,7 @@ Python would take a run-time value for the object that stands in for it: print t
 identity. So a call goes one of five ways:
 
 - the user's own code is inlined, and so comes back here for each thing that it does;
-- what cannot be inlined of it is run by Python, if nothing in it might make such a mistake;
+- the user's code that cannot be inlined is run by Python, if nothing in it might make such a mistake;
 - a function in `MEANINGS` is replaced by what it means on run-time values;
 - Hopsack's functions, and those known only to move values about, are given anything;
 - all others are given compile-time values alone.
@@ -54,7 +54,15 @@ _MOVERS = (
     *(len, abs, callable, hasattr, vars, super, copy.copy, typing.cast, dataclasses.fields),
     *(dataclasses.is_dataclass, collections.ChainMap, types.MappingProxyType),
     *(collections.deque, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace),
-    *(operator.itemgetter, operator.attrgetter, operator.index, np.ndim, np.shape, np.size),
+    *(
+        operator.itemgetter,
+        operator.attrgetter,
+        operator.methodcaller,
+        operator.index,
+        np.ndim,
+        np.shape,
+        np.size,
+    ),
     *(x for module in (itertools, math, heapq, bisect) for x in vars(module).values() if callable(x)),
     itertools.chain.from_iterable,
 )
@@ -132,6 +140,10 @@ def invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return invoke(function.func, *function.args, *args, **function.keywords | kwargs)
     if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType) and args:
         return invoke(function.__get__(args[0]), *args[1:], **kwargs)
+    if isinstance(function, operator.methodcaller):  # which shows its method's name only to `pickle`
+        maker, given = typing.cast(Any, function.__reduce__())
+        made = partial(maker, *given)
+        return invoke(attribute(args[0], made.args[0]), *made.args[1:], **made.keywords)
     if isinstance(function, Dispatcher):
         raise DefinitionError(f"A kernel cannot launch {function!r}. Call a plain Python function instead.")
     if isinstance(function, Function) or function is invoke or function is invoke_unrolled:
@@ -356,6 +368,7 @@ def _construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _only_moves(function: Any, owner: Any, name: str) -> bool:
+    """Whether a library's function is known to pass values on without looking at them."""
     if isinstance(function, operator.itemgetter | operator.attrgetter):
         return not at_run_time(function)
     if isinstance(owner, tuple | list | dict | collections.deque) or any(
@@ -368,6 +381,8 @@ def _only_moves(function: Any, owner: Any, name: str) -> bool:
         return name in ("__init__", "__setattr__", "__next__")
     if package_of(function) == "collections" and name in ("_make", "_replace", "_asdict"):  # of named tuples
         return True
+    if getattr(function, "__qualname__", "").startswith(("UserList.", "UserDict.")):
+        return name != "__repr__"
     return isinstance(function, np.ufunc) or function in _MOVERS
 
 

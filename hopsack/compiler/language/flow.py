@@ -211,7 +211,7 @@ def _slot(trace: Trace, numbers: Sequence[Any], shape: tuple[int, ...]) -> _InRe
     if strong and dtype.is_integer and dtype is not uint64:
         ints = filter(integers.is_python_int, numbers)
         dtype = dtype if all(integers.fits(trace, x, dtype) for x in ints) else int64
-    is_plain = all(map(trace.is_plain, numbers))
+    is_plain = not shape and all(map(trace.is_plain, numbers))
     return _InRegister(dtype, weak=not strong, shape=shape, bounds=bounds, is_plain=is_plain)
 
 

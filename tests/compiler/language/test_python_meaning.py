@@ -83,6 +83,8 @@ class Total:
     @property
     def looked_up(self): return TABLE.get(self.__value, 1)
 
+class Items(collections.UserList): pass
+
 class Offset(Total):
     def __init__(self, start): super().__init__(start + 1)
 
@@ -253,6 +255,8 @@ AGREE = [
     "return collections.ChainMap({'a': n}, {'b': 1})['a'] + dataclasses.is_dataclass(Point(n))",
     "g = echoing(n)\nreturn next(g) * g.send(2)",
     "return Boxed[str](n).x + dispatched(n) * operator.call(dispatched, (n, 2))",
+    "t = Total(n)\noperator.methodcaller('add', x=n)(t)\noperator.methodcaller('add', 2)(t)\nreturn t.value",
+    "return sum(Items([n, 1]))",
     # Iterators, generators and comprehensions
     "items = iter((n, 2, 3))\nreturn next(items) * 10 + sum(items) + next(items, 7)",
     "return sum(a * b for a, b in zip(multiples(n), (1, 2, 3)))",
