@@ -29,9 +29,10 @@ from hopsack.codegen.distribute.registers import read_registers
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.fragments import operand_layout
 from hopsack.ir.dtypes import bool_, int32, uint32, uint64
-from hopsack.ir.index import Index, every_point, symbol
+from hopsack.ir.index import Index, every_point
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import SharedAddress, Value, constant, pick
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import VECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Read
@@ -103,17 +104,19 @@ class _Operand:
         depth, width = WGMMA_K_BYTES // size, self.swizzle or VECTOR_BYTES
 
         # Every start of an instruction, by the rows and the columns that it reads.
-        block, step = symbol("#block", 0, axis.extent // rows - 1), symbol("#step", 0, k.extent // depth - 1)
+        probe = SymbolKind.PROBE.symbol
+        block, step = probe("block", axis.extent // rows - 1), probe("step", k.extent // depth - 1)
+        down_rows, along_k = probe("row", rows - 1), probe("k", depth - 1)
+        inside = down_rows.name, along_k.name
         within = scope.kernel.shared[tile].offset(read.indices, swizzled=False) * size
-        within = self._at(
-            within, block * rows + symbol("#row", 0, rows - 1), step * depth + symbol("#k", 0, depth - 1)
-        )
+        within = self._at(within, block * rows + down_rows, step * depth + along_k)
         starts = every_point(
-            [leaf for name, leaf in within.leaves().items() if name not in ("#row", "#k")], _MOST_STARTS
+            [leaf for name, leaf in within.leaves().items() if name not in inside], _MOST_STARTS
         )
         row, column = np.arange(rows)[:, None], np.arange(depth)
         if starts is not None and not tile.spread_over and not read.guards:
-            values = {name: x[..., None, None] for name, x in starts.items()} | {"#row": row, "#k": column}
+            values = {name: x[..., None, None] for name, x in starts.items()}
+            values |= {down_rows.name: row, along_k.name: column}
             actual = (within.evaluate(values) + 0 * row * column).reshape(-1, rows, depth)
             start, actual = actual[:, 0, 0], actual - actual[:, :1, :1]
 

@@ -8,13 +8,11 @@ from typing import TypeAlias
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Condition, Index, symbol, undecided
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Choose, Compound, Define, Expr, Given, Read, cast, substitute
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.queries import body_of
 from hopsack.scheduler.primitives.stage import Stage
-
-GATHERED = "?"
-"""Starts the name of a symbol whose value is read from memory."""
 
 Request: TypeAlias = tuple[Stage, tuple[Index, ...], tuple[Condition, ...]]
 Expansion: TypeAlias = Generator[Request, Expr, Expr]
@@ -66,7 +64,7 @@ class Inliner:
                 otherwise = yield from self._node(otherwise, values, (*guards, ~condition))
                 return replace(node, parts=(then, otherwise))
             case Given(parts=(Define() as define, use)):
-                fresh = symbol(self._names.new(GATHERED))
+                fresh = symbol(self._names.new(SymbolKind.UNKNOWN.name_for()))
                 value = yield from self._node(define.args[0], values, guards)
                 use = yield from self._node(use, values | {define.symbol.name: fresh}, guards)
                 return replace(node, parts=(Define(define.dtype, (value,), fresh), use))

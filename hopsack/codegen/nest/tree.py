@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from math import prod
 
 from hopsack.codegen.nest.footprints import Access, Box, footprint
-from hopsack.codegen.nest.inline import GATHERED, Inliner
+from hopsack.codegen.nest.inline import Inliner
 from hopsack.codegen.nest.loops import host_axes, make_loops
 from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order
 from hopsack.codegen.nest.placement import Placement
 from hopsack.ir.index import ZERO, Condition, Index
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Read, reads
 from hopsack.ir.tile.layouts import Digit
 from hopsack.ir.tile.statements import Names
@@ -64,7 +65,7 @@ class Tree:
             and isinstance(body_of(stage), Read)
             and not is_reduction(stage)
         )
-        is_gathered = is_cache and any(name.startswith(GATHERED) for x in indices for name in x.symbols)
+        is_gathered = is_cache and SymbolKind.UNKNOWN.occurs_in(*indices)
         return is_gathered or self.placement.is_inlined(stage, self.root)
 
     # Where a nest stands
@@ -113,7 +114,7 @@ class Tree:
 
     def _check_not_gathered(self, read: Read, reader: Nest) -> None:
         assert isinstance(read.source, Stage)
-        if any(name.startswith(GATHERED) for value in read.indices for name in value.symbols):
+        if SymbolKind.UNKNOWN.occurs_in(*read.indices):
             raise refusal(
                 read.source,
                 f"{reader.leader} gathers from {read.source}, so that must be in global memory. Use "

@@ -28,6 +28,7 @@ from hopsack.ir.graph.ops.recording import map_leaves, perform
 from hopsack.ir.graph.ops.shapes import regroup
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import ONE, ZERO, Index, index, product, symbol
+from hopsack.ir.symbols import SymbolKind
 
 _signature = cache(inspect.signature)
 
@@ -70,7 +71,7 @@ class _Sizes:
         if value is ONE:
             return ONE
         if name is None:
-            name = f"?{len(self.values)}"
+            name = SymbolKind.UNKNOWN.name_for(len(self.values))
             self._placeholders.add(name)
         self.values[name], self._order[name] = value.constant, len(self._order)
         return symbol(name)

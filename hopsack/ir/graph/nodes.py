@@ -16,14 +16,15 @@ from typing import Any, Literal, TypeAlias
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location
-from hopsack.ir.index import Index, symbol
+from hopsack.ir.index import Index
 from hopsack.ir.launch import Fact
 from hopsack.ir.order import operands_first
+from hopsack.ir.symbols import SymbolKind
 
 
 def position(axis: int) -> Index:
     """Stands for the position along an axis of the node being defined."""
-    return symbol(f"@{axis}")
+    return SymbolKind.POSITION.symbol(axis)
 
 
 @dataclass(frozen=True)

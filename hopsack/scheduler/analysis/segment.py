@@ -14,7 +14,8 @@ from math import prod
 from typing import Literal, TypeAlias
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index, symbol
+from hopsack.ir.index import ZERO, Index
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Choose, Read
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.queries import is_reduction, nodes_of
@@ -90,7 +91,9 @@ class Segment:
     def new_axes(self, axes: Iterable[Axis]) -> Position:
         at = []
         for axis in axes:
-            at.append(ZERO if is_unit(self.schedule, axis.extent) else symbol(f"~{len(self.sizes)}"))
+            at.append(
+                ZERO if is_unit(self.schedule, axis.extent) else SymbolKind.SEGMENT.symbol(len(self.sizes))
+            )
             if at[-1] is not ZERO:
                 self.sizes[at[-1]] = axis.extent
         return tuple(at)
@@ -164,7 +167,7 @@ def renamed(at: Position, axes: Mapping[Index, Index]) -> Position:
 
 def terms_of(stage: Stage) -> Position:
     """Positions along the reduction axes of a stage that folds none of its segment's axes."""
-    return tuple(symbol(f"~term{at}") for at in range(len(stage.reduce_axes)))
+    return tuple(SymbolKind.SEGMENT.symbol(f"term{at}") for at in range(len(stage.reduce_axes)))
 
 
 def is_unit(s: Schedule, size: Index) -> bool:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import gcd, inf
 
-from hopsack.ir.index import ONE, Condition, Index, product, symbol
+from hopsack.ir.index import ONE, Condition, Index, product
 from hopsack.ir.launch import stride_symbol
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.ir.tile.layouts import dot
 from hopsack.scheduler.analysis.segment import Position, Segment
@@ -93,7 +94,7 @@ def _is_vector(segment: Segment, stream: Stream, axes: Sequence[Index], width: i
     resolve = segment.schedule.facts.knowledge.resolve
 
     def offset(element: int) -> Index:
-        rest, values = symbol("~vector") * width + element, {}
+        rest, values = SymbolKind.SEGMENT.symbol("vector") * width + element, {}
         for axis in reversed(axes[1:]):
             size = resolve(segment.sizes[axis])
             values[axis.name], rest = rest % size, rest // size

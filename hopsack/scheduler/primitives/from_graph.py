@@ -10,7 +10,8 @@ from hopsack.ir.dtypes import DType, bool_, float32, int64, uint32, uint64
 from hopsack.ir.graph import nodes as g
 from hopsack.ir.graph.accuracy import approximable
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index, symbol
+from hopsack.ir.index import ZERO, Index
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import (
     Apply,
     Choose,
@@ -39,7 +40,7 @@ from hopsack.scheduler.primitives.staging import element_of
 if TYPE_CHECKING:
     from hopsack.scheduler.primitives.schedule import Schedule
 
-GATHERED_INDEX = symbol("?")
+GATHERED_INDEX = SymbolKind.UNKNOWN.symbol()
 """In the body of a gather, the position that is read from memory."""
 
 _TF32_DROPPED_BITS = 13

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ONE, ZERO, Index, ceil_div, symbol
+from hopsack.ir.index import ONE, ZERO, Index, ceil_div
 from hopsack.ir.launch import address_symbol, stride_symbol
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Expr, Read
 from hopsack.ir.tile.layouts import dot
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
@@ -67,7 +68,7 @@ def window_of(stage: Stage) -> Window | None:
     """None unless `stage` is in global memory, or is a copy of a strided view of one that is."""
     resolve = schedule_of(stage).facts.knowledge.resolve
     shape = tuple(map(resolve, stage.shape))
-    axes = [symbol(f"#{axis}", 0, max(size.hi - 1, 0)) for axis, size in enumerate(shape)]
+    axes = [SymbolKind.PROBE.symbol(axis, max(size.hi - 1, 0)) for axis, size in enumerate(shape)]
     base, indices = stage, tuple(axes)
     while not (
         is_passed(base) or decisions_of(leader_of(base)).placement == "root" or is_output(leader_of(base))
@@ -83,7 +84,7 @@ def window_of(stage: Stage) -> Window | None:
     for axis in axes:
         part, rest = rest.partition(axis.symbols)
         strides.append(part.substitute(dict.fromkeys(axis.symbols, 1)))
-        if strides[-1] * axis is not part or any(name.startswith("#") for name in strides[-1].symbols):
+        if strides[-1] * axis is not part or SymbolKind.PROBE.occurs_in(strides[-1]):
             return None
     return Window(base, shape, tuple(strides), rest)
 

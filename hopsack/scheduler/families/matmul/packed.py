@@ -8,6 +8,7 @@ Their tiles then line up, so one kernel can multiply for both and combine them i
 from __future__ import annotations
 
 from hopsack.ir.graph.nodes import position
+from hopsack.ir.symbols import SymbolKind
 from hopsack.scheduler.families.matmul.graph import live_stages, own_positions, readers_among, region_of
 from hopsack.scheduler.families.matmul.roles import MAX_PRODUCTS, find_roles, uses_tensor_cores
 from hopsack.scheduler.primitives.queries import copied_read
@@ -49,4 +50,4 @@ def _sliced_axis(view: Stage, whole: Stage) -> int | None:
         return None
     starts = [value - position(axis) for axis, value in enumerate(read.indices)]
     cut = [axis for axis, size in enumerate(view.shape) if size is not whole.shape[axis] or starts[axis]]
-    return cut[0] if len(cut) == 1 and not any(name[0] == "@" for name in starts[cut[0]].symbols) else None
+    return cut[0] if len(cut) == 1 and not SymbolKind.POSITION.occurs_in(starts[cut[0]]) else None
