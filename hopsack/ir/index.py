@@ -25,6 +25,8 @@ from hopsack.ir.errors import DefinitionError
 
 MAX_SIZE = 2**40
 """No axis is longer, and no stride larger."""
+_MOST_POINTS = 2**20
+"""How many points `every_point` lists by default. Their values then take a few megabytes."""
 
 
 class Atom:
@@ -383,8 +385,8 @@ def symbols_in(values: Iterable[Index | Condition]) -> set[str]:
     return {name for value in values for name in value.symbols}
 
 
-def every_point(indices: Iterable[Index], limit: int = 2**20) -> dict[str, Any] | None:
-    """Arrays to `evaluate` with, which broadcast to every value of the symbols; None past `limit` points."""
+def every_point(indices: Iterable[Index], limit: int = _MOST_POINTS) -> dict[str, Any] | None:
+    """Arrays for `evaluate` that broadcast to every value of the symbols, or None if over `limit` points."""
     leaves = {name: leaf for value in indices for name, leaf in value.leaves().items()}
     if prod(leaf.hi - leaf.lo + 1 for leaf in leaves.values()) > limit:
         return None
@@ -500,7 +502,10 @@ def _digits(x: Index, base: int) -> tuple[Index, Index] | None:
 
 
 def _common_base(x: Index, divisor: Index) -> tuple[int, Index, Index, Index] | None:
-    """A factor of `divisor` at which `x` parts into two digits; those digits; `divisor` over it."""
+    """Finds a factor of `divisor` that parts `x` into two digits, if there is one.
+
+    Returns that factor, the high and the low digit, and `divisor` divided by the factor.
+    """
     for base in sorted({gcd(divisor.divisor, c) for _, c in x.terms} - {1}, reverse=True):
         if parts := _digits(x, base):
             return base, *parts, _multiples(divisor, index(base))[0]

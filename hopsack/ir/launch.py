@@ -109,9 +109,9 @@ class Array:
     name: str
     dtype: DType
     shape: tuple[Index, ...]
-    """Of an input: each a constant or a lone symbol, which the argument defines."""
+    """The sizes of the axes. An input's are each a constant or a lone symbol, which the argument defines."""
     strides: tuple[Index, ...] | None = None
-    """Only of a temporary, which starts on a 256-byte boundary and has room for every padded row."""
+    """Given only for a temporary, which starts on a 256-byte boundary and has room for every padded row."""
 
 
 @dataclass(frozen=True)
@@ -151,17 +151,17 @@ class TensorMap:
     dtype: DType
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
-    """In bytes, for every axis but the innermost, which is dense."""
+    """The stride in bytes of every axis but the innermost, which is dense."""
     box: tuple[int, ...]
     swizzle: Literal[0, 32, 64, 128] | int = 0
     offset: Index = ZERO
-    """Bytes from the array's first element to the map's."""
+    """How many bytes lie between the array's first element and the map's."""
 
 
 Argument: TypeAlias = Pointer | Scalar | Computed | TensorMap
 
 RESERVED = "hopsack."
-"""Starts the name of each array that is none of the user's tensors."""
+"""The prefix of the name of each array that is none of the user's tensors."""
 LOG = Pointer(f"{RESERVED}log", int64)
 """Where a kernel leaves its messages. The runtime clears it, waits for the kernel, and reads it."""
 GRID_BARRIER = Pointer(f"{RESERVED}grid_barrier", uint32)
@@ -173,7 +173,7 @@ class Message:
     """Something that a kernel may print, or report as a fault."""
 
     text: str
-    """For `str.format`, with a field for each of `dtypes`."""
+    """A template for `str.format`, with a field for each of `dtypes`."""
     dtypes: tuple[DType, ...]
     location: tuple[Any, ...] | None
     """The user's file and line."""
@@ -186,14 +186,14 @@ class Launch:
     name: str
     arguments: tuple[Argument, ...]
     grid: Index
-    """In blocks: a multiple of `cluster`."""
+    """The number of blocks, which is a multiple of `cluster`."""
     block: int
     cluster: int = 1
     shared_bytes: int = 0
     dependent: bool = False
-    """Whether it may start before the kernel ahead of it in the stream has ended."""
+    """Whether the kernel may start before the one ahead of it in the stream has ended."""
     cooperative: bool = False
-    """Whether all its blocks must run at once. A grid too large for that is refused."""
+    """Whether all the blocks must run at once. A grid too large for that is refused."""
     messages: tuple[Message, ...] = ()
 
 
@@ -203,7 +203,7 @@ class Fact:
 
     condition: Condition
     reason: str
-    """Who relies on it, as a phrase: "TMA loads of x"."""
+    """What relies on the fact, as a phrase such as "TMA loads of x"."""
 
 
 @dataclass(frozen=True)

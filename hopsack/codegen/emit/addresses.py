@@ -12,7 +12,7 @@ from hopsack.ir.kernel.values import Shared, Value
 from hopsack.ir.launch import Pointer
 
 _IMMEDIATE_LIMIT = 2**23
-"""Machine instructions hold a signed offset of 24 bits."""
+"""An address's constant offset must be below this, as machine instructions hold it in 24 signed bits."""
 
 
 class Address(NamedTuple):

@@ -15,7 +15,7 @@ from hopsack.codegen.emit.writer import Operand, Writer
 
 _LOG2_E = math.log2(math.e)
 _SUBNORMAL_BITS = 24
-"""Times two to this power, every number that does not round to zero is normal."""
+"""Multiplied by two to this power, every number that does not round to zero becomes normal."""
 
 # A minimax fit of erfc(x) * exp(x * x) as t * P(t), with t = 1 / (1 + _ERFC_SCALE * x). Its relative
 # error is 6.5e-7 from 0 up to 9.3, where erfc has become subnormal and so has fewer digits.
@@ -23,6 +23,8 @@ _ERFC_SCALE = 0.375
 _ERFC = (0.211339586, 0.215687534, 0.166672496, 0.283041873, -0.129570768, 0.387919345, -0.135090698)
 _ERF_SERIES = tuple(2 / math.sqrt(math.pi) * term for term in (1, -1 / 3, 1 / 10, -1 / 42))
 _TANH_SERIES = (1, -1 / 3)
+_ERF_SERIES_LIMIT, _TANH_SERIES_LIMIT = 0.4, 0.08
+"""Below these, the terms that each series leaves out are within the error that is allowed."""
 
 
 def _flushing_exp2(w: Writer, x: Operand) -> Operand:
@@ -50,7 +52,7 @@ def _tanh(w: Writer, x: Operand) -> Operand:
     """`1 - 2 / (1 + exp(2 x))`, in which whatever is flushed would have been added to 1."""
     power = _flushing_exp2(w, w.binary("fmul", x, real(2 * _LOG2_E)))
     far = w.intrinsic("fma", _flushing_reciprocal(w, w.binary("fadd", power, real(1))), real(-2), real(1))
-    return _series_near_zero(w, x, _TANH_SERIES, 0.08, far)
+    return _series_near_zero(w, x, _TANH_SERIES, _TANH_SERIES_LIMIT, far)
 
 
 def _erfc_of_magnitude(w: Writer, x: Operand) -> Operand:
@@ -66,11 +68,11 @@ def _erfc(w: Writer, x: Operand) -> Operand:
 
 def _erf(w: Writer, x: Operand) -> Operand:
     far = w.intrinsic("copysign", w.binary("fsub", real(1), _erfc_of_magnitude(w, x)), x)
-    return _series_near_zero(w, x, _ERF_SERIES, 0.4, far)
+    return _series_near_zero(w, x, _ERF_SERIES, _ERF_SERIES_LIMIT, far)
 
 
 def _series_near_zero(w: Writer, x: Operand, series: Sequence[float], limit: float, far: Operand) -> Operand:
-    """An odd power series below `limit`, where the subtraction in `far` would cancel."""
+    """Gives `far`, except below `limit`, where its subtraction would cancel and an odd `series` is used."""
     near = w.binary("fmul", x, _polynomial(w, w.binary("fmul", x, x), series))
     return w.select(w.compare("olt", w.intrinsic("fabs", x), real(limit)), near, far)
 

@@ -16,7 +16,7 @@ from hopsack.ir.errors import Error
 
 TRIPLE = "nvptx64-nvidia-cuda"
 _FEATURES = "+ptx86"
-"""The first version with fences that are restricted to shared memory."""
+"""The first version of PTX that has fences which are restricted to shared memory."""
 
 
 def compile_llvm(text: str, libdevice_functions: frozenset[str]) -> str:
@@ -43,7 +43,7 @@ def compile_llvm(text: str, libdevice_functions: frozenset[str]) -> str:
 
 @lru_cache(maxsize=64)
 def _libdevice(names: frozenset[str]) -> bytes:
-    """Just these functions, optimised once here and not again at each of their calls."""
+    """A copy of libdevice with only these functions, optimised once here and not again at each call."""
     llvm, path = _llvm(), libdevice_path()
     try:
         bitcode = path.read_bytes()

@@ -24,6 +24,12 @@ from hopsack.ir.dtypes import DType, bfloat16, bool_, float16, float32, float64,
 
 _SIGN_BITS = 0x80808080
 """Flipping these adds 128 to each int8 of a word, which makes it a uint8."""
+_FLOAT32_2_23, _FLOAT16_1024, _BFLOAT16_128 = 0x4B000000, 0x6400, 0x4300
+"""The bits of the power of two, in each type, whose last place is worth 1."""
+_BOTH_HALVES = 0x10001
+"""Multiplying 16 bits by this repeats them in both halves of a word."""
+_A_AND_B_XOR_C = 0xF0 & 0xCC ^ 0xAA
+"""The truth table of `a & b ^ c`, formed as the PTX manual says under `lop3`."""
 
 
 def cast(w: Writer, elements: Sequence[Element], source: DType, target: DType) -> list[Element]:
@@ -103,7 +109,7 @@ def _fp8_to_float16(w: Writer, part: Part, source: DType) -> Part:
 
 def _byte_to_float32(w: Writer, part: Part, source: DType) -> Operand:
     word = w.binary("xor", part.word, _SIGN_BITS) if source is int8 else part.word
-    biased = w.convert("bitcast", permute(w, word, integer(0x4B000000), (part.position, 4, 4, 7)), "float")
+    biased = w.convert("bitcast", permute(w, word, integer(_FLOAT32_2_23), (part.position, 4, 4, 7)), "float")
     return w.binary("fsub", biased, real(2**23 + 128 * (source is int8)))
 
 
@@ -113,13 +119,13 @@ def _bytes_to_halves(w: Writer, pair: Sequence[Part], source: DType, target: DTy
 
     def under(exponent: int, mask: int) -> Operand:
         """`spread & mask ^ exponent`, in both halves."""
-        constants = integer(mask * 0x10001), integer(exponent * 0x10001)
-        return w.pure_ptx("i32", "lop3.b32 $0, $1, $2, $3, 0x6a;", spread, *constants)
+        constants = integer(mask * _BOTH_HALVES), integer(exponent * _BOTH_HALVES)
+        return w.pure_ptx("i32", f"lop3.b32 $0, $1, $2, $3, {_A_AND_B_XOR_C:#x};", spread, *constants)
 
     if target is bfloat16:  # only seven bits fit: (128 + those) - (128 + the sign bit's weight)
-        biased, bias = under(0x4300, 0x7F), under(0x4300, 0x80)
+        biased, bias = under(_BFLOAT16_128, 0x7F), under(_BFLOAT16_128, 0x80)
     else:
-        exponent = 0x6480 if source is int8 else 0x6400  # 1024, plus 128 to undo the sign
-        biased, bias = under(exponent, 0xFF), integer(exponent * 0x10001)
+        exponent = _FLOAT16_1024 + 128 * (source is int8)  # the 128 undoes the sign
+        biased, bias = under(exponent, 0xFF), integer(exponent * _BOTH_HALVES)
     word = w.pure_ptx("i32", f"sub.rn.{PTX_NAMES[target]}x2 $0, $1, $2;", biased, bias)
     return from_words(w, [word], target, len(pair))

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
+from typing import assert_type
 
 from hopsack.codegen.emit import cooperation, memory, tensor_cores
 from hopsack.codegen.emit.elements import (
@@ -20,7 +21,7 @@ from hopsack.codegen.emit.elements import (
     to_registers,
 )
 from hopsack.codegen.emit.expressions import Evaluator
-from hopsack.codegen.emit.synchronization import synchronize
+from hopsack.codegen.emit.synchronization import Synchronization, synchronize
 from hopsack.codegen.emit.writer import Operand, Writer
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import WARP_INDEX, Register
@@ -112,12 +113,17 @@ def _write_statement(e: Evaluator, s: st.Statement) -> None:
             tensor_cores.fence(e, s)
         case st.WgmmaWait():
             tensor_cores.wait(e, s)
-        case _:
+        case st.Role():
+            raise TypeError("Roles are written together, by `_write_roles`.")
+        case _:  # mypy checks that only statements of `Synchronization` are left.
             synchronize(e, s)
 
 
 def _write_roles(e: Evaluator, roles: Sequence[st.Role]) -> None:
-    """One chain of if and else: on a path through two roles, each would limit the other's registers."""
+    """Writes the roles as one chain of if and else.
+
+    If a path led through two roles, each would limit the other's registers.
+    """
     if not roles:
         return
     role = roles[0]
@@ -151,7 +157,7 @@ def _write_branch(
 
 
 def _write_loop(e: Evaluator, loop: st.For) -> None:
-    """A guard around a loop that tests at its end, so that an iteration takes one branch."""
+    """Writes a loop that tests at its end, inside a guard, so that an iteration takes only one branch."""
     w, changed, dtype = e.writer, _changed(e, loop.body), loop.counter.dtype
     start, stop, step = map(e.scalar, (loop.start, loop.stop, loop.step))
     less = "slt" if dtype.kind == "int" else "ult"
@@ -197,6 +203,16 @@ def _changed(e: Evaluator, body: st.Body) -> list[Register]:
                 found.append(statement.accumulator)
             case st.WgmmaFence() | st.WgmmaWait():
                 found += statement.registers
+            case st.Let() | st.Declare() | st.Load() | st.Atomic() | st.Ballot() | st.Shuffle():
+                pass  # These define registers of their own, and change none.
+            case st.Ldmatrix() | st.InlinePtx() | st.TimedWait():
+                pass  # So do these.
+            case st.Store() | st.Stmatrix() | st.CpAsync() | st.TmaLoad() | st.TmaStore():
+                pass
+            case st.If() | st.For() | st.Role() | st.GridBarrier() | st.Abort():
+                pass
+            case _:
+                assert_type(statement, Synchronization)
     return [register for register in dict.fromkeys(found) if register in e.registers]
 
 
@@ -205,7 +221,7 @@ def _read(e: Evaluator, registers: list[Register]) -> list[Operand]:
 
 
 def _write(e: Evaluator, registers: list[Register], operands: list[Operand]) -> None:
-    """The reverse of `_read`."""
+    """Gives `registers` these operands as their new values, in the order that `_read` lists them."""
     start = 0
     for register in registers:
         e.registers[register] = from_registers(operands[start:], register.dtype, register.width)

@@ -17,7 +17,7 @@ _TOP_BIT = -(2**31)
 
 
 def atomic(e: Evaluator, s: st.Atomic) -> None:
-    """ptxas makes a `red` of an `atom` whose result nothing reads."""
+    """Writes an `atom`. If nothing reads its result, ptxas turns it into the cheaper `red`."""
     w, dtype = e.writer, s.buffer.dtype
     [address] = addresses(e, s.buffer, s.offset, s.rank)
     if s.operation in ("exchange", "compare_and_swap"):
@@ -46,7 +46,10 @@ def ballot(e: Evaluator, s: st.Ballot) -> None:
 
 
 def grid_barrier(e: Evaluator) -> None:
-    """One thread of each block adds to a counter. The sum of a round flips its top bit, and no other."""
+    """Writes a barrier over the grid, at which one thread of each block adds to a counter.
+
+    The additions of one round together flip the counter's top bit, and leave the others as they were.
+    """
     share = call("where", BLOCK.equals(0), (BLOCKS - 1) * -1 + _TOP_BIT, 1)
     text = (
         "{ .reg .pred waits; .reg .b32 before, now, abandoned; barrier.sync 0; @!$2 bra met; "

@@ -35,7 +35,7 @@ def is_packed(dtype: DType) -> bool:
 
 
 def llvm_type(dtype: DType) -> str:
-    """The type of one element by itself. Narrow floats are just their bits."""
+    """The LLVM type of one element by itself. A narrow float is just its bits."""
     if dtype.is_float and not dtype.is_narrow:
         return "float" if dtype.bits == 32 else "double"
     return "i1" if dtype is bool_ else f"i{dtype.bits}"
@@ -51,7 +51,7 @@ def as_part(element: Element) -> Part:
 
 
 def to_scalar(w: Writer, element: Element, dtype: DType) -> Operand:
-    """An element by itself, of type `llvm_type(dtype)`."""
+    """Takes an element out of its word, as a value of type `llvm_type(dtype)`."""
     if isinstance(element, Operand):
         return element
     shift, type = element.position * dtype.bits, llvm_type(dtype)
@@ -126,7 +126,7 @@ def round_pair(w: Writer, floats: Sequence[Operand], dtype: DType) -> list[Part]
 
 
 def _pack(w: Writer, parts: Sequence[Part], dtype: DType) -> Operand:
-    """One word that starts with `parts`."""
+    """Packs `parts` into one word, starting from its low end."""
     if all(part.word == parts[0].word and part.position == i for i, part in enumerate(parts)):
         return parts[0].word
     if all(part.word.literal is not None for part in parts):

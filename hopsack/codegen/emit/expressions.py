@@ -56,7 +56,7 @@ class Evaluator:
         return done[value]
 
     def scalars(self, value: v.Value, count: int = 1) -> list[Operand]:
-        """Each element by itself; a lone one is repeated `count` times."""
+        """The elements of `value`, each as an operand by itself. A lone one is repeated `count` times."""
         scalars = [to_scalar(self.writer, element, value.dtype) for element in self.elements(value)]
         return scalars * count if value.width == 1 else scalars
 
@@ -82,10 +82,12 @@ class Evaluator:
                 return [args[0][i] for i in value.elements]
             case v.Join():
                 return [element for part in args for element in part]
-        assert isinstance(value, v.Call)
-        width = max(map(len, args))
-        result = _call(w, value, [arg * width if len(arg) == 1 else arg for arg in args])
-        return result * (value.width // width)
+            case v.Call():
+                width = max(map(len, args))
+                result = _call(w, value, [arg * width if len(arg) == 1 else arg for arg in args])
+                return result * (value.width // width)
+            case _:
+                raise TypeError(f"{type(value).__name__} is not a value of kernel IR.")
 
     def _special(self, name: str) -> Operand:
         w = self.writer

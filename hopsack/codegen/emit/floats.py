@@ -24,6 +24,9 @@ _INTRINSICS = {
     "round": "roundeven",
     **{name: name for name in ("floor", "ceil", "trunc", "sqrt", "fma", "copysign", "maximum", "minimum")},
 }
+_LEAST_SUBNORMAL = {"float": 2.0**-149, "double": 2.0**-1074}
+_NEGLIGIBLE = 2.0**-28
+"""The square of a ratio below this is too small to change 1 in float64."""
 
 
 def apply(w: Writer, function: str, args: list[Operand]) -> Operand:
@@ -59,14 +62,18 @@ def apply(w: Writer, function: str, args: list[Operand]) -> Operand:
             return _floor_divide(w, x, y)
         case "remainder":
             return _remainder(w, x, y)
-    return _libdevice(w, function, *args)
+        case _:
+            return _libdevice(w, function, *args)
 
 
 def _hypot(w: Writer, x: Operand, y: Operand) -> Operand:
-    """libdevice rounds the largest double up to infinity, even beside a number too small to matter."""
+    """`hypot` of doubles, which is the larger one if the other is negligible.
+
+    libdevice rounds the largest double up to infinity, even beside a number too small to matter.
+    """
     sizes = w.intrinsic("fabs", x), w.intrinsic("fabs", y)
     larger, smaller = w.intrinsic("maximum", *sizes), w.intrinsic("minimum", *sizes)
-    negligible = w.compare("olt", smaller, w.binary("fmul", larger, real(2.0**-28, x.type)))
+    negligible = w.compare("olt", smaller, w.binary("fmul", larger, real(_NEGLIGIBLE, x.type)))
     return w.select(negligible, larger, _libdevice(w, "hypot", x, y))
 
 
@@ -81,7 +88,7 @@ def _bits(w: Writer, x: Operand) -> Operand:
 
 
 def _sigmoid(w: Writer, x: Operand) -> Operand:
-    """From `exp(-|x|)`, which cannot overflow, so that the smallest results are right too."""
+    """The sigmoid, made from `exp(-|x|)`, which cannot overflow, so that the smallest results are right."""
     one = real(1, x.type)
     small = _libdevice(w, "exp", w.pure(x.type, f"fneg {w.intrinsic('fabs', x)}"))
     numerator = w.select(w.compare("olt", x, real(0, x.type)), small, one)
@@ -92,7 +99,7 @@ def _nextafter(w: Writer, x: Operand, y: Operand) -> Operand:
     zero, bits = real(0, x.type), _bits(w, x)
     outwards = w.binary("xor", w.compare("olt", x, y), w.compare("olt", x, zero))
     stepped = w.select(outwards, w.binary("add", bits, 1), w.binary("sub", bits, 1))
-    least = w.intrinsic("copysign", real(2.0 ** (-149 if x.type == "float" else -1074), x.type), y)
+    least = w.intrinsic("copysign", real(_LEAST_SUBNORMAL[x.type], x.type), y)
     result = w.select(w.compare("oeq", x, zero), least, w.convert("bitcast", stepped, x.type))
     result = w.select(w.compare("oeq", x, y), y, result)
     return w.select(w.compare("uno", x, y), real(math.nan, x.type), result)
@@ -111,7 +118,7 @@ def _remainder(w: Writer, x: Operand, y: Operand) -> Operand:
 
 
 def _floor_divide(w: Writer, x: Operand, y: Operand) -> Operand:
-    """As NumPy defines it: consistent with `remainder`, which `floor(x / y)` is not."""
+    """NumPy's floor division, which agrees with `remainder`. A plain `floor(x / y)` would not."""
     zero, half, one = (real(number, x.type) for number in (0, 0.5, 1))
     remainder, rounded_up = _truncated_remainder(w, x, y)
     near = w.binary("fdiv", w.binary("fsub", x, remainder), y)

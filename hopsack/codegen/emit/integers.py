@@ -78,11 +78,12 @@ def apply(w: Writer, function: str, args: list[Operand], *, signed: bool) -> Ope
             return w.compare("eq" if function == "equal" else "ne", a, b)
         case _ if function in _ORDERS:
             return w.compare(letter + _ORDERS[function], a, b)
-    return w.binary(BITWISE[function], a, b)
+        case _:
+            return w.binary(BITWISE[function], a, b)
 
 
 def split_constant(w: Writer, x: Operand) -> tuple[Operand, int]:
-    """`x` as something plus a constant."""
+    """Splits `x` into an operand and a constant whose sum it is."""
     return w.sums.get(x, (x, 0)) if x.literal is None else (integer(0, x.type), x.literal)
 
 
@@ -112,7 +113,10 @@ def _plus(w: Writer, x: Operand, constant: int) -> Operand:
 
 
 def _nonzero(w: Writer, divisor: Operand) -> Operand:
-    """To LLVM a division by zero makes the whole program undefined, not just its result."""
+    """`divisor`, or 1 if that is zero.
+
+    To LLVM a division by zero makes the whole program undefined, not just its result.
+    """
     return divisor if divisor.literal else w.intrinsic("umax", divisor, integer(1, divisor.type))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias, assert_never
+
 from hopsack.codegen.emit.addresses import mbarrier_address
 from hopsack.codegen.emit.expressions import Evaluator
 from hopsack.ir.kernel import statements as st
@@ -13,8 +15,16 @@ _FENCES = {
 }
 _RELEASE_OWN_SHARED = "fence.release.sync_restrict::shared::cta.cluster;"
 
+Synchronization: TypeAlias = (
+    (st.Barrier | st.WarpBarrier | st.ClusterArrive | st.ClusterWait | st.Fence)
+    | (st.MbarrierInit | st.MbarrierArrive | st.MbarrierWait | st.CpAsyncArrive)
+    | (st.PrefetchTensorMap | st.BulkCommit | st.BulkWait | st.WgmmaCommit)
+    | (st.SetMaxRegisters | st.GridDependency)
+)
+"""The statements that `synchronize` writes. None of them changes a register."""
 
-def synchronize(e: Evaluator, s: st.Statement) -> None:
+
+def synchronize(e: Evaluator, s: Synchronization) -> None:
     ptx = e.writer.ptx
     match s:
         case st.Barrier(threads=None):
@@ -66,4 +76,4 @@ def synchronize(e: Evaluator, s: st.Statement) -> None:
         case st.GridDependency():
             ptx(f"griddepcontrol.{s.action};")
         case _:
-            raise TypeError(f"{type(s).__name__} is not a statement of kernel IR.")
+            assert_never(s)

@@ -15,20 +15,14 @@ from hopsack.ir.target import WARPGROUP
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Literal
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.queries import (
-    body_of,
-    is_atomic,
-    line_of,
-    reduction_of,
-    refusal,
-)
+from hopsack.scheduler.primitives.queries import is_atomic, line_of, reduction_of, refusal
 from hopsack.scheduler.primitives.stage import Stage, leader_of
 
 _INSTEAD = "Use rfactor and give the partial results a kernel of their own."
 
 
 def clearing_kernels(tree: Tree) -> list[t.TileKernel]:
-    """What must run just before the kernel of `tree`: one kernel for each array that it folds into."""
+    """The kernels that must run just before that of `tree`: one for each array that it folds into."""
     stages = tree.nests[0].stages if is_atomic(tree.root) else ()
     for stage in stages:
         _check_foldable(stage)
@@ -36,7 +30,8 @@ def clearing_kernels(tree: Tree) -> list[t.TileKernel]:
 
 
 def _check_foldable(stage: Stage) -> None:
-    assert body_of(stage)
+    """Refuses a reduction that the GPU has no atomic for, or that atomics would round too often."""
+    reducer = reduction_of(stage).reducer
     if stage.dtype.is_narrow:
         raise refusal(
             leader_of(stage),
@@ -44,21 +39,18 @@ def _check_foldable(stage: Stage) -> None:
             f"once. {_INSTEAD}",
             "bind",
         )
-    types = next(
-        (types for operation, types in ATOMIC_TYPES.items() if operation == reduction_of(stage).reducer), ()
-    )
+    types = next((types for operation, types in ATOMIC_TYPES.items() if operation == reducer), ())
     if stage.dtype not in types:
         legal = ", ".join(str(dtype) for dtype in types if not dtype.is_narrow) or "no type"
         raise refusal(
             leader_of(stage),
-            f"{stage} needs an atomic {reduction_of(stage).reducer} of {stage.dtype}; the GPU has one for "
-            f"{legal}. {_INSTEAD}",
+            f"{stage} needs an atomic {reducer} of {stage.dtype}; the GPU has one for {legal}. {_INSTEAD}",
             "bind",
         )
 
 
 def _clear(tree: Tree, stage: Stage) -> t.TileKernel:
-    """One element a thread."""
+    """A kernel that sets a stage's array to its reduction's identity, with a thread for each element."""
     names, location = tree.names, line_of(tree.root, "bind")
     array = global_array(tree, stage)
     shape, count = array.shape, product(array.shape)
@@ -73,7 +65,16 @@ def _clear(tree: Tree, stage: Stage) -> t.TileKernel:
         rest //= size
     value = Literal(stage.dtype, identity(reduction_of(stage).reducer, stage.dtype))
     write = t.Write(array, (rest, *indices)[: len(shape)], value, undecided([element < count]))
-    tile = t.Tile(stage.name, (), (thread,), WARPGROUP, is_open=False, location=location)
+    tile = t.Tile(stage.name, axes=(), digits=(thread,), threads=WARPGROUP, is_open=False, location=location)
     role = t.Role("consumer", 0, WARPGROUP, (t.Map(tile, (write,)),) if count else ())
-    name = identifier(f"clear_{stage}")
-    return t.TileKernel(name, ((block, blocks),), 1, (thread,), (role,), (), False, names, location)
+    return t.TileKernel(
+        name=identifier(f"clear_{stage}"),
+        grid=((block, blocks),),
+        cluster=1,
+        digits=(thread,),
+        roles=(role,),
+        rings=(),
+        launches_early=False,
+        names=names,
+        location=location,
+    )

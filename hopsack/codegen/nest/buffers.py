@@ -25,12 +25,14 @@ def global_array(tree: Tree, stage: Stage) -> t.Global:
 
 
 class Buffers:
+    """The registers, shared tiles and global arrays of one kernel's stages."""
+
     def __init__(self, tree: Tree, threads: Threads) -> None:
         self.tree, self.threads = tree, threads
         self._arrays: dict[Stage, t.Global] = {}
         self.on_chip = {stage: self._tile(nest, stage) for nest in tree.nests[1:] for stage in nest.stages}
         self.zeroed: dict[Stage, set[int]] = {stage: set() for stage in self.on_chip}
-        """The axes past whose end a tile must hold zeros, because a product sums over them."""
+        """The axes past whose end each stage's tile must hold zeros, because a product sums over them."""
 
     def array(self, stage: Stage) -> t.Global:
         if stage not in self._arrays:
@@ -38,28 +40,38 @@ class Buffers:
         return self._arrays[stage]
 
     def _tile(self, nest: Nest, stage: Stage) -> t.Registers | t.SharedTile:
+        decisions = decisions_of(stage)
         assert nest.footprint
         location = last_line(stage)
-        if decisions_of(stage).memory != "shared":
-            if decisions_of(stage).stored_at or decisions_of(stage).has_layout:
+        if decisions.memory != "shared":
+            if decisions.stored_at or decisions.has_layout:
                 raise refusal(
                     stage, f"{stage} is in registers; store_at and set_layout are for shared memory."
                 )
             return t.Registers(stage.name, stage.dtype, nest.footprint.shape, location)
-        shape, storage = list(nest.footprint.shape), decisions_of(stage).storage
+        shape, storage = list(nest.footprint.shape), decisions.storage
         if not isinstance(nest.footprint, Box):
             storage = replace(storage, order=None)
         elif pairing := placed_with(stage):
             storage = _paired_storage(stage, pairing)
         private = tuple(self.threads.digits[loop] for loop in nest.inherited if loop in self.threads.digits)
         spread = self._spread(nest, shape)
-        kept_for = self._kept_for(nest, stage)
         return t.SharedTile(
-            stage.name, stage.dtype, tuple(shape), storage, private, spread, kept_for, location
+            stage.name,
+            stage.dtype,
+            tuple(shape),
+            storage,
+            private_to=private,
+            spread_over=spread,
+            kept_for=self._kept_for(nest, stage),
+            location=location,
         )
 
     def _spread(self, nest: Nest, shape: list[int]) -> tuple[int, Digit] | None:
-        """Each block keeps the piece that it computes, which `shape` is cut down to."""
+        """The axis along which a shared tile is spread over a cluster, with its digit, if there is one.
+
+        Each block keeps only the piece that it computes, so `shape` is cut down to that.
+        """
         own = [
             loop for loop in nest.loops if loop.kind == "rank" and loop.symbol.terms and not loop.is_reduction
         ]
@@ -79,6 +91,7 @@ class Buffers:
         )
 
     def _kept_for(self, nest: Nest, stage: Stage) -> Index | None:
+        """The symbol of the loop for whose whole iteration `store_at` keeps a tile. Zero means for good."""
         if (place := decisions_of(stage).stored_at) is None:
             return None
         around = nest.enclosing()
@@ -108,19 +121,25 @@ class Buffers:
         return bool(axes)
 
     def zero_unless(self, value: Expr, guards: Sequence[Condition]) -> Expr:
+        """`value` where all `guards` hold, and zero elsewhere."""
         masks = tuple(guard for guard in guards if not self.is_zero_unless(value, guard))
         return Choose(value.dtype, (value, Literal(value.dtype, 0)), masks) if masks else value
 
     def mask_factors(self, product: Expr, guards: Sequence[Condition]) -> Expr:
+        """`product` with each factor zero where a guard fails. A NaN in the padding then reaches no sum."""
         assert isinstance(product, Apply)
         return replace(product, parts=tuple(self.zero_unless(factor, guards) for factor in product.parts))
 
     def _concerns(self, guard: Condition, read: Read) -> bool:
+        """Whether `guard` may be what keeps `read` in bounds: it shares a loop with the read, or has none."""
         loops = guard.symbols & self.tree.symbols.keys()
         return not loops or any(not loops.isdisjoint(value.symbols) for value in read.indices)
 
     def resolve(self, values: Sequence[Expr], guards: Sequence[Condition]) -> list[Expr]:
-        """`values` reading buffers. Each global read takes the `guards` that keep it in bounds."""
+        """Makes `values` read buffers in place of stages.
+
+        Each read of global memory takes those of `guards` that keep it in bounds.
+        """
 
         def change(node: Expr) -> Expr:
             if not isinstance(node, Read) or not isinstance(stage := node.source, Stage):
@@ -133,7 +152,7 @@ class Buffers:
         return rewrite(values, change)
 
     def _in_tile(self, stage: Stage, read: Read) -> Read:
-        """A read of a stage on chip as one of its buffer, guarded where it may pass that buffer's end."""
+        """Turns a read of a stage on chip into a read of its buffer, guarded where it may pass the end."""
         found = self.tree.nest_of[stage].footprint
         assert found
         at = found.coordinates(in_leaders_order(stage, read.indices))
@@ -142,13 +161,7 @@ class Buffers:
 
 
 def _paired_storage(stage: Stage, pairing: With) -> Storage:
-    """The tile of a stage that is computed with another has that one's axes."""
-    axes = pairing.leader.axes
-    own = [
-        axes.index(axis)
-        for at in decisions_of(stage).storage.order or range(len(stage.axes))
-        if (axis := pairing.axes[at])
-    ]
-    return replace(
-        decisions_of(stage).storage, order=(*(at for at in range(len(axes)) if at not in own), *own)
-    )
+    """The storage of a stage that is computed with another, in terms of that leader's axes."""
+    axes, storage = pairing.leader.axes, decisions_of(stage).storage
+    own = [axes.index(axis) for at in storage.order or range(len(stage.axes)) if (axis := pairing.axes[at])]
+    return replace(storage, order=(*(at for at in range(len(axes)) if at not in own), *own))

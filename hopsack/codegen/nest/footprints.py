@@ -1,4 +1,4 @@
-"""Finds the part of a stage that one iteration of its host reads.
+"""Finds the part of a stage that one iteration of its parent reads.
 
 Each index of a read is an origin, made of the loops outside, plus an offset made of those inside.
 The footprint is then a box. Where the two do not come apart, as under a fused axis, or where a box
@@ -17,8 +17,8 @@ from hopsack.ir.index import ZERO, Condition, Index, every_point
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
-    """A read, with the guards of the statement that makes it."""
+class Use:
+    """One read of a stage, with the guards of the statement that makes it."""
 
     indices: tuple[Index, ...]
     guards: tuple[Condition, ...]
@@ -26,6 +26,8 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class Box:
+    """A footprint that is a rectangle of the stage, of a fixed `shape`, starting at `origin`."""
+
     origin: tuple[Index, ...]
     shape: tuple[int, ...]
 
@@ -35,7 +37,7 @@ class Box:
 
 @dataclass(frozen=True, eq=False)
 class Gathering:
-    """The elements at `indices`, for every value of the inner `symbols` in them."""
+    """A footprint that is not a box: the elements at `indices`, for every value of the inner `symbols`."""
 
     indices: tuple[Index, ...]
     symbols: tuple[Index, ...]
@@ -49,26 +51,27 @@ class Gathering:
 
 
 def footprint(
-    accesses: Sequence[Access], sizes: Sequence[Index], inner: Sequence[str], *, needs_box: bool
+    uses: Sequence[Use], sizes: Sequence[Index], inner: Sequence[str], *, needs_box: bool
 ) -> Box | Gathering:
-    """`inner` names the symbols that vary within one iteration, outermost first."""
-    ranges = [
-        _range([(a.indices[axis], a.guards) for a in accesses], set(inner)) for axis in range(len(sizes))
-    ]
+    """The part of a stage of these `sizes` that `uses` read in one iteration of its parent.
+
+    `inner` names the symbols that vary within that iteration, outermost first.
+    """
+    ranges = [_range([(u.indices[axis], u.guards) for u in uses], set(inner)) for axis in range(len(sizes))]
     whole = [found or (ZERO, max(size.hi, 1)) for found, size in zip(ranges, sizes, strict=True)]
     box = Box(tuple(origin for origin, _ in whole), tuple(extent for _, extent in whole))
-    if needs_box or len({access.indices for access in accesses}) > 1:
+    if needs_box or len({use.indices for use in uses}) > 1:
         return box
-    indices = accesses[0].indices
+    indices = uses[0].indices
     leaves = {name: leaf for value in indices for name, leaf in value.leaves().items()}
     gathering = Gathering(indices, tuple(leaves[name] for name in inner if name in leaves))
     return box if all(ranges) and prod(box.shape) <= prod(gathering.shape) else gathering
 
 
-def _range(uses: Sequence[tuple[Index, Sequence[Condition]]], inner: set[str]) -> tuple[Index, int] | None:
+def _range(reads: Sequence[tuple[Index, Sequence[Condition]]], inner: set[str]) -> tuple[Index, int] | None:
     """The origin and the extent along one axis, if all reads agree on an origin."""
     origins, lows, highs = set(), [], []
-    for value, guards in uses:
+    for value, guards in reads:
         offset, origin = value.partition(inner)
         if not offset.symbols <= inner:
             return None

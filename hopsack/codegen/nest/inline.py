@@ -15,11 +15,15 @@ from hopsack.scheduler.primitives.queries import body_of
 from hopsack.scheduler.primitives.stage import Stage
 
 Request: TypeAlias = tuple[Stage, tuple[Index, ...], tuple[Condition, ...]]
+"""A stage that is wanted at these indices, under these guards."""
 Expansion: TypeAlias = Generator[Request, Expr, Expr]
 
 
 class Inliner:
-    """Shares what one nest's stages have in common. Chains of stages can be too long to recurse down."""
+    """Writes out the bodies of one nest's stages, sharing what they have in common.
+
+    It keeps a stack of generators, because a chain of stages can be too long to recurse down.
+    """
 
     def __init__(
         self, is_inlined: Callable[[Stage, tuple[Index, ...]], bool], facts: Mapping[str, Index], names: Names
@@ -75,4 +79,5 @@ class Inliner:
                 if isinstance(node, Apply) and node.function == "cast":
                     return cast(parts[0], node.dtype)
                 return replace(node, parts=tuple(parts))
-        return node
+            case _:  # An expression with no parts reads no other stage.
+                return node

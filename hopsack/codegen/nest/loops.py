@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hopsack.codegen.nest.footprints import Box, Gathering
-from hopsack.codegen.nest.nests import Bound, Kind, Loop, Nest
+from hopsack.codegen.nest.nests import Bound, Loop, LoopKind, Nest
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Condition, Index, index, symbol, undecided
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.axes import Axis, Fuse, extents_of, values_of
-from hopsack.scheduler.primitives.decisions import At
 from hopsack.scheduler.primitives.queries import fold_conditions, refusal
-from hopsack.scheduler.primitives.stage import Stage, decisions_of
+from hopsack.scheduler.primitives.stage import MAX_FACTOR, Stage, decisions_of
 
 if TYPE_CHECKING:
     from hopsack.codegen.nest.tree import Tree
@@ -23,14 +22,13 @@ MAX_PADDED = 2**15
 
 
 def make_loops(tree: Tree, nest: Nest) -> None:
-    leader, found = nest.leader, nest.footprint
+    """Sets the `loops`, `coordinates`, `position` and `bounds` of a nest whose footprint is known."""
+    leader, found, decisions = nest.leader, nest.footprint, decisions_of(nest.leader)
     rank, sizes = len(leader.axes), tree.sizes(leader)
     shape = list(map(index, found.shape)) if isinstance(found, Box) else sizes[:rank]
     roots = dict(zip(leader.axes + leader.reduce_axes, shape + sizes[rank:], strict=True))
-    extents = extents_of(decisions_of(leader).relations, roots, tree.knowledge.resolve)
-    axes = [
-        axis for axis in decisions_of(leader).nest if axis.is_reduction or not isinstance(found, Gathering)
-    ]
+    extents = extents_of(decisions.relations, roots, tree.knowledge.resolve)
+    axes = [axis for axis in decisions.nest if axis.is_reduction or not isinstance(found, Gathering)]
     loops = [
         _loop(tree, nest, axis, extents[axis], kind) for axis, kind in _kinds(nest, axes, extents).items()
     ]
@@ -47,7 +45,7 @@ def make_loops(tree: Tree, nest: Nest) -> None:
         if loop.axis and loop.kind not in ("block", "serial") and not loop.extent.value
     ]
     values, guards = values_of(
-        decisions_of(leader).relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest)
+        decisions.relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest)
     )
     local = tuple(values[axis] for axis in leader.axes)
     if isinstance(found, Gathering):
@@ -61,43 +59,44 @@ def make_loops(tree: Tree, nest: Nest) -> None:
 
 
 def _bounds(tree: Tree, nest: Nest, guards: dict[Axis, Condition]) -> list[Bound]:
-    """The guards of its splits, the tensor's edges and the terms of a partial sum, unless already known."""
+    """The guards that a nest needs and the loops around it do not ensure.
+
+    They come from its splits, from the tensor's edges, and from the terms of a partial sum.
+    """
     leader, found = nest.leader, nest.footprint
     spatial, sizes = nest.position[: len(leader.axes)], tree.sizes(leader)
     bounds = [
-        Bound(guard, axis.is_reduction, _is_edge(leader, axis) and (axis.is_reduction or not found))
+        Bound(guard, axis.is_reduction, is_edge=_is_edge(leader, axis) and (axis.is_reduction or not found))
         for axis, guard in guards.items()
     ]
     if found:
         edges = [c for value, size in zip(spatial, sizes, strict=False) for c in (value >= 0, value < size)]
-        bounds += [Bound(edge, False, True) for edge in undecided(edges)]
+        bounds += [Bound(edge, is_reduction=False, is_edge=True) for edge in undecided(edges)]
     at = {
         **tree.knowledge.substitution,
         **{position(i).name: value for i, value in enumerate(nest.position)},
     }
-    bounds += [
-        Bound(term, True, True) for term in undecided(term.substitute(at) for term in fold_conditions(leader))
-    ]
+    terms = undecided(term.substitute(at) for term in fold_conditions(leader))
+    bounds += [Bound(term, is_reduction=True, is_edge=True) for term in terms]
     known = tree.known(nest)
     return [bound for bound in bounds if bound.condition not in known]
 
 
-def _kinds(nest: Nest, axes: Sequence[Axis], extents: dict[Axis, Index]) -> dict[Axis, Kind]:
-    """Loops inside the last one that hosts something make up the tile, if they have a fixed size."""
-    leader = nest.leader
-    hosts = host_axes(leader)
+def _kinds(nest: Nest, axes: Sequence[Axis], extents: dict[Axis, Index]) -> dict[Axis, LoopKind]:
+    """How each loop runs.
+
+    Those inside the last loop that holds another stage make up the tile, if they have a fixed size.
+    """
+    leader, decisions = nest.leader, decisions_of(nest.leader)
+    occupied = occupied_loops(leader)
     tensorized = {axis for stage in nest.stages for axis in decisions_of(stage).tensorized}
-    is_open = not {"thread", "lane"} & set(decisions_of(leader).bindings.values())
-    kinds: dict[Axis, Kind] = {}
+    is_open = not {"thread", "lane"} & set(decisions.bindings.values())
+    kinds: dict[Axis, LoopKind] = {}
     may_tile = True
     for axis in reversed(axes):
-        extent, unit, mark = (
-            extents[axis],
-            decisions_of(leader).bindings.get(axis),
-            decisions_of(leader).marks.get(axis),
-        )
-        fixed = 0 < extent.hi <= (MAX_PADDED if extent.terms else 2**30)
-        may_tile = may_tile and axis not in hosts
+        extent, unit, mark = extents[axis], decisions.bindings.get(axis), decisions.marks.get(axis)
+        fixed = 0 < extent.hi <= (MAX_PADDED if extent.terms else MAX_FACTOR)
+        may_tile = may_tile and axis not in occupied
         if ((unit and unit != "block") or mark or axis in tensorized) and not fixed and extent.hi:
             raise refusal(
                 leader,
@@ -121,8 +120,8 @@ def _kinds(nest: Nest, axes: Sequence[Axis], extents: dict[Axis, Index]) -> dict
     return dict(reversed(kinds.items()))
 
 
-def _loop(tree: Tree, nest: Nest, axis: Axis, extent: Index, kind: Kind) -> Loop:
-    leader = nest.leader
+def _loop(tree: Tree, nest: Nest, axis: Axis, extent: Index, kind: LoopKind) -> Loop:
+    leader, decisions = nest.leader, decisions_of(nest.leader)
     if kind == "block" and nest.parent:
         raise refusal(
             leader,
@@ -140,25 +139,14 @@ def _loop(tree: Tree, nest: Nest, axis: Axis, extent: Index, kind: Kind) -> Loop
         value = digit.symbol
     else:
         value = symbol(tree.names.new(axis.name), 0, last) if last else ZERO
-    return Loop(
-        axis,
-        value,
-        extent,
-        kind,
-        decisions_of(leader).bindings.get(axis),
-        decisions_of(leader).marks.get(axis),
-    )
+    return Loop(axis, value, extent, kind, unit=decisions.bindings.get(axis), mark=decisions.marks.get(axis))
 
 
-def host_axes(stage: Stage) -> set[Axis]:
-    """The loops of `stage` that have something placed in them."""
-    places = [
-        place
-        for other in decisions_of(stage).children
-        for place in (decisions_of(other).placement, decisions_of(other).stored_at)
-    ]
-    axes = {place.axis for place in places if isinstance(place, At) and place.stage is stage}
-    return axes | ({alternation[0]} if (alternation := decisions_of(stage).alternation) else set())
+def occupied_loops(stage: Stage) -> set[Axis]:
+    """The loops of `stage` that alternate, or have another stage placed in them."""
+    decisions = decisions_of(stage)
+    axes = {at.axis for child in decisions.children for at in decisions_of(child).places if at.stage is stage}
+    return axes | ({decisions.alternation.axis} if decisions.alternation else set())
 
 
 def _is_edge(stage: Stage, axis: Axis) -> bool:

@@ -39,6 +39,7 @@ class MapWriter(NestWriter):
         return (*([t.Map(self._whole_tile(first), tuple(plain))] if first else ()), *statements)
 
     def _check_paired(self, stage: Stage) -> None:
+        """Refuses a stage on chip that is computed with a leader of another shape."""
         if self.nest.parent and (pairing := placed_with(stage)):
             leader = self.nest.leader
             sizes = dict(zip(leader.axes, self.tree.sizes(leader), strict=False))
@@ -49,7 +50,7 @@ class MapWriter(NestWriter):
                 )
 
     def _multicast(self, stage: Stage) -> Digit | None:
-        """The ranks that share the load of a tile, unless there is only one."""
+        """The digit of the blocks that share the load of a tile, or None if a block loads it alone."""
         if (axis := decisions_of(stage).multicast_over) is None:
             return None
         loops = (loop for nest in self.tree.nests for loop in nest.loops)

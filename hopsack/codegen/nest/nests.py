@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from hopsack.codegen.nest.footprints import Access, Box, Gathering
+from hopsack.codegen.nest.footprints import Box, Gathering, Use
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.tile.expressions import Expr
 from hopsack.ir.tile.layouts import Digit
@@ -16,16 +16,17 @@ from hopsack.scheduler.primitives.decisions import Unit
 from hopsack.scheduler.primitives.queries import placed_with
 from hopsack.scheduler.primitives.stage import Stage, leader_of
 
-Kind: TypeAlias = Literal["block", "rank", "thread", "serial", "tile"]
+LoopKind: TypeAlias = Literal["block", "rank", "thread", "serial", "tile"]
+"""How a loop runs: over blocks, a cluster's blocks or threads; one iteration after another; or in a tile."""
 
 
 @dataclass(frozen=True, eq=False)
 class Loop:
     axis: Axis | None
     symbol: Index
-    """Zero, if the loop has no second iteration."""
+    """The loop's variable, or zero if the loop has no second iteration."""
     extent: Index
-    kind: Kind
+    kind: LoopKind
     unit: Unit | None = None
     mark: str | None = None
 
@@ -36,7 +37,7 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Bound:
-    """A guard of a nest. An `edge` fails only outside the tensor; the others cut a tile short."""
+    """A guard of a nest. One that `is_edge` fails only outside the tensor; the others cut a tile short."""
 
     condition: Condition
     is_reduction: bool
@@ -54,16 +55,17 @@ class Nest:
     inherited: tuple[Loop, ...] = ()
     """The loops bound to threads that divide this nest's work from outside."""
     ranks: tuple[Digit, ...] = ()
-    """The rank digits that its work depends on, its own included."""
+    """The digits of the cluster's ranks that the nest's work depends on, those of its own loops included."""
     inner: tuple[str, ...] = ()
-    """The readers' symbols that its footprint spans."""
+    """The symbols of the readers' loops that the nest's footprint spans."""
     footprint: Box | Gathering | None = None
-    accesses: list[tuple[Nest, Access]] = field(default_factory=list)
+    uses: list[tuple[Nest, Use]] = field(default_factory=list)
+    """Each read of the nest's stages, with the nest that makes it."""
     loops: list[Loop] = field(default_factory=list)
     coordinates: tuple[Index, ...] = ()
-    """Where in the footprint an iteration is."""
+    """Where an iteration is within the footprint."""
     position: tuple[Index, ...] = ()
-    """Where in the leader's tensor it is: a value for each of its axes and reduction axes."""
+    """Where an iteration is in the leader's tensor: a value for each of its axes and reduction axes."""
     bounds: list[Bound] = field(default_factory=list)
     bodies: dict[Stage, Expr] = field(default_factory=dict)
 
@@ -79,9 +81,11 @@ class Nest:
             nest = nest.parent
 
     def enclosing(self) -> list[Loop]:
+        """The loops of other nests that stand around this one, outermost first."""
         return [loop for nest, level in reversed(list(self.path())) for loop in nest.loops[:level]]
 
     def position_of(self, stage: Stage) -> tuple[Index, ...]:
+        """`position` in terms of the axes of one of the nest's stages."""
         if not (pairing := placed_with(stage)):
             return self.position
         at = dict(zip(self.leader.axes + self.leader.reduce_axes, self.position, strict=True))
@@ -89,6 +93,7 @@ class Nest:
 
 
 def in_leaders_order(stage: Stage, indices: Sequence[Index]) -> tuple[Index, ...]:
+    """Indices into `stage`, rearranged to follow the axes of its leader."""
     if not (pairing := placed_with(stage)):
         return tuple(indices)
     at = dict(zip(pairing.axes, indices, strict=False))

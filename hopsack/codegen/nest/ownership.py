@@ -6,7 +6,9 @@ share memory with an output only if each element is read by the iteration that o
 
 from __future__ import annotations
 
-from hopsack.codegen.nest.footprints import Access, Box, values_taken
+from typing import NamedTuple
+
+from hopsack.codegen.nest.footprints import Box, Use, values_taken
 from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
@@ -15,36 +17,44 @@ from hopsack.scheduler.primitives.queries import fold_conditions, is_atomic, is_
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
 
-def ownership(tree: Tree, nest: Nest) -> tuple[list[Condition], list[Index]] | None:
-    """Guards under which the nest visits each element once, provided that the listed sizes are not 0."""
+class Ownership(NamedTuple):
+    guards: list[Condition]
+    """Where these hold, the iteration owns the element that it computes."""
+    sizes: list[Index]
+    """If one of these is 0, no iteration runs, and so no element is owned."""
+
+
+def ownership(tree: Tree, nest: Nest) -> Ownership | None:
+    """The conditions for a nest to visit each element exactly once, or None if there are none."""
     if nest.parent is None:
-        return [], []
-    for reader, access in nest.accesses:
+        return Ownership([], [])
+    for reader, use in nest.uses:
         inherited = ownership(tree, reader)
-        unread = _unread_axes(tree, nest, reader, access)
+        unread = _unread_axes(tree, nest, reader, use)
         if inherited is None or unread is None:
             continue
-        guards = [*inherited[0], *(reader.position[axis] <= 0 for axis in unread)]
+        guards = [*inherited.guards, *(reader.position[axis] <= 0 for axis in unread)]
         spanned = set[str]()
         if isinstance(nest.footprint, Box):
-            if not _fills(tree, nest, nest.footprint, reader, access):
+            if not _fills(tree, nest, nest.footprint, reader, use):
                 continue
         else:
             spanned = symbols_in(nest.coordinates)
             guards += [bound.condition for bound in reader.bounds if not bound.is_edge]
         first = {name: 0 for name in nest.inner if name not in spanned}
         sizes = tree.sizes(reader.leader)
-        return list(undecided(g.substitute(first) for g in guards)), inherited[1] + [sizes[a] for a in unread]
+        guards = list(undecided(guard.substitute(first) for guard in guards))
+        return Ownership(guards, inherited.sizes + [sizes[axis] for axis in unread])
     return None
 
 
-def _unread_axes(tree: Tree, nest: Nest, reader: Nest, access: Access) -> list[int] | None:
-    """The reader's axes that the access does not vary with; None unless it only permutes the others."""
+def _unread_axes(tree: Tree, nest: Nest, reader: Nest, use: Use) -> list[int] | None:
+    """The reader's axes that a use does not vary with; None unless the use only permutes the others."""
     if fold_conditions(reader.leader):
         return None
     sizes = tree.sizes(reader.leader)
     unread = [axis for axis, size in enumerate(sizes) if size.value != 1]
-    for value, size in zip(access.indices, tree.sizes(nest.leader), strict=False):
+    for value, size in zip(use.indices, tree.sizes(nest.leader), strict=False):
         match = next((a for a in unread if reader.position[a] is value and sizes[a] is size), None)
         if match is not None:
             unread.remove(match)
@@ -53,19 +63,19 @@ def _unread_axes(tree: Tree, nest: Nest, reader: Nest, access: Access) -> list[i
     return unread
 
 
-def _fills(tree: Tree, nest: Nest, box: Box, reader: Nest, access: Access) -> bool:
-    """Whether in every iteration the access touches the whole box, short of the tensor's edge."""
+def _fills(tree: Tree, nest: Nest, box: Box, reader: Nest, use: Use) -> bool:
+    """Whether in every iteration the use touches the whole box, short of the tensor's edge."""
     inner = set(nest.inner)
     cuts = [bound.condition for bound in reader.bounds if not bound.is_edge]
     if reader.parent is None:  # an iteration that is skipped whole computes nothing
         cuts = [cut for cut in cuts if cut.symbols & inner or not tree.is_uniform(cut, reader)]
     seen = set[str]()
-    for offset, extent in zip(box.coordinates(access.indices), box.shape, strict=True):
+    for offset, extent in zip(box.coordinates(use.indices), box.shape, strict=True):
         static = [cut for cut in cuts if cut.symbols & offset.symbols]
         if not offset.symbols <= inner - seen or values_taken(offset, static) != list(range(extent)):
             return False
         seen |= offset.symbols
-    used = symbols_in(access.indices)
+    used = symbols_in(use.indices)
     return all(cut.symbols <= inner or cut.symbols.isdisjoint(used) for cut in cuts)
 
 
@@ -94,17 +104,17 @@ def can_overwrite(tree: Tree, source: Stage, output: Stage) -> bool:
 
 
 def _is_split(nest: Nest) -> bool:
-    """Whether its stages take more than one statement."""
+    """Whether the nest's stages take more than one statement to compute."""
     return any(decisions_of(stage).instruction or is_reduction(stage) for stage in nest.stages)
 
 
 def _is_same_tile(tree: Tree, nest: Nest) -> bool:
     """Whether each iteration computes just the elements that the root stores in it."""
     rank = len(nest.leader.axes)
-    for reader, access in nest.accesses:
-        identical = len(reader.leader.axes) == rank and access.indices == reader.position[:rank]
+    for reader, use in nest.uses:
+        identical = len(reader.leader.axes) == rank and use.indices == reader.position[:rank]
         if isinstance(nest.footprint, Box):
-            fills = _fills(tree, nest, nest.footprint, reader, access)
+            fills = _fills(tree, nest, nest.footprint, reader, use)
         else:  # it follows the reader's loops, also where a guard cuts them short
             fills = all(bound.is_edge for bound in reader.bounds)
         if identical and fills and _is_same_tile(tree, reader):

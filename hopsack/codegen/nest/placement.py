@@ -3,7 +3,7 @@
     e = exp(x); t = sum(e); y = e / t         kernel 1: t, with e inlined
     s[t].compute_root()                 =>    kernel 2: y, with e inlined
 
-An output or a `compute_root` stage starts a kernel. A placed stage is in the kernel of its host.
+An output or a `compute_root` stage starts a kernel. A placed stage is in the kernel of its parent.
 An unplaced one is inlined if it is a plain map; otherwise it joins its readers' kernel, or has its
 own if they are in several.
 """
@@ -17,13 +17,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.primitives.decisions import At, With
-from hopsack.scheduler.primitives.queries import (
-    is_input,
-    is_reduction,
-    last_line,
-    placed_at,
-    refusal,
-)
+from hopsack.scheduler.primitives.queries import is_input, is_reduction, last_line, placed_at, refusal
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, leader_of
 
@@ -33,34 +27,36 @@ class Placement:
     kernels: Mapping[Stage, tuple[tuple[Stage, ...], ...]]
     """For each root, in launch order, its nests from consumers to producers. A nest's leader is first."""
     root_of: Mapping[Stage, Stage]
-    """Of every stage that is not only inlined."""
+    """For every stage that is not only inlined, the root of the kernel that computes it."""
     readers: Mapping[Stage, tuple[Stage, ...]]
-    """The stages that read one, directly or through inlined ones."""
+    """For each stage, the stages that read it, directly or through inlined ones."""
 
     def is_on_chip(self, stage: Stage, root: Stage) -> bool:
         """Whether the kernel of `root` keeps `stage` in registers or shared memory."""
         return self.root_of.get(stage) is root and leader_of(stage) is not root
 
     def is_inlined(self, stage: Stage, root: Stage) -> bool:
-        """A kernel computes its own results again rather than read them back."""
+        """Whether the kernel of `root` computes `stage` where it is read.
+
+        It does so for its own results too, rather than read them back from global memory.
+        """
         own_result = self.root_of.get(stage) is root and leader_of(stage) is root
         return not is_input(stage) and (stage not in self.root_of or own_result)
 
 
 def place(schedule: Schedule) -> Placement:
     stages = schedule.stages
-    hosts = {leader_of(at.stage) for stage in stages if (at := placed_at(stage))}
+    parents = {leader_of(at.stage) for stage in stages if (at := placed_at(stage))}
     readers: dict[Stage, dict[Stage, None]] = defaultdict(dict)
     root_of: dict[Stage, Stage] = {}
     for stage in reversed(stages):
-        if not (readers[stage] or is_output(stage)) and (
-            decisions_of(stage).applied or decisions_of(stage).memory
-        ):
+        decisions, is_used = decisions_of(stage), readers[stage] or is_output(stage)
+        if not is_used and (decisions.applied or decisions.memory):
             raise refusal(stage, f"Nothing reads {stage}, so scheduling it would have no effect.")
-        if is_input(stage) or not (readers[stage] or is_output(stage)):
+        if is_input(stage) or not is_used:
             continue
         passed_on = readers[stage]
-        if is_output(stage) or stage in hosts or _is_scheduled(stage):
+        if is_output(stage) or stage in parents or _is_scheduled(stage):
             root = root_of[stage] = _root(stage, readers[stage], root_of)
             inside = [reader for reader in readers[stage] if root_of[reader] is root]
             _check_place(stage, root, inside, readers[stage])
@@ -72,47 +68,50 @@ def place(schedule: Schedule) -> Placement:
 
 
 def _is_scheduled(stage: Stage) -> bool:
-    """Inlining a stage that any primitive was called on would ignore that primitive.
+    """Whether a stage needs loops of its own, and so cannot be inlined.
 
-    `push_view` is the exception, as it only rewrites the stage's body.
+    Inlining a stage that a primitive was called on would ignore that primitive. `push_view` is the
+    exception, as it only rewrites the stage's body.
     """
-    return bool(
-        decisions_of(stage).applied - {"push_view"} or decisions_of(stage).memory or is_reduction(stage)
-    )
+    decisions = decisions_of(stage)
+    return bool(decisions.applied - {"push_view"} or decisions.memory or is_reduction(stage))
 
 
 def _root(stage: Stage, readers: Iterable[Stage], root_of: Mapping[Stage, Stage]) -> Stage:
-    host = stage
+    """The root of the kernel that computes `stage`, given the roots of its readers."""
+    outer = stage
     seen = {stage}
-    while isinstance(place := decisions_of(host).placement, At | With):
+    while isinstance(place := decisions_of(outer).placement, At | With):
         leads = isinstance(place, With)
-        host = place.leader if isinstance(place, With) else place.stage
-        if host in seen:
-            raise refusal(stage, f"{stage} is placed inside itself, by way of {host}.", "compute_at")
-        if leads and decisions_of(host).placement is None and not is_output(host):
-            raise refusal(stage, f"{host} leads other stages, so it must be placed too.", "compute_with")
-        seen.add(host)
-    if decisions_of(host).placement == "root" or is_output(host):
-        return host
-    if host is not stage:
-        if host not in root_of:
-            raise refusal(stage, f"{stage} is placed in {host}, which does not read it.", "compute_at")
-        return root_of[host]
+        outer = place.leader if isinstance(place, With) else place.stage
+        if outer in seen:
+            raise refusal(stage, f"{stage} is placed inside itself, by way of {outer}.", "compute_at")
+        if leads and decisions_of(outer).placement is None and not is_output(outer):
+            raise refusal(stage, f"{outer} leads other stages, so it must be placed too.", "compute_with")
+        seen.add(outer)
+    if decisions_of(outer).placement == "root" or is_output(outer):
+        return outer
+    if outer is not stage:
+        if outer not in root_of:
+            raise refusal(stage, f"{stage} is placed in {outer}, which does not read it.", "compute_at")
+        return root_of[outer]
     roots = list(dict.fromkeys(root_of[reader] for reader in readers))
     return roots[0] if len(roots) == 1 else stage
 
 
 def _check_place(stage: Stage, root: Stage, inside: list[Stage], readers: Iterable[Stage]) -> None:
+    """Refuses a stage whose memory does not suit its place. `inside` are its readers in the same kernel."""
+    decisions = decisions_of(stage)
     if leader_of(stage) is root:
-        if decisions_of(stage).memory in ("register", "shared"):
+        if decisions.memory in ("register", "shared"):
             raise refusal(
                 stage,
-                f"{stage} is in {decisions_of(stage).memory} memory, so it must be computed in a loop of the "
+                f"{stage} is in {decisions.memory} memory, so it must be computed in a loop of the "
                 f"one kernel that reads it; it is read by {list(readers)}.",
             )
-        if decisions_of(stage).stored_at:
+        if decisions.stored_at:
             raise refusal(stage, f"{stage} is in global memory; store_at is for shared memory.", "store_at")
-        if decisions_of(stage).storage.swizzle:
+        if decisions.storage.swizzle:
             raise refusal(stage, f"{stage} is in global memory, which cannot be swizzled.", "set_layout")
         if inside and is_reduction(stage):
             raise refusal(
@@ -122,7 +121,7 @@ def _check_place(stage: Stage, root: Stage, inside: list[Stage], readers: Iterab
             )
         return
     outside = [reader for reader in readers if reader not in inside]
-    if decisions_of(stage).memory == "global":
+    if decisions.memory == "global":
         raise refusal(stage, f"{stage} is cached in global memory, so it cannot be computed inside {root}.")
     if not inside or (outside and not is_output(stage)):
         raise refusal(
@@ -136,6 +135,7 @@ def _check_place(stage: Stage, root: Stage, inside: list[Stage], readers: Iterab
 def _ordered(
     stages: Iterable[Stage], root_of: Mapping[Stage, Stage], readers: Mapping[Stage, tuple[Stage, ...]]
 ) -> dict[Stage, tuple[tuple[Stage, ...], ...]]:
+    """Sorts the kernels into launch order, and the nests of each from consumers to producers."""
     launches: TopologicalSorter[Stage] = TopologicalSorter()
     nests: dict[Stage, TopologicalSorter[Stage]] = defaultdict(TopologicalSorter)
     members: dict[Stage, list[Stage]] = defaultdict(list)

@@ -78,19 +78,24 @@ class ReductionWriter(NestWriter):
                 self.accumulators += (target,)
                 self._store_total(stage, Read(value.dtype, target, at), held)
             assert isinstance(target, t.Registers)
-            neutral = Literal(value.dtype, identity(reduction_of(stage).reducer, value.dtype))
+            reducer = reduction_of(stage).reducer
+            neutral = Literal(value.dtype, identity(reducer, value.dtype))
             if masks and not is_contraction(stage):
                 value = Choose(value.dtype, (value, neutral), tuple(masks))
             statement = self._fold(stage, t.Write(target, at, value, cuts), t.Init(target, neutral.number))
-            self.after += (t.Combine(statement.tile, target, reduction_of(stage).reducer),)
+            self.after += (t.Combine(statement.tile, target, reducer),)
             statements.append(statement)
         return tuple(statements)
 
     def _fold(self, stage: Stage, write: t.Write, init: t.Init) -> t.Compute:
+        """The statement that folds one tile of terms.
+
+        It also arranges for `init` to run where it is needed.
+        """
         tile = self._whole_tile(stage)
         if decisions_of(stage).instruction is None:
             self.before += (init,)
-            return t.Reduce(tile, (write,), reduction_of(stage).reducer, is_contraction(stage))
+            return t.Reduce(tile, (write,), reduction_of(stage).reducer, fused=is_contraction(stage))
         if instruction_name(stage) != "wgmma":
             tensorize.check_copy(stage, [write])
         serial = [loop for loop in self.loops[self.start :] if loop.kind == "serial"]
@@ -111,6 +116,7 @@ class ReductionWriter(NestWriter):
         return tensorize.mma(stage, tile, write, order, first)
 
     def _store_total(self, stage: Stage, result: Read, held: Sequence[Loop]) -> None:
+        """Adds the statement that copies a finished total from its registers to the stage's buffer."""
         value = cast(result, stage.dtype)
         if edges := self._edges(stage):
             value = Choose(value.dtype, (value, Literal(value.dtype, 0)), tuple(edges))
@@ -125,6 +131,7 @@ class ReductionWriter(NestWriter):
 
 
 def _is_its_own_total(nest: Nest, stage: Stage, buffers: Buffers) -> bool:
+    """Whether the reduction can accumulate straight into the registers that its readers read."""
     in_registers = isinstance(buffers.on_chip.get(stage), t.Registers)
     plain = in_registers and not is_output(stage) and not buffers.zeroed[stage]
     return plain and stage.dtype is nest.bodies[stage].dtype

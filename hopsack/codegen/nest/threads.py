@@ -13,17 +13,19 @@ from hopsack.scheduler.primitives.queries import instruction_name, refusal
 from hopsack.scheduler.primitives.stage import schedule_of
 from hopsack.scheduler.primitives.trace import Ring
 
-_BASE = {"warpgroup": WARPGROUP, "warp": WARP, "lane": 1, "thread": 1}
+_UNIT_THREADS = {"warpgroup": WARPGROUP, "warp": WARP, "lane": 1, "thread": 1}
+"""How many threads one iteration has, for each unit that a loop can be bound to within a block."""
 
 
 @dataclass(frozen=True)
 class Threads:
     digits: dict[Loop, Digit]
     counts: dict[Ring | None, int]
-    """For the producer of each warp-specialised ring, and under None for the rest."""
+    """How many threads each role has. A producer is under its ring, and the consumer under None."""
     cluster: int
 
     def around(self, nest: Nest) -> tuple[Digit, ...]:
+        """The digits of all the bound loops that a nest's statement stands in."""
         loops = (*nest.inherited, *nest.loops)
         return (*nest.ranks, *(self.digits[loop] for loop in loops if loop in self.digits))
 
@@ -31,7 +33,7 @@ class Threads:
 def producer_of(nest: Nest) -> Ring | None:
     """The warp-specialised ring whose producer runs this nest."""
     schedule = schedule_of(nest.leader)
-    for inside in (nest, *(host for host, _ in nest.path())):
+    for inside in (nest, *(parent for parent, _ in nest.path())):
         for ring in schedule.rings:
             if ring in schedule.specialized and set(ring.members) & set(inside.stages):
                 return ring
@@ -40,7 +42,7 @@ def producer_of(nest: Nest) -> Ring | None:
 
 def count_threads(tree: Tree) -> Threads:
     digits: dict[Loop, Digit] = {}
-    for base in sorted(set(_BASE.values())):
+    for base in sorted(set(_UNIT_THREADS.values())):
         _assign(tree.nests[0], base, digits)
     cluster = max((digit.span for digit in tree.rank_digits.values()), default=1)
     if cluster > MAX_CLUSTER or any(cluster % digit.span for digit in tree.rank_digits.values()):
@@ -51,19 +53,19 @@ def count_threads(tree: Tree) -> Threads:
             "bind",
         )
     threads = Threads(digits, {}, cluster)
-    for role in dict.fromkeys(map(producer_of, tree.nests)):
-        nests = [nest for nest in tree.nests if producer_of(nest) is role]
+    for ring in dict.fromkeys(map(producer_of, tree.nests)):
+        nests = [nest for nest in tree.nests if producer_of(nest) is ring]
         needed = max(_needed(nest, threads) for nest in nests)
-        only_tma = role and all(
+        only_tma = ring and all(
             instruction_name(stage) == "tma_load" for nest in nests for stage in nest.stages
         )
         if only_tma and needed == 0:
             needed = WARP
-        elif needed == 0 or role:
+        elif needed == 0 or ring:
             needed = max(needed, WARPGROUP)
         uses_wgmma = any(map(_uses_wgmma, nests))
         unit = WARPGROUP if uses_wgmma else WARP
-        threads.counts[role] = -(-needed // unit) * unit
+        threads.counts[ring] = -(-needed // unit) * unit
     return threads
 
 
@@ -77,7 +79,7 @@ def _assign(nest: Nest, base: int, digits: dict[Loop, Digit]) -> int:
     for level in reversed(range(len(nest.loops) + 1)):
         if level < len(nest.loops) and (loop := nest.loops[level]).kind == "thread":
             assert loop.unit
-            if _BASE[loop.unit] == base and loop.symbol.terms:
+            if _UNIT_THREADS[loop.unit] == base and loop.symbol.terms:
                 digits[loop] = Digit(loop.symbol, "thread", base * width)
                 width *= digits[loop].extent
         around = len(nest.inherited) + sum(loop.kind == "thread" for loop in nest.loops[:level])
@@ -118,5 +120,5 @@ def _needed(nest: Nest, threads: Threads) -> int:
                 f"wgmma needs a whole warpgroup, but {leader} is inside {loop.axis}, bound to {loop.unit!r}.",
                 "tensorize",
             )
-    least = [_BASE[loop.unit] for loop in loops if loop.unit] + [WARPGROUP] * _uses_wgmma(nest)
+    least = [_UNIT_THREADS[loop.unit] for loop in loops if loop.unit] + [WARPGROUP] * _uses_wgmma(nest)
     return max([0, *least, *(digit.span for digit, _ in bound)])

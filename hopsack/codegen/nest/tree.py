@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
-from hopsack.codegen.nest.footprints import Access, Box, footprint
+from hopsack.codegen.nest.footprints import Box, Use, footprint
 from hopsack.codegen.nest.inline import Inliner
-from hopsack.codegen.nest.loops import host_axes, make_loops
+from hopsack.codegen.nest.loops import make_loops, occupied_loops
 from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order
 from hopsack.codegen.nest.placement import Placement
 from hopsack.ir.index import ZERO, Condition, Index
@@ -21,9 +21,12 @@ from hopsack.scheduler.primitives.queries import body_of, is_reduction, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of, schedule_of
 
 MAX_FOOTPRINT = 2**21
+"""A footprint of more elements than this is refused at once, as too large to keep on chip."""
 
 
 class Tree:
+    """The nests of one kernel. `nests` starts with the root's, and has each reader before what it reads."""
+
     def __init__(self, root: Stage, placement: Placement) -> None:
         self.root, self.placement, self.schedule = root, placement, schedule_of(root)
         self.knowledge = self.schedule.facts.knowledge
@@ -40,15 +43,15 @@ class Tree:
         return [self.knowledge.resolve(axis.extent) for axis in stage.axes + stage.reduce_axes]
 
     def is_uniform(self, condition: Condition, nest: Nest) -> bool:
-        """Whether every thread of the cluster agrees on it."""
+        """Whether `condition` has the same value in every thread of the cluster."""
         own = {name: loop for loop in nest.loops for name in loop.symbol.symbols}
         loops = (own.get(name) or self.symbols.get(name) for name in condition.symbols)
         return all(loop is None or loop.kind in ("block", "serial") for loop in loops)
 
     def _add(self, nest: Nest) -> None:
         if nest.leader is not self.root:
-            self._find_accesses(nest)
-            nest.parent, nest.level = self._host(nest)
+            self._find_uses(nest)
+            nest.parent, nest.level = self._parent(nest)
             nest.parent.children[nest.level].insert(0, nest)
             self._inherit(nest)
             self._find_footprint(nest)
@@ -59,25 +62,22 @@ class Tree:
         self.nest_of |= dict.fromkeys(nest.stages, nest)
 
     def _is_inlined(self, stage: Stage, indices: tuple[Index, ...]) -> bool:
-        """A gather can land anywhere, so it reads past a cache on chip."""
-        is_cache = (
-            decisions_of(stage).memory in ("register", "shared")
-            and isinstance(body_of(stage), Read)
-            and not is_reduction(stage)
-        )
+        """Whether a read of `stage` is replaced by its body.
+
+        A gather can land anywhere, so it reads past a cache on chip.
+        """
+        is_copy = isinstance(body_of(stage), Read) and not is_reduction(stage)
+        is_cache = is_copy and decisions_of(stage).memory in ("register", "shared")
         is_gathered = is_cache and SymbolKind.UNKNOWN.occurs_in(*indices)
         return is_gathered or self.placement.is_inlined(stage, self.root)
 
     # Where a nest stands
 
-    def _find_accesses(self, nest: Nest) -> None:
+    def _find_uses(self, nest: Nest) -> None:
         readers = (reader for stage in nest.stages for reader in self.placement.readers[stage])
         # An instruction works on whole tiles, so a tensor of fixed size must not shrink them.
-        whole = any(
-            decisions_of(stage).instruction
-            for stages in self.placement.kernels[self.root]
-            for stage in stages
-        )
+        nests = self.placement.kernels[self.root]
+        whole = any(decisions_of(stage).instruction for stages in nests for stage in stages)
         for reader in dict.fromkeys(
             self.nest_of[r] for r in readers if self.placement.root_of[r] is self.root
         ):
@@ -86,30 +86,28 @@ class Tree:
             for read in reads(reader.bodies.values()):
                 if isinstance(read.source, Stage) and read.source in nest.stages:
                     self._check_not_gathered(read, reader)
-                    nest.accesses.append(
-                        (reader, Access(in_leaders_order(read.source, read.indices), guards))
-                    )
-        if not nest.accesses:
+                    nest.uses.append((reader, Use(in_leaders_order(read.source, read.indices), guards)))
+        if not nest.uses:
             raise refusal(nest.leader, f"No element of {nest.leader} is read in the kernel of {self.root}.")
 
     def _wanted(self, nest: Nest) -> tuple[Condition, ...]:
-        """Where a nest's own readers want its result, if that cuts the nest's box short from outside."""
+        """The guards that all readers of a nest share, if they cut the nest's box short from outside."""
         if not isinstance(box := nest.footprint, Box):
             return ()
 
-        def carried(access: Access) -> list[Condition]:
-            offsets = zip(box.coordinates(access.indices), nest.coordinates, strict=True)
+        def carried(use: Use) -> list[Condition]:
+            offsets = zip(box.coordinates(use.indices), nest.coordinates, strict=True)
             shifts = dict.fromkeys([ZERO, *(offset - own for offset, own in offsets)])
             inner = set(nest.inner)
             return [
                 guard.index + shift >= 0
                 for shift in shifts
-                for guard in access.guards
+                for guard in use.guards
                 if (shift is ZERO or guard.symbols & inner)
                 and inner.isdisjoint((guard.index + shift).symbols)
             ]
 
-        first, *others = (carried(access) for _, access in nest.accesses)
+        first, *others = (carried(use) for _, use in nest.uses)
         return tuple(guard for guard in dict.fromkeys(first) if all(guard in other for other in others))
 
     def _check_not_gathered(self, read: Read, reader: Nest) -> None:
@@ -121,20 +119,25 @@ class Tree:
                 "compute_root.",
             )
 
-    def _host(self, nest: Nest) -> tuple[Nest, int]:
-        """The place asked for, or else the innermost that is around all readers and that they vary with."""
-        paths = [dict([(reader, len(reader.loops)), *reader.path()]) for reader, _ in nest.accesses]
+    def _parent(self, nest: Nest) -> tuple[Nest, int]:
+        """The parent of a nest, and how many of the parent's loops stand around it.
+
+        Unless `compute_at` names a loop, it is the innermost that is around all readers and that they vary
+        with.
+        """
+        paths = [dict([(reader, len(reader.loops)), *reader.path()]) for reader, _ in nest.uses]
         common = {
-            host: min(path[host] for path in paths) for host in paths[0] if all(host in p for p in paths)
+            parent: min(path[parent] for path in paths)
+            for parent in paths[0]
+            if all(parent in p for p in paths)
         }
         place = decisions_of(nest.leader).placement
         if isinstance(place, At):
-            host = self.nest_of.get(place.stage)
-            axes = [loop.axis for loop in host.loops] if host else []
-            if host not in common or place.axis not in axes[: common[host]]:
-                legal = [
-                    f"({h.leader}, {loop.axis})" for h in reversed(common) for loop in h.loops[: common[h]]
-                ]
+            parent = self.nest_of.get(place.stage)
+            axes = [loop.axis for loop in parent.loops] if parent else []
+            if parent not in common or place.axis not in axes[: common[parent]]:
+                places = ((up, loop) for up in reversed(common) for loop in up.loops[: common[up]])
+                legal = [f"({up.leader}, {loop.axis})" for up, loop in places]
                 raise refusal(
                     nest.leader,
                     f"Cannot compute {nest.leader} at loop {place.axis} of {place.stage}, which is not "
@@ -142,19 +145,21 @@ class Tree:
                     f"{', '.join(legal) or 'none; use compute_root'}.",
                     "compute_at",
                 )
-            return host, axes.index(place.axis) + 1
-        host, level = next(iter(common.items()))
-        used = frozenset[str]().union(
-            *(value.symbols for _, access in nest.accesses for value in access.indices)
-        )
+            return parent, axes.index(place.axis) + 1
+        parent, level = next(iter(common.items()))
+        used = frozenset[str]().union(*(value.symbols for _, use in nest.uses for value in use.indices))
         while level and (
-            host.loops[level - 1].kind == "tile" or used.isdisjoint(host.loops[level - 1].symbol.symbols)
+            parent.loops[level - 1].kind == "tile" or used.isdisjoint(parent.loops[level - 1].symbol.symbols)
         ):
             level -= 1
-        return host, level
+        return parent, level
 
     def _inherit(self, nest: Nest) -> None:
-        """The whole block computes a shared tile, but not across loops that hold its operands."""
+        """Finds the bound loops outside a nest that divide its work.
+
+        The whole block computes a shared tile together, except across loops whose threads hold its operands
+        in their registers.
+        """
         assert nest.parent
         around = nest.parent.loops[: nest.level]
         nest.inherited = (*nest.parent.inherited, *(loop for loop in around if loop.kind == "thread"))
@@ -177,27 +182,21 @@ class Tree:
                     yield stages[0]
 
     def _find_footprint(self, nest: Nest) -> None:
-        leader = nest.leader
+        leader, decisions = nest.leader, decisions_of(nest.leader)
         outer = [loop for loop in nest.enclosing() if loop.kind == "serial"] + list(nest.inherited)
-        known = {name for loop in outer for name in loop.symbol.symbols} | {
-            digit.name for digit in nest.ranks
-        }
-        fixed = ("block",) if "cluster_rank" in decisions_of(leader).bindings.values() else ("block", "rank")
+        known = {name for loop in outer for name in loop.symbol.symbols}
+        known |= {digit.name for digit in nest.ranks}
+        fixed = ("block",) if "cluster_rank" in decisions.bindings.values() else ("block", "rank")
         nest.inner = tuple(n for n, loop in self.symbols.items() if n not in known and loop.kind not in fixed)
-        has_own_loops = any(
-            not axis.is_reduction for axis in (*decisions_of(leader).bindings, *decisions_of(leader).marks)
-        ) or any(not step.inner.is_reduction for step in decisions_of(leader).relations)
-        hosts_others = any(not axis.is_reduction for axis in host_axes(leader))
-        needs_box = has_own_loops or hosts_others
-        needs_box |= any(
-            decisions_of(stage).instruction or decisions_of(stage).has_layout for stage in nest.stages
-        )
-        accesses = [access for _, access in nest.accesses]
-        found = footprint(accesses, self.sizes(leader)[: len(leader.axes)], nest.inner, needs_box=needs_box)
+        shaped = [*decisions.bindings, *decisions.marks, *(step.inner for step in decisions.relations)]
+        needs_box = any(not axis.is_reduction for axis in (*shaped, *occupied_loops(leader)))
+        needs_box |= any(own.instruction or own.has_layout for own in map(decisions_of, nest.stages))
+        uses = [use for _, use in nest.uses]
+        found = footprint(uses, self.sizes(leader)[: len(leader.axes)], nest.inner, needs_box=needs_box)
         if prod(found.shape) > MAX_FOOTPRINT:
             raise refusal(
                 leader,
-                f"The part of {leader} read at {[list(a.indices) for a in accesses[:3]]} has no fixed size "
+                f"The part of {leader} read at {[list(a.indices) for a in uses[:3]]} has no fixed size "
                 "that fits on chip. Place it further in, bound its sizes with assume, or use compute_root.",
                 "compute_at",
             )
@@ -207,7 +206,7 @@ class Tree:
         nest.ranks += tuple(d for name, d in self.rank_digits.items() if name in used and d not in nest.ranks)
 
     def known(self, nest: Nest) -> set[Condition]:
-        """What the loops around a nest's statement already ensure."""
+        """The conditions that the loops around a nest's statement already ensure."""
         loops = [*nest.enclosing(), *nest.loops, *(self.nests[0].loops if self.nests else ())]
         running = {*nest.enclosing(), *nest.loops}
         return {
@@ -216,10 +215,9 @@ class Tree:
 
 
 def _axes_around(stage: Stage) -> Iterator[Axis]:
+    """The loops that stand around a stage, as far as `compute_at` says."""
     while isinstance(place := decisions_of(leader_of(stage)).placement, At):
         stage = leader_of(place.stage)
-        yield from (
-            decisions_of(stage).nest[: decisions_of(stage).nest.index(place.axis) + 1]
-            if place.axis in decisions_of(stage).nest
-            else ()
-        )
+        loops = decisions_of(stage).nest
+        if place.axis in loops:
+            yield from loops[: loops.index(place.axis) + 1]

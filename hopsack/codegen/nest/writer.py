@@ -20,9 +20,12 @@ from hopsack.scheduler.primitives.queries import is_atomic, line_of, placed_with
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, location_of
 
 _MAX_GROUP = 32
+"""A loop of nothing but wgmmas is unrolled into one group if it has at most this many iterations."""
 
 
 class NestWriter(ABC):
+    """Writes one nest as tile IR. A subclass supplies the statements inside its loops."""
+
     def __init__(self, nest: Nest, buffers: Buffers, requirements: Requirements, start: int = 0) -> None:
         self.nest, self.buffers, self.requirements = nest, buffers, requirements
         self.tree, self.loops = buffers.tree, nest.loops
@@ -31,7 +34,9 @@ class NestWriter(ABC):
 
         # A guard that all threads agree on skips the iteration, unless that would leave a tile unwritten.
         self.skips: dict[tuple[int, bool], list[Condition]] = defaultdict(list)
+        """The guards that skip whole iterations, by their level and by whether they guard a reduction."""
         self.masks = []
+        """The other guards, which mask single points of the tile."""
         for bound in nest.bounds:
             if self.tree.is_uniform(bound.condition, nest) and (bound.is_reduction or not nest.parent):
                 depends = [
@@ -48,12 +53,14 @@ class NestWriter(ABC):
 
     @abstractmethod
     def _statements(self) -> t.Body:
-        """What stands inside all of the loops."""
+        """The statements that stand inside all of the nest's loops."""
 
     def _at_start(self, body: t.Body) -> t.Body:
+        """Wraps what stands inside the first `start` loops. A reduction sets up its accumulators there."""
         return body
 
     def write(self, bodies: dict[Nest, t.Body]) -> t.Body:
+        """The whole nest, given the finished `bodies` of its children."""
         body = self.innermost
         for level in reversed(range(len(self.loops) + 1)):
             if level < len(self.loops):
@@ -70,8 +77,7 @@ class NestWriter(ABC):
             return body
         if not loop.symbol.terms:
             return t.guarded(undecided([loop.extent >= 1]), body)
-        alternation = decisions_of(self.nest.leader).alternation
-        ways = alternation[1] if alternation and alternation[0] is loop.axis else 1
+        ways = decisions_of(self.nest.leader).ways_of(loop.axis)
         # wgmmas that follow each other without a loop between them are issued as one group.
         only_mma = all(isinstance(s, t.Mma) or (isinstance(s, t.Loop) and s.unrolled) for s in t.walk(body))
         unrolled = loop.mark == "unroll" or (only_mma and 0 < (loop.extent.value or 0) <= _MAX_GROUP)
@@ -80,28 +86,23 @@ class NestWriter(ABC):
     def _tile(self, stage: Stage, loops: Sequence[Loop]) -> t.Tile:
         threads = self.buffers.threads
         named = [loop for loop in loops if loop.symbol.terms]
+        axes = tuple(Digit(x.symbol, "local", unrolled=bool(x.mark) or x.kind == "serial") for x in named)
         return t.Tile(
             stage.name,
-            tuple(
-                Digit(loop.symbol, "local", unrolled=bool(loop.mark) or loop.kind == "serial")
-                for loop in named
-            ),
-            threads.around(self.nest),
-            threads.counts[producer_of(self.nest)],
-            not any(loop.unit in ("thread", "lane") for loop in self.loops),
-            frozenset(loop.symbol.name for loop in self.loops if loop.is_reduction and loop.symbol.terms),
-            frozenset(loop.symbol.name for loop in named if loop.mark == "vectorize"),
-            line_of(stage, "tensorize") or location_of(stage),
+            axes=axes,
+            digits=threads.around(self.nest),
+            threads=threads.counts[producer_of(self.nest)],
+            is_open=not any(loop.unit in ("thread", "lane") for loop in self.loops),
+            reduced=frozenset(x.symbol.name for x in self.loops if x.is_reduction and x.symbol.terms),
+            vectorized=frozenset(loop.symbol.name for loop in named if loop.mark == "vectorize"),
+            location=line_of(stage, "tensorize") or location_of(stage),
         )
 
     def _whole_tile(self, stage: Stage) -> t.Tile:
         loops = [loop for loop in self.loops if loop.kind == "tile"]
-        extra = [
-            loop.axis
-            for loop in loops
-            if loop.symbol.terms and loop.axis not in decisions_of(stage).tensorized
-        ]
-        if decisions_of(stage).instruction and extra:
+        decisions = decisions_of(stage)
+        extra = [loop.axis for loop in loops if loop.symbol.terms and loop.axis not in decisions.tensorized]
+        if decisions.instruction and extra:
             raise tensorize.refusal(stage, f"the stages computed with it also tensorize {extra}.")
         return self._tile(stage, loops)
 
@@ -109,12 +110,13 @@ class NestWriter(ABC):
         return self.buffers.resolve(values, [bound.condition for bound in self.masks])
 
     def _edges(self, stage: Stage) -> list[Condition]:
-        """Where the readers of a tile need it to hold zeros."""
+        """The conditions outside which a stage's tile must hold zeros, for the sake of its readers."""
         at, sizes = self.nest.position_of(stage), self.tree.sizes(stage)
         edges = [at[axis] < sizes[axis] for axis in sorted(self.buffers.zeroed.get(stage, ()))]
         return [edge for edge in undecided(edges) if edge not in self.tree.known(self.nest)]
 
     def _writes(self, stage: Stage, value: Expr, skipped: Sequence[Condition] = ()) -> list[t.Write]:
+        """Stores `value` to the stage's buffer on chip, to its array in global memory, or to both."""
         nest = self.nest
         spatial = [bound for bound in self.masks if not bound.is_reduction]
         writes = []
@@ -123,14 +125,13 @@ class NestWriter(ABC):
             writes.append(t.Write(self.buffers.on_chip[stage], nest.coordinates, value, cuts))
         if is_output(stage) or not nest.parent:
             guards = undecided([*skipped, *(bound.condition for bound in spatial), *self._stored_once(stage)])
-            at, atomic = (
-                nest.position_of(stage)[: len(stage.axes)],
-                reduction_of(stage).reducer if is_atomic(stage) else None,
-            )
+            at = nest.position_of(stage)[: len(stage.axes)]
+            atomic = reduction_of(stage).reducer if is_atomic(stage) else None
             writes.append(t.Write(self.buffers.array(stage), at, value, guards, atomic))
         return writes
 
     def _stored_once(self, stage: Stage) -> list[Condition]:
+        """The guards that leave exactly one iteration to store each element of an array."""
         nest, leader = self.nest, self.nest.leader
         found = ownership(self.tree, nest)
         if found is None:

@@ -7,23 +7,28 @@ does not; a difference, a logarithm, an exponential and a comparison can, withou
 
 from __future__ import annotations
 
+from typing import assert_never
+
 from hopsack.ir.dtypes import float32
 from hopsack.ir.graph.nodes import (
     Concat,
     Contract,
     Convert,
+    Count,
     Elementwise,
     Fill,
     Gather,
     Graph,
+    Input,
     Node,
     Reduce,
+    ScalarInput,
     View,
 )
 
 APPROXIMATED = frozenset({"exp", "exp2", "sigmoid", "tanh", "erf", "erfc", "sqrt", "divide"})
 _MOST_ERRORS = 8
-"""So many approximations may add up in one value, which makes a quarter of float16's last place."""
+"""How many approximations may add up in one value. Together they make a quarter of float16's last place."""
 
 _ADDS_ERRORS = frozenset({"multiply", "divide"})
 _KEEPS_ERRORS = frozenset({"negative", "abs", "sqrt", "rsqrt", "tanh", "erf", "maximum", "minimum", "where"})
@@ -88,11 +93,14 @@ def _function(node: Node) -> str | None:
     match node.operation:
         case Elementwise(function):
             return function
-        case Reduce(reducer) if reducer != "multiply":  # a product adds up any number of errors
-            return reducer
+        case Reduce(reducer):  # a product adds up any number of errors
+            return None if reducer == "multiply" else reducer
         case View() | Concat() | Gather() | Convert():
             return "copy"
-    return None
+        case Input() | ScalarInput() | Fill() | Count() | Contract():
+            return None
+        case _:
+            assert_never(node.operation)
 
 
 def _has_approximation(node: Node) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import assert_never
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import DefinitionError, Location, caller
+from hopsack.ir.graph import nodes as g
 from hopsack.ir.graph import ops
-from hopsack.ir.graph.nodes import Count, Graph, Input, Node, ScalarInput, View, in_order, sizes
+from hopsack.ir.graph.nodes import Graph, Input, Node, ScalarInput, in_order, sizes
 from hopsack.ir.graph.ops.arguments import Size, as_dtype, as_shape, as_tensor
 from hopsack.ir.graph.tensor import Tensor, check_name
 from hopsack.ir.index import Condition, Index
@@ -63,7 +65,7 @@ class Fusion:
         return tensor
 
     def graph(self) -> Graph:
-        """The fusion as it stands."""
+        """The inputs and outputs so far, as a finished `Graph`."""
         if not self._outputs:
             raise DefinitionError("The fusion has no output. Mark one with `output`.")
         inputs, outputs = tuple(self._inputs), tuple(self._outputs)
@@ -117,10 +119,16 @@ def _indices(node: Node) -> Iterator[Index]:
     yield from node.shape
     yield from (fact.condition.index for fact in node.requirements)
     match node.operation:
-        case Count(value):
+        case g.Count(value):
             yield value
-        case View(indices):
-            yield from indices
+        case g.View(indices) | g.Gather(indices):
+            yield from (value for value in indices if value is not None)
+        case Input() | ScalarInput() | g.Fill() | g.Elementwise() | g.Convert():
+            pass
+        case g.Concat() | g.Reduce() | g.Contract():
+            pass
+        case _:
+            assert_never(node.operation)
 
 
 def _name_taken(name: str, location: Location | None) -> DefinitionError:

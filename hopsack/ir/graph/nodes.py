@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, assert_never
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location
@@ -23,7 +23,7 @@ from hopsack.ir.symbols import SymbolKind
 
 
 def position(axis: int) -> Index:
-    """Stands for the position along an axis of the node being defined."""
+    """The symbol that stands for the position along an axis of the node being defined."""
     return SymbolKind.POSITION.symbol(axis)
 
 
@@ -125,7 +125,7 @@ class Node:
     dtype: DType
     location: Location | None = None
     name: str | None = None
-    """Unique in its graph. Inputs always have one, and other nodes if the user gave one."""
+    """A name that is unique in the graph. Inputs always have one, and other nodes if the user gave one."""
     requirements: tuple[Fact, ...] = field(default=(), repr=False)
     """What must hold of the run-time sizes for this node to make sense."""
     weak: bool = field(default=False, repr=False)
@@ -156,7 +156,7 @@ class Graph:
     outputs: tuple[Node, ...]
     name: str = "fusion"
     requirements: tuple[Fact, ...] = ()
-    """Those of all its nodes, each once. They must be checked before a launch."""
+    """The requirements of all the nodes, each once. They must be checked before a launch."""
 
     def nodes(self) -> list[Node]:
         """The inputs and all that the outputs need, each after its operands."""
@@ -209,4 +209,7 @@ def _stem(operation: Operation) -> str:
             return {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}[reducer]
         case Contract():
             return "matmul"
-    return type(operation).__name__.lower()
+        case Input() | ScalarInput() | Fill() | Count() | Convert() | View() | Concat() | Gather():
+            return type(operation).__name__.lower()
+        case _:
+            assert_never(operation)

@@ -114,7 +114,8 @@ class _Source:
                 return f'float("{"-" if math.copysign(1, value) < 0 else ""}{abs(value)}")'
             case str():
                 return f'"{value}"'
-        return "..." if value is Ellipsis else repr(value)
+            case _:
+                return "..." if value is Ellipsis else repr(value)
 
     def _size(self, name: str) -> str:
         if name not in self.size_variables:

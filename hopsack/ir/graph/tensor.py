@@ -47,7 +47,7 @@ class Tensor:
     def __init__(self, node: Node, fusion: Fusion | None = None) -> None:
         self.node = node
         self.fusion = fusion
-        """None for a tensor made of constants alone, which any fusion may use."""
+        """The fusion that the tensor belongs to. One made of constants alone has none, and fits any."""
         self.parts: dict[str, Node] = {}
         """The inner nodes of a composite operation, which are named along with it."""
 
@@ -70,16 +70,16 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        """This with its axes reversed."""
+        """This tensor with its axes reversed."""
         return ops.permute_dims(self, tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> Tensor:
-        """This with its last two axes swapped."""
+        """This tensor with its last two axes swapped."""
         return ops.matrix_transpose(self)
 
     def astype(self, dtype: DType, *, copy: bool = True) -> Tensor:
-        """This rounded to `dtype`. `copy` makes no difference, as a tensor never changes."""
+        """This tensor rounded to `dtype`. `copy` makes no difference, as a tensor never changes."""
         return ops.astype(self, dtype)
 
     def named(self, name: str) -> Tensor:

@@ -35,7 +35,7 @@ class _Batch:
     access: Access
 
     def flat(self, value: Array) -> Array:
-        """One entry for each access, of a value that has a row for each or one for all."""
+        """Spreads a value to one entry for each access. It may have a row for each, or one for all."""
         shape = self.rows, len(self.group.ids)
         entries = (value if value.shape == shape else np.broadcast_to(value, shape)).ravel()
         return (entries if self.live is None else entries[self.live]).astype(np.int64)
@@ -70,7 +70,10 @@ def _check_aligned(name: str, offsets: Array, addresses: Array, size: int) -> No
 
 
 def _in_global(batch: _Batch, pointer: Pointer, offsets: Array, vector: int) -> tuple[GlobalArray, Array]:
-    """The array, and the position of each access in it."""
+    """Checks where a batch's accesses fall in global memory.
+
+    Returns the array, and the position of each access in it.
+    """
     block = batch.group.block
     array = block.grid.arrays[pointer.name]
     if block.grid.launch.dependent:
@@ -89,7 +92,10 @@ def _count_sectors(batch: _Batch, array: GlobalArray, slots: Array, positions: A
 def _in_shared(
     batch: _Batch, buffer: Shared, offset: Array, size: int, rank: Array | None, *, write: bool
 ) -> tuple[Array, Array]:
-    """Checks and records accesses of `size` bytes. Gives memory in pieces of that size, and theirs."""
+    """Checks and records accesses of `size` bytes to shared memory.
+
+    Returns that memory in pieces of this size, and the piece that each access touches.
+    """
     block, itemsize = batch.group.block, buffer.dtype.itemsize
     offsets = batch.flat(offset)
     check_shared_range(buffer, offsets.min(), offsets.max() + size // itemsize - 1)
@@ -170,7 +176,11 @@ def store(
 def updated_places(
     group: Group, site: Site, statement: st.Atomic, offset: Array, mask: Array | None, rank: Array | None
 ) -> tuple[Array, Array, Array] | None:
-    """Checks and records an atomic. Gives memory as bits, and each live thread's place and column."""
+    """Checks and records an atomic.
+
+    Returns the memory as bits, and for each thread that takes part its place there and its column in the
+    registers.
+    """
     if (batch := _batch(group, site, 1, mask)) is None:
         return None
     buffer, columns = statement.buffer, np.searchsorted(group.ids, batch.threads)
@@ -184,7 +194,7 @@ def updated_places(
 
 
 def check_index(group: Group, statement: st.Load | st.Store | st.Atomic, index: Array, shape: Array) -> None:
-    """Checks the element that an access says it means, along each axis."""
+    """Checks that the element which an access names lies within the array along each axis."""
     index, shape = (group.columns(value, group.active) for value in (index, shape))
     name, run = statement.buffer.name, statement.run
     outside = ((index < 0) | (index >= shape)).any(axis=0) | (index[-1] > shape[-1] - run)
@@ -200,7 +210,10 @@ def check_index(group: Group, statement: st.Load | st.Store | st.Atomic, index: 
 def _matrix_rows(
     group: Group, site: Site, buffer: Shared, offset: Array, matrices: int, *, write: bool
 ) -> tuple[Array, Array]:
-    """As `_in_shared`. Each row counts as an access by the lane that gives its offset."""
+    """Does what `_in_shared` does, for the rows of `ldmatrix` or `stmatrix`.
+
+    Each row counts as an access by the lane that gives its offset.
+    """
     batch = _batch(group, site, 1, group.ids[None] % WARP < matrices * _MATRIX_ROWS)
     assert batch
     return _in_shared(batch, buffer, offset, VECTOR_BYTES, None, write=write)

@@ -109,7 +109,7 @@ def cluster_wait(group: Group, site: Site, statement: st.ClusterWait) -> None:
 
 
 def leave_cluster(block: Block, threads: int) -> None:
-    """Threads that exit are no longer expected at the cluster barrier."""
+    """Notes that these threads have exited, so that the cluster barrier no longer expects them."""
     meeting = block.cluster.meeting
     counted = sum(arrived for arrived, at in _take_arrivals(block, threads) if at is meeting)
     meeting.arrived -= counted.bit_count()

@@ -33,23 +33,23 @@ ORDER, FENCED, VISIBLE, PROXY = range(4)
 
 
 def order_only(clock: Clock) -> Clock:
-    """What is left of a clock that is handed over without release semantics."""
+    """The part of a clock that is handed over without release semantics: it orders, but publishes nothing."""
     result = np.zeros(clock.shape, clock.dtype)
     result[: FENCED + 1] = clock[: FENCED + 1]
     return result
 
 
 class Timeline:
-    """The time of one launch, and the numbers of the agents in a cluster. Threads come first."""
+    """Keeps the time of one launch, and numbers the agents of a cluster, starting with its threads."""
 
     def __init__(self, launch: Launch, sites: Sequence[Site], mbarriers: int) -> None:
         self.launch, self.sites = launch, sites
         self.now = 0
         self.starts: list[int] = []
-        """When each turn of a cluster began. Only a grid barrier orders one cluster after another."""
+        """The time at which each turn of a cluster began. Only a grid barrier orders two clusters."""
         self._turns: list[int] = []
         self.epoch = 0
-        """When the last grid barrier ended. All that came before is over, and visible to all."""
+        """The time at which the last grid barrier ended. All that came before is over, and visible to all."""
         self.changes = 0
         """Counts the statements that may have changed memory."""
         kinds = {type(site.statement) for site in sites}
@@ -73,7 +73,7 @@ class Timeline:
         self._turns.append(cluster)
 
     def event(self, agents: int | Array, time: int, strongest: int = PROXY) -> Clock:
-        """A clock that knows of nothing but `agents`."""
+        """A clock that knows only of what `agents` did up to `time`, in the planes up to `strongest`."""
         clock = self.zero.copy()
         clock[: strongest + 1, agents] = time
         return clock
@@ -92,19 +92,19 @@ class Knowledge:
     def __init__(self, timeline: Timeline, first: int, threads: int) -> None:
         self.timeline = timeline
         self.first = first
-        """The agent that is thread 0."""
+        """The number of the agent that is the block's thread 0."""
         self._clocks: list[tuple[int, Clock]] = [(threads, timeline.zero)]
         self._fenced: Array | None = None
-        """When each thread last ran a proxy fence."""
+        """The time at which each thread last ran a proxy fence."""
 
     def common(self, threads: int) -> Clock:
-        """What every one of the threads knows."""
+        """The clock of what every one of `threads` knows."""
         if threads & (threads - 1) == 0:
             return self.release(threads)
         return reduce(np.minimum, [clock for sharers, clock in self._clocks if sharers & threads])
 
     def release(self, threads: int) -> Clock:
-        """What the threads know between them, all their own past included."""
+        """The clock of what any of `threads` knows, with all that they have done themselves."""
         clocks = [clock for sharers, clock in self._clocks if sharers & threads]
         result = reduce(np.maximum, clocks) if len(clocks) > 1 else clocks[0].copy()
         own = result[:, self.first :]
@@ -120,7 +120,7 @@ class Knowledge:
         self._clocks = self._without(threads) + learners
 
     def replace(self, threads: int, clock: Clock) -> None:
-        """Acquires a clock that includes the threads' own release."""
+        """Gives `threads` a new clock, which must already include their own `release`."""
         self._clocks = [*self._without(threads), (threads, clock)]
 
     def fence_proxy(self, threads: int) -> None:
@@ -132,7 +132,7 @@ class Knowledge:
         self._clocks = self._without(threads) + fencers
 
     def lookup(self, plane: int, threads: Array, agents: Array) -> Array:
-        """How much each thread knows of the agent beside it."""
+        """For each pair of a thread and an agent, the time up to which the thread knows of the agent."""
         row = np.zeros(self.timeline.launch.block, np.intp)
         for number, (sharers, _) in enumerate(self._clocks):
             row[members(sharers)] = number

@@ -12,6 +12,7 @@ from hopsack.ir.target import BANK_BYTES, BANKS, SECTOR_BYTES, WARP
 from hopsack.runtime.simulator.bitsets import Array
 
 _ADDRESS_BITS = 40
+"""An address takes this many low bits of a key, and the number of its lane or request the rest."""
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,16 @@ class Counters:
     """Totals over a run, by statement: "Stmatrix staged at model.py:41"."""
 
     bank_conflicts: dict[str, int] = field(default_factory=Counter)
-    """Shared-memory wavefronts beyond the fewest that accesses of their width need."""
+    """How many more wavefronts shared memory took than the fewest that accesses of their width need."""
     sectors: dict[str, int] = field(default_factory=Counter)
     """32-byte sectors of global memory, counted once for each request or TMA row that touches them."""
 
 
 def bank_conflicts(slots: Array, addresses: Array, size: int) -> int:
-    """`slots` number the lanes of all requests in a row; each accesses `size` bytes at its address."""
+    """Counts the extra wavefronts of accesses of `size` bytes at `addresses`.
+
+    `slots` says which lane makes each access, when the lanes of all requests are numbered in one run.
+    """
     return _bank_conflicts((slots << _ADDRESS_BITS | addresses).tobytes(), max(size, BANK_BYTES))
 
 

@@ -16,6 +16,7 @@ from hopsack.runtime.simulator.expressions import constant
 from hopsack.runtime.simulator.functions import implementation
 from hopsack.runtime.simulator.launch import with_residents
 
+# Roughly how long the simulator itself takes for each of these, in Python and NumPy.
 _BLOCK_SECONDS = 60e-6
 _STATEMENT_SECONDS = 10e-6
 _ACCESS_SECONDS = 80e-6
@@ -35,7 +36,7 @@ _ACCESSES = (
 
 
 def estimate_seconds(module: st.Module, values: Mapping[str, int]) -> float:
-    """The order of magnitude of `simulate`'s time, given the symbols that `ir.binding.bind` gives."""
+    """Guesses how long `simulate` will take, to an order of magnitude. `values` are the launch's symbols."""
     seconds = 0.0
     with np.errstate(all="ignore"):
         for kernel in module.kernels:

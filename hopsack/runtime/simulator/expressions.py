@@ -39,7 +39,10 @@ _SPECIALS: dict[str, Callable[[Group], Array]] = {
 
 
 def compile_values(roots: Sequence[v.Value | None], registers: Registers) -> Evaluator:
-    """Each node is evaluated once, and constants are folded. A root of None gives None."""
+    """Compiles `roots` to one function that evaluates them for a group of threads.
+
+    Each node is evaluated once, and constants are folded. A root of None gives None.
+    """
     slots: dict[v.Value | None, int] = {None: 0}
     initial: list[Array] = [None]  # type: ignore[list-item]
     leaves: list[tuple[int, Callable[[Group], Array]]] = []

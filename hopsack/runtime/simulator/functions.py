@@ -13,6 +13,10 @@ from hopsack.ir.dtypes import DType, float8_e4m3fn, float8_e5m2
 from hopsack.runtime.simulator.bitsets import Array
 
 _LARGEST = {float8_e4m3fn: 448.0, float8_e5m2: 57344.0}
+"""The largest finite number of each fp8 type, at which a cast saturates."""
+_FLOAT64_DIGITS = 53
+_LOST_BITS = 64 - _FLOAT64_DIGITS
+"""How many low bits of a 64-bit integer a float64 may have no room for."""
 
 
 def implementation(function: str, argument: DType, result: DType) -> Callable[..., Array]:
@@ -52,9 +56,9 @@ def _saturate(x: Array, target: DType) -> Array:
 
 def _float64_to_odd(x: Array) -> Array:
     if x.dtype.kind in "iu" and x.itemsize == 8:
-        lost = x & 0x7FF
-        odd = (x - lost) | ((lost != 0).astype(x.dtype) << 11)
-        x = np.where(np.abs(x.astype(np.float64)) >= 2.0**53, odd, x)
+        lost = x & (2**_LOST_BITS - 1)
+        odd = (x - lost) | ((lost != 0).astype(x.dtype) << _LOST_BITS)
+        x = np.where(np.abs(x.astype(np.float64)) >= 2.0**_FLOAT64_DIGITS, odd, x)
     return x.astype(np.float64)
 
 

@@ -27,6 +27,7 @@ from hopsack.ir.target import (
     MULTIPROCESSOR_THREADS,
     REGISTER_STEP,
     RESIDENT_CLUSTERS,
+    ROLE_REGISTERS,
     VECTOR_BYTES,
     WARP,
     Target,
@@ -168,7 +169,7 @@ def _identity(array: Array) -> object:
 
 
 def _allocate(array: spec.Array, values: Mapping[str, int]) -> Array:
-    """A temporary, as a flat run that includes its padding."""
+    """Allocates a temporary array, as a flat run of elements that includes its padding."""
     shape = [int(size.evaluate(values)) for size in array.shape]
     count = int(np.prod(shape))
     if count and array.strides:
@@ -240,7 +241,7 @@ def _check_launch(kernel: st.Kernel, blocks: int) -> None:
 def _smallest_accesses(
     statements: list[st.Statement], memory: Mapping[str, GlobalArray]
 ) -> tuple[dict[str, int], dict[GlobalArray, int], set[GlobalArray]]:
-    """The bytes of the smallest access to each shared buffer and each array, and the arrays written."""
+    """Finds the bytes of the smallest access to each shared buffer and array, and the arrays written."""
     in_shared: dict[str, int] = {}
     in_global: dict[GlobalArray, int] = {}
     written: set[GlobalArray] = set()
@@ -267,9 +268,12 @@ def _smallest_accesses(
 
 
 def _thread_registers(kernel: st.Kernel, statements: list[st.Statement]) -> int:
-    """What a thread starts with: its share under the launch bounds, unless no role asks for that many."""
+    """How many registers a thread starts with.
+
+    That is its share under the launch bounds, or the most that any role asks for if that is less.
+    """
     share = (
         MULTIPROCESSOR_REGISTERS // (kernel.launch.block * kernel.min_blocks) // REGISTER_STEP * REGISTER_STEP
     )
     wanted = [s.count for s in statements if isinstance(s, st.SetMaxRegisters) and s.increase]
-    return min(share, max(wanted, default=256))
+    return min(share, max(wanted, default=ROLE_REGISTERS[-1]))

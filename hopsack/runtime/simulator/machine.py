@@ -53,7 +53,7 @@ class Machine:
         return None
 
     def _advance(self, group: Group) -> None:
-        """Runs a group until it blocks, forks or exits, or chance stops it."""
+        """Runs a group until it blocks, forks or exits, or a seeded run picks another at random."""
         instructions, in_flight = self._instructions, self._cluster.in_flight
         while group.position < len(instructions):
             instruction = instructions[group.position]
@@ -101,7 +101,7 @@ class Machine:
         return all(parts)
 
     def _split(self) -> bool:
-        """Frees the threads of one group that wait only for the others, in the largest units possible."""
+        """Splits a group in which some threads wait only because others do, keeping whole units if it can."""
         for size in WARPGROUP, WARP, 1:
             for group in self._groups:
                 if self._divide(group, sum(units(_blocked(group), size))):
@@ -138,7 +138,7 @@ class Machine:
 
 
 def _blocked(group: Group) -> int:
-    """The threads that cannot go on."""
+    """The threads of `group` that cannot go on until something else happens."""
     threads = group.stranded
     if group.waits:
         group.waits = [wait for wait in group.waits if not wait.over]
@@ -148,7 +148,7 @@ def _blocked(group: Group) -> int:
 
 
 def _assembled(group: Group, instruction: Instruction) -> bool:
-    """Whether every warp or warpgroup that runs a collective is here in full."""
+    """Whether every warp or warpgroup that runs a collective has all its threads active in `group`."""
     for unit in units(group.active, instruction.together):
         if instruction.together == WARP:
             unit &= group.block.threads

@@ -33,7 +33,7 @@ class _Phase:
     expected_bytes: int = 0
     issued_bytes: int = 0
     in_flight: int = 0
-    """Transfers and arrivals that have been issued, and have not landed."""
+    """How many transfers and arrivals have been issued, and have not landed yet."""
     arrivals: list[tuple[Array, int]] = field(default_factory=list)
     """For each arrival, the agents of the threads that made it, and the time at which they did."""
     asynchronous: bool = False
@@ -114,7 +114,7 @@ class Mbarrier:
             self._end_phase()
 
     def defer(self, clock: Clock) -> None:
-        """Signals once an asynchronous operation lands."""
+        """Queues the signal of an asynchronous operation, to be given when that lands."""
         self._phase.in_flight += 1
         self._phase.asynchronous = True
         self.block.cluster.in_flight.append(partial(self._land, clock))
@@ -208,7 +208,10 @@ def _address(buffer: Shared, slot: int) -> int:
 
 
 def find(user: Block | None, owner: Block, buffer: Shared, slot: int, clock: Clock) -> Mbarrier:
-    """The mbarrier that threads of `user`, or TMA if that is None, are about to use. They know `clock`."""
+    """Finds the mbarrier that is about to be used, and checks that its users may use it.
+
+    They are threads of the block `user`, or TMA if that is None, and they know `clock`.
+    """
     mbarrier = owner.mbarriers.get(_address(buffer, slot))
     if mbarrier is None:
         raise Fault(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from hopsack.ir.kernel.values import Shared
-from hopsack.ir.target import RESERVED_SHARED_BYTES, VECTOR_BYTES
+from hopsack.ir.target import LINE_BYTES, RESERVED_SHARED_BYTES, VECTOR_BYTES
 from hopsack.runtime.simulator.bitsets import Array
 from hopsack.runtime.simulator.clocks import Timeline
 from hopsack.runtime.simulator.reports import Fault
@@ -51,7 +51,10 @@ class GlobalArray:
         self._cell = 1
 
     def start_launch(self, timeline: Timeline, cell_bytes: int | None) -> None:
-        """`cell_bytes` is None if the launch writes nothing here, so that there can be no race."""
+        """Starts to watch for races, in cells of `cell_bytes`.
+
+        That is None if the launch writes nothing here, so that there can be no race.
+        """
         self._shadow = None
         if cell_bytes is not None:
             self._cell = cell_bytes // self.itemsize
@@ -134,7 +137,7 @@ class Region:
     start: int
     size: int
     cell: int
-    """The bytes of the smallest access to any of the buffers."""
+    """The size in bytes of a cell, which is that of the smallest access to any of the buffers."""
 
     def cells(self, places: Array, size: int) -> Array:
         """The cells of `size` bytes from each place. A place counts bytes over all ranks' regions."""
@@ -142,7 +145,7 @@ class Region:
 
 
 def plan_regions(buffers: Iterable[Shared], smallest: Mapping[str, int]) -> dict[str, Region]:
-    """The region of each buffer, given the smallest access to those that have one under 16 bytes."""
+    """Gives each buffer its region. `smallest` has the bytes of its smallest access, if that is under 16."""
     runs: list[tuple[int, int, tuple[Shared, ...]]] = []
     for buffer in sorted(buffers, key=lambda buffer: buffer.start):
         start = buffer.start // VECTOR_BYTES * VECTOR_BYTES
@@ -159,7 +162,7 @@ def plan_regions(buffers: Iterable[Shared], smallest: Mapping[str, int]) -> dict
 
 
 class SharedMemory:
-    """One region, of all the blocks in a cluster."""
+    """The contents of one region, in all the blocks of a cluster."""
 
     def __init__(self, region: Region, timeline: Timeline) -> None:
         ranks = timeline.launch.cluster
@@ -185,5 +188,10 @@ def check_shared_range(buffer: Shared, lowest: int, highest: int) -> None:
 
 
 def swizzled(addresses: Array, width: int) -> Array:
-    """Where TMA and wgmma find these addresses: the 128-byte line flips the bits of the 16-byte chunk."""
-    return addresses ^ ((addresses >> 7) % (width // VECTOR_BYTES) << 4) if width else addresses
+    """The addresses at which TMA and wgmma find these bytes, under a swizzle of `width` bytes.
+
+    The low bits of the number of each 128-byte line flip those of the number of the 16-byte chunk in it.
+    """
+    return (
+        addresses ^ (addresses // LINE_BYTES % (width // VECTOR_BYTES) * VECTOR_BYTES) if width else addresses
+    )

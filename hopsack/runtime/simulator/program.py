@@ -37,9 +37,9 @@ class Instruction:
     site: Site
     run: Action
     together: int = 0
-    """The size of the unit whose threads must all run it, if it is a collective."""
+    """If the instruction is a collective, the size of the unit whose threads must all run it."""
     forks: int = 0
-    """The threads that go on as a group of their own, if it opens a role."""
+    """If the instruction opens a role, the threads that go on as a group of their own."""
     idle_at: int = 0
     """Where a group with no active thread goes instead: the end of the innermost body."""
 
@@ -74,7 +74,10 @@ class Program:
         self._body(body, None)
 
     def _body(self, body: st.Body, role: str | None) -> int:
-        """Gives the position after the body, where the caller puts the instruction that ends it."""
+        """Compiles a body.
+
+        Returns the position after it, where the caller puts the instruction that ends it.
+        """
         own: list[Instruction] = []
         for statement in body:
             site = Site(

@@ -57,18 +57,19 @@ _WORK: dict[type[st.Statement], Work] = {
     st.TmaStore: "TMA store",
 }
 _ANY_POSITION = 2**59
+"""The length of a blank array, which is more than any kernel can index."""
 
 
 @dataclass
 class Event:
-    """A run of like statements, which takes a step, or one signal, which takes none."""
+    """One entry of a lane: a run of like statements, which takes a step, or a signal, which takes none."""
 
     kind: Work | Signal
     step: int
     time: int
-    """When it began, on the simulator's clock."""
+    """The time at which the event began, on the simulator's clock."""
     buffers: dict[str, int]
-    """What it touches. With each buffer, the first element, or the slot of the mbarrier."""
+    """The buffers that the event touches, each with its first element or the slot of its mbarrier."""
     pending: int = 0
     """How many groups the event leaves running, if it is a bulk wait."""
     count: int = 1
@@ -100,7 +101,11 @@ def record(
     steps: int,
     statements: int,
 ) -> Recording:
-    """Stops once a lane is `steps` long or so many `statements` have run. `values` are the launch symbols."""
+    """Runs the first cluster of `kernel` without data, and records what each lane of threads does.
+
+    It stops once a lane is `steps` long or so many `statements` have run. `values` are the launch's
+    symbols.
+    """
     recorder, counters, arguments = _Recorder(lanes, steps, statements), Counters(), kernel.launch.arguments
     program = _RecordedProgram(kernel.body, recorder)
     memory = {a.array: _Blank(a.array, a.dtype, values) for a in arguments if isinstance(a, TensorMap)}
@@ -188,7 +193,7 @@ class _Recorder:
     def note(
         self, block: Block, threads: int, kind: Work | Signal, buffers: dict[str, int], pending: int = 0
     ) -> None:
-        """`threads` lie in one lane."""
+        """Adds an event to the lane that holds `threads`."""
         own, time = next(own for own in self.threads if own & threads), block.timeline.tick()
         lane = self.lanes.setdefault((block.rank, own), _Lane(members(own) + block.knowledge.first))
         known = block.knowledge.release(threads)[ORDER]
@@ -203,14 +208,17 @@ class _Recorder:
 
 
 class _RecordedProgram(Program):
-    """A program of its own, so that an ordinary run pays nothing for recording."""
+    """A program that notes each event. It is a class apart, so that an ordinary run pays nothing for it."""
 
     def __init__(self, body: st.Body, recorder: _Recorder) -> None:
         self._recorder = recorder
         super().__init__(body)
 
     def _add(self, site: Site, action: Action) -> None:
-        """Branches and loops count as statements, so that even an idle loop is cut short."""
+        """Adds an instruction that counts itself.
+
+        Branches and loops count too, so that even an idle loop is cut short.
+        """
 
         def run(group: Group) -> None:
             self._recorder.before_statement()

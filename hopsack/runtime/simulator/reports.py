@@ -11,7 +11,7 @@ from hopsack.runtime.simulator.bitsets import members
 
 
 class Fault(Exception):
-    """What went wrong. The machine adds where, and raises it as a `SimulationError`."""
+    """Says what a kernel did wrong. The machine adds where, and raises it as a `SimulationError`."""
 
     def __init__(self, message: str, site: Site | None = None) -> None:
         super().__init__(message)
@@ -33,7 +33,7 @@ class Site:
 
     @cached_property
     def label(self) -> str:
-        """Kind, buffer and line: "Store staged at model.py:41"."""
+        """Names the statement by its kind, buffer and line, as in "Store staged at model.py:41"."""
         words = [type(self.statement).__name__]
         barrier = getattr(self.statement, "barrier", None)
         if buffer := getattr(self.statement, "buffer", barrier and barrier.buffer):

@@ -26,15 +26,15 @@ _UNORDERED = "Neither is ordered before the other: a barrier or a wait is missin
 
 @dataclass(slots=True)
 class Access:
-    """Who touches a list of cells. Arrays have one entry for each cell."""
+    """Says who touches a list of cells, and what they know. Its arrays have one entry for each cell."""
 
     site: Site
     time: int
     agents: int | Array
     clock: Clock
-    """What all the threads that issue the access know."""
+    """The clock of what all the threads that issue the access know."""
     issuers: tuple[Knowledge, Array] | None = None
-    """The thread behind each cell, unless the access is one whole, made in the async proxy."""
+    """The thread behind each cell, or None for an access that is made as one whole in the async proxy."""
 
     def repeated(self, count: int) -> Access:
         """The same access, where each entry has become `count` cells."""
@@ -58,14 +58,14 @@ class _Read:
     agents: int | Array
     cells: Array
     earlier: list[_Read]
-    """The reads that this one displaced from some cell, but does not stand for."""
+    """The reads that this one displaced from some cell, and that a later write must still follow."""
 
 
 class Shadow:
     def __init__(self, timeline: Timeline, cells: int, name: Callable[[int], str], *, shared: bool) -> None:
         self._timeline, self._name = timeline, name
         self._shared = shared
-        """Shared memory starts out unwritten, and ends with its cluster."""
+        """Whether this is shared memory, which starts out unwritten and ends with its cluster."""
         self._writes = np.zeros(cells, np.int64)
         self._visits: dict[str, Array] = {}
         """The last "read" and "atomic" of each cell. Two of one kind do not race, and two kinds do."""
@@ -153,7 +153,7 @@ class Shadow:
         return access.issuers is not None and not self._clash(old, new.cells, access, plane)
 
     def _clash(self, read: _Read, cells: Array, access: Access, plane: int) -> tuple[int, int] | None:
-        """An entry of the access, and an agent of the read, that share a cell and are not ordered."""
+        """Finds an entry of `access` and an agent of `read` that share a cell and are not ordered."""
         order = cells.argsort()
         nearest = order.take(np.searchsorted(cells, read.cells, sorter=order), mode="clip")
         same = cells[nearest] == read.cells
@@ -165,7 +165,7 @@ class Shadow:
         return [read for read in dict.fromkeys(self._visits[kind].take(cells).tolist()) if read]
 
     def _is_by_threads(self, read: _Read) -> bool:
-        """Whether threads loaded into their registers, with no wait that tells when the load is over."""
+        """Whether a read is a load into threads' registers, whose end no wait announces."""
         return not isinstance(read.agents, int) and read.agents[0] < self._timeline.threads
 
     def _is_over(self, read: _Read, clock: Clock, plane: int) -> bool:
@@ -177,7 +177,7 @@ class Shadow:
     def _unknown(
         self, access: Access, plane: int, which: slice | Array, agents: Array, times: Array
     ) -> Array:
-        """For `which` cells of the access, whether it might come before what `agents` did at `times`."""
+        """For the cells `which`, whether the access might come before what `agents` did at `times`."""
         unknown: Array = access.clock[plane].take(agents) < times
         if access.issuers and unknown.any():
             knowledge, threads = access.issuers

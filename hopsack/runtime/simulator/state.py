@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Grid:
-    """What all the clusters of a launch share."""
+    """The state that all the clusters of a launch share."""
 
     launch: Launch
     blocks: int
@@ -59,7 +59,7 @@ class Meeting:
 
     clock: Clock
     arrived: int = 0
-    """A set of threads for a named barrier, and their number for the cluster barrier."""
+    """Who has arrived: a set of threads for a named barrier, and their number for the cluster barrier."""
     expected: int = 0
     waits: list[tuple[Block, Wait]] = field(default_factory=list)
     ended: int = 0
@@ -82,13 +82,13 @@ class Warpgroup:
     registers: int
     has_fenced: bool = False
     unfenced: dict[str, list[int]] = field(default_factory=lambda: defaultdict(lambda: [0, 0]))
-    """Of each register, the sets of elements that were read and written since its last wgmma fence."""
+    """For each register, the sets of elements that were read and written since its last wgmma fence."""
     products: dict[tuple[str, int, int], Product] = field(default_factory=dict)
     """The accumulators that wgmmas own, keyed by register name, first element and count."""
     fragments: dict[tuple[str, int], tuple[int, Site]] = field(default_factory=dict)
-    """By register and set of elements: the last wgmma that reads them, if it may still be running."""
+    """The last wgmma to read each A fragment, if it may still be running, by register and elements."""
     groups: deque[tuple[int, Clock]] = field(default_factory=deque)
-    """The commits that no wait has retired."""
+    """The wgmma groups that have been committed, and that no wait has retired yet."""
     committed: int = 0
     retired: int = 0
 
@@ -125,7 +125,7 @@ class Block:
         self.cluster_arrivals: list[tuple[int, Meeting]] = []
         """Threads that have arrived at the cluster barrier and not yet waited."""
         self.bulk_groups: dict[int, deque[int]] = defaultdict(deque)
-        """When each thread made the commits that it has not waited for."""
+        """For each thread, the times of the bulk commits that it has not waited for."""
         cores = self.timeline.tensor_cores + rank * (size // WARPGROUP)
         self.warpgroups = {
             threads: Warpgroup(threads, cores + index, self.grid.thread_registers)
@@ -162,7 +162,7 @@ class Block:
         self._due[0][agents], self._due[1][agents] = time, site.number
 
     def check_peer_loads(self, threads: int) -> None:
-        """Before a signal to the cluster that is not a full release, and so does not wait for loads."""
+        """Checks that no load from a peer can outlast a signal to the cluster that is not a full release."""
         if reading := self.peer_readers & threads:
             raise Fault(
                 f"Loads from another block by {name_threads(reading)} may outlast this signal. "
@@ -214,7 +214,7 @@ class Group:
 
     @property
     def mask(self) -> Array | None:
-        """Which columns are active, or None for all."""
+        """Which of the group's columns, one for each thread, are active; None if all are."""
         return None if self.active == self.threads else flags(self.active, self.threads)
 
     def where(self, condition: Array) -> int:
@@ -224,13 +224,13 @@ class Group:
         return self.active & bitset(self.ids[condition[0]])
 
     def columns(self, value: Array, threads: int) -> Array:
-        """A value with one column for each of `threads`."""
+        """The columns of `value` that belong to `threads`."""
         if value.shape[1] == 1:
             return value.repeat(threads.bit_count(), axis=1)
         return value if threads == self.threads else value.compress(flags(threads, self.threads), axis=1)
 
     def partition(self, *values: Array) -> Iterator[tuple[int, list[int]]]:
-        """The sets of active threads that agree on some scalars, each with their numbers."""
+        """Divides the active threads into sets that agree on some scalars. Each comes with its values."""
         rest = self.active
         while rest:
             column = (self.threads & ((rest & -rest) - 1)).bit_count()

@@ -22,6 +22,7 @@ from hopsack.runtime.simulator.reports import Fault, Site
 from hopsack.runtime.simulator.shadow import Access
 from hopsack.runtime.simulator.state import Block, Group
 
+# The limits of `cuTensorMapEncodeTiled` in the CUDA driver API: elements along an axis, and bytes.
 _MAX_SIZE = 2**32
 _STRIDE_LIMIT = 2**40
 
@@ -83,7 +84,10 @@ class EncodedMap:
         return None
 
     def window(self, coordinates: list[int], *, store: bool) -> _Window | None:
-        """In elements of the array, whose type may differ from the map's."""
+        """The part of the box at `coordinates` that lies inside the tensor.
+
+        It counts elements of the array, whose type may differ from the map's.
+        """
         name, itemsize = self.spec.name, self.array.itemsize
         if 0 in self.shape:
             raise Fault(f"Tensor map {name} is used, but has the empty shape {self.shape}.")
@@ -228,4 +232,4 @@ def wait(group: Group, site: Site, statement: st.BulkWait) -> None:
 
 
 def prefetch(group: Group, site: Site, statement: st.PrefetchTensorMap) -> None:
-    """Only warms a cache."""
+    """Does nothing, since a prefetch only warms a cache."""

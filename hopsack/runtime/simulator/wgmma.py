@@ -13,7 +13,7 @@ import numpy as np
 
 from hopsack.ir.dtypes import DType, float32
 from hopsack.ir.kernel import statements as st
-from hopsack.ir.target import VECTOR_BYTES, WARPGROUP, WGMMA_K_BYTES, WGMMA_M
+from hopsack.ir.target import VECTOR_BYTES, WARP, WARPGROUP, WGMMA_K_BYTES, WGMMA_M
 from hopsack.runtime.simulator.bitsets import Array, flags, lowest, span
 from hopsack.runtime.simulator.clocks import ORDER, order_only
 from hopsack.runtime.simulator.memory import SHARED_BASE, Region, swizzled
@@ -123,7 +123,8 @@ def _layout(count: int, run: int) -> Array:
     four threads of a row hold neighbouring runs.
     """
     element, thread = np.arange(count)[:, None], np.arange(WARPGROUP)
-    row = thread // 32 * 16 + element // run % 2 * 8 + thread % 32 // 4
+    warp, lane = divmod(thread, WARP)
+    row = warp * 16 + element // run % 2 * 8 + lane // 4
     column = element // (2 * run) * 4 * run + thread % 4 * run + element % run
     return np.asarray(row * (2 * count) + column)
 

@@ -15,7 +15,7 @@ def check_distinct(axes: Sequence[object], primitive: str) -> None:
 
 
 def check_list(value: object, what: str) -> None:
-    """Of an argument that may be left out."""
+    """Refuses an optional argument that is given, and is neither a list nor a tuple."""
     if value is not None and not isinstance(value, list | tuple):
         raise ScheduleError(f"{what} must be a list, not {value!r}.")
 

@@ -13,10 +13,13 @@ from hopsack.ir.index import ZERO, Condition, Index, ceil_div, maximum, minimum,
 class Axis:
     name: str
     extent: Index
-    """Over the whole tensor. A stage placed in another's loop covers only what that iteration reads."""
+    """The number of iterations over the whole tensor.
+
+    A placed stage runs only those that its parent reads.
+    """
     is_reduction: bool
     number: int
-    """Its place among the axes of its schedule, which is the same in a copy."""
+    """The axis's place among all axes of its schedule, which is the same in a copy of the schedule."""
 
     def __repr__(self) -> str:
         return self.name
@@ -38,13 +41,14 @@ class Fuse:
     inner: Axis
     fused: Axis
     group: int = 1
-    """Visit this many values of `outer` for each of `inner`, before moving on to the next such band."""
+    """The height of a band: this many values of `outer` are visited for each of `inner`. See `remap`."""
 
 
 Relation: TypeAlias = Split | Fuse
 
 
 def split_extents(extent: Index, factor: Index, by_parts: bool) -> tuple[Index, Index]:
+    """The extents of the outer and the inner axis of a split."""
     if by_parts:
         return factor, ceil_div(extent, factor)
     return ceil_div(extent, factor), factor if factor.value else minimum(factor, extent)
@@ -93,6 +97,7 @@ def values_of(
 
 
 def _unfuse(step: Fuse, value: Index, extents: Mapping[Axis, Index]) -> tuple[Index, Index]:
+    """The values of the outer and the inner axis when the fused one has this `value`."""
     rows, columns = extents[step.outer], extents[step.inner]
     if step.group == 1:
         return ZERO if rows.value == 1 else value // columns, value % columns

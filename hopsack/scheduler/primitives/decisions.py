@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from hopsack.ir.instructions import Instruction
 from hopsack.ir.tile.layouts import Storage
@@ -18,7 +18,7 @@ Unit: TypeAlias = Literal["block", "cluster_rank", "warpgroup", "warp", "lane", 
 
 @dataclass(frozen=True)
 class At:
-    """Inside loop `axis` of `stage`."""
+    """A place inside loop `axis` of `stage`, which is then the parent of what is placed there."""
 
     stage: Stage
     axis: Axis
@@ -26,10 +26,17 @@ class At:
 
 @dataclass(frozen=True)
 class With:
-    """In the very loops of `leader`; `axes` has the leader's axis for each of the stage's own."""
+    """A place in the very loops of `leader`. `axes` has the leader's axis for each of the stage's own."""
 
     leader: Stage
     axes: tuple[Axis | None, ...]
+
+
+class Alternation(NamedTuple):
+    """A loop whose iterations `ways` sets of warpgroups take in turn."""
+
+    axis: Axis
+    ways: int
 
 
 @dataclass(slots=True)
@@ -40,8 +47,7 @@ class Decisions:
     """The splits and fuses that lead from its axes to those loops."""
     bindings: dict[Axis, Unit] = field(default_factory=dict)
     marks: dict[Axis, Literal["unroll", "vectorize"]] = field(default_factory=dict)
-    alternation: tuple[Axis, int] | None = None
-    """The loop whose iterations sets of warpgroups take in turn, and how many sets."""
+    alternation: Alternation | None = None
     placement: At | With | Literal["root"] | None = None
     stored_at: At | None = None
     children: list[Stage] = field(default_factory=list)
@@ -56,6 +62,15 @@ class Decisions:
     """The names of the primitives that were called on the stage. Even one that changed nothing, such as a
     `reorder` into the same order, says that the stage is to have loops of its own."""
 
+    def ways_of(self, axis: Axis | None) -> int:
+        """How many sets of warpgroups take the iterations of this loop in turn; 1 unless it alternates."""
+        return self.alternation.ways if self.alternation and self.alternation.axis is axis else 1
+
+    @property
+    def places(self) -> list[At]:
+        """The loops of other stages that this one is computed at or stored at."""
+        return [place for place in (self.placement, self.stored_at) if isinstance(place, At)]
+
     @property
     def has_layout(self) -> bool:
         """Whether `storage` was asked for, and is not just the order of what the stage copies."""
@@ -63,5 +78,6 @@ class Decisions:
 
     @property
     def has_own_loops(self) -> bool:
+        """Whether any primitive has shaped the stage's loops, or given one of them a use."""
         shaped = self.relations or self.bindings or self.marks or self.alternation or self.tensorized
         return bool(shaped) or "reorder" in self.applied

@@ -50,7 +50,7 @@ class Map(_Computed):
 class Reduction(_Computed):
     reducer: str
     axes: tuple[Axis, ...]
-    """The axes that it folds."""
+    """The axes that the reduction folds away."""
     conditions: tuple[Condition, ...] = ()
     """A partial reduction, as `rfactor` makes, folds only the positions at which these hold."""
 

@@ -24,7 +24,7 @@ class Facts:
             self._record_layout(array)
 
     def _record_layout(self, array: Array) -> None:
-        """Unit and zero strides, and alignment: all that a kernel can use of an array's layout."""
+        """Records an example's unit and zero strides and its alignment. A kernel can use no more of it."""
         reason = f"the layout of the example for {array.name}"
         for stride in (stride_symbol(array.name, axis) for axis in range(len(array.shape))):
             found = self.values[stride.name]
@@ -77,12 +77,13 @@ class Knowledge:
             self._equate(equation)
 
     def _merge(self, left: Index, right: Index) -> None:
-        """Two sizes that are equal become one symbol."""
+        """Makes one symbol of two sizes that are equal."""
         if all(x.atom and not x.atom.args and x.name.isidentifier() for x in (left, right)):
             gone, kept = sorted((self._new[left.name], self._new[right.name]), key=lambda x: x.divisor)
             self._new = {name: kept if value is gone else value for name, value in self._new.items()}
 
     def _narrow(self, leaf: Index, conditions: Sequence[Condition]) -> None:
+        """Replaces a symbol with one whose range and factor say what `conditions` say about it."""
         lo, hi, multiple = leaf.lo, leaf.hi, 1
         for condition in conditions:
             difference = condition.index
@@ -104,6 +105,7 @@ class Knowledge:
         self._old[name] = leaf // multiple
 
     def _equate(self, condition: Condition) -> None:
+        """Replaces a stride with the expression of sizes that `condition` says it equals."""
         strides = [name for name in condition.symbols if ".strides[" in name]
         part, rest = condition.index.partition(strides)
         if len(strides) == 1 and self._new[strides[0]].terms:
@@ -112,6 +114,7 @@ class Knowledge:
                 self._new[leaf.name] = self.resolve(-rest if part is leaf else rest)
 
     def resolve(self, value: Index | int) -> Index:
+        """`value` in terms of the new symbols, which carry the facts."""
         return index(value).substitute(self._new)
 
     @property

@@ -44,6 +44,7 @@ GATHERED_INDEX = SymbolKind.UNKNOWN.symbol()
 """In the body of a gather, the position that is read from memory."""
 
 _TF32_DROPPED_BITS = 13
+"""tf32 keeps 10 of the 23 bits of a float32's fraction."""
 _Pointwise: TypeAlias = (
     g.ScalarInput | g.Fill | g.Count | g.Elementwise | g.Convert | g.View | g.Concat | g.Gather
 )
@@ -57,9 +58,8 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
     stages: dict[g.Node, Stage] = {}
     rounding = _Rounding()
     for node in graph.nodes():
-        stage = stages[node] = Stage(
-            schedule, names[node], node.shape, node.location, is_output=node in outputs
-        )
+        stage = Stage(schedule, names[node], node.shape, node.location, is_output=node in outputs)
+        stages[node] = stage
         operands = [stages[operand] for operand in node.operands]
         match node.operation:
             case g.Input():
@@ -78,7 +78,7 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
 
 
 def _stored_type(stage: Stage, node: g.Node) -> DType:
-    """A narrow float is rounded only where it leaves the fusion."""
+    """The type of a reduction's result. A narrow float is rounded only where it leaves the fusion."""
     return node.dtype if is_output(stage) else node.dtype.computed
 
 
@@ -93,7 +93,10 @@ def _reduction(stage: Stage, node: g.Node, operation: g.Reduce, source: Stage) -
 def _contraction(
     stage: Stage, node: g.Node, operation: g.Contract, operands: list[Stage], rounding: _Rounding
 ) -> Reduction:
-    """Of bools, it is a plain reduction: whether any two elements are both true."""
+    """Defines a matrix product.
+
+    That of bools is a plain reduction: whether any two elements are both true.
+    """
     computed, left, tf32 = node.dtype.computed, operation.left, operation.precision == "tf32"
     summed = sorted(label for label in left if label >= len(node.shape))
     sizes = [operands[0].shape[left.index(label)] for label in summed]
@@ -151,7 +154,10 @@ class _Rounding:
         self._made: dict[tuple[Stage, DType, bool], Stage] = {}
 
     def of(self, operand: Stage, dtype: DType, tf32: bool) -> Stage:
-        """`operand` as a matrix product sees it."""
+        """A stage that holds `operand` as a matrix product sees it.
+
+        That is `operand`, if it needs no rounding.
+        """
         if isinstance(_rounded(operand, dtype, tf32), Read):
             return operand
         views: list[tuple[Stage, Read]] = []

@@ -28,7 +28,7 @@ def pair_axes(stage: Stage, leader: Stage, given: Sequence[Axis | None] | None) 
     named = [axis for axis in pairs if axis]
     complete = not is_reduction(leader) or all(axis in named or fits(axis, None) for axis in theirs)
     valid = len(pairs) == len(mine) and all(map(fits, mine, pairs)) and len(set(named)) == len(named)
-    if not (valid and complete and bool(is_reduction(stage)) == bool(is_reduction(leader))):
+    if not (valid and complete and is_reduction(stage) == is_reduction(leader)):
         raise ScheduleError(
             f"Cannot pair the axes of {stage}, {[axis.extent for axis in mine]}, with those of {leader}, "
             f"{[axis.extent for axis in theirs]}: each needs one of equal extent, and a reduction goes "

@@ -36,9 +36,8 @@ def push_view(view: Stage) -> list[Stage]:
         raise ScheduleError(
             f"Cannot push {view} through {source}; it takes a map or a whole reduction that is not an output."
         )
-    if is_reduction(source) and (
-        decisions_of(view).applied or not (is_output(view) or body_of(view) is read)
-    ):
+    is_plain_view = is_output(view) or body_of(view) is read
+    if isinstance(old, Reduction) and (decisions_of(view).applied or not is_plain_view):
         raise ScheduleError(f"Call push_view on {view} before scheduling it, and on the view, not on a cast.")
 
     rank, made = len(view.shape), []
@@ -79,12 +78,8 @@ def push_view(view: Stage) -> list[Stage]:
 def _is_same(stage: Stage, shape: Sequence[Index], read: Expr) -> bool:
     """Whether `stage` is this view, and nothing has been asked of it yet."""
     own = body_of(stage)
-    if (
-        decisions_of(stage).applied
-        or is_output(stage)
-        or is_reduction(stage)
-        or not (isinstance(own, Read) and isinstance(read, Read))
-    ):
+    is_untouched = not (decisions_of(stage).applied or is_output(stage) or is_reduction(stage))
+    if not (is_untouched and isinstance(own, Read) and isinstance(read, Read)):
         return False
     ours, theirs = (*own.indices, *stage.shape), (*read.indices, *shape)
     is_alike = own.source is read.source and own.dtype is read.dtype and not (own.guards or read.guards)

@@ -11,12 +11,12 @@ from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_o
 
 
 def is_input(stage: Stage) -> bool:
-    """Whether it is an array that the caller passes. A scalar input is a map."""
+    """Whether the stage is an array that the caller passes. A scalar input is a map."""
     return isinstance(definition_of(stage), Input)
 
 
 def is_reduction(stage: Stage) -> bool:
-    """Whether it folds axes, as a contraction does too."""
+    """Whether the stage folds axes, as a contraction does too."""
     return isinstance(definition_of(stage), Reduction)
 
 
@@ -34,7 +34,7 @@ def body_of(stage: Stage) -> Expr | None:
 
 
 def nodes_of(stage: Stage) -> list[Expr]:
-    """Every expression in its body, each after its arguments."""
+    """Every expression in the stage's body, each after its arguments."""
     return in_order([body]) if (body := body_of(stage)) else []
 
 
@@ -57,17 +57,17 @@ def fold_conditions(stage: Stage) -> tuple[Condition, ...]:
 
 
 def placed_at(stage: Stage) -> At | None:
-    """The loop that `compute_at` put it in, if that is how it is placed."""
+    """The loop that `compute_at` put the stage in, if that is how it is placed."""
     return place if isinstance(place := decisions_of(stage).placement, At) else None
 
 
 def placed_with(stage: Stage) -> With | None:
-    """The leader that `compute_with` gave it, if that is how it is placed."""
+    """The leader that `compute_with` gave the stage, if that is how it is placed."""
     return place if isinstance(place := decisions_of(stage).placement, With) else None
 
 
 def is_atomic(stage: Stage) -> bool:
-    """Whether blocks share its reduction, each folding its part into the array."""
+    """Whether blocks share the stage's reduction, each folding its part into the array."""
     bindings = decisions_of(leader_of(stage)).bindings
     return any(axis.is_reduction and unit == "block" for axis, unit in bindings.items())
 
@@ -84,7 +84,11 @@ def line_of(stage: Stage, primitive: str) -> Location | None:
 
 
 def last_line(stage: Stage, *primitives: str) -> Location | None:
-    """The line that called the first of `primitives`, else the last on this stage, else the caller's."""
+    """The user's line to blame for a stage.
+
+    It is the one that called the first of `primitives` that was called at all, or else the last primitive
+    on the stage, or else the line that is running.
+    """
     called = schedule_of(stage).trace.locations[stage.name]
     lines = [called[name] for name in primitives if name in called] or [*called.values()][-1:]
     return (lines[0] if lines else None) or caller()

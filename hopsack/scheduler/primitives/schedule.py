@@ -28,7 +28,8 @@ from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, s
 from hopsack.scheduler.primitives.trace import Ring, Trace, primitive
 
 StageLike: TypeAlias = Stage | Tensor | str
-MAX_STAGES = 32
+MAX_SLOTS = 32
+"""The most slots that a ring may have."""
 _RESERVED = re.compile(rf"{RESIDENT_CLUSTERS.name}|(rank|t)\d+x\d+")
 """The symbols that lowering names for what they stand for, and so cannot rename."""
 
@@ -140,7 +141,10 @@ class Schedule:
         readers: Sequence[StageLike] | None = None,
         name: str | None = None,
     ) -> Stage:
-        """Returns a copy of `tensor` in `memory`, which `readers`, or all its readers, now read instead."""
+        """Returns a copy of `tensor` in `memory`, which `readers`, or all its readers, now read instead.
+
+        y[i] = f(x[i])  =>  copy[i] = x[i]; y[i] = f(copy[i])
+        """
         check_list(readers, "readers")
         chosen = None if readers is None else [self[reader] for reader in readers]
         return staging.cache_read(self[tensor], memory, chosen, name)
@@ -151,6 +155,8 @@ class Schedule:
     ) -> Stage:
         """Returns a stage that computes `tensor` into `memory`; `tensor` becomes a copy of it.
 
+        y[i] = f(x[i])  =>  cache[i] = f(x[i]); y[i] = cache[i]
+
         `readers` of the tensor then read the new stage directly.
         """
         check_list(readers, "readers")
@@ -160,9 +166,13 @@ class Schedule:
     def circular_buffer(self, tensors: Sequence[StageLike], *, stages: int, in_flight: int = 0) -> Ring:
         """Gives shared tiles, all computed at one loop, a ring of `stages` slots so that copies run ahead.
 
+        for k:                =>  fill the slots of the first `stages` iterations
+            fill tile(k)          for k:
+            use tile                  use slot k % stages; fill it with tile(k + stages)
+
         A slot is released `in_flight` iterations late, so that its wgmma overlaps the next.
         """
-        check_count(stages, "stages", MAX_STAGES)
+        check_count(stages, "stages", MAX_SLOTS)
         check_count(in_flight, f"in_flight, with {stages} stages,", stages - 1, least=0)
         if not isinstance(tensors, list | tuple) or not tensors:
             raise ScheduleError(f"circular_buffer takes a list of tensors, not {tensors!r}.")
@@ -179,14 +189,22 @@ class Schedule:
 
     @primitive
     def warp_specialize(self, ring: Ring) -> None:
-        """Moves the filling of a ring to warps of its own."""
+        """Moves the filling of a ring to warps of its own.
+
+        for k: fill slot; use slot  =>  producer: for k: fill slot
+                                        consumer: for k: use slot
+        """
         if not any(ring is own for own in self.rings):
             raise ScheduleError(f"warp_specialize takes what circular_buffer returned, not {ring!r}.")
         self.specialized.add(ring)
 
     @primitive
     def assume(self, condition: Condition | bool) -> None:
-        """Records a fact such as `n <= 8192` or `n % 8 == 0`, which every launch then checks."""
+        """Records a fact such as `n <= 8192` or `n % 8 == 0`, which every launch then checks.
+
+        for io: for ii < 8:                =>  for io: for ii < 8:
+            if io * 8 + ii < n: y[..] = ...        y[..] = ...
+        """
         if condition is False or not isinstance(condition, Condition | bool):
             raise ScheduleError(f"assume takes a comparison of sizes that can hold, not {condition!r}.")
         if isinstance(condition, Condition):

@@ -18,7 +18,7 @@ from hopsack.ir.target import RESIDENT_CLUSTERS, SWIZZLES
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.arguments import check_count, check_distinct, check_list
 from hopsack.scheduler.primitives.axes import Axis, Fuse, Split, split_extents
-from hopsack.scheduler.primitives.decisions import At, Decisions, Unit, With
+from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Unit, With
 from hopsack.scheduler.primitives.definitions import Definition, Input, Reduction
 from hopsack.scheduler.primitives.trace import Trace, primitive
 
@@ -26,13 +26,14 @@ if TYPE_CHECKING:
     from hopsack.scheduler.primitives.schedule import Schedule, StageLike
 
 MAX_FACTOR = 2**30
+"""The largest count that a primitive takes, and the longest loop that can be part of a tile."""
 MAX_WAYS = 7
-"""Sets of warpgroups that can alternate: a block has eight, and a producer needs one."""
+"""How many sets of warpgroups can alternate: a block has eight, and a producer needs one."""
 
 
 @dataclass(frozen=True)
 class _Identity:
-    """What stays the same whatever is done to a stage."""
+    """The properties of a stage that no primitive changes."""
 
     name: str
     shape: tuple[Index, ...]
@@ -56,7 +57,7 @@ class Stage:
         *,
         is_output: bool = False,
     ) -> None:
-        """`define` must follow. It comes later because a reduction's axes need their stage first."""
+        """Makes a stage that `define` must then complete, because a reduction's axes need their stage."""
         self._schedule = schedule
         axes = schedule.new_axes(self, shape, is_reduction=False)
         self._identity = _Identity(name, tuple(shape), axes, location, is_output)
@@ -72,27 +73,27 @@ class Stage:
 
     @property
     def dtype(self) -> DType:
-        """The type that it is stored in."""
+        """The type that the stage is stored in."""
         return self._definition.dtype
 
     @property
     def producers(self) -> list[Stage]:
-        """The stages that it reads."""
+        """The stages that this one reads."""
         return [] if isinstance(self._definition, Input) else list(self._definition.producers)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        """The axes of its result."""
+        """The axes of the stage's result."""
         return self._identity.axes
 
     @property
     def reduce_axes(self) -> tuple[Axis, ...]:
-        """The axes that it folds."""
+        """The axes that the stage folds away, if it is a reduction."""
         return self._definition.axes if isinstance(self._definition, Reduction) else ()
 
     @property
     def loops(self) -> tuple[Axis, ...]:
-        """Its current nest, outermost first."""
+        """The stage's loops as they are now, outermost first."""
         return tuple(leader_of(self)._decisions.nest)
 
     def __repr__(self) -> str:
@@ -130,7 +131,7 @@ class Stage:
         outer_extent, inner_extent = split_extents(axis.extent, index(given), parts is not None)
         outer = self._schedule.new_axis(self, f"{axis.name}o", outer_extent, axis.is_reduction)
         inner = self._schedule.new_axis(self, f"{axis.name}i", inner_extent, axis.is_reduction)
-        self._decisions.relations.append(Split(axis, outer, inner, index(given), parts is not None))
+        self._decisions.relations.append(Split(axis, outer, inner, index(given), by_parts=parts is not None))
         at = self._decisions.nest.index(axis)
         self._decisions.nest[at : at + 1] = outer, inner
         return outer, inner
@@ -141,6 +142,7 @@ class Stage:
 
         for i < m: for j < n:  =>  for ij < m * n: i, j = divmod(ij, n)
         """
+        decisions = self._decisions
         check_distinct(axes, "fuse")
         for axis in axes:
             self._check_free(axis)
@@ -148,18 +150,21 @@ class Stage:
             raise ScheduleError(
                 f"fuse takes reduction axes or others, at least one; {self} got {list(axes)}."
             )
-        fused, at = axes[0], min(map(self._decisions.nest.index, axes))
+        fused, at = axes[0], min(map(decisions.nest.index, axes))
         for inner in axes[1:]:
             outer, extent = fused, fused.extent * inner.extent
             fused = self._schedule.new_axis(self, f"{outer.name}_{inner.name}", extent, outer.is_reduction)
-            self._decisions.relations.append(Fuse(outer, inner, fused))
-        self._decisions.nest = [axis for axis in self._decisions.nest if axis not in axes]
-        self._decisions.nest.insert(at, fused)
+            decisions.relations.append(Fuse(outer, inner, fused))
+        decisions.nest = [axis for axis in decisions.nest if axis not in axes]
+        decisions.nest.insert(at, fused)
         return fused
 
     @primitive
     def reorder(self, *axes: Axis) -> Stage:
-        """Puts these loops in this order, in the places that they hold between them."""
+        """Puts these loops in this order, in the places that they hold between them.
+
+        reorder(k, i):    for i: for j: for k:  =>  for k: for j: for i:
+        """
         check_distinct(axes, "reorder")
         for axis in axes:
             self._check_loop(axis)
@@ -174,33 +179,43 @@ class Stage:
         0 1 2  =>  0 2 4
         3 4 5      1 3 5
         """
+        decisions = self._decisions
         check_count(group, "group", MAX_FACTOR)
-        for at, step in enumerate(self._decisions.relations):
+        for at, step in enumerate(decisions.relations):
             if isinstance(step, Fuse) and step.fused is axis:
-                self._decisions.relations[at] = replace(step, group=group)
+                decisions.relations[at] = replace(step, group=group)
                 return self
-        fused = [step.fused for step in self._decisions.relations if isinstance(step, Fuse)]
+        fused = [step.fused for step in decisions.relations if isinstance(step, Fuse)]
         raise ScheduleError(f"remap takes an axis made by fuse, not {axis}; {self} has {fused or 'none'}.")
 
     @primitive
     def unroll(self, axis: Axis) -> Stage:
-        """Writes out every iteration of a loop, whose extent must have a fixed bound."""
+        """Writes out every iteration of a loop, whose extent must have a fixed bound.
+
+        for i < 2: y[i] = f(i)  =>  y[0] = f(0); y[1] = f(1)
+        """
         self._check_unassigned(axis)
         self._decisions.marks[axis] = "unroll"
         return self
 
     @primitive
     def vectorize(self, axis: Axis) -> Stage:
-        """Keeps a loop's elements in one thread, which accesses them as widely as alignment allows."""
+        """Keeps a loop's elements in one thread, which accesses them as widely as alignment allows.
+
+        for i < 4: y[i] = x[i]  =>  y[0:4] = x[0:4]
+        """
         self._check_unassigned(axis)
         self._decisions.marks[axis] = "vectorize"
         return self
 
     @primitive
     def bind(self, axis: Axis, unit: Unit, *, atomic: bool = False) -> Stage:
-        """Runs a loop's iterations side by side, one on each `unit`. They share a bound reduction.
+        """Runs a loop's iterations side by side, one on each `unit`.
 
-        Blocks share one only with `atomic`, since they finish in no fixed order.
+        for i < 128: y[i] = x[i]  =>  in thread i: y[i] = x[i]
+
+        If the loop is a reduction's, the units combine their parts at its end. Blocks do so only with
+        `atomic`, since they finish in no fixed order.
         """
         self._check_unassigned(axis)
         if unit not in get_args(Unit):
@@ -220,7 +235,11 @@ class Stage:
 
     @primitive
     def tensorize(self, axes: Sequence[Axis], instruction: Instruction) -> Stage:
-        """Carries out the innermost loops `axes` with one of Hopper's instructions."""
+        """Carries out the innermost loops `axes` with one of Hopper's instructions.
+
+        for m < 64: for n < 128: for k < 16:  =>  wgmma.m64n128k16 c, a, b
+            c[m, n] += a[m, k] * b[k, n]
+        """
         if not isinstance(instruction, Instruction):
             raise ScheduleError(f"tensorize takes an instruction such as hs.wgmma(), not {instruction!r}.")
         if not isinstance(axes, list | tuple):
@@ -232,7 +251,7 @@ class Stage:
         leader = leader_of(self)
         for axis in axes:
             leader._check_loop(axis)
-            if leader._decisions.alternation and leader._decisions.alternation[0] is axis:
+            if leader._decisions.ways_of(axis) > 1:
                 raise ScheduleError(f"Loop {axis} of {leader} is already given to 'alternate'.")
             if unit := leader._decisions.bindings.get(axis):
                 raise ScheduleError(f"Cannot tensorize {axis}: it is bound to {unit!r}.")
@@ -243,7 +262,11 @@ class Stage:
 
     @primitive
     def compute_root(self) -> Stage:
-        """Gives this stage a kernel of its own, and a place in global memory."""
+        """Gives this stage a kernel of its own, and a place in global memory.
+
+        kernel: for i: d[i] = exp(x[i]) * 2  =>  kernel 1: for i: c[i] = exp(x[i])
+                                                 kernel 2: for i: d[i] = c[i] * 2
+        """
         self._check_placeable()
         if self._decisions.memory not in (None, "global"):
             raise ScheduleError(
@@ -268,7 +291,11 @@ class Stage:
 
     @primitive
     def store_at(self, consumer: StageLike, axis: Axis) -> Stage:
-        """Keeps this stage's shared memory for a whole iteration of an outer loop, so nothing reuses it."""
+        """Keeps this stage's shared memory for a whole iteration of an outer loop, so nothing reuses it.
+
+        for i:                              =>  for i:
+            for j: allocate c; fill c; ...          allocate c; for j: fill c; ...
+        """
         self._check_placeable()
         self._decisions.stored_at = self._at(consumer, axis)
         return self
@@ -276,6 +303,9 @@ class Stage:
     @primitive
     def compute_with(self, leader: StageLike, *, axes: Sequence[Axis | None] | None = None) -> Stage:
         """Computes this stage in the very loops of `leader`, wherever that is placed.
+
+        for i: a[i] = ...  =>  for i: a[i] = ...; b[i] = ...
+        for j: b[j] = ...
 
         `axes` names the leader's axis for each of `self.axes + self.reduce_axes`, with None for one
         of size 1. By default axes of equal extent are paired in order.
@@ -304,6 +334,8 @@ class Stage:
         swizzle: int | None = None,
     ) -> Stage:
         """Says how this stage lies in shared memory, or in a temporary array.
+
+        order=[j, i], padding=1:    c[i, j] is at i * n + j  =>  c[i, j] is at j * (m + 1) + i
 
         `order` lists its axes, the contiguous one last. Each row is rounded up to a multiple of
         `align` elements and then given `padding` more. `swizzle` is 0, 32, 64 or 128 bytes.
@@ -354,7 +386,11 @@ class Stage:
 
     @primitive
     def multicast(self, axis: Axis) -> Stage:
-        """Has the blocks along `axis`, which is bound to the cluster, share one TMA load of this tile."""
+        """Has the blocks along `axis`, which is bound to the cluster, share one TMA load of this tile.
+
+        block 0: load tile  =>  block 0: load its first half into both blocks
+        block 1: load tile      block 1: load its second half into both blocks
+        """
         self._check_placeable()
         owner = self._schedule.owners.get(axis) if isinstance(axis, Axis) else None
         if owner is None or owner._decisions.bindings.get(axis) != "cluster_rank":
@@ -366,22 +402,29 @@ class Stage:
     def alternate(self, axis: Axis, *, ways: int = 2) -> Stage:
         """Deals the iterations of a loop to `ways` sets of warpgroups in turn (ping-pong).
 
+        for t: tile(t)  =>  first set:  for t in 0, 2, 4, ...: tile(t)
+                            second set: for t in 1, 3, 5, ...: tile(t)
+
         They take turns on each warp-specialised ring, so one's epilogue overlaps another's products.
         """
+        decisions = self._decisions
         self._check_unassigned(axis)
         check_count(ways, "ways", MAX_WAYS, least=2)
         if axis.is_reduction:
             raise ScheduleError(
                 f"Cannot alternate {axis}: the iterations of a reduction are not independent."
             )
-        if self._decisions.alternation:
-            raise ScheduleError(f"{self} already alternates along {self._decisions.alternation[0]}.")
-        self._decisions.alternation = axis, ways
+        if decisions.alternation:
+            raise ScheduleError(f"{self} already alternates along {decisions.alternation.axis}.")
+        decisions.alternation = Alternation(axis, ways)
         return self
 
     @primitive
     def launch_early(self) -> Stage:
-        """Lets this stage's kernel set itself up while the one before it ends (a dependent launch)."""
+        """Lets this stage's kernel set itself up while the one before it ends (a dependent launch).
+
+        wait for the kernel before; set up; work  =>  set up; wait for the kernel before; work
+        """
         self._check_placeable()
         self._decisions.launches_early = True
         return self
@@ -389,6 +432,7 @@ class Stage:
     # Checks
 
     def _at(self, consumer: StageLike, axis: Axis) -> At:
+        """Checks that this stage can stand in a consumer's loop, and notes it as a child of that stage."""
         other = leader_of(self._schedule[consumer])
         other._check_loop(axis)
         outer: Stage | None = other
@@ -403,10 +447,12 @@ class Stage:
         return At(other, axis)
 
     def _check_placeable(self) -> None:
+        """Refuses an input, which has no loops and no place."""
         if isinstance(self._definition, Input):
             raise ScheduleError(f"{self} is an input, so it is not computed. Schedule a cache_read of it.")
 
     def _check_loop(self, axis: Axis) -> None:
+        """Refuses an axis that is not one of this stage's current loops."""
         self._check_placeable()
         if leader_of(self) is not self:
             raise ScheduleError(
@@ -420,25 +466,22 @@ class Stage:
             )
 
     def _check_unassigned(self, axis: Axis) -> None:
+        """Refuses a loop that is already bound, unrolled, vectorized, tensorized or alternated."""
+        decisions = self._decisions
         self._check_loop(axis)
-        tensorized = any(axis in stage._decisions.tensorized for stage in (self, *self._decisions.children))
-        alternated = self._decisions.alternation and self._decisions.alternation[0] is axis
-        if axis in self._decisions.bindings or axis in self._decisions.marks or tensorized or alternated:
-            use = (
-                self._decisions.bindings.get(axis)
-                or self._decisions.marks.get(axis)
-                or ("tensorize" if tensorized else "alternate")
-            )
+        tensorized = any(axis in stage._decisions.tensorized for stage in (self, *decisions.children))
+        other_use = "tensorize" if tensorized else "alternate" if decisions.ways_of(axis) > 1 else None
+        if use := decisions.bindings.get(axis) or decisions.marks.get(axis) or other_use:
             raise ScheduleError(
                 f"Loop {axis} of {self} is already given to {use!r}. A loop has one use, and is split or "
                 "fused before it gets that."
             )
 
     def _check_free(self, axis: Axis) -> None:
-        """Whether a loop may be replaced by others."""
+        """Refuses a loop that cannot be replaced by others, because it has a use or holds a stage."""
         self._check_unassigned(axis)
         for stage in self._decisions.children:
-            if At(self, axis) in (stage._decisions.placement, stage._decisions.stored_at):
+            if At(self, axis) in stage._decisions.places:
                 raise ScheduleError(
                     f"{stage} is placed at loop {axis} of {self}; shape the nest before placing."
                 )
@@ -463,7 +506,7 @@ def decisions_of(stage: Stage) -> Decisions:
 
 
 def leader_of(stage: Stage) -> Stage:
-    """The stage whose loops it is computed in: itself, unless `compute_with` named another."""
+    """The stage whose loops `stage` is computed in: itself, unless `compute_with` named another."""
     place = stage._decisions.placement
     return place.leader if isinstance(place, With) else stage
 

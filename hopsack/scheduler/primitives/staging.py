@@ -11,9 +11,9 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.tile.expressions import Expr, Read, cast, rewrite, substitute
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, values_of
-from hopsack.scheduler.primitives.decisions import At, Memory
+from hopsack.scheduler.primitives.decisions import Memory
 from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
-from hopsack.scheduler.primitives.queries import is_reduction, placed_with, reduction_of
+from hopsack.scheduler.primitives.queries import placed_with, reduction_of
 from hopsack.scheduler.primitives.stage import (
     Stage,
     decisions_of,
@@ -27,6 +27,7 @@ from hopsack.scheduler.primitives.windows import memory_order
 
 
 def element_of(stage: Stage) -> Read:
+    """A read of `stage` at the position of the stage that reads it, as an elementwise operation makes."""
     return Read(stage.dtype, stage, tuple(map(position, range(len(stage.shape)))))
 
 
@@ -51,6 +52,8 @@ def _checked_readers(source: Stage, readers: Sequence[Stage] | None) -> Sequence
 
 
 def _redirect(readers: Sequence[Stage], source: Stage, cache: Stage) -> None:
+    """Makes `readers` read `cache` wherever they read `source`."""
+
     def change(node: Expr) -> Expr:
         if isinstance(node, Read) and node.source is source:
             return cast(replace(node, source=cache, dtype=cache.dtype), source.dtype)
@@ -63,11 +66,12 @@ def _redirect(readers: Sequence[Stage], source: Stage, cache: Stage) -> None:
 
 
 def cache_write(stage: Stage, memory: Memory, readers: Sequence[Stage], name: str | None) -> Stage:
+    decisions = decisions_of(stage)
     schedule, old = schedule_of(stage), definition_of(stage)
     _check_memory(memory)
     if isinstance(old, Input):
         raise ScheduleError(f"{stage} is an input, so it is never written. Use cache_read.")
-    if is_reduction(stage):
+    if isinstance(old, Reduction):
         _check_reduction_can_move(stage, "cache_write")
     if readers:
         _checked_readers(stage, readers)
@@ -76,8 +80,8 @@ def cache_write(stage: Stage, memory: Memory, readers: Sequence[Stage], name: st
     cache = Stage(schedule, schedule.new_name(name, f"{stage}_{memory}"), stage.shape, location_of(stage))
     define(cache, replace(old, dtype=dtype))
     _keep_in(cache, memory, memory_order(stage))
-    decisions_of(cache).relations = [step for step in decisions_of(stage).relations if _is_reduction(step)]
-    _hand_over(stage, cache, [axis for axis in decisions_of(stage).nest if axis.is_reduction])
+    decisions_of(cache).relations = [step for step in decisions.relations if _is_reduction(step)]
+    _hand_over(stage, cache, [axis for axis in decisions.nest if axis.is_reduction])
     define(stage, Map(stage.dtype, cast(element_of(cache), stage.dtype)))
     _redirect(readers, stage, cache)
     schedule.insert(cache, before=stage)
@@ -85,11 +89,12 @@ def cache_write(stage: Stage, memory: Memory, readers: Sequence[Stage], name: st
 
 
 def rfactor(stage: Stage, axis: Axis, name: str | None) -> Stage:
+    decisions = decisions_of(stage)
     schedule, rank, old = schedule_of(stage), len(stage.axes), reduction_of(stage)
     _check_reduction_can_move(stage, "rfactor")
     name = schedule.new_name(name, f"{stage}_partial")
-    others = [loop for loop in decisions_of(stage).nest if loop.is_reduction and loop is not axis]
-    relations = [step for step in decisions_of(stage).relations if _is_reduction(step)]
+    others = [loop for loop in decisions.nest if loop.is_reduction and loop is not axis]
+    relations = [step for step in decisions.relations if _is_reduction(step)]
     extents = extents_of(relations, {root: root.extent for root in stage.reduce_axes}, lambda factor: factor)
     loops = {axis: position(0)} | {loop: position(rank + 1 + at) for at, loop in enumerate(others)}
     values, guards = values_of(relations, extents, loops)
@@ -136,13 +141,9 @@ def _check_memory(memory: Memory) -> None:
 
 
 def _check_reduction_can_move(stage: Stage, primitive: str) -> None:
+    """Refuses to move a reduction's loops to another stage once something depends on where they are."""
     for other in (stage, *decisions_of(stage).children):
-        places = [
-            place
-            for place in (decisions_of(other).placement, decisions_of(other).stored_at)
-            if isinstance(place, At)
-        ]
-        inside = any(place.stage is stage and place.axis.is_reduction for place in places)
+        inside = any(at.stage is stage and at.axis.is_reduction for at in decisions_of(other).places)
         paired = placed_with(other) and stage in (other, leader_of(other))
         if inside or paired or decisions_of(stage).instruction:
             raise ScheduleError(

@@ -28,6 +28,8 @@ Owner = TypeVar("Owner", bound="Schedule | Stage")
 
 @dataclass(frozen=True)
 class Step:
+    """One call of a primitive. `stage` is None for a primitive of the schedule itself."""
+
     stage: str | None
     primitive: str
     args: tuple[Any, ...]
@@ -72,6 +74,8 @@ def primitive(method: Callable[Concatenate[Owner, P], R]) -> Callable[Concatenat
 
 
 class Trace:
+    """The primitives that were called on a schedule, both as steps and as lines of Python."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.steps: list[Step] = []
@@ -79,7 +83,7 @@ class Trace:
         self.location: Location | None = None
         """While steps are called again, the line that first called them."""
         self.locations: dict[str | None, dict[str, Location | None]] = defaultdict(dict)
-        """For errors to point at: by a stage's name, the line that last called each primitive on it."""
+        """The line that last called each primitive, by the name of the stage. Errors point at these."""
         self._variables: dict[object, str] = {}
         self._counts: dict[str, int] = {}
         self._taken = {"s", "f", "hs", "_"}
@@ -118,6 +122,8 @@ class Trace:
         self.lines.append(f"{names} = {call}" if names else call)
 
     def call_on(self, other: Schedule) -> None:
+        """Calls every recorded primitive on another schedule of the same fusion."""
+
         def thaw(value: Any) -> Any:
             match value:
                 case tuple():
@@ -128,7 +134,8 @@ class Trace:
                     return other.all_axes[value.number]
                 case Ring():
                     return other.rings[value.number]
-            return value
+                case _:
+                    return value
 
         for step in self.steps:
             other.trace.location = step.location
@@ -137,7 +144,7 @@ class Trace:
         other.trace.location = None
 
     def _source_of(self, axis: Axis) -> tuple[str, tuple[Axis, ...]] | None:
-        """Python for the axes among which `axis` is, and those axes."""
+        """The Python that gives the tuple of axes that `axis` belongs to, and that tuple."""
         stage = self.schedule.owners.get(axis)
         field = "reduce_axes" if axis.is_reduction else "axes"
         return (f"s[{stage.name!r}].{field}", getattr(stage, field)) if stage else None
@@ -164,7 +171,8 @@ class Trace:
                 return f"{self._show(left)} {value.op} {self._show(right)}"
             case Index():
                 return _source(value)
-        return repr(value)
+            case _:
+                return repr(value)
 
 
 def _source(value: Index) -> str:

@@ -25,7 +25,7 @@ class Window:
 
     @property
     def address(self) -> Index:
-        """Of the first element, in bytes, up to a multiple of 16."""
+        """The address of the window's first element in bytes, up to a multiple of 16."""
         return address_of(self.base) + self.offset * self.base.dtype.itemsize
 
 
@@ -36,15 +36,14 @@ def is_passed(stage: Stage) -> bool:
 
 def is_stored(stage: Stage) -> bool:
     """Whether the stage has an array in global memory, the caller's or a temporary."""
-    return (
-        is_passed(stage) or decisions_of(leader_of(stage)).placement == "root" or is_output(leader_of(stage))
-    )
+    leader = leader_of(stage)
+    return is_passed(stage) or is_output(leader) or decisions_of(leader).placement == "root"
 
 
 def address_of(stage: Stage) -> Index:
-    return (
-        schedule_of(stage).facts.knowledge.resolve(address_symbol(stage.name)) if is_passed(stage) else ZERO
-    )
+    """The address of a stage's array modulo 16. A temporary is always aligned."""
+    resolve = schedule_of(stage).facts.knowledge.resolve
+    return resolve(address_symbol(stage.name)) if is_passed(stage) else ZERO
 
 
 def strides_of(stage: Stage) -> tuple[Index, ...]:
@@ -65,14 +64,15 @@ def strides_of(stage: Stage) -> tuple[Index, ...]:
 
 
 def window_of(stage: Stage) -> Window | None:
-    """None unless `stage` is in global memory, or is a copy of a strided view of one that is."""
+    """Where `stage` lies in global memory.
+
+    It is None unless the stage is there itself, or is a strided view of one that is.
+    """
     resolve = schedule_of(stage).facts.knowledge.resolve
     shape = tuple(map(resolve, stage.shape))
     axes = [SymbolKind.PROBE.symbol(axis, max(size.hi - 1, 0)) for axis, size in enumerate(shape)]
     base, indices = stage, tuple(axes)
-    while not (
-        is_passed(base) or decisions_of(leader_of(base)).placement == "root" or is_output(leader_of(base))
-    ):
+    while not is_stored(base):
         read = _copied(body_of(base))
         if is_reduction(base) or read is None or not isinstance(read.source, Stage):
             return None

@@ -27,14 +27,14 @@ class Factor:
     labels: tuple[Hashable, ...]
 
     def unbroadcast(self, sizes: Sizes) -> Factor:
-        """This without the axes of size 1 that stand for longer ones."""
+        """This factor without the axes of size 1 that stand for longer ones."""
         shape = self.tensor.node.shape
         gone = [axis for axis, label in enumerate(self.labels) if shape[axis] is not sizes[label]]
         kept = tuple(label for axis, label in enumerate(self.labels) if axis not in gone)
         return Factor(squeeze(self.tensor, gone), kept)
 
     def diagonal(self) -> Factor:
-        """This with each label once."""
+        """This factor with each label once, which takes the diagonal where a label is repeated."""
         sizes = dict(zip(self.labels, self.tensor.node.shape, strict=True))
         if len(sizes) == len(self.labels):
             return self
@@ -43,7 +43,7 @@ class Factor:
         return Factor(view(self.tensor, indices, list(sizes.values())), labels)
 
     def arranged(self, labels: Sequence[Hashable], sizes: Sizes) -> Factor:
-        """This with exactly these labels, which include its own."""
+        """This factor, permuted and broadcast to have exactly `labels`, which include its own."""
         axes = [labels.index(label) for label in self.labels]
         return Factor(spread(self.tensor, axes, [sizes[label] for label in labels]), tuple(labels))
 

@@ -76,7 +76,7 @@ def subscript(x: Tensor, key: Any, /) -> Tensor:
 
 
 def _slice(item: slice, size: Index) -> tuple[Index, int, Index, tuple[Fact, ...]]:
-    """The start, step and length of a slice, and what they require."""
+    """The start, step and length of a slice, and the facts that they need of run-time sizes."""
     step = 1 if item.step is None else as_int(item.step, "the step of a slice")
     if step == 0:
         raise refusal("the step of a slice must not be 0.")
@@ -98,7 +98,10 @@ def _slice(item: slice, size: Index) -> tuple[Index, int, Index, tuple[Fact, ...
 
 
 def _from_front(number: Index, size: Index, problem: str) -> tuple[Index, tuple[Fact, ...]]:
-    """A position that counts from the end if it is negative, and what it takes to be at least 0."""
+    """Counts a position from the front, given one that counts from the end if it is negative.
+
+    Also returns the facts that keep it from being below 0.
+    """
     if number.hi <= 0 and number is not ZERO:
         return size + number, require(number < 0, problem) + require(size + number >= 0, problem)
     return number, require(number >= 0, problem)

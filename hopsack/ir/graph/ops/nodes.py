@@ -60,7 +60,7 @@ def stretch(x: Tensor, shape: Shape) -> Tensor:
 
 
 def not_negative(shape: Sequence[Index]) -> tuple[Fact, ...]:
-    """What it takes for sizes that the user worked out to be sizes."""
+    """The facts that keep the sizes in `shape`, which the user worked out, from being negative."""
     return tuple(fact for size in shape for fact in require(size >= 0, f"the size {size} is negative."))
 
 
@@ -159,6 +159,6 @@ def apply(function: str, operands: Sequence[Operand], dtype: DType, result: DTyp
 
 
 def weak_like(result: Tensor, *operands: Operand) -> Tensor:
-    """`result`, which stands for a Python number if all of its operands do."""
+    """Marks `result` as standing for a Python number, if all of its operands do."""
     result.node.weak = all(map(is_weak, operands))
     return result

@@ -100,7 +100,7 @@ def std(x: Tensor, /, *, axis: Axes = None, correction: Operand = 0.0, keepdims:
 
 
 def fold(reducer: str, x: Tensor, axes: Iterable[int]) -> Tensor:
-    """`x` without `axes`. Folding no elements gives the reducer's identity."""
+    """Reduces `x` over `axes` with `reducer`. Folding no elements gives the reducer's identity."""
     folded = tuple(sorted(axes))
     if not folded:
         return positive(x)
@@ -116,7 +116,10 @@ def unfold(reduced: Tensor, axes: Sequence[int], shape: Sequence[Index]) -> Tens
 def finish(
     result: Tensor, x: Tensor, axes: Sequence[int], keepdims: bool, name: str, /, **parts: Tensor
 ) -> Tensor:
-    """A reduction of `x` as the user asked for it. Behind the view for `keepdims` it is the part `name`."""
+    """Gives a reduction of `x` the shape that the user asked for.
+
+    With `keepdims` that is a view, and the reduction behind it becomes the part called `name`.
+    """
     if keepdims:
         shape = [ONE if axis in axes else size for axis, size in enumerate(x.node.shape)]
         result, parts = unfold(result, axes, shape), {**parts, name: result}
@@ -132,7 +135,7 @@ def as_float(x: Tensor) -> Tensor:
 
 
 def moments(x: Tensor, axes: Sequence[int], correction: Operand = 0) -> dict[str, Tensor]:
-    """The steps to a variance, by name. It takes two passes, as the sum of plain squares can cancel."""
+    """The steps to a variance, each under its name. It takes two passes, as plain squares can cancel."""
     elements = length(x, axes)
     total = fold("add", x, axes)
     average = total / elements

@@ -101,7 +101,7 @@ def broadcast_to(x: Tensor, /, shape: Sequence[Size]) -> Tensor:
 
 
 def fitted(parameter: Tensor, x: Tensor) -> Tensor:
-    """A weight or bias made ready to meet `x`, which must not have to broadcast for it."""
+    """Prepares a weight or a bias to be combined with `x`, and refuses one that `x` must broadcast to."""
     return broadcast_to(promoted(as_tensor(parameter), common_type(x, parameter)), x.node.shape)
 
 
@@ -158,7 +158,7 @@ def regroup(old: Shape, new: Shape) -> list[tuple[list[int], list[int], Conditio
 
 
 def _divides(whole: Index, parts: list[Index]) -> Condition | None:
-    """What it takes for `parts` to multiply to `whole`, if they were made by dividing it."""
+    """The facts under which `parts` multiply to `whole`, if they were made by dividing it."""
     if product(parts) is whole:
         return ZERO == 0
     for at, part in enumerate(parts):
