@@ -1,12 +1,17 @@
-"""The manual is true: its Python runs, its links lead somewhere, and it describes all that is public."""
+"""The manual is true: its Python runs, its links and signatures are real, and it covers what is public."""
 
 import argparse
+import ast
+import builtins
+import inspect
 import re
 import runpy
 import shlex
 import sys
 import tomllib
+from functools import partial
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -18,6 +23,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+CALL = re.compile(r"`([\w.]+)\(((?:[^`()]|\([^`()]*\))*)\)(?:`|\.)")
+"""A call that opens a span of code, with its name and its arguments."""
 
 
 def text_of(page):
@@ -105,6 +112,96 @@ def test_every_primitive_and_matmul_parameter_is_on_its_page():
     assert "split" in primitives
     assert primitives - words_in_code(ROOT / "docs/schedules.md") == set()
     assert vars(hs.MatmulParams()).keys() - words_in_code(ROOT / "docs/matmul.md") == set()
+
+
+def test_every_primitive_shows_a_before_and_an_after():
+    from hopsack.scheduler.primitives.stage import Stage
+
+    members = (*vars(Stage).values(), *vars(hs.Schedule).values())
+    assert [x.__name__ for x in members if hasattr(x, "__wrapped__") and " => " not in x.__doc__] == []
+
+
+def signatures_of(name):
+    """The signatures of all that a dotted name may stand for. Only `hs.` says whose member it is."""
+    from hopsack.compiler.language import arrays, groups, program
+    from hopsack.ir.index import Index
+    from hopsack.scheduler.primitives.stage import Stage
+
+    *owners, last = name.split(".")
+    if owners[:1] == ["hs"]:
+        return [inspect.signature(attrgetter(name.removeprefix("hs."))(hs))]
+    if owners[:1] in (["torch"], ["jax"], ["np"]):
+        return []
+    classes = [hs.Fusion, hs.Tensor, hs.Schedule, Stage, Index, hs.Program, hs.Plan, program.Kernel]
+    classes += [arrays.Memory, groups.Warp, groups.Cluster]
+    members = [getattr(owner, "__call__" if name == "kernel" else last, None) for owner in classes]
+    functions = [partial(member, None) for member in members if inspect.isfunction(member)]
+    functions += [getattr(hs, name)] if name in hs.__all__ else []
+    return [inspect.signature(function) for function in functions if callable(function)]
+
+
+def as_signature(arguments):
+    """The signature that has these parameters, or None if they can only be the arguments of a call."""
+    try:
+        return inspect.signature(eval(f"lambda {arguments}: None", {}))
+    except (SyntaxError, NameError):
+        return None
+
+
+def is_same(shown, real):
+    """The manual may leave out `/` and `**kwargs`, and may rename what can only be passed by position."""
+    ours, theirs = ([p for p in x.parameters.values() if p.kind != p.VAR_KEYWORD] for x in (shown, real))
+
+    def agree(a, b):
+        by_position = b.kind == b.POSITIONAL_ONLY and a.kind <= a.POSITIONAL_OR_KEYWORD
+        return a.default == b.default and (by_position or (a.name, a.kind) == (b.name, b.kind))
+
+    return len(ours) == len(theirs) and all(map(agree, ours, theirs))
+
+
+def takes(real, arguments):
+    try:
+        call = ast.parse(f"f({arguments})", mode="eval").body
+        real.bind(*call.args, **{keyword.arg: keyword.value for keyword in call.keywords})
+    except (SyntaxError, TypeError):
+        return False
+    return True
+
+
+def untrue_signatures(prose):
+    """A signature heads a row of a table, or has a `*` or a default of None. Any other call must bind."""
+    wrong = []
+    for found in CALL.finditer(prose):
+        name, arguments = found.groups()
+        line = prose[prose.rfind("\n", 0, found.start()) + 1 : found.start()]
+        heads_a_row = line.startswith("|") and line.count("|") == 1
+        shown = as_signature(arguments) if heads_a_row or re.search(r"\*|=None", arguments) else None
+        if arguments == "..." or (shown is None and hasattr(builtins, name)):
+            continue
+        real = signatures_of(name)
+        if real and not any(takes(x, arguments) if shown is None else is_same(shown, x) for x in real):
+            wrong.append(found[0])
+    return wrong
+
+
+@each([page for page in PAGES if page.name != "architecture.md"])
+def test_the_signatures_on_a_page_are_the_real_ones(page):
+    assert untrue_signatures(prose_of(page)) == []
+
+
+@pytest.mark.parametrize(
+    "untrue",
+    [
+        "| `compute_with(leader, axes=None)` |",
+        "| `compute_with(leader)` |",
+        "| `alternate(axis, *, ways=3)` |",
+        "| `unroll(loop)` |",
+        "`hs.tma_load(evict=1)`",
+        "`s.copy(1)`",
+    ],
+)
+def test_an_untrue_signature_is_noticed(untrue):
+    assert len(untrue_signatures(untrue)) == 1
 
 
 def test_every_command_and_flag_is_described():
