@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ONE, ZERO, Index, ceil_div, symbol
+from hopsack.ir.index import ONE, ZERO, Index, ceil_div
 from hopsack.ir.launch import address_symbol, stride_symbol
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Expr, Read
 from hopsack.ir.tile.layouts import dot
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
@@ -24,7 +25,7 @@ class Window:
 
     @property
     def address(self) -> Index:
-        """Of the first element, in bytes, up to a multiple of 16."""
+        """The address of the window's first element in bytes, up to a multiple of 16."""
         return address_of(self.base) + self.offset * self.base.dtype.itemsize
 
 
@@ -35,15 +36,14 @@ def is_passed(stage: Stage) -> bool:
 
 def is_stored(stage: Stage) -> bool:
     """Whether the stage has an array in global memory, the caller's or a temporary."""
-    return (
-        is_passed(stage) or decisions_of(leader_of(stage)).placement == "root" or is_output(leader_of(stage))
-    )
+    leader = leader_of(stage)
+    return is_passed(stage) or is_output(leader) or decisions_of(leader).placement == "root"
 
 
 def address_of(stage: Stage) -> Index:
-    return (
-        schedule_of(stage).facts.knowledge.resolve(address_symbol(stage.name)) if is_passed(stage) else ZERO
-    )
+    """The address of a stage's array modulo 16. A temporary is always aligned."""
+    resolve = schedule_of(stage).facts.knowledge.resolve
+    return resolve(address_symbol(stage.name)) if is_passed(stage) else ZERO
 
 
 def strides_of(stage: Stage) -> tuple[Index, ...]:
@@ -64,14 +64,15 @@ def strides_of(stage: Stage) -> tuple[Index, ...]:
 
 
 def window_of(stage: Stage) -> Window | None:
-    """None unless `stage` is in global memory, or is a copy of a strided view of one that is."""
+    """Where `stage` lies in global memory.
+
+    It is None unless the stage is there itself, or is a strided view of one that is.
+    """
     resolve = schedule_of(stage).facts.knowledge.resolve
     shape = tuple(map(resolve, stage.shape))
-    axes = [symbol(f"#{axis}", 0, max(size.hi - 1, 0)) for axis, size in enumerate(shape)]
+    axes = [SymbolKind.PROBE.symbol(axis, max(size.hi - 1, 0)) for axis, size in enumerate(shape)]
     base, indices = stage, tuple(axes)
-    while not (
-        is_passed(base) or decisions_of(leader_of(base)).placement == "root" or is_output(leader_of(base))
-    ):
+    while not is_stored(base):
         read = _copied(body_of(base))
         if is_reduction(base) or read is None or not isinstance(read.source, Stage):
             return None
@@ -83,7 +84,7 @@ def window_of(stage: Stage) -> Window | None:
     for axis in axes:
         part, rest = rest.partition(axis.symbols)
         strides.append(part.substitute(dict.fromkeys(axis.symbols, 1)))
-        if strides[-1] * axis is not part or any(name.startswith("#") for name in strides[-1].symbols):
+        if strides[-1] * axis is not part or SymbolKind.PROBE.occurs_in(strides[-1]):
             return None
     return Window(base, shape, tuple(strides), rest)
 
