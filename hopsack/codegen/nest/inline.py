@@ -8,20 +8,22 @@ from typing import TypeAlias
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Condition, Index, symbol, undecided
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Choose, Compound, Define, Expr, Given, Read, cast, substitute
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.queries import body_of
 from hopsack.scheduler.primitives.stage import Stage
 
-GATHERED = "?"
-"""Starts the name of a symbol whose value is read from memory."""
-
 Request: TypeAlias = tuple[Stage, tuple[Index, ...], tuple[Condition, ...]]
+"""A stage that is wanted at these indices, under these guards."""
 Expansion: TypeAlias = Generator[Request, Expr, Expr]
 
 
 class Inliner:
-    """Shares what one nest's stages have in common. Chains of stages can be too long to recurse down."""
+    """Writes out the bodies of one nest's stages, sharing what they have in common.
+
+    It keeps a stack of generators, because a chain of stages can be too long to recurse down.
+    """
 
     def __init__(
         self, is_inlined: Callable[[Stage, tuple[Index, ...]], bool], facts: Mapping[str, Index], names: Names
@@ -66,7 +68,7 @@ class Inliner:
                 otherwise = yield from self._node(otherwise, values, (*guards, ~condition))
                 return replace(node, parts=(then, otherwise))
             case Given(parts=(Define() as define, use)):
-                fresh = symbol(self._names.new(GATHERED))
+                fresh = symbol(self._names.new(SymbolKind.UNKNOWN.name_for()))
                 value = yield from self._node(define.args[0], values, guards)
                 use = yield from self._node(use, values | {define.symbol.name: fresh}, guards)
                 return replace(node, parts=(Define(define.dtype, (value,), fresh), use))
@@ -77,4 +79,5 @@ class Inliner:
                 if isinstance(node, Apply) and node.function == "cast":
                     return cast(parts[0], node.dtype)
                 return replace(node, parts=tuple(parts))
-        return node
+            case _:  # An expression with no parts reads no other stage.
+                return node
