@@ -52,7 +52,7 @@ def problem_of(name, target=None):
     specs = specs_of(name)
     s = hs.Schedule(trace(WORKLOADS[name].ours, specs, {}).fusion, *specs, target=target)
     problem = Problem([stage for stage in s.stages if is_reduction(stage)], s.outputs)
-    return problem.m, problem.traits(choose_loads(problem, hs.MatmulParams()).streams())
+    return problem.m, problem.traits(choose_loads(problem, hs.MatmulParams()).traits())
 
 
 def sample(name, count):

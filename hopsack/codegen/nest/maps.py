@@ -5,6 +5,7 @@ from __future__ import annotations
 from hopsack.codegen.nest import tensorize
 from hopsack.codegen.nest.writer import NestWriter
 from hopsack.ir.index import symbols_in
+from hopsack.ir.instructions import TensorCopy
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.queries import placed_with, refusal
@@ -26,7 +27,7 @@ class MapWriter(NestWriter):
                 continue
             tensorize.check_copy(stage, writes)
             tile = self._whole_tile(stage)
-            if instruction.name.startswith("tma"):
+            if isinstance(instruction, TensorCopy):
                 edges = {bound.condition for bound in self.masks if bound.is_edge}
                 edges -= {bound.condition for bound in self.masks if not bound.is_edge}
                 cuts = [guard for guard in writes[0].guards if guard not in edges]
@@ -39,6 +40,7 @@ class MapWriter(NestWriter):
         return (*([t.Map(self._whole_tile(first), tuple(plain))] if first else ()), *statements)
 
     def _check_paired(self, stage: Stage) -> None:
+        """Refuses a stage on chip that is computed with a leader of another shape."""
         if self.nest.parent and (pairing := placed_with(stage)):
             leader = self.nest.leader
             sizes = dict(zip(leader.axes, self.tree.sizes(leader), strict=False))
@@ -49,7 +51,7 @@ class MapWriter(NestWriter):
                 )
 
     def _multicast(self, stage: Stage) -> Digit | None:
-        """The ranks that share the load of a tile, unless there is only one."""
+        """The digit of the blocks that share the load of a tile, or None if a block loads it alone."""
         if (axis := decisions_of(stage).multicast_over) is None:
             return None
         loops = (loop for nest in self.tree.nests for loop in nest.loops)

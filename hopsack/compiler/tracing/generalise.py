@@ -28,6 +28,7 @@ from hopsack.ir.graph.ops.recording import map_leaves, perform
 from hopsack.ir.graph.ops.shapes import regroup
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import ONE, ZERO, Index, index, product, symbol
+from hopsack.ir.symbols import SymbolKind
 
 _signature = cache(inspect.signature)
 
@@ -70,7 +71,7 @@ class _Sizes:
         if value is ONE:
             return ONE
         if name is None:
-            name = f"?{len(self.values)}"
+            name = SymbolKind.UNKNOWN.name_for(len(self.values))
             self._placeholders.add(name)
         self.values[name], self._order[name] = value.constant, len(self._order)
         return symbol(name)
@@ -125,7 +126,7 @@ class _Rehearsal:
         self.sizes = _Sizes()
         self._shapes: dict[Node, Shape] = {}
         self._splits: dict[str, _Split] = {}
-        """By the name of each of their parts."""
+        """The axes that a reshape has split, under the name of each of their parts."""
         self._merges: dict[Shape, Shape] = {}
         """The axes that a reshape last merged, by their traced sizes."""
         taken = {node.name for node in graph.nodes()}

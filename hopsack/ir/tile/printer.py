@@ -22,7 +22,8 @@ def show(kernel: t.TileKernel) -> str:
     lines += [f"  {digit}" for digit in kernel.digits]
     for ring in kernel.rings:
         late = f", {ring.in_flight} in flight" * (ring.in_flight > 0)
-        lines.append(f"  {ring.name}: {ring.stages} x ({_list(b.name for b in ring.buffers)}){late}")
+        budget = f", {ring.budget}" if ring.budget else ""
+        lines.append(f"  {ring.name}: {ring.stages} x ({_list(b.name for b in ring.buffers)}){late}{budget}")
     for role in kernel.roles:
         lines.append(f"  {role.name}, {f'{role.ways} x ' * (role.ways > 1)}{role.threads} threads:")
         lines += ["    " + line for line in _body(kernel, role.body)]
@@ -111,7 +112,7 @@ def _buffer(kernel: t.TileKernel, buffer: t.Buffer) -> str:
 
 
 def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
-    kind = statement.instruction_name or "tile"
+    kind = statement.instruction.name if statement.instruction else "tile"
     multicast = statement.multicast if isinstance(statement, t.Transfer) else None
     over = f", multicast over {multicast.name}" if multicast else ""
     lines = [f"{kind} {_list(statement.tile.axes) or 'of one'}{over}:"]

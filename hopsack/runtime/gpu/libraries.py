@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from math import prod
+from numbers import Integral
 from typing import Any
 
 from hopsack.ir.arrays import dlpack
@@ -33,8 +34,9 @@ def current_stream(array: Any) -> int | None:
             return int(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
         case "interface":
             named = array.__cuda_array_interface__.get("stream")
-            return None if named is None else int(named)
-    return None
+            return int(named) if isinstance(named, Integral) else None  # `view_of` refuses any other
+        case "numpy" | "torch" | "jax" | "dlpack" | None:
+            return None
 
 
 def same_stream(a: int, b: int) -> bool:
@@ -48,7 +50,7 @@ class Allocator(ABC):
         self.like, self.device, self.stream = like, device, stream
 
     def new(self, spec: Spec) -> tuple[Any, int]:
-        """A dense array, and its address."""
+        """Allocates a dense array, and returns it with its address."""
         try:
             return self._new(spec)
         except (MemoryError, RuntimeError, TypeError, ValueError) as error:
@@ -59,7 +61,7 @@ class Allocator(ABC):
 
     @contextmanager
     def scratch(self, size: int) -> Iterator[int]:
-        """Memory for the work that is enqueued meanwhile."""
+        """Gives the address of memory for the work that is enqueued inside the `with` block."""
         array, address = self.new(Spec((size,), uint8))
         yield address
         del array

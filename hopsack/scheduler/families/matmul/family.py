@@ -85,7 +85,7 @@ class Matmul(Family[Design]):
         given = pins or MatmulParams()
         problem = Problem(list(segment.products), list(segment.roots))
         loads = choose_loads(problem, given)
-        traits = problem.traits(loads.streams())
+        traits = problem.traits(loads.traits())
         base = replace(
             given, load=loads.load, prologue=loads.prologue, launch_early=given.launch_early is not False
         )

@@ -17,7 +17,7 @@ from hopsack.scheduler.families.common.rings import load_with_threads
 from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.families.matmul.geometry import Geometry
 from hopsack.scheduler.families.matmul.params import MatmulParams
-from hopsack.scheduler.families.matmul.problem import Operand, Problem, Side, Stream
+from hopsack.scheduler.families.matmul.problem import Operand, OperandTraits, Problem, Side
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
@@ -38,11 +38,11 @@ class Loads:
     load: Literal["tma", "threads", "copy"]
     prologue: bool | None
 
-    def streams(self) -> tuple[Stream, Stream]:
-        def stream(side: Side) -> Stream:
+    def traits(self) -> tuple[OperandTraits, OperandTraits]:
+        def of_side(side: Side) -> OperandTraits:
             paths = {operand: path for operand, path in self.paths.items() if operand.side == side}
             tiles = [_tiled(operand, path) for operand, path in paths.items()]
-            return Stream(
+            return OperandTraits(
                 len(paths),
                 max(tile.stage.dtype.itemsize for tile in tiles),
                 all(is_k_major(operand, path) for operand, path in paths.items()),
@@ -51,7 +51,7 @@ class Loads:
                 LINE_BYTES if "copy" in paths.values() else min(tile.layout.line_alignment for tile in tiles),
             )
 
-        return stream("m"), stream("n")
+        return of_side("m"), of_side("n")
 
 
 def _tiled(operand: Operand, path: Path) -> Operand:

@@ -83,7 +83,7 @@ def _symbols(indices: Sequence[Index]) -> set[str]:
 
 
 @dataclass(frozen=True)
-class Stream:
+class OperandTraits:
     """The operands on one side, as they pass through shared memory."""
 
     count: int
@@ -105,7 +105,7 @@ class Traits:
     products: int
     itemsize: int
     is_integer: bool
-    streams: tuple[Stream, Stream]
+    operands: tuple[OperandTraits, OperandTraits]
     results: tuple[tuple[int, Side | None, bool], ...]
     """For each result: its itemsize, its contiguous side, and whether TMA can store it."""
     extras: tuple[tuple[int, str, Side | None], ...]
@@ -171,7 +171,7 @@ class Problem:
         )
         return Extra(source, along, contiguous)
 
-    def traits(self, streams: tuple[Stream, Stream]) -> Traits:
+    def traits(self, operands: tuple[OperandTraits, OperandTraits]) -> Traits:
         dtype = self.operands[0].stage.dtype
         return Traits(
             self.schedule.target,
@@ -181,7 +181,7 @@ class Problem:
             len(self.products),
             dtype.itemsize,
             dtype.is_integer,
-            streams,
+            operands,
             tuple((r.stage.dtype.itemsize, r.contiguous, r.fits_tma) for r in self.results),
             tuple((x.stage.dtype.itemsize, "".join(sorted(x.along)), x.contiguous) for x in self.extras),
             self.epilogue.operations,

@@ -11,7 +11,7 @@ from hopsack.scheduler.analysis.regions import ending_with
 from hopsack.scheduler.families.common.arrays import Result, Side, other_side
 from hopsack.scheduler.families.common.epilogue import assume_whole_vectors
 from hopsack.scheduler.families.common.tile_walk import TileWalk, pair_results
-from hopsack.scheduler.families.matmul.geometry import PARTIAL_PADDING, Geometry
+from hopsack.scheduler.families.matmul.geometry import Geometry
 from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage
@@ -86,7 +86,7 @@ def add_across_cluster(problem: Problem, geometry: Geometry, sums: Sums, walk: T
     side = problem.results[0].row_side
     along, across = walk.inside[side], walk.inside[other_side(side)]
     for partial in sums.partials:
-        padding = PARTIAL_PADDING * (1 if side == geometry.sides[0] else 2)
+        padding = geometry.partial_padding(side)
         partial.set_layout(order=ending_with(partial, problem.positions_in(partial)[side]), padding=padding)
     assume_whole_vectors(problem.results, VECTOR_BYTES)
     rank, _ = walk.root.reorder(across, along).split(across, parts=geometry.split_k)
