@@ -8,8 +8,8 @@ from typing import Any
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.analysis.accesses import assume_exactly
-from hopsack.scheduler.analysis.regions import live_stages
 from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.automatic.pins import Pinning, is_pinning, pins_by_segment, pins_types
 from hopsack.scheduler.automatic.registry import FAMILIES, accepting_family, scheduling_family
 from hopsack.scheduler.automatic.rules import check_segments

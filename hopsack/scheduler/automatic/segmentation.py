@@ -24,8 +24,8 @@ from itertools import combinations
 import networkx as nx
 
 from hopsack.ir.index import ZERO, Index
-from hopsack.scheduler.analysis.regions import is_view
 from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, is_unit, renamed, terms_of
+from hopsack.scheduler.analysis.subgraphs import is_view
 from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
 from hopsack.scheduler.automatic.rules import objection
 from hopsack.scheduler.automatic.stage_costs import BYTE_COST, FREE_COST, LAUNCH_COST, StageCosts

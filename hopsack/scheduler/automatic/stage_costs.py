@@ -9,8 +9,8 @@ import networkx as nx
 
 from hopsack.ir.graph.nodes import position
 from hopsack.scheduler.analysis.costs import PER_THREAD, arithmetic_cost
-from hopsack.scheduler.analysis.regions import is_view
 from hopsack.scheduler.analysis.segment import Link, elements, is_unit, links_of
+from hopsack.scheduler.analysis.subgraphs import is_view
 from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, is_output, schedule_of
@@ -24,7 +24,7 @@ FREE_COST = 8
 """This much arithmetic on each element hides behind the kernel's own loads and stores."""
 _MOST_COST = 10_000
 """Costs stop growing here, since a chain of stages that are each read twice doubles them at every step."""
-_MOST_REGION = 64
+_MOST_SUBGRAPH = 64
 """The search for a later place to store a fold looks at no more stages than this."""
 
 
@@ -102,14 +102,14 @@ class StageCosts:
         return {exit_: stage for stage, exit_ in best.items() if is_reduction(stage)}
 
     def _flows_pointwise(self, first: Stage, last: Stage) -> bool:
-        region, pending = {first}, [first]
-        while pending and len(region) <= _MOST_REGION:
+        subgraph, pending = {first}, [first]
+        while pending and len(subgraph) <= _MOST_SUBGRAPH:
             stage = pending.pop()
             for reader in self.readers[stage]:
                 if not self._keeps_shape(reader, stage):
                     return False
-                if reader not in region and reader is not last:
-                    region.add(reader)
+                if reader not in subgraph and reader is not last:
+                    subgraph.add(reader)
                     pending.append(reader)
         return not pending
 

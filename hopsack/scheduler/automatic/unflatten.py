@@ -14,8 +14,8 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import flat_position
 from hopsack.ir.index import ONE, ZERO
 from hopsack.ir.tile.expressions import Choose, Given
-from hopsack.scheduler.analysis.regions import is_view, live_stages, readers_among
 from hopsack.scheduler.analysis.segment import links_of
+from hopsack.scheduler.analysis.subgraphs import is_view, live_stages, readers_among
 from hopsack.scheduler.automatic.registry import tiling_family
 from hopsack.scheduler.primitives.queries import (
     body_of,

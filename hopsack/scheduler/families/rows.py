@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from hopsack.ir.index import ZERO, Index, product
+from hopsack.ir.instructions import Memory
 from hopsack.ir.target import BANK_BYTES, PORTABLE_CLUSTER, VECTOR_BYTES, WARP
 from hopsack.scheduler.analysis.accesses import (
     Access,
@@ -31,7 +32,6 @@ from hopsack.scheduler.analysis.powers import ceil_div, power_above, power_below
 from hopsack.scheduler.analysis.segment import Position, Segment, elements, is_unit, loops_along
 from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.decisions import Memory
 from hopsack.scheduler.primitives.queries import fold_conditions, is_reduction
 from hopsack.scheduler.primitives.stage import Stage
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
-from hopsack.ir.instructions import Instruction
+from hopsack.ir.instructions import Instruction, Memory
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.axes import Axis, Relation
 
 if TYPE_CHECKING:
     from hopsack.scheduler.primitives.stage import Stage
 
-Memory: TypeAlias = Literal["register", "shared", "global"]
 Unit: TypeAlias = Literal["block", "cluster_rank", "warpgroup", "warp", "lane", "thread"]
 
 

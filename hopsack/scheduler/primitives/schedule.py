@@ -15,13 +15,13 @@ from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.graph.nodes import Graph
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import Condition, Index, index
+from hopsack.ir.instructions import Memory
 from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
 from hopsack.ir.target import RESIDENT_CLUSTERS, ROLE_REGISTERS, Target
 from hopsack.ir.tile.statements import RegisterBudget
 from hopsack.scheduler.primitives import staging
 from hopsack.scheduler.primitives.arguments import check_count, check_list
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.decisions import Memory
 from hopsack.scheduler.primitives.facts import Facts
 from hopsack.scheduler.primitives.from_graph import define_stages
 from hopsack.scheduler.primitives.queries import is_input

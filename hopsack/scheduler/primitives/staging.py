@@ -8,10 +8,10 @@ from typing import get_args
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.graph.nodes import position
+from hopsack.ir.instructions import Memory
 from hopsack.ir.tile.expressions import Expr, Read, cast, rewrite, substitute
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, values_of
-from hopsack.scheduler.primitives.decisions import Memory
 from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
 from hopsack.scheduler.primitives.queries import placed_with, reduction_of
 from hopsack.scheduler.primitives.stage import (

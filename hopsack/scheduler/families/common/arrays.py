@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Literal, TypeAlias
 
-from hopsack.ir.index import ONE, ZERO
+from hopsack.ir.index import ONE, ZERO, index
+from hopsack.ir.instructions import TMA_LOAD, TMA_STORE, TensorCopy
 from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
@@ -37,7 +38,7 @@ class Strided:
     """The other axes that have size 1."""
 
 
-def strided(stage: Stage, axes: Sequence[int]) -> Strided:
+def strided(stage: Stage, axes: Sequence[int], copy: TensorCopy = TMA_LOAD) -> Strided:
     """`axes` are those that a tile extends along, the one best kept contiguous first."""
     s, window = schedule_of(stage), window_of(stage)
     if window is None or window.base.dtype is not stage.dtype:
@@ -52,12 +53,16 @@ def strided(stage: Stage, axes: Sequence[int]) -> Strided:
     )
     stepped = [at for at in others if at in axes or window.strides[at] is not ZERO]
     rank = len({*axes, *(at for at, size in enumerate(window.shape) if size.value != 1)})
-    fits = contiguous is not None and alignment == VECTOR_BYTES and all(strides[at] > 0 for at in stepped)
+    fits = False
+    if contiguous is not None:
+        shape, steps = ([index(values[at]) for at in (contiguous, *stepped)] for values in (sizes, strides))
+        needs = copy.needs(stage.dtype.itemsize, index(s.example(window.address)), shape, steps)
+        fits = all(condition.always for condition, _ in needs)
     line = gcd(LINE_BYTES, *(strides[at] * stage.dtype.itemsize for at in others if at in axes))
     return Strided(
         contiguous,
         alignment,
-        fits_tma=fits and rank <= TMA_MAX_RANK and max(sizes) < 2**31,
+        fits_tma=fits and rank <= TMA_MAX_RANK,
         line_alignment=line,
         row_multiple=1 if contiguous is None else gcd(sizes[contiguous], VECTOR_BYTES),
         units=tuple(at for at, size in enumerate(sizes) if at != contiguous and size == 1),
@@ -85,7 +90,7 @@ class Result:
 
 def describe_result(stage: Stage, axes: tuple[int, ...], *, m: int, n: int) -> Result:
     """`m` and `n` are the axes of `stage` that tiles extend along."""
-    layout = strided(stage, (n, m))
+    layout = strided(stage, (n, m), TMA_STORE)
     along: dict[Side, int] = {"m": m, "n": n}
     if layout.contiguous is None:
         return Result(stage, axes, along, None, stage.dtype.itemsize, False)
@@ -93,7 +98,7 @@ def describe_result(stage: Stage, axes: tuple[int, ...], *, m: int, n: int) -> R
         layout.alignment, schedule_of(stage).example(stage.shape[layout.contiguous]) * stage.dtype.itemsize
     )
     side: Side = "n" if layout.contiguous == n else "m"
-    return Result(stage, axes, along, side, alignment, layout.fits_tma and alignment == VECTOR_BYTES)
+    return Result(stage, axes, along, side, alignment, layout.fits_tma)
 
 
 @dataclass(frozen=True, eq=False)

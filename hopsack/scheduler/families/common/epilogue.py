@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hopsack.ir.instructions import stmatrix, tma_load, tma_store
+from hopsack.ir.instructions import STMATRIX, stmatrix, tma_load, tma_store
 from hopsack.ir.target import VECTOR_BYTES, WARPGROUP, WGMMA_M
-from hopsack.scheduler.analysis.regions import ending_with
+from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.common.arrays import Extra, Result, Side, other_side
 from hopsack.scheduler.families.common.tile_walk import TileWalk
@@ -93,7 +93,7 @@ def store_results(staging: Staging, pieces: Pieces, *, slots: int, swizzle: int 
             own = swizzle_for(bank_conflicts([row_bytes], 1)) if row_bytes % VECTOR_BYTES == 0 else 0
         tile.set_layout(order=ending_with(tile, result.along[result.row_side]), swizzle=own)
         tile.compute_at(root, pieces.loop)
-        if tile.dtype.itemsize == 2:
+        if tile.dtype.itemsize == STMATRIX.itemsize:
             tile.tensorize(tile.axes, stmatrix())
     if staging.store == "tma":
         schedule_of(root).circular_buffer(list(staging.tiles.values()), stages=slots)

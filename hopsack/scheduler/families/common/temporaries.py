@@ -10,8 +10,8 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.scheduler.analysis.accesses import assume_multiple
-from hopsack.scheduler.analysis.regions import is_view
 from hopsack.scheduler.analysis.segment import links_of
+from hopsack.scheduler.analysis.subgraphs import is_view
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_passed, is_stored
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from math import prod
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.scheduler.analysis.regions import live_stages
 from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
 from hopsack.scheduler.families.family import Candidate, Delegate, Family
 from hopsack.scheduler.families.matmul.choose import as_params, best, choose

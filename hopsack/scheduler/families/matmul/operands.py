@@ -8,10 +8,10 @@ from math import gcd
 from typing import Literal, TypeAlias
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.instructions import tma_load
+from hopsack.ir.instructions import WGMMA, tma_load
 from hopsack.ir.target import LINE_BYTES
-from hopsack.scheduler.analysis.regions import ending_with
 from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.common.rings import load_with_threads
 from hopsack.scheduler.families.family import Delegate
@@ -61,7 +61,9 @@ def _tiled(operand: Operand, path: Path) -> Operand:
 
 def is_k_major(operand: Operand, path: Path) -> bool:
     tile = _tiled(operand, path)
-    return tile.layout.contiguous != tile.long or (path != "registers" and tile.stage.dtype.itemsize != 2)
+    return tile.layout.contiguous != tile.long or (
+        path != "registers" and tile.stage.dtype.itemsize != WGMMA.transposed_itemsize
+    )
 
 
 def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
@@ -69,9 +71,9 @@ def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
         return (problem.n if operand.side == "m" else problem.m) / _TYPICAL_TILE
 
     def is_worth_a_prologue(operand: Operand) -> bool:
-        assert operand.raw and operand.region
+        assert operand.raw and operand.subgraph
         shrinks = operand.raw.stage.dtype.itemsize <= operand.stage.dtype.itemsize
-        return reads(operand) <= _FEW_READS or (shrinks and operand.region.operations <= _CHEAP_PROLOGUE)
+        return reads(operand) <= _FEW_READS or (shrinks and operand.subgraph.operations <= _CHEAP_PROLOGUE)
 
     sides = [[x for x in problem.operands if x.side == side] for side in ("n", "m")]
     sides = [side for side in sides if all(x.raw for x in side) and pins.swap in (None, side[0].side == "n")]
@@ -83,7 +85,7 @@ def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
     if pins.prologue is None:
         sides = [side for side in sides if all(map(is_worth_a_prologue, side))]
     converted = sides[0] if sides and pins.prologue is not False else []
-    has_arithmetic = any(operand.region for operand in problem.operands)
+    has_arithmetic = any(operand.subgraph for operand in problem.operands)
     if pins.prologue is False and not has_arithmetic:
         raise ScheduleError("prologue is pinned, but neither operand of this matmul has arithmetic on it.")
 
@@ -140,10 +142,10 @@ def cache_operand(operand: Operand, stage: Stage, path: Path, products: Sequence
     """`stage` is what the products read for the operand, which may be a copy of it."""
     s, fragments, readers = schedule_of(stage), None, _readers(stage, products)
     if path == "registers":
-        assert operand.raw and operand.region
+        assert operand.raw and operand.subgraph
         fragments = s.cache_read(stage, "register", readers=readers)
         stage = operand.raw.stage
-        readers = _readers(stage, operand.region.inside)
+        readers = _readers(stage, operand.subgraph.inside)
     return CachedOperand(operand, path, s.cache_read(stage, "shared", readers=readers), fragments)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.symbols import SymbolKind
 from hopsack.scheduler.analysis.products import dimensions_of
-from hopsack.scheduler.analysis.regions import live_stages, own_positions, readers_among, region_of
+from hopsack.scheduler.analysis.subgraphs import live_stages, own_positions, readers_among, subgraph_of
 from hopsack.scheduler.families.matmul.rules import MAX_PRODUCTS, uses_tensor_cores
 from hopsack.scheduler.primitives.queries import copied_read
 from hopsack.scheduler.primitives.schedule import Schedule
@@ -28,14 +28,14 @@ def unpack_products(s: Schedule) -> None:
         shapes = {tuple(map(s.example, view.shape)) for view in slices} if None not in axes else ()
         if is_stored(whole) or not 1 < len(slices) <= MAX_PRODUCTS or len(axes) > 1 or len(shapes) != 1:
             continue
-        (axis,), region = axes, region_of({whole: own_positions(whole)})
-        products = [stage for stage in region.sources if uses_tensor_cores(stage) and not is_stored(stage)]
-        if axis is None or len(products) != 1 or len(region.inside) > _MOST_STAGES:
+        (axis,), subgraph = axes, subgraph_of({whole: own_positions(whole)})
+        products = [stage for stage in subgraph.sources if uses_tensor_cores(stage) and not is_stored(stage)]
+        if axis is None or len(products) != 1 or len(subgraph.inside) > _MOST_STAGES:
             continue
         chain = {products[0]}
-        for stage in region.inside:
+        for stage in subgraph.inside:
             chain |= {stage} if chain & set(stage.producers) else set()
-        found, order = dimensions_of(products[0]), region.axes_of(products[0])
+        found, order = dimensions_of(products[0]), subgraph.axes_of(products[0])
         private = all(set(readers[stage]) <= chain for stage in chain - {whole})
         covered = len(slices) * s.example(slices[0].shape[axis]) <= s.example(whole.shape[axis])
         if found and order and axis in (order[found.m], order[found.n]) and private and covered:

@@ -8,6 +8,7 @@ from math import gcd, prod
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
+from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import VECTOR_BYTES, Target
 from hopsack.ir.tile.expressions import Read
 from hopsack.scheduler.analysis.products import (
@@ -18,7 +19,7 @@ from hopsack.scheduler.analysis.products import (
     factors,
     source_of,
 )
-from hopsack.scheduler.analysis.regions import Region, own_positions, region_of
+from hopsack.scheduler.analysis.subgraphs import Subgraph, own_positions, subgraph_of
 from hopsack.scheduler.families.common.arrays import Extra, Strided, describe_result, strided
 from hopsack.scheduler.families.common.arrays import Side as Side
 from hopsack.scheduler.families.matmul.rules import orientation
@@ -37,7 +38,7 @@ class Operand:
     """Its axis along M or N."""
     k: int
     layout: Strided
-    region: Region | None
+    subgraph: Subgraph | None
     """The arithmetic that makes it, if it is not a view of an array."""
     raw: Operand | None = None
     """The one array of its own shape that this arithmetic reads, if TMA can load that."""
@@ -45,7 +46,9 @@ class Operand:
     @property
     def fits_tma(self) -> bool:
         """wgmma transposes only 16-bit operands."""
-        return self.layout.fits_tma and (self.layout.contiguous == self.k or self.stage.dtype.itemsize == 2)
+        return self.layout.fits_tma and (
+            self.layout.contiguous == self.k or self.stage.dtype.itemsize == WGMMA.transposed_itemsize
+        )
 
 
 def _operand(
@@ -55,9 +58,9 @@ def _operand(
     window = window_of(stage)
     if is_stored(stage) or (window and window.base.dtype is stage.dtype):
         return Operand(stage, side, long, k, strided(stage, (k, long)), None)
-    region = region_of({stage: own_positions(stage)})
+    subgraph = subgraph_of({stage: own_positions(stage)})
     full = []
-    for source, uses in region.sources.items():
+    for source, uses in subgraph.sources.items():
         if any(at is None or {position(long).name, position(k).name} <= _symbols(at) for at in uses):
             full.append(source)
     raw = None
@@ -66,8 +69,8 @@ def _operand(
     if (
         is_own
         and len(full) == 1
-        and (axes := region.axes_of(full[0]))
-        and region.private_readers(full[0], [stage])
+        and (axes := subgraph.axes_of(full[0]))
+        and subgraph.private_readers(full[0], [stage])
     ):
         whole = all(
             stage.shape[at] is size for at, size in zip(axes, full[0].shape, strict=True) if at is not None
@@ -75,7 +78,7 @@ def _operand(
         layout = strided(full[0], (axes.index(k), axes.index(long)))
         if layout.fits_tma and whole:
             raw = Operand(full[0], side, axes.index(long), axes.index(k), layout, None)
-    return Operand(stage, side, long, k, Strided(None, stage.dtype.itemsize, False), region, raw)
+    return Operand(stage, side, long, k, Strided(None, stage.dtype.itemsize, False), subgraph, raw)
 
 
 def _symbols(indices: Sequence[Index]) -> set[str]:
@@ -143,7 +146,7 @@ class Problem:
             assert axes is not None
             self.results.append(describe_result(root, axes, m=axes[dimensions.m], n=axes[dimensions.n]))
         tops = {r.stage: tuple(position(r.axes.index(at)) for at in range(rank)) for r in self.results}
-        self.epilogue = region_of(tops, roots)
+        self.epilogue = subgraph_of(tops, roots)
         self.extras = [extra for source in self.epilogue.sources if (extra := self._extra(source, roots))]
 
     def positions_in(self, stage: Stage) -> dict[Side, int]:

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hopsack.ir import dtypes
+from hopsack.ir.instructions import WGMMA
 from hopsack.scheduler.analysis.products import dimensions_of, factors
-from hopsack.scheduler.analysis.regions import own_positions, region_of
+from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
 from hopsack.scheduler.primitives.queries import is_contraction, is_tf32, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 MAX_PRODUCTS = 3
-_FAMILIES = (
-    ({dtypes.float16}, dtypes.float32),
-    ({dtypes.bfloat16}, dtypes.float32),
-    ({dtypes.float8_e4m3fn, dtypes.float8_e5m2}, dtypes.float32),
-    ({dtypes.int8, dtypes.uint8}, dtypes.int32),
-)
 
 
 def uses_tensor_cores(stage: Stage) -> bool:
@@ -29,10 +23,8 @@ def uses_tensor_cores(stage: Stage) -> bool:
 
 
 def _has_tensor_core_types(product: Stage) -> bool:
-    types, total = {read.dtype for read in factors(product)}, reduction_of(product).body.dtype
-    if is_tf32(product) and types == {dtypes.float32}:
-        return True
-    return any(types <= operands and total is accumulator for operands, accumulator in _FAMILIES)
+    left, right = factors(product)
+    return WGMMA.sum_type(left.dtype, right.dtype, tf32=is_tf32(product)) is reduction_of(product).body.dtype
 
 
 def can_share_kernel(products: Sequence[Stage]) -> bool:
@@ -62,14 +54,14 @@ def orientation(products: Sequence[Stage], roots: Sequence[Stage], root: Stage) 
     """The axis of `root` for each of the products', if it is a pointwise function of them."""
     if root in products:
         return tuple(range(len(root.shape)))
-    region = region_of({root: own_positions(root)}, roots)
-    found = {region.axes_of(product) for product in products if product in region.sources}
+    subgraph = subgraph_of({root: own_positions(root)}, roots)
+    found = {subgraph.axes_of(product) for product in products if product in subgraph.sources}
     if len(found) != 1 or (axes := found.pop()) is None or len(axes) != len(root.shape):
         return None
     # An axis of size 1 is read at 0, and pairs with any other that is left over.
     spare = [at for at in range(len(axes)) if at not in axes]
     order = tuple(spare.pop(0) if at is None else at for at in axes)
-    own = next(product for product in products if product in region.sources)
+    own = next(product for product in products if product in subgraph.sources)
     return order if all(root.shape[at] is size for at, size in zip(order, own.shape, strict=True)) else None
 
 
@@ -81,5 +73,5 @@ def can_fuse_epilogue(products: Sequence[Stage], roots: Sequence[Stage]) -> bool
     """
     if any(orientation(products, roots, root) is None for root in roots):
         return False
-    epilogue = region_of({root: own_positions(root) for root in roots}, roots)
+    epilogue = subgraph_of({root: own_positions(root) for root in roots}, roots)
     return all(epilogue.private_readers(root, roots) is not None for root in roots)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES, WARPGROUP
-from hopsack.scheduler.analysis.regions import ending_with
+from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.families.common.arrays import Result, Side, other_side
 from hopsack.scheduler.families.common.epilogue import assume_whole_vectors
 from hopsack.scheduler.families.common.tile_walk import TileWalk, pair_results

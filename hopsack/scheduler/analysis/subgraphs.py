@@ -54,7 +54,7 @@ def own_positions(stage: Stage) -> tuple[Index, ...]:
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class Subgraph:
     """Some stages, and all that is inlined into them."""
 
     inside: tuple[Stage, ...]
@@ -80,7 +80,7 @@ class Region:
         return axes if whole and len(set(named)) == len(named) else None
 
     def private_readers(self, source: Stage, tops: Collection[Stage]) -> list[Stage] | None:
-        """The stages here that read `source`, if nothing outside the region would see a cache of theirs."""
+        """The stages here that read `source`, if nothing outside the subgraph would see a cache of theirs."""
         inside, exposed = set(self.inside), set[Stage]()
         for stage in reversed(live_stages(schedule_of(source))):
             if stage not in inside or (stage in exposed and stage not in tops):
@@ -89,7 +89,7 @@ class Region:
         return None if any(stage in exposed and stage not in tops for stage in readers) else readers
 
 
-def region_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Stage] = ()) -> Region:
+def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Stage] = ()) -> Subgraph:
     """Follows `tops`, at the given indices, down to reductions and to stored stages other than `through`."""
     seen: dict[Stage, set[tuple[Index, ...] | None]] = defaultdict(set)
     for top, indices in tops.items():
@@ -107,7 +107,7 @@ def region_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Stage
         for read in (node for node in nodes if isinstance(node, Read)):
             assert isinstance(read.source, Stage)
             seen[read.source] |= {_through(read, at) if plain else None for at in seen[stage]}
-    return Region(tuple(reversed(inside)), sources)
+    return Subgraph(tuple(reversed(inside)), sources)
 
 
 def _through(read: Read, at: Iterable[Index] | None) -> tuple[Index, ...] | None:
