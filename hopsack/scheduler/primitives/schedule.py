@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,9 +25,11 @@ from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.facts import Facts
 from hopsack.scheduler.primitives.from_graph import define_stages
 from hopsack.scheduler.primitives.queries import is_input
+from hopsack.scheduler.primitives.region import Observation, exactly, is_not_negative, is_zero
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 from hopsack.scheduler.primitives.trace import Ring, Trace, primitive
 
+Answer = TypeVar("Answer", bound=Hashable)
 StageLike: TypeAlias = Stage | Tensor | str
 MAX_SLOTS = 32
 """The most slots that a ring may have."""
@@ -71,6 +73,9 @@ class Schedule:
         """For each kernel that takes pins, by its root's name: the pins that would choose it again."""
         self.tunable: dict[str, Tunable] = {}
         """The kernels whose choices can be pinned, each by a name that a dict of pins may use."""
+
+        self.region: list[Observation] = []
+        """All that was asked of the examples, in order."""
 
         self.rings: list[Ring] = []
         self.specialized: dict[Ring, RegisterBudget | None] = {}
@@ -133,7 +138,21 @@ class Schedule:
         """The value of a size or a stride for the example arrays."""
         if not isinstance(size, Index | int | np.integer):
             raise ScheduleError(f'example takes a size, such as s.symbols["N"] or an extent, not {size!r}.')
-        value = self.facts.knowledge.restore(index(size))
+        return self.ask(exactly, size)
+
+    def holds(self, condition: Condition) -> bool:
+        """Whether a condition is true of the example arrays. It joins the region, but is no fact."""
+        return self.ask(is_zero if condition.op == "==" else is_not_negative, condition.index)
+
+    def ask(self, question: Callable[..., Answer], *sizes: Index | int) -> Answer:
+        """Calls `question` on the examples' values of `sizes`, and records the answer in the region."""
+        asked = tuple(self.facts.knowledge.restore(index(size)) for size in sizes)
+        answer = question(*map(self._value_of, asked))
+        if any(size.terms for size in asked):
+            self.region.append(Observation(question, asked, answer))
+        return answer
+
+    def _value_of(self, value: Index) -> int:
         if RESIDENT_CLUSTERS.name in value.symbols:
             raise ScheduleError(f"{value} is known only at launch. Use s.target.multiprocessors to guess it.")
         if not value.symbols <= self.facts.values.keys():
@@ -244,7 +263,7 @@ class Schedule:
         other = Schedule(self.graph, *examples, target=self.target, out=out)
         self.trace.call_on(other)
         other.notes, other.choices = list(self.notes), dict(self.choices)
-        other.tunable = dict(self.tunable)
+        other.tunable, other.region = dict(self.tunable), list(self.region)
         return other
 
     def replay(self) -> str:

@@ -1,0 +1,50 @@
+"""Compiles indices and conditions to one flat Python function, for what a call must evaluate quickly.
+
+    flatten([m * 4, m % 8 == 0])     =>     def flat(values): s0 = values["m"]; ...; return (4 * s0, s1 == 0)
+
+It gives what `Index.evaluate` gives on ints, with no walk over the expressions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from hopsack.ir.index import Atom, Condition, Index
+
+Flat: TypeAlias = Callable[[Mapping[str, int]], tuple[Any, ...]]
+
+_OPERATIONS = {
+    "div": "{0} // d if (d := {1}) else 0",
+    "mod": "{0} % d if (d := {1}) else 0",
+    "min": "min({0}, {1})",
+    "max": "max({0}, {1})",
+    "xor": "{0} ^ {1}",
+}
+
+
+def flatten(results: Iterable[Index | Condition]) -> Flat:
+    """A function from the symbols' values to a tuple with the value of each of `results`."""
+    lines: list[str] = []
+    variables: dict[Atom, str] = {}
+
+    def variable(atom: Atom) -> str:
+        if atom not in variables:
+            args = [source(arg) for arg in atom.args]
+            value = _OPERATIONS[atom.op].format(*args) if args else f"values[{atom.text!r}]"
+            variables[atom] = f"s{len(variables)}"
+            lines.append(f" {variables[atom]} = {value}")
+        return variables[atom]
+
+    def source(value: Index | Condition) -> str:
+        if isinstance(value, Condition):
+            return f"{source(value.index)} {value.op} 0"
+        terms = [
+            "*".join([str(factor)] * (factor != 1) + [*map(variable, atoms)]) for atoms, factor in value.terms
+        ]
+        return f"({' + '.join(terms + [str(value.constant)] * bool(value.constant or not terms))})"
+
+    returned = "".join(f"{source(value)}, " for value in results)
+    namespace: dict[str, Flat] = {}
+    exec("\n".join(["def flat(values):", *lines, f" return ({returned})"]), namespace)
+    return namespace["flat"]
