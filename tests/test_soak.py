@@ -109,7 +109,28 @@ def automatic_matmul(seed):
         return schedule, inputs
 
 
+def ring_that_threads_read(seed):
+    """Each thread loads a whole row, and releases the slot before it uses any of it."""
+    dice, x = Dice(seed), integers((65_536, 128), hs.float32, seed)
+    s = hs.Schedule(fusion_of(lambda x: (x + 1).named("y"), x), x)
+    y, tile = s["y"], s.cache_read("x", "shared")
+    s.assume(y.axes[1].extent == 128)
+    tiles, row = y.split(y.axes[0], dice.pick(32, 64))
+    wave, slot = y.split(tiles, s.target.resident_clusters)
+    y.reorder(slot, wave).bind(slot, "block").bind(row, "thread")
+    held = s.cache_read(tile, "register").compute_at(y, wave)
+    held.bind(held.axes[0], "thread")
+    tile.compute_at(y, wave)
+    if load := (hs.tma_load, hs.cp_async, hs.tma_load, None)[seed % 4]:
+        tile.tensorize(tile.axes, load())
+    ring = s.circular_buffer([tile], stages=dice.pick(1, 2, 2, 3))
+    if dice.chance(0.7):
+        s.warp_specialize(ring)
+    return s, [x]
+
+
 KINDS = {
+    "ring that threads read": ring_that_threads_read,
     **{outline: lambda seed, outline=outline: random_schedule(outline, seed) for outline in LARGE},
     "automatic fusion": automatic_fusion,
     "automatic matmul": automatic_matmul,

@@ -129,12 +129,16 @@ def laid_out_anew(x, rng):
     return fresh.copy_(x.detach()).requires_grad_(x.requires_grad)
 
 
-def widened(x):
-    """On the host, since some of eager's CUDA kernels use float32 constants even in float64."""
-    return x.detach().cpu().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x.cpu()
+def on_host(x, dtype):
+    """References run on the host: some of eager's CUDA kernels use float32 constants even in float64."""
+    return x.detach().to("cpu", dtype).requires_grad_(x.requires_grad) if x.is_floating_point() else x.cpu()
 
 
-def assert_as_good_as_eager(found, eager, exact):
+def worst_error(rough, exact):
+    return (rough.double() - exact).nan_to_num(0, 0, 0).abs().max().item() if exact.numel() else 0
+
+
+def assert_as_good_as_eager(found, eager, exact, single=None):
     """Each element is eager's, or as near to float64's as eager's worst is, give or take a few roundings."""
     assert (found.shape, found.dtype, found.device) == (eager.shape, eager.dtype, eager.device)
     if not found.is_floating_point():
@@ -142,12 +146,10 @@ def assert_as_good_as_eager(found, eager, exact):
         return
     epsilon = torch.finfo(found.dtype).eps
     found, eager, exact = found.double(), eager.double(), exact.to(found.device, torch.float64)
-    eager_errors = (eager - exact).nan_to_num(0, 0, 0).abs()
-    slack = 2 * eager_errors.max().item() if found.numel() else 0
-    if epsilon < 2**-50:
-        # In float64 the reference is eager itself, which shows no error. It has that of summing up to
-        # ten products of about 100 in another order.
-        slack = 1000 * epsilon
+    slack = 2 * worst_error(eager, exact)
+    if single is not None and epsilon < 2**-50:
+        # In float64 eager is its own reference. Its error in float32 shows how much the sample magnifies one.
+        slack += 2 * worst_error(single.to(exact.device), exact) * epsilon / torch.finfo(torch.float32).eps
     # A sum that cancels keeps the errors of its terms, which are about 10 in PyTorch's samples.
     tolerances = {"rtol": 4 * epsilon, "atol": slack + 10 * min(4 * epsilon, 2**-21), "equal_nan": True}
     is_eager = torch.isclose(found, eager, rtol=epsilon, atol=0, equal_nan=True)
@@ -168,8 +170,10 @@ def check(name, sample, place, device, rng):
     else:
         function = hopsack.torch.backend(case, tensors, options=options)
     wanted = outcome(case, tensors)
-    exact = outcome(case, list(map(widened, tensors)))
-    for arrays in zip(outcome(function, tensors), wanted, exact, strict=True):
+    is_double = any(x.dtype is torch.float64 for x in wanted)
+    dtypes = (torch.float64, torch.float32) if is_double else (torch.float64,)
+    references = [outcome(case, [on_host(x, dtype) for x in tensors]) for dtype in dtypes]
+    for arrays in zip(outcome(function, tensors), wanted, *references, strict=True):
         assert_as_good_as_eager(*arrays)
     return report
 

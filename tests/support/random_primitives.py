@@ -260,8 +260,8 @@ class RandomScheduler:
         root = s.outputs[-1]
         if len(root.axes) != 2 or is_reduction(root):
             return self.general()
-        mo, mi = root.split(root.axes[0], dice.pick(8, 16, 24))
-        no, ni = root.split(root.axes[1], dice.pick(16, 32, 48))
+        mo, mi = root.split(root.axes[0], dice.pick(8, 16, 24, 32))
+        no, ni = root.split(root.axes[1], dice.pick(16, 32, 48, 128))
         rank, mi = root.split(mi, parts=dice.pick(1, 1, 2))
         root.reorder(mo, no, rank, mi, ni).bind(rank, "cluster_rank")
         if dice.chance(0.5):
@@ -272,9 +272,21 @@ class RandomScheduler:
         sources = [x for x in s.inputs if x in self.upstream(root) and x.shape][:3]
         if tiles := [s.cache_read(source, "shared").compute_at(root, rank) for source in sources]:
             self.loads(tiles, rank if len(sources[-1].shape) == 1 else None)
-        if dice.chance(0.5):
+        if dice.chance(0.4):
             self.stores(root, rank, (mi, ni), may_use_stmatrix=False)
+        elif dice.chance(0.8):
+            self.read_early(root, rank, mi, [tile for tile in tiles if tile.shape == root.shape])
         return None
+
+    def read_early(self, root, place, rows, tiles):
+        """Threads load tiles to registers and use them only after the release, with loads still under way."""
+        by_rows = self.dice.chance(0.7)  # whose bank conflicts make the loads slow
+        if by_rows:
+            root.bind(rows, "thread")
+        for tile in tiles:
+            held = self.s.cache_read(tile, "register").compute_at(root, place)
+            if by_rows:
+                held.bind(held.axes[0], "thread")
 
     def wander(self, steps):
         """Keeps those blind steps that lowering accepts, which leads to odd but legal schedules."""
