@@ -6,12 +6,13 @@ These are functions and not methods, so that a user's program shows only its pub
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.language.program import Kernel
 from hopsack.compiler.program import Program, _FusionProgram, _ScheduledProgram, _TracedProgram, jit
+from hopsack.runtime import gpu
 from hopsack.runtime.call import Signature
 
 
@@ -54,3 +55,14 @@ def jit_like(program: Program, function: Callable[..., Any]) -> Program:
 def arrays_written(kernel: Kernel, args: Sequence[Any], launch: Mapping[str, int]) -> Collection[str]:
     """The names of the parameters that a kernel writes to when it is called in this way."""
     return kernel.lower(*args, **launch)._sized.spec.mutated
+
+
+def prepare_together(calls: Iterable[tuple[Program, Sequence[Any], Any]]) -> None:
+    """Compiles side by side all kernels that these calls lack, so that the calls themselves compile nothing.
+
+    Each call is a program, its arguments as arrays or `Spec`s, and its `out`. Without a Hopper, or for a
+    program that runs in the simulator or is tuned at its first call, there is nothing to compile ahead.
+    """
+    for program, args, out in calls:
+        if program._device != "sim" and not program._tunes and gpu.find_hopper():
+            program.lower(*args, out=out)._compiled.assembled()
