@@ -11,6 +11,7 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -93,6 +94,12 @@ class Compiled(Kernels):
         return replace(
             lowered, module=module, roots=tuple(roots.get(x.name, "") for x in module.spec.launches)
         )
+
+
+def assemble_all(programs: Iterable[Kernels]) -> None:
+    """Compiles all the kernels that these programs lack."""
+    for program in programs:
+        program.assembled()
 
 
 def dump_folder() -> str:
