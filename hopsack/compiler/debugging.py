@@ -39,13 +39,17 @@ def debug_level(debug: object) -> Debug:
     return "nan" if "nan" in (debug, _SETTINGS[setting]) else bool(debug or _SETTINGS[setting])
 
 
+def index_graph(graph: Graph) -> Graph | None:
+    """A graph of the same inputs that finds the worst index of each gather in `graph`, if it has any."""
+    outputs = tuple(half.node for node in _gathers(graph) for half in _worst_index(node))
+    return replace(graph, outputs=outputs, name=f"{graph.name}_indices") if outputs else None
+
+
 def checking_gathers(choice: Choice, graph: Graph, compile: Callable[[Graph], Callable[..., Any]]) -> Choice:
     """`choice`, made to refuse a call in which a gather of `graph` is out of range."""
-    gathers = [node for node in graph.nodes() if isinstance(node.operation, Gather)]
-    if not gathers:
+    if not (indices := index_graph(graph)):
         return choice
-    outputs = tuple(half.node for node in gathers for half in _worst_index(node))
-    program, name = compile(replace(graph, outputs=outputs, name=f"{graph.name}_indices")), names(graph)
+    program, name, gathers = compile(indices), names(graph), _gathers(graph)
 
     def check(inputs: Sequence[Any], stream: Any) -> None:
         halves = list(map(_read, program(*inputs, stream=stream)))
@@ -60,6 +64,10 @@ def checking_gathers(choice: Choice, graph: Graph, compile: Callable[[Graph], Ca
                 )
 
     return replace(choice, check=check)
+
+
+def _gathers(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes() if isinstance(node.operation, Gather)]
 
 
 def _gathered_axis(node: Node) -> tuple[int, Index]:

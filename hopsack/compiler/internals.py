@@ -9,10 +9,11 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from hopsack.compiler import compile_log
+from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.language.program import Kernel
 from hopsack.compiler.program import Program, _FusionProgram, _ScheduledProgram, _TracedProgram, jit
-from hopsack.runtime import gpu
 from hopsack.runtime.call import Signature
 
 
@@ -60,9 +61,14 @@ def arrays_written(kernel: Kernel, args: Sequence[Any], launch: Mapping[str, int
 def prepare_together(calls: Iterable[tuple[Program, Sequence[Any], Any]]) -> None:
     """Compiles side by side all kernels that these calls lack, so that the calls themselves compile nothing.
 
-    Each call is a program, its arguments as arrays or `Spec`s, and its `out`. Without a Hopper, or for a
-    program that runs in the simulator or is tuned at its first call, there is nothing to compile ahead.
+    Each call is a program, its arguments as arrays or `Spec`s, and its `out`. Only programs that are
+    scheduled automatically and run on a GPU have anything to compile ahead.
     """
+    needed: dict[str, list[Compiled]] = {}
     for program, args, out in calls:
-        if program._device != "sim" and not program._tunes and gpu.find_hopper():
-            program.lower(*args, out=out)._compiled.assembled()
+        if program._variants:
+            with program._named_in_errors():
+                signature, device = program._signature_here(args, {}, out)
+                if device:
+                    needed.setdefault(program._name, []).append(program._variant(signature).kernels)
+    compile_log.assemble(", ".join(needed), [kernels for some in needed.values() for kernels in some])

@@ -1,7 +1,7 @@
 """`compile` and `jit`, and the programs that they return.
 
-For each new signature, a program finds its graph, checks the arrays against it, schedules it, and
-looks the result up in the caches. The three kinds of program differ in which steps were done once.
+For each new signature, a program finds its graph, checks the arrays against it, and finds or schedules
+kernels for them. The three kinds of program differ in which steps were done once.
 """
 
 from __future__ import annotations
@@ -11,17 +11,21 @@ import inspect
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, overload
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
-from hopsack.codegen.lower import lower, needs_wide
-from hopsack.compiler import hooks, recall
-from hopsack.compiler.compiled import Compiled, dump_folder
-from hopsack.compiler.debugging import Debug, checking_gathers, debug_level
+from hopsack.codegen.lower import needs_wide
+from hopsack.compiler import compile_log, hooks
+from hopsack.compiler.compiled import Compiled
+from hopsack.compiler.debugging import Debug, checking_gathers, debug_level, index_graph
+from hopsack.compiler.decision_tree import Variant
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.memory_cache import compiled
 from hopsack.compiler.plan import Plan
+from hopsack.compiler.ranges import Ranges
 from hopsack.compiler.tracing.trace import is_input, trace
 from hopsack.compiler.tuning import Tuner
+from hopsack.compiler.variants import Request, Variants
 from hopsack.ir.arrays.binding import spec_of
 from hopsack.ir.arrays.views import kind_of, view_of
 from hopsack.ir.errors import DefinitionError, LaunchError, ScheduleError
@@ -33,9 +37,11 @@ from hopsack.runtime import gpu
 from hopsack.runtime.call import Arguments, Choice, Signature, constant_key, entries
 from hopsack.runtime.checks import broken_fact, check_count, check_facts, check_outputs
 from hopsack.runtime.dispatch import Dispatcher
-from hopsack.scheduler.automatic import auto_schedule
 from hopsack.scheduler.automatic.pins import Pinning, is_pinning, pins_types
 from hopsack.scheduler.primitives.schedule import Schedule
+
+if TYPE_CHECKING:
+    from hopsack.runtime.gpu.device import Device as Gpu
 
 Scheduling: TypeAlias = Pinning | Callable[[Schedule], object]
 Device: TypeAlias = Literal["cuda", "sim"] | None
@@ -47,6 +53,10 @@ _FIXED = (
 _NOTHING_TO_TUNE = (
     "Got tune=True with a hand-written schedule, which leaves nothing to choose; expected a Fusion or "
     "a function of tensors, with schedule= None, a MatmulParams or a dict of them."
+)
+_NOTHING_TO_PREPARE = (
+    "prepare got a program {}; expected one that is scheduled automatically, with or without pins. "
+    "Call the program once with each signature instead, or use save."
 )
 
 
@@ -73,32 +83,57 @@ class Program(Dispatcher):
             if callable(self._scheduling):
                 raise ScheduleError(_NOTHING_TO_TUNE)
             self._tuner = Tuner(name, self._scheduling)
-        is_plain = not (callable(scheduling) or tune or self._debug)
-        self._to_recall = recall.SIGNATURES if is_plain else 0
+        self._variants: Variants | None = None
+        """None unless the automatic scheduler alone chooses the kernels."""
+        if not (callable(self._scheduling) or tune):
+            self._variants = Variants(name, self._scheduling, self._debug)
 
     def lower(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
         """The kernels that a call would launch. Takes arrays or `Spec`s, and needs no GPU."""
         with self._named_in_errors():
-            signature = self._signature(args, kwargs, out)
-            definition, inputs, values = self._bind(signature)
-            schedule, kernels = self._specialise(definition, inputs, values, signature)
+            request = self._request(self._signature(args, kwargs, out))
+            schedule, kernels = self._schedule(request)
 
         def accept(*call: Any) -> tuple[Arguments, Choice]:
             with self._named_in_errors():
-                return self._accept(definition, kernels, self._describe(*call))
+                return self._accept(request.definition, kernels, self._describe(*call))
 
-        return Plan(schedule, kernels, values, accept)
+        return Plan(schedule, kernels, request.values, accept)
+
+    def prepare(self, /, *specs: Any, out: Any = None, **kwargs: Any) -> None:
+        """Compiles for these arguments, whose sizes may be `Dim`s, so that no such call has to.
+
+        It loads the kernels onto this machine's GPU. Without one, it fills the disk cache for an H100.
+        """
+        if not self._variants:
+            why = "with tune=True, which times each signature" if self._tunes else "that is scheduled by hand"
+            raise ScheduleError(_NOTHING_TO_PREPARE.format(why))
+        variants, needed = self._variants, dict[Variant, None]()
+
+        def find(signature: Signature) -> Variant:
+            request = self._request(signature)
+            if self._debug and (graph := index_graph(request.definition.graph)):
+                checker = self._helper(graph)
+                needed[checker._variant(Signature(tuple(request.inputs), {}, None, signature.target))] = None
+            return variants.find(request)
+
+        with self._named_in_errors():
+            signature, device = self._signature_here(specs, kwargs, out)
+            for _, variant in Ranges(signature, traced=self._has_constants).cover(find):
+                needed[variant] = None
+            self._load({variant.kernels: variant.example for variant in needed}, device)
+            variants.keep(needed)
 
     def save(self, path: str | os.PathLike[str], /, *specs: Any, **kwargs: Any) -> None:
         """Compiles for these arguments, whose sizes may be `Dim`s, into a file for `load`. Needs no GPU."""
         from hopsack.compiler.saving import save
 
         def specialise(signature: Signature) -> Compiled:
-            return self._specialise(*self._bind(signature), signature)[1]
+            return self._kernels(self._request(signature))
 
         with self._named_in_errors():
-            signature = self._signature(specs, kwargs, None)
-            save(path, self._name, signature, self._define, specialise, traced=self._has_constants)
+            signature, find = self._signature(specs, kwargs, None), self._variant if self._variants else None
+            save(path, self._name, signature, self._define, specialise, find, traced=self._has_constants)
 
     def __repr__(self) -> str:
         return f"<hopsack.Program {self._name}>"
@@ -114,43 +149,72 @@ class Program(Dispatcher):
         return super()._call(args, kwargs, out, stream)
 
     def _choose(self, signature: Signature) -> Choice:
-        definition, inputs, values = self._bind(signature)
-
-        def kernels() -> Compiled:
-            return self._specialise(definition, inputs, values, signature)[1]
-
-        if self._to_recall and not dump_folder():
-            self._to_recall -= 1
-            recalled = recall.Recalled(definition.key, values, signature.target, self._scheduling, kernels)
-            return Choice(recalled, values, definition.single)
-        choice = Choice(kernels(), values, definition.single)
+        request = self._request(signature)
+        kernels, definition = self._kernels(request), request.definition
+        if self._device != "sim" and not gpu.why_no_hopper():
+            compile_log.assemble(self._name, [kernels])
+        choice = Choice(kernels, request.values, definition.single)
         return checking_gathers(choice, definition.graph, self._helper) if self._debug else choice
 
     def _helper(self, graph: Graph) -> Program:
-        return _FusionProgram(Definition.of(graph, single=False), None, self._device, debug=True, tune=False)
+        """A program that checks the arguments of this one, and so is prepared along with it."""
+        helper = _FusionProgram(Definition.of(graph, single=False), None, self._device, True, tune=False)
+        if helper._variants and self._variants:
+            helper._variants.prepared = self._variants.prepared
+        return helper
 
-    def _bind(self, signature: Signature) -> tuple[Definition, Sequence[Any], dict[str, int]]:
-        """The graph for a signature, the arguments that are its inputs, and its launch symbols' values."""
+    def _request(self, signature: Signature) -> Request:
         definition, inputs = self._define(signature)
-        return definition, inputs, definition.bind(inputs, signature.out)
+        return Request(signature, definition, inputs, definition.bind(inputs, signature.out))
 
-    def _specialise(
-        self, definition: Definition, inputs: Sequence[Any], values: Mapping[str, int], signature: Signature
-    ) -> tuple[Schedule, Compiled]:
-        schedule = Schedule(definition.graph, *inputs, target=signature.target, out=signature.out)
-        if callable(self._scheduling):
-            self._scheduling(schedule)
-            schedule = schedule.copy()  # the function may have kept it
-        elif self._tuner:
-            schedule = self._tuner.schedule(definition, inputs, signature)
-        else:
-            auto_schedule(schedule, self._scheduling)
-        wide = needs_wide(schedule, values)
-        kernels = compiled(definition.key, schedule, wide, self._debug)
-        if broken_fact(kernels.spec, values):
-            lower(schedule, wide=wide)  # cached kernels were made for other examples; this says why not these
-        check_facts(kernels.spec, values)
-        return schedule, kernels
+    def _variant(self, signature: Signature) -> Variant:
+        assert self._variants
+        return self._variants.find(self._request(signature))
+
+    def _kernels(self, request: Request) -> Compiled:
+        """The kernels for a request. An automatic program schedules only if no variant's region holds."""
+        return self._variants.find(request).kernels if self._variants else self._schedule(request)[1]
+
+    def _schedule(self, request: Request) -> tuple[Schedule, Compiled]:
+        """The same kernels as `_kernels` gives, and their schedule with notes for these very sizes."""
+        if self._variants:
+            schedule, variant = self._variants.schedule(request, "a plan was asked for")
+            return schedule, variant.kernels
+        why = "with tune=True" if self._tuner else "with a function as schedule="
+        with compile_log.scheduling(self._name, request.signature, f"{why} each new signature is"):
+            if self._tuner:
+                schedule = self._tuner.schedule(request.definition, request.inputs, request.signature)
+            else:
+                assert callable(self._scheduling)
+                self._scheduling(schedule := request.blank_schedule())
+                schedule = schedule.copy()  # the function may have kept it
+            return schedule, request.kernels(schedule, needs_wide(schedule, request.values), self._debug)
+
+    def _load(self, examples: Mapping[Compiled, Mapping[str, int]], device: Gpu | None) -> None:
+        """Takes kernels as far as they can go before a call, given some sizes that each serves."""
+        if self._device == "sim":
+            for kernels in examples:
+                kernels.module()
+            return
+        compile_log.assemble(self._name, list(examples))
+        if device:
+            from hopsack.runtime.gpu.launcher import Launcher
+
+            for kernels, values in examples.items():
+                Launcher(device, kernels, values)
+
+    def _signature_here(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any
+    ) -> tuple[Signature, Gpu | None]:
+        """The signature that such a call would have on this machine, and the GPU that it would run on."""
+        signature = self._signature(args, kwargs, out)
+        if self._device == "sim" or not (device := gpu.find_hopper()):
+            return replace(signature, target=Target()), None
+        if (ordinal := _gpu_holding((*args, *kwargs.values(), *entries(out)))) is not None:
+            from hopsack.runtime.gpu.device import open_device
+
+            device = open_device(ordinal)
+        return replace(signature, target=device.target), device
 
     def _signature(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Signature:
         """The signature of a call that is not made, whose arrays may therefore be specs."""
@@ -158,7 +222,7 @@ class Program(Dispatcher):
         given = (*args, *kwargs.values())
         values = [spec_of(x, name) if kind_of(x) else x for name, x in zip(names, given, strict=True)]
         outs = None if out is None else tuple(None if x is None else spec_of(x, "out") for x in entries(out))
-        ordinal = next((view_of(x).gpu for x in given if gpu.holds(x)), None)
+        ordinal = _gpu_holding(given)
         # Host arrays name no GPU, but their plan should show what was measured for them.
         target = self._tuner.target if self._tuner and ordinal is None else gpu.target_of(ordinal)
         return Signature(
@@ -181,6 +245,11 @@ class Program(Dispatcher):
         return arguments, Choice(kernels, values, definition.single)
 
 
+def _gpu_holding(values: Sequence[Any]) -> int | None:
+    """The ordinal of the GPU that holds the first of `values` to be on one."""
+    return next((view_of(x).gpu for x in values if gpu.holds(x)), None)
+
+
 class _FusionProgram(Program):
     def __init__(
         self, definition: Definition, scheduling: Scheduling, device: Device, debug: Debug, tune: bool
@@ -200,22 +269,22 @@ class _FusionProgram(Program):
 class _ScheduledProgram(_FusionProgram):
     def __init__(self, schedule: Schedule, device: Device, debug: Debug) -> None:
         super().__init__(Definition.of(schedule.graph), None, device, debug, tune=False)
-        self._schedule, self._to_recall = schedule.copy(), 0
-        self._kernels: dict[bool, Compiled] = {}
+        self._written, self._variants = schedule.copy(), None
+        self._by_width: dict[bool, Compiled] = {}
         examples = schedule.facts.values
         self._of_width(bool(examples) and needs_wide(schedule, examples))  # so that a bad schedule fails here
 
     def _of_width(self, wide: bool) -> Compiled:
-        if wide not in self._kernels:
-            self._kernels[wide] = compiled(self._definition.key, self._schedule, wide, self._debug)
-        return self._kernels[wide]
+        if wide not in self._by_width:
+            self._by_width[wide] = compiled(self._definition.key, self._written, wide, self._debug)
+        return self._by_width[wide]
 
-    def _specialise(
-        self, definition: Definition, inputs: Sequence[Any], values: Mapping[str, int], signature: Signature
-    ) -> tuple[Schedule, Compiled]:
-        kernels = self._of_width(needs_wide(self._schedule, values))
-        check_facts(kernels.spec, values, _FIXED)
-        return self._schedule, kernels
+    def _schedule(self, request: Request) -> tuple[Schedule, Compiled]:
+        kernels = self._by_width.get(False)
+        if kernels is None or broken_fact(kernels.spec, request.values):  # the width is among the facts
+            kernels = self._of_width(needs_wide(self._written, request.values))
+            check_facts(kernels.spec, request.values, _FIXED)
+        return self._written, kernels
 
 
 class _TracedProgram(Program):

@@ -1,33 +1,47 @@
 """Compiles every variant that a range of sizes needs, and writes them to one file.
 
-Schedules may change at any size. So variants are compiled at a spread of sizes, for speed, and then
-wherever `coverage` cannot show that some variant's facts hold, for soundness.
+A file cannot hold a region. It lists kernels with a cell of sizes and an example, and a call takes, of
+those whose facts hold, the first with the nearest example. So the range is cut into cells in which that
+rule picks what a live program would.
+
+That needs the variant at every size. Where there are too many, or the schedule is not automatic, the
+program is scheduled at a spread of sizes, and then wherever `coverage` cannot show that some facts hold.
 """
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from math import prod
-from typing import Any
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeAlias
 
+from hopsack.compiler import compile_log
 from hopsack.compiler.cache import archive
 from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.coverage import Cell, Point, at_point, open_conditions, sizes_of, split
+from hopsack.compiler.decision_tree import Variant
 from hopsack.compiler.definition import Definition
-from hopsack.ir.errors import DefinitionError, Error, LaunchError
-from hopsack.ir.launch import Dim, Spec, dims_of
+from hopsack.compiler.ranges import MAX_TRACES, Ranges, TooWide, points
+from hopsack.ir.errors import Error, ScheduleError
+from hopsack.ir.launch import Spec
 from hopsack.runtime.call import Signature
+from hopsack.runtime.checks import bind_call, broken_fact
 
 MAX_PROGRAMS = 128
 MAX_CELLS = 50_000
-MAX_TRACES = 2**16
 _SPREAD = 32
 """About how many sizes of a range are scheduled, so that each size has fast kernels near it."""
 
-Define = Callable[[Signature], tuple[Definition, Sequence[Any]]]
+Define: TypeAlias = Callable[[Signature], tuple[Definition, Sequence[Any]]]
+
+
+class _Entry(NamedTuple):
+    """One of the `variants` of a manifest."""
+
+    kernels: Compiled
+    cell: Cell
+    example: Point
 
 
 def save(
@@ -36,33 +50,90 @@ def save(
     signature: Signature,
     define: Define,
     specialise: Callable[[Signature], Compiled],
+    find: Callable[[Signature], Variant] | None,
     *,
     traced: bool,
 ) -> None:
-    """`define` gives a signature's graph, which depends on its sizes only if it is `traced`."""
-    path = archive.as_path(path)
-    whole = {dim.name: range(dim.min, dim.max + 1) for dim in _dims(signature)}
+    """`define` gives a signature's graph, which depends on its sizes only if it is `traced`.
+
+    `specialise` gives its kernels, and `find` its variant if the program is scheduled automatically.
+    """
+    path, ranges = archive.as_path(path), Ranges(signature, traced=traced)
     definition, inputs = define(signature)
+    entries = None
+    if find and ranges.count <= MAX_TRACES:
+        with suppress(TooWide, ScheduleError):  # where pins are refused, the kernels of other sizes may do
+            entries = list(_as_live(ranges, inputs, find))
+    entries = entries or _sampled(ranges, inputs, define, specialise)
+
+    programs = {entry.kernels.key: entry.kernels for entry in entries}
+    numbers = {key: number for number, key in enumerate(programs)}
+    variants = [
+        {"program": numbers[kernels.key], "sizes": _bounds(cell), "example": example}
+        for kernels, cell, example in entries
+    ]
+    dims = {dim: dim for dim in ranges.whole}
+    shapes = [sizes_of(x, dims) if isinstance(x, Spec) else None for x in inputs]
+    about = {"name": name, "single": definition.single, "shapes": shapes, "sizes": _bounds(ranges.whole)}
+    compile_log.assemble(name, list(programs.values()))
+    try:
+        archive.write(path, {**about, "variants": variants}, [x.assembled() for x in programs.values()])
+    except (OSError, ValueError) as error:
+        raise Error(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
+
+
+def _as_live(ranges: Ranges, inputs: Sequence[Any], find: Callable[[Signature], Variant]) -> Iterator[_Entry]:
+    """Entries by which a loaded program picks, at every size, the kernels that a live one does."""
+    wanted: dict[tuple[int, ...], Variant] = {}
     programs: dict[str, Compiled] = {}
-    variants = []
+    for point, variant in ranges.cover(find):
+        wanted[*point.values()] = variant
+        programs.setdefault(variant.kernels.key, variant.kernels)
+        _check_count(ranges, len(programs))
+
+    def fits(kernels: Compiled, point: Point) -> bool:
+        values = bind_call(kernels.spec, [at_point(x, point) for x in inputs], None)
+        return not broken_fact(kernels.spec, values)
+
+    cells = [ranges.whole]
+    while cells:
+        cell = cells.pop()
+        corner, order = next(points(cell)), list[Compiled]()
+        for point in points(cell):
+            variant = wanted[*point.values()]
+            if variant.tree != wanted[*corner.values()].tree:  # facts do not tell graphs apart
+                break
+            kernels = programs[variant.kernels.key]
+            if not any(fits(other, point) for other in takewhile(kernels.__ne__, order)):
+                order += [kernels] * (kernels not in order)
+            elif kernels in order or any(fits(kernels, p) for p in takewhile(point.__ne__, points(cell))):
+                break
+            else:  # no earlier size can take these kernels, so they may be tried first
+                order.insert(0, kernels)
+        else:
+            yield from (_Entry(kernels, cell, corner) for kernels in order)
+            continue
+        cells += _cut(cell, point)
+
+
+def _sampled(
+    ranges: Ranges, inputs: Sequence[Any], define: Define, specialise: Callable[[Signature], Compiled]
+) -> list[_Entry]:
+    """Entries of which, at every size, some one has the right graph and facts that hold."""
+    entries: list[_Entry] = []
 
     def add(region: Cell, point: Point) -> Compiled:
-        kernels = specialise(_at(signature, point))
-        programs.setdefault(kernels.key, kernels)
-        if len(programs) > MAX_PROGRAMS:
-            raise _too_wide(whole, f"need more than {MAX_PROGRAMS} variants of the program")
-        variants.append(
-            {"program": list(programs).index(kernels.key), "sizes": _bounds(region), "example": point}
-        )
-        return kernels
+        entries.append(_Entry(specialise(ranges.at(point)), region, point))
+        _check_count(ranges, len({entry.kernels.key for entry in entries}))
+        return entries[-1].kernels
 
-    for region in _same_graph(whole, lambda point: define(_at(signature, point))[0]) if traced else [whole]:
+    for region in _same_graph(ranges, define) if ranges.traced else [ranges.whole]:
         found = {kernels.key: kernels for kernels in (add(region, point) for point in _spread(region))}
         cells, visited = [region], 0
         while cells:
             cell, visited = cells.pop(), visited + 1
             if visited > MAX_CELLS:
-                raise _too_wide(whole, "meet facts that would take too long to check at every size")
+                raise ranges.too_wide("meet facts that would take too long to check at every size")
             corner = {dim: sizes[-1:] for dim, sizes in cell.items()}
             fit = [kernels for kernels in found.values() if not open_conditions(kernels.spec, inputs, corner)]
             if not fit:
@@ -70,38 +141,16 @@ def save(
                 found[fit[0].key] = fit[0]
             if unknown := min((open_conditions(kernels.spec, inputs, cell) for kernels in fit), key=len):
                 cells += split(cell, unknown[0])
-
-    shapes = [sizes_of(x, {dim: dim for dim in whole}) if isinstance(x, Spec) else None for x in inputs]
-    about = {"name": name, "single": definition.single, "shapes": shapes, "sizes": _bounds(whole)}
-    assembled = [kernels.assembled() for kernels in programs.values()]
-    try:
-        archive.write(path, {**about, "variants": variants}, assembled)
-    except (OSError, ValueError) as error:
-        raise Error(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
+    return entries
 
 
-def _dims(signature: Signature) -> list[Dim]:
-    dims: dict[str, Dim] = {}
-    for value in (*signature.args, *signature.kwargs.values()):
-        for dim in dims_of(value).values():
-            if dims.setdefault(dim.name, dim) != dim:
-                raise DefinitionError(
-                    f"Got both {dims[dim.name]} and {dim}; expected one range for each name."
-                )
-    return list(dims.values())
-
-
-def _at(signature: Signature, point: Point) -> Signature:
-    kwargs = {name: at_point(value, point) for name, value in signature.kwargs.items()}
-    return replace(signature, args=tuple(at_point(value, point) for value in signature.args), kwargs=kwargs)
+def _check_count(ranges: Ranges, programs: int) -> None:
+    if programs > MAX_PROGRAMS:
+        raise ranges.too_wide(f"need more than {MAX_PROGRAMS} variants of the program")
 
 
 def _bounds(cell: Cell) -> dict[str, tuple[int, int]]:
     return {name: (sizes[0], sizes[-1]) for name, sizes in cell.items()}
-
-
-def _points(sizes: dict[str, Sequence[int]] | Cell) -> Iterator[Point]:
-    return (dict(zip(sizes, point, strict=True)) for point in itertools.product(*sizes.values()))
 
 
 def _spread(region: Cell) -> Iterator[Point]:
@@ -112,36 +161,29 @@ def _spread(region: Cell) -> Iterator[Point]:
         powers = (2**bits for bits in reversed(range(sizes[-1].bit_length())))
         candidates = list(dict.fromkeys([sizes[-1], *(n for n in powers if n in sizes)]))
         chosen[name] = candidates[:: -(-len(candidates) // most)]
-    return _points(chosen)
+    return points(chosen)
 
 
-def _same_graph(whole: Cell, define: Callable[[Point], Definition]) -> list[Cell]:
-    """`whole` cut into cells of one graph each. A function can branch on any size, so each is traced."""
-    if prod(map(len, whole.values())) > MAX_TRACES:
-        raise _too_wide(whole, f"are more than the {MAX_TRACES:,} at which a function can be traced")
+def _same_graph(ranges: Ranges, define: Define) -> list[Cell]:
+    """The ranges cut into cells of one graph each. A function can branch on any size, so each is traced."""
     keys, distinct = dict[tuple[int, ...], str](), set[str]()
-    for point in _points(whole):
-        distinct.add(keys.setdefault(tuple(point.values()), define(point).key))
+    for point in ranges.every_point():
+        distinct.add(keys.setdefault((*point.values(),), define(ranges.at(point))[0].key))
         if len(distinct) > MAX_PROGRAMS:
-            raise _too_wide(whole, f"make the function trace to more than {MAX_PROGRAMS} different graphs")
-    regions, cells = [], [whole]
+            raise ranges.too_wide(f"make the function trace to more than {MAX_PROGRAMS} different graphs")
+    regions, cells = [], [ranges.whole]
     while cells:
         cell = cells.pop()
         first = keys[tuple(sizes[0] for sizes in cell.values())]
-        other = next((point for point in itertools.product(*cell.values()) if keys[point] != first), None)
-        if other is None:
-            regions.append(cell)
+        if other := next((point for point in points(cell) if keys[*point.values()] != first), None):
+            cells += _cut(cell, other)
         else:
-            name, size = next(
-                (name, size) for name, size in zip(cell, other, strict=True) if size != cell[name][0]
-            )
-            cells += [
-                {**cell, name: range(size, cell[name].stop)},
-                {**cell, name: range(cell[name].start, size)},
-            ]
+            regions.append(cell)
     return regions
 
 
-def _too_wide(whole: Cell, problem: str) -> LaunchError:
-    ranges = ", ".join(f"{name} from {low:,} to {high:,}" for name, (low, high) in _bounds(whole).items())
-    return LaunchError(f"The sizes {ranges} {problem}. Save narrower ranges, or a Fusion with named sizes.")
+def _cut(cell: Cell, point: Point) -> list[Cell]:
+    """Two cells, of which the first has `point` and the second has the first point of `cell`."""
+    name = next(name for name, sizes in cell.items() if point[name] != sizes[0])
+    sizes, size = cell[name], point[name]
+    return [{**cell, name: range(size, sizes.stop)}, {**cell, name: range(sizes.start, size)}]

@@ -1,0 +1,66 @@
+"""Tells the logger `hopsack.compile` why a program was scheduled, and what was compiled for it."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from hopsack.compiler.compiled import Compiled, assemble_all
+from hopsack.compiler.decision_tree import Departure
+from hopsack.ir.graph.nodes import Graph, sizes
+from hopsack.ir.index import Condition
+from hopsack.ir.launch import Spec
+from hopsack.runtime.call import Signature
+from hopsack.scheduler.primitives.region import exactly, is_not_negative, is_zero
+
+_logger = logging.getLogger("hopsack.compile")
+_MOST_ARGUMENTS = 8
+"""How many of a call's arguments one line shows."""
+
+
+@contextmanager
+def scheduling(name: str, signature: Signature, why: str) -> Iterator[None]:
+    """Logs the scheduling and lowering that the body does, unless it fails."""
+    start = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - start
+    shown = [*map(_argument, signature.args), *(f"{k}={_argument(x)}" for k, x in signature.kwargs.items())]
+    shown[_MOST_ARGUMENTS:] = ["..."] * (len(shown) > _MOST_ARGUMENTS)
+    _logger.info("Scheduled %s(%s) in %.3f s, because %s.", name, ", ".join(shown), seconds, why)
+
+
+def assemble(name: str, programs: Sequence[Compiled]) -> None:
+    """Compiles side by side all kernels that `programs` lack, and logs how many those were."""
+    start = time.perf_counter()
+    if new := assemble_all(programs):
+        seconds, launches = time.perf_counter() - start, sum(len(x.spec.launches) for x in programs)
+        kernels = f"{new} new kernel{'s' * (new != 1)}"
+        _logger.info("Compiled %s for %s in %.3f s, of %d that it needs.", kernels, name, seconds, launches)
+
+
+def departure(graph: Graph, values: Mapping[str, int], found: Departure) -> str:
+    """Which sizes left which region, as a clause."""
+    observation, example = found.observation, found.nearest.example
+    symbols = sorted({name for size in observation.sizes for name in size.symbols})
+    changed = [name for name in symbols if values[name] != example[name]]
+    axes = {name: f" (axis {axis} of {node.name})" for name, (node, axis) in sizes(graph).items()}
+    now = " and ".join(f"{name} = {values[name]}{axes.get(name, '')}" for name in changed)
+    then = " and ".join(f"{name} = {example[name]}" for name in changed)
+    question, size = observation.question, observation.sizes[0]
+    if question is exactly:
+        region = f"which serves only {size} = {observation.answer}"
+    elif question in (is_zero, is_not_negative):
+        condition = Condition("==" if question is is_zero else ">=", size)
+        region = f"in which {condition} is {str(observation.answer).lower()}"
+    else:
+        title = getattr(question, "__name__", type(question).__name__)
+        words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", title).strip().lower()
+        region = f'in which "{words}" is {observation.answer}; here it is {found.answer}'
+    return f"{now} left the region of the variant for {then}, {region}"
+
+
+def _argument(value: object) -> str:
+    return f"{value.dtype}{list(value.shape)}" if isinstance(value, Spec) else repr(value)
