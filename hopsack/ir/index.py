@@ -122,7 +122,7 @@ class Index:
         return _sum(0, part), _sum(self.constant, {p: c for p, c in self.terms if p not in part})
 
     def substitute(self, values: Mapping[str, IndexLike]) -> Index:
-        if self.symbols.isdisjoint(values):
+        if values.keys().isdisjoint(self.symbols):
             return self
         constant, terms = self.constant, dict[Product, int]()
         for product, coefficient in self.terms:
@@ -464,7 +464,7 @@ def _apply(op: str, a: Index, b: Index, lo: int, hi: int) -> Index:
 
 
 def _substitute(atom: Atom, values: Mapping[str, IndexLike]) -> Index:
-    if atom.symbols.isdisjoint(values):
+    if values.keys().isdisjoint(atom.symbols):
         return _lone(atom)
     if not atom.args:
         return index(values[atom.text])

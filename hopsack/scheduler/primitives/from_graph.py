@@ -53,7 +53,7 @@ _Pointwise: TypeAlias = (
 def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
     graph = schedule.graph
     names, outputs = g.names(graph), set(graph.outputs)
-    schedule.reserve(names.values())
+    schedule.stage_list.reserve(names.values())
     approximate = approximable(graph)
     stages: dict[g.Node, Stage] = {}
     rounding = _Rounding()
@@ -73,7 +73,7 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
                 body = cast(body, node.dtype) if is_output(stage) else body
                 define(stage, Map(body.dtype, body))
         decisions_of(stage).nest += stage.reduce_axes
-        schedule.insert(stage)
+        schedule.stage_list.insert(stage)
     return stages
 
 
@@ -186,9 +186,9 @@ def _twin(operand: Stage) -> Stage:
 
 def _derived(original: Stage, suffix: str, body: Expr) -> Stage:
     schedule = schedule_of(original)
-    name = schedule.new_name(None, f"{original}_{suffix}")
+    name = schedule.stage_list.new_name(None, f"{original}_{suffix}")
     stage = define(Stage(schedule, name, original.shape, location_of(original)), Map(body.dtype, body))
-    schedule.insert(stage)
+    schedule.stage_list.insert(stage)
     return stage
 
 

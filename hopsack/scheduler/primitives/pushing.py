@@ -56,13 +56,16 @@ def push_view(view: Stage) -> list[Stage]:
         shape, stem = [sizes[at] for at in used], f"{operand}_part"
         body = substitute(node, {position(at).name: position(own) for own, at in enumerate(used)})
         # Readers share a view, or else pushing it on would compute its source once for each of them.
-        part = next((x for x in s.stages if x.name.startswith(stem) and _is_same(x, shape, body)), None)
+        parts = (x for x in s.stage_list.readers[operand] if x.name.startswith(stem))
+        part = min((x for x in parts if _is_same(x, shape, body)), key=s.order_of, default=None)
         if part is None:
-            part = define(Stage(s, s.new_name(None, stem), shape, location_of(view)), Map(node.dtype, body))
-            s.insert(part, before=view)
+            part = define(
+                Stage(s, s.stage_list.new_name(None, stem), shape, location_of(view)), Map(node.dtype, body)
+            )
+            s.stage_list.insert(part, before=view)
             made.append(part)
-        elif s.stages.index(part) > s.stages.index(view):
-            s.insert(part, before=view)
+        elif s.order_of(part) > s.order_of(view):
+            s.stage_list.insert(part, before=view)
         return replace(node, source=part, indices=tuple(map(position, used)))
 
     (body,) = rewrite([old.body], moved)

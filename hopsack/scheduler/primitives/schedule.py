@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,14 +22,14 @@ from hopsack.ir.tile.statements import RegisterBudget
 from hopsack.scheduler.primitives import staging
 from hopsack.scheduler.primitives.arguments import check_count, check_list
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.facts import Facts
+from hopsack.scheduler.primitives.facts import Answer, Facts
 from hopsack.scheduler.primitives.from_graph import define_stages
 from hopsack.scheduler.primitives.queries import is_input
 from hopsack.scheduler.primitives.region import Observation, exactly, is_not_negative, is_zero
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
+from hopsack.scheduler.primitives.stage_list import Order, StageList
 from hopsack.scheduler.primitives.trace import Ring, Trace, primitive
 
-Answer = TypeVar("Answer", bound=Hashable)
 StageLike: TypeAlias = Stage | Tensor | str
 MAX_SLOTS = 32
 """The most slots that a ring may have."""
@@ -78,13 +78,13 @@ class Schedule:
         """All that was asked of the examples, in order."""
 
         self.rings: list[Ring] = []
+        self._in_rings: set[Stage] = set()
         self.specialized: dict[Ring, RegisterBudget | None] = {}
         """The rings that warps of their own fill, each with the registers that the schedule asks for."""
         self.all_axes: list[Axis] = []
         self.owners: dict[Axis, Stage] = {}
         self.trace = Trace(self)
-        self._stages: list[Stage] = []
-        self._by_name: dict[str, Stage | None] = {}
+        self.stage_list = StageList()
         self._by_node = define_stages(self)
         self.inputs = tuple(self._by_node[node] for node in self.graph.inputs)
         self.outputs = tuple(self._by_node[node] for node in self.graph.outputs)
@@ -100,7 +100,8 @@ class Schedule:
             layout = [stride_symbol(stage.name, axis) for axis in range(len(stage.shape))]
             self.symbols |= {leaf.name: leaf for leaf in (*layout, address_symbol(stage.name))}
         self._examples = self._describe(examples, out)
-        self.facts = Facts([(Array(t.name, t.dtype, t.shape), self._examples[t]) for t in self._examples])
+        described = [(Array(t.name, t.dtype, t.shape), spec) for t, spec in self._examples.items()]
+        self.facts = Facts(described, self.region)
 
     def _describe(self, examples: Sequence[Any], out: Sequence[Any] | None) -> dict[Stage, Spec | None]:
         if not examples and out is None and any(is_input(stage) for stage in self.inputs):
@@ -118,12 +119,20 @@ class Schedule:
     @property
     def stages(self) -> tuple[Stage, ...]:
         """Every stage, each after those that it reads."""
-        return tuple(self._stages)
+        return self.stage_list.in_order()
+
+    def order_of(self, stage: Stage) -> Order:
+        """A key that sorts stages as they stand in `stages`."""
+        return self.stage_list.places[stage]
+
+    def readers_of(self, stage: Stage) -> list[Stage]:
+        """The stages that have `stage` among their producers, in the order of `stages`."""
+        return sorted(self.stage_list.readers.get(stage, ()), key=self.stage_list.places.__getitem__)
 
     def __getitem__(self, tensor: StageLike) -> Stage:
         stage = self.find(tensor)
         if stage is None:
-            names = ", ".join(stage.name for stage in self._stages[:40]) + ", ..." * (len(self._stages) > 40)
+            names = ", ".join(stage.name for stage in self.stages[:40]) + ", ..." * (len(self.stages) > 40)
             raise ScheduleError(f"{tensor!r} is not a stage of this schedule. Its stages are {names}.")
         return stage
 
@@ -132,7 +141,7 @@ class Schedule:
             return tensor if schedule_of(tensor) is self else None
         if isinstance(tensor, Tensor):
             return self._by_node.get(tensor.node)
-        return self._by_name.get(tensor) if isinstance(tensor, str) else None
+        return self.stage_list.by_name.get(tensor) if isinstance(tensor, str) else None
 
     def example(self, size: Index | int, /) -> int:
         """The value of a size or a stride for the example arrays."""
@@ -147,17 +156,15 @@ class Schedule:
     def ask(self, question: Callable[..., Answer], *sizes: Index | int) -> Answer:
         """Calls `question` on the examples' values of `sizes`, and records the answer in the region."""
         asked = tuple(self.facts.knowledge.restore(index(size)) for size in sizes)
-        answer = question(*map(self._value_of, asked))
-        if any(size.terms for size in asked):
-            self.region.append(Observation(question, asked, answer))
-        return answer
+        for size in asked:
+            self._check_has_example(size)
+        return self.facts.ask(question, *asked)
 
-    def _value_of(self, value: Index) -> int:
+    def _check_has_example(self, value: Index) -> None:
         if RESIDENT_CLUSTERS.name in value.symbols:
             raise ScheduleError(f"{value} is known only at launch. Use s.target.multiprocessors to guess it.")
         if not value.symbols <= self.facts.values.keys():
             raise ScheduleError(f"The value of {value} is needed. Pass example arrays or specs to Schedule.")
-        return int(value.evaluate(self.facts.values))
 
     # Primitives
 
@@ -211,8 +218,9 @@ class Schedule:
                 raise ScheduleError(
                     f'{member} is not in shared memory; ring a cache_read({member}, "shared").'
                 )
-            if any(member in ring.members for ring in self.rings):
+            if member in self._in_rings:
                 raise ScheduleError(f"{member} is already in a circular buffer.")
+        self._in_rings.update(members)
         self.rings.append(Ring(len(self.rings), members, stages, in_flight, self.trace.location or caller()))
         return self.rings[-1]
 
@@ -226,7 +234,7 @@ class Schedule:
         `registers` is how many each thread of the producer and of the consumer has, such as (40, 232).
         By default the producer gives up what it can if the consumer uses wgmma and has too few.
         """
-        if not any(ring is own for own in self.rings):
+        if not isinstance(ring, Ring) or ring not in self.rings[ring.number : ring.number + 1]:
             raise ScheduleError(f"warp_specialize takes what circular_buffer returned, not {ring!r}.")
         if registers is not None and not (
             isinstance(registers, list | tuple)
@@ -263,7 +271,7 @@ class Schedule:
         other = Schedule(self.graph, *examples, target=self.target, out=out)
         self.trace.call_on(other)
         other.notes, other.choices = list(self.notes), dict(self.choices)
-        other.tunable, other.region = dict(self.tunable), list(self.region)
+        other.tunable, other.region[:] = dict(self.tunable), self.region
         return other
 
     def replay(self) -> str:
@@ -291,29 +299,7 @@ class Schedule:
             self.new_axis(owner, n, size, is_reduction) for n, size in zip(names, sizes, strict=True)
         )
 
-    def reserve(self, names: Iterable[str]) -> None:
-        self._by_name |= dict.fromkeys(names)
-
-    def new_name(self, chosen: str | None, default: str) -> str:
-        if chosen is not None and (not isinstance(chosen, str) or not chosen.isidentifier()):
-            raise ScheduleError(f"A stage's name must be an identifier, not {chosen!r}.")
-        if chosen in self._by_name:
-            raise ScheduleError(f"There already is a stage named {chosen!r}.")
-        name, count = chosen or default, 1
-        while name in self._by_name:
-            count += 1
-            name = f"{default}{count}"
-        return name
-
-    def insert(self, stage: Stage, *, before: Stage | None = None, after: Stage | None = None) -> None:
-        if self._by_name.get(stage.name) is stage:  # it moves
-            self._stages.remove(stage)
-        at = self._stages.index(before) if before else self._stages.index(after) + 1 if after else None
-        self._stages.insert(len(self._stages) if at is None else at, stage)
-        self._by_name[stage.name] = stage
-
     def check_symbols(self, value: Index, *also: Index) -> None:
-        known = [*self.symbols.values(), *also]
         for name, leaf in value.leaves().items():
-            if not any(leaf is symbol for symbol in known):
+            if not any(leaf is known for known in (self.symbols.get(name), *also)):
                 raise ScheduleError(f"{name} is not known to this schedule, which has {list(self.symbols)}.")

@@ -497,7 +497,9 @@ def definition_of(stage: Stage) -> Definition:
 
 def define(stage: Stage, definition: Definition) -> Stage:
     """Gives a stage its first definition, or replaces it with one that computes the same values."""
+    old = stage.producers if hasattr(stage, "_definition") else ()
     stage._definition = definition
+    stage._schedule.stage_list.change_reads(stage, old, stage.producers)
     return stage
 
 

@@ -35,18 +35,21 @@ def cache_read(source: Stage, memory: Memory, readers: Sequence[Stage] | None, n
     schedule = schedule_of(source)
     _check_memory(memory)
     chosen = _checked_readers(source, readers)
-    cache = Stage(schedule, schedule.new_name(name, f"{source}_{memory}"), source.shape, location_of(source))
+    cache = Stage(
+        schedule, schedule.stage_list.new_name(name, f"{source}_{memory}"), source.shape, location_of(source)
+    )
     define(cache, Map(source.dtype, element_of(source)))
     _keep_in(cache, memory, memory_order(source))
     _redirect(chosen, source, cache)
-    schedule.insert(cache, after=source)
+    schedule.stage_list.insert(cache, after=source)
     return cache
 
 
 def _checked_readers(source: Stage, readers: Sequence[Stage] | None) -> Sequence[Stage]:
-    actual = [stage for stage in schedule_of(source).stages if source in stage.producers]
-    chosen = actual if readers is None else readers
-    if not chosen or not set(chosen) <= set(actual):
+    s = schedule_of(source)
+    chosen = s.readers_of(source) if readers is None else readers
+    if not chosen or not s.stage_list.readers[source].issuperset(chosen):
+        actual = s.readers_of(source)
         raise ScheduleError(f"Cannot cache {source} for {list(chosen)}; its readers are {actual}.")
     return chosen
 
@@ -77,14 +80,16 @@ def cache_write(stage: Stage, memory: Memory, readers: Sequence[Stage], name: st
         _checked_readers(stage, readers)
     # A sum stays unrounded in its registers; rounding it is the work of the copy.
     dtype = old.body.dtype if memory == "register" else stage.dtype
-    cache = Stage(schedule, schedule.new_name(name, f"{stage}_{memory}"), stage.shape, location_of(stage))
+    cache = Stage(
+        schedule, schedule.stage_list.new_name(name, f"{stage}_{memory}"), stage.shape, location_of(stage)
+    )
     define(cache, replace(old, dtype=dtype))
     _keep_in(cache, memory, memory_order(stage))
     decisions_of(cache).relations = [step for step in decisions.relations if _is_reduction(step)]
     _hand_over(stage, cache, [axis for axis in decisions.nest if axis.is_reduction])
     define(stage, Map(stage.dtype, cast(element_of(cache), stage.dtype)))
     _redirect(readers, stage, cache)
-    schedule.insert(cache, before=stage)
+    schedule.stage_list.insert(cache, before=stage)
     return cache
 
 
@@ -92,7 +97,7 @@ def rfactor(stage: Stage, axis: Axis, name: str | None) -> Stage:
     decisions = decisions_of(stage)
     schedule, rank, old = schedule_of(stage), len(stage.axes), reduction_of(stage)
     _check_reduction_can_move(stage, "rfactor")
-    name = schedule.new_name(name, f"{stage}_partial")
+    name = schedule.stage_list.new_name(name, f"{stage}_partial")
     others = [loop for loop in decisions.nest if loop.is_reduction and loop is not axis]
     relations = [step for step in decisions.relations if _is_reduction(step)]
     extents = extents_of(relations, {root: root.extent for root in stage.reduce_axes}, lambda factor: factor)
@@ -108,7 +113,7 @@ def rfactor(stage: Stage, axis: Axis, name: str | None) -> Stage:
     _hand_over(stage, partial, others)
     part = Read(partial.dtype, partial, (position(rank), *map(position, range(rank))))
     define(stage, Reduction(stage.dtype, part, old.reducer, (axis,)))
-    schedule.insert(partial, before=stage)
+    schedule.stage_list.insert(partial, before=stage)
     return partial
 
 

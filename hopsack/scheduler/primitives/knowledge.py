@@ -1,0 +1,140 @@
+"""Facts as a change of symbols, so that the index simplifier uses them without knowing of them.
+
+With `n % 8 == 0` and `n <= 64`, `n` becomes `8*(n/8)`, where the symbol `(n/8)` lies in 0..8.
+Facts about several symbols are used only if they equate two sizes, or a stride and sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import lcm
+
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.index import Condition, Index, index, symbol
+
+
+class Knowledge(Mapping[str, Index]):
+    """Maps the name of each symbol that a fact mentions to what replaces it.
+
+    A new fact touches only its own symbols. What follows from it for others is worked out on demand.
+    """
+
+    def __init__(self) -> None:
+        self._about: dict[str, list[Condition]] = {}
+        """The facts about each symbol alone."""
+        self._narrowed: dict[str, Index] = {}
+        """Each symbol as those facts leave it."""
+        self._old: dict[str, Index] = {}
+        self._equal_sizes: list[tuple[str, str]] = []
+        self._paired: set[str] = set()
+        """The names in `_equal_sizes`."""
+        self._gave_way_to: dict[Index, Index] = {}
+        """For narrowed sizes that are equal, the steps that lead to the one which stands for them all."""
+        self._stride_values: dict[str, list[Index]] = {}
+        """The expressions of sizes that each stride is said to equal."""
+        self._resolved: dict[Index, Index] = {}
+        """What `resolve` has returned since the last fact."""
+
+    def learn(self, condition: Condition) -> None:
+        """Takes in one more fact, or refuses one that leaves a symbol no value."""
+        leaves = condition.index.leaves()
+        for name, leaf in leaves.items():
+            if len(leaves) == 1:
+                self._narrow(leaf, [*self._about.get(name, ()), condition])
+            elif name not in self._narrowed:
+                self._narrow(leaf, [])
+        if condition.op == "==" and len(leaves) > 1:
+            self._equate(condition, leaves)
+        self._resolved = {}
+
+    def resolve(self, value: Index | int) -> Index:
+        """`value` in terms of the new symbols, which carry the facts."""
+        value = index(value)
+        if value not in self._resolved:
+            known = {name: self[name] for name in value.symbols if name in self._narrowed}
+            self._resolved[value] = value.substitute(known)
+        return self._resolved[value]
+
+    def restore(self, value: Index) -> Index:
+        """A resolved index in terms of the symbols that the launcher knows."""
+        return value.substitute(self._old)
+
+    @property
+    def substitution(self) -> Mapping[str, Index]:
+        return self
+
+    def __getitem__(self, name: str) -> Index:
+        value = self._representative(self._narrowed[name])
+        for sizes in self._stride_values.get(name, ()):
+            value = self.resolve(sizes) if value.terms else value
+        return value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._narrowed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._narrowed)
+
+    def __len__(self) -> int:
+        return len(self._narrowed)
+
+    def _narrow(self, leaf: Index, conditions: list[Condition]) -> None:
+        """Replaces a symbol with one whose range and factor say what `conditions` say about it."""
+        lo, hi, multiple = _bounds(leaf, conditions)
+        if -(-lo // multiple) > hi // multiple:
+            raise ScheduleError(f"No value of {leaf} meets all of the assumptions {conditions}.")
+        name = leaf.name if multiple == 1 else f"({leaf.name}/{multiple})"
+        self._about[leaf.name] = conditions
+        self._narrowed[leaf.name] = symbol(name, -(-lo // multiple), hi // multiple) * multiple
+        self._old[name] = leaf // multiple
+        if leaf.name in self._paired:  # another of the equal sizes may now be the one to keep
+            self._gave_way_to = {}
+            for pair in self._equal_sizes:
+                self._merge(pair)
+
+    def _equate(self, condition: Condition, leaves: Mapping[str, Index]) -> None:
+        """Uses an equation of two sizes, or of a stride and an expression of sizes."""
+        left, right = condition.sides()
+        strides = [name for name in leaves if ".strides[" in name]
+        if all(x.atom and not x.atom.args and x.name.isidentifier() for x in (left, right)):
+            pair = left.name, right.name
+            self._equal_sizes.append(pair)
+            self._paired.update(pair)
+            self._merge(pair)
+        elif len(strides) == 1:
+            leaf, (part, rest) = leaves[strides[0]], condition.index.partition(strides)
+            if part is leaf or part is -leaf:
+                self._stride_values.setdefault(leaf.name, []).append(-rest if part is leaf else rest)
+
+    def _merge(self, pair: tuple[str, str]) -> None:
+        """Makes one symbol of two sizes that are equal. It is the one with the larger known factor."""
+        sizes = (self._representative(self._narrowed[name]) for name in pair)
+        gone, kept = sorted(sizes, key=lambda size: size.divisor)
+        if gone is not kept:
+            self._gave_way_to[gone] = kept
+
+    def _representative(self, size: Index) -> Index:
+        passed = []
+        while size in self._gave_way_to:
+            passed.append(size)
+            size = self._gave_way_to[size]
+        for step in passed:  # so that the next search is short
+            self._gave_way_to[step] = size
+        return size
+
+
+def _bounds(leaf: Index, conditions: Sequence[Condition]) -> tuple[int, int, int]:
+    """The least and the greatest value that `conditions` leave a symbol, and a number that divides it."""
+    lo, hi, multiple = leaf.lo, leaf.hi, 1
+    for condition in conditions:
+        difference = condition.index
+        if len(difference.terms) != 1 or len(difference.terms[0][0]) != 1:
+            continue
+        (((atom,), sign),) = difference.terms
+        if not atom.args and abs(sign) == 1:
+            bound = -difference.constant * sign
+            lo = max(lo, bound) if condition.op == "==" or sign > 0 else lo
+            hi = min(hi, bound) if condition.op == "==" or sign < 0 else hi
+        elif atom.op == "mod" and atom.args[0] is leaf and condition.op == "==" and not difference.constant:
+            multiple = lcm(multiple, atom.args[1].value or 1)
+    return lo, hi, multiple

@@ -1,0 +1,64 @@
+"""The stages of a schedule: their order, their names, and who reads whom.
+
+A primitive changes these in a time that does not depend on how many stages there are.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import count
+from typing import TYPE_CHECKING, TypeAlias
+
+from hopsack.ir.errors import ScheduleError
+
+if TYPE_CHECKING:
+    from hopsack.scheduler.primitives.stage import Stage
+
+Order: TypeAlias = tuple[float, ...]
+"""A stage's place, as a key to sort by. It ends in 0. The nth insertion gets (n, 0) at the end of the list,
+and (..., -1/n, 0) or (..., 1/n, 0) just before or after the place (..., 0). So no other place changes."""
+
+
+class StageList:
+    def __init__(self) -> None:
+        self.places: dict[Stage, Order] = {}
+        self.by_name: dict[str, Stage | None] = {}
+        """A name that is reserved for a stage to come has None."""
+        self.readers: dict[Stage, set[Stage]] = defaultdict(set)
+        self._insertions = count(1)
+        self._sorted: tuple[Stage, ...] | None = None
+        self._last_suffix: dict[str, int] = {}
+
+    def in_order(self) -> tuple[Stage, ...]:
+        if self._sorted is None:
+            self._sorted = tuple(sorted(self.places, key=self.places.__getitem__))
+        return self._sorted
+
+    def insert(self, stage: Stage, *, before: Stage | None = None, after: Stage | None = None) -> None:
+        """Puts a stage next to another, or else last. One that is in the list already moves."""
+        number, neighbour = next(self._insertions), before or after
+        stem = (*self.places[neighbour][:-1], (-1 if before else 1) / number) if neighbour else (number,)
+        self.places[stage], self.by_name[stage.name], self._sorted = (*stem, 0), stage, None
+
+    def change_reads(self, reader: Stage, old: Iterable[Stage], new: Iterable[Stage]) -> None:
+        """Notes that a stage reads the stages `new` in place of `old`."""
+        for producer in old:
+            self.readers[producer].remove(reader)
+        for producer in new:
+            self.readers[producer].add(reader)
+
+    def reserve(self, names: Iterable[str]) -> None:
+        self.by_name |= dict.fromkeys(names)
+
+    def new_name(self, chosen: str | None, default: str) -> str:
+        """The name that the user chose, or else `default` with the lowest suffix that makes it new."""
+        if chosen is not None and (not isinstance(chosen, str) or not chosen.isidentifier()):
+            raise ScheduleError(f"A stage's name must be an identifier, not {chosen!r}.")
+        if chosen in self.by_name:
+            raise ScheduleError(f"There already is a stage named {chosen!r}.")
+        name, suffix = chosen or default, self._last_suffix.get(default, 2)
+        while name in self.by_name:
+            name, self._last_suffix[default] = f"{default}{suffix}", suffix
+            suffix += 1
+        return name
