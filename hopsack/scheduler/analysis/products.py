@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import Index
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Read, uncast
 from hopsack.scheduler.primitives.queries import body_of, is_contraction, is_reduction, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
@@ -31,16 +32,32 @@ def dimensions_of(stage: Stage) -> Dimensions | None:
         is_reduction(stage) and multiplies and body and all(isinstance(uncast(x), Read) for x in body.args)
     ):
         return None
-    sizes, (left, right) = example_extents(stage), factors(stage)
+    s, sizes, (left, right) = schedule_of(stage), extents(stage), factors(stage)
     kept, summed = range(len(stage.axes)), range(len(stage.axes), len(sizes))
 
     def longest(among: Iterable[int], in_left: int, in_right: int) -> int | None:
-        """Of the positions that so many axes of each operand move with. Of equals, it takes the last."""
-        found = (at for at in among if (len(_axes(left, at)), len(_axes(right, at))) == (in_left, in_right))
-        return max(found, key=lambda at: (sizes[at], at), default=None)
+        """Of the positions that so many axes of each operand move with."""
+        found = [at for at in among if (len(_axes(left, at)), len(_axes(right, at))) == (in_left, in_right)]
+        if len(found) < 2:
+            return found[0] if found else None
+        return found[s.ask(_last_longest, *(sizes[at] for at in found))]
 
     m, n, k = longest(kept, 1, 0), longest(kept, 0, 1), longest(summed, 1, 1)
-    return None if m is None or n is None or k is None or 0 in sizes or sizes[k] == 1 else Dimensions(m, n, k)
+    if m is None or n is None or k is None or s.ask(_is_trivial, sizes[k], *sizes):
+        return None
+    return Dimensions(m, n, k)
+
+
+def _last_longest(*sizes: int) -> int:
+    return max(range(len(sizes)), key=lambda at: (sizes[at], at))
+
+
+def _is_trivial(terms: int, *sizes: int) -> bool:
+    return terms == 1 or 0 in sizes
+
+
+def extents(product: Stage) -> list[Index]:
+    return [axis.extent for axis in product.axes + product.reduce_axes]
 
 
 def example_extents(product: Stage) -> list[int]:
@@ -65,4 +82,5 @@ def axis_in(read: Read, dimension: int) -> int:
 
 
 def _axes(read: Read, at: int) -> list[int]:
-    return [axis for axis, value in enumerate(read.indices) if position(at).name in value.symbols]
+    name = SymbolKind.POSITION.name_for(at)
+    return [axis for axis, value in enumerate(read.indices) if name in value.symbols]

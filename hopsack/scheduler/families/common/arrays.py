@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Literal, TypeAlias
 
-from hopsack.ir.index import ONE, ZERO, index
+from hopsack.ir.index import ONE, ZERO
 from hopsack.ir.instructions import TMA_LOAD, TMA_STORE, TensorCopy
 from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES
+from hopsack.scheduler.analysis.sizes import is_length, is_one
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
 
@@ -33,7 +34,7 @@ class Strided:
     line_alignment: int = LINE_BYTES
     """The alignment of the distance between rows. A row that straddles two cache lines costs the L2 both."""
     row_multiple: int = 1
-    """The largest power of two, up to 16, that divides the size of the contiguous axis."""
+    """The elements of the widest aligned vector that a row ends on. It is 1 if the row is a length."""
     units: tuple[int, ...] = ()
     """The other axes that have size 1."""
 
@@ -43,29 +44,29 @@ def strided(stage: Stage, axes: Sequence[int], copy: TensorCopy = TMA_LOAD) -> S
     s, window = schedule_of(stage), window_of(stage)
     if window is None or window.base.dtype is not stage.dtype:
         return Strided(None, stage.dtype.itemsize, False)
-    sizes, strides = ([s.example(value) for value in values] for values in (window.shape, window.strides))
-    contiguous = next((at for at in axes if window.strides[at] is ONE), None)
+    itemsize, strides = stage.dtype.itemsize, window.strides
+    sizes = [ONE if is_one(s, size) else size for size in window.shape]
+    contiguous = next((at for at in axes if strides[at] is ONE), None)
     if contiguous is None:
-        contiguous = next((at for at in axes if sizes[at] == 1 or strides[at] == 1), None)
-    others = [at for at, size in enumerate(sizes) if at != contiguous and size != 1]
-    alignment = gcd(
-        VECTOR_BYTES, s.example(window.address), *(strides[at] * stage.dtype.itemsize for at in others)
-    )
-    stepped = [at for at in others if at in axes or window.strides[at] is not ZERO]
+        contiguous = next((at for at in axes if sizes[at] is ONE or is_one(s, strides[at])), None)
+    others = [at for at, size in enumerate(sizes) if at != contiguous and size is not ONE]
+    alignment = s.ask(gcd, VECTOR_BYTES, window.address, *(strides[at] * itemsize for at in others))
+    stepped = [at for at in others if at in axes or strides[at] is not ZERO]
     rank = len({*axes, *(at for at, size in enumerate(window.shape) if size.value != 1)})
-    fits = False
+    fits, row_multiple = False, 1
     if contiguous is not None:
-        shape, steps = ([index(values[at]) for at in (contiguous, *stepped)] for values in (sizes, strides))
-        needs = copy.needs(stage.dtype.itemsize, index(s.example(window.address)), shape, steps)
-        fits = all(condition.always for condition, _ in needs)
-    line = gcd(LINE_BYTES, *(strides[at] * stage.dtype.itemsize for at in others if at in axes))
+        shape, steps = ([values[at] for at in (contiguous, *stepped)] for values in (sizes, strides))
+        needs = copy.needs(itemsize, window.address, shape, steps)
+        fits = rank <= TMA_MAX_RANK and all(need.always or s.holds(need) for need, _ in needs)
+        if not is_length(s, stage.shape[contiguous]):
+            row_multiple = s.ask(gcd, max(alignment // itemsize, 1), sizes[contiguous])
     return Strided(
         contiguous,
         alignment,
-        fits_tma=fits and rank <= TMA_MAX_RANK,
-        line_alignment=line,
-        row_multiple=1 if contiguous is None else gcd(sizes[contiguous], VECTOR_BYTES),
-        units=tuple(at for at, size in enumerate(sizes) if at != contiguous and size == 1),
+        fits_tma=fits,
+        line_alignment=s.ask(gcd, LINE_BYTES, *(strides[at] * itemsize for at in others if at in axes)),
+        row_multiple=row_multiple,
+        units=tuple(at for at, size in enumerate(sizes) if at != contiguous and size is ONE),
     )
 
 
@@ -79,7 +80,7 @@ class Result:
     """Its axes along M and along N."""
     contiguous: Side | None
     alignment: int
-    """The alignment, in bytes, of the start and the length of every row."""
+    """The alignment, in bytes, of the start of every row, and of its end unless the row is a length."""
     fits_tma: bool
 
     @property
@@ -94,9 +95,9 @@ def describe_result(stage: Stage, axes: tuple[int, ...], *, m: int, n: int) -> R
     along: dict[Side, int] = {"m": m, "n": n}
     if layout.contiguous is None:
         return Result(stage, axes, along, None, stage.dtype.itemsize, False)
-    alignment = gcd(
-        layout.alignment, schedule_of(stage).example(stage.shape[layout.contiguous]) * stage.dtype.itemsize
-    )
+    s, row, alignment = schedule_of(stage), stage.shape[layout.contiguous], layout.alignment
+    if not is_length(s, row):
+        alignment = s.ask(gcd, alignment, row * stage.dtype.itemsize)
     side: Side = "n" if layout.contiguous == n else "m"
     return Result(stage, axes, along, side, alignment, layout.fits_tma)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hopsack.ir.instructions import STMATRIX, stmatrix, tma_load, tma_store
 from hopsack.ir.target import VECTOR_BYTES, WARPGROUP, WGMMA_M
+from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.common.arrays import Extra, Result, Side, other_side
@@ -118,5 +119,7 @@ def assume_whole_vectors(results: Sequence[Result], widest: int) -> int:
         widths.append(max(vector // itemsize, 1))
         if result.contiguous:
             size = result.stage.shape[result.along[result.contiguous]]
-            schedule_of(result.stage).assume(size % widths[-1] == 0)
+            s = schedule_of(result.stage)
+            if result.fits_tma or not is_length(s, size):
+                s.assume(size % widths[-1] == 0)
     return widths[0]
