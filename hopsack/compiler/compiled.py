@@ -96,10 +96,9 @@ class Compiled(Kernels):
         )
 
 
-def assemble_all(programs: Iterable[Kernels]) -> None:
-    """Compiles all the kernels that these programs lack."""
-    for program in programs:
-        program.assembled()
+def assemble_all(programs: Iterable[Kernels]) -> int:
+    """Compiles all the kernels that these programs lack, and returns how many those were."""
+    return sum(len(program.assembled().ptx) for program in programs if not program._assembled)  # noqa: SLF001
 
 
 def dump_folder() -> str:

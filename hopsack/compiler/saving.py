@@ -11,9 +11,8 @@ program is scheduled at a spread of sizes, and then wherever `coverage` cannot s
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
 
 from hopsack.compiler import compile_log
@@ -24,6 +23,7 @@ from hopsack.compiler.decision_tree import Variant
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.ranges import MAX_TRACES, Ranges, TooWide, points
 from hopsack.ir.errors import Error, ScheduleError
+from hopsack.ir.index import MAX_SIZE
 from hopsack.ir.launch import Spec
 from hopsack.runtime.call import Signature
 from hopsack.runtime.checks import bind_call, broken_fact
@@ -84,36 +84,47 @@ def save(
 
 def _as_live(ranges: Ranges, inputs: Sequence[Any], find: Callable[[Signature], Variant]) -> Iterator[_Entry]:
     """Entries by which a loaded program picks, at every size, the kernels that a live one does."""
-    wanted: dict[tuple[int, ...], Variant] = {}
+    wanted: dict[tuple[int, ...], Compiled] = {}
+    graphs: dict[tuple[int, ...], Hashable] = {}
     programs: dict[str, Compiled] = {}
     for point, variant in ranges.cover(find):
-        wanted[*point.values()] = variant
-        programs.setdefault(variant.kernels.key, variant.kernels)
+        wanted[*point.values()] = programs.setdefault(variant.kernels.key, variant.kernels)
+        graphs[*point.values()] = variant.tree
         _check_count(ranges, len(programs))
 
     def fits(kernels: Compiled, point: Point) -> bool:
         values = bind_call(kernels.spec, [at_point(x, point) for x in inputs], None)
         return not broken_fact(kernels.spec, values)
 
-    cells = [ranges.whole]
+    for region in _same_graph(ranges.whole, graphs):
+        entries = list(_in_order(region, wanted, fits))
+        yield from entries
+        # Arrays with other strides than the specs' may fit only the kernels of other sizes.
+        if any(entry.cell != region for entry in entries):
+            last_resort = dict.fromkeys(region, MAX_SIZE)
+            yield from (_Entry(x, region, last_resort) for x in dict.fromkeys(e.kernels for e in entries))
+
+
+def _in_order(
+    region: Cell, wanted: Mapping[tuple[int, ...], Compiled], fits: Callable[[Compiled, Point], bool]
+) -> Iterator[_Entry]:
+    """Cuts `region` into cells, each with kernels in such an order that the first to fit is the one wanted."""
+    cells = [region]
     while cells:
-        cell = cells.pop()
-        corner, order = next(points(cell)), list[Compiled]()
+        cell, order, earlier = cells.pop(), list[Compiled](), list[Point]()
         for point in points(cell):
-            variant = wanted[*point.values()]
-            if variant.tree != wanted[*corner.values()].tree:  # facts do not tell graphs apart
-                break
-            kernels = programs[variant.kernels.key]
-            if not any(fits(other, point) for other in takewhile(kernels.__ne__, order)):
+            kernels = wanted[*point.values()]
+            ahead = order[: order.index(kernels)] if kernels in order else order
+            if not any(fits(other, point) for other in ahead):
                 order += [kernels] * (kernels not in order)
-            elif kernels in order or any(fits(kernels, p) for p in takewhile(point.__ne__, points(cell))):
-                break
-            else:  # no earlier size can take these kernels, so they may be tried first
+            elif kernels not in order and not any(fits(kernels, other) for other in reversed(earlier)):
                 order.insert(0, kernels)
+            else:
+                cells += _cut(cell, point)
+                break
+            earlier.append(point)
         else:
-            yield from (_Entry(kernels, cell, corner) for kernels in order)
-            continue
-        cells += _cut(cell, point)
+            yield from (_Entry(kernels, cell, earlier[0]) for kernels in order)
 
 
 def _sampled(
@@ -127,7 +138,7 @@ def _sampled(
         _check_count(ranges, len({entry.kernels.key for entry in entries}))
         return entries[-1].kernels
 
-    for region in _same_graph(ranges, define) if ranges.traced else [ranges.whole]:
+    for region in _same_graph(ranges.whole, _graphs(ranges, define)) if ranges.traced else [ranges.whole]:
         found = {kernels.key: kernels for kernels in (add(region, point) for point in _spread(region))}
         cells, visited = [region], 0
         while cells:
@@ -164,14 +175,19 @@ def _spread(region: Cell) -> Iterator[Point]:
     return points(chosen)
 
 
-def _same_graph(ranges: Ranges, define: Define) -> list[Cell]:
-    """The ranges cut into cells of one graph each. A function can branch on any size, so each is traced."""
-    keys, distinct = dict[tuple[int, ...], str](), set[str]()
+def _graphs(ranges: Ranges, define: Define) -> dict[tuple[int, ...], Hashable]:
+    """The key of the graph at each point. A function can branch on any size, so each is traced."""
+    keys, distinct = dict[tuple[int, ...], Hashable](), set[Hashable]()
     for point in ranges.every_point():
         distinct.add(keys.setdefault((*point.values(),), define(ranges.at(point))[0].key))
         if len(distinct) > MAX_PROGRAMS:
             raise ranges.too_wide(f"make the function trace to more than {MAX_PROGRAMS} different graphs")
-    regions, cells = [], [ranges.whole]
+    return keys
+
+
+def _same_graph(whole: Cell, keys: Mapping[tuple[int, ...], Hashable]) -> list[Cell]:
+    """`whole` cut into cells of one graph each."""
+    regions, cells = [], [whole]
     while cells:
         cell = cells.pop()
         first = keys[tuple(sizes[0] for sizes in cell.values())]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import compiled, memory_cache
+from hopsack.compiler import compiled, memory_cache, variants
 from hopsack.runtime import dispatch, gpu
 from tests.support.processes import run_python
 
@@ -38,6 +38,7 @@ def lowerings(monkeypatch, tmp_path):
     monkeypatch.setenv("HOPSACK_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiled, "lower", lambda s, wide: widths.append(wide) or lower(s, wide=wide))
     memory_cache.kept.clear()
+    variants.kept.clear()
     return widths
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import zipfile
 
 import numpy as np
@@ -126,12 +127,66 @@ def test_a_saved_matmul_is_right_across_its_range(tmp_path):
         np.testing.assert_array_equal(hs.load(tmp_path / "p")(x[:m], w), x[:m] @ w.T)
 
 
+def launched(program, driver, calls):
+    driver.launches.clear()
+    for arguments in calls:
+        program(*arguments)
+    return [(x.name, x.grid, x.block, x.cluster, x.shared_bytes) for x in driver.launches]
+
+
+def row_sums():
+    f = hs.Fusion(name="row_sums")
+    f.output(hs.sum(f.input("x", ("M", "N"), hs.float32), axis=1))
+    return hs.compile(f)
+
+
+@pytest.mark.parametrize("rows, columns", [((8, 8), (1, 150)), ((1, 4), (29, 36))])
+def test_a_loaded_program_launches_what_the_live_one_does_at_every_size(tmp_path, driver, rows, columns):
+    dims = [hs.Dim(name, min=low, max=high) for name, (low, high) in (("M", rows), ("N", columns))]
+    row_sums().save(tmp_path / "p", hs.Spec(dims, hs.float32))
+    shapes = itertools.product(*(range(dim.min, dim.max + 1) for dim in dims))
+    calls = [(np.zeros(shape, np.float32),) for shape in shapes]
+    live = launched(row_sums(), driver, calls)
+    modules = driver.modules
+    assert launched(hs.load(tmp_path / "p"), driver, calls) == live
+    assert driver.modules == modules > 1
+
+
+def test_kernels_that_facts_tell_apart_share_a_cell():
+    """Kernels "4" and "2" need such a multiple, and "1" and "big" take any size."""
+    wanted = {(n,): "big" if n > 40 else str(math.gcd(n, 4)) for n in range(1, 61)}
+
+    def fits(kernels, point):
+        return kernels == "big" or point["N"] % int(kernels) == 0
+
+    entries = saving._in_order({"N": range(1, 61)}, wanted, fits)
+    assert [(entry.kernels, entry.cell["N"]) for entry in entries] == [
+        *((kernels, range(1, 41)) for kernels in "421"),
+        ("big", range(41, 61)),
+    ]
+
+
+def test_a_loaded_program_takes_strides_that_only_the_kernels_of_other_sizes_allow(tmp_path, driver):
+    row_sums().save(tmp_path / "p", hs.Spec((8, hs.Dim("N", min=2, max=150)), hs.float32))
+    program, padded = hs.load(tmp_path / "p"), np.zeros((8, 151), np.float32)
+    assert [program(padded[:, :n]).shape for n in (4, 32)] == [(8,), (8,)]
+
+
+def test_a_huge_range_of_a_fusion_is_saved_without_a_visit_to_each_size(tmp_path, driver):
+    scaling().save(tmp_path / "p", hs.Spec((hs.Dim("N", max=2**33),), hs.float32), 0.0)
+    assert [hs.load(tmp_path / "p")(X[:n], 2.0).shape for n in (1, 7, 2000)] == [(1,), (7,), (2000,)]
+
+
 def test_a_function_that_branches_on_a_size_is_saved_with_each_branch(tmp_path):
     program = hs.jit(lambda x, bump: x + (bump if x.shape[0] == 37 else 123))
     program.save(tmp_path / "p", hs.Spec((hs.Dim("N", min=2, max=64),), hs.int32), 4567)
     manifest, programs = archive.read(tmp_path / "p")
-    found = {(*v["sizes"]["N"], "4567" in programs[v["program"]].ptx[0]) for v in manifest["variants"]}
-    assert found == {(2, 36, False), (37, 37, True), (38, 64, False)}
+    found = {
+        (n, "4567" in programs[v["program"]].ptx[0])
+        for v in manifest["variants"]
+        for n in range(v["sizes"]["N"][0], v["sizes"]["N"][1] + 1)
+    }
+    assert found == {(n, n == 37) for n in range(2, 65)}
 
 
 def test_a_launch_spec_survives_the_file(tmp_path):
