@@ -46,7 +46,12 @@ def departure(graph: Graph, values: Mapping[str, int], found: Departure) -> str:
     observation, example = found.observation, found.nearest.example
     symbols = sorted({name for size in observation.sizes for name in size.symbols})
     changed = [name for name in symbols if values[name] != example[name]]
-    axes = {name: f" (axis {axis} of {node.name})" for name, (node, axis) in sizes(graph).items()}
+    axes, invented = dict[str, str](), dict[str, str]()
+    for name, (node, axis) in sizes(graph).items():
+        if name.rstrip("_") == f"{node.name}_{axis}":  # as tracing names a size
+            invented[name] = f"{node.name}.shape[{axis}]"
+        else:
+            axes[name] = f" (axis {axis} of {node.name})"
     now = " and ".join(f"{name} = {values[name]}{axes.get(name, '')}" for name in changed)
     then = " and ".join(f"{name} = {example[name]}" for name in changed)
     question, size = observation.question, observation.sizes[0]
@@ -59,7 +64,8 @@ def departure(graph: Graph, values: Mapping[str, int], found: Departure) -> str:
         title = getattr(question, "__name__", type(question).__name__)
         words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", title).strip().lower()
         region = f'in which "{words}" is {observation.answer}; here it is {found.answer}'
-    return f"{now} left the region of the variant for {then}, {region}"
+    clause = f"{now} left the region of the variant for {then}, {region}"
+    return re.sub(r"\w+", lambda word: invented.get(word[0], word[0]), clause)
 
 
 def _argument(value: object) -> str:

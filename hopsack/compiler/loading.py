@@ -23,9 +23,9 @@ from hopsack.runtime.dispatch import Dispatcher
 class _Variant:
     program: Assembled
     sizes: Mapping[str, range]
-    """The sizes at which this variant's graph is the right one. Its facts must hold as well."""
+    """The sizes at which this variant may be used. Its facts must hold as well."""
     example: Mapping[str, int]
-    """The sizes that this variant was scheduled for."""
+    """Of the variants that fit a call, the first with the nearest example runs."""
 
     def distance(self, point: Mapping[str, int]) -> float:
         return sum(abs(log2((size + 1) / (self.example[name] + 1))) for name, size in point.items())

@@ -68,7 +68,7 @@ class Variants:
         key, values = self._key(request), request.values
         found = own.find(values) if (own := self.prepared.get(key)) else None
         if not isinstance(found, Variant):
-            found = kept.get(key, DecisionTree).find(values) or found
+            found = self._shared(key, request).find(values) or found
         last_graph, self._last_graph = self._last_graph, request.definition.key
         if isinstance(found, Variant):
             if not (fact := broken_fact(found.kernels.spec, values)):
@@ -93,7 +93,7 @@ class Variants:
             region = distinct([*schedule.region, *width])
             kernels = request.kernels(schedule, not narrow, self._debug)
         variant = Variant(self._key(request), region, kernels, request.values)
-        kept.get(variant.tree, DecisionTree).add(variant, VARIANTS)
+        self._shared(variant.tree, request).add(variant, VARIANTS)
         return schedule, variant
 
     def keep(self, variants: Iterable[Variant]) -> None:
@@ -101,10 +101,12 @@ class Variants:
             self.prepared.setdefault(variant.tree, DecisionTree()).add(variant)
 
     def _key(self, request: Request) -> Hashable:
-        definition = request.definition
+        return request.definition.key, request.signature.target, self._options, dump_folder()
+
+    def _shared(self, key: Hashable, request: Request) -> DecisionTree:
         # Kernels that check themselves hold the user's lines, which the graph's key leaves out.
-        lines = tuple(node.location for node in definition.graph.nodes()) if self._debug else ()
-        return definition.key, request.signature.target, self._options, lines, dump_folder()
+        lines = tuple(node.location for node in request.definition.graph.nodes()) if self._debug else ()
+        return kept.get((key, lines), DecisionTree)
 
 
 def indices_fit_32_bits(*margins: int) -> bool:

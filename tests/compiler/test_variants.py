@@ -127,16 +127,20 @@ def test_the_log_says_why_each_scheduling_and_compile_happened(schedulings, driv
 
 def test_the_log_names_the_size_that_left_a_region(schedulings, caplog):
     caplog.set_level(logging.INFO, "hopsack")
-    for n in (1024, 2**24):
-        chosen(hs.compile(doubling()), vector(n))
-    assert "N = 16777216 (axis 0 of x) left the region of the variant for N = 1024" in caplog.messages[-1]
+    for program, clause in [
+        (hs.compile(doubling()), "N = 16777216 (axis 0 of x) left the region of the variant for N = 1024"),
+        (hs.jit(double), "x.shape[0] = 16777216 left the region of the variant for x.shape[0] = 1024"),
+    ]:
+        for n in (1024, 2**24):
+            chosen(program, vector(n))
+        assert clause in caplog.messages[-1]
 
 
 @pytest.mark.parametrize("make", [lambda: hs.compile(doubling()), lambda: hs.jit(double)], ids=["fusion", "jit"])
 def test_memory_stays_flat_over_shapes_that_never_repeat(schedulings, driver, monkeypatch, make):
     """Set HOPSACK_TEST_SHAPES=100000 for the long run."""
     monkeypatch.setattr(dispatch, "SIGNATURES", 16)
-    program, buffer = make(), np.zeros((2, 512), np.float32)
+    program, buffer = make(), np.zeros(402 * (SHAPES // 400 + 8), np.float32)
 
     def blocks_after(shapes):
         for n in shapes:  # a stride makes a signature new, and the stand-in has little to copy
@@ -145,6 +149,5 @@ def test_memory_stays_flat_over_shapes_that_never_repeat(schedulings, driver, mo
         gc.collect()
         return sys.getallocatedblocks()
 
-    buffer = np.zeros(402 * (SHAPES // 400 + 8), np.float32)
     warm = blocks_after(range(1600))
     assert blocks_after(range(1600, 1600 + SHAPES)) - warm < 500
