@@ -40,11 +40,10 @@ def operands_of(segment: Segment) -> list[Operand]:
     sweeps: dict[Visit, set[Stage | None]] = defaultdict(set)
     sweeps |= {visit: {folds.get(visit)} for visit in (*segment.roots.items(), *folds)}
     readers: dict[Visit, dict[Stage, None]] = defaultdict(dict)
-    stages = segment.schedule.stages
-    exposed = {source for stage in stages if stage not in positions for source in stage.producers}
-    found = []
-    for stage in filter(positions.__contains__, reversed(stages)):
+    s, found, exposed = segment.schedule, [], set[Stage]()
+    for stage in sorted(positions, key=s.order_of, reverse=True):
         is_private = stage not in exposed and not segment.loads(stage)
+        is_private = is_private and all(reader in positions for reader in s.readers_of(stage))
         if is_private and not positions[stage]:
             continue
         visits = [(stage, at) for at in positions[stage] if (stage, at) in sweeps]

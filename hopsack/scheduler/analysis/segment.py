@@ -10,11 +10,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import prod
 from typing import Literal, TypeAlias
 
-from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index
+from hopsack.ir.index import ZERO, Index, product
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Choose, Read
 from hopsack.scheduler.primitives.axes import Axis
@@ -37,8 +35,8 @@ class Link:
     is_conditional: bool
 
     def at(self, reader: Position) -> Position:
-        values = {position(axis).name: value for axis, value in enumerate(reader)}
-        return tuple(value.substitute(values) for value in self.indices)
+        values = {SymbolKind.POSITION.name_for(axis): value for axis, value in enumerate(reader)}
+        return tuple(substituted(value, values) for value in self.indices)
 
 
 @dataclass(eq=False)
@@ -107,9 +105,9 @@ class Segment:
         """The root whose loops are the kernel's: the first with the most axes."""
         return max(self.roots, key=lambda root: sum(value is not ZERO for value in self.roots[root]))
 
-    def count(self, axes: Iterable[Index]) -> int:
-        """How many positions `axes` have in the example."""
-        return prod(self.schedule.example(self.sizes[axis]) for axis in axes)
+    def count(self, axes: Iterable[Index]) -> Index:
+        """How many positions `axes` have."""
+        return product(self.sizes[axis] for axis in axes)
 
     def axes_of(self, stage: Stage, at: Position) -> list[Index] | None:
         """The axes that `stage` lies along; None unless each of its own is one of them, whole."""
@@ -162,7 +160,13 @@ def links_of(stage: Stage) -> list[Link]:
 
 def renamed(at: Position, axes: Mapping[Index, Index]) -> Position:
     names = {old.name: new for old, new in axes.items()}
-    return tuple(value.substitute(names) for value in at)
+    return tuple(substituted(value, names) for value in at)
+
+
+def substituted(value: Index, values: Mapping[str, Index]) -> Index:
+    """Most indices are one bare position, which needs no arithmetic."""
+    atom = value.atom
+    return values.get(atom.text, value) if atom and not atom.args else value.substitute(values)
 
 
 def terms_of(stage: Stage) -> Position:
@@ -172,10 +176,6 @@ def terms_of(stage: Stage) -> Position:
 
 def is_unit(s: Schedule, size: Index) -> bool:
     return s.facts.knowledge.resolve(size).value == 1
-
-
-def elements(stage: Stage) -> int:
-    return prod(map(schedule_of(stage).example, stage.shape))
 
 
 def loops_along(stage: Stage, at: Position, axes: Iterable[Index]) -> list[Axis]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from bisect import insort
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Choose, Given, Read
 from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
+from hopsack.scheduler.analysis.segment import substituted
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
@@ -29,6 +32,37 @@ def live_stages(s: Schedule) -> list[Stage]:
         if stage in live:
             live.update(stage.producers)
     return [stage for stage in s.stages if stage in live]
+
+
+def is_needed(stage: Stage) -> bool:
+    """Whether some array is computed from `stage`. A rewrite leaves behind stages that none is."""
+    s, seen, pending = schedule_of(stage), {stage}, [stage]
+    while pending:
+        if is_stored(stage := pending.pop()):
+            return True
+        readers = [reader for reader in s.readers_of(stage) if reader not in seen]
+        seen.update(readers)
+        pending += readers
+    return False
+
+
+class Backwards:
+    """Yields stages once each, readers before what they read, while more are added."""
+
+    def __init__(self, stages: Iterable[Stage]) -> None:
+        self._seen: set[Stage] = set()
+        self._pending: list[Stage] = []
+        self.add(stages)
+
+    def add(self, stages: Iterable[Stage]) -> None:
+        for stage in stages:
+            if stage not in self._seen:
+                self._seen.add(stage)
+                insort(self._pending, stage, key=schedule_of(stage).order_of)
+
+    def __iter__(self) -> Iterator[Stage]:
+        while self._pending:
+            yield self._pending.pop()
 
 
 def readers_among(stages: Iterable[Stage]) -> dict[Stage, list[Stage]]:
@@ -81,12 +115,16 @@ class Subgraph:
 
     def private_readers(self, source: Stage, tops: Collection[Stage]) -> list[Stage] | None:
         """The stages here that read `source`, if nothing outside the subgraph would see a cache of theirs."""
-        inside, exposed = set(self.inside), set[Stage]()
-        for stage in reversed(live_stages(schedule_of(source))):
-            if stage not in inside or (stage in exposed and stage not in tops):
-                exposed.update(stage.producers)
+        s, inside, exposed = schedule_of(source), set(self.inside), set[Stage]()
         readers = [stage for stage in self.inside if source in stage.producers]
-        return None if any(stage in exposed and stage not in tops for stage in readers) else readers
+        if all(stage in tops for stage in readers):
+            return readers
+        for stage in reversed(self.inside):
+            if stage not in tops and any(
+                x in exposed if x in inside else is_needed(x) for x in s.readers_of(stage)
+            ):
+                exposed.add(stage)
+        return readers if exposed.isdisjoint(readers) else None
 
 
 def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Stage] = ()) -> Subgraph:
@@ -94,14 +132,13 @@ def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Sta
     seen: dict[Stage, set[tuple[Index, ...] | None]] = defaultdict(set)
     for top, indices in tops.items():
         seen[top].add(indices)
-    inside, sources = [], {}
-    for stage in reversed(schedule_of(next(iter(tops))).stages):
-        if stage not in seen:
-            continue
+    inside, sources, stages = [], {}, Backwards(tops)
+    for stage in stages:
         if is_reduction(stage) or is_input(stage) or (is_stored(stage) and stage not in through):
             sources[stage] = seen[stage]
             continue
         inside.append(stage)
+        stages.add(stage.producers)
         nodes = nodes_of(stage)
         plain = len(seen[stage]) <= _MAX_VIEWS and not any(isinstance(node, Choose | Given) for node in nodes)
         for read in (node for node in nodes if isinstance(node, Read)):
@@ -113,5 +150,5 @@ def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Sta
 def _through(read: Read, at: Iterable[Index] | None) -> tuple[Index, ...] | None:
     if at is None:
         return None
-    values = {position(axis).name: value for axis, value in enumerate(at)}
-    return tuple(value.substitute(values) for value in read.indices)
+    values = {SymbolKind.POSITION.name_for(axis): value for axis, value in enumerate(at)}
+    return tuple(substituted(value, values) for value in read.indices)

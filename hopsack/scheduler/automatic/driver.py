@@ -9,6 +9,7 @@ from typing import Any
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.analysis.accesses import assume_exactly
 from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.analysis.sizes import is_one
 from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.automatic.pins import Pinning, is_pinning, pins_by_segment, pins_types
 from hopsack.scheduler.automatic.registry import FAMILIES, accepting_family, scheduling_family
@@ -16,6 +17,7 @@ from hopsack.scheduler.automatic.rules import check_segments
 from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
 from hopsack.scheduler.automatic.unflatten import unflatten
+from hopsack.scheduler.families.common.temporaries import pad_rows
 from hopsack.scheduler.families.family import Candidate, Family, Pins
 from hopsack.scheduler.primitives.queries import is_input, is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule, Tunable
@@ -35,7 +37,7 @@ def auto_schedule(s: Schedule, params: Pinning = None) -> None:
         family.rewrite(s)
     # The stride along an axis of size 1 means nothing, so the size must stand in for it.
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
-        if s.example(size) == 1:
+        if is_one(s, size):
             assume_exactly(s, size)
     stages = live_stages(s)
     normalising = normalisations(stages)
@@ -46,6 +48,8 @@ def auto_schedule(s: Schedule, params: Pinning = None) -> None:
     check_segments(segments)
     for segment in segments:
         accepting_family(segment).arrange(segment)
+    for root in (root for segment in segments for root in segment.roots):
+        pad_rows(root)
     pinned = pins_by_segment(segments, params)
     for segment in segments:
         schedule_segment(segment, pinned.get(segment))

@@ -23,13 +23,15 @@ from itertools import combinations
 
 import networkx as nx
 
-from hopsack.ir.index import ZERO, Index
+from hopsack.ir.index import ONE, ZERO, Index
 from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, is_unit, renamed, terms_of
 from hopsack.scheduler.analysis.subgraphs import is_view
+from hopsack.scheduler.automatic.kernel_graph import KernelGraph
 from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
 from hopsack.scheduler.automatic.rules import objection
-from hopsack.scheduler.automatic.stage_costs import BYTE_COST, FREE_COST, LAUNCH_COST, StageCosts
+from hopsack.scheduler.automatic.stage_costs import BYTE_COST, FREE_COST, LAUNCH_COST, Cost, StageCosts
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
+from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, is_output
 from hopsack.scheduler.primitives.windows import is_stored
@@ -56,14 +58,15 @@ def segments_of(s: Schedule) -> list[Segment]:
     for stage in reversed(s.stages):
         segmenter.visit(stage)
     segmenter.share_operands()
-    order = {stage: at for at, stage in enumerate(s.stages)}
-    return list(nx.lexicographical_topological_sort(segmenter.graph, key=lambda x: order[x.leader]))
+    return list(
+        nx.lexicographical_topological_sort(segmenter.graph.edges, key=lambda x: s.order_of(x.leader))
+    )
 
 
 class _Segmenter:
     def __init__(self, s: Schedule) -> None:
         self.schedule, self.costs = s, StageCosts(s)
-        self.graph: nx.DiGraph[Segment] = nx.DiGraph()
+        self.graph = KernelGraph()
         self.uses: dict[Stage, dict[Use, None]] = defaultdict(dict)
         self.operations: dict[Segment, int] = defaultdict(int)
         self.merged_into: dict[Segment, tuple[Segment, dict[Index, Index]]] = {}
@@ -125,7 +128,7 @@ class _Segmenter:
             return None
         if stage in costs.follows_fold and any(use.kind == "operand" for use in uses):
             return "a matrix product reads it many times"
-        if self._pays_to_store(stage, uses) and not self._is_left_to_family(uses):
+        if not self._is_left_to_family(uses) and self._pays_to_store(stage, uses):
             fold = costs.fold_of.get(stage)
             if not (fold and self._can_take(uses, stage, fold)):
                 return "computing it again for each reader would cost more than loading it"
@@ -134,19 +137,17 @@ class _Segmenter:
     def _pays_to_store(self, stage: Stage, uses: Sequence[Use]) -> bool:
         count, cost = self.costs.elements[stage], self.costs.cost[stage]
         evaluations = [self._evaluations(use, count) for use in uses]
-        fetches = sum(min(number, count) for number in evaluations)
-        again = (sum(evaluations) - count) * max(cost.arithmetic - FREE_COST, 0) + (
-            fetches - count
-        ) * cost.loads
-        return again > (count + fetches) * stage.dtype.itemsize * BYTE_COST + LAUNCH_COST
+        if len(uses) == 1 and evaluations[0] is count:
+            return False
+        return bool(self.schedule.ask(Partial(_pays, (cost, stage.dtype.itemsize)), count, *evaluations))
 
-    def _evaluations(self, use: Use, count: int) -> int:
+    def _evaluations(self, use: Use, count: Index) -> Index:
         """How many elements of a stage one use computes. What a thread's elements share is computed once."""
         segment, symbols = use.segment, {name for value in use.at for name in value.symbols}
         if use.kind == "operand":
             return count * OPERAND_REUSE
         is_by_row = symbols <= {axis.name for axis in segment.rows}
-        return segment.count(segment.rows if is_by_row else segment.sizes) if symbols else 1
+        return segment.count(segment.rows if is_by_row else segment.sizes) if symbols else ONE
 
     def _is_left_to_family(self, uses: Sequence[Use]) -> bool:
         """Whether only products read it whose family knows best what arithmetic on an operand costs."""
@@ -181,10 +182,7 @@ class _Segmenter:
         elif (fold := self.costs.fold_of.get(stage)) and not storer.segment.is_filled_by(stage, storer.at):
             storer.segment.fix_rows(fold, storer.at)
         storer.segment.roots[stage] = storer.at
-        self.graph.add_node(storer.segment)
-        self.graph.add_edges_from(
-            (storer.segment, reader) for reader in readers if reader is not storer.segment
-        )
+        self.graph.add(storer.segment, readers)
         return storer
 
     def _can_join(self, stage: Stage, use: Use, readers: Sequence[Segment]) -> bool:
@@ -193,7 +191,7 @@ class _Segmenter:
         was_cut_from_it = not is_output(stage) and not others
         if was_cut_from_it or not self._is_open(use.segment):
             return False
-        if any(nx.has_path(self.graph, other, use.segment) for other in others):
+        if any(self.graph.leads_to(other, use.segment) for other in others):
             return False
         trial = use.segment.copy()
         trial.roots[stage] = use.at
@@ -239,20 +237,18 @@ class _Segmenter:
         return True
 
     def _depend(self, a: Segment, b: Segment) -> bool:
-        return bool(nx.has_path(self.graph, a, b) or nx.has_path(self.graph, b, a))
+        return self.graph.leads_to(a, b) or self.graph.leads_to(b, a)
 
     def _absorb(self, kept: Segment, merged: Segment, axes: dict[Index, Index]) -> None:
         kept.absorb(merged, axes)
         self.operations[kept] += self.operations.pop(merged, 0)
         self.merged_into[merged] = kept, axes
-        self.graph.add_edges_from([(source, kept) for source in self.graph.predecessors(merged)])
-        self.graph.add_edges_from([(kept, reader) for reader in self.graph.successors(merged)])
-        self.graph.remove_node(merged)
+        self.graph.merge(kept, merged)
 
     def share_operands(self) -> None:
         """Merges the kernels of products that have an operand in common, such as Q, K and V."""
         by_operand: dict[Stage, list[Segment]] = defaultdict(list)
-        for segment in self.graph:
+        for segment in self.graph.edges:
             for product in segment.products if accepting_family(segment).shares_operands else ():
                 for operand in product.producers:
                     by_operand[operand].append(segment)
@@ -266,6 +262,13 @@ class _Segmenter:
                 trial.absorb(merged, axes)
                 if objection(trial, self.visited) is None:
                     self._absorb(kept, merged, axes)
+
+
+def _pays(cost: Cost, itemsize: int, count: int, *evaluations: int) -> bool:
+    """Whether to store `count` elements, of which each use would otherwise compute so many."""
+    fetches = sum(min(number, count) for number in evaluations)
+    again = (sum(evaluations) - count) * max(cost.arithmetic - FREE_COST, 0) + (fetches - count) * cost.loads
+    return again > (count + fetches) * itemsize * BYTE_COST + LAUNCH_COST
 
 
 def _add_fold(segment: Segment, fold: Stage, at: Position) -> None:

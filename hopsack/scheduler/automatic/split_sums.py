@@ -8,19 +8,15 @@ The partial results go through a workspace and are added in a fixed order, so a 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 
-from hopsack.ir.index import ZERO
-from hopsack.scheduler.analysis.powers import ceil_div, power_above
-from hopsack.scheduler.analysis.segment import Segment, elements, loops_along
+from hopsack.ir.index import ZERO, Index, product
+from hopsack.scheduler.analysis.products import extents
+from hopsack.scheduler.analysis.segment import Segment, is_unit, loops_along
+from hopsack.scheduler.analysis.sizes import for_notes, is_empty
 from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
 from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
-BLOCKS = 8
-"""How many blocks of partial sums each multiprocessor should get."""
-_SHORTEST = 256
-"""No fold with at most this many terms is split."""
 _MOST_FOLDS = 64
 """A stage that is a map of more reductions than this is not followed further."""
 
@@ -31,9 +27,12 @@ def normalisations(stages: Sequence[Stage]) -> set[Stage]:
     folds: dict[Stage, set[Stage]] = {}
     """The reductions that a stage is a map of, until they are broadcast."""
     swept: set[Stage] = set()
+    terms = {x: _count(x, extents(x)) for x in stages if is_reduction(x)}
+    spread_to = {x: count for x, count in terms.items() if count is not _count(x, x.shape)}
     for stage in stages:
         before = {fold for source in stage.producers for fold in folds[source]}
-        spread = {x for x in before if elements(stage) > elements(x) and elements(stage) == _terms(x)}
+        count = _count(stage, stage.shape) if before else None
+        spread = {x for x in before if spread_to.get(x) is count}
         follows = not swept.isdisjoint(stage.producers)
         folds[stage] = (
             {stage} if is_reduction(stage) else before - spread if len(before) <= _MOST_FOLDS else set()
@@ -46,8 +45,10 @@ def normalisations(stages: Sequence[Stage]) -> set[Stage]:
     return found
 
 
-def _terms(reduction: Stage) -> int:
-    return elements(reduction) * prod(schedule_of(reduction).example(x.extent) for x in reduction.reduce_axes)
+def _count(stage: Stage, sizes: Sequence[Index]) -> Index:
+    """Counts are compared as expressions, so sizes that happen to be equal change nothing."""
+    s = schedule_of(stage)
+    return product(size for size in sizes if not is_unit(s, size))
 
 
 def split_sum(stage: Stage, *, is_normalising: bool) -> None:
@@ -56,14 +57,13 @@ def split_sum(stage: Stage, *, is_normalising: bool) -> None:
     terms = segment.new_axes(stage.reduce_axes)
     segment.folded = tuple(axis for axis in terms if axis is not ZERO)
     at = segment.reductions[stage] = segment.roots[stage] + terms
-    length, multiprocessors = segment.count(segment.folded), s.target.multiprocessors
-    if length <= _SHORTEST or not elements(stage):
+    if not segment.folded or is_empty(s, extents(stage)):
         return
     family = tiling_family(stage) or accepting_family(segment)
     spread = family.spread(segment, is_normalising=is_normalising)
     if spread is None:
         return
-    chunk = max(power_above(ceil_div(length * spread.blocks, BLOCKS * multiprocessors)), spread.shortest)
+    chunk, length = spread.chunk, for_notes(s, segment.count(segment.folded))
     parts, _ = stage.split(stage.fuse(*loops_along(stage, at, spread.order)), chunk)
     partial = stage.rfactor(parts).compute_root()
     s.notes.append(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from typing import NamedTuple
 
 import networkx as nx
 
 from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import product
 from hopsack.scheduler.analysis.costs import PER_THREAD, arithmetic_cost
-from hopsack.scheduler.analysis.segment import Link, elements, is_unit, links_of
+from hopsack.scheduler.analysis.segment import Link, is_unit, links_of
 from hopsack.scheduler.analysis.subgraphs import is_view
 from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
@@ -38,7 +40,8 @@ class StageCosts:
 
     def __init__(self, s: Schedule) -> None:
         self.links = {stage: links_of(stage) for stage in s.stages}
-        self.elements = {stage: elements(stage) for stage in s.stages}
+        counts = {shape: product(shape) for shape in {stage.shape for stage in s.stages}}
+        self.elements = {stage: counts[stage.shape] for stage in s.stages}
         self.readers: dict[Stage, list[Stage]] = defaultdict(list)
         """The readers of each stage that some output needs."""
         for stage in reversed(s.stages):
@@ -72,7 +75,8 @@ class StageCosts:
             is_loaded = is_stored(source) or is_reduction(source)
             own = Cost(0, source.dtype.itemsize * BYTE_COST) if is_loaded else self.cost[source]
             # A broadcast comes from the caches, and what is dear in one is stored when its turn comes.
-            if self.elements[source] >= self.elements[stage]:
+            theirs, ours = self.elements[source], self.elements[stage]
+            if theirs is ours or schedule_of(stage).ask(operator.ge, theirs, ours):
                 arithmetic, loads = arithmetic + own.arithmetic, loads + own.loads
         return Cost(min(arithmetic, _MOST_COST), min(loads, _MOST_COST))
 
@@ -84,7 +88,12 @@ class StageCosts:
     def _exits(self, s: Schedule) -> dict[Stage, Stage]:
         """All that reads a stage flows through its post-dominators, so storing any one of them is enough."""
         flow: nx.DiGraph[Stage | str] = nx.DiGraph()
+        flow.add_node(_END)
+        after_folds: set[Stage] = set()
         for stage in s.stages:
+            if stage not in after_folds and not is_reduction(stage):
+                continue
+            after_folds.update(self.readers[stage])
             flow.add_edges_from((reader, stage) for reader in self.readers[stage])
             if is_stored(stage):
                 flow.add_edge(_END, stage)

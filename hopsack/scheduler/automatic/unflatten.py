@@ -9,14 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Container
 from math import prod
+from typing import Any
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import flat_position
 from hopsack.ir.index import ONE, ZERO
 from hopsack.ir.tile.expressions import Choose, Given
 from hopsack.scheduler.analysis.segment import links_of
-from hopsack.scheduler.analysis.subgraphs import is_view, live_stages, readers_among
+from hopsack.scheduler.analysis.subgraphs import Backwards, is_view, live_stages
 from hopsack.scheduler.automatic.registry import tiling_family
+from hopsack.scheduler.families.family import Family
 from hopsack.scheduler.primitives.queries import (
     body_of,
     copied_read,
@@ -25,20 +27,21 @@ from hopsack.scheduler.primitives.queries import (
     is_reduction,
     nodes_of,
 )
+from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
 _MOST_STAGES = 64
 """One reshape moves through at most this many stages."""
-_MOST_RESHAPES = 128
-"""At most this many reshapes are moved, since each takes a pass over the whole fusion."""
 
 
 def unflatten(s: Schedule, pinned: Container[str]) -> None:
     """Stages with `pinned` names stay as they are, so that the pins find them."""
-    for view in [stage for stage in reversed(s.stages) if _flat_source(stage)][:_MOST_RESHAPES]:
-        chain = _chain(view, pinned)
+    dead = set(s.stages).difference(live_stages(s))
+    for view in [stage for stage in reversed(s.stages) if _flat_source(stage)]:
+        chain = _chain(view, pinned, dead)
+        dead.update(chain)
         views = [view]
         # Last stage first, so that all readers of a stage share one view of it before that moves on.
         for stage in chain:
@@ -62,31 +65,43 @@ def _flat_source(view: Stage) -> Stage | None:
     found = (*read.indices, *view.shape[count:])
     if not split or any(a is not b for a, b in zip(found, (*indices, *source.shape[1:]), strict=True)):
         return None
-    example = schedule_of(view).example
-    return source if prod(map(example, view.shape[:count])) == example(source.shape[0]) > 1 else None
+    return source if schedule_of(view).ask(_is_split, source.shape[0], *view.shape[:count]) else None
 
 
-def _chain(view: Stage, pinned: Container[str]) -> list[Stage]:
+def _is_split(whole: int, *parts: int) -> bool:
+    return prod(parts) == whole > 1
+
+
+def _only_adds_units(*parts: int) -> bool:
+    return max(parts) == prod(parts)
+
+
+def _is_taken(family: Family[Any], *parts: int) -> bool:
+    return family.takes_leading_axes(parts)
+
+
+def _chain(view: Stage, pinned: Container[str], dead: Container[Stage]) -> list[Stage]:
     """The stages to move `view` through, last first: those between it and folds that only it needs."""
     s, source = schedule_of(view), _flat_source(view)
-    if source is None:
+    if source is None or view in dead:
         return []
-    stages = live_stages(s)
-    readers = readers_among(stages)
-    if not is_output(view) and all(is_view(x) or is_contraction(x) for x in readers[view]):
+
+    def readers(stage: Stage) -> list[Stage]:
+        return [reader for reader in s.readers_of(stage) if reader not in dead]
+
+    if not is_output(view) and all(is_view(x) or is_contraction(x) for x in readers(view)):
         return []
-    sizes = [s.example(size) for size in view.shape[: len(view.shape) - len(source.shape) + 1]]
-    only_adds_units = max(sizes) == prod(sizes)
+    sizes = view.shape[: len(view.shape) - len(source.shape) + 1]
 
     def can_move(stage: Stage) -> bool:
         if is_input(stage) or is_stored(stage) or decisions_of(stage).applied or stage.name in pinned:
             return False
         if is_contraction(stage):
             family = tiling_family(stage)
-            return family is not None and family.takes_leading_axes(sizes)
+            return family is not None and bool(s.ask(Partial(_is_taken, (family,)), *sizes))
         # Kernels without tiles see past axes of size 1.
         is_piecewise = any(isinstance(node, Choose | Given) for node in nodes_of(stage))
-        return not is_piecewise and not (is_reduction(stage) and only_adds_units)
+        return not is_piecewise and not (is_reduction(stage) and s.ask(_only_adds_units, *sizes))
 
     def reads_by_row(reader: Stage, stage: Stage) -> bool:
         if reader not in private or is_contraction(reader) or stage.shape[0] is not source.shape[0]:
@@ -94,11 +109,13 @@ def _chain(view: Stage, pinned: Container[str]) -> list[Stage]:
         return all(link.indices[0] is position(0) for link in links_of(reader) if link.source is stage)
 
     private: dict[Stage, None] = {}
-    for stage in reversed(stages):
-        if len(private) < _MOST_STAGES and stage.shape and readers[stage]:
-            is_private = all(x is view or reads_by_row(x, stage) for x in readers[stage])
+    stages = Backwards([source])
+    for stage in stages:
+        if len(private) < _MOST_STAGES and stage.shape:
+            is_private = all(x is view or reads_by_row(x, stage) for x in readers(stage))
             if is_private and can_move(stage):
                 private[stage] = None
+                stages.add(stage.producers)
     chain: dict[Stage, None] = {}
     for stage in reversed(private):
         if is_reduction(stage) or any(producer in chain for producer in stage.producers):

@@ -8,6 +8,9 @@
 
 Choosing and scheduling are kept apart. `candidates` looks at the example arrays and returns parameters.
 `schedule` applies parameters with primitives, and looks at no example.
+
+A family looks at the examples only through `Schedule.ask`, with questions whose answers are its decisions,
+so that all sizes which get one schedule lie in one region.
 """
 
 from __future__ import annotations
@@ -18,9 +21,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
 from hopsack.ir.index import Index
-from hopsack.scheduler.analysis.segment import Segment, elements, pair_roots
+from hopsack.scheduler.analysis.powers import ceil_div, power_above
+from hopsack.scheduler.analysis.segment import Segment, pair_roots
+from hopsack.scheduler.analysis.sizes import is_empty
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage
+
+_SPREAD_BLOCKS = 8
+"""How many blocks of partial sums each multiprocessor should get."""
 
 P = TypeVar("P")
 Delegate: TypeAlias = Callable[[Segment], None]
@@ -56,10 +64,13 @@ class Spread:
 
     order: Sequence[Index]
     """The folded axes, from the outermost to the innermost."""
-    blocks: int
-    """How many blocks the fold gives work to if it is left whole."""
-    shortest: int
-    """The fewest terms that are worth a part of their own."""
+    chunk: int
+    """How many terms each part has."""
+
+
+def chunk_for(terms: int, blocks: int, multiprocessors: int) -> int:
+    """The terms of a part that fill the GPU, if the fold left whole gives work to so many `blocks`."""
+    return power_above(ceil_div(terms * blocks, _SPREAD_BLOCKS * multiprocessors))
 
 
 class Family(ABC, Generic[P]):
@@ -105,7 +116,7 @@ class Family(ABC, Generic[P]):
             axes = segment.axes_of(root, at)
             if axes is None or set(axes) not in (set(segment.sizes), set(segment.rows)):
                 return f"{root} lies along neither all of its axes nor just its rows"
-            if not elements(root) and len(segment.roots) > 1:
+            if len(segment.roots) > 1 and is_empty(segment.schedule, root.shape):
                 return f"{root} is empty, so it has no loops to share"
         return None
 

@@ -10,27 +10,30 @@ A thread's elements are runs of 4, a warp apart, so a warp's 4 x 8 lanes load ne
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
-from typing import NamedTuple
 
 from hopsack.ir.index import ONE, Index
 from hopsack.ir.instructions import cp_async
 from hopsack.ir.target import BANK_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
-from hopsack.scheduler.analysis.accesses import assume_multiple
+from hopsack.scheduler.analysis.accesses import assume_multiple, assume_whole
 from hopsack.scheduler.analysis.powers import ceil_div
 from hopsack.scheduler.analysis.products import (
     Dimensions,
     axis_in,
     dimensions_of,
-    example_extents,
+    extents,
     factors,
     source_of,
 )
-from hopsack.scheduler.analysis.segment import Segment, elements, loops_along
-from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread
+from hopsack.scheduler.analysis.segment import Segment, loops_along
+from hopsack.scheduler.analysis.sizes import is_length
+from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread, chunk_for
 from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.region import Partial
+from hopsack.scheduler.primitives.schedule import Answer
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
 
@@ -52,7 +55,7 @@ class Tiling:
     efficiency: float
     """Roughly the share of its instructions that multiply."""
 
-    @property
+    @cached_property
     def tile(self) -> tuple[int, int]:
         m, n = (
             warps * runs * lanes * RUN
@@ -63,6 +66,10 @@ class Tiling:
     @property
     def threads(self) -> int:
         return prod(self.warps) * WARP
+
+    def count(self, m: int, n: int) -> int:
+        """How many tiles cover a matrix."""
+        return ceil_div(m, self.tile[0]) * ceil_div(n, self.tile[1])
 
 
 TILINGS = (
@@ -83,21 +90,21 @@ class PlainParams:
 
 
 class PlainMatmul(Family[PlainParams]):
-    """The cost of a candidate counts the instructions of the busiest multiprocessor for each term."""
-
     def tiles(self, fold: Stage) -> bool:
         """Whether the operands are each used often enough to be worth tiling."""
         found = dimensions_of(fold)
-        return found is not None and min(example_extents(fold)[at] for at in (found.m, found.n)) >= _THINNEST
+        return found is not None and schedule_of(fold).ask(
+            _is_thick, fold.shape[found.m], fold.shape[found.n]
+        )
 
     def spread(self, segment: Segment, *, is_normalising: bool) -> Spread | None:
         ((product, at),) = segment.reductions.items()
         dimensions = dimensions_of(product)
         assert dimensions
-        tiles = _ranked(product, dimensions)[0].tiles
-        if tiles >= segment.schedule.target.multiprocessors or len(segment.folded or ()) > 1:
+        if len(segment.folded or ()) > 1:
             return None
-        return Spread([at[dimensions.k]], tiles, _SHORTEST_PART)
+        chunk = _ask(_chunk, product, dimensions, extents(product)[dimensions.k])
+        return Spread([at[dimensions.k]], chunk) if chunk else None
 
     def accepts(self, segment: Segment) -> bool:
         return any(map(self.tiles, segment.products))
@@ -116,21 +123,23 @@ class PlainMatmul(Family[PlainParams]):
         dimensions = dimensions_of(product)
         assert dimensions
         sides = list(zip(factors(product), (dimensions.m, dimensions.n), strict=True))
-        for _, dimension in sides:
-            assume_multiple(s, segment.sizes[at[dimension]], RUN)
-        for read, _ in sides:
-            assume_multiple(s, source_of(read).shape[axis_in(read, dimensions.k)], DEPTH)
+        wanted = [(segment.sizes[at[dimension]], RUN) for _, dimension in sides]
+        wanted += [(source_of(read).shape[axis_in(read, dimensions.k)], DEPTH) for read, _ in sides]
+        for size, multiple in wanted:
+            if is_length(s, size):
+                assume_whole(segment, size, multiple)
+            else:
+                assume_multiple(s, size, multiple)
         widths = tuple(
             _load_width(source_of(read), axis_in(read, dimension), axis_in(read, dimensions.k))
             for read, dimension in sides
         )
-        for time, tiling, tiles in _ranked(product, dimensions):
-            note = (
-                f"{product} cannot use tensor cores, so {tiling.threads} threads multiply tiles of "
-                f"{tiling.tile} in registers: of the sizes tried, these {tiles:,} tiles load the "
-                "multiprocessors most evenly."
-            )
-            yield Candidate(PlainParams(dimensions, tiling, widths), [note], cost=time)
+        tiling = _ask(_best_tiling, product, dimensions)
+        note = (
+            f"{product} cannot use tensor cores, so {tiling.threads} threads multiply tiles of {tiling.tile} "
+            "in registers: of the sizes tried, these load the multiprocessors most evenly."
+        )
+        yield Candidate(PlainParams(dimensions, tiling, widths), [note])
 
     def schedule(self, segment: Segment, params: PlainParams, delegate: Delegate) -> Stage:
         s, leader, ((product, at),) = segment.schedule, segment.leader, segment.products.items()
@@ -171,25 +180,36 @@ class PlainMatmul(Family[PlainParams]):
         return leader
 
 
-class _Estimate(NamedTuple):
-    time: float
-    tiling: Tiling
-    tiles: int
+def _is_thick(m: int, n: int) -> bool:
+    return min(m, n) >= _THINNEST
 
 
-def _ranked(product: Stage, dimensions: Dimensions) -> list[_Estimate]:
-    """The tilings whose sums fit in registers, in the order in which the busiest multiprocessor ends."""
-    s = schedule_of(product)
-    m, n = (s.example(product.shape[at]) for at in (dimensions.m, dimensions.n))
+def _ask(question: Callable[..., Answer], product: Stage, dimensions: Dimensions, *more: Index) -> Answer:
+    """Asks a question that takes the arguments of `_best_tiling`, and then `more`."""
+    s, shape = schedule_of(product), product.shape
+    batch = prod((size for at, size in enumerate(shape) if at not in (dimensions.m, dimensions.n)), start=ONE)
+    settings = s.target.multiprocessors, product.dtype.itemsize
+    answer: Answer = s.ask(
+        Partial(question, settings), batch, shape[dimensions.m], shape[dimensions.n], *more
+    )
+    return answer
 
-    def estimate(tiling: Tiling) -> _Estimate:
-        tiles = elements(product) // (m * n) * ceil_div(m, tiling.tile[0]) * ceil_div(n, tiling.tile[1])
-        waves = ceil_div(tiles, s.target.multiprocessors)
-        return _Estimate(waves * prod(tiling.tile) / tiling.efficiency, tiling, tiles)
 
-    words = ceil_div(product.dtype.itemsize, BANK_BYTES)
-    fitting = (tiling for tiling in TILINGS if words == 1 or prod(tiling.runs) < 4)
-    return sorted(map(estimate, fitting), key=lambda found: found.time)
+def _best_tiling(multiprocessors: int, itemsize: int, batch: int, m: int, n: int) -> Tiling:
+    """Of the tilings whose sums fit in registers, that with which the busiest multiprocessor ends first."""
+
+    def time(tiling: Tiling) -> float:
+        return ceil_div(batch * tiling.count(m, n), multiprocessors) * prod(tiling.tile) / tiling.efficiency
+
+    return min((x for x in TILINGS if itemsize <= BANK_BYTES or prod(x.runs) < 4), key=time)
+
+
+def _chunk(multiprocessors: int, itemsize: int, batch: int, m: int, n: int, k: int) -> int | None:
+    """How many terms each part of a split sum takes, if the tiles are too few to fill the GPU."""
+    tiles = batch * _best_tiling(multiprocessors, itemsize, batch, m, n).count(m, n)
+    if tiles >= multiprocessors or k <= _SHORTEST_PART:
+        return None
+    return max(chunk_for(k, tiles, multiprocessors), _SHORTEST_PART)
 
 
 def _load_width(operand: Stage, own: int, summed: int) -> int:

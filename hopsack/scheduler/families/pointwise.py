@@ -15,7 +15,9 @@ from hopsack.ir.target import VECTOR_BYTES
 from hopsack.scheduler.analysis.accesses import accesses_of, largest_accesses, vector_width
 from hopsack.scheduler.analysis.powers import power_below
 from hopsack.scheduler.analysis.segment import Segment, loops_along
+from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.families.family import Candidate, Delegate, Family
+from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.stage import Stage
 
 THREADS = 256
@@ -25,7 +27,7 @@ MOST_STEPS = 8
 MOST_OPERATIONS = 1024
 """Unrolling stops once a thread has about this many, since they hide latency by themselves."""
 WAVES = 4
-"""Threads take one step each until every multiprocessor has this many blocks."""
+"""Threads take one step each until every multiprocessor would have this many blocks of two steps."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,8 @@ class PointwiseParams:
     """The axes of the result, from its longest stride to its shortest."""
     width: int = 1
     steps: int = 1
+    by_rows: bool = False
+    """Whether each row starts a new vector, as the padded rows of a temporary do."""
 
 
 class Pointwise(Family[PointwiseParams]):
@@ -50,28 +54,38 @@ class Pointwise(Family[PointwiseParams]):
                 PointwiseParams(axes), [f"{leader} is a single element, so one thread computes it."]
             )
             return
-        width = vector_width(segment, accesses, [axes])
+        s = segment.schedule
+        by_rows = len(axes) > 1 and is_length(s, segment.sizes[axes[-1]])
+        width = vector_width(segment, accesses, [axes[:-1], axes[-1:]] if by_rows else [axes])
         loaded = [x for x in largest_accesses(segment, accesses) if x.array not in segment.roots]
         step_bytes = sum(access.array.dtype.itemsize for access in loaded) * width or VECTOR_BYTES
         operations = sum(1 for _ in segment.reach()) * width
-        blocks = segment.count(axes) // (THREADS * width * WAVES * segment.schedule.target.multiprocessors)
-        steps = power_below(
-            min(BYTES_IN_FLIGHT // step_bytes, MOST_OPERATIONS // operations, blocks, MOST_STEPS)
-        )
+        most = power_below(min(BYTES_IN_FLIGHT // step_bytes, MOST_OPERATIONS // operations, MOST_STEPS))
+        wave = THREADS * width * WAVES * s.target.multiprocessors
+        steps = s.ask(Partial(_steps, (most, wave)), segment.count(axes))
         note = (
             f"{leader} is pointwise: each of {THREADS} threads takes {steps} x {width} elements, in the "
             "order of its strides, and as many in a row as its alignment allows."
         )
-        yield Candidate(PointwiseParams(axes, width, steps), [note])
+        yield Candidate(PointwiseParams(axes, width, steps, by_rows), [note])
 
     def schedule(self, segment: Segment, params: PointwiseParams, delegate: Delegate) -> Stage:
         leader = segment.leader
         if not params.axes:
             return leader
         loops = loops_along(leader, segment.roots[leader], params.axes)
-        vectors, element = leader.split(leader.fuse(*loops), params.width)
+        if params.by_rows:
+            vectors, element = leader.split(loops[-1], params.width)
+            vectors = leader.fuse(*loops[:-1], vectors)
+        else:
+            vectors, element = leader.split(leader.fuse(*loops), params.width)
         rest, thread = leader.split(vectors, THREADS)
         block, step = leader.split(rest, params.steps)
         units = [loop for loop in leader.loops if loop not in (block, thread, step, element)]
         leader.reorder(*units, block, thread, step, element)
         return leader.bind(block, "block").bind(thread, "thread").unroll(step).vectorize(element)
+
+
+def _steps(most: int, wave: int, elements: int) -> int:
+    """There is nothing between one step and the `most`, so that a changing size needs few kernels."""
+    return most if elements >= wave * max(most // 2, 2) else 1

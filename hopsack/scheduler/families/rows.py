@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from hopsack.ir.index import ZERO, Index, product
+from hopsack.ir.index import ZERO, Index
 from hopsack.ir.instructions import Memory
 from hopsack.ir.target import BANK_BYTES, PORTABLE_CLUSTER, VECTOR_BYTES, WARP
 from hopsack.scheduler.analysis.accesses import (
@@ -23,16 +23,18 @@ from hopsack.scheduler.analysis.accesses import (
     accesses_of,
     assume,
     assume_exactly,
-    assume_multiple,
+    assume_whole,
     largest_accesses,
     vector_width,
 )
 from hopsack.scheduler.analysis.operands import Operand, operands_of
 from hopsack.scheduler.analysis.powers import ceil_div, power_above, power_below
-from hopsack.scheduler.analysis.segment import Position, Segment, elements, is_unit, loops_along
-from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread
+from hopsack.scheduler.analysis.segment import Position, Segment, is_unit, loops_along
+from hopsack.scheduler.analysis.sizes import is_empty, is_length
+from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread, chunk_for
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.queries import fold_conditions, is_reduction
+from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.stage import Stage
 
 BLOCK_THREADS = 128
@@ -60,6 +62,11 @@ _SHORTEST_PART = 16_384
 """The fewest elements that are worth a block of their own."""
 _LONGEST_NORMALISED = 2**19
 """Splitting a softmax or a norm adds a kernel for each sum and for each sweep, so longer rows stay whole."""
+_COARSE_LENGTH = 8192
+"""Up to this, lengths within a factor of four share a kernel, and beyond it those within a factor of two."""
+_FEW_ROWS = 16_384
+"""With no more rows than this, all short lengths share a kernel, whose idle threads then cost little."""
+_SHORT_ALONG, _SHORT_ACROSS = 512, 128
 _LOOK_AHEAD = 64
 """How many stages to search for the array that a reduction mostly reads."""
 
@@ -102,18 +109,11 @@ class Rows(Family[RowsParams]):
         largest = largest_accesses(segment, [Access.of(segment, *x) for x in read or segment.roots.items()])[
             0
         ]
-        fastest, width = largest.order(segment.sizes)[-1], VECTOR_BYTES // largest.array.dtype.itemsize
-        side = 1 if fastest in folded else min(power_above(segment.count([fastest])), COLUMN_LANES * width)
-        blocks, shortest = ceil_div(elements(segment.leader), side), _SHORTEST_PART // side
-        length = segment.count(folded)
-        # What one cluster can hold, it also reads in about the time that a second launch would take.
-        if (
-            blocks * PORTABLE_CLUSTER >= _FEWEST_BLOCKS * segment.schedule.target.multiprocessors
-            or length <= shortest * PORTABLE_CLUSTER
-            or (is_normalising and side == 1 and length <= _LONGEST_NORMALISED)
-        ):
-            return None
-        return Spread(largest.order(folded), blocks, shortest)
+        s, fastest = segment.schedule, largest.order(segment.sizes)[-1]
+        most_side = 1 if fastest in folded else COLUMN_LANES * VECTOR_BYTES // largest.array.dtype.itemsize
+        question = Partial(_chunk, (s.target.multiprocessors, most_side, is_normalising))
+        chunk = s.ask(question, segment.count(segment.rows), segment.sizes[fastest], segment.count(folded))
+        return Spread(largest.order(folded), chunk) if chunk else None
 
     def accepts(self, segment: Segment) -> bool:
         return bool(segment.reductions)
@@ -123,7 +123,7 @@ class Rows(Family[RowsParams]):
 
     def suits(self, segment: Segment) -> bool:
         """With no rows, or with at most one term in each, there is nothing to sweep."""
-        return bool(segment.folded and segment.count(segment.sizes))
+        return bool(segment.folded) and not is_empty(segment.schedule, segment.sizes.values())
 
     def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[RowsParams]]:
         accesses = accesses_of(segment)
@@ -133,8 +133,8 @@ class Rows(Family[RowsParams]):
         sweep = _choose(segment, accesses, rows, folded, _room(segment, kept))
         if sweep.memory:
             _bound(segment, folded, sweep)
-        elif len(folded) == 1 and segment.count(folded) % sweep.covered == 0:
-            assume_multiple(segment.schedule, segment.sizes[folded[0]], sweep.covered)  # which spares guards
+        elif len(folded) == 1:
+            assume_whole(segment, segment.sizes[folded[0]], sweep.covered)
         params = RowsParams(rows, folded, sweep, held=kept if sweep.memory else ())
         yield Candidate(params, [_explain(segment, sweep, bool(kept))])
 
@@ -156,6 +156,22 @@ class Rows(Family[RowsParams]):
         return leader
 
 
+def _chunk(
+    multiprocessors: int, most_side: int, is_normalising: bool, count: int, fastest: int, length: int
+) -> int | None:
+    """How many terms each part of a split sum takes. A block has up to `most_side` rows side by side."""
+    side = min(power_above(fastest), most_side)
+    blocks, shortest = ceil_div(count, side), _SHORTEST_PART // side
+    # What one cluster can hold, it also reads in about the time that a second launch would take.
+    if (
+        blocks * PORTABLE_CLUSTER >= _FEWEST_BLOCKS * multiprocessors
+        or length <= shortest * PORTABLE_CLUSTER
+        or (is_normalising and side == 1 and length <= _LONGEST_NORMALISED)
+    ):
+        return None
+    return max(chunk_for(length, blocks, multiprocessors), shortest)
+
+
 def _of_reductions(segment: Segment) -> str | None:
     """Every reduction has one result for each row, and sweeps the folded axes in the same order."""
     folded = segment.folded or ()
@@ -168,7 +184,7 @@ def _of_reductions(segment: Segment) -> str | None:
         if terms != folded or lengths != [segment.sizes[axis] for axis in folded]:
             return f"{stage} does not fold the whole of each of its rows"
         is_alone = len(segment.reductions) == 1 and not set(folded) & set(segment.roots[segment.leader])
-        if not segment.count(folded) and not is_alone:
+        if not is_alone and is_empty(segment.schedule, lengths):
             return f"{stage} has no terms, so it has no sweep to share"
         if fold_conditions(stage) and not (is_alone and list(segment.roots) == [stage]):
             return f"{stage} is one part of a split sum"
@@ -200,29 +216,46 @@ def _choose(
     folded: Sequence[Index],
     room: _Room | None,
 ) -> Sweep:
-    largest = largest_accesses(segment, accesses)[0]
+    s, largest = segment.schedule, largest_accesses(segment, accesses)[0]
     count, length = segment.count(rows), segment.count(folded)
-    resident = RESIDENT_THREADS * segment.schedule.target.multiprocessors
+    varies = is_length(s, length) and (room is None or _can_bound(length))
+    settings = room, RESIDENT_THREADS * s.target.multiprocessors, varies
+    sweep: Sweep
     if largest.order(segment.sizes)[-1] in folded:
         width = vector_width(segment, accesses, [rows, folded])
-        return _along(count, ceil_div(length, width), width, room, resident)
-    if segment.count(rows[-1:]) * length < BLOCK_THREADS and len(rows) > 1:
-        # Too little lies side by side to fill a block, so each thread takes a row of its own.
+        sweep = s.ask(Partial(_along, (*settings, width)), count, length)
+    elif len(rows) > 1 and s.holds(segment.sizes[rows[-1]] * length < BLOCK_THREADS):
         vector_width(segment, accesses, [rows, folded])
-        alone = Sweep(BLOCK_THREADS, 1, min(length, STEPS), 1, is_across=False)
-        return replace(alone, steps=length, memory="register") if room and length <= room.thread else alone
-    total_bytes = max(stage.dtype.itemsize for stage in segment.reductions)
-    width = min(
-        vector_width(segment, accesses, [folded, rows[-1:]]), TOTAL_BYTES // max(total_bytes, BANK_BYTES)
-    )
-    return _across(count, ceil_div(segment.count(rows[-1:]), width), length, width, room, resident)
+        sweep = s.ask(Partial(_alone, (room,)), length)
+    else:
+        total_bytes = max(BANK_BYTES, *(stage.dtype.itemsize for stage in segment.reductions))
+        width = min(vector_width(segment, accesses, [folded, rows[-1:]]), TOTAL_BYTES // total_bytes)
+        sweep = s.ask(Partial(_across, (*settings, width)), count, segment.sizes[rows[-1]], length)
+    return sweep
 
 
-def _along(count: int, vectors: int, width: int, room: _Room | None, resident: int) -> Sweep:
+def _longest_like(length: int, count: int, short: int) -> int:
+    """The longest of the lengths that share this one's kernel, which is chosen for that."""
+    longest = power_above(length)
+    if longest < _COARSE_LENGTH and (_COARSE_LENGTH // longest).bit_length() % 2 == 0:
+        longest *= 2
+    return max(longest, short) if count <= _FEW_ROWS else longest
+
+
+def _alone(room: _Room | None, length: int) -> Sweep:
+    """Too little lies side by side to fill a block, so each thread takes a row of its own."""
+    sweep = Sweep(BLOCK_THREADS, 1, min(length, STEPS), 1, is_across=False)
+    return replace(sweep, steps=length, memory="register") if room and length <= room.thread else sweep
+
+
+def _along(room: _Room | None, resident: int, varies: bool, width: int, count: int, length: int) -> Sweep:
+    vectors = ceil_div(_longest_like(length, count, _SHORT_ALONG) if varies else length, width)
     in_flight = min(STEPS, 2 * ELEMENTS // width)
     steps = max(room.thread // width, 1) if room else in_flight
-    wanted = max(power_above(ceil_div(vectors, steps)), FEWEST_ROW_THREADS, power_below(resident // count))
-    threads = min(wanted, power_above(vectors), MOST_ROW_THREADS)
+    wanted = max(power_above(ceil_div(vectors, steps)), FEWEST_ROW_THREADS)
+    # Few rows get all the threads that they can use. Steps in between would each be one more kernel.
+    are_few = 2 * count * wanted <= resident
+    threads = min(MOST_ROW_THREADS if are_few else wanted, power_above(vectors), MOST_ROW_THREADS)
     sweep = Sweep(
         max(BLOCK_THREADS // threads, 1), threads, ceil_div(vectors, threads), width, is_across=False
     )
@@ -251,8 +284,11 @@ def _along(count: int, vectors: int, width: int, room: _Room | None, resident: i
     return _with_cluster(replace(sweep, steps=in_flight), count, vectors, resident)
 
 
-def _across(count: int, side: int, length: int, width: int, room: _Room | None, resident: int) -> Sweep:
-    """`side` counts the vectors that lie side by side."""
+def _across(
+    room: _Room | None, resident: int, varies: bool, width: int, count: int, columns: int, length: int
+) -> Sweep:
+    """Of all `count` rows, so many `columns` lie side by side."""
+    side, length = ceil_div(columns, width), _longest_like(length, count, _SHORT_ACROSS) if varies else length
     lanes = min(COLUMN_LANES if width > 1 else WARP, power_above(side))
     steps = max(room.thread // width, 1) if room else STEPS
     threads = min(
@@ -279,12 +315,17 @@ def _with_cluster(sweep: Sweep, count: int, length: int, resident: int) -> Sweep
 
 def _bound(segment: Segment, folded: Sequence[Index], sweep: Sweep) -> None:
     """Room on chip is set aside when a kernel is compiled, so a row that stays there needs a bound."""
-    s, length = segment.schedule, product(segment.sizes[axis] for axis in folded)
-    is_lone = length.atom is not None and not length.atom.args
-    if is_lone and s.example(length) < sweep.covered:
+    s, length = segment.schedule, segment.count(folded)
+    if _can_bound(length) and (is_length(s, length) or s.holds(length < sweep.covered)):
         assume(s, length <= sweep.covered)
     else:
         assume_exactly(s, length)
+
+
+def _can_bound(length: Index) -> bool:
+    """Facts bound single sizes, and so also one with a number added, such as a cache and its new token."""
+    atom = (length - length.constant).atom
+    return atom is not None and not atom.args
 
 
 def _deal_rows(

@@ -19,6 +19,7 @@ from hopsack.scheduler.analysis.accesses import Access, Multiple, accesses_of, f
 from hopsack.scheduler.analysis.operands import Operand, operands_of
 from hopsack.scheduler.analysis.powers import power_above
 from hopsack.scheduler.analysis.segment import Segment, loops_along
+from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.families.family import Candidate, Delegate, Family
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
@@ -69,16 +70,19 @@ class Transpose(Family[TransposeParams]):
         assert crossing
         width = vector_width(segment, crossing.straight, [[crossing.down]])
         itemsizes = {x: _stored(x.stage).dtype.itemsize for x in crossing.operands}
-        itemsize, length = max(itemsizes.values()), segment.sizes[crossing.across]
+        s, itemsize, row = segment.schedule, max(itemsizes.values()), segment.sizes[crossing.across]
         params = TransposeParams(
             crossing.down,
             crossing.across,
-            rows=min(TILE[0], max(power_above(segment.count([crossing.down])), WARP)),
+            rows=s.ask(_tile_rows, segment.sizes[crossing.down]),
             columns=max(min(TILE[1], TILE[1] * BANK_BYTES // itemsize), LINE_BYTES // itemsize),
             width=width,
             word=max(BANK_BYTES // itemsize, 1),
             loads={
-                x: find_multiple(segment.schedule, length, VECTOR_BYTES // n) for x, n in itemsizes.items()
+                x: Multiple(VECTOR_BYTES // n)
+                if is_length(s, row)
+                else find_multiple(s, row, VECTOR_BYTES // n)
+                for x, n in itemsizes.items()
             },
         )
         note = (
@@ -113,6 +117,14 @@ class Transpose(Family[TransposeParams]):
         return leader
 
 
+def _tile_rows(rows: int) -> int:
+    return min(TILE[0], max(power_above(rows), WARP))
+
+
+def _are_long(*sizes: int) -> bool:
+    return min(sizes) >= _SHORTEST
+
+
 def _crossing(segment: Segment) -> _Crossing | None:
     """Returns None unless some operand is worth transposing."""
     accesses, at = accesses_of(segment), segment.roots[segment.leader]
@@ -120,24 +132,22 @@ def _crossing(segment: Segment) -> _Crossing | None:
     if len(axes) < 2:
         return None
     down = axes[-1]
-    transposed = [x for x in accesses if abs(x.steps[down]) > 1 and any(x.steps[axis] == 1 for axis in axes)]
+    transposed = [x for x in accesses if x.step(down) > 1 and any(x.step(axis) == 1 for axis in axes)]
     if not transposed:
         return None
-    across = next(axis for axis in axes if transposed[0].steps[axis] == 1)
-    if min(segment.count([down]), segment.count([across])) < _SHORTEST:
-        return None
+    across = next(axis for axis in axes if transposed[0].step(axis) == 1)
     operands = [x for x in operands_of(segment) if _lies_across(x, down, across)][:_MOST_TILES]
-    return (
-        _Crossing(down, across, operands, [x for x in accesses if x not in transposed]) if operands else None
-    )
+    if not operands or not segment.schedule.ask(_are_long, segment.sizes[down], segment.sizes[across]):
+        return None
+    return _Crossing(down, across, operands, [x for x in accesses if x not in transposed])
 
 
 def _lies_across(operand: Operand, down: Index, across: Index) -> bool:
     window = window_of(operand.stage)
     if window is None or down not in operand.at or across not in operand.at:
         return False
-    step = schedule_of(operand.stage).example(window.strides[operand.at.index(down)])
-    return window.strides[operand.at.index(across)] is ONE and abs(step) > 1
+    s, step = schedule_of(operand.stage), window.strides[operand.at.index(down)]
+    return window.strides[operand.at.index(across)] is ONE and (s.holds(step > 1) or s.holds(step < -1))
 
 
 def _stored(stage: Stage) -> Stage:

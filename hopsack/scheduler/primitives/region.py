@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from hopsack.ir.index import Index
 
@@ -25,6 +26,17 @@ class Observation:
     """A quick function of one int for each of `sizes`, which holds no stage and reads nothing else."""
     sizes: tuple[Index, ...]
     answer: Hashable
+
+
+@dataclass(frozen=True)
+class Partial:
+    """A question whose first arguments are given. Unlike `functools.partial`, it equals another like it."""
+
+    function: Callable[..., Any]
+    settings: tuple[Hashable, ...]
+
+    def __call__(self, *sizes: int) -> Any:
+        return self.function(*self.settings, *sizes)
 
 
 def exactly(value: int) -> int:

@@ -29,10 +29,10 @@ class Toy(Family[int]):
         return len(segment.sizes) == 1 and not segment.reductions and not segment.products
 
     def suits(self, segment):
-        return segment.count(segment.sizes) < 1000
+        return segment.schedule.holds(segment.count(segment.sizes) < 1000)
 
     def candidates(self, segment, pins):
-        count = segment.count(segment.sizes)
+        count = segment.schedule.example(segment.count(segment.sizes))
         options = [pins.threads] if pins and pins.threads else [64, 96, 128]
         for idle, threads in sorted((-count % threads, threads) for threads in options):
             yield Candidate(

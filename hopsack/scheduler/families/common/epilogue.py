@@ -48,8 +48,8 @@ def stage_results(results: Sequence[Result], readers: Sequence[Stage], store: st
     if store == "direct":
         return Staging(results, store, {}, [])
     s, stored, kept = schedule_of(results[0].stage), {result.stage for result in results}, []
-    for stage in s.stages:
-        if stage in stored and (others := [reader for reader in readers if stage in reader.producers]):
+    for stage in sorted(stored, key=s.order_of):
+        if others := [reader for reader in readers if stage in reader.producers]:
             kept.append(s.cache_write(stage, "register", readers=others))
     return Staging(results, store, {x: s.cache_write(x.stage, "shared") for x in results}, kept)
 

@@ -1,4 +1,4 @@
-"""Lays out an array between kernels so that TMA can load it for the product that reads it.
+"""Lays out an array between kernels so that its rows are aligned, and TMA can load it for a product.
 
 heads = p @ v                        [batch, head, token, d]
 heads.permute(0, 2, 1, 3).reshape(batch, token, head * d) @ w      so store [batch, token, head, d]
@@ -7,13 +7,32 @@ heads.permute(0, 2, 1, 3).reshape(batch, token, head * d) @ w      so store [bat
 from __future__ import annotations
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Index
-from hopsack.ir.target import VECTOR_BYTES
+from hopsack.ir.index import Index, product
+from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
 from hopsack.scheduler.analysis.accesses import assume_multiple
 from hopsack.scheduler.analysis.segment import links_of
+from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.analysis.subgraphs import is_view
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_passed, is_stored
+
+_LITTLE_PADDING = 2**25
+"""Rows shorter than a cache line are padded to one only if the array then has at most this many bytes."""
+
+
+def pad_rows(array: Stage) -> None:
+    """Pads a temporary whose rows are a length, so that they are aligned whatever that length is."""
+    s, itemsize = schedule_of(array), array.dtype.itemsize
+    if is_passed(array) or len(array.shape) < 2 or decisions_of(array).has_layout:
+        return
+    if is_length(s, array.shape[-1]):
+        alignment = s.ask(_row_alignment, product(array.shape[:-1]), array.shape[-1] * itemsize)
+        array.set_layout(align=alignment // itemsize)
+        s.notes.append(f"The rows of {array} are padded to a multiple of {alignment} bytes.")
+
+
+def _row_alignment(rows: int, row_bytes: int) -> int:
+    return LINE_BYTES if row_bytes >= LINE_BYTES or rows * LINE_BYTES <= _LITTLE_PADDING else VECTOR_BYTES
 
 
 def lay_out_operand(operand: Stage) -> None:
@@ -35,10 +54,11 @@ def lay_out_operand(operand: Stage) -> None:
     order = [axis for _, axis in sorted(zip(at, array.axes, strict=True), key=lambda pair: place(pair[0]))]
     merges = any(place(value)[1] for value in at)
     width = VECTOR_BYTES // array.dtype.itemsize
-    if merges and order[-1] is array.axes[-1] and order != list(array.axes):
+    varies = is_length(s, array.shape[-1])
+    if merges and order[-1] is array.axes[-1] and (varies or order != list(array.axes)):
         assume_multiple(s, array.shape[-1], width)
         array.set_layout(order=order)
         s.notes.append(f"{array} is stored in the order {order}, in which {operand} is a plain view of it.")
-    elif not merges and s.example(array.shape[-1]) % width:
+    elif not merges and not varies and not s.holds(array.shape[-1] % width == 0):
         array.set_layout(align=width)
         s.notes.append(f"The rows of {array} are padded to a multiple of {VECTOR_BYTES} bytes, for TMA.")
