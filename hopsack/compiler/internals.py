@@ -6,9 +6,11 @@ These are functions and not methods, so that a user's program shows only its pub
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from hopsack.compiler import compile_log
+from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.language.program import Kernel
 from hopsack.compiler.program import Program, _FusionProgram, _ScheduledProgram, _TracedProgram, jit
@@ -54,3 +56,19 @@ def jit_like(program: Program, function: Callable[..., Any]) -> Program:
 def arrays_written(kernel: Kernel, args: Sequence[Any], launch: Mapping[str, int]) -> Collection[str]:
     """The names of the parameters that a kernel writes to when it is called in this way."""
     return kernel.lower(*args, **launch)._sized.spec.mutated
+
+
+def prepare_together(calls: Iterable[tuple[Program, Sequence[Any], Any]]) -> None:
+    """Compiles side by side all kernels that these calls lack, so that the calls themselves compile nothing.
+
+    Each call is a program, its arguments as arrays or `Spec`s, and its `out`. Only programs that are
+    scheduled automatically and run on a GPU have anything to compile ahead.
+    """
+    needed: dict[str, list[Compiled]] = {}
+    for program, args, out in calls:
+        if program._variants:
+            with program._named_in_errors():
+                signature, device = program._signature_here(args, {}, out)
+                if device:
+                    needed.setdefault(program._name, []).append(program._variant(signature).kernels)
+    compile_log.assemble(", ".join(needed), [kernels for some in needed.values() for kernels in some])
