@@ -25,6 +25,15 @@ _OPERATIONS = {
 
 def flatten(results: Iterable[Index | Condition]) -> Flat:
     """A function from the symbols' values to a tuple with the value of each of `results`."""
+    return _flatten([results], "{}")
+
+
+def flatten_groups(*groups: Iterable[Index | Condition]) -> Flat:
+    """As `flatten`, but the function gives a tuple of values for each group. They share their work."""
+    return _flatten(groups, "({}),")
+
+
+def _flatten(groups: Iterable[Iterable[Index | Condition]], group_format: str) -> Flat:
     lines: list[str] = []
     variables: dict[Atom, str] = {}
 
@@ -44,7 +53,7 @@ def flatten(results: Iterable[Index | Condition]) -> Flat:
         ]
         return f"({' + '.join(terms + [str(value.constant)] * bool(value.constant or not terms))})"
 
-    returned = "".join(f"{source(value)}, " for value in results)
+    returned = "".join(group_format.format("".join(f"{source(x)}, " for x in group)) for group in groups)
     namespace: dict[str, Flat] = {}
     exec("\n".join(["def flat(values):", *lines, f" return ({returned})"]), namespace)
     return namespace["flat"]

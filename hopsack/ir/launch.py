@@ -19,14 +19,22 @@ from hopsack.ir.index import MAX_SIZE, ZERO, Condition, Index, symbol
 from hopsack.ir.target import VECTOR_BYTES
 
 
+def stride_name(array: str, axis: int) -> str:
+    return f"{array}.strides[{axis}]"
+
+
+def address_name(array: str) -> str:
+    return f"{array}.address"
+
+
 def stride_symbol(array: str, axis: int) -> Index:
     """The stride of an array's axis, in elements; 0 where it is never stepped along."""
-    return symbol(f"{array}.strides[{axis}]", -MAX_SIZE, MAX_SIZE)
+    return symbol(stride_name(array, axis), -MAX_SIZE, MAX_SIZE)
 
 
 def address_symbol(array: str) -> Index:
     """The address of an array's first element modulo 16, which is all that a kernel may rely on."""
-    return symbol(f"{array}.address", 0, VECTOR_BYTES - 1)
+    return symbol(address_name(array), 0, VECTOR_BYTES - 1)
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,9 @@ class Spec:
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> None:
+        if _is_plain(shape, strides, offset):
+            vars(self).update(shape=shape, dtype=_dtype(dtype), strides=strides, offset=offset, _dims=())
+            return
         if not isinstance(shape, tuple | list):
             raise DefinitionError(f"A Spec's shape is {shape!r}; expected a tuple of sizes.")
         dims = tuple((axis, size) for axis, size in enumerate(shape) if isinstance(size, Dim))
@@ -87,7 +98,18 @@ def dims_of(value: object) -> dict[int, Dim]:
     return dict(value._dims) if isinstance(value, Spec) else {}
 
 
+def _is_plain(shape: object, strides: object, offset: object) -> bool:
+    """Whether these are legal and need no conversion, as is usual for the arrays of a call."""
+    steps = shape if strides is None else strides
+    if type(shape) is not tuple or type(steps) is not tuple or len(steps) != len(shape):
+        return False
+    numbers = (offset, *shape, *steps)
+    return {*map(type, numbers)} == {int} and min(numbers) >= 0 and max(numbers) <= MAX_SIZE
+
+
 def _dtype(given: object) -> DType:
+    if isinstance(given, DType):
+        return given
     name = np.dtype(given).name if isinstance(given, type | np.dtype) else str(given).removeprefix("torch.")
     if name not in DTYPES:
         raise DefinitionError(f"A Spec's dtype is {given!r}; expected one of {', '.join(DTYPES)}.")

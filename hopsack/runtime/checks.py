@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hopsack.ir.arrays.binding import bind, holds, idle_strides
+from hopsack.ir.arrays.binding import bind, idle_strides, is_moot
 from hopsack.ir.arrays.views import ARRAY_KINDS, View, span
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, Spec
@@ -60,8 +60,9 @@ def arrays_of(spec: ProgramSpec) -> list[Array]:
 
 
 def broken_fact(spec: ProgramSpec, values: Mapping[str, int]) -> Fact | None:
-    idle = idle_strides(arrays_of(spec), values)
-    return next((fact for fact in spec.facts if not holds(fact.condition, values, idle)), None)
+    false = [fact for fact in spec.facts if not fact.condition.evaluate(values)]
+    idle = idle_strides(arrays_of(spec) if false else (), values)
+    return next((fact for fact in false if not is_moot(fact.condition, idle)), None)
 
 
 def check_facts(spec: ProgramSpec, values: Mapping[str, int], advice: str = "") -> None:

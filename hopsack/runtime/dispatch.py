@@ -56,8 +56,8 @@ class Dispatcher(ABC):
             raise LaunchError(f'device is {device!r}; expected "cuda", "sim" or None.')
         self._name, self._device = name, device
         self._prepared = BoundedCache[tuple[Choice, "Launcher | None"]](SIGNATURES)
-        self._provisional = BoundedCache[tuple[Choice, "Launcher | None"]](SIGNATURES)
-        """What was chosen during capture, which serves only until something has been tuned."""
+        self._tunings = 0
+        """How many signatures were tuned. What was chosen during capture serves only until the next is."""
         self._shortcuts: Shortcuts | None = None
         self._choosing = threading.RLock()
         break_graphs_at(type(self).__call__)
@@ -127,8 +127,6 @@ class Dispatcher(ABC):
         provisional = self._tunes and interchange.is_captured(device, handle)
         choice, launcher = self._prepare(arguments, device, provisional)
         assert launcher
-        _before_launch(choice, arguments, stream)
-        outputs = interchange.run_in_place(launcher, choice, arguments, handle, explicit=stream is not None)
         if (
             stream is None
             and not (choice.check or provisional)
@@ -137,7 +135,11 @@ class Dispatcher(ABC):
             from hopsack.runtime.gpu.shortcuts import Shortcuts
 
             self._shortcuts = self._shortcuts or Shortcuts(SIGNATURES, self._has_constants)
-            self._shortcuts.add((args, kwargs, out), arguments, choice, launcher)
+            result = self._shortcuts.first_call((args, kwargs, out), arguments, choice, launcher)
+            if result is not None:
+                return result
+        _before_launch(choice, arguments, stream)
+        outputs = interchange.run_in_place(launcher, choice, arguments, handle, explicit=stream is not None)
         results = finished(arguments, outputs)
         return results[0] if choice.single else results
 
@@ -181,8 +183,7 @@ class Dispatcher(ABC):
             bench = device if self._tunes and not provisional else None
             with self._choosing:
                 choice = self._choose(arguments.signature(device.target if device else Target(), bench))
-            if bench:
-                self._provisional.clear()
+                self._tunings += bool(bench)
             if device:
                 from hopsack.runtime.gpu.launcher import Launcher
 
@@ -193,9 +194,8 @@ class Dispatcher(ABC):
             return choice, None
 
         out = None if arguments.out is None else tuple(map(part, arguments.out))
-        choice, launcher = (self._provisional if provisional else self._prepared).get(
-            (device, arguments.keywords, out, *map(part, arguments.values)), prepare
-        )
+        key = (device, self._tunings if provisional else None, arguments.keywords, out)
+        choice, launcher = self._prepared.get((*key, *map(part, arguments.values)), prepare)
         check_outputs(choice.executable.spec, arguments.inputs, arguments.out or ())
         return choice, launcher
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from hopsack.ir.arrays.views import dense_strides as dense_strides
 from hopsack.ir.arrays.views import view_of
 from hopsack.ir.errors import Error, LaunchError
-from hopsack.ir.index import Condition
-from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
+from hopsack.ir.index import MAX_SIZE, Condition
+from hopsack.ir.launch import Array, Spec, address_name, stride_name
 from hopsack.ir.target import VECTOR_BYTES
 
 
@@ -20,25 +20,34 @@ def spec_of(array: object, name: str = "An example") -> Spec:
 def bind(arrays: Iterable[tuple[Array, Spec | None]], error: type[Error] = LaunchError) -> dict[str, int]:
     """The value of every size, stride and address symbol. Inputs come first; None is a new output."""
     values: dict[str, int] = {}
-    definer: dict[str, str] = {}
+    definer: dict[str, tuple[int, str]] = {}
     for array, spec in arrays:
+        name, itemsize = array.name, array.dtype.itemsize
         if spec is None:
-            spec = Spec(tuple(size.evaluate(values) for size in array.shape), array.dtype)
-        if spec.dtype is not array.dtype:
-            raise error(f"{array.name} has type {spec.dtype}; the fusion expects {array.dtype}.")
-        if len(spec.shape) != len(array.shape):
-            raise error(f"{array.name} has shape {spec.shape}; the fusion expects rank {len(array.shape)}.")
-        for axis, (size, found) in enumerate(zip(array.shape, spec.shape, strict=True)):
-            if size.atom and not size.atom.args and size.name not in values:
-                values[size.name], definer[size.name] = found, f"axis {axis} of {array.name}"
+            shape, strides, offset = tuple([size.evaluate(values) for size in array.shape]), None, 0
+            if not all(0 <= size <= MAX_SIZE for size in shape):
+                Spec(shape, array.dtype)  # which refuses it
+        else:
+            shape, strides, offset = spec.shape, spec.strides, spec.offset
+            if spec.dtype is not array.dtype:
+                raise error(f"{name} has type {spec.dtype}; the fusion expects {array.dtype}.")
+            if len(shape) != len(array.shape):
+                raise error(f"{name} has shape {shape}; the fusion expects rank {len(array.shape)}.")
+        empty = 0 in shape
+        for axis, stride in enumerate(strides or dense_strides(shape)):
+            size, found = array.shape[axis], shape[axis]
+            atom = size.atom
+            if atom and not atom.args and atom.text not in values:
+                values[atom.text], definer[atom.text] = found, (axis, name)
             elif (expected := size.evaluate(values)) != found:
-                why = f" ({size}, from {definer[str(size)]})" if str(size) in definer else ""
-                raise error(f"Axis {axis} of {array.name} has size {found}; expected {expected}{why}.")
-        empty = 0 in spec.shape
-        for axis, stride in enumerate(spec.strides or dense_strides(spec.shape)):
-            values[stride_symbol(array.name, axis).name] = 0 if empty or spec.shape[axis] == 1 else stride
-        address = 0 if empty else spec.offset * spec.dtype.itemsize % VECTOR_BYTES
-        values[address_symbol(array.name).name] = address
+                why = (
+                    " ({}, from axis {} of {})".format(size, *definer[str(size)])
+                    if str(size) in definer
+                    else ""
+                )
+                raise error(f"Axis {axis} of {name} has size {found}; expected {expected}{why}.")
+            values[stride_name(name, axis)] = 0 if empty or found == 1 else stride
+        values[address_name(name)] = 0 if empty else offset * itemsize % VECTOR_BYTES
     return values
 
 
@@ -47,7 +56,7 @@ def idle_strides(arrays: Iterable[Array], values: Mapping[str, int]) -> frozense
     idle = set()
     for array in arrays:
         shape = [size.evaluate(values) for size in array.shape]
-        idle |= {stride_symbol(array.name, axis).name for axis, n in enumerate(shape) if n == 1 or 0 in shape}
+        idle |= {stride_name(array.name, axis) for axis, n in enumerate(shape) if n == 1 or 0 in shape}
     return frozenset(idle)
 
 

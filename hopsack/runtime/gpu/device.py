@@ -30,6 +30,15 @@ class Function:
     resident_clusters: int
 
 
+@dataclass
+class _Kernel:
+    """A kernel of a loaded cubin, which launches of any shape share."""
+
+    handle: Any
+    shared_bytes: int = 0
+    """The most that a launch has needed so far, and that the driver therefore allows."""
+
+
 class Device:
     def __init__(self, ordinal: int) -> None:
         name, capability = _name(ordinal), _capability(ordinal)
@@ -56,6 +65,7 @@ class Device:
         )
         self.context = int(call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal)))
         self._functions: dict[tuple[object, ...], Function] = {}
+        self._kernels: dict[tuple[bytes, str], _Kernel] = {}
         self._loading = threading.Lock()
 
     @contextmanager
@@ -99,6 +109,8 @@ class Device:
             raise LaunchError(
                 f"The {kernel} has clusters of {launch.cluster} blocks; the most is {MAX_CLUSTER}."
             )
+        if known := self._kernels.get((cubin, launch.name)):
+            return self._configure(launch, known)
         status, module = cu.cuModuleLoadData(cubin)
         if status.name in _UNREADABLE_CUBIN:
             major, minor = divmod(call(cu.cuDriverGetVersion) // 10, 100)
@@ -109,15 +121,16 @@ class Device:
         if status:
             raise failure(cu.cuModuleLoadData, status, kernel)
         try:
-            return self._configure(
-                launch, call(cu.cuModuleGetFunction, module, launch.name.encode(), about=kernel)
-            )
+            loaded = _Kernel(call(cu.cuModuleGetFunction, module, launch.name.encode(), about=kernel))
+            function = self._configure(launch, loaded)
         except LaunchError:
             call(cu.cuModuleUnload, module)
             raise
+        self._kernels[cubin, launch.name] = loaded
+        return function
 
-    def _configure(self, launch: Launch, handle: Any) -> Function:
-        kernel, names = f"kernel {launch.name}", cu.CUfunction_attribute
+    def _configure(self, launch: Launch, loaded: _Kernel) -> Function:
+        kernel, names, handle = f"kernel {launch.name}", cu.CUfunction_attribute, loaded.handle
         threads = call(cu.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
         if launch.block > threads:
             registers = call(cu.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_NUM_REGS, handle)
@@ -125,11 +138,13 @@ class Device:
                 f"The {kernel} has blocks of {launch.block} threads; "
                 f"with {registers} registers each, the most is {threads}."
             )
-        settings = {names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: launch.shared_bytes}
+        shared_bytes = max(launch.shared_bytes, loaded.shared_bytes)
+        settings = {names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: shared_bytes}
         if launch.cluster > PORTABLE_CLUSTER:
             settings[names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
         for name, value in settings.items():
             call(cu.cuFuncSetAttribute, handle, name, value, about=kernel)
+        loaded.shared_bytes = shared_bytes
         if launch.cluster > 1:
             config = launch_config(replace(launch, cooperative=False), launch.cluster, dependent=False)
             resident = call(cu.cuOccupancyMaxActiveClusters, handle, config, about=kernel)
@@ -151,26 +166,32 @@ def launch_config(launch: Launch, grid: int, *, dependent: bool) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block, 1, 1
     config.sharedMemBytes = launch.shared_bytes
+    if attributes := _attributes(launch.cluster, dependent, launch.cooperative):
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+@cache
+def _attributes(blocks: int, dependent: bool, cooperative: bool) -> list[Any]:
+    """Those of a launch in clusters of `blocks`. They are slow to make, and a configuration copies them."""
     attributes = []
-    if launch.cluster > 1:
+    if blocks > 1:
         cluster = cu.CUlaunchAttribute()
         cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = cluster.value.clusterDim
-        size.x, size.y, size.z = launch.cluster, 1, 1
+        size.x, size.y, size.z = blocks, 1, 1
         attributes.append(cluster)
     if dependent:
         early = cu.CUlaunchAttribute()
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
         attributes.append(early)
-    if launch.cooperative:
+    if cooperative:
         together = cu.CUlaunchAttribute()
         together.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         together.value.cooperative = 1
         attributes.append(together)
-    if attributes:
-        config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
+    return attributes
 
 
 open_device = cache(Device)

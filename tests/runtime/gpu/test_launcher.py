@@ -15,7 +15,7 @@ from hopsack.ir.kernel.values import THREAD
 from hopsack.ir.launch import Array, Computed, Launch, Pointer, ProgramSpec, Scalar, TensorMap, stride_symbol
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.runtime import gpu
-from hopsack.runtime.workspace import plan_workspace
+from hopsack.runtime.workspace import Workspace
 from tests.support import fake_driver
 from tests.support.fake_programs import FixedProgram, N, scaling, vector
 from tests.support.kernels import run_kernel
@@ -233,9 +233,10 @@ def test_temporaries_make_room_after_their_last_use():
     launches = tuple(replace(BARE, arguments=tuple(pointers[at : at + 2])) for at in range(5))
     padded = Array("t1", hs.float32, (ONE * 2, N), (ONE * 1024, ONE))
     spec = ProgramSpec((), (), launches, (vector("t0"), padded, vector("t2"), vector("t3")))
-    size, offsets = plan_workspace(spec, [{"N": 1000}] * 5)
-    assert offsets == {"t1": 0, "t0": 8192, "t2": 8192, "t3": 0}
-    assert size == 8192 + 4096
+    workspace = Workspace(spec, [1] * 5)
+    sizes = [size.evaluate({"N": 1000}) for size in workspace.sizes]
+    assert sizes == [4096, 8192, 4096, 4096]
+    assert workspace.place(sizes) == (8192 + 4096, [0, 4096, 0, 4096])
 
 
 def test_run_kernel_shows_what_the_gpu_wrote_into_the_gaps_of_a_view(driver):

@@ -1,0 +1,93 @@
+"""Tensor maps, which are encoded when they first get an address and only re-pointed after that."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+from hopsack.ir.errors import LaunchError
+from hopsack.ir.launch import TensorMap
+from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
+from hopsack.runtime.gpu.driver import cu, failure
+
+MAP_BYTES = 128
+"""The size of a `CUtensorMap`, and an alignment that is enough for one."""
+_encode, _replace_address = cu.cuTensorMapEncodeTiled, cu.cuTensorMapReplaceAddress
+_ONE_LINE = getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{LINE_BYTES}B")
+_TWO_LINES = getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{2 * LINE_BYTES}B")
+_FILL_WITH_ZEROS = cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+
+
+class MapFormat:
+    """The part of a tensor map that no size changes, in the form that the driver takes."""
+
+    def __init__(self, argument: TensorMap) -> None:
+        self.argument, self.rank = argument, len(argument.shape)
+        # TMA only moves bits, so the unsigned type of the same width serves for every type.
+        self._type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{argument.dtype.bits}")
+        swizzle = f"{argument.swizzle}B" if argument.swizzle else "NONE"
+        self._tiling = (
+            [cu.cuuint32_t(size) for size in argument.box],
+            [cu.cuuint32_t(1) for _ in argument.shape],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        )
+
+    def encode(self, where: int, address: int, shape: Sequence[int], strides: Sequence[int]) -> None:
+        """Writes the map of the array at `address` to the host's memory at `where`."""
+        # The stride of an axis of length 1 is never used, but must be legal.
+        strides = [stride if shape[axis] > 1 else VECTOR_BYTES for axis, stride in enumerate(strides, 1)]
+        if strides and min(strides) < 0:
+            about = self._about(address, shape, strides)
+            raise LaunchError(f"Cannot make {about}; TMA takes no negative stride.")
+        # Fetching pairs of cache lines suits DRAM, but adds to the cost of rows that straddle lines.
+        is_long = shape[0] * self.argument.dtype.itemsize >= 4 * LINE_BYTES
+        status, encoded = _encode(
+            self._type,
+            self.rank,
+            address,
+            [*map(cu.cuuint64_t, shape)],
+            # The driver refuses a null list of strides, even where it reads none of them.
+            [*map(cu.cuuint64_t, strides or [VECTOR_BYTES])],
+            *self._tiling,
+            _TWO_LINES if is_long and not (strides and strides[0] % LINE_BYTES) else _ONE_LINE,
+            _FILL_WITH_ZEROS,
+        )
+        if status:
+            raise failure(_encode, status, self._about(address, shape, strides))
+        ctypes.memmove(where, encoded.getPtr(), MAP_BYTES)
+
+    def _about(self, address: int, shape: Sequence[int], strides: Sequence[int]) -> str:
+        argument = self.argument
+        return (
+            f"the tensor map of {argument.array} (address {address:#x}; innermost first, shape {[*shape]}, "
+            f"byte strides {strides}, box {list(argument.box)}; swizzle {argument.swizzle})"
+        )
+
+
+class MapCell:
+    """The map at `where`, of the elements that start `offset` bytes past the address in one of the words."""
+
+    __slots__ = ("_format", "_handle", "_offset", "_shape", "_strides", "_where", "base", "word")
+
+    def __init__(
+        self,
+        form: MapFormat,
+        where: int,
+        word: int,
+        offset: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+    ) -> None:
+        self._format, self._where, self._offset = form, where, offset
+        self._shape, self._strides = shape, strides
+        self._handle = cu.CUtensorMap(_ptr=where)
+        self.word = word
+        self.base: int | None = None
+
+    def point_at(self, base: int) -> None:
+        if self.base is None:
+            self._format.encode(self._where, base + self._offset, self._shape, self._strides)
+        elif status := _replace_address(self._handle, base + self._offset)[0]:
+            raise failure(_replace_address, status, f"the tensor map of {self._format.argument.array}")
+        self.base = base
