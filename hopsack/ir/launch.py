@@ -7,9 +7,10 @@ which is worked out for each kernel.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from hopsack.ir.dtypes import DTYPES, DType, int64, uint32
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.index import MAX_SIZE, ZERO, Condition, Index, symbol
 from hopsack.ir.target import VECTOR_BYTES
+
+_Made = TypeVar("_Made")
 
 
 def stride_name(array: str, axis: int) -> str:
@@ -239,3 +242,16 @@ class ProgramSpec:
     """The (input, output) pairs that may be the very same array. No other overlap is safe."""
     mutated: frozenset[str] = frozenset()
     """The inputs that the kernels write to."""
+
+
+def once_for_each_spec(make: Callable[[ProgramSpec], _Made]) -> Callable[[ProgramSpec], _Made]:
+    """Keeps what `make` returns for as long as the spec lives. The result must not refer to the spec."""
+    made: dict[int, _Made] = {}  # by identity, since hashing a spec reads all of it
+
+    def find(spec: ProgramSpec) -> _Made:
+        if id(spec) not in made:
+            made.setdefault(id(spec), make(spec))
+            weakref.finalize(spec, made.pop, id(spec), None).atexit = False
+        return made[id(spec)]
+
+    return find

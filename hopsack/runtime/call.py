@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
+from hopsack.ir.arrays.binding import shape_of
 from hopsack.ir.arrays.views import View, kind_of
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
@@ -96,7 +97,7 @@ class Choice:
     def outputs(self) -> list[Spec]:
         """The spec that each output has when the call allocates it."""
         arrays = self.executable.spec.outputs
-        return [Spec([size.evaluate(self.values) for size in array.shape], array.dtype) for array in arrays]
+        return [Spec(shape_of(array, self.values), array.dtype) for array in arrays]
 
 
 def constant_key(value: object, name: str = "An argument") -> tuple[object, ...]:

@@ -12,7 +12,8 @@ import numpy as np
 from hopsack.ir.arrays.binding import bind, idle_strides, is_moot
 from hopsack.ir.arrays.views import ARRAY_KINDS, View, span
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, Spec
+from hopsack.ir.flat import Flat, flatten
+from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, Spec, once_for_each_spec
 
 _OVERLAP_WORK: Any = 100_000
 """How hard NumPy may look for a shared element. Arrays that it cannot tell apart count as overlapping."""
@@ -60,9 +61,20 @@ def arrays_of(spec: ProgramSpec) -> list[Array]:
 
 
 def broken_fact(spec: ProgramSpec, values: Mapping[str, int]) -> Fact | None:
-    false = [fact for fact in spec.facts if not fact.condition.evaluate(values)]
-    idle = idle_strides(arrays_of(spec) if false else (), values)
+    # A spec without launches is a graph's interface, which may serve one call only: too few to compile for.
+    truths = (
+        _flat_facts(spec)(values) if spec.launches else [x.condition.evaluate(values) for x in spec.facts]
+    )
+    if all(truths):
+        return None
+    idle = idle_strides(arrays_of(spec), values)
+    false = (fact for fact, is_true in zip(spec.facts, truths, strict=True) if not is_true)
     return next((fact for fact in false if not is_moot(fact.condition, idle)), None)
+
+
+@once_for_each_spec
+def _flat_facts(spec: ProgramSpec) -> Flat:
+    return flatten(fact.condition for fact in spec.facts)
 
 
 def check_facts(spec: ProgramSpec, values: Mapping[str, int], advice: str = "") -> None:
@@ -116,8 +128,11 @@ def check_no_gradient(name: str, view: View) -> None:
 
 def check_outputs(spec: ProgramSpec, inputs: Sequence[object], out: Sequence[View | None]) -> None:
     """Refuses an `out` that cannot be written, or whose elements are also someone else's."""
-    earlier = [(a.name, view) for a, view in zip(spec.inputs, inputs, strict=True) if isinstance(view, View)]
-    for name, argument in earlier:
+    if not (out or spec.mutated):
+        return
+    named = zip(spec.inputs, inputs, strict=True)
+    earlier = [(x.name, view, *_addresses(view)) for x, view in named if isinstance(view, View)]
+    for name, argument, _, _ in earlier:
         if name in spec.mutated and not argument.writable:
             raise LaunchError(f"{name} is read-only, but the kernel writes to it; expected one that can be.")
     for output, view in zip(spec.outputs, out, strict=False):
@@ -131,15 +146,18 @@ def check_outputs(spec: ProgramSpec, inputs: Sequence[object], out: Sequence[Vie
                 f"{what} overlaps itself, with shape {view.spec.shape} and strides {view.spec.strides}; "
                 "expected an address for each element."
             )
-        for name, other in earlier:
+        low, high = _addresses(view)
+        for name, other, other_low, other_high in earlier:
+            if high <= other_low or other_high <= low:
+                continue
             may_be_same = (name, output.name) in spec.in_place
             is_same = view.address == other.address and same_elements(view.spec, other.spec)
-            if not (may_be_same and is_same) and _overlap(view, other):
+            if not (may_be_same and is_same) and _share_memory(view.unsigned(), other.unsigned()):
                 legal = (
                     "the very same array, or one apart from it" if may_be_same else "an array apart from it"
                 )
                 raise LaunchError(f"{what} overlaps {name}, so the result would be a race; expected {legal}.")
-        earlier.append((output.name, view))
+        earlier.append((output.name, view, low, high))
 
 
 def same_elements(a: Spec, b: Spec) -> bool:
@@ -152,10 +170,9 @@ def same_elements(a: Spec, b: Spec) -> bool:
     return layout(a) == layout(b)
 
 
-def _overlap(a: View, b: View) -> bool:
-    (a_low, a_high), (b_low, b_high) = span(a.spec), span(b.spec)
-    apart = a.address + a_high <= b.address + b_low or b.address + b_high <= a.address + a_low
-    return not apart and _share_memory(a.unsigned(), b.unsigned())
+def _addresses(view: View) -> tuple[int, int]:
+    low, high = span(view.spec)
+    return view.address + low, view.address + high
 
 
 def _overlaps_itself(view: View) -> bool:

@@ -86,6 +86,8 @@ class Dispatcher(ABC):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any) -> Any:
         with self._named_in_errors():
+            if stream is None and (result := self._make_shortcut(args, kwargs, out)) is not None:
+                return result
             if any(map(gpu.holds, (*args, *kwargs.values(), *entries(out)))):
                 return self._call_on_gpu_arrays(args, kwargs, out, stream)
             if stream is not None:
@@ -97,6 +99,25 @@ class Dispatcher(ABC):
     def __deepcopy__(self, memo: object) -> Self:
         """Like a function, a program is shared by the copies of a model that holds it."""
         return self
+
+    def _make_shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
+        """The result of a first call on PyTorch's CUDA tensors, or None if it must go the long way."""
+        if not self._shortcuts:
+            given = (*args, *kwargs.values(), *entries(out))
+            if self._device == "sim" or not any(kind_of(x) == "torch" and x.is_cuda for x in given):
+                return None
+            gpu.require_driver()
+            from hopsack.runtime.gpu.shortcuts import Shortcuts
+
+            self._shortcuts = Shortcuts(SIGNATURES, self._has_constants)
+        if not (call := self._shortcuts.describe(args, kwargs, out)):
+            return None
+        self._argument_names(len(args), call.arguments.keywords)
+        if self._tunes and self._shortcuts.is_captured(call):
+            return None
+        choice, launcher = self._prepare(call.arguments, call.device)
+        assert launcher
+        return None if choice.check else self._shortcuts.first_call(call, choice, launcher)
 
     def _call_on_host_arrays(self, arguments: Arguments) -> Any:
         device = None if self._device == "sim" else gpu.hopper() if self._device else gpu.find_hopper()
@@ -127,17 +148,6 @@ class Dispatcher(ABC):
         provisional = self._tunes and interchange.is_captured(device, handle)
         choice, launcher = self._prepare(arguments, device, provisional)
         assert launcher
-        if (
-            stream is None
-            and not (choice.check or provisional)
-            and all(view.kind == "torch" for _, _, view in arguments.arrays)
-        ):
-            from hopsack.runtime.gpu.shortcuts import Shortcuts
-
-            self._shortcuts = self._shortcuts or Shortcuts(SIGNATURES, self._has_constants)
-            result = self._shortcuts.first_call((args, kwargs, out), arguments, choice, launcher)
-            if result is not None:
-                return result
         _before_launch(choice, arguments, stream)
         outputs = interchange.run_in_place(launcher, choice, arguments, handle, explicit=stream is not None)
         results = finished(arguments, outputs)

@@ -24,8 +24,8 @@ def bind(arrays: Iterable[tuple[Array, Spec | None]], error: type[Error] = Launc
     for array, spec in arrays:
         name, itemsize = array.name, array.dtype.itemsize
         if spec is None:
-            shape, strides, offset = tuple([size.evaluate(values) for size in array.shape]), None, 0
-            if not all(0 <= size <= MAX_SIZE for size in shape):
+            shape, strides, offset = shape_of(array, values), None, 0
+            if shape and not 0 <= min(shape) <= max(shape) <= MAX_SIZE:
                 Spec(shape, array.dtype)  # which refuses it
         else:
             shape, strides, offset = spec.shape, spec.strides, spec.offset
@@ -51,11 +51,15 @@ def bind(arrays: Iterable[tuple[Array, Spec | None]], error: type[Error] = Launc
     return values
 
 
+def shape_of(array: Array, values: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple([size.evaluate(values) for size in array.shape])
+
+
 def idle_strides(arrays: Iterable[Array], values: Mapping[str, int]) -> frozenset[str]:
     """The stride symbols that no access steps along: of axes of length 1, and of empty arrays."""
     idle = set()
     for array in arrays:
-        shape = [size.evaluate(values) for size in array.shape]
+        shape = shape_of(array, values)
         idle |= {stride_name(array.name, axis) for axis, n in enumerate(shape) if n == 1 or 0 in shape}
     return frozenset(idle)
 

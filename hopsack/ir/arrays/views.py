@@ -65,10 +65,11 @@ class _Memory:
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
+    strides, step = [], 1
     for size in reversed(shape):
-        strides.insert(0, strides[0] * size)
-    return tuple(strides[1:])
+        strides.append(step)
+        step *= size
+    return tuple(reversed(strides))
 
 
 def span(spec: Spec) -> tuple[int, int]:

@@ -9,7 +9,6 @@ block of memory, laid out here, in which kernels that take the same value share 
 from __future__ import annotations
 
 import ctypes
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from struct import Struct
 from typing import Any, NamedTuple
@@ -19,7 +18,17 @@ import numpy as np
 from hopsack.ir.dtypes import DType, float32, float64, uint64
 from hopsack.ir.flat import flatten_groups
 from hopsack.ir.index import Index
-from hopsack.ir.launch import GRID_BARRIER, LOG, Computed, Launch, Pointer, ProgramSpec, Scalar, TensorMap
+from hopsack.ir.launch import (
+    GRID_BARRIER,
+    LOG,
+    Computed,
+    Launch,
+    Pointer,
+    ProgramSpec,
+    Scalar,
+    TensorMap,
+    once_for_each_spec,
+)
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.runtime.call import Executable
 from hopsack.runtime.checks import number
@@ -108,15 +117,15 @@ class Loaded:
         """Gives the grids, the temporaries' sizes, the computed integers and the maps' values."""
 
 
-_loaded: dict[int, dict[tuple[object, ...], Loaded]] = {}
-"""By the identity of a spec that is alive, and then by the device and the cubins."""
+@once_for_each_spec
+def _loaded(spec: ProgramSpec) -> dict[tuple[object, ...], Loaded]:
+    """By the device and the cubins."""
+    return {}
 
 
 def load(device: Device, executable: Executable) -> Loaded:
     spec, cubins = executable.spec, executable.cubins()
-    if id(spec) not in _loaded:
-        weakref.finalize(spec, _loaded.pop, id(spec), None).atexit = False
-    found, key = _loaded.setdefault(id(spec), {}), (device, *cubins)
+    found, key = _loaded(spec), (device, *cubins)
     return found.get(key) or found.setdefault(key, Loaded(device, spec, cubins))
 
 

@@ -17,18 +17,26 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from hopsack.ir.arrays.binding import shape_of
 from hopsack.ir.arrays.views import View, dense_strides, span
+from hopsack.ir.dtypes import DTYPES
 from hopsack.ir.errors import LaunchError
+from hopsack.ir.launch import Spec
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.runtime.call import CONSTANT_TYPES, Arguments, Choice, constant_key, entries
 from hopsack.runtime.checks import same_elements
+from hopsack.runtime.gpu.device import Device, open_device
 from hopsack.runtime.gpu.driver import cu
+from hopsack.runtime.gpu.interchange import is_captured
 from hopsack.runtime.gpu.launcher import Launcher
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
+_NO_ARRAYS = (float, np.generic, *CONSTANT_TYPES)
 _NEW = type("New", (), {})()
 """Stands for a None in `out`. Unlike a constant None, that has a place among the launcher's words."""
 _OFFSET_BYTES = 1 << 40
@@ -39,6 +47,19 @@ _is_transformed = torch._C._are_functorch_transforms_active
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
 _guards = torch._C._dynamo.guards
+
+
+class NewCall(NamedTuple):
+    """A call that is to get a record."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    out: Any
+    key: Hashable
+    words: list[Any]
+    arguments: Arguments
+    """Its arrays have no names, since nothing is wrong with any one of them."""
+    device: Device
 
 
 class _Hazard(NamedTuple):
@@ -76,7 +97,7 @@ class _Record:
 class Shortcuts:
     def __init__(self, capacity: int, has_constants: bool) -> None:
         self._capacity = capacity
-        self._constant_types = frozenset(CONSTANT_TYPES if has_constants else ())
+        self._constant_types = CONSTANT_TYPES if has_constants else ()
         self._records: dict[Hashable, _Record] = {}
         self._last: _Record | None = None
         """The record with a guard that was used last."""
@@ -97,55 +118,58 @@ class Shortcuts:
                         break
             else:
                 record = self._find(args, kwargs, out, words)
-            if not record or forward_ad._current_level >= 0 or (record.needs_no_grad and _grad_enabled()):
-                return None
-            status, context = _current_context()
-            if status:
-                return None
-            if is_current := int(context) == record.context:
-                outputs = []
-                if out is None:
-                    for make in record.makers:
-                        outputs.append(array := make())
-                        words.append(array.data_ptr())
-                elif not self._fill(record, entries(out), outputs, words):
-                    return None
-                if record.workspace:
-                    workspace = record.workspace()  # freed on return, which orders it after the launch
-                    words.append(workspace.data_ptr())
-                else:
-                    words.append(0)
-        except (RuntimeError, LaunchError):  # such as no storage, or no memory
+        except (RuntimeError, LaunchError):  # such as no storage
             return None
-        if not is_current:
-            with record.launcher.device.current():
-                return self.call(args, kwargs, out)
-        if record.mutated:
-            given = (*args, *kwargs.values())
-            torch.autograd.graph.increment_version([given[at] for at in record.mutated])
-        record.launcher.launch(words, self._current_stream(record.ordinal))
-        return outputs[0] if record.single else tuple(outputs)
+        return record and self._run(record, args, kwargs, out, words)
 
-    def first_call(
-        self,
-        call: tuple[tuple[Any, ...], dict[str, Any], Any],
-        arguments: Arguments,
-        choice: Choice,
-        launcher: Launcher,
-    ) -> Any:
-        """Records a call, of args, kwargs and out, that has passed every check, and then tries `call`."""
-        key = self._key(*call, [])
-        if key is None:
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> NewCall | None:
+        """A call of plain tensors on one GPU that has no record yet. Any other call gets None."""
+        words: list[Any] = []
+        try:
+            key = (
+                None
+                if _is_watched() or forward_ad._current_level >= 0
+                else self._key(args, kwargs, out, words)
+            )
+        except (RuntimeError, LaunchError):
             return None
-        args, kwargs, out = call
-        device, size = launcher.device, launcher.workspace_bytes
-        mutated = arguments.mutated(choice.executable.spec)
+        if key is None or key in self._records:
+            return None
+        given = () if out is None else entries(out)
+        count, values, arrays = len(args) + len(kwargs), list[Any](), []
+        for at, x in enumerate((*args, *kwargs.values(), *given)):
+            if type(x) in _PLAIN and (view := _plain_view(x)):
+                arrays.append(("", x, view))
+                values.append(view)
+            elif x is None or (at < count and isinstance(x, _NO_ARRAYS)):
+                values.append(x)
+            else:
+                return None
+        if len(gpus := {view.gpu for _, _, view in arrays}) != 1:
+            return None
+        values, views = values[:count], None if out is None else values[count:]
+        inputs = [x for x in values if not isinstance(x, self._constant_types)]
+        arguments = Arguments(values, tuple(kwargs), inputs, views, given, arrays)
+        return NewCall(args, kwargs, out, key, words, arguments, open_device(*gpus))
+
+    def is_captured(self, call: NewCall) -> bool:
+        return is_captured(call.device, self._current_stream(call.device.ordinal))
+
+    def first_call(self, call: NewCall, choice: Choice, launcher: Launcher) -> Any:
+        """Makes and records a call that has passed every check. It returns what `call` would."""
+        args, kwargs, out, key, words, arguments, device = call
+        size = launcher.workspace_bytes
+        spec, values = choice.executable.spec, choice.values
+        mutated = arguments.mutated(spec) if spec.mutated else []
         aligned = [view for _, _, view in arguments.arrays if view.address and not view.spec.offset]
         record = _Record(
             launcher,
             device.context,
             device.ordinal,
-            [self._maker(spec.shape, spec.dtype.name, device.ordinal) for spec in choice.outputs],
+            [
+                self._maker(shape_of(array, values), array.dtype.name, device.ordinal)
+                for array in spec.outputs
+            ],
             self._maker((size,), "uint8", device.ordinal) if size else None,
             choice.single,
             _hazards(choice, arguments) if arguments.out else [],
@@ -153,28 +177,45 @@ class Shortcuts:
             needs_no_grad=any(array.requires_grad for _, array, _ in arguments.arrays),
             guarded=len(args) if out is None and not kwargs and len(aligned) == len(args) else -1,
         )
+        result = self._run(record, args, kwargs, out, words)
         with self._adding:
             self._records[key] = record
             if len(self._records) > self._capacity:
                 del self._records[next(iter(self._records))]
+        return result
+
+    def _run(
+        self, record: _Record, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]
+    ) -> Any:
+        status, context = _current_context()
+        if status or forward_ad._current_level >= 0 or (record.needs_no_grad and _grad_enabled()):
+            return None
+        if int(context) != record.context:
+            with record.launcher.device.current():
+                return self._run(record, args, kwargs, out, words)
+        outputs = []
         try:
-            return self.call(*call)
-        except LaunchError:  # so that it is refused in the same words the next time
-            with self._adding:
-                self._records.pop(key, None)
-                self._last = None
-            raise
+            if out is None:
+                for make in record.makers:
+                    outputs.append(array := make())
+                    words.append(array.data_ptr())
+            elif not self._fill(record, entries(out), outputs, words):
+                return None
+            if record.workspace:
+                workspace = record.workspace()  # freed on return, which orders it after the launch
+                words.append(workspace.data_ptr())
+            else:
+                words.append(0)
+        except RuntimeError:  # such as no memory
+            return None
+        if record.mutated:
+            given = (*args, *kwargs.values())
+            torch.autograd.graph.increment_version([given[at] for at in record.mutated])
+        record.launcher.launch(words, self._current_stream(record.ordinal))
+        return outputs[0] if record.single else tuple(outputs)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]) -> Any:
-        # Tracing before dispatch always comes with a function mode, which is the quicker to ask for.
-        if (
-            _dispatch_modes()
-            or _jit_is_tracing()
-            or _is_transformed()
-            or (_has_function_mode() and _is_pre_dispatch())
-        ):
-            return None
-        record = self._records.get(self._key(args, kwargs, out, words))
+        record = None if _is_watched() else self._records.get(self._key(args, kwargs, out, words))
         if record and record.guarded > 0:
             if not record.guard:  # it is made here, where the thread is known to be under no mode
                 guard = _guards.TensorGuards(*args, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -200,9 +241,9 @@ class Shortcuts:
                 alignment = address % VECTOR_BYTES if address else None
                 key += x.shape, x.stride(), x.dtype, x.get_device(), alignment, x.requires_grad, x.is_neg()
                 words.append(address)
-            elif kind in self._constant_types:
+            elif isinstance(x, self._constant_types):
                 key.append(constant_key(x))
-            elif isinstance(x, torch.Tensor):
+            elif kind is not float and isinstance(x, torch.Tensor):
                 return None
             else:
                 key.append(kind)
@@ -231,6 +272,31 @@ class Shortcuts:
         if self._has_one_gpu and 0 not in shape:
             return partial(_guards._empty_strided_cuda, shape, dense_strides(shape), dtype)
         return partial(_empty, shape, dtype, torch.device("cuda", ordinal))
+
+
+def _is_watched() -> bool:
+    """Whether a mode, a tracer or a transform sees this thread's operations."""
+    # Tracing before dispatch always comes with a function mode, which is the quicker to ask for.
+    return bool(
+        _dispatch_modes()
+        or _jit_is_tracing()
+        or _is_transformed()
+        or (_has_function_mode() and _is_pre_dispatch())
+    )
+
+
+def _plain_view(tensor: Any) -> View | None:
+    """The view of a tensor that has a key, or None if the long way may have something to say about it."""
+    address, dtype = tensor.data_ptr(), _TYPES.get(tensor.dtype)
+    is_refused = tensor.is_neg() or (tensor.requires_grad and _grad_enabled())
+    if (
+        is_refused
+        or not (dtype and tensor.is_cuda and (address or not tensor.numel()))
+        or address % dtype.itemsize
+    ):
+        return None
+    spec = Spec(tuple(tensor.shape), dtype, tensor.stride(), address % VECTOR_BYTES // dtype.itemsize)
+    return View("torch", spec, address, tensor.get_device(), True, tensor)
 
 
 def _current_stream(ordinal: int) -> int:
