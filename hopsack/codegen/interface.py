@@ -2,23 +2,27 @@
 
     y = x * 2, loaded four at a time     =>     x.address % 16 == 0; N <= 2**30; y may overwrite x
 
-Runs once, after the last kernel, since any of them may add a fact or read an input again.
+Each kernel is described alone, so that programs can share it. `link` then joins the descriptions.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from math import prod
 
-from hopsack.codegen.nest.ownership import can_overwrite
+from hopsack.codegen.nest.nests import Nest
+from hopsack.codegen.nest.ownership import is_read_in_place, is_stored_in_place
+from hopsack.codegen.nest.placement import Placement
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
+from hopsack.ir.dtypes import DType
 from hopsack.ir.index import Condition, maximum, product, symbols_in, total, undecided
-from hopsack.ir.kernel.statements import Kernel
-from hopsack.ir.launch import Array, Fact, ProgramSpec, Scalar, stride_symbol
+from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, stride_symbol
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.expressions import reads
+from hopsack.ir.tile.expressions import Read, reads
 from hopsack.ir.tile.layouts import Layout
 from hopsack.scheduler.primitives.queries import body_of, is_input
 from hopsack.scheduler.primitives.schedule import Schedule
@@ -31,8 +35,9 @@ _NARROW_COUNT = 2**30
 
 def narrow_conditions(schedule: Schedule) -> tuple[Condition, ...]:
     """When every position and every offset fits 32 bits."""
-    counts = {product(stage.shape): None for stage in schedule.stages}
-    counts |= {axis.extent.substitute({RESIDENT_CLUSTERS.name: 1}): None for axis in schedule.all_axes}
+    counts = dict.fromkeys(map(product, dict.fromkeys(stage.shape for stage in schedule.stages)))
+    extents = dict.fromkeys(axis.extent for axis in schedule.all_axes)
+    counts |= {extent.substitute({RESIDENT_CLUSTERS.name: 1}): None for extent in extents}
     conditions = [count <= _NARROW_COUNT for count in counts]
     for stage in schedule.stages:
         if is_passed(stage):
@@ -48,87 +53,114 @@ def narrow_conditions(schedule: Schedule) -> tuple[Condition, ...]:
     return undecided(conditions)
 
 
-def describe(
-    schedule: Schedule,
-    trees: Sequence[Tree],
-    tiled: Sequence[t.TileKernel],
-    kernels: Sequence[Kernel],
-    requirements: Requirements,
-    wide: bool,
+def describe_kernel(
+    tree: Tree, tiled: t.TileKernel, launches: Sequence[Launch], requirements: Requirements
 ) -> ProgramSpec:
+    """One kernel, with the launches that clear its arrays. Its inputs are the passed arrays it reads."""
+    found: dict[Stage, list[tuple[Nest, Read]]] = defaultdict(list)
+    for nest in tree.nests:
+        for read in reads(nest.bodies.values()):
+            if isinstance(read.source, Stage) and is_input(read.source):
+                found[read.source].append((nest, read))
+    replicated, overtaken = _with_replicas(tiled), _overtaken(tiled)
+    sources = [x for x in found if x.name not in replicated and is_read_in_place(tree, found[x])]
+    outputs = [stage for stage in tree.nest_of if is_output(stage) and is_stored_in_place(tree, stage)]
+    alike = _names_by_type(sources)
+    pairs = frozenset((source, output.name) for output in outputs for source in alike[_type_of(output)])
+    inputs = tuple(Array(stage.name, stage.dtype, stage.shape) for stage in found)
+    return ProgramSpec(inputs, (), tuple(launches), facts=requirements.listed(), in_place=pairs - overtaken)
+
+
+def link(schedule: Schedule, placement: Placement, kernels: Sequence[ProgramSpec], wide: bool) -> ProgramSpec:
+    """A whole program, from what `describe_kernel` says of each kernel of `placement`."""
+
     def array(stage: Stage) -> Array:
-        strides = None if is_passed(stage) else tuple(map(requirements.restore, strides_of(stage)))
+        strides = (
+            None if is_passed(stage) else tuple(map(schedule.facts.knowledge.restore, strides_of(stage)))
+        )
         return Array(stage.name, stage.dtype, stage.shape, strides)
 
-    narrow = (
-        () if wide else tuple(Fact(condition, "32-bit indices") for condition in narrow_conditions(schedule))
-    )
+    added: dict[Condition, Fact] = {}
+    for fact in (fact for kernel in kernels for fact in kernel.facts if not fact.condition.always):
+        added.setdefault(fact.condition, fact)
+    narrow = [
+        Fact(condition, "32-bit indices") for condition in (() if wide else narrow_conditions(schedule))
+    ]
     return ProgramSpec(
         tuple(
             Scalar(stage.name, stage.dtype) if body_of(stage) else array(stage) for stage in schedule.inputs
         ),
         tuple(map(array, schedule.outputs)),
-        tuple(kernel.launch for kernel in kernels),
-        tuple(array(stage) for tree in trees for stage in tree.nests[0].stages if not is_output(stage)),
-        tuple(dict.fromkeys((*schedule.graph.requirements, *requirements.listed(), *narrow))),
-        frozenset(_in_place(schedule, trees, tiled)),
+        tuple(launch for kernel in kernels for launch in kernel.launches),
+        tuple(array(x) for nests in placement.kernels.values() for x in nests[0] if not is_output(x)),
+        tuple(
+            dict.fromkeys((*schedule.graph.requirements, *schedule.facts.listed(), *added.values(), *narrow))
+        ),
+        frozenset(_in_place(schedule, placement, kernels)),
     )
 
 
 def _in_place(
-    schedule: Schedule, trees: Sequence[Tree], tiled: Sequence[t.TileKernel]
-) -> list[tuple[str, str]]:
+    schedule: Schedule, placement: Placement, kernels: Sequence[ProgramSpec]
+) -> Iterator[tuple[str, str]]:
     """An output may overwrite an input that no later kernel reads, if its own kernel allows."""
-    last_read = {
-        read.source: at
-        for at, tree in enumerate(trees)
-        for read in reads(body for nest in tree.nests for body in nest.bodies.values())
-    }
-    return [
-        (source.name, output.name)
-        for at, tree in enumerate(trees)
-        for output in tree.nest_of
-        if is_output(output)
-        for source in schedule.inputs
-        if is_input(source) and source.dtype is output.dtype and len(source.shape) == len(output.shape)
-        if last_read.get(source, 0) <= at and can_overwrite(tree, source, output)
-        if not _has_replicas(tiled[at], source) and not _may_overtake(tiled[at], source, output)
-    ]
+    inputs = {stage.name: stage for stage in schedule.inputs if is_input(stage)}
+    last_read = {array.name: at for at, kernel in enumerate(kernels) for array in kernel.inputs}
+    finished = _names_by_type(stage for name, stage in inputs.items() if name not in last_read)
+    for at, (nests, kernel) in enumerate(zip(placement.kernels.values(), kernels, strict=True)):
+        for output in (stage for nest in nests for stage in nest if is_output(stage)):
+            yield from zip(finished[_type_of(output)], repeat(output.name))
+        last = {array.name for array in kernel.inputs if array.name in inputs and last_read[array.name] == at}
+        yield from (pair for pair in kernel.in_place if pair[0] in last)
+        for name in last:
+            finished[_type_of(inputs[name])].append(name)
 
 
-def _may_overtake(kernel: t.TileKernel, source: Stage, output: Stage) -> bool:
-    """Whether a TMA store of `output` can be issued while threads still load `source`.
+def _type_of(stage: Stage) -> tuple[DType, int]:
+    return stage.dtype, len(stage.shape)
+
+
+def _names_by_type(stages: Iterable[Stage]) -> dict[tuple[DType, int], list[str]]:
+    names = defaultdict(list)
+    for stage in stages:
+        names[_type_of(stage)].append(stage.name)
+    return names
+
+
+def _overtaken(kernel: t.TileKernel) -> set[tuple[str, str]]:
+    """The pairs of arrays where a TMA store of the second can be issued while threads still load the first.
 
     It cannot if a proxy fence and then a barrier stand between, as when it stores what they computed.
     """
-    missing: list[type[t.Statement]] = []
+    pairs: set[tuple[str, str]] = set()
+    unfenced, fenced = set[str](), set[str]()
     for s in t.walk(kernel.roles[0].body):
-        if isinstance(s, t.Map | t.Reduce) and any(b.name == source.name for b in t.buffers_read([s])):
-            missing = [t.ProxyFence, t.Sync]
-        elif missing and isinstance(s, missing[0]):
-            del missing[0]
-        elif missing and isinstance(s, t.Transfer) and s.writes[0].buffer.name == output.name:
-            return True
-    return False
+        if isinstance(s, t.Map | t.Reduce):
+            unfenced.update(buffer.name for buffer in t.buffers_read([s]))
+        elif isinstance(s, t.ProxyFence):
+            fenced, unfenced = fenced | unfenced, set()
+        elif isinstance(s, t.Sync):
+            fenced = set()
+        elif isinstance(s, t.Transfer):
+            pairs.update((source, s.writes[0].buffer.name) for source in unfenced | fenced)
+    return pairs
 
 
-def _has_replicas(kernel: t.TileKernel, source: Stage) -> bool:
-    """Whether several threads or blocks load one element of `source`, and so race with its store."""
+def _with_replicas(kernel: t.TileKernel) -> set[str]:
+    """The arrays of which several threads or blocks load one element, and so race with its store."""
     consumer = kernel.roles[0]
     by_every_way = t.without(consumer.body, lambda s: isinstance(s, t.Turn)) if consumer.ways > 1 else ()
-    if any(buffer.name == source.name for buffer in t.buffers_read(by_every_way)):
-        return True
+    found = {buffer.name for buffer in t.buffers_read(by_every_way)}
     for statement in t.computes(kernel.body):
         layout = kernel.layouts.get(statement.tile, Layout((), {}))
         written = {type(write.buffer) for write in statement.writes}
         for read in statement.reads:
-            if isinstance(read.source, t.Global) and read.source.name == source.name:
+            if isinstance(read.source, t.Global):
                 used = symbols_in(value.substitute(layout.axes) for value in read.indices)
                 digits = {digit for digit in (*statement.tile.digits, *layout.digits) if digit.name in used}
                 threads, ranks = (prod(d.extent for d in digits if d.unit == u) for u in ("thread", "rank"))
                 # Replicas load only what they keep: each thread its registers, each block its tiles.
-                if t.Registers in written and (threads < statement.tile.threads or layout.primary):
-                    return True
-                if written != {t.Global} and ranks < kernel.cluster:
-                    return True
-    return False
+                in_threads = t.Registers in written and (threads < statement.tile.threads or layout.primary)
+                if in_threads or (written != {t.Global} and ranks < kernel.cluster):
+                    found.add(read.source.name)
+    return found

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from hopsack.codegen.distribute import distribute
-from hopsack.codegen.interface import describe, narrow_conditions
+from hopsack.codegen.excerpt import Excerpt
+from hopsack.codegen.interface import describe_kernel, link, narrow_conditions
 from hopsack.codegen.nest.atomics import clearing_kernels
 from hopsack.codegen.nest.kernel import build_nest
 from hopsack.codegen.nest.placement import place
+from hopsack.codegen.nest.titles import title_of
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.passes.assign_layouts import assign_layouts
 from hopsack.codegen.passes.check_unrolling import check_unrolling
@@ -27,6 +30,8 @@ from hopsack.ir.tile import printer as tile_printer
 from hopsack.ir.tile import verify as tile_verify
 from hopsack.ir.tile.statements import TileKernel
 from hopsack.scheduler.primitives.schedule import Schedule
+
+Dump: TypeAlias = Callable[[int, str, str, str], None]
 
 VERIFY_TILE_IR = False
 """Whether tile IR is verified after each pass. The tests set this; it finds faults of the compiler alone."""
@@ -46,19 +51,44 @@ class Lowered:
         return "\n\n".join(map(tile_printer.show, self.tiled))
 
 
-def lower(
-    schedule: Schedule, *, wide: bool = False, dump: Callable[[int, str, str, str], None] | None = None
-) -> Lowered:
-    """Runs every pass on each kernel of `schedule`. `wide` allows 64-bit indices.
+def lower(schedule: Schedule, *, wide: bool = False, dump: Dump | None = None) -> Lowered:
+    """Runs every pass on each kernel of `schedule`, under the user's names. `wide` allows 64-bit indices.
 
     After each pass, `dump` gets the kernel's number and name, the pass's name, and the program.
     """
-    requirements, placement = Requirements(schedule), place(schedule)
+    placement, parts, count = place(schedule), [], 0
+    for tree in [Tree(root, placement) for root in placement.kernels]:
+        parts.append(_lower_tree(tree, wide, dump, count))
+        count += len(parts[-1].roots)
+    spec = link(schedule, placement, [part.module.spec for part in parts], wide)
+    return Lowered(
+        Module(spec, tuple(kernel for part in parts for kernel in part.module.kernels)),
+        tuple(root for part in parts for root in part.roots),
+        tuple(tiled for part in parts for tiled in part.tiled),
+        frozenset(name for part in parts for name in part.clears),
+    )
+
+
+def lower_excerpt(excerpt: Excerpt) -> Module:
+    """The kernel that programs share, named for what it computes, after any that clear its arrays."""
+    tree = Tree(*excerpt.rebuilt())
+    module = _lower_tree(tree, excerpt.wide).module
+    names = ["hs_clear"] * (len(module.kernels) - 1) + [title_of(tree)]
+    kernels = tuple(
+        replace(kernel, launch=replace(kernel.launch, name=name))
+        for kernel, name in zip(module.kernels, names, strict=True)
+    )
+    return Module(replace(module.spec, launches=tuple(kernel.launch for kernel in kernels)), kernels)
+
+
+def _lower_tree(tree: Tree, wide: bool, dump: Dump | None = None, first: int = 0) -> Lowered:
+    """One kernel, after any that clear its arrays. `dump` numbers them from `first`."""
+    target, requirements = tree.schedule.target, Requirements(tree.schedule)
     passes: dict[str, Callable[[TileKernel], TileKernel]] = {
         "assign_layouts": assign_layouts,
         "lay_out_shared": lay_out_shared,
         "form_rings": form_rings,
-        "plan_shared": lambda kernel: plan_shared(kernel, schedule.target),
+        "plan_shared": lambda kernel: plan_shared(kernel, target),
         "split_roles": split_roles,
         "insert_sync": insert_sync,
         "check_unrolling": check_unrolling,
@@ -68,38 +98,31 @@ def lower(
         if dump:
             dump(number, tiled.name, done[-1], tile_printer.show(tiled))
         if VERIFY_TILE_IR:
-            at_launch = symbols_in(map(requirements.knowledge.resolve, schedule.symbols.values()))
+            at_launch = symbols_in(map(requirements.knowledge.resolve, tree.schedule.symbols.values()))
             tile_verify.verify(tiled, done, at_launch)
 
-    trees = [Tree(root, placement) for root in placement.kernels]
-    kernels, roots, nests, own_nest, clears = [], [], [], {}, set()
-    for number, (tree, tiled, is_clear) in enumerate(_launches(trees, requirements)):
+    kernels, nests = [], []
+    for number, tiled in enumerate(_launches(tree, requirements), first):
         done = ["build_nest"]
         inspect(number, tiled, done)
         for name, run in passes.items():
             tiled = run(tiled)
             done.append(name)
             inspect(number, tiled, done)
-        kernel = distribute(tiled, schedule.target, requirements, wide)
+        kernel = distribute(tiled, target, requirements, wide)
         if dump:
             dump(number, tiled.name, "distribute", printer.show(kernel))
         verify(kernel)
         kernels.append(kernel)
-        roots.append(tree.root.name)
         nests.append(tiled)
-        if is_clear:
-            clears.add(tiled.name)
-        else:
-            own_nest[tree] = tiled
-    spec = describe(schedule, trees, list(own_nest.values()), kernels, requirements, wide)
-    return Lowered(Module(spec, tuple(kernels)), tuple(roots), tuple(nests), frozenset(clears))
+    spec = describe_kernel(tree, nests[-1], [kernel.launch for kernel in kernels], requirements)
+    clears = frozenset(tiled.name for tiled in nests[:-1])
+    return Lowered(Module(spec, tuple(kernels)), (tree.root.name,) * len(nests), tuple(nests), clears)
 
 
-def _launches(trees: Iterable[Tree], requirements: Requirements) -> Iterator[tuple[Tree, TileKernel, bool]]:
-    """Each kernel in launch order, with its tree and whether it only clears an array."""
-    for tree in trees:
-        yield from ((tree, kernel, True) for kernel in clearing_kernels(tree))
-        yield tree, build_nest(tree, requirements), False
+def _launches(tree: Tree, requirements: Requirements) -> Iterator[TileKernel]:
+    yield from clearing_kernels(tree)
+    yield build_nest(tree, requirements)
 
 
 def needs_wide(schedule: Schedule, values: Mapping[str, int]) -> bool:

@@ -1,4 +1,4 @@
-"""Collects what the kernels of a module rely on."""
+"""Collects what a kernel relies on, beyond the facts of its schedule."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hopsack.scheduler.primitives.schedule import Schedule
 
 
 class Requirements:
-    """The facts that each launch checks: the schedule's, and those that instructions add."""
+    """The facts that a kernel's instructions and grid add to those that each launch checks."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._facts = schedule.facts
@@ -27,7 +27,4 @@ class Requirements:
             self._added.setdefault(condition, reason)
 
     def listed(self) -> tuple[Fact, ...]:
-        return (
-            *self._facts.listed(),
-            *(Fact(condition, reason) for condition, reason in self._added.items()),
-        )
+        return tuple(Fact(condition, reason) for condition, reason in self._added.items())

@@ -1,9 +1,8 @@
-"""A scheduled graph on its way to cubins, each step taken at most once and only when it is asked for.
+"""A program's kernels, linked from the units that are compiled and cached one by one.
 
-    schedule --lower--> kernel IR --emit--> PTX --assemble--> cubins
-
-The simulator and `explain` stop at kernel IR, so they need no NVIDIA package. A hit in the disk
-cache gives the launch spec, PTX and cubins, and takes none of the steps.
+The GPU runs units, which hold none of the user's names so that programs can share them. The simulator,
+errors and `explain` need those names, so for them the whole schedule is lowered again, on demand. Neither
+lowering needs any NVIDIA package.
 """
 
 from __future__ import annotations
@@ -11,74 +10,108 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
+from typing import TypeAlias
 
-from hopsack.codegen.assemble import Binary, assemble
+from hopsack.codegen.assemble import Binary
+from hopsack.codegen.excerpt import cut
 from hopsack.codegen.instrument import instrument
+from hopsack.codegen.interface import link
 from hopsack.codegen.lower import Lowered, lower
-from hopsack.compiler.cache import disk_cache
+from hopsack.codegen.nest.atomics import launch_names
+from hopsack.codegen.nest.placement import place
 from hopsack.compiler.cache.archive import Assembled
 from hopsack.compiler.debugging import Debug
+from hopsack.compiler.side_by_side import assemble_units
+from hopsack.compiler.unit import ScheduledUnit, Unit, WrittenUnit
+from hopsack.ir.errors import ScheduleError
 from hopsack.ir.kernel.statements import Module
 from hopsack.ir.launch import ProgramSpec
 from hopsack.scheduler.primitives.schedule import Schedule
 
+Share: TypeAlias = Callable[[str, Callable[[], Unit]], Unit]
+"""Returns the unit that is kept under a key, or else makes and keeps it."""
+
 
 class Kernels(ABC):
-    """Kernel IR, and the PTX and cubins that are made of it. `lines` keeps source lines for profilers."""
+    """Kernel IR, and the PTX and the cubin of each launch of `spec`."""
 
     spec: ProgramSpec
 
-    def __init__(self, key: str, *, lines: bool) -> None:
-        self.key, self.lines = key, lines
-        self._lock = threading.RLock()
-        self._ptx: dict[int, str] = {}
-        self._assembled = disk_cache.load(key)
+    @property
+    @abstractmethod
+    def units(self) -> Sequence[Unit]:
+        """In launch order. One that runs twice is listed twice."""
 
     @abstractmethod
     def module(self) -> Module: ...
 
-    def ptx(self, kernel: int) -> str:
-        with self._lock:
-            if self._assembled:
-                return self._assembled.ptx[kernel]
-            if kernel not in self._ptx:
-                from hopsack.codegen.emit import emit_ptx  # only a miss in the disk cache needs it
+    def llvm(self, number: int) -> str:
+        unit, at = self._launches[number]
+        return unit.llvm(at)
 
-                self._ptx[kernel] = emit_ptx(self.module().kernels[kernel], lines=self.lines)
-            return self._ptx[kernel]
+    def ptx(self, number: int) -> str:
+        unit, at = self._launches[number]
+        return unit.emit().ptx[at]
 
-    def binary(self, kernel: int) -> Binary:
-        """The binary of one kernel, which is assembled without waiting for the others."""
-        return self._assembled.binaries[kernel] if self._assembled else assemble(self.ptx(kernel))
+    def binary(self, number: int) -> Binary:
+        """The binary of one launch, which is assembled without waiting for the others."""
+        unit, at = self._launches[number]
+        return unit.assemble().binaries[at]
 
     def assembled(self) -> Assembled:
-        with self._lock:
-            if self._assembled is None:
-                kernels = range(len(self.spec.launches))
-                # ptxas is a process of its own, so it works on one kernel while the next is emitted.
-                with ThreadPoolExecutor(os.cpu_count()) as pool:
-                    binaries = tuple(pool.map(assemble, map(self.ptx, kernels)))
-                self._assembled = Assembled(self.spec, tuple(map(self.ptx, kernels)), binaries)
-                disk_cache.store(self.key, self._assembled)
-            return self._assembled
+        return self._assembled
 
     def cubins(self) -> list[bytes]:
         return self.assembled().cubins()
+
+    @cached_property
+    def _launches(self) -> list[tuple[Unit, int]]:
+        return [(unit, at) for unit in self.units for at in range(len(unit.spec().launches))]
+
+    @cached_property
+    def _assembled(self) -> Assembled:
+        assemble_all([self])
+        numbers = range(len(self.spec.launches))
+        return Assembled(self.spec, tuple(map(self.ptx, numbers)), tuple(map(self.binary, numbers)))
 
 
 class Compiled(Kernels):
     """Raises `ScheduleError`, when it is made, for a schedule that cannot be lowered."""
 
-    def __init__(self, key: str, schedule: Schedule, wide: bool, debug: Debug) -> None:
-        super().__init__(key, lines=bool(debug))
-        self._schedule, self.wide, self.debug = schedule, wide, debug
+    def __init__(self, key: str, schedule: Schedule, wide: bool, debug: Debug, share: Share) -> None:
+        self.key, self._schedule, self.wide, self.debug = key, schedule, wide, debug
+        self._lock = threading.Lock()
         self._lowered: Lowered | None = None
-        self.spec = (self._assembled or self.module()).spec
+        self._units: list[Unit] = []
+        self.names: list[str] = []
+        """What the user's stages call each launch. In `spec` it has the name of its cubin's entry."""
+        self.roots: list[str] = []
+        """The stage that each launch is built around, as in `Lowered`."""
+        if debug:
+            self.spec = self.module().spec
+            self.names += (launch.name for launch in self.spec.launches)
+            self.roots += self.lowered().roots
+            return
+        try:
+            self.spec = self._link(share)
+        except ScheduleError as unnamed:
+            refusal = unnamed
+        else:
+            return
+        lower(schedule, wide=wide)  # refuses likewise, with the user's names and lines
+        raise refusal
+
+    @property
+    def units(self) -> Sequence[Unit]:
+        if self.debug and not self._units:  # such kernels hold the user's names and lines
+            self._units = [WrittenUnit(kernel, lines=True) for kernel in self.module().kernels]
+        return self._units
 
     def lowered(self) -> Lowered:
+        """The whole schedule, lowered under the user's names."""
         with self._lock:
             self._lowered = self._lowered or self._checked(lower(self._schedule, wide=self.wide))
             return self._lowered
@@ -86,9 +119,26 @@ class Compiled(Kernels):
     def module(self) -> Module:
         return self.lowered().module
 
+    def _link(self, share: Share) -> ProgramSpec:
+        schedule, placement, specs = self._schedule, place(self._schedule), []
+        found: dict[str, Unit] = {}
+        for root in placement.kernels:
+            excerpt, naming = cut(root, placement, self.wide)
+            if excerpt.key not in found:
+                found[excerpt.key] = share(excerpt.key, partial(ScheduledUnit, excerpt))
+            self._units.append(found[excerpt.key])
+            specs.append(naming.applied(found[excerpt.key].spec()))
+            for fact in specs[-1].facts:
+                schedule.facts.check(fact.condition, fact.reason)
+            self.names += launch_names(placement, root)
+            self.roots += [root.name] * len(specs[-1].launches)
+        return link(schedule, placement, specs, self.wide)
+
     def _checked(self, lowered: Lowered) -> Lowered:
         if not self.debug:
-            return lowered
+            named = zip(self.spec.launches, self.names, strict=True)
+            entries = {launch.name for launch, name in named if name in lowered.clears}
+            return replace(lowered, clears=lowered.clears | entries)
         module = instrument(lowered.module, nan=self.debug == "nan")
         roots = {k.launch.name: root for k, root in zip(lowered.module.kernels, lowered.roots, strict=True)}
         return replace(
@@ -97,9 +147,11 @@ class Compiled(Kernels):
 
 
 def assemble_all(programs: Iterable[Kernels]) -> None:
-    """Compiles all the kernels that these programs lack."""
-    for program in programs:
-        program.assembled()
+    """Compiles side by side all the kernels that these programs lack.
+
+    Given a generator, other cores work on the first programs while it schedules and lowers the later ones.
+    """
+    assemble_units(unit for program in programs for unit in program.units)
 
 
 def dump_folder() -> str:

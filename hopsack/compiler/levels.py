@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hopsack.codegen.assemble import Binary
-from hopsack.codegen.emit import emit_llvm
 from hopsack.codegen.lower import lower
 from hopsack.compiler.compiled import Kernels
 from hopsack.ir.arrays.binding import bind
@@ -56,7 +55,7 @@ def machine_levels(kernels: Kernels, number: int, first: str | None) -> Iterator
     name = kernel.launch.name
     if first:
         yield Level(first, printer.show(kernel), kernel=name)
-    yield Level("llvm", emit_llvm(kernel, lines=kernels.lines), "ll", name)
+    yield Level("llvm", kernels.llvm(number), "ll", name)
     left = ["ptx", "ptxas"]
     try:
         yield Level("ptx", kernels.ptx(number), "ptx", name)

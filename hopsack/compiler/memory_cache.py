@@ -1,8 +1,10 @@
-"""The kernels that this process has compiled, which all programs with the same graph and schedule share."""
+"""What this process has compiled: single kernels by their structure, and the programs linked from them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from hopsack.compiler.compiled import Compiled, dump_folder
 from hopsack.compiler.debugging import Debug
@@ -10,10 +12,10 @@ from hopsack.runtime.bounded import BoundedCache
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import location_of
 
-_SCHEDULES = 256
-"""How many schedules keep their kernels in memory."""
+_ENTRIES = 512
+"""How many kernels and schedules are kept. A schedule holds on to its kernels, even once they have left."""
 
-kept = BoundedCache[Compiled](_SCHEDULES)
+kept = BoundedCache[Any](_ENTRIES)
 
 
 def compiled(graph_key: str, schedule: Schedule, wide: bool, debug: Debug = False) -> Compiled:
@@ -21,9 +23,10 @@ def compiled(graph_key: str, schedule: Schedule, wide: bool, debug: Debug = Fals
     key = f"{graph_key} {schedule.key()} {'wide' if wide else 'narrow'}"
     if debug:  # such kernels hold the user's lines, which no other key covers
         key += f" debug={debug} {[location_of(stage) for stage in schedule.stages]}"
-    make = partial(Compiled, key, schedule, wide, debug)
+    make: Callable[[], Compiled] = partial(Compiled, key, schedule, wide, debug, kept.get)
     if folder := dump_folder():
         from hopsack.compiler.dump import dump_scheduled  # which loads LLVM
 
-        return kept.get((key, folder), lambda: dump_scheduled(folder, schedule, wide, make))
-    return kept.get(key, make)
+        key, make = f"{key} in {folder}", partial(dump_scheduled, folder, schedule, wide, make)
+    found: Compiled = kept.get(key, make)
+    return found

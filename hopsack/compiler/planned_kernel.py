@@ -19,7 +19,7 @@ class PlannedKernel:
         self._compiled, self._number, self._choices = compiled, number, schedule.choices
         launch = compiled.spec.launches[number]
         resident = max(schedule.target.multiprocessors // launch.cluster, 1)
-        self.name: str = launch.name
+        self.name: str = compiled.names[number]
         self.grid: int = launch.grid.evaluate({**values, RESIDENT_CLUSTERS.name: resident})
         """In blocks. A persistent kernel's is for one block a multiprocessor; a launch asks the driver."""
         self.block: int = launch.block
@@ -41,7 +41,7 @@ class PlannedKernel:
     @property
     def params(self) -> Any:
         """The pins that choose this kernel again: a `MatmulParams` on tensor cores, and otherwise None."""
-        return self._choices.get(self._compiled.lowered().roots[self._number])
+        return self._choices.get(self._compiled.roots[self._number])
 
     def __repr__(self) -> str:
         cluster = f" in clusters of {self.cluster}" if self.cluster > 1 else ""

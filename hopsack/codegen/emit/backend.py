@@ -20,7 +20,7 @@ _FEATURES = "+ptx86"
 
 
 def compile_llvm(text: str, libdevice_functions: frozenset[str]) -> str:
-    llvm = _llvm()
+    llvm = load_llvm()
     with ExitStack() as stack:
         context, machine = stack.enter_context(llvm.create_context()), stack.enter_context(_machine())
         header = f'target triple = "{TRIPLE}"\ntarget datalayout = "{machine.target_data}"\n'
@@ -44,7 +44,7 @@ def compile_llvm(text: str, libdevice_functions: frozenset[str]) -> str:
 @lru_cache(maxsize=64)
 def _libdevice(names: frozenset[str]) -> bytes:
     """A copy of libdevice with only these functions, optimised once here and not again at each call."""
-    llvm, path = _llvm(), libdevice_path()
+    llvm, path = load_llvm(), libdevice_path()
     try:
         bitcode = path.read_bytes()
     except OSError as error:
@@ -65,7 +65,7 @@ def _libdevice(names: frozenset[str]) -> bytes:
 
 
 @cache
-def _llvm() -> Any:
+def load_llvm() -> Any:
     import llvmlite.binding as llvm  # slow to import, so only on demand
 
     llvm.initialize_all_targets()
@@ -74,8 +74,8 @@ def _llvm() -> Any:
 
 
 def _machine() -> Any:
-    return _llvm().Target.from_triple(TRIPLE).create_target_machine(ARCHITECTURE, _FEATURES, opt=2)
+    return load_llvm().Target.from_triple(TRIPLE).create_target_machine(ARCHITECTURE, _FEATURES, opt=2)
 
 
 def _pass_builder(machine: Any) -> Any:
-    return _llvm().create_pass_builder(machine, _llvm().create_pipeline_tuning_options(speed_level=2))
+    return load_llvm().create_pass_builder(machine, load_llvm().create_pipeline_tuning_options(speed_level=2))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from hopsack.codegen.nest.buffers import global_array
 from hopsack.codegen.nest.kernel import identifier
+from hopsack.codegen.nest.placement import Placement
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Index, ceil_div, product, symbol, undecided
 from hopsack.ir.kernel.verify import ATOMIC_TYPES
@@ -23,10 +24,23 @@ _INSTEAD = "Use rfactor and give the partial results a kernel of their own."
 
 def clearing_kernels(tree: Tree) -> list[t.TileKernel]:
     """The kernels that must run just before that of `tree`: one for each array that it folds into."""
-    stages = tree.nests[0].stages if is_atomic(tree.root) else ()
+    stages = _cleared(tree.placement, tree.root)
     for stage in stages:
         _check_foldable(stage)
     return [_clear(tree, stage) for stage in stages]
+
+
+def launch_names(placement: Placement, root: Stage) -> list[str]:
+    """The names that the user's stages give to the kernel of `root`, and to those that run just before it."""
+    return [*map(_name, _cleared(placement, root)), identifier(root.name)]
+
+
+def _cleared(placement: Placement, root: Stage) -> tuple[Stage, ...]:
+    return placement.kernels[root][0] if is_atomic(root) else ()
+
+
+def _name(stage: Stage) -> str:
+    return identifier(f"clear_{stage}")
 
 
 def _check_foldable(stage: Stage) -> None:
@@ -68,7 +82,7 @@ def _clear(tree: Tree, stage: Stage) -> t.TileKernel:
     tile = t.Tile(stage.name, axes=(), digits=(thread,), threads=WARPGROUP, is_open=False, location=location)
     role = t.Role("consumer", 0, WARPGROUP, (t.Map(tile, (write,)),) if count else ())
     return t.TileKernel(
-        name=identifier(f"clear_{stage}"),
+        name=_name(stage),
         grid=((block, blocks),),
         cluster=1,
         digits=(thread,),

@@ -7,9 +7,20 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Condition, Index, symbol, undecided
+from hopsack.ir.index import Condition, Index, symbol, symbols_in, undecided
 from hopsack.ir.symbols import SymbolKind
-from hopsack.ir.tile.expressions import Apply, Choose, Compound, Define, Expr, Given, Read, cast, substitute
+from hopsack.ir.tile.expressions import (
+    Apply,
+    Choose,
+    Compound,
+    Define,
+    Expr,
+    Given,
+    IndexValue,
+    Read,
+    cast,
+    substitute,
+)
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.queries import body_of
 from hopsack.scheduler.primitives.stage import Stage
@@ -53,7 +64,8 @@ class Inliner:
     def _stage(self, stage: Stage, indices: tuple[Index, ...], guards: tuple[Condition, ...]) -> Expansion:
         body = body_of(stage)
         assert body
-        values = {**self._facts, **{position(axis).name: value for axis, value in enumerate(indices)}}
+        values = {name: self._facts[name] for name in _symbols(body) if name in self._facts}
+        values |= {position(axis).name: value for axis, value in enumerate(indices)}
         return self._node(body, values, guards)
 
     def _node(self, node: Expr, values: dict[str, Index], guards: tuple[Condition, ...]) -> Expansion:
@@ -81,3 +93,17 @@ class Inliner:
                 return replace(node, parts=tuple(parts))
             case _:  # An expression with no parts reads no other stage.
                 return node
+
+
+def _symbols(node: Expr) -> set[str]:
+    """The symbols in one stage's body."""
+    found = set[str]().union(*map(_symbols, node.args))
+    match node:
+        case Read():
+            return symbols_in((*node.indices, *node.guards))
+        case IndexValue():
+            return symbols_in([node.index])
+        case Choose():
+            return found | symbols_in(node.conditions)
+        case _:
+            return found

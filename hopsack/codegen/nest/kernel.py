@@ -65,7 +65,7 @@ def identifier(name: str) -> str:
 
 def _rings(tree: Tree, buffers: Buffers) -> list[t.Ring]:
     rings = []
-    for ring in tree.schedule.rings:
+    for ring in tree.rings:
         tiles = [buffers.on_chip.get(member) for member in ring.members]
         shared = tuple(tile for tile in tiles if isinstance(tile, t.SharedTile))
         nests = [tree.nest_of[member] for member in ring.members if member in buffers.on_chip]

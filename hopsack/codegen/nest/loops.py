@@ -72,11 +72,14 @@ def _bounds(tree: Tree, nest: Nest, guards: dict[Axis, Condition]) -> list[Bound
     if found:
         edges = [c for value, size in zip(spatial, sizes, strict=False) for c in (value >= 0, value < size)]
         bounds += [Bound(edge, is_reduction=False, is_edge=True) for edge in undecided(edges)]
-    at = {
-        **tree.knowledge.substitution,
-        **{position(i).name: value for i, value in enumerate(nest.position)},
-    }
-    terms = undecided(term.substitute(at) for term in fold_conditions(leader))
+    at, facts = (
+        {position(i).name: value for i, value in enumerate(nest.position)},
+        tree.knowledge.substitution,
+    )
+    terms = undecided(
+        term.substitute({name: facts[name] for name in term.symbols if name in facts} | at)
+        for term in fold_conditions(leader)
+    )
     bounds += [Bound(term, is_reduction=True, is_edge=True) for term in terms]
     known = tree.known(nest)
     return [bound for bound in bounds if bound.condition not in known]

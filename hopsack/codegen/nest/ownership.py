@@ -6,13 +6,14 @@ share memory with an output only if each element is read by the iteration that o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hopsack.codegen.nest.footprints import Box, Use, values_taken
 from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
-from hopsack.ir.tile.expressions import reads
+from hopsack.ir.tile.expressions import Read
 from hopsack.scheduler.primitives.queries import fold_conditions, is_atomic, is_reduction
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
@@ -79,28 +80,23 @@ def _fills(tree: Tree, nest: Nest, box: Box, reader: Nest, use: Use) -> bool:
     return all(cut.symbols <= inner or cut.symbols.isdisjoint(used) for cut in cuts)
 
 
-def can_overwrite(tree: Tree, source: Stage, output: Stage) -> bool:
-    """Whether a kernel that stores `output` gives the same results when that is the array of `source`."""
+def is_read_in_place(tree: Tree, found: Sequence[tuple[Nest, Read]]) -> bool:
+    """Whether an array with these reads has each element read by just the iteration that stores there."""
+    root, (nest, read) = tree.nests[0], found[0]
+    if len(found) > 1 or (nest is root and len(root.stages) > 1 and _is_split(root)):
+        return False
+    rank = len(read.indices)
+    return (
+        read.indices == nest.position[:rank] and len(nest.leader.axes) == rank and _is_same_tile(tree, nest)
+    )
+
+
+def is_stored_in_place(tree: Tree, output: Stage) -> bool:
+    """Whether each iteration of the root stores `output` at its own position, and only after it has read."""
     root = tree.nests[0]
-    found = [
-        (nest, read) for nest in tree.nests for read in reads(nest.bodies.values()) if read.source is source
-    ]
-    if not found:
-        return True
-    nest, read = found[0]
-    if (
-        len(found) > 1
-        or is_atomic(output)  # it is cleared before anything is read
-        or output not in root.stages
-        or (nest is root and len(root.stages) > 1 and _is_split(root))
-    ):
+    if is_atomic(output) or tree.nest_of[output] is not root:  # atomics' arrays are cleared beforehand
         return False
-    rank = len(output.axes)
-    if read.indices != nest.position[:rank] or len(nest.leader.axes) != rank:
-        return False
-    if root.position_of(output)[:rank] != root.position[: len(root.leader.axes)]:
-        return False
-    return _is_same_tile(tree, nest)
+    return root.position_of(output)[: len(output.axes)] == root.position[: len(root.leader.axes)]
 
 
 def _is_split(nest: Nest) -> bool:

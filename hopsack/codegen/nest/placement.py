@@ -20,6 +20,7 @@ from hopsack.scheduler.primitives.decisions import At, With
 from hopsack.scheduler.primitives.queries import is_input, is_reduction, last_line, placed_at, refusal
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, leader_of
+from hopsack.scheduler.primitives.trace import Ring
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,8 @@ class Placement:
     """For every stage that is not only inlined, the root of the kernel that computes it."""
     readers: Mapping[Stage, tuple[Stage, ...]]
     """For each stage, the stages that read it, directly or through inlined ones."""
+    rings: Mapping[Stage, tuple[Ring, ...]]
+    """For each root, the rings that hold a stage of its kernel."""
 
     def is_on_chip(self, stage: Stage, root: Stage) -> bool:
         """Whether the kernel of `root` keeps `stage` in registers or shared memory."""
@@ -64,7 +67,12 @@ def place(schedule: Schedule) -> Placement:
         for producer in stage.producers:
             readers[producer] |= passed_on
     found = {stage: tuple(readers[stage]) for stage in stages}
-    return Placement(_ordered(stages, root_of, found), root_of, found)
+    kernels = _ordered(stages, root_of, found)
+    rings: dict[Stage, tuple[Ring, ...]] = dict.fromkeys(kernels, ())
+    for ring in schedule.rings:
+        for root in {root_of[member] for member in ring.members if member in root_of}:
+            rings[root] += (ring,)
+    return Placement(kernels, root_of, found, rings)
 
 
 def _is_scheduled(stage: Stage) -> bool:

@@ -11,7 +11,7 @@ from hopsack.ir.instructions import Product, is_tma_load
 from hopsack.ir.target import MAX_CLUSTER, MAX_THREADS, WARP, WARPGROUP
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.queries import refusal
-from hopsack.scheduler.primitives.stage import decisions_of, schedule_of
+from hopsack.scheduler.primitives.stage import decisions_of
 from hopsack.scheduler.primitives.trace import Ring
 
 _UNIT_THREADS = {"warpgroup": WARPGROUP, "warp": WARP, "lane": 1, "thread": 1}
@@ -31,12 +31,11 @@ class Threads:
         return (*nest.ranks, *(self.digits[loop] for loop in loops if loop in self.digits))
 
 
-def producer_of(nest: Nest) -> Ring | None:
+def producer_of(tree: Tree, nest: Nest) -> Ring | None:
     """The warp-specialised ring whose producer runs this nest."""
-    schedule = schedule_of(nest.leader)
     for inside in (nest, *(parent for parent, _ in nest.path())):
-        for ring in schedule.rings:
-            if ring in schedule.specialized and set(ring.members) & set(inside.stages):
+        for ring in tree.rings:
+            if ring in tree.schedule.specialized and set(ring.members) & set(inside.stages):
                 return ring
     return None
 
@@ -54,8 +53,8 @@ def count_threads(tree: Tree) -> Threads:
             "bind",
         )
     threads = Threads(digits, {}, cluster)
-    for ring in dict.fromkeys(map(producer_of, tree.nests)):
-        nests = [nest for nest in tree.nests if producer_of(nest) is ring]
+    for ring in dict.fromkeys(producer_of(tree, nest) for nest in tree.nests):
+        nests = [nest for nest in tree.nests if producer_of(tree, nest) is ring]
         needed = max(_needed(nest, threads) for nest in nests)
         only_tma = ring and all(
             is_tma_load(decisions_of(stage).instruction) for nest in nests for stage in nest.stages

@@ -30,12 +30,16 @@ class Tree:
     def __init__(self, root: Stage, placement: Placement) -> None:
         self.root, self.placement, self.schedule = root, placement, schedule_of(root)
         self.knowledge = self.schedule.facts.knowledge
-        self.names = Names([*self.schedule.symbols, "warp", "lane", "rank"])
+        self.names = Names(["warp", "lane", "rank"], reserved=self.schedule.symbols)
+        self.rings = placement.rings[root]
         self.nests: list[Nest] = []
         self.nest_of: dict[Stage, Nest] = {}
         self.symbols: dict[str, Loop] = {}
         """Every loop that has a symbol, by its name, outermost first."""
         self.rank_digits: dict[str, Digit] = {}
+        self._has_instruction = any(
+            decisions_of(stage).instruction for stages in placement.kernels[root] for stage in stages
+        )
         for stages in placement.kernels[root]:
             self._add(Nest(stages))
 
@@ -76,8 +80,7 @@ class Tree:
     def _find_uses(self, nest: Nest) -> None:
         readers = (reader for stage in nest.stages for reader in self.placement.readers[stage])
         # An instruction works on whole tiles, so a tensor of fixed size must not shrink them.
-        nests = self.placement.kernels[self.root]
-        whole = any(decisions_of(stage).instruction for stages in nests for stage in stages)
+        whole = self._has_instruction
         for reader in dict.fromkeys(
             self.nest_of[r] for r in readers if self.placement.root_of[r] is self.root
         ):

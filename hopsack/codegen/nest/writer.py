@@ -91,7 +91,7 @@ class NestWriter(ABC):
             stage.name,
             axes=axes,
             digits=threads.around(self.nest),
-            threads=threads.counts[producer_of(self.nest)],
+            threads=threads.counts[producer_of(self.tree, self.nest)],
             is_open=not any(loop.unit in ("thread", "lane") for loop in self.loops),
             reduced=frozenset(x.symbol.name for x in self.loops if x.is_reduction and x.symbol.terms),
             vectorized=frozenset(loop.symbol.name for loop in named if loop.mark == "vectorize"),

@@ -1,4 +1,4 @@
-"""Keeps assembled programs between processes, one file each.
+"""Keeps assembled kernels between processes, one file each.
 
 The cache only ever saves time: an entry that cannot be read is a miss, and one that cannot be
 written is skipped. Files appear whole or not at all, so processes share the folder without locks.
@@ -23,6 +23,8 @@ from hopsack.compiler.cache.archive import Assembled
 from hopsack.ir.errors import Error
 
 MAX_BYTES = 256 * 2**20
+_TRIMS = 64
+"""The folder is trimmed about so many times while `MAX_BYTES` are written to it."""
 _TOOL_SEARCH = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")
 """With Python's prefix, the variables that decide which of several toolkits is found."""
 OWN_FILE = re.compile(r"[0-9a-f]{64}\.hopsack(\.[0-9a-f]+\.partial)?")
@@ -60,7 +62,9 @@ def store(key: str, program: Assembled) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         paths = tool_paths()
         archive.write(path, {"key": path.stem, "tools": paths, "versions": tool_versions(paths)}, [program])
-        trim(path.parent, OWN_FILE, MAX_BYTES)
+        # Listing a full folder takes as long as a small compile. The digest serves as a random draw.
+        if int(path.stem, 16) % (MAX_BYTES // _TRIMS or 1) < path.stat().st_size:
+            trim(path.parent, OWN_FILE, MAX_BYTES)
 
 
 def _same_tools(manifest: Mapping[str, Any]) -> bool:

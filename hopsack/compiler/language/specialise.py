@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from hopsack.codegen.emit.control import write_kernel
 from hopsack.codegen.instrument import instrument
 from hopsack.compiler.compiled import Kernels
 from hopsack.compiler.debugging import Debug
 from hopsack.compiler.language.arrays import Memory, Size
 from hopsack.compiler.language.calls import invoke
 from hopsack.compiler.language.trace import Trace, describe
+from hopsack.compiler.unit import WrittenUnit
 from hopsack.ir.arrays.views import dense_strides
 from hopsack.ir.dtypes import DType, int32, int64
 from hopsack.ir.errors import DefinitionError, Error, LaunchError, Location
@@ -140,8 +140,12 @@ class _Written(Kernels):
     """Keyed on its code, since a function's source does not say what its globals and helpers hold."""
 
     def __init__(self, module: st.Module, *, lines: bool) -> None:
-        super().__init__("\n".join(write_kernel(k, lines=lines)[0] for k in module.kernels), lines=lines)
         self._module, self.spec = module, module.spec
+        self._units = [WrittenUnit(kernel, lines=lines) for kernel in module.kernels]
+
+    @property
+    def units(self) -> Sequence[WrittenUnit]:
+        return self._units
 
     def module(self) -> st.Module:
         return self._module

@@ -7,7 +7,7 @@ runs every statement. Control flow never depends on a digit, so a barrier may st
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -330,11 +330,12 @@ class Role:
 class Names:
     """Hands out names that are unique in a kernel."""
 
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._counts = Counter(taken)
+    def __init__(self, taken: Iterable[str] = (), *, reserved: Container[str] = ()) -> None:
+        """`reserved` names are taken too. They may be a whole program's, so they are not copied."""
+        self._counts, self._reserved = Counter(taken), reserved
 
     def new(self, name: str) -> str:
-        self._counts[name] += 1
+        self._counts[name] += 1 if name in self._counts or name not in self._reserved else 2
         return name if self._counts[name] == 1 else self.new(f"{name}_{self._counts[name]}")
 
 

@@ -1,0 +1,341 @@
+"""Cuts one kernel out of a schedule, as plain data that holds no name and no position.
+
+    y = relu(x @ w.T), in layer 7 of a model      =>      stage0 = relu(stage4 @ stage6.T)
+
+Kernels that are alike give equal data, whatever their programs, so its digest is their key in the caches.
+Such a kernel is lowered from the data alone, so nothing that the key lacks can shape its code. Records are
+copied field by field, and a new field therefore joins the key by itself.
+
+Indices are copied with the schedule's facts applied, so the data has only the facts that the kernel can use.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hopsack.codegen.nest.placement import Placement
+from hopsack.ir.dtypes import DTYPES, DType
+from hopsack.ir.errors import Location
+from hopsack.ir.graph.nodes import Graph
+from hopsack.ir.index import Atom, Condition, Index, from_data, index, symbol
+from hopsack.ir.launch import address_symbol, stride_symbol
+from hopsack.ir.symbols import kind_of
+from hopsack.ir.target import RESIDENT_CLUSTERS, Target
+from hopsack.ir.tile.expressions import Literal, ScalarArgument
+from hopsack.scheduler.primitives.axes import Axis, Split
+from hopsack.scheduler.primitives.decisions import Decisions
+from hopsack.scheduler.primitives.definitions import Input, Map
+from hopsack.scheduler.primitives.knowledge import Knowledge
+from hopsack.scheduler.primitives.queries import is_input
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import (
+    Stage,
+    decisions_of,
+    define,
+    definition_of,
+    is_output,
+    schedule_of,
+)
+from hopsack.scheduler.primitives.trace import Ring
+from hopsack.scheduler.primitives.windows import address_of, is_passed, strides_of
+
+T = TypeVar("T")
+_STAGE_NAME = re.compile(r"stage(\d+)")
+_COMMUTATIVE = ("min", "max", "xor")
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """One kernel. Each value is None, a number, a string, or a tuple that starts with its kind."""
+
+    stages: tuple[Any, ...]
+    """For each stage, from the root on: its shape, whether it is an output, its definition and decisions."""
+    records: tuple[Any, ...]
+    """The records that values refer to by number, each after those that it holds."""
+    placement: Any
+    layouts: Any
+    """The strides and the address of each array that the caller owns."""
+    rings: Any
+    symbols: tuple[Any, ...]
+    shared_bytes: int
+    wide: bool
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
+    def rebuilt(self) -> tuple[Stage, Placement]:
+        """The kernel's root in a schedule of its own, with the places of its stages."""
+        return _Reader(self).kernel()
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What the stages and the symbols of an excerpt stand for in the schedule that it was cut from."""
+
+    stages: tuple[str, ...]
+    symbols: Mapping[str, Index]
+
+    def applied(self, value: T) -> T:
+        """A part of the description of an excerpt's launches, in the schedule's own terms."""
+        renamed: Any = value
+        if isinstance(value, Index | Condition):
+            renamed = value.substitute(self.symbols)
+        elif isinstance(value, str):
+            renamed = _STAGE_NAME.sub(lambda found: self.stages[int(found[1])], value)
+        elif isinstance(value, tuple | frozenset):
+            renamed = type(value)(map(self.applied, value))
+        elif is_dataclass(value) and not isinstance(value, DType):
+            renamed = type(value)(*(self.applied(getattr(value, name)) for name in _fields(type(value))))
+        return renamed  # type: ignore[no-any-return]
+
+
+def cut(root: Stage, placement: Placement, wide: bool) -> tuple[Excerpt, Naming]:
+    """The kernel that is built around `root`. `wide` allows 64-bit indices."""
+    return _Writer(root, placement).excerpt(wide)
+
+
+@cache
+def _fields(kind: type[Any]) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
+
+
+class _Writer:
+    """Numbers stages, symbols and records in the order that it meets them."""
+
+    def __init__(self, root: Stage, placement: Placement) -> None:
+        self._root, self._placement, self._schedule = root, placement, schedule_of(root)
+        self._knowledge = self._schedule.facts.knowledge
+        self._stages: list[Stage] = []
+        self._symbols: dict[str, tuple[str, Index]] = {}
+        """For each symbol that the facts leave, its name in the excerpt and its value at launch."""
+        self._leaves: list[Any] = []
+        self._records: list[Any] = []
+        self._axis_names: dict[Axis, str] = {}
+        self._written: dict[int, tuple[Any, object]] = {}
+        """By identity, the data of each stage, index and record, and the object, which keeps that unique."""
+
+    def excerpt(self, wide: bool) -> tuple[Excerpt, Naming]:
+        nests = self._value(self._placement.kernels[self._root])
+        for stage in self._stages:  # the list grows meanwhile
+            if self._is_computed(stage):
+                self._name_axes(stage)
+                self._value(stage.producers)
+        # Arrays come first because their sizes are mostly lone symbols. Those in a sum are ordered by name.
+        for stage in sorted(self._stages, key=self._is_computed):
+            self._value(stage.shape)
+        schedule, root_of, readers = self._schedule, self._placement.root_of, self._placement.readers
+        rings = self._placement.rings[self._root]
+        specialized = {ring: schedule.specialized[ring] for ring in rings if ring in schedule.specialized}
+        ring_data = self._value((rings, specialized))
+        stages = tuple(self._stage(stage) for stage in self._stages)
+        own_readers = {
+            stage: tuple(reader for reader in readers[stage] if root_of[reader] is self._root)
+            for nest in self._placement.kernels[self._root]
+            for stage in nest
+        }
+        elsewhere = [stage for stage in self._stages if not self._is_computed(stage) and not is_passed(stage)]
+        layouts = {
+            stage: (strides_of(stage), address_of(stage)) for stage in self._stages if is_passed(stage)
+        }
+        layout_data = self._value(layouts)
+        placement = nests, self._value(own_readers), self._value(elsewhere)
+        excerpt = Excerpt(
+            stages,
+            tuple(self._records),
+            placement,
+            layout_data,
+            ring_data,
+            tuple(self._leaves),
+            schedule.target.shared_bytes,
+            wide,
+        )
+        return excerpt, Naming(tuple(stage.name for stage in self._stages), dict(self._symbols.values()))
+
+    def _is_computed(self, stage: Stage) -> bool:
+        """Whether this kernel computes the stage, in a nest or inlined. If not, it reads an array."""
+        return not is_input(stage) and self._placement.root_of.get(stage, self._root) is self._root
+
+    def _name_axes(self, stage: Stage) -> None:
+        """Names loops by their descent, since names decide the order in which an index is summed."""
+        names = self._axis_names
+        for axes, letters in ((stage.axes, "ijklpq"), (stage.reduce_axes, "rstuvw")):
+            names |= {axis: letters[at % len(letters)] for at, axis in enumerate(axes)}
+        for step in decisions_of(stage).relations:
+            if isinstance(step, Split):
+                parent = names.get(step.parent, "i")
+                names[step.outer], names[step.inner] = f"{parent}o", f"{parent}i"
+            else:
+                names[step.fused] = f"{names.get(step.outer, 'i')}_{names.get(step.inner, 'j')}"
+
+    def _stage(self, stage: Stage) -> Any:
+        """An array that another kernel computes is an input here, or a constant if it is a temporary."""
+        definition, decisions = definition_of(stage), decisions_of(stage)
+        is_computed = self._is_computed(stage)
+        if not is_computed and is_passed(stage):
+            definition, decisions = Input(stage.dtype), Decisions([])
+        elif not is_computed:
+            definition = Map(stage.dtype, Literal(stage.dtype, 0))
+            decisions = Decisions([], placement="root", storage=decisions.storage)
+        return self._value((stage.shape, is_computed and is_output(stage), definition, decisions))
+
+    def _value(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in (str, int, bool):
+            return value
+        if kind in (tuple, list):
+            return kind.__name__, *map(self._value, value)
+        if found := self._written.get(id(value)):
+            return found[0]
+        data = self._new(value)
+        if kind is Index or kind.__eq__ is object.__eq__:  # of any other, copies are as good as one
+            self._written[id(value)] = data, value
+        return data
+
+    def _new(self, value: Any) -> Any:
+        match value:
+            case Index():
+                return "index", self._index(self._knowledge.resolve(value))
+            case Condition():
+                return "condition", value.op, self._value(value.index)
+            case Stage():
+                number = len(self._stages)
+                self._stages.append(value)
+                if self._is_computed(value):
+                    for at, axis in enumerate(value.axes):
+                        self._written.setdefault(id(axis), (("axis", number, at), axis))
+                return "stage", number
+            case DType():
+                return "dtype", value.name
+            case Location():
+                return None
+            case Axis():
+                return self._record(replace(value, name=self._axis_names.get(value, "i"), number=0))
+            case Ring():
+                return self._record(replace(value, number=0))
+            case ScalarArgument():
+                _, number = self._value(self._schedule[value.name])
+                return self._record(replace(value, name=f"stage{number}"))
+            case np.generic():
+                return self._value(value.item())
+            case float():  # as bits, which tell NaNs and zeros apart
+                return "float", struct.pack("<d", value)
+            case int() | str():  # of a subclass, such as an enumeration
+                return int(value) if isinstance(value, int) else str.__str__(value)
+            case set() | frozenset():
+                return type(value).__name__, *sorted(map(self._value, value), key=repr)
+            case Mapping():
+                return "dict", *map(self._value, value.items())
+            case tuple():
+                return "named", type(value), *map(self._value, value)
+            case _:
+                return self._record(value)
+
+    def _record(self, record: Any) -> Any:
+        kind = type(record)
+        self._records.append((kind, *[self._value(getattr(record, name)) for name in _fields(kind)]))
+        return "record", len(self._records) - 1
+
+    def _index(self, value: Index) -> Any:
+        """A resolved index as `from_data` takes it, in an order that owes nothing to the users' names."""
+        terms = [[factor, *_ordered(map(self._atom, atoms))] for atoms, factor in value.terms]
+        return [value.constant, *_ordered(terms)]
+
+    def _atom(self, atom: Atom) -> Any:
+        if atom.args:
+            args = map(self._index, atom.args)
+            return [atom.op, *(_ordered(args) if atom.op in _COMMUTATIVE else args)]
+        name = atom.text
+        if not kind_of(name) and name != RESIDENT_CLUSTERS.name:
+            if name not in self._symbols:
+                at_launch = self._knowledge.restore(Index.term((atom,), 1))
+                self._symbols[name] = f"(n{len(self._symbols)})", at_launch
+                self._leaves.append((self._symbols[name][0], atom.lo, atom.hi))
+            name = self._symbols[name][0]
+        return ["symbol", name, atom.lo, atom.hi]
+
+
+def _ordered(items: Iterable[Any]) -> list[Any]:
+    listed = list(items)
+    return sorted(listed, key=repr) if len(listed) > 1 else listed
+
+
+class _Layouts(Knowledge):
+    """All that is left to know in an excerpt: the strides and the addresses of its arrays."""
+
+    def __init__(self, values: Mapping[str, Index]) -> None:
+        super().__init__()
+        self._values = values
+
+    def resolve(self, value: Index | int) -> Index:
+        return index(value).substitute(self._values)
+
+    @property
+    def substitution(self) -> Mapping[str, Index]:
+        return self._values
+
+
+class _Reader:
+    def __init__(self, excerpt: Excerpt) -> None:
+        self._excerpt = excerpt
+        self._schedule = Schedule(Graph((), ()), target=Target(shared_bytes=excerpt.shared_bytes))
+        self._stages: list[Stage] = []
+        self._records: list[Any] = []
+
+    def kernel(self) -> tuple[Stage, Placement]:
+        excerpt, schedule = self._excerpt, self._schedule
+        for number, (_, shape, is_result, _, _) in enumerate(excerpt.stages):
+            self._stages.append(
+                Stage(schedule, f"stage{number}", self._value(shape), None, is_output=is_result)
+            )
+        for kind, *values in excerpt.records:
+            self._records.append(kind(**dict(zip(_fields(kind), map(self._value, values), strict=True))))
+        for stage, (*_, definition, decisions) in zip(self._stages, excerpt.stages, strict=True):
+            define(stage, self._value(definition))
+            for name in _fields(Decisions):
+                setattr(decisions_of(stage), name, getattr(self._value(decisions), name))
+
+        schedule.symbols = {name: symbol(name, lo, hi) for name, lo, hi in excerpt.symbols}
+        known = {}
+        for stage, (strides, address) in self._value(excerpt.layouts).items():
+            known |= {stride_symbol(stage.name, axis).name: stride for axis, stride in enumerate(strides)}
+            known[address_symbol(stage.name).name] = address
+        schedule.facts.knowledge = _Layouts(known)
+        rings, schedule.specialized = self._value(excerpt.rings)
+        root, (nests, readers, elsewhere) = self._stages[0], map(self._value, excerpt.placement)
+        root_of = dict.fromkeys(readers, root) | {stage: stage for stage in elsewhere}
+        return root, Placement({root: nests}, root_of, readers, {root: rings})
+
+    def _value(self, data: Any) -> Any:
+        match data:
+            case ("record", number):
+                return self._records[number]
+            case ("stage", number):
+                return self._stages[number]
+            case ("axis", number, at):
+                return self._stages[number].axes[at]
+            case ("index", terms):
+                return from_data(terms)
+            case ("condition", op, difference):
+                return Condition.of(op, self._value(difference))
+            case ("dtype", name):
+                return DTYPES[name]
+            case ("float", bits):
+                return struct.unpack("<d", bits)[0]
+            case ("named", kind, *items):
+                return kind(*map(self._value, items))
+            case (container, *items):
+                return _CONTAINERS[container](map(self._value, items))
+            case _:
+                return data
+
+
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, dict)}

@@ -1,0 +1,38 @@
+"""Shows on a terminal how far a long compile has come."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+QUIET_SECONDS = 2.0
+_REFRESH_SECONDS = 0.2
+_ERASE = "\r\x1b[K"
+
+
+@contextmanager
+def progress(describe: Callable[[], str]) -> Iterator[None]:
+    """Keeps one line on stderr up to date once the block has run for a while, and erases it at the end."""
+    stream, finished = sys.stderr, threading.Event()
+    if stream is None or stream.closed or not stream.isatty():
+        yield
+        return
+
+    def show() -> None:
+        if finished.wait(QUIET_SECONDS):
+            return
+        while True:
+            print(_ERASE + describe(), end="", file=stream, flush=True)
+            if finished.wait(_REFRESH_SECONDS):
+                break
+        print(_ERASE, end="", file=stream, flush=True)
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
