@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from hopsack.compiler.compiled import Compiled, assemble_all
 from hopsack.compiler.decision_tree import Departure
+from hopsack.compiler.unit import Unit
 from hopsack.ir.graph.nodes import Graph, sizes
 from hopsack.ir.index import Condition
 from hopsack.ir.launch import Spec
@@ -32,13 +33,19 @@ def scheduling(name: str, signature: Signature, why: str) -> Iterator[None]:
     _logger.info("Scheduled %s(%s) in %.3f s, because %s.", name, ", ".join(shown), seconds, why)
 
 
-def assemble(name: str, programs: Sequence[Compiled]) -> None:
-    """Compiles side by side all kernels that `programs` lack, and logs how many those were."""
-    start = time.perf_counter()
-    if new := assemble_all(programs):
-        seconds, launches = time.perf_counter() - start, sum(len(x.spec.launches) for x in programs)
-        kernels = f"{new} new kernel{'s' * (new != 1)}"
-        _logger.info("Compiled %s for %s in %.3f s, of %d that it needs.", kernels, name, seconds, launches)
+def assemble(name: str, programs: Iterable[Compiled]) -> None:
+    """Does what `assemble_all` does, and logs how many kernels were new."""
+    start, needed, new = time.perf_counter(), set[Unit](), set[Unit]()
+
+    def counted(program: Compiled) -> Compiled:
+        needed.update(program.units)
+        new.update(unit for unit in program.units if not unit.assembled)
+        return program
+
+    assemble_all(map(counted, programs))
+    if new:
+        kernels, seconds = f"{len(new)} new kernel{'s' * (len(new) > 1)}", time.perf_counter() - start
+        _logger.info("Compiled %s for %s in %.3f s, of %d that it needs.", kernels, name, seconds, len(needed))
 
 
 def departure(graph: Graph, values: Mapping[str, int], found: Departure) -> str:

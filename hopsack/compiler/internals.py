@@ -6,7 +6,7 @@ These are functions and not methods, so that a user's program shows only its pub
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hopsack.compiler import compile_log
@@ -64,11 +64,13 @@ def prepare_together(calls: Iterable[tuple[Program, Sequence[Any], Any]]) -> Non
     Each call is a program, its arguments as arrays or `Spec`s, and its `out`. Only programs that are
     scheduled automatically and run on a GPU have anything to compile ahead.
     """
-    needed: dict[str, list[Compiled]] = {}
-    for program, args, out in calls:
-        if program._variants:
+    automatic = [call for call in calls if call[0]._variants]
+
+    def as_found() -> Iterator[Compiled]:
+        for program, args, out in automatic:
             with program._named_in_errors():
                 signature, device = program._signature_here(args, {}, out)
                 if device:
-                    needed.setdefault(program._name, []).append(program._variant(signature).kernels)
-    compile_log.assemble(", ".join(needed), [kernels for some in needed.values() for kernels in some])
+                    yield program._variant(signature).kernels
+
+    compile_log.assemble(", ".join(dict.fromkeys(program._name for program, _, _ in automatic)), as_found())

@@ -10,7 +10,7 @@ import functools
 import inspect
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
@@ -108,21 +108,27 @@ class Program(Dispatcher):
         if not self._variants:
             why = "with tune=True, which times each signature" if self._tunes else "that is scheduled by hand"
             raise ScheduleError(_NOTHING_TO_PREPARE.format(why))
-        variants, needed = self._variants, dict[Variant, None]()
-
-        def find(signature: Signature) -> Variant:
-            request = self._request(signature)
-            if self._debug and (graph := index_graph(request.definition.graph)):
-                checker = self._helper(graph)
-                needed[checker._variant(Signature(tuple(request.inputs), {}, None, signature.target))] = None
-            return variants.find(request)
-
         with self._named_in_errors():
             signature, device = self._signature_here(specs, kwargs, out)
-            for _, variant in Ranges(signature, traced=self._has_constants).cover(find):
-                needed[variant] = None
-            self._load({variant.kernels: variant.example for variant in needed}, device)
-            variants.keep(needed)
+            ranges, needed = Ranges(signature, traced=self._has_constants), dict[Variant, None]()
+
+            def as_found() -> Iterator[Compiled]:
+                for variant in self._needed_in(ranges):
+                    if variant not in needed:
+                        needed[variant] = None
+                        yield variant.kernels
+
+            if self._device == "sim":
+                for kernels in as_found():
+                    kernels.module()
+            else:
+                compile_log.assemble(self._name, as_found())
+            if device:
+                from hopsack.runtime.gpu.loaded import load
+
+                for variant in needed:
+                    load(device, variant.kernels)
+            self._variants.keep(needed)
 
     def save(self, path: str | os.PathLike[str], /, *specs: Any, **kwargs: Any) -> None:
         """Compiles for these arguments, whose sizes may be `Dim`s, into a file for `load`. Needs no GPU."""
@@ -151,7 +157,7 @@ class Program(Dispatcher):
     def _choose(self, signature: Signature) -> Choice:
         request = self._request(signature)
         kernels, definition = self._kernels(request), request.definition
-        if self._device != "sim" and not gpu.why_no_hopper():
+        if self._device != "sim" and not gpu.why_no_hopper() and not all(x.assembled for x in kernels.units):
             compile_log.assemble(self._name, [kernels])
         choice = Choice(kernels, request.values, definition.single)
         return checking_gathers(choice, definition.graph, self._helper) if self._debug else choice
@@ -190,18 +196,15 @@ class Program(Dispatcher):
                 schedule = schedule.copy()  # the function may have kept it
             return schedule, request.kernels(schedule, needs_wide(schedule, request.values), self._debug)
 
-    def _load(self, examples: Mapping[Compiled, Mapping[str, int]], device: Gpu | None) -> None:
-        """Takes kernels as far as they can go before a call, given some sizes that each serves."""
-        if self._device == "sim":
-            for kernels in examples:
-                kernels.module()
-            return
-        compile_log.assemble(self._name, list(examples))
-        if device:
-            from hopsack.runtime.gpu.launcher import Launcher
-
-            for kernels, values in examples.items():
-                Launcher(device, kernels, values)
+    def _needed_in(self, ranges: Ranges) -> Iterator[Variant]:
+        """The variant for each combination of sizes; with `debug`, also that of the check of its gathers."""
+        for point, variant in ranges.cover(self._variant):
+            yield variant
+            if self._debug:
+                signature = ranges.at(point)
+                definition, inputs = self._define(signature)
+                if graph := index_graph(definition.graph):
+                    yield self._helper(graph)._variant(Signature(tuple(inputs), {}, None, signature.target))
 
     def _signature_here(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any

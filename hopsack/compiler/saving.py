@@ -75,7 +75,7 @@ def save(
     dims = {dim: dim for dim in ranges.whole}
     shapes = [sizes_of(x, dims) if isinstance(x, Spec) else None for x in inputs]
     about = {"name": name, "single": definition.single, "shapes": shapes, "sizes": _bounds(ranges.whole)}
-    compile_log.assemble(name, list(programs.values()))
+    compile_log.assemble(name, programs.values())
     try:
         archive.write(path, {**about, "variants": variants}, [x.assembled() for x in programs.values()])
     except (OSError, ValueError) as error:
