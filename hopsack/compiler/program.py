@@ -20,7 +20,7 @@ from hopsack.compiler.debugging import Debug, checking_gathers, debug_level
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.memory_cache import compiled
 from hopsack.compiler.plan import Plan
-from hopsack.compiler.tracing.trace import is_input, trace
+from hopsack.compiler.tracing.trace import Tracer, is_input
 from hopsack.compiler.tuning import Tuner
 from hopsack.ir.arrays.binding import spec_of
 from hopsack.ir.arrays.views import kind_of, view_of
@@ -229,6 +229,7 @@ class _TracedProgram(Program):
             getattr(function, "__name__", type(function).__name__), scheduling, device, debug, tune
         )
         self._function = function
+        self._tracer = Tracer(function)
         try:
             self._takes = inspect.signature(function)
         except ValueError:  # a built-in that does not say
@@ -261,8 +262,8 @@ class _TracedProgram(Program):
         ):
             if not is_input(value):
                 constant_key(value, name)
-        traced = trace(self._function, signature.args, signature.kwargs)
-        return Definition.of(traced.fusion.graph(), traced.single), list(filter(is_input, given))
+        traced = self._tracer.trace(signature.args, signature.kwargs)
+        return traced.definition, list(filter(is_input, given))
 
 
 def compile(

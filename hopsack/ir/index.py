@@ -14,7 +14,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce, wraps
+from functools import lru_cache, reduce, wraps
 from math import gcd, prod
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -27,6 +27,9 @@ MAX_SIZE = 2**40
 """No axis is longer, and no stride larger."""
 _MOST_POINTS = 2**20
 """How many points `every_point` lists by default. Their values then take a few megabytes."""
+
+remembered = lru_cache(maxsize=2048)
+"""Marks a pure function of indices, whose latest results are then kept. Equal layers ask the same of it."""
 
 
 class Atom:
@@ -42,6 +45,7 @@ class Atom:
 Product: TypeAlias = tuple[Atom, ...]
 IndexLike: TypeAlias = "Index | int"
 _Result = TypeVar("_Result")
+_INTEGERS = (int, np.integer)
 
 
 def _binary(method: Callable[[Index, Index], _Result]) -> Callable[[Index, IndexLike], _Result]:
@@ -49,9 +53,11 @@ def _binary(method: Callable[[Index, Index], _Result]) -> Callable[[Index, Index
 
     @wraps(method)
     def checked(self: Index, other: IndexLike) -> _Result:
-        if not isinstance(other, Index | int | np.integer):
+        if isinstance(other, Index):
+            return method(self, other)
+        if not isinstance(other, _INTEGERS):
             return cast(_Result, NotImplemented)
-        return method(self, index(other))
+        return method(self, _intern(int(other), ()))
 
     return checked
 
@@ -153,32 +159,24 @@ class Index:
 
     def __add__(self, other: IndexLike) -> Index:
         if not isinstance(other, Index):
-            if not isinstance(other, int | np.integer):
+            if not isinstance(other, _INTEGERS):
                 return NotImplemented
             return _intern(self.constant + int(other), self.terms)
-        terms = dict(self.terms)
-        for product, coefficient in other.terms:
-            terms[product] = terms.get(product, 0) + coefficient
-        return _recombine(_sum(self.constant + other.constant, terms))
+        return _add(self, other)
 
     @_binary
     def __mul__(self, other: Index) -> Index:
-        terms: dict[Product, int] = {}
-        for p, c in (*self.terms, ((), self.constant)):
-            for q, d in (*other.terms, ((), other.constant)):
-                product = tuple(sorted(p + q, key=_atom_order)) if p and q else p + q
-                terms[product] = terms.get(product, 0) + c * d
-        return _sum(terms.pop(()), terms)
+        return _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __neg__(self) -> Index:
-        return self * -1
+        return _multiply(self, _MINUS_ONE)
 
     @_binary
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        return _add(self, _multiply(other, _MINUS_ONE))
 
     @_binary
     def __rsub__(self, other: Index) -> Index:
@@ -229,7 +227,7 @@ class Index:
         return self + 1 <= other
 
     def __eq__(self, other: object) -> Condition:  # type: ignore[override]
-        if not isinstance(other, Index | int | np.integer):
+        if not isinstance(other, (Index, *_INTEGERS)):
             return NotImplemented
         return Condition.of("==", self - index(other))
 
@@ -247,6 +245,8 @@ class Index:
         return self is not ZERO
 
     def __repr__(self) -> str:
+        if not self.terms:
+            return str(self.constant)
         text = ""
         for product, coefficient in sorted((*self.terms, ((), self.constant)), key=lambda term: term[1] < 0):
             if coefficient:
@@ -254,7 +254,7 @@ class Index:
                 bare = len(product) == 1 and (coefficient == 1 or (coefficient == -1 and bool(text)))
                 factors += [a.text if bare or a.op not in INFIX else f"({a.text})" for a in product]
                 text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
-        return text[3:] if text.startswith(" +") else "-" + text[3:] if text else "0"
+        return text[3:] if text.startswith(" +") else "-" + text[3:]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_data, (to_data(self),)
@@ -268,6 +268,7 @@ class Condition:
     index: Index
 
     @staticmethod
+    @remembered
     def of(op: Literal[">=", "=="], difference: Index) -> Condition:
         if op == ">=":
             # With a common factor divided out, the elements of an aligned vector share one guard.
@@ -339,6 +340,7 @@ def index(value: IndexLike | np.integer[Any]) -> Index:
     return value if isinstance(value, Index) else _intern(operator.index(value), ())
 
 
+@remembered
 def symbol(name: str, lo: int = 0, hi: int = MAX_SIZE) -> Index:
     """A named integer in `lo..hi`. A name stands for one symbol wherever indices meet."""
     return index(lo) if lo == hi else _lone(_atom(("symbol", name, lo, hi), "symbol", (), name, lo, hi))
@@ -358,7 +360,7 @@ def total(parts: Iterable[IndexLike]) -> Index:
 def product(factors: Iterable[IndexLike]) -> Index:
     result = ONE
     for factor in factors:
-        result *= factor
+        result = _multiply(result, index(factor))
     return result
 
 
@@ -417,6 +419,7 @@ _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 _interning = threading.RLock()
 
 
+@remembered
 def _intern(constant: int, terms: tuple[tuple[Product, int], ...]) -> Index:
     found: Index | None = _interned.get((constant, terms))
     if found is None:
@@ -440,6 +443,26 @@ def _sum(constant: int, terms: Mapping[Product, int]) -> Index:
     if len(kept) > 1:
         kept.sort(key=lambda term: (-abs(term[1]), [_atom_order(atom) for atom in term[0]]))
     return _intern(constant, tuple(kept))
+
+
+@remembered
+def _add(a: Index, b: Index) -> Index:
+    terms = dict(a.terms)
+    for product, coefficient in b.terms:
+        terms[product] = terms.get(product, 0) + coefficient
+    return _recombine(_sum(a.constant + b.constant, terms))
+
+
+@remembered
+def _multiply(a: Index, b: Index) -> Index:
+    if not a.terms and not b.terms:
+        return _intern(a.constant * b.constant, ())
+    terms: dict[Product, int] = {}
+    for p, c in (*a.terms, ((), a.constant)):
+        for q, d in (*b.terms, ((), b.constant)):
+            product = tuple(sorted(p + q, key=_atom_order)) if p and q else p + q
+            terms[product] = terms.get(product, 0) + c * d
+    return _sum(terms.pop(()), terms)
 
 
 def _lone(atom: Atom) -> Index:
@@ -517,6 +540,7 @@ def _is_below(x: Index, divisor: Index) -> bool:
     return is_remainder or (x.lo >= 0 and x.hi < max(divisor.lo, 1))
 
 
+@remembered
 def _divide(x: Index, divisor: Index) -> Index:
     if divisor is ZERO:
         return ZERO
@@ -535,6 +559,7 @@ def _divide(x: Index, divisor: Index) -> Index:
     return whole + _apply("div", x, divisor, min(corners), max(corners))
 
 
+@remembered
 def _remainder(x: Index, divisor: Index) -> Index:
     if divisor is ZERO:
         return ZERO
@@ -596,3 +621,4 @@ _EVALUATE: dict[str, Callable[[Any, Any], Any]] = {
 
 ZERO = index(0)
 ONE = index(1)
+_MINUS_ONE = index(-1)

@@ -2,47 +2,57 @@
 
     x: [512, 256], w: [96, 256]; x @ w.T   =>   x: [x_0, x_1], w: [w_0, x_1]; x @ w.T
 
-Every input axis starts with a symbol of its own, and every size that the function passed to an
-operation with a placeholder. The operations are then rehearsed one by one. Where one refuses two
-sizes because they might differ, they are made the same, or else fixed at their traced values.
-Last, the operations are performed once more, with the sizes that came out.
+The operations of the trace's outline are rehearsed one by one. Where one refuses two sizes because they
+might differ, they are made the same, or else fixed at their traced values. Last, the operations are
+performed once more, with the sizes that came out.
 
-Every size keeps its traced value throughout, so the result is right for the traced call. It need
-not be right for any other, which is traced afresh and shares kernels only if its graph is equal.
+Every size keeps its traced value throughout, so the result is right for the traced call. Those values are
+only ever asked questions, which are recorded. An equal outline whose values give the same answers would
+therefore give the same fusion.
 """
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
+from hopsack.compiler.tracing.outline import Outline, Run, Step
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.graph.fusion import Fusion
-from hopsack.ir.graph.nodes import Call, Graph, Input, Node, in_order
+from hopsack.ir.graph.nodes import Call, Input, Node, in_order
 from hopsack.ir.graph.ops.arguments import Shape, SizeMismatch, as_tuple
-from hopsack.ir.graph.ops.indexing import expand_key
 from hopsack.ir.graph.ops.recording import map_leaves, perform
-from hopsack.ir.graph.ops.shapes import regroup
 from hopsack.ir.graph.tensor import Tensor
-from hopsack.ir.index import ONE, ZERO, Index, index, product, symbol
-from hopsack.ir.symbols import SymbolKind
+from hopsack.ir.index import ONE, Condition, Index, index, product
+from hopsack.ir.symbols import SymbolKind, kind_of
 
-_signature = cache(inspect.signature)
+_MERGES_TRIED = 4
+"""How many of the latest merges of the same traced sizes a split may undo. All would take quadratic time."""
 
 
-def generalise(traced: Fusion) -> Fusion:
-    """A fusion that equals `traced`, whose sizes are all fixed, when it is called with those sizes."""
-    graph = traced.graph()
-    rehearsal = _Rehearsal(graph)
-    calls = [rehearsal.rehearse(call) for call in graph.calls()]
-    rehearsal.settle()
+class _AreEqual(NamedTuple):
+    a: Index
+    b: Index
 
-    fusion = Fusion(name=graph.name)
+    def evaluate(self, values: Mapping[str, int]) -> bool:
+        return bool(self.a.evaluate(values) == self.b.evaluate(values))
+
+
+Question: TypeAlias = Index | Condition | _AreEqual
+Answers: TypeAlias = dict[Question, int]
+
+
+def generalise(outline: Outline) -> tuple[Fusion, Answers]:
+    """A fusion that equals the trace when it is called with the traced sizes, and what it asked of those."""
+    rehearsal = _Rehearsal(outline)
+    calls = [rehearsal.rehearse(step) for step in outline.steps]
+    rehearsal.settle(calls)
+
+    fusion = Fusion(name=outline.name)
     tensors: dict[Node, Tensor] = {}
-    for node in graph.inputs:
+    for node in outline.inputs:
         assert node.name is not None
         if isinstance(node.operation, Input):
             tensors[node] = fusion.input(node.name, rehearsal.shape(node), node.dtype)
@@ -52,29 +62,27 @@ def generalise(traced: Fusion) -> Fusion:
         results = _perform(call, tensors.__getitem__, rehearsal.sizes)
         for node, tensor in zip(call.results, results, strict=True):
             tensors[node] = tensor.named(node.name) if node.name else tensor
-    for node in graph.outputs:
+    for node in outline.outputs:
         fusion.output(tensors[node])
-    return fusion
+    return fusion, rehearsal.sizes.answers
 
 
 class _Sizes:
     """Symbols with their traced values, and what each has turned out to be."""
 
-    def __init__(self) -> None:
-        self.values: dict[str, int] = {}
-        self._order: dict[str, int] = {}
-        self._placeholders: set[str] = set()
+    def __init__(self, values: Mapping[str, int]) -> None:
+        self.answers: Answers = {}
+        self._values = values
+        self._order = {name: at for at, name in enumerate(values)}
         self._bound: dict[str, Index] = {}
+        self.wholes: dict[str, Index] = {}
+        """For the placeholder of a prefix that took a whole axis in the trace, the size of that axis."""
 
-    def new(self, value: Index, name: str | None = None) -> Index:
-        """A symbol for an input's axis or, with no name, a placeholder. A 1 may broadcast, so it stays."""
-        if value is ONE:
-            return ONE
-        if name is None:
-            name = SymbolKind.UNKNOWN.name_for(len(self.values))
-            self._placeholders.add(name)
-        self.values[name], self._order[name] = value.constant, len(self._order)
-        return symbol(name)
+    def ask(self, question: Question) -> int:
+        """The value of `question` at the traced sizes."""
+        if question not in self.answers:
+            self.answers[question] = question.evaluate(self._values)
+        return self.answers[question]
 
     def resolve(self, size: Index) -> Index:
         while bound := {name: self._bound[name] for name in size.symbols if name in self._bound}:
@@ -82,24 +90,44 @@ class _Sizes:
         return size
 
     def is_placeholder(self, size: Index) -> bool:
-        return _is_symbol(size) and size.name in self._placeholders
+        return _is_symbol(size) and kind_of(size.name) is SymbolKind.UNKNOWN
 
     def bind(self, size: Index, to: Index) -> None:
         self._bound[size.name] = to
+        if size.name in self.wholes and self.is_placeholder(to):
+            self.wholes.setdefault(to.name, self.wholes[size.name])
 
     def fix(self, sizes: Iterable[Index]) -> bool:
-        """Holds the symbols of `sizes` at their traced values. Says whether there were any."""
-        names = {name for size in sizes for name in self.resolve(size).symbols}
-        self._bound |= {name: index(self.values[name]) for name in names}
-        return bool(names)
+        """Holds the symbols of `sizes` at their traced values. Says whether there were any.
 
-    def fix_placeholders(self) -> None:
-        self.fix(symbol(name) for name in self._placeholders if name not in self._bound)
+        If some are prefixes of whole axes, it first tries only to give them the sizes of those.
+        """
+        leaves = {name: leaf for size in sizes for name, leaf in self.resolve(size).leaves().items()}
+        if not self.take_wholes(leaves):
+            self._bound |= {name: index(self.ask(leaf)) for name, leaf in leaves.items()}
+        return bool(leaves)
+
+    def take_wholes(self, names: Iterable[str]) -> bool:
+        """Makes those that are undecided prefixes of whole axes that long. Says whether there were any."""
+        before = len(self._bound)
+        for name in names:
+            if name in self.wholes and name not in self._bound:
+                whole = self.resolve(self.wholes[name])
+                if name not in whole.symbols:
+                    self._bound[name] = whole
+        return len(self._bound) > before
+
+    def fix_placeholders(self, size: Index) -> None:
+        while self.fix(filter(self.is_placeholder, self.resolve(size).leaves().values())):
+            pass
 
     def reconcile(self, a: Index, b: Index) -> bool:
         """Makes two sizes fit each other, as they did in the trace. Says whether that changed anything."""
-        if a.evaluate(self.values) != b.evaluate(self.values):
-            return self.fix(size for size in (a, b) if size.evaluate(self.values) == 1)
+        a, b = self.resolve(a), self.resolve(b)
+        if a is b:
+            return False
+        if not self.ask(_AreEqual(a, b)):
+            return self.fix(size for size in (a, b) if self.ask(_AreEqual(size, ONE)))
         # The later symbol gives way, so that a size is named after the first input that has it.
         for size in sorted(filter(_is_symbol, (a, b)), key=lambda size: -self._order[size.name]):
             other = b if size is a else a
@@ -122,32 +150,33 @@ class _Split:
 class _Rehearsal:
     """Works out the shape of every operation's results, with as few sizes fixed as it can."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.sizes = _Sizes()
-        self._shapes: dict[Node, Shape] = {}
+    def __init__(self, outline: Outline) -> None:
+        self.sizes = _Sizes(outline.values)
+        self._shapes = dict(outline.input_shapes)
         self._splits: dict[str, _Split] = {}
         """The axes that a reshape has split, under the name of each of their parts."""
-        self._merges: dict[Shape, Shape] = {}
-        """The axes that a reshape last merged, by their traced sizes."""
-        taken = {node.name for node in graph.nodes()}
-        for node in graph.inputs:
-            names = [f"{node.name}_{axis}" for axis in range(len(node.shape))]
-            while not taken.isdisjoint(names):
-                names = [f"{name}_" for name in names]
-            self._shapes[node] = tuple(map(self.sizes.new, node.shape, names))
+        self._merges: dict[int | None, deque[Shape]] = defaultdict(lambda: deque(maxlen=_MERGES_TRIED))
+        """The axes that reshapes have merged, the latest first, by the kind of their run."""
 
     def shape(self, node: Node) -> Shape:
         return tuple(map(self.sizes.resolve, self._shapes[node]))
 
-    def rehearse(self, traced: Call) -> Call:
-        """Settles what this call needs of its sizes, and returns it with symbols among its arguments."""
-        call = self._with_symbols(traced)
+    def rehearse(self, step: Step) -> Call:
+        """Settles what this step needs of its sizes, and returns the call to make."""
+        call = step.call
+        if step.runs is None:
+            self.sizes.fix(self._shapes[call.args[0]])
+        elif step.runs:
+            call = replace(call, args=(call.args[0], self._reshaped(call.args[0], call.args[1], step.runs)))
+        for axis, prefix in step.whole_axes:
+            self.sizes.wholes[prefix.name] = self._shapes[call.args[0]][axis]
         while True:
             try:
                 results = _perform(call, self._stand_in, self.sizes)
             except DefinitionError as error:
-                reconciled = isinstance(error, SizeMismatch) and self.sizes.reconcile(*error.sizes)
-                if not reconciled and not self.sizes.fix(self._sizes_in(call)):
+                pairs = error.pairs if isinstance(error, SizeMismatch) else []
+                changes = [self.sizes.reconcile(a, b) for a, b in pairs]
+                if not any(changes) and not self.sizes.fix(self._sizes_in(call)):
                     raise
                 continue
             if not self.sizes.fix(self._unlike_the_trace(results)):
@@ -156,92 +185,49 @@ class _Rehearsal:
             self._shapes[node] = tensor.node.shape
         return call
 
-    def settle(self) -> None:
+    def settle(self, calls: Sequence[Call]) -> None:
         """Decides the placeholders that no operation has: one part of a split takes what the rest leave."""
         sizes = self.sizes
+        sizes.take_wholes(sizes.wholes)
         for split in dict.fromkeys(self._splits.values()):
             parts = [sizes.resolve(part) for part in split.parts]
             free = next((part for part in parts if sizes.is_placeholder(part)), None)
             if free is not None:
                 parts.remove(free)
             others = product(parts)
-            sizes.fix(leaf for leaf in others.leaves().values() if sizes.is_placeholder(leaf))
+            sizes.fix_placeholders(others)
             whole, others = sizes.resolve(split.whole), sizes.resolve(others)
             if free is None:
                 sizes.fix([] if others.terms else [whole])
             elif sizes.resolve(free) is free and free.name not in whole.symbols:
                 sizes.bind(free, whole // others)
-        sizes.fix_placeholders()
+        for size in dict.fromkeys(size for call in calls for size in _size_arguments(call)):
+            sizes.fix_placeholders(size)
 
     def _stand_in(self, node: Node) -> Tensor:
         return Tensor(Node(Input(), (), self.shape(node), node.dtype, weak=node.weak))
 
     def _sizes_in(self, call: Call) -> list[Index]:
-        found = [size for node in call.operands for size in self._shapes[node]]
-        map_leaves(
-            lambda value: found.append(value) if isinstance(value, Index) else None, (call.args, call.kwargs)
-        )
-        return found
+        return [*(size for node in call.operands for size in self._shapes[node]), *_size_arguments(call)]
 
     def _unlike_the_trace(self, results: Sequence[Tensor]) -> list[Index]:
         """The sizes in requirements that the traced call breaks, as a slice that was clamped does."""
         facts = (fact for node in in_order(t.node for t in results) for fact in node.requirements)
-        return [fact.condition.index for fact in facts if not fact.condition.evaluate(self.sizes.values)]
+        return [fact.condition.index for fact in facts if not self.sizes.ask(fact.condition)]
 
-    def _with_symbols(self, call: Call) -> Call:
-        """`call` with symbols for the sizes among its arguments, which were ints in the trace."""
-        name = call.function.__name__
-        if name not in ("reshape", "broadcast_to", "full", "zeros", "ones", "arange", "subscript"):
-            return call
-        bound = _signature(call.function).bind(*call.args, **call.kwargs)
-        given, shape = bound.arguments, call.results[0].shape
-        if name == "reshape":
-            given["shape"] = self._reshaped(given["x"], shape, as_tuple(given["shape"]))
-        elif name == "subscript":
-            given["key"] = self._key(given["x"], given["key"])
-        elif name != "arange":
-            given["shape"] = tuple(map(self.sizes.new, shape))
-        elif _counts_from_zero(given["start"], given.get("stop"), given.get("step", 1)):
-            given["start" if given.get("stop") is None else "stop"] = self.sizes.new(shape[0])
-        return replace(call, args=bound.args, kwargs=bound.kwargs)
-
-    def _key(self, x: Node, key: Any) -> Any:
-        if isinstance(key, Node):
-            return key
-        sizes = iter(x.shape)
-        return tuple(
-            None if item is None else self._item(item, next(sizes)) for item in expand_key(Tensor(x), key)
-        )
-
-    def _item(self, item: int | slice, size: Index) -> int | slice:
-        if not isinstance(item, slice):
-            return item
-        taken = range(size.constant)[item]
-        if taken.step < 0 or not taken:
-            return item
-        start = item.start if taken.start else None
-        if taken.stop == size.constant:
-            return slice(start, None, item.step)
-        if start is None and taken.step == 1 and item.stop > 0:  # a prefix, as in `table[:length]`
-            return slice(None, self.sizes.new(index(item.stop)))
-        return slice(start, item.stop, item.step)
-
-    def _reshaped(self, x: Node, traced: Shape, given: tuple[int, ...]) -> Shape:
-        old, new = self.shape(x), list(traced)
-        if product(traced) is ZERO:  # an empty tensor does not show which axes belong together
-            self.sizes.fix(old)
-            return traced
-        for before, after, _ in regroup(x.shape, traced):
-            whole = self._merged([old[axis] for axis in before])
-            if len(before) > 1:
-                self._merges[tuple(x.shape[axis] for axis in before)] = tuple(old[axis] for axis in before)
-            first = next((at for at, axis in enumerate(after) if given[axis] == -1), 0)
-            parts = self._split(whole, tuple(traced[axis] for axis in after), first)
-            for axis, size in zip(after, parts, strict=True):
+    def _reshaped(self, x: Node, placeholders: Shape, runs: Sequence[Run]) -> Shape:
+        old, new = self.shape(x), list(placeholders)
+        for run in runs:
+            merged = tuple(old[axis] for axis in run.before)
+            whole = self._merged(merged)
+            if len(merged) > 1:
+                self._merges[run.before_kind].appendleft(merged)
+            parts = self._split(whole, tuple(placeholders[axis] for axis in run.after), run)
+            for axis, size in zip(run.after, parts, strict=True):
                 new[axis] = size
         return tuple(new)
 
-    def _merged(self, parts: list[Index]) -> Index:
+    def _merged(self, parts: Shape) -> Index:
         """The product of `parts`, or the size that they were split from."""
         merged = product(parts)
         for name in sorted(merged.symbols):
@@ -250,14 +236,14 @@ class _Rehearsal:
                 return self.sizes.resolve(split.whole)
         return merged
 
-    def _split(self, whole: Index, traced: Shape, first: int) -> Shape:
-        """Sizes that multiply to `whole`: those that it was merged from, or else placeholders."""
-        if len(traced) == 1:
+    def _split(self, whole: Index, parts: Shape, run: Run) -> Shape:
+        """Sizes that multiply to `whole`: those that it was merged from, or else the placeholders `parts`."""
+        if len(parts) == 1:
             return (whole,)
-        if traced in self._merges and self.sizes.resolve(product(self._merges[traced])) is whole:
-            return self._merges[traced]
-        parts = tuple(map(self.sizes.new, traced))
-        split = _Split(whole, (parts[first], *parts[:first], *parts[first + 1 :]))
+        for merged in self._merges[run.after_kind]:
+            if self.sizes.resolve(product(merged)) is whole:
+                return merged
+        split = _Split(whole, (parts[run.first], *parts[: run.first], *parts[run.first + 1 :]))
         self._splits |= {part.name: split for part in parts}
         return parts
 
@@ -274,9 +260,10 @@ def _perform(call: Call, tensor: Callable[[Node], Tensor], sizes: _Sizes) -> tup
     return as_tuple(perform(call.function, args, kwargs, call.location))
 
 
-def _counts_from_zero(start: object, stop: object, step: object) -> bool:
-    first, end = (0, start) if stop is None else (start, stop)
-    return all(type(number) is int for number in (first, end, step)) and first == 0 and step == 1
+def _size_arguments(call: Call) -> list[Index]:
+    found: list[Any] = []
+    map_leaves(found.append, (call.args, call.kwargs))
+    return [value for value in found if isinstance(value, Index)]
 
 
 def _is_symbol(size: Index) -> bool:

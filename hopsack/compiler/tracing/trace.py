@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
-from hopsack.compiler.tracing.generalise import generalise
+from hopsack.compiler.definition import Definition
+from hopsack.compiler.tracing.generalise import Answers, generalise
+from hopsack.compiler.tracing.outline import Outline
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.graph.fusion import Fusion
+from hopsack.ir.graph.nodes import Graph
 from hopsack.ir.graph.ops.arguments import as_dtype, describe
 from hopsack.ir.graph.tensor import Tensor, is_name
 from hopsack.ir.launch import Spec
+
+_MOST_OUTLINES = 32
+_MOST_RESULTS = 8
+"""How many fusions a tracer keeps for one outline. It has several only where sizes had to be fixed."""
 
 
 @dataclass(frozen=True)
@@ -27,29 +36,63 @@ class Traced:
     single: bool
     """Whether the function returned one tensor, and not a tuple."""
 
+    @cached_property
+    def definition(self) -> Definition:
+        return Definition.of(self.fusion.graph(), self.single)
+
 
 def is_input(argument: object) -> bool:
     """Whether an argument is passed at run time. Any other is a constant of the trace."""
     return isinstance(argument, Spec | float | np.generic) and not isinstance(argument, str)
 
 
-def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-    """Calls `fn` with a tensor in place of each `Spec`, Python float and NumPy scalar."""
-    title = getattr(fn, "__name__", "")
-    fusion = Fusion(name=title) if is_name(title) else Fusion()
-    given = [*args, *kwargs.values()]
-    names = _usable([*_positional_names(fn, len(args)), *kwargs])
-    passed = [_declare(fusion, name, argument) for name, argument in zip(names, given, strict=True)]
+class Tracer:
+    """Traces a function for each signature, since it may branch on sizes, but generalises only new traces."""
 
-    result = fn(*passed[: len(args)], **dict(zip(kwargs, passed[len(args) :], strict=True)))
-    outputs = list(result) if isinstance(result, tuple | list) and result else [result]
-    for output in outputs:
-        if not isinstance(output, Tensor):
-            raise DefinitionError(
-                f"A traced function must return a tensor or a tuple of tensors, but gave {describe(output)}."
-            )
-        fusion.output(output)
-    return Traced(generalise(fusion), isinstance(result, Tensor))
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        try:
+            self._parameters = list(inspect.signature(fn).parameters.values())
+        except ValueError:  # some built-in functions have no signature
+            self._parameters = []
+        self._results_for: Callable[[Hashable], deque[tuple[Answers, Traced]]]
+        self._results_for = lru_cache(_MOST_OUTLINES)(lambda key: deque(maxlen=_MOST_RESULTS))
+
+    def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+        """Calls the function with a tensor in place of each `Spec`, Python float and NumPy scalar."""
+        graph, single = self._call(args, kwargs)
+        outline = Outline(graph)
+        results = self._results_for((outline.key(), single))
+        for answers, traced in tuple(results):  # another thread may add one
+            if all(question.evaluate(outline.values) == answer for question, answer in answers.items()):
+                return traced
+        fusion, answers = generalise(outline)
+        traced = Traced(fusion, single)
+        results.appendleft((answers, traced))
+        return traced
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Graph, bool]:
+        """The function's graph at fixed sizes, and whether it returned a single tensor."""
+        title = getattr(self._fn, "__name__", "")
+        fusion = Fusion(name=title) if is_name(title) else Fusion()
+        given = [*args, *kwargs.values()]
+        names = _usable([*_positional_names(self._parameters, len(args)), *kwargs])
+        passed = [_declare(fusion, name, argument) for name, argument in zip(names, given, strict=True)]
+
+        result = self._fn(*passed[: len(args)], **dict(zip(kwargs, passed[len(args) :], strict=True)))
+        for output in result if isinstance(result, tuple | list) and result else [result]:
+            if not isinstance(output, Tensor):
+                raise DefinitionError(
+                    "A traced function must return a tensor or a tuple of tensors, "
+                    f"but gave {describe(output)}."
+                )
+            fusion.output(output)
+        return fusion.graph(), isinstance(result, Tensor)
+
+
+def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+    """Traces a function once."""
+    return Tracer(fn).trace(args, kwargs)
 
 
 def _declare(fusion: Fusion, name: str, argument: Any) -> Any:
@@ -60,11 +103,7 @@ def _declare(fusion: Fusion, name: str, argument: Any) -> Any:
     return fusion.scalar(name, as_dtype(argument.dtype) if isinstance(argument, np.generic) else float)
 
 
-def _positional_names(fn: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except ValueError:  # some built-in functions have no signature
-        parameters = []
+def _positional_names(parameters: Sequence[inspect.Parameter], count: int) -> list[str]:
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "arg")
     return names + [f"{rest}{at}" for at in range(count - len(names))]

@@ -99,13 +99,16 @@ class Fusion:
 
 
 def _check_names_and_sizes(graph: Graph) -> None:
-    known, names = sizes(graph), set[str]()
+    known, names, checked = sizes(graph), set[str](), set[Index]()
     for node in graph.nodes():
         if node.name in names:
             raise _name_taken(node.name, node.location)
         if node.name:
             names.add(node.name)
         for value in _indices(node):
+            if value in checked:
+                continue
+            checked.add(value)
             for name in sorted(value.symbols):
                 if name not in known and name.isidentifier():
                     raise DefinitionError(

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any, Literal, TypeAlias, assert_never
 
 from hopsack.ir.dtypes import DType
@@ -22,6 +23,7 @@ from hopsack.ir.order import operands_first
 from hopsack.ir.symbols import SymbolKind
 
 
+@cache
 def position(axis: int) -> Index:
     """The symbol that stands for the position along an axis of the node being defined."""
     return SymbolKind.POSITION.symbol(axis)
@@ -160,6 +162,10 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         """The inputs and all that the outputs need, each after its operands."""
+        return list(self._nodes)
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
         return in_order((*self.inputs, *self.outputs))
 
     def calls(self) -> list[Call]:

@@ -25,7 +25,8 @@ Axes: TypeAlias = int | Sequence[int] | None
 class SizeMismatch(DefinitionError):
     """Two sizes that must be the same are not."""
 
-    sizes: tuple[Index, Index]
+    pairs: list[tuple[Index, Index]]
+    """Those two, and then any others that the operation is known to need equal."""
 
 
 def refusal(message: str) -> DefinitionError:
@@ -36,7 +37,7 @@ def mismatch(a: Index, b: Index, message: str) -> SizeMismatch:
     if a.terms or b.terms:
         message += f" Whether {a} equals {b} is known only at run time: give equal sizes the same name."
     error = SizeMismatch(f"{current().name}: {message}")
-    error.sizes = (a, b)
+    error.pairs = [(a, b)]
     return error
 
 
@@ -74,7 +75,7 @@ def as_dtype(value: Any) -> DType:
 
 
 def is_int(value: object) -> TypeGuard[int]:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
 
 
 def as_int(value: Any, what: str) -> int:
@@ -106,7 +107,7 @@ def as_shape(value: object, who: str | None = None) -> Shape:
 
 
 def as_tuple(value: object) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, tuple | list) else (value,)
+    return tuple(value) if isinstance(value, (tuple, list)) else (value,)
 
 
 def check_rank(rank: int, who: str) -> None:

@@ -30,6 +30,8 @@ class Factor:
         """This factor without the axes of size 1 that stand for longer ones."""
         shape = self.tensor.node.shape
         gone = [axis for axis, label in enumerate(self.labels) if shape[axis] is not sizes[label]]
+        if not gone:
+            return self
         kept = tuple(label for axis, label in enumerate(self.labels) if axis not in gone)
         return Factor(squeeze(self.tensor, gone), kept)
 

@@ -73,9 +73,15 @@ def _tensors(arrays: object) -> list[Tensor]:
 
 def _check_shapes(parts: list[Tensor], joined: int | None) -> None:
     first = parts[0]
+    unequal: list[tuple[Tensor, int, Index, Index]] = []
     for part in parts[1:]:
         if part.ndim != first.ndim:
             raise refusal(f"{first} and {part} must have the same rank.")
         for axis, (a, b) in enumerate(zip(first.node.shape, part.node.shape, strict=True)):
             if axis != joined and a is not b:
-                raise mismatch(a, b, f"{first} and {part} must have the same size on axis {axis}.")
+                unequal.append((part, axis, a, b))
+    if unequal:
+        part, axis, a, b = unequal[0]
+        error = mismatch(a, b, f"{first} and {part} must have the same size on axis {axis}.")
+        error.pairs = [(a, b) for _, _, a, b in unequal]
+        raise error

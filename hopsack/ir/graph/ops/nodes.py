@@ -23,9 +23,10 @@ def make(
     dtype: DType,
     requirements: tuple[Fact, ...] = (),
 ) -> Tensor:
-    check_rank(len(shape), current().name)
-    nodes = tuple(operand.node for operand in operands)
-    return Tensor(Node(operation, nodes, tuple(shape), dtype, current().location, requirements=requirements))
+    name, location = current()
+    check_rank(len(shape), name)
+    nodes = tuple([operand.node for operand in operands])
+    return Tensor(Node(operation, nodes, tuple(shape), dtype, location, requirements=requirements))
 
 
 def with_parts(result: Tensor, **parts: Tensor) -> Tensor:
@@ -48,7 +49,7 @@ def view(
 
 def spread(x: Tensor, axes: Sequence[int], shape: Sequence[Index]) -> Tensor:
     """`x` repeated to fill `shape`, in which its own axes are `axes`. One of size 1 may stretch."""
-    if x.node.shape == tuple(shape) and list(axes) == list(range(x.ndim)):
+    if list(axes) == list(range(x.ndim)) and x.node.shape == tuple(shape):
         return x
     pairs = zip(x.node.shape, axes, strict=True)
     return view(x, [position(axis) if size is shape[axis] else ZERO for size, axis in pairs], shape)
@@ -61,7 +62,8 @@ def stretch(x: Tensor, shape: Shape) -> Tensor:
 
 def not_negative(shape: Sequence[Index]) -> tuple[Fact, ...]:
     """The facts that keep the sizes in `shape`, which the user worked out, from being negative."""
-    return tuple(fact for size in shape for fact in require(size >= 0, f"the size {size} is negative."))
+    doubtful = (size for size in shape if size.lo < 0)
+    return tuple(fact for size in doubtful for fact in require(size >= 0, f"the size {size} is negative."))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

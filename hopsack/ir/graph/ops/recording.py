@@ -10,8 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -24,8 +23,7 @@ P = ParamSpec("P")
 R = TypeVar("R", Tensor, tuple[Tensor, ...])
 
 
-@dataclass(frozen=True)
-class InProgress:
+class InProgress(NamedTuple):
     name: str
     location: Location | None
 
@@ -110,8 +108,8 @@ def _check_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """An operation's arguments with `function` applied to all that is no container. Lists become tuples."""
-    if isinstance(value, tuple | list | range):
-        return tuple(map_leaves(function, item) for item in value)
+    if isinstance(value, (tuple, list, range)):
+        return tuple([map_leaves(function, item) for item in value])
     if isinstance(value, dict):
         return {key: map_leaves(function, item) for key, item in value.items()}
     if isinstance(value, slice):

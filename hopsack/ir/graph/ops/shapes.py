@@ -22,7 +22,7 @@ from hopsack.ir.graph.ops.arguments import (
 from hopsack.ir.graph.ops.nodes import common_type, not_negative, positions, promoted, spread, stretch, view
 from hopsack.ir.graph.ops.recording import operation
 from hopsack.ir.graph.tensor import Tensor
-from hopsack.ir.index import ONE, ZERO, Condition, Index, product, total
+from hopsack.ir.index import ONE, ZERO, Condition, Index, product, remembered, total
 
 
 @operation
@@ -86,14 +86,12 @@ def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
 def broadcast_to(x: Tensor, /, shape: Sequence[Size]) -> Tensor:
     """`x` repeated along new leading axes and along those of size 1."""
     target = as_shape(shape)
-    problem = f"{as_tensor(x)} does not broadcast to {target}"
-    if x.ndim > len(target):
-        raise refusal(f"{problem}, which has fewer axes.")
+    if as_tensor(x).ndim > len(target):
+        raise refusal(f"{x} does not broadcast to {target}, which has fewer axes.")
     for size, wanted in zip(reversed(x.node.shape), reversed(target), strict=False):
         if size is not wanted and size is not ONE:
-            raise mismatch(
-                size, wanted, f"{problem}: its size {size} cannot become {wanted}; only a 1 stretches."
-            )
+            problem = f"its size {size} cannot become {wanted}; only a 1 stretches."
+            raise mismatch(size, wanted, f"{x} does not broadcast to {target}: {problem}")
     result = stretch(x, target)
     if result is not x:
         result.node.requirements = not_negative(target)
@@ -115,15 +113,23 @@ def reshape(x: Tensor, /, shape: Size | Sequence[Size], *, copy: bool | None = N
     new = _complete(old, as_tuple(shape))
     if new == old:
         return x
-    indices, requirements = [ZERO] * len(old), not_negative(new)
-    for before, after, condition in regroup(old, new):
-        problem = f"{x} has {product(old)} elements, and the shape {new} has {product(new)}."
-        requirements += require(condition, problem)
+    requirements = not_negative(new)
+    for _, _, condition in regroup(old, new):
+        if not condition.always:
+            problem = f"{x} has {product(old)} elements, and the shape {new} has {product(new)}."
+            requirements += require(condition, problem)
+    return view(x, _reshaped_indices(old, new), new, requirements)
+
+
+@remembered
+def _reshaped_indices(old: Shape, new: Shape) -> Shape:
+    indices = [ZERO] * len(old)
+    for before, after, _ in regroup(old, new):
         flat = flat_position(after, new)
         for at, axis in enumerate(before):
             digit = flat // product(old[inner] for inner in before[at + 1 :])
             indices[axis] = digit % old[axis] if at else digit
-    return view(x, indices, new, requirements)
+    return tuple(indices)
 
 
 def flat_position(axes: Sequence[int], shape: Shape) -> Index:
@@ -132,7 +138,8 @@ def flat_position(axes: Sequence[int], shape: Shape) -> Index:
     return total(position(axis) * stride for axis, stride in zip(axes, strides, strict=True))
 
 
-def regroup(old: Shape, new: Shape) -> list[tuple[list[int], list[int], Condition]]:
+@remembered
+def regroup(old: Shape, new: Shape) -> Sequence[tuple[tuple[int, ...], tuple[int, ...], Condition]]:
     """The shortest runs of old and of new axes that hold the same elements, each with what that takes.
 
     A reshape mixes positions only within such a pair, so short runs keep the indices simple.
@@ -140,10 +147,10 @@ def regroup(old: Shape, new: Shape) -> list[tuple[list[int], list[int], Conditio
     """
     before, after = ([axis for axis, size in enumerate(shape) if size is not ONE] for shape in (old, new))
     if product(old) is ZERO or product(new) is ZERO:
-        return [(before, after, product(old) == product(new))]
-    groups = []
+        return [(tuple(before), tuple(after), product(old) == product(new))]
+    groups: list[tuple[tuple[int, ...], tuple[int, ...], Condition]] = []
     while before and after and old[before[-1]] is new[after[-1]]:
-        groups.append(([before.pop()], [after.pop()], ZERO == 0))
+        groups.append(((before.pop(),), (after.pop(),), ZERO == 0))
     while before or after:
         for i, j in pairs(range(1, len(before) + 1), range(1, len(after) + 1)):
             condition = _divides(product(old[axis] for axis in before[:i]), [new[axis] for axis in after[:j]])
@@ -152,7 +159,7 @@ def regroup(old: Shape, new: Shape) -> list[tuple[list[int], list[int], Conditio
         else:
             i, j = len(before), len(after)
             condition = product(old[axis] for axis in before) == product(new[axis] for axis in after)
-        groups.append((before[:i], after[:j], condition))
+        groups.append((tuple(before[:i]), tuple(after[:j]), condition))
         before, after = before[i:], after[j:]
     return groups
 
