@@ -1,4 +1,4 @@
-"""Estimates how long a matmul kernel takes, for many geometries and many values of M at once.
+"""Estimates how long a matmul kernel takes, for many geometries and many sizes at once.
 
 A step along K takes as long as the slowest of the tensor cores, shared memory, TMA's rows, the L2
 and the ring's latency; a kernel as long as the slowest of its waves, the card's power budget and DRAM.
@@ -7,20 +7,22 @@ and the ring's latency; a kernel as long as the slowest of its waves, the card's
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hopsack.ir.target import LINE_BYTES, SECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
-from hopsack.scheduler.families.matmul.geometry import Geometry
-from hopsack.scheduler.families.matmul.problem import SIDES, Side
+from hopsack.ir.target import LINE_BYTES, SECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M, Target
+from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Column, Geometries, for_each, useful_slots
+from hopsack.scheduler.families.matmul.traits import SIDES, Side, Sizes
 
 _THROTTLING_MICROSECONDS = 200
 """A kernel that draws full power for this long meets half of `Rates.sustained`."""
 _SHORT_RING_SLOTS = 3
+_NEGLIGIBLE_MICROSECONDS = 0.01
+"""A limit on a step that is shorter than this is far from being the slowest."""
 _STORE_SLOWNESS = {"tma": 1, "staged": 4, "direct": 6}
 """How many times as long as with TMA each way of storing holds a warpgroup up, for one element."""
 _DIRECT_LOAD_SLOWNESS = 2
@@ -131,6 +133,12 @@ class Rates:
     """The time to write a kilobyte of the workspace and read it back."""
 
 
+SHARED_LOADS = replace(
+    Rates(), l2_kilobyte=Rates.l2_kilobyte / 2, row=Rates.row / 3, straddle=Rates.straddle / 3
+)
+"""About what multicast leaves of the cost of loads, for a first look at which geometries it would suit."""
+
+
 class _Loads(NamedTuple):
     """The loads of one side's operands, for one block and one step. Times are in microseconds."""
 
@@ -149,89 +157,127 @@ class _Loads(NamedTuple):
 
 
 class Model:
-    """The properties of some geometries of one problem, each as a column with a row for each geometry."""
+    """The properties of some geometries of one product, each as a column with a row for each geometry."""
 
-    def __init__(self, options: Sequence[Geometry]) -> None:
-        def column(of: Callable[[Geometry], float]) -> Any:
-            return np.array([of(geometry) for geometry in options], np.float32)[:, None]
+    def __init__(self, g: Geometries) -> None:
+        def column(values: Column) -> Any:
+            return values.astype(np.float32)[:, None]
 
-        self.traits = traits = options[0].traits
-        self.m, self.n, self.k = (column(lambda g, at=at: g.tile[at]) for at in range(3))  # type: ignore[misc]
-        self.down, self.across = column(lambda g: g.cluster[0]), column(lambda g: g.cluster[1])
-        self.split, self.in_cluster = column(lambda g: g.split_k), column(lambda g: g.in_cluster)
-        self.stages, self.pingpong = column(lambda g: g.stages), column(lambda g: g.pingpong)
-        self.warpgroups, self.is_staged = (
-            column(lambda g: g.warpgroups),
-            column(lambda g: g.store != "direct"),
+        self.traits = traits = g.traits
+        self.m, self.n, self.k = column(g.m), column(g.n), column(g.k)
+        self.down, self.across, self.cluster = column(g.down), column(g.across), column(g.blocks)
+        self.split, self.in_cluster = column(g.split_k), column(g.in_cluster)
+        self.halvings, self.multicasts = np.log2(self.split), column(g.down * g.across > 1)
+        self.stages, self.pingpong = column(g.stages), column(g.pingpong)
+        self.persistent, self.swap = column(g.persistent), column(g.swap)
+        self.warpgroups, self.is_staged = column(g.warpgroups), column(g.store != "direct")
+        self.pieces = column(g.share[0] // WGMMA_M * (g.share[1] // g.piece))
+        self.odd_pieces, self.slowness = column(g.piece % 16 > 0), column(_store_slowness(g))
+        self.fits_twice, self.partial_lines = column(g.fits_twice), column(_partial_lines(g))
+        self.m_strip, self.n_strip = strips = [column(g.strip(side)) for side in SIDES]
+        self.boxes = sum(
+            column(traits.operand(side).number * g.row_bytes(side)) // strip
+            for side, strip in zip(SIDES, strips, strict=True)
         )
-        self.pieces = column(lambda g: g.share[0] // WGMMA_M * (g.share[1] // g.piece))
-        self.fits_twice, self.partial_lines = column(lambda g: g.fits_twice), column(_partial_lines)
-        self.strips = [column(lambda g, side=side: g.strip(side)) for side in SIDES]  # type: ignore[misc]
-        self.odd_pieces = column(lambda g: g.piece % 16 > 0)
-        self.persistent, self.swap = column(lambda g: g.persistent), column(lambda g: g.swap)
-        self.boxes = column(_boxes)
-        self.slowness = column(_store_slowness)
+        """How many TMA loads one step takes."""
         depth = self.k * traits.itemsize / WGMMA_K_BYTES * traits.products
-        instructions = column(lambda g: g.rows // WGMMA_M * g.grid[1]) * depth
-        self.columns = instructions * column(lambda g: g.share[1])
+        instructions = column(g.rows // WGMMA_M * g.grid[1]) * depth
+        self.columns = instructions * column(g.share[1])
         read = (instructions * WGMMA_M + self.columns) * WGMMA_K_BYTES
-        self.shared_kilobytes = (read + column(lambda g: g.stage_bytes)) / 1024
-        cluster = self.down * self.across * np.where(self.in_cluster, self.split, 1)
-        fitting = (np.array(traits.target.gpcs, np.float32) // cluster).sum(axis=1, keepdims=True) * cluster
-        self.cluster = cluster
-        self.resident = np.where(cluster > 2, np.maximum(fitting, cluster), traits.target.multiprocessors)
-        """How many blocks run at once."""
+        self.shared_kilobytes = (read + column(g.stage_bytes)) / 1024
+        self.resident = column(for_each(partial(_resident_blocks, traits.target), g.blocks))
 
-    def microseconds(self, m: Any, rates: Rates = Rates()) -> Any:
-        """The estimated time of the kernel, with a row for each geometry and a column for each of `m`."""
-        traits, r, m = self.traits, rates, np.asarray(m, np.float32)
-        left, right = (self._loads(side, size, r) for side, size in zip(SIDES, (m, traits.n), strict=True))
-        blocks = left.tiles * right.tiles * traits.batch * self.split
-        waves, steps = np.ceil(blocks / self.resident), np.ceil(np.ceil(traits.k / self.k) / self.split)
+    def __getitem__(self, rows: Any) -> Model:
+        """The model of other geometries at each size: `rows` has a column of positions for each."""
+        model = copy(self)
+        vars(model).update({name: x[:, 0].take(rows) for name, x in vars(self).items() if name != "traits"})
+        return model
+
+    def microseconds(self, sizes: Sizes, rates: Rates = Rates()) -> Any:
+        """The estimated time of the kernel, with a row for each geometry and a column for each of `sizes`."""
+        traits, r = self.traits, rates
+        sizes = Sizes(*(np.asarray(size, np.float32) for size in sizes))
+        left, right = self._loads("m", sizes.m, r), self._loads("n", sizes.n, r)
+        blocks = left.tiles * (right.tiles * sizes.batch * self.split)
+        waves, steps = np.ceil(blocks / self.resident), np.ceil(np.ceil(sizes.k / self.k) / self.split)
 
         busy = blocks / waves / traits.target.multiprocessors
-        summing, ending = steps * self._step(left, right, waves, busy, r), self._ending(r)
-        in_turn = np.maximum(summing, (summing + ending) / 2) + r.turn + ending * r.disturbance
-        in_waves = np.where(self.pingpong, in_turn * waves + ending, (summing + ending) * waves)
+        # A kernel for every K has as many slots as a long sum can use.
+        slots = useful_slots(self.stages, steps, self.persistent) if traits.length == "k" else self.stages
+        summing = steps * self._step(left, right, waves, busy, slots, r)
+        in_waves = self._in_waves(summing, self._ending(r), waves, r)
 
-        power = self.columns * r.power_column + (left.kilobytes + right.kilobytes) * r.power_l2_kilobyte
-        power = (power + self.shared_kilobytes * r.power_shared_kilobyte) * steps * blocks
+        power = self._power(left, right, r) * steps * blocks
         power = power * (1 + r.sustained * power / (power + _THROTTLING_MICROSECONDS))
-        dram = self._dram(m, r) * (1 + (1 - busy) * r.dram_idle + np.log2(self.split) * r.dram_split)
+        dram = self._dram(sizes, r) * (1 + self.halvings * r.dram_split + (1 - busy) * r.dram_idle)
         working = _slowest(r.kernel_sharpness, in_waves, power, dram)
-        return self._starting(r) + working + self._adding(m, waves, r)
+        return self._starting(r) + working + self._adding(sizes, waves, r)
 
-    def _step(self, left: _Loads, right: _Loads, waves: Any, busy: Any, r: Rates) -> Any:
+    def rough_microseconds(self, sizes: Sizes) -> Any:
+        """A far quicker estimate, in which no tile meets an edge, and loads cost what multicast might leave."""
+        r, one = SHARED_LOADS, np.float32(1)
+        sizes = Sizes(*(np.asarray(size, np.float32) for size in sizes))
+        left, right = self._loads("m", self.m, r), self._loads("n", self.n, r)
+        step, ending = self._step(left, right, one, one, self.stages, r), self._ending(r)
+        steps = np.ceil(np.ceil(sizes.k / self.k) / self.split)
+        blocks = np.ceil(sizes.m / self.m) * (np.ceil(sizes.n / self.n) * (sizes.batch * self.split))
+        waves = np.ceil(blocks / self.resident)
+        in_waves = self._in_waves(steps * step, ending, waves, r)
+        power = self._power(left, right, r) * steps * blocks
+        squares = [np.square(time) for time in (in_waves, power, self._dram(sizes, r))]
+        working = np.sqrt(np.sqrt(sum(map(np.square, squares))))
+        return self._starting(r) + working + self._adding(sizes, waves, r)
+
+    def _in_waves(self, summing: Any, ending: Any, waves: Any, r: Rates) -> Any:
+        """The time of a block's tiles. Under ping-pong, each epilogue but the last lies beside a sum."""
+        in_turn = np.maximum(summing, (summing + ending) / 2) + (r.turn + ending * r.disturbance)
+        return np.where(self.pingpong, in_turn, summing + ending) * waves + self.pingpong * ending
+
+    def _power(self, left: _Loads, right: _Loads, r: Rates) -> Any:
+        """The time in which the card's power budget pays for one step of one block."""
+        inside = self.columns * r.power_column + self.shared_kilobytes * r.power_shared_kilobyte
+        return inside + (left.kilobytes + right.kilobytes) * r.power_l2_kilobyte
+
+    def _step(self, left: _Loads, right: _Loads, waves: Any, busy: Any, slots: Any, r: Rates) -> Any:
         """The time of one step along K, in the block that meets the most edges.
 
         `busy` is the fraction of the multiprocessors that are in use.
         """
-        slowest, traits = partial(_slowest, r.step_sharpness), self.traits
-        multiplying = slowest(self.columns * r.mma_column, self.shared_kilobytes * r.shared_kilobyte)
+        traits, in_one_wave = self.traits, np.float32(waves == 1)
 
-        alone = np.where(waves == 1, r.merged, r.drifted)
-        sharing = np.where(self.cluster == 1, alone, 1 + self.in_cluster * np.log2(self.split) * r.apart)
+        def raised(time: Any) -> Any:
+            """A soft maximum is the root of a sum of these. Times too short to count would be denormal."""
+            return _raised(np.maximum(time, _NEGLIGIBLE_MICROSECONDS), r.step_sharpness)
+
+        root = partial(_raised, exponent=1 / r.step_sharpness)
+        multiplying = raised(self.columns * r.mma_column) + raised(self.shared_kilobytes * r.shared_kilobyte)
+
+        alone = r.drifted + in_one_wave * (r.merged - r.drifted)
+        sharing = np.where(self.cluster == 1, alone, 1 + self.in_cluster * self.halvings * r.apart)
         in_l2 = (left.in_l2 + right.in_l2) * sharing * busy * traits.target.multiprocessors
-        fetching = slowest(self.boxes * r.box, r.ring_latency / np.maximum(self.stages - 1, 0.5), in_l2)
+        fetching = raised(self.boxes * r.box) + raised(r.ring_latency / np.maximum(slots - 1, 0.5))
+        fetching = fetching + raised(in_l2)
 
         is_aligned = all(operand.line_alignment == LINE_BYTES for operand in traits.operands)
-        in_step = (self.cluster == 1) & (waves == 1) & is_aligned
-        crowding = 1 + busy * np.where(in_step, r.lone_crowding, r.crowding)
-        handing_over = (self.warpgroups - 1) * r.team_step + (self.down * self.across > 1) * r.multicast_step
+        in_step = in_one_wave * ((self.cluster == 1) & is_aligned)
+        crowding = 1 + busy * (r.crowding + in_step * (r.lone_crowding - r.crowding))
+        handing_over = (self.warpgroups - 1) * r.team_step + self.multicasts * r.multicast_step
         usual, at_edge = (
-            slowest(multiplying, slowest(fetching, rows * crowding) + handing_over)
+            root(multiplying + raised(root(fetching + raised(rows * crowding)) + handing_over))
             for rows in (left.usual + right.usual, left.at_edge + right.at_edge)
         )
         edges = np.minimum(1 / waves + left.edge_share + right.edge_share, 1)
-        return (usual + (at_edge - usual) * edges) * (1 + (self.stages <= _SHORT_RING_SLOTS) * r.short_ring)
+        return (usual + (at_edge - usual) * edges) * (
+            1 + np.float32(slots <= _SHORT_RING_SLOTS) * r.short_ring
+        )
 
     def _loads(self, side: Side, size: Any, r: Rates) -> _Loads:
-        operand, strip = self.traits.operands[side == "n"], self.strips[side == "n"]
+        operand, strip = self.traits.operand(side), self.m_strip if side == "m" else self.n_strip
         extent, blocks, receivers = (
             (self.m, self.down, self.across) if side == "m" else (self.n, self.across, self.down)
         )
         tiles = np.ceil(size / extent / blocks) * blocks
-        whole_bytes = extent * self.k * operand.count * operand.itemsize
+        whole_bytes = extent * self.k * operand.number * operand.itemsize
         rows, filled = whole_bytes / strip, size / (tiles * extent)
         straddling = np.maximum(strip - operand.line_alignment, 0) / LINE_BYTES
         usual = rows / receivers * (r.row + straddling * r.straddle)
@@ -255,52 +301,56 @@ class Model:
         fixed = fixed + (1 - self.persistent) * r.block_start
         return fixed + self.m * self.n / np.minimum(self.warpgroups, 2) * element
 
-    def _dram(self, m: Any, r: Rates) -> Any:
-        traits = self.traits
-        left, right = (operand.count * operand.itemsize for operand in traits.operands)
+    def _dram(self, sizes: Sizes, r: Rates) -> Any:
+        traits, (m, n, k, batch) = self.traits, sizes
+        left, right = (operand.number * operand.itemsize for operand in traits.operands)
         written = sum(itemsize for itemsize, _, _ in traits.results) * (
             1 + r.partial_line * self.partial_lines
         )
         written += sum(itemsize for itemsize, sides, _ in traits.extras if len(sides) == 2)
-        moved = ((m * left + traits.n * right) * traits.k + m * traits.n * written) * traits.batch
-        return moved / traits.target.memory_bandwidth * 1e6 * r.dram_slowdown
+        moved = (m * left + n * right) * k + m * n * written
+        return moved * (batch / traits.target.memory_bandwidth * 1e6 * r.dram_slowdown)
 
     def _starting(self, r: Rates) -> Any:
-        return r.launch + (self.cluster > 1) * r.cluster_launch - self.fits_twice * r.early_start
+        return r.launch + np.float32(self.cluster > 1) * r.cluster_launch - self.fits_twice * r.early_start
 
-    def _adding(self, m: Any, waves: Any, r: Rates) -> Any:
+    def _adding(self, sizes: Sizes, waves: Any, r: Rates) -> Any:
         """The time that adding up the parts of a split sum takes."""
-        traits, kilobytes = self.traits, 4 * self.traits.products / 1024
+        kilobytes = SUM_BYTES * self.traits.products / 1024
         by_cluster = self.m * self.n * kilobytes * r.cluster_sum_kilobyte
-        workspace = m * traits.n * traits.batch * self.split * kilobytes
+        workspace = sizes.m * sizes.n * sizes.batch * kilobytes * self.split
         by_kernel = r.second_kernel + self.split * r.workspace_way + workspace * r.workspace_kilobyte
         return np.where(self.in_cluster, by_cluster * waves, by_kernel * (self.split > 1))
 
 
 def _slowest(sharpness: float, *times: Any) -> Any:
     most = reduce(np.maximum, times)  # scaling by it keeps the powers from overflowing
-    return most * sum((time / most) ** sharpness for time in times) ** (1 / sharpness)
+    return most * _raised(sum(_raised(time / most, sharpness) for time in times), 1 / sharpness)
 
 
-def _boxes(geometry: Geometry) -> int:
-    """How many TMA loads one step takes."""
-    count = 0
-    for side in SIDES:
-        count += geometry.operand(side).count * geometry.row_bytes(side) // geometry.strip(side)
-    return count
+def _raised(base: Any, exponent: float) -> Any:
+    """NumPy has vector code for these two functions on more processors than it has for a power."""
+    return np.exp(np.log(base) * exponent)
 
 
-def _store_slowness(geometry: Geometry) -> float:
+def _resident_blocks(target: Target, cluster: int) -> int:
+    """How many blocks run at once, in clusters of this many."""
+    fitting = sum(size // cluster for size in target.gpcs) * cluster
+    return max(fitting, cluster) if cluster > 2 else target.multiprocessors
+
+
+def _store_slowness(g: Geometries) -> Column:
     """Plain stores hold the warpgroup up, as do plain loads, and more so where they do not coalesce."""
-    if geometry.in_cluster:
-        return 0
-    loads = _DIRECT_LOAD_SLOWNESS * (geometry.epilogue_load == "direct")
-    return loads + _STORE_SLOWNESS[geometry.store]
+    stores = sum((g.store == store) * slowness for store, slowness in _STORE_SLOWNESS.items())
+    return np.where(g.in_cluster, 0, stores + _DIRECT_LOAD_SLOWNESS * (g.epilogue_load == "direct"))
 
 
-def _partial_lines(geometry: Geometry) -> float:
+def _partial_lines(g: Geometries) -> Column:
     """About what share of the cache lines that a tile stores to it does not fill."""
-    itemsize, side, is_aligned = geometry.stored[0]
-    if not is_aligned:
-        return min(2 * LINE_BYTES / (geometry.extent(side or "n") * itemsize), 1)
-    return (WGMMA_M if side == geometry.sides[0] else geometry.piece) * itemsize % LINE_BYTES > 0
+
+    def share(itemsize: int, side: Side | None, is_aligned: bool) -> Column:
+        if not is_aligned:
+            return np.minimum(2 * LINE_BYTES / (g.extent(side or "n") * itemsize), 1)
+        return np.where(g.along_columns(side), g.piece, WGMMA_M) * itemsize % LINE_BYTES > 0
+
+    return g.of_stored(lambda stored: share(*stored[0]))

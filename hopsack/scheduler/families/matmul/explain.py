@@ -29,9 +29,10 @@ def explain(
     estimate: float,
 ) -> list[str]:
     (m, n, k), processors = geometry.tile, problem.schedule.target.multiprocessors
-    tiles = -(-problem.m // m) * -(-problem.n // n) * problem.batch
+    sizes = problem.example_sizes()
+    tiles = -(-sizes.m // m) * -(-sizes.n // n) * sizes.batch
     notes = [
-        f"M={problem.m}, N={problem.n}, K={problem.k}, batch {problem.batch}: {chosen}",
+        f"M={sizes.m}, N={sizes.n}, K={sizes.k}, batch {sizes.batch}: {chosen}",
         f"{tiles} tiles of {m}x{n}x{k} make {tiles * geometry.split_k / processors:.2f} waves on "
         f"{processors} multiprocessors; the cost model puts that at {estimate:.1f} us, the least of its "
         "options",
@@ -52,7 +53,7 @@ def explain(
         "work": geometry.split_k > 1,
         "two warpgroups take tiles in turn, which hides each one's epilogue": geometry.pingpong,
         f"clusters of {geometry.cluster} share their loads, which spares the L2": geometry.cluster != (1, 1),
-        "each tile of K is added in float32, so that fp8 sums do not drift": geometry.traits.promotes,
+        "each tile of K is added in float32, so that fp8 sums do not drift": geometry.promotes,
         "the epilogue's inputs come by TMA, ahead of their use": geometry.epilogue_load == "tma",
     }
     notes += [reason for reason, applies in reasons.items() if applies]

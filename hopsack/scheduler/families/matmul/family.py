@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 
 from hopsack.ir.errors import ScheduleError
+from hopsack.ir.target import VECTOR_BYTES
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
 from hopsack.scheduler.families.family import Candidate, Delegate, Family
-from hopsack.scheduler.families.matmul.choose import as_params, best, choose
-from hopsack.scheduler.families.matmul.cost import Model
+from hopsack.scheduler.families.matmul.choose import Choice, as_params
 from hopsack.scheduler.families.matmul.explain import explain
-from hopsack.scheduler.families.matmul.geometry import Geometry
+from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
 from hopsack.scheduler.families.matmul.operands import choose_loads
 from hopsack.scheduler.families.matmul.packed import unpack_products
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.families.matmul.rules import can_fuse_epilogue, can_share_kernel, uses_tensor_cores
 from hopsack.scheduler.families.matmul.scheduler import Design, schedule_products
+from hopsack.scheduler.families.matmul.search import ranking
 from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage
@@ -69,7 +69,7 @@ class Matmul(Family[Design]):
             for operand in product.producers:
                 lay_out_operand(operand)
         segment.products, segment.roots = (
-            {stage: members[stage] for stage in segment.schedule.stages if stage in members}
+            {stage: members[stage] for stage in sorted(members, key=segment.schedule.order_of)}
             for members in (segment.products, segment.roots)
         )
 
@@ -85,20 +85,28 @@ class Matmul(Family[Design]):
         given = pins or MatmulParams()
         problem = Problem(list(segment.products), list(segment.roots))
         loads = choose_loads(problem, given)
-        traits = problem.traits(loads.traits())
+        s, traits = segment.schedule, problem.traits(loads.traits(), given)
         base = replace(
             given, load=loads.load, prologue=loads.prologue, launch_early=given.launch_early is not False
         )
+        choice, sizes = Choice(traits, given), problem.example_sizes()
+        first = s.ask(choice, problem.m, problem.n, problem.k, problem.batch)
+        has_workspace = first.split_k_through == "workspace"
+        alignment = s.ask(gcd, VECTOR_BYTES, problem.n * SUM_BYTES) if has_workspace else SUM_BYTES
 
         def candidate(geometry: Geometry, microseconds: float) -> Candidate[Design]:
             chosen = as_params(geometry, base)
             notes = explain(problem, loads, geometry, chosen, given, microseconds)
-            return Candidate(Design(problem, loads, geometry, chosen), notes, cost=microseconds, pins=chosen)
+            design = Design(problem, loads, geometry, chosen, alignment)
+            return Candidate(design, notes, cost=microseconds, pins=chosen)
 
-        yield candidate(*choose(traits, given, problem.m))
-        ranked = best(traits, given, problem.m, sys.maxsize)
-        times = Model(ranked).microseconds([problem.m])[:, 0].tolist()
-        yield from map(candidate, ranked[1:], times[1:])
+        yield candidate(first, choice.microseconds(sizes))
+        ranked, times = ranking(traits, given, sizes)
+        seen = {first}
+        for at, microseconds in enumerate(times):
+            if (geometry := ranked.row(at)) not in seen:
+                seen.add(geometry)
+                yield candidate(geometry, microseconds)
 
     def schedule(self, segment: Segment, params: Design, delegate: Delegate) -> Stage:
         return schedule_products(params, delegate)

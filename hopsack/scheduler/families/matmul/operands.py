@@ -17,7 +17,8 @@ from hopsack.scheduler.families.common.rings import load_with_threads
 from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.families.matmul.geometry import Geometry
 from hopsack.scheduler.families.matmul.params import MatmulParams
-from hopsack.scheduler.families.matmul.problem import Operand, OperandTraits, Problem, Side
+from hopsack.scheduler.families.matmul.problem import Operand, Problem
+from hopsack.scheduler.families.matmul.traits import OperandTraits, Side
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
@@ -67,13 +68,15 @@ def is_k_major(operand: Operand, path: Path) -> bool:
 
 
 def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
-    def reads(operand: Operand) -> float:
-        return (problem.n if operand.side == "m" else problem.m) / _TYPICAL_TILE
+    s = problem.schedule
+
+    def has_few_reads(operand: Operand) -> bool:
+        return s.holds((problem.n if operand.side == "m" else problem.m) <= _FEW_READS * _TYPICAL_TILE)
 
     def is_worth_a_prologue(operand: Operand) -> bool:
         assert operand.raw and operand.subgraph
         shrinks = operand.raw.stage.dtype.itemsize <= operand.stage.dtype.itemsize
-        return reads(operand) <= _FEW_READS or (shrinks and operand.subgraph.operations <= _CHEAP_PROLOGUE)
+        return (shrinks and operand.subgraph.operations <= _CHEAP_PROLOGUE) or has_few_reads(operand)
 
     sides = [[x for x in problem.operands if x.side == side] for side in ("n", "m")]
     sides = [side for side in sides if all(x.raw for x in side) and pins.swap in (None, side[0].side == "n")]
@@ -97,8 +100,8 @@ def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
             "of 16 "
             'bytes, with K contiguous (or M or N, for 16-bit types). Use load="threads" or load="copy".'
         )
-    by_threads = all(
-        reads(x) <= _FEW_READS or (problem.k <= _SHORT_K and x.layout.alignment >= 8) for x in awkward
+    by_threads = not pins.load and all(
+        (x.layout.alignment >= 8 and s.holds(problem.k <= _SHORT_K)) or has_few_reads(x) for x in awkward
     )
     load = pins.load or ("tma" if not awkward else "threads" if by_threads else "copy")
     paths: dict[Operand, Path] = {x: load if x in (awkward or rest) else "tma" for x in rest}

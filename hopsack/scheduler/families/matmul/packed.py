@@ -25,8 +25,7 @@ def unpack_products(s: Schedule) -> None:
     readers = readers_among(live_stages(s))
     for whole, slices in readers.items():
         axes = {_sliced_axis(view, whole) for view in slices}
-        shapes = {tuple(map(s.example, view.shape)) for view in slices} if None not in axes else ()
-        if is_stored(whole) or not 1 < len(slices) <= MAX_PRODUCTS or len(axes) > 1 or len(shapes) != 1:
+        if is_stored(whole) or not 1 < len(slices) <= MAX_PRODUCTS or len(axes) > 1 or None in axes:
             continue
         (axis,), subgraph = axes, subgraph_of({whole: own_positions(whole)})
         products = [stage for stage in subgraph.sources if uses_tensor_cores(stage) and not is_stored(stage)]
@@ -37,11 +36,16 @@ def unpack_products(s: Schedule) -> None:
             chain |= {stage} if chain & set(stage.producers) else set()
         found, order = dimensions_of(products[0]), subgraph.axes_of(products[0])
         private = all(set(readers[stage]) <= chain for stage in chain - {whole})
-        covered = len(slices) * s.example(slices[0].shape[axis]) <= s.example(whole.shape[axis])
-        if found and order and axis in (order[found.m], order[found.n]) and private and covered:
+        if not (found and order and axis in (order[found.m], order[found.n]) and private):
+            continue
+        if s.ask(_are_equal_parts, whole.shape[axis], *(view.shape[axis] for view in slices)):
             pending = list(slices)
             while pending:
                 pending += [view for view in pending.pop().push_view() if view.producers[0] in chain]
+
+
+def _are_equal_parts(whole: int, *parts: int) -> bool:
+    return len(set(parts)) == 1 and sum(parts) <= whole
 
 
 def _sliced_axis(view: Stage, whole: Stage) -> int | None:

@@ -4,30 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import gcd, prod
+from math import prod
+from typing import Literal
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Index
+from hopsack.ir.index import ONE, ZERO, Index
 from hopsack.ir.instructions import WGMMA
-from hopsack.ir.target import VECTOR_BYTES, Target
+from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
 from hopsack.ir.tile.expressions import Read
 from hopsack.scheduler.analysis.products import (
     Dimensions,
     axis_in,
     dimensions_of,
-    example_extents,
+    extents,
     factors,
     source_of,
 )
+from hopsack.scheduler.analysis.sizes import for_notes, is_length
 from hopsack.scheduler.analysis.subgraphs import Subgraph, own_positions, subgraph_of
 from hopsack.scheduler.families.common.arrays import Extra, Strided, describe_result, strided
 from hopsack.scheduler.families.common.arrays import Side as Side
+from hopsack.scheduler.families.matmul.geometry import SUM_BYTES
+from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.rules import orientation
+from hopsack.scheduler.families.matmul.traits import OperandTraits, Sizes, Traits
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored, window_of
 
-SIDES: tuple[Side, Side] = ("m", "n")
+_LARGEST_HEAD = 256
+"""A product of two activations is taken to be attention's if its short size is no more than this."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +71,7 @@ def _operand(
             full.append(source)
     raw = None
     # Another reader, such as the transpose in `x @ x.T`, would see this operand's tile of the array.
-    is_own = all(reader in products for reader in schedule_of(stage).stages if stage in reader.producers)
+    is_own = all(reader in products for reader in schedule_of(stage).readers_of(stage))
     if (
         is_own
         and len(full) == 1
@@ -85,55 +91,19 @@ def _symbols(indices: Sequence[Index]) -> set[str]:
     return {name for value in indices for name in value.symbols}
 
 
-@dataclass(frozen=True)
-class OperandTraits:
-    """The operands on one side, as they pass through shared memory."""
-
-    count: int
-    itemsize: int
-    k_major: bool
-    by_tma: bool
-    in_registers: bool
-    line_alignment: int
-
-
-@dataclass(frozen=True)
-class Traits:
-    """Everything but M, so that one set of kernels can be chosen for all M."""
-
-    target: Target
-    n: int
-    k: int
-    batch: int
-    products: int
-    itemsize: int
-    is_integer: bool
-    operands: tuple[OperandTraits, OperandTraits]
-    results: tuple[tuple[int, Side | None, bool], ...]
-    """For each result: its itemsize, its contiguous side, and whether TMA can store it."""
-    extras: tuple[tuple[int, str, Side | None], ...]
-    """For each input of the epilogue: its itemsize, its sides, and the contiguous one if TMA can load it."""
-    operations: int
-    """About how many instructions the epilogue takes for one element."""
-
-    @property
-    def promotes(self) -> bool:
-        """Tensor cores sum fp8 products with too few bits, so each tile of K is added in float32."""
-        return self.itemsize == 1 and not self.is_integer
-
-
 class Problem:
     def __init__(self, products: Sequence[Stage], roots: Sequence[Stage]) -> None:
         self.products, self.schedule = list(products), schedule_of(products[0])
         dimensions = dimensions_of(products[0])
         assert dimensions
         self.dimensions = dimensions
-        sizes = example_extents(products[0])
-        rank = len(products[0].axes)
-        self.m, self.n, self.k = sizes[dimensions.m], sizes[dimensions.n], prod(sizes[rank:])
-        self.batch = prod(sizes[:rank]) // (self.m * self.n)
-        self.n_multiple = gcd(self.n, VECTOR_BYTES)
-        """All that scheduling needs to know of N: its largest power of two, up to 16."""
+        sizes, rank = extents(products[0]), len(products[0].axes)
+        self._batch_axes = [at for at in range(rank) if at not in (dimensions.m, dimensions.n)]
+        self.m, self.n = sizes[dimensions.m], sizes[dimensions.n]
+        self.k, self.batch = (
+            prod(sizes[rank:], start=ONE),
+            prod((sizes[at] for at in self._batch_axes), start=ONE),
+        )
         left, right = (
             {read.source: read for read in side} for side in zip(*map(factors, products), strict=True)
         )
@@ -174,18 +144,47 @@ class Problem:
         )
         return Extra(source, along, contiguous)
 
-    def traits(self, operands: tuple[OperandTraits, OperandTraits]) -> Traits:
-        dtype = self.operands[0].stage.dtype
+    def example_sizes(self) -> Sizes:
+        """The sizes for notes and for tuning. They do not join the region, so no choice may depend on them."""
+        return Sizes(*(for_notes(self.schedule, size) for size in (self.m, self.n, self.k, self.batch)))
+
+    def traits(self, operands: tuple[OperandTraits, OperandTraits], pins: MatmulParams) -> Traits:
+        s, dtype = self.schedule, self.operands[0].stage.dtype
+        left, right = operands
+        is_batched = self._has_batch_of_second_operands()
+        # Keys are contiguous along the head, which is K, and values along the head too, which is N.
+        length, head = (self.n, self.k) if right.k_major else (self.k, self.n)
+        is_heads = (is_batched or (left.k_major and is_length(s, length))) and s.holds(head <= _LARGEST_HEAD)
+        varies: Literal["m", "n", "k"] = "m" if left.k_major else "k"  # as in a weight's gradient
+        if is_heads:
+            varies = "n" if right.k_major else "k"
+        may_split = varies != "n" or bool(pins.split_k or pins.split_k_through)
         return Traits(
-            self.schedule.target,
-            self.n,
-            self.k,
-            self.batch,
-            len(self.products),
-            dtype.itemsize,
-            dtype.is_integer,
-            operands,
-            tuple((r.stage.dtype.itemsize, r.contiguous, r.fits_tma) for r in self.results),
-            tuple((x.stage.dtype.itemsize, "".join(sorted(x.along)), x.contiguous) for x in self.extras),
-            self.epilogue.operations,
+            target=s.target,
+            products=len(self.products),
+            itemsize=dtype.itemsize,
+            is_integer=dtype.is_integer,
+            operands=(_whole_lines_or_none(left) if is_heads and varies == "k" else left, right),
+            results=tuple((r.stage.dtype.itemsize, r.contiguous, r.fits_tma) for r in self.results),
+            extras=tuple(
+                (x.stage.dtype.itemsize, "".join(sorted(x.along)), x.contiguous) for x in self.extras
+            ),
+            operations=self.epilogue.operations,
+            workspace_fits_tma=may_split and s.holds(self.n * SUM_BYTES % VECTOR_BYTES == 0),
+            length=varies,
+            second="heads" if is_heads else "batched" if is_batched else "weight",
         )
+
+    def _has_batch_of_second_operands(self) -> bool:
+        """Whether the second operand moves with an axis of the batch, which a broadcast weight does not."""
+        read = factors(self.products[0])[1]
+        window, batch = window_of(source_of(read)), {position(at).name for at in self._batch_axes}
+        return any(
+            value.symbols & batch and not (window and window.strides[axis] is ZERO)
+            for axis, value in enumerate(read.indices)
+        )
+
+
+def _whole_lines_or_none(operand: OperandTraits) -> OperandTraits:
+    """Rows that are as long as the length take every alignment in turn, and each would need a menu."""
+    return operand if operand.line_alignment == LINE_BYTES else operand._replace(line_alignment=VECTOR_BYTES)

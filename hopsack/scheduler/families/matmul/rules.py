@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hopsack.ir.index import Index
 from hopsack.ir.instructions import WGMMA
-from hopsack.scheduler.analysis.products import dimensions_of, factors
+from hopsack.scheduler.analysis.products import dimensions_of, extents, factors
 from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
 from hopsack.scheduler.primitives.queries import is_contraction, is_tf32, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
@@ -31,23 +32,26 @@ def can_share_kernel(products: Sequence[Stage]) -> bool:
     """Products of one shape and type, with an operand in common, can share its tiles."""
     first = products[0]
 
-    def pattern(product: Stage) -> object:
+    def is_alike(product: Stage) -> bool:
+        if dimensions_of(product) != dimensions_of(first) or len(extents(product)) != len(extents(first)):
+            return False
         # Sizes that are named can be assumed equal; others must be so already.
-        extents = (axis.extent for axis in product.axes + product.reduce_axes)
-        sizes = [
-            schedule_of(product).example(x) if not x.terms or (x.atom and not x.atom.args) else str(x)
-            for x in extents
-        ]
-        return sizes, dimensions_of(product), [read.dtype for read in factors(product)]
+        return all(x.dtype is y.dtype for x, y in zip(factors(product), factors(first), strict=True)) and all(
+            own is wanted
+            or (_is_named(own) and _is_named(wanted) and schedule_of(first).holds(own == wanted))
+            for own, wanted in zip(extents(product), extents(first), strict=True)
+        )
 
     sides = [
         {(read.source, read.indices) for read in side} for side in zip(*map(factors, products), strict=True)
     ]
     uses = [source for side in sides for source, _ in side]
-    alike = all(pattern(product) == pattern(first) for product in products)
-    return (
-        len(products) <= MAX_PRODUCTS and alike and min(map(len, sides)) == 1 and len(set(uses)) == len(uses)
-    )
+    shares = len(products) <= MAX_PRODUCTS and min(map(len, sides)) == 1 and len(set(uses)) == len(uses)
+    return shares and all(map(is_alike, products))
+
+
+def _is_named(size: Index) -> bool:
+    return not size.terms or bool(size.atom and not size.atom.args)
 
 
 def orientation(products: Sequence[Stage], roots: Sequence[Stage], root: Stage) -> tuple[int, ...] | None:

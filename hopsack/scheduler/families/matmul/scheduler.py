@@ -13,7 +13,7 @@ from hopsack.scheduler.families.common.rings import form_ring
 from hopsack.scheduler.families.common.tile_walk import TileWalk, deal_to_warpgroups, pair_results, walk_tiles
 from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.families.matmul import split_k
-from hopsack.scheduler.families.matmul.geometry import EXTRA_SLOTS, Geometry
+from hopsack.scheduler.families.matmul.geometry import EXTRA_SLOTS, Geometry, is_loadable
 from hopsack.scheduler.families.matmul.operands import (
     CachedOperand,
     Loads,
@@ -23,8 +23,9 @@ from hopsack.scheduler.families.matmul.operands import (
     swizzle_of,
 )
 from hopsack.scheduler.families.matmul.params import MatmulParams
-from hopsack.scheduler.families.matmul.problem import SIDES, Problem
+from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.families.matmul.split_k import Sums, reduction_loops
+from hopsack.scheduler.families.matmul.traits import SIDES
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage
 
@@ -37,6 +38,8 @@ class Design:
     loads: Loads
     geometry: Geometry
     params: MatmulParams
+    workspace_alignment: int
+    """The bytes that a row of a workspace is a multiple of, if the geometry has one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +62,11 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     sums = split_k.split_sums(problem, geometry)
     results = problem.results
     if geometry.split_k_through == "workspace":
-        results = split_k.add_in_another_kernel(problem, sums, launch_early=bool(params.launch_early))
+        results = split_k.add_in_another_kernel(
+            problem, sums, design.workspace_alignment, launch_early=bool(params.launch_early)
+        )
     mmas = sums.shares
-    if geometry.traits.promotes:
+    if geometry.promotes:
         mmas = [share.rfactor(reduction_loops(share)[0]) for share in sums.shares]
 
     operands = []
@@ -110,7 +115,9 @@ def _cache_extras(problem: Problem, geometry: Geometry) -> dict[Extra, Stage]:
     """Caches the inputs that are read ahead of the epilogue, so that it waits for no memory."""
     caches = {}
     for extra in problem.extras if geometry.split_k == 1 else ():
-        by_tma = geometry.is_loaded("".join(extra.along), extra.contiguous)
+        by_tma = geometry.epilogue_load == "tma" and is_loadable(
+            "".join(extra.along), extra.contiguous, geometry.sides[1]
+        )
         if by_tma or geometry.sides[1] not in extra.along:
             readers = [stage for stage in problem.epilogue.inside if extra.stage in stage.producers]
             caches[extra] = problem.schedule.cache_read(
@@ -129,7 +136,7 @@ def _schedule_mma(
     others = [axis for axis in total.axes if axis not in (row, column)]
     total.reorder(*others, step, row, column, *depth)
     innermost = step
-    if geometry.traits.promotes:  # a chunk at a time, so that the partial sums take few registers
+    if geometry.promotes:  # a chunk at a time, so that the partial sums take few registers
         blocks, row = total.split(row, WGMMA_M)
         innermost, column = total.split(column, geometry.chunk)
         total.reorder(blocks, innermost, row, column)
@@ -156,7 +163,7 @@ def _buffer_operands(
     fragments = [cached.fragments for cached in operands if cached.fragments]
     for stage in fragments:
         stage.compute_at(loops.total, loops.innermost)
-    overlaps = geometry.stages > 2 and not fragments and not geometry.traits.promotes
+    overlaps = geometry.stages > 2 and not fragments and not geometry.promotes
     form_ring(
         [cached.tile for cached in operands],
         slots=geometry.stages,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import gcd
 
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES, WARPGROUP
 from hopsack.scheduler.analysis.subgraphs import ending_with
@@ -37,7 +36,7 @@ def split_sums(problem: Problem, geometry: Geometry) -> Sums:
     k = problem.dimensions.k - len(problem.products[0].axes)
     shares, partials = [], []
     for stage in totals:
-        if stage is totals[0] or geometry.split_k > 1 or geometry.traits.promotes:
+        if stage is totals[0] or geometry.split_k > 1 or geometry.promotes:
             steps, depth = stage.split(stage.reduce_axes[k], geometry.tile[2])
             steps = stage.fuse(*(axis for axis in stage.reduce_axes if axis in stage.loops), steps)
             stage.reorder(steps, depth)
@@ -50,7 +49,7 @@ def split_sums(problem: Problem, geometry: Geometry) -> Sums:
     return Sums(shares or totals, partials, totals)
 
 
-def add_in_another_kernel(problem: Problem, sums: Sums, *, launch_early: bool) -> list[Result]:
+def add_in_another_kernel(problem: Problem, sums: Sums, aligned: int, *, launch_early: bool) -> list[Result]:
     """Each of its threads loads all parts of a few sums. Returns the parts, for the first kernel to store."""
     root, first = pair_results(problem.results), problem.results[0]
     width = assume_whole_vectors(problem.results, VECTOR_BYTES)
@@ -66,7 +65,6 @@ def add_in_another_kernel(problem: Problem, sums: Sums, *, launch_early: bool) -
     for partial in sums.partials:
         along, itemsize = problem.positions_in(partial), partial.dtype.itemsize
         partial.set_layout(order=ending_with(partial, along["n"]), align=LINE_BYTES // itemsize)
-        aligned = gcd(VECTOR_BYTES, problem.n_multiple * itemsize)
         axes = tuple(range(len(partial.axes)))
         parts.append(Result(partial, axes, along, "n", aligned, fits_tma=aligned == VECTOR_BYTES))
     return parts
@@ -86,8 +84,8 @@ def add_across_cluster(problem: Problem, geometry: Geometry, sums: Sums, walk: T
     side = problem.results[0].row_side
     along, across = walk.inside[side], walk.inside[other_side(side)]
     for partial in sums.partials:
-        padding = geometry.partial_padding(side)
-        partial.set_layout(order=ending_with(partial, problem.positions_in(partial)[side]), padding=padding)
+        order = ending_with(partial, problem.positions_in(partial)[side])
+        partial.set_layout(order=order, padding=geometry.partial_padding)
     assume_whole_vectors(problem.results, VECTOR_BYTES)
     rank, _ = walk.root.reorder(across, along).split(across, parts=geometry.split_k)
     walk.root.bind(rank, "cluster_rank")

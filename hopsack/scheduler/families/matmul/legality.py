@@ -1,0 +1,183 @@
+"""The rules that a geometry must obey, each with the objection that a user reads if pins break it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import TypeAlias
+
+import numpy as np
+
+from hopsack.ir.instructions import WGMMA
+from hopsack.ir.target import PORTABLE_CLUSTER, VECTOR_BYTES
+from hopsack.ir.tile.layouts import SWIZZLE_ROWS
+from hopsack.scheduler.families.matmul.geometry import Column, Geometries, for_each
+from hopsack.scheduler.families.matmul.traits import SIDES, Side
+
+Rule: TypeAlias = tuple[Column, str | Callable[[int], str]]
+"""Which rows break a rule, and the objection, or a function that words it for one row."""
+
+PROMOTION_DEPTH = 128
+"""The most of K over which the tensor cores sum fp8 products before those are added in float32."""
+MOST_ACCUMULATORS = 208
+"""The most sums that a thread holds, which leaves it some registers for addresses and counters."""
+_ACCUMULATOR_LIMITS = {1: MOST_ACCUMULATORS, 2: MOST_ACCUMULATORS, 3: 96, 4: 64}
+"""For each number of consumer warpgroups, what their share of the registers leaves for sums."""
+_ARITHMETIC_REGISTERS = 16
+"""What an epilogue needs besides the sums if it computes, or stores more than one result."""
+_ADDRESS_REGISTERS = 48
+"""What the sums must leave free if threads, and not TMA, access global memory."""
+_STAGING_REGISTERS = 80
+"""What an epilogue needs that passes its results through shared memory to plain stores."""
+
+
+def is_legal(g: Geometries) -> Column:
+    return _obeys(_rules(g))
+
+
+def can_share(g: Geometries) -> Column:
+    """Whether geometries that are legal without multicast are so with theirs."""
+    return _obeys(_of_sharing(g))
+
+
+def objection(g: Geometries) -> str:
+    """Why none of these can be carried out.
+
+    Running out of shared memory is the last rule, so a row that breaks only that was otherwise sound, and
+    speaks for them all. Otherwise the first row does.
+    """
+    broken, words = zip(*_rules(g), strict=True)
+    first = np.argmax(np.broadcast_arrays(*broken), axis=0)
+    at = int(np.argmax(first == len(words) - 1))
+    reason: str | Callable[[int], str] = words[first[at]]
+    return reason if isinstance(reason, str) else reason(at)
+
+
+def _obeys(rules: Iterator[Rule]) -> Column:
+    return ~np.any(np.broadcast_arrays(*(broken for broken, _ in rules)), axis=0)
+
+
+def _rules(g: Geometries) -> Iterator[Rule]:
+    return chain(_of_tile(g), _of_sharing(g), _of_memory(g))
+
+
+def _of_tile(g: Geometries) -> Iterator[Rule]:
+    traits, columns, room = g.traits, g.share[1], _room_for_sums(g)
+    yield (
+        g.rows % WGMMA.m > 0,
+        lambda at: (
+            f"the tile's {'N' if g.swap[at] else 'M'} must be a multiple of {WGMMA.m}, unless swap makes it "
+            "wgmma's N"
+        ),
+    )
+    yield (
+        (g.columns % g.grid[1] > 0) | (for_each(lambda n: WGMMA.takes_n(n, traits.is_integer), columns) == 0),
+        lambda at: (
+            f"each of {g.warpgroups[at]} warpgroups needs a multiple of "
+            f"{WGMMA.n_step(columns[at], traits.is_integer)} of the tile's {'M' if g.swap[at] else 'N'}, "
+            f"up to {WGMMA.most_n}"
+        ),
+    )
+    yield (
+        g.k * traits.itemsize % WGMMA.k_bytes > 0,
+        f"the tile's K must be a multiple of {WGMMA.k_bytes // traits.itemsize}",
+    )
+    yield (
+        traits.promotes & (g.k > PROMOTION_DEPTH),
+        f"fp8 sums drift unless they are added in float32 at least every {PROMOTION_DEPTH} of K",
+    )
+    yield (
+        g.accumulators > room,
+        lambda at: (
+            f"each thread would hold {g.accumulators[at]} sums; {g.consumers[at]} warpgroups have room for "
+            f"{room[at]}"
+        ),
+    )
+    yield (
+        np.where(g.swap, traits.operand("m").in_registers, traits.operand("n").in_registers),
+        lambda at: f"only wgmma's A can pass through registers, so this prologue needs swap={not g.swap[at]}",
+    )
+
+
+def _room_for_sums(g: Geometries) -> Column:
+    """A thread's registers, less those that its epilogue is known to need."""
+    computes = (g.traits.operations > 0) | g.in_cluster | (g.of_stored(len) > 1)
+    by_threads = ((g.store != "tma") | (g.epilogue_load == "direct")) & ~g.in_cluster
+    accessing = np.where(g.store == "staged", _STAGING_REGISTERS, _ADDRESS_REGISTERS)
+    spare = np.where(by_threads, accessing, computes * _ARITHMETIC_REGISTERS)
+    if not all(operand.by_tma for operand in g.traits.operands):  # the loading warpgroup keeps more
+        spare = np.maximum(spare, _ADDRESS_REGISTERS)
+    spare = np.where(g.consumers > 2, np.maximum(spare - _ARITHMETIC_REGISTERS, 0) // 2, spare)
+    return for_each(lambda consumers: _ACCUMULATOR_LIMITS.get(consumers, 0), g.consumers) - spare
+
+
+def _of_sharing(g: Geometries) -> Iterator[Rule]:
+    yield (
+        g.blocks > PORTABLE_CLUSTER,
+        lambda at: f"a cluster has at most {PORTABLE_CLUSTER} blocks, not {g.blocks[at]}",
+    )
+    yield (g.split_k > 1) != (g.split_k_through != ""), "split_k_through goes with a split_k above 1"
+    yield (
+        g.pingpong & (~g.persistent | (not g.warp_specialized) | g.in_cluster),
+        "pingpong needs persistent and warp_specialized, and no split of K across the cluster",
+    )
+    yield g.in_cluster & (g.store != "direct"), 'a split of K across the cluster needs store="direct"'
+
+    def cannot_multicast(side: Side, at: int) -> str:
+        return (
+            f"to be multicast to {g.receivers(side)[at]} blocks, a tile must come by TMA in parts of "
+            f"{SWIZZLE_ROWS} rows"
+        )
+
+    for side in SIDES:
+        operand, receivers = g.traits.operand(side), g.receivers(side)
+        is_ragged = (g.extent(side) if operand.k_major else g.k) % (receivers * SWIZZLE_ROWS) > 0
+        yield (receivers > 1) & (is_ragged | (not operand.by_tma)), partial(cannot_multicast, side)
+
+
+def _of_memory(g: Geometries) -> Iterator[Rule]:
+    unit, limit = g.smem_swizzle or VECTOR_BYTES, g.traits.target.shared_bytes
+
+    def ragged_rows(side: Side, at: int) -> str:
+        rows = f"{g.row_bytes(side)[at]}-byte rows"
+        return f"{unit} bytes do not divide the {rows} of the {side.upper()} operand's tile"
+
+    def too_large(at: int) -> str:
+        most = g[[at]].with_most_stages()
+        advice = f"stages <= {most.stages[0]} or " if most.size.spare[0] >= 0 else ""
+        return (
+            f"{g.stages[at]} stages need {limit - g.size.spare[at]:,} bytes of shared memory with the "
+            f"epilogue's; a block has {limit:,}. Use {advice}a smaller tile"
+        )
+
+    for side in SIDES:
+        yield g.row_bytes(side) % unit > 0, partial(ragged_rows, side)
+    stores_by_tma = g.store == "tma"
+    yield (
+        stores_by_tma & ~g.of_stored(lambda stored: all(fits for _, _, fits in stored)),
+        "TMA stores only rows whose start and length are multiples of 16 bytes",
+    )
+    ragged_pieces = g.of_stored(
+        lambda stored: sum(
+            g.along_columns(side) * (g.piece * size % VECTOR_BYTES) for size, side, _ in stored
+        )
+    )
+    yield stores_by_tma & (ragged_pieces > 0), "TMA cannot store so narrow a tile"
+    yield (
+        (g.epilogue_load != "") & ~g.reads_along_columns,
+        "epilogue_load is for a kernel whose own epilogue reads an array along wgmma's N",
+    )
+    loads_any = np.any([is_loaded for is_loaded, _, _ in g.loaded_extras], axis=0)
+    yield (
+        (g.epilogue_load == "tma") & ~(loads_any & g.warp_specialized),
+        'epilogue_load="tma" needs warp_specialized, and an input that is aligned to 16 bytes',
+    )
+    # The pieces of a matrix that the warpgroups finish at one time must make up one box.
+    pieces_adjoin = (g.warpgroups == 1) | ((g.share[0] == WGMMA.m) & (g.share[1] == g.columns))
+    for is_loaded, itemsize, is_full in g.loaded_extras:
+        yield (
+            is_loaded & ((g.piece * itemsize % VECTOR_BYTES > 0) | (is_full & ~pieces_adjoin)),
+            "TMA cannot load the epilogue's inputs for this tile",
+        )
+    yield g.size.spare < 0, too_large

@@ -1,0 +1,193 @@
+"""Lists the legal geometries that agree with the user's pins, and are promising for some sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import TypeVar
+
+import numpy as np
+
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WARPGROUP, WGMMA_M, WGMMA_MAX_N
+from hopsack.scheduler.families.matmul.geometry import Column, Geometries, useful_slots
+from hopsack.scheduler.families.matmul.legality import MOST_ACCUMULATORS, can_share, is_legal, objection
+from hopsack.scheduler.families.matmul.params import MatmulParams
+from hopsack.scheduler.families.matmul.traits import Traits
+
+MOST_STAGES = 10
+_ROWS = (64, 128, 192, 256)
+_COLUMNS = (*range(8, 144, 8), 144, 160, 168, 176, 192, 208, 224, 240, 256)
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)
+_CLUSTERS = np.array([(2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (3, 1), (1, 3), (4, 2), (2, 4)])
+_NARROW_COLUMNS = 32
+"""A tile with fewer columns than this leaves the tensor cores waiting on shared memory."""
+_SPILLING_COLUMNS = 240
+"""The width that fp8 products take only if it is pinned, as a precaution against ptxas spilling there."""
+_SMALL_TILE = 160
+"""A tile whose rows and columns add up to no more than this is also tried at twice the depth."""
+_FEWEST_SLOTS = 3
+"""A shorter ring is not promising, unless the sum has no more steps."""
+_LARGEST_PIN = 2**16
+"""No kernel has a count or an extent near this, and products of three such fit the tables' 64 bits."""
+T = TypeVar("T")
+
+
+def legal_geometries(traits: Traits, pins: MatmulParams, n: range, k: int, batch: int) -> Geometries:
+    """Those that are promising for some N in `n` and some K up to `k`, or all if none is.
+
+    They have no multicast unless that is pinned.
+    """
+    counts = (*(pins.tile or ()), *(pins.cluster or ()), pins.stages, pins.warpgroups, pins.split_k)
+    if (largest := max(count or 0 for count in counts)) > _LARGEST_PIN:
+        raise ScheduleError(f"Cannot schedule this matmul with {pins}: {largest:,} is far too large.")
+    refused = []
+    for promising in (True, False):
+        g = wanted = _geometries(traits, pins, n, k, batch, promising)
+        g = g if pins.stages else g.with_most_stages()
+        is_kept = legal = is_legal(g)
+        if promising:
+            is_kept = legal & (g.stages >= np.minimum(_FEWEST_SLOTS, wanted.stages))
+        if is_kept.any():
+            g = g[is_kept]
+            return g if pins.stages else g + g.in_half_the_memory()
+        refused.append(g[~legal])
+    raise ScheduleError(f"Cannot schedule this matmul with {pins}: {objection(refused[0] + refused[1])}.")
+
+
+def with_multicast(g: Geometries) -> tuple[Geometries, Column]:
+    """Each of `g` in every cluster that it can have.
+
+    Also returns the row of each among those, by geometry and cluster, or -1 if it is not legal.
+    """
+    down, across = np.tile(_CLUSTERS, (len(g), 1)).T
+    shared = replace(g[np.repeat(np.arange(len(g)), len(_CLUSTERS))], down=down, across=across)
+    legal = can_share(shared)
+    return shared[legal], np.where(legal, np.cumsum(legal) - 1, -1).reshape(len(g), -1)
+
+
+def has_steps_to_split(split: Column, depth: Column, k: Column) -> Column:
+    """Whether each part of a sum gets at least two steps."""
+    return (split == 1) | (split * depth * 2 <= k)
+
+
+def _options(pinned: T | None, free: Sequence[T]) -> Sequence[T]:
+    return free if pinned is None else [pinned]
+
+
+def _geometries(
+    traits: Traits, pins: MatmulParams, n: range, k: int, batch: int, promising: bool
+) -> Geometries:
+    """Crosses each tile and team with each way to split the sum, to store, and to load for the epilogue."""
+    teams = [
+        (*tile, swap, *team)
+        for swap, rows, columns, depth in _tiles(traits, pins, n[0], n[-1], k, promising)
+        for tile in [(columns, rows, depth) if swap else (rows, columns, depth)]
+        for team in _teams(traits, pins, rows, columns, promising)
+    ]
+    endings = [
+        (split, through, store, loads)
+        for split, through in _splits(traits, pins)
+        for store in _stores(traits, pins, through)
+        for loads in _options(
+            pins.epilogue_load, ["", "tma", "direct"] if traits.extras and split == 1 else [""]
+        )
+    ]
+    tile_m, tile_n, depth, swap, pingpong, warpgroups = np.array(teams, int).reshape(-1, 6).T
+    split, through, store, loads = map(np.array, zip(*endings, strict=True))
+
+    is_listed = np.ones((len(teams), len(endings)), bool)
+    if pins.split_k is None:
+        blocks = split * (-(-n[0] // tile_n) * batch)[:, None]
+        is_useful = (blocks <= traits.target.multiprocessors) & has_steps_to_split(split, depth[:, None], k)
+        is_listed = is_useful | (split == 1)
+        if pins.split_k_through:
+            is_listed |= (split == 2) & ~is_useful.any(axis=1, keepdims=True)
+    if promising:
+        columns = np.where(swap, tile_m, tile_n)
+        is_listed &= (split == 1) | ((pingpong == 0) & ((columns <= 32) | (columns % 16 == 0)))[:, None]
+
+    team, ending = np.nonzero(is_listed)
+    persistent = (through[ending] == "") | (pingpong[team] > 0)
+    down, across = pins.cluster or (1, 1)
+    g = Geometries(
+        traits=traits,
+        warp_specialized=pins.warp_specialized is not False,
+        smem_swizzle=pins.smem_swizzle,
+        m=tile_m[team],
+        n=tile_n[team],
+        k=depth[team],
+        down=np.full(len(team), down),
+        across=np.full(len(team), across),
+        swap=swap[team] > 0,
+        warpgroups=warpgroups[team],
+        pingpong=pingpong[team] > 0,
+        split_k=split[ending],
+        split_k_through=through[ending],
+        store=store[ending],
+        epilogue_load=loads[ending],
+        persistent=persistent if pins.persistent is None else np.full(len(team), pins.persistent),
+        stages=np.full(len(team), pins.stages or MOST_STAGES),
+    )
+    if not pins.stages:
+        steps = -(-k // (g.k * g.split_k))
+        g = replace(g, stages=useful_slots(g.stages, steps, g.persistent).astype(int))
+    return g if pins.epilogue_load else g[(g.epilogue_load != "") == g.reads_along_columns]
+
+
+def _tiles(
+    traits: Traits, pins: MatmulParams, least_n: int, most_n: int, k: int, promising: bool
+) -> Iterator[tuple[bool, int, int, int]]:
+    """Yields whether the operands are swapped, and the tile's rows, columns and depth."""
+    depth = SWIZZLES[-1] // traits.itemsize
+    for swap in _options(pins.swap, (False, True)):
+        if pins.tile:
+            yield swap, pins.tile[swap], pins.tile[not swap], pins.tile[2]
+            continue
+        along_columns = traits.operands[0 if swap else 1]
+        for rows, columns in product(_ROWS, _COLUMNS):
+            # A tile that is contiguous along M or N is loaded in strips, and narrow strips are slow.
+            in_strips = not along_columns.k_major and columns % 32 and columns > 16
+            oversized = (rows - WGMMA_M if swap else columns * 2 // 3) >= most_n and columns > 8
+            needless = columns < _NARROW_COLUMNS < least_n // 4 and not swap
+            spills = traits.promotes and columns == _SPILLING_COLUMNS
+            if not promising or not (in_strips or oversized or needless or spills):
+                yield swap, rows, columns, depth
+                if rows + columns <= _SMALL_TILE and k > depth:
+                    yield swap, rows, columns, 2 * depth
+
+
+def _teams(
+    traits: Traits, pins: MatmulParams, rows: int, columns: int, promising: bool
+) -> Iterator[tuple[bool, int]]:
+    for pingpong in _options(pins.pingpong, (False, True)):
+        usual = [1] if pingpong or rows <= WGMMA_M else [3, 2] if rows == 3 * WGMMA_M else [2]
+        if rows == WGMMA_M and columns >= WGMMA_MAX_N // 2 and not pingpong:
+            usual = [2, 1]
+        for warpgroups in _options(pins.warpgroups, usual if promising else [*usual, 1, 2, 3, 4]):
+            if (
+                not promising
+                or rows * columns * traits.products <= warpgroups * WARPGROUP * MOST_ACCUMULATORS
+            ):
+                yield pingpong, warpgroups
+
+
+def _splits(traits: Traits, pins: MatmulParams) -> Iterator[tuple[int, str]]:
+    # Where N is the length, K is the size of a head, which is too short to split.
+    free = _SPLITS[1:] if pins.split_k_through else _SPLITS[:1] if traits.length == "n" else _SPLITS
+    for split in _options(pins.split_k, free):
+        ways = (
+            [""] if split == 1 else ["cluster", "workspace"] if split <= PORTABLE_CLUSTER else ["workspace"]
+        )
+        yield from ((split, through) for through in _options(pins.split_k_through, ways))
+
+
+def _stores(traits: Traits, pins: MatmulParams, through: str) -> Sequence[str]:
+    if through:
+        return _options(
+            pins.store, ["tma" if through == "workspace" and traits.workspace_fits_tma else "direct"]
+        )
+    return _options(
+        pins.store, ["tma"] if all(fits for _, _, fits in traits.results) else ["staged", "direct"]
+    )
