@@ -19,7 +19,7 @@ from hopsack.runtime.call import Signature
 from tests.support.matmuls import operands, product
 
 X = np.arange(4096, dtype=np.float32)
-SHAPES = int(os.environ.get("HOPSACK_TEST_SHAPES", "1500"))
+SHAPES = int(os.environ.get("HOPSACK_TEST_SHAPES", "600"))
 
 
 def double(x):
@@ -73,10 +73,14 @@ def test_the_index_width_is_part_of_a_region(schedulings):
 
 
 def test_kernels_whose_facts_fail_are_not_launched_whatever_their_region(schedulings, monkeypatch):
+    def compiled(key, schedule, *options):
+        kernels = memory_cache.compiled(key, schedule, *options)
+        kernels.spec = replace(kernels.spec, facts=(Fact(schedule.symbols["N"] <= 1001, "the test"),))
+        return kernels
+
+    monkeypatch.setattr(variants, "compiled", compiled)
     program = hs.compile(doubling(), device="sim")
-    kernels = chosen(program, vector(1001))
-    fact = Fact(schedulings[0].symbols["N"] <= 1001, "the test")
-    monkeypatch.setattr(kernels, "spec", replace(kernels.spec, facts=(fact,)))
+    program(X[:1001])
     with pytest.raises(hs.LaunchError, match="N = 1003; expected N <= 1001, for the test"):
         program(X[:1003])
 
@@ -138,16 +142,17 @@ def test_the_log_names_the_size_that_left_a_region(schedulings, caplog):
 
 @pytest.mark.parametrize("make", [lambda: hs.compile(doubling()), lambda: hs.jit(double)], ids=["fusion", "jit"])
 def test_memory_stays_flat_over_shapes_that_never_repeat(schedulings, driver, monkeypatch, make):
-    """Set HOPSACK_TEST_SHAPES=100000 for the long run."""
+    """A leak of one object a shape would show. Set HOPSACK_TEST_SHAPES=100000 for the long run."""
     monkeypatch.setattr(dispatch, "SIGNATURES", 16)
-    program, buffer = make(), np.zeros(402 * (SHAPES // 400 + 8), np.float32)
+    program, buffer = make(), np.zeros(2 * SHAPES + 1000, np.float32)
 
     def blocks_after(shapes):
-        for n in shapes:  # a stride makes a signature new, and the stand-in has little to copy
-            program(np.lib.stride_tricks.as_strided(buffer, (2 + n % 400,), (4 * (2 + n // 400),)))
-            driver.launches.clear()
+        for n in shapes:  # a new stride makes a signature new, and leaves the stand-in little to copy
+            program(buffer[:: 2 + n // 100][: 2 + n % 100])
+            for record in (driver.launches, driver.calls, driver.log):
+                record.clear()
         gc.collect()
         return sys.getallocatedblocks()
 
-    warm = blocks_after(range(1600))
-    assert blocks_after(range(1600, 1600 + SHAPES)) - warm < 500
+    warm = blocks_after(range(400))
+    assert blocks_after(range(400, 400 + SHAPES)) - warm < 200
