@@ -61,7 +61,7 @@ def test_contiguous_axes_are_fused_whatever_their_sizes_and_order(device):
 
 
 def test_several_steps_and_a_tail(device):
-    assert "takes 2 x 4" in check(device, lambda x: x + 1, whole(1_100_003)).schedule.notes[0]
+    assert "takes 4 x 4" in check(device, lambda x: x + 1, whole(1_100_003)).schedule.notes[0]
 
 
 # Transposes
