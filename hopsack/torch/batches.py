@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from hopsack.torch.examples import example, hinted_shape
+from hopsack.torch.sizes import integer_arguments
 from hopsack.torch.translate import obstacle
 
 aten = torch.ops.aten
@@ -23,14 +24,15 @@ _KEPT_AXES = {aten.mm.default: 1, aten.addmm.default: 1, aten.bmm.default: 2}
 
 
 def restore_batches(graph: Graph, device: Any) -> None:
+    integers = integer_arguments(graph)
     for product in list(graph.nodes):
         if product.target not in _KEPT_AXES or product.kwargs or len(product.users) != 1:
             continue
         (view,), kept = product.users, _KEPT_AXES[product.target]
         if (
             view.target not in _RESHAPES
-            or obstacle(product, device)
-            or obstacle(view, device)
+            or obstacle(product, device, integers)
+            or obstacle(view, device, integers)
             or not _same(example(view).shape[-kept:], example(product).shape[-kept:])
             or any(0 in hinted_shape(example(x)) for x in product.all_input_nodes)
             or (product.target is aten.addmm.default and example(product.args[0]).ndim != 1)

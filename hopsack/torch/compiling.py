@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -20,9 +19,9 @@ from hopsack.runtime.untraced import break_graphs_at
 from hopsack.torch.batches import restore_batches, share_sizes
 from hopsack.torch.decompositions import decompositions
 from hopsack.torch.examples import example
-from hopsack.torch.operations import VIEWS
 from hopsack.torch.partition import Partition
 from hopsack.torch.report import Report
+from hopsack.torch.views import VIEWS
 
 _OPTIONS = ("device", "debug", "tune", "report")
 _numbers = count()
@@ -59,7 +58,7 @@ def backend(
     tf32, number = torch.backends.cuda.matmul.fp32_precision == "tf32", next(_numbers)
 
     def compiler(kind: str) -> Callable[[GraphModule, Any], Any]:
-        return lambda aten, _: _compile(aten, f"{kind} {number}", tf32, partial(hs.jit, **chosen), report)
+        return lambda aten, _: _compile(aten, f"{kind} {number}", tf32, chosen, report)
 
     return aot_autograd(
         inference_compiler=compiler("inference"),
@@ -70,7 +69,7 @@ def backend(
     )(module, inputs)
 
 
-def _compile(module: GraphModule, title: str, tf32: bool, jit: Any, report: Report) -> Any:
+def _compile(module: GraphModule, title: str, tf32: bool, options: Mapping[str, Any], report: Report) -> Any:
     graph = Graph()  # AOTAutograd goes on reading its own
     graph.output(graph.graph_copy(module.graph, {}))
     device = _device(graph)
@@ -80,7 +79,7 @@ def _compile(module: GraphModule, title: str, tf32: bool, jit: Any, report: Repo
     for node in reversed(graph.nodes):
         if node.target in VIEWS and not node.users:
             graph.erase_node(node)
-    partition = Partition(graph, title, device, precision, jit)
+    partition = Partition(graph, title, device, precision, options)
     report.entries += partition.entries
     return make_boxed_func(GraphModule(module, partition.graph).forward)
 

@@ -1,8 +1,8 @@
 """Converts an operation's operands as eager PyTorch does, whichever form a number takes in the graph.
 
-A number that has been the same in every call is a constant of the graph. Once it has changed, an int or
-a bool is a symbolic value, which a fusion gets as a Python number, and a float is a 0-d tensor on the
-host. A float that is worked out from ints is a symbolic value, which a fusion gets as a run-time scalar.
+A number that has been the same in every call is a constant of the graph. Once it has changed, a float is
+a 0-d tensor on the host. An int, a bool, or a float that is worked out from ints is a symbolic value.
+A fusion gets each of those as a run-time scalar.
 All of these go through `converted`, and nothing is decided on the value that a changing one was traced with.
 """
 
@@ -16,7 +16,7 @@ from torch.fx import Node
 
 import hopsack as hs
 from hopsack.ir.dtypes import DType
-from hopsack.torch.examples import SYMBOLIC, element_type, example
+from hopsack.torch.examples import SYMBOLIC, example
 
 aten = torch.ops.aten
 
@@ -57,11 +57,9 @@ def is_host_scalar(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and value.ndim == 0
 
 
-def as_number(tensor: Any) -> Any:
-    """A host scalar as the NumPy scalar that a program takes at run time."""
-    dtype = element_type(tensor.dtype)
-    assert dtype
-    return dtype.numpy.type(tensor.item())
+def converted_on_host(tensor: Any, dtype: Any) -> Any:
+    """`prims.convert_element_type` of a host scalar. PyTorch's own is in Python, and far slower."""
+    return tensor.to(dtype, copy=True)
 
 
 def check_numbers(node: Node) -> None:

@@ -1,27 +1,26 @@
-"""What each ATen operation is in Hopsack's terms.
+"""What each ATen operation other than a view is in Hopsack's terms.
 
-A translation takes the operation's arguments, with Hopsack tensors in place of PyTorch's. It may
-raise `DefinitionError` for a case that it does not cover, which then stays with PyTorch.
+A translation takes the operation's arguments, with Hopsack tensors in place of PyTorch's and of changing
+numbers. It may raise `DefinitionError` for a case that it does not cover, which then stays with PyTorch.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any, TypeAlias
 
 import torch
 
 import hopsack as hs
 from hopsack.ir.graph.ops.contraction import Precision
+from hopsack.ir.index import Index
 from hopsack.torch.examples import element_type
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Translation: TypeAlias = Callable[..., Any]
 
 
-def _overloads(table: dict[str, Translation]) -> dict[Any, Translation]:
+def overloads(table: dict[str, Translation]) -> dict[Any, Translation]:
     """By operator, a table whose keys list ATen's names, with "default" left out."""
     found = {}
     for names, translation in table.items():
@@ -29,63 +28,6 @@ def _overloads(table: dict[str, Translation]) -> dict[Any, Translation]:
             packet, _, overload = name.partition(".")
             found[getattr(getattr(aten, packet), overload or "default")] = translation
     return found
-
-
-def _along(x: hs.Tensor, dim: int, item: int | slice) -> hs.Tensor:
-    return x[(*[slice(None)] * (dim % x.ndim), item)]
-
-
-def _slice(x: hs.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> hs.Tensor:
-    # PyTorch writes an open end as the largest int64, which would fix the axis's size.
-    return _along(x, dim, slice(start or None, None if end is None or end >= x.shape[dim] else end, step))
-
-
-def _split(x: Any, sizes: int | Sequence[int], dim: int = 0) -> tuple[hs.Tensor, ...]:
-    cuts = range(sizes, x.shape[dim], sizes) if isinstance(sizes, int) else accumulate(sizes[:-1])
-    return hs.split(x, list(cuts), axis=dim)
-
-
-def _transpose(x: hs.Tensor, first: int, second: int) -> hs.Tensor:
-    axes = list(range(x.ndim))
-    if axes:
-        axes[first], axes[second] = axes[second], axes[first]
-    return hs.permute_dims(x, axes)
-
-
-def _squeeze(x: hs.Tensor, dim: int | Sequence[int] | None = None) -> hs.Tensor:
-    axes = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
-    return hs.squeeze(x, tuple(axis for axis in axes if x.ndim and x.shape[axis] == 1))
-
-
-def _expand(x: hs.Tensor, size: Sequence[int], implicit: bool = False) -> hs.Tensor:
-    shape = tuple(x.shape[axis] if n == -1 else n for axis, n in enumerate(size, -len(size)))
-    return x if shape == x.shape else hs.broadcast_to(x, shape)
-
-
-def _reshape(x: hs.Tensor, size: Sequence[int]) -> hs.Tensor:
-    return x if tuple(size) == x.shape else hs.reshape(x, tuple(size))
-
-
-VIEWS: dict[Any, Translation] = {
-    operator.getitem: operator.getitem,
-    **_overloads(
-        {
-            "alias detach": lambda x: x,
-            "view _unsafe_view reshape": _reshape,
-            "permute": hs.permute_dims,
-            "t": lambda x: _transpose(x, 0, -1),
-            "transpose.int": _transpose,
-            "unsqueeze": hs.expand_dims,
-            "squeeze squeeze.dim squeeze.dims": _squeeze,
-            "expand": _expand,
-            "slice.Tensor": _slice,
-            "select.int": _along,
-            "split.Tensor split_with_sizes": _split,
-            "sym_size.int": lambda x, dim: x.shape[dim],
-        }
-    ),
-}
-"""These cost PyTorch no kernel, so a fusion reads through them but never stores them."""
 
 
 def _scaled(x: Any, factor: Any) -> Any:
@@ -142,7 +84,7 @@ _SAME_NAME = (
     "maximum minimum reciprocal relu round rsqrt sigmoid silu sin sinh sqrt tan tanh trunc"
 )
 
-ARITHMETIC = _overloads(
+ARITHMETIC = overloads(
     {
         **{name: getattr(hs, name) for name in _SAME_NAME.split()},
         "neg": hs.negative,
@@ -164,7 +106,7 @@ ARITHMETIC = _overloads(
 )
 """Operations whose operands are first converted to the type of the result."""
 
-COMPARISONS = _overloads(
+COMPARISONS = overloads(
     {
         "eq.Tensor eq.Scalar": hs.equal,
         "ne.Tensor ne.Scalar": hs.not_equal,
@@ -186,7 +128,7 @@ def _addmm(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1, precisio
     return product if beta == 0 else product + _scaled(bias, beta)
 
 
-PRODUCTS = _overloads(
+PRODUCTS = overloads(
     {
         "mm bmm mv dot matmul": hs.matmul,
         "addmm baddbmm": _addmm,
@@ -220,15 +162,26 @@ def _concatenate(tensors: Sequence[hs.Tensor], dim: int = 0) -> hs.Tensor:
     return hs.concat([x for x in tensors if x.shape != (0,)] or tensors, axis=dim)
 
 
-def _full(size: Sequence[int], number: Any, *, dtype: Any = None, **placement: Any) -> hs.Tensor:
+def _triangle(fixed: Translation, keeps: Translation) -> Translation:
+    def translation(x: hs.Tensor, diagonal: Any = 0) -> Any:
+        if not isinstance(diagonal, hs.Tensor):
+            return fixed(x, k=diagonal)
+        rows, columns = map(hs.arange, x.shape[-2:])
+        return hs.where(keeps(columns - rows[:, None], diagonal), x, False)
+
+    return translation
+
+
+def _full(size: Sequence[Index], number: Any, *, dtype: Any = None, **placement: Any) -> hs.Tensor:
     return hs.full(tuple(size), number, dtype=element_type(dtype))
 
 
 FILLS = (aten.full.default, aten.scalar_tensor.default)
+"""Their translations take the shape of the result, and the number."""
 
 OTHERS: dict[Any, Translation] = {
     prims.convert_element_type.default: lambda x, dtype: x,
-    **_overloads(
+    **overloads(
         {
             # Every result is given its node's type and strides anyway.
             "clone _to_copy": lambda x, **options: x,
@@ -253,12 +206,11 @@ OTHERS: dict[Any, Translation] = {
             "_log_softmax": _softmax(hs.log_softmax),
             "cat": _concatenate,
             "flip": lambda x, dims: hs.flip(x, axis=tuple(dims)),
-            "tril": lambda x, diagonal=0: hs.tril(x, k=diagonal),
-            "triu": lambda x, diagonal=0: hs.triu(x, k=diagonal),
-            "full": _full,
-            "scalar_tensor": lambda number, **options: _full((), number, **options),
+            "tril": _triangle(hs.tril, hs.less_equal),
+            "triu": _triangle(hs.triu, hs.greater_equal),
+            "full scalar_tensor": _full,
         }
     ),
 }
 
-TRANSLATIONS = VIEWS | ARITHMETIC | COMPARISONS | PRODUCTS | OTHERS
+TRANSLATIONS = ARITHMETIC | COMPARISONS | PRODUCTS | OTHERS

@@ -7,20 +7,26 @@ Views of its values are read through inside it, and made again by PyTorch for re
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 import hopsack as hs
+from hopsack.compiler.internals import fixed_definition
 from hopsack.ir.graph.ops.contraction import Precision
+from hopsack.runtime.dispatch import SIGNATURES
+from hopsack.torch.ahead import Ahead
 from hopsack.torch.examples import example
-from hopsack.torch.numbers import as_number
-from hopsack.torch.operations import VIEWS
+from hopsack.torch.inputs import Inputs, Ruler, make_ruler
+from hopsack.torch.numbers import converted_on_host, is_host_scalar
 from hopsack.torch.report import Entry
+from hopsack.torch.sizes import integer_arguments
 from hopsack.torch.strides import layout_of
 from hopsack.torch.translate import obstacle, translate
+from hopsack.torch.views import VIEWS
 
 MAX_NODES = 512
 """The most operations in one fusion, which bounds the time to schedule it."""
@@ -30,16 +36,19 @@ class Partition:
     """`graph` is the new graph, and `entries` says where each operation went."""
 
     def __init__(
-        self, source: Graph, title: str, device: Any, precision: Precision, jit: Callable[..., hs.Program]
+        self, source: Graph, title: str, device: Any, precision: Precision, options: Mapping[str, Any]
     ) -> None:
         self.graph = Graph()
         self.entries: list[Entry] = []
-        self._title, self._device, self._precision, self._jit = title, device, precision, jit
+        self._title, self._device, self._precision, self._options = title, device, precision, options
+        self._integers = integer_arguments(source)
+        self._programs: dict[str, hs.Program] = {}
+        self._ahead = Ahead(self._integers, device)
         self._copies: dict[Node, Node] = {}
         self._open: dict[Node, None] = {}
         self._fusions = 0
         for node in source.nodes:
-            reason = obstacle(node, device)
+            reason = obstacle(node, device, self._integers)
             reads_fusion = any(x in self._open for x in node.all_input_nodes)
             if reason is None and (reads_fusion or node.target not in VIEWS):
                 self._open[node] = None
@@ -49,9 +58,18 @@ class Partition:
                 if reads_fusion or node.op == "output":
                     self._close()
                 self._leave(node, reason)
+        if self._fusions:
+            self._begin_with(lru_cache(SIGNATURES)(self._ahead.prepare), self._ahead.arguments)
+
+    def _begin_with(self, function: Callable[..., None], arguments: Sequence[Node]) -> None:
+        first = next(node for node in self.graph.nodes if node.op != "placeholder")
+        with self.graph.inserting_before(first):
+            self.graph.call_function(function, tuple(self._copies[x] for x in arguments))
 
     def _leave(self, node: Node, reason: str | None) -> None:
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
+        if node.target is torch.ops.prims.convert_element_type.default and is_host_scalar(example(node)):
+            self._copies[node].target = converted_on_host
         if isinstance(node.target, torch._ops.OperatorBase) and node.target not in VIEWS:
             self.entries.append(Entry(self._title, _name(node), None, reason))
 
@@ -62,26 +80,26 @@ class Partition:
             if any(user not in members or (user.target in VIEWS and user in needed) for user in node.users):
                 needed.add(node)
         results = [node for node in members if node in needed and node.target not in VIEWS]
-        inputs = list(dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in members))
-        tensors = [x for x in inputs if isinstance(example(x), torch.Tensor)]
-        host_scalars = [x for x in tensors if example(x).device != self._device]
-        if not results or len(tensors) == len(host_scalars):
+        read = dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in members)
+        try:
+            if not results or not any(map(self._is_array, read)):
+                raise hs.DefinitionError("made of constants")
+            inputs = Inputs(read, self._device, self._integers)
+            program = self._program(list(members), inputs, results)
+        except hs.DefinitionError as error:
             for node in members:
-                self._leave(node, "made of constants")
+                self._leave(node, error.message)
             return
-
-        program = self._jit(_fusion(list(members), inputs, results, self._precision))
+        self._ahead.add(program, inputs.arguments)
 
         def run_fusion(*args: Any) -> Any:
             return program(*args)
 
-        arguments = tuple(
-            self.graph.call_function(as_number, (self._copies[x],)) if x in host_scalars else self._copies[x]
-            for x in inputs
-        )
-        call = self.graph.call_function(run_fusion, arguments)
+        call = self.graph.call_function(run_fusion, tuple(map(self._argument, inputs.arguments)))
         for at, node in enumerate(results):
-            self._copies[node] = self.graph.call_function(operator.getitem, (call, at))
+            self._copies[node] = (
+                call if len(results) == 1 else self.graph.call_function(operator.getitem, (call, at))
+            )
             if not (layout := layout_of(example(node))).is_row_major:
                 self._copies[node] = self.graph.call_function(layout.restore, (self._copies[node],))
         for node in members:
@@ -91,23 +109,31 @@ class Partition:
                 self._leave(node, None)
         self._fusions += 1
 
-
-def _fusion(
-    members: Sequence[Node], inputs: Sequence[Node], results: Sequence[Node], precision: Precision
-) -> Callable[..., tuple[hs.Tensor, ...]]:
-    """The function to trace. Its names are positional, so that a model's layers share kernels."""
-    layouts = [layout_of(example(node)) for node in results]
-
-    def fusion(*x: Any) -> tuple[hs.Tensor, ...]:
-        values = dict(zip(inputs, x, strict=True))
+    def _program(self, members: Sequence[Node], inputs: Inputs, results: Sequence[Node]) -> hs.Program:
+        """The program for a fusion. Equal fusions get the same one, so that a new size is paid for once."""
+        values: dict[Node, Any] = {}
         for node in members:
-            values[node] = translate(node, values.__getitem__, precision)
-        return tuple(
-            hs.permute_dims(values[node], layout.order) if layout.is_permuted else values[node]
-            for node, layout in zip(results, layouts, strict=True)
-        )
+            values[node] = translate(
+                node, lambda x: values[x] if x in values else inputs.value(x), inputs, self._precision
+            )
+        for node in results:
+            inputs.fusion.output(hs.permute_dims(values[node], layout_of(example(node)).order))
+        program = hs.compile(inputs.fusion, **self._options)
+        definition = fixed_definition(program)
+        assert definition
+        return self._programs.setdefault(definition.key, program)
 
-    return fusion
+    def _is_array(self, node: Node) -> bool:
+        return isinstance(example(node), torch.Tensor) and example(node).device == self._device
+
+    def _argument(self, source: Node | Ruler) -> Node:
+        if isinstance(source, Ruler):
+            return self.graph.call_function(
+                make_ruler, (self._copies[source.node], source.sign, self._device)
+            )
+        if isinstance(example(source), torch.Tensor) and not self._is_array(source):
+            return self.graph.call_method("item", (self._copies[source],))
+        return self._copies[source]
 
 
 def _name(node: Node) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,16 +14,40 @@ import hopsack as hs
 from hopsack.ir.graph.ops.arguments import MAX_RANK
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.examples import SYMBOLIC, element_type, example, hint, hinted_shape
+from hopsack.torch.inputs import Inputs
 from hopsack.torch.numbers import check_numbers, converted, is_host_scalar, operand_type
-from hopsack.torch.operations import ARITHMETIC, COMPARISONS, FILLS, PRODUCTS, TRANSLATIONS, VIEWS
+from hopsack.torch.operations import ARITHMETIC, COMPARISONS, FILLS, PRODUCTS, TRANSLATIONS
+from hopsack.torch.sizes import Expression
 from hopsack.torch.strides import layout_of
+from hopsack.torch.views import VIEWS, Traced, along
 
 
-def translate(node: Node, value_of: Callable[[Node], Any], precision: Precision) -> Any:
-    """The node's value, rounded as eager PyTorch rounds it, so that it is narrow if it is stored."""
-    args, kwargs = map_arg(node.args, value_of), dict(map_arg(node.kwargs, value_of))
+def translate(node: Node, value_of: Callable[[Node], Any], inputs: Inputs, precision: Precision) -> Any:
+    """The node's value. Its sizes are the indices that `inputs` has for the traced ones, so values fit."""
     if node.target in VIEWS:
-        return VIEWS[node.target](*args, **kwargs)
+        source, *args = node.args
+        traced = Traced(example(source), example(node), inputs.sizes)
+        result = VIEWS[node.target](
+            traced, value_of(source), *map_arg(args, example), **map_arg(node.kwargs, example)
+        )
+    else:
+        result = _computed(node, value_of, inputs, precision)
+    if not isinstance(example(node), torch.Tensor):
+        return result
+    if (found := tuple(size.evaluate(inputs.hints) for size in result.node.shape)) != hinted_shape(
+        example(node)
+    ):
+        raise hs.DefinitionError(f"its shape would be {found}")
+    for axis, size in enumerate(inputs.sizes.shape(example(node).shape)):
+        if size is not result.node.shape[axis]:  # such as a sum of sizes, for which an input has one name
+            result = along(result, axis, slice(size))
+    return result
+
+
+def _computed(node: Node, value_of: Callable[[Node], Any], inputs: Inputs, precision: Precision) -> Any:
+    """The node's value, rounded as eager PyTorch rounds it, so that it is narrow if it is stored."""
+    args = map_arg(node.args[-1:] if node.target in FILLS else node.args, value_of)
+    kwargs = dict(map_arg(node.kwargs, value_of))
     dtype = element_type(example(node).dtype)
     assert dtype
     if node.target in ARITHMETIC:
@@ -37,6 +61,8 @@ def translate(node: Node, value_of: Callable[[Node], Any], precision: Precision)
     elif node.target is torch.ops.aten.where.self:
         args = [args[0], *(converted(x, dtype) for x in args[1:])]
     elif node.target in FILLS:
+        number = converted(args[0], dtype) if isinstance(args[0], hs.Tensor) else args[0]
+        args = [inputs.sizes.shape(example(node).shape), number]
         kwargs["dtype"] = example(node).dtype  # PyTorch's default type can be set
     elif node.target in PRODUCTS:
         kwargs["precision"] = precision if dtype is hs.float32 else None
@@ -47,9 +73,12 @@ def translate(node: Node, value_of: Callable[[Node], Any], precision: Precision)
     return result.astype(dtype) if dtype.is_narrow and not is_copy else result
 
 
-def obstacle(node: Node, device: Any) -> str | None:
-    """Why the node cannot be part of a fusion on `device`, if it cannot."""
-    if node.op != "call_function" or node.target not in TRANSLATIONS:
+def obstacle(node: Node, device: Any, integers: Mapping[Expression, Node]) -> str | None:
+    """Why the node cannot be part of a fusion on `device`, if it cannot.
+
+    `integers` are the `integer_arguments` of its graph.
+    """
+    if node.op != "call_function" or not (node.target in TRANSLATIONS or node.target in VIEWS):
         return "no translation"
     result, operands = example(node), [example(x) for x in node.all_input_nodes]
     takes_numbers = node.target in ARITHMETIC or node.target in COMPARISONS
@@ -62,17 +91,14 @@ def obstacle(node: Node, device: Any) -> str | None:
                 return reason
     if node.target is operator.getitem:
         return None
-    fusion = hs.Fusion()
-    stand_ins = {x: _stand_in(fusion, f"x{at}", example(x)) for at, x in enumerate(node.all_input_nodes)}
+    inputs = Inputs(node.all_input_nodes, device, integers)
     try:
         if node.target not in VIEWS:
             layout_of(result)
             check_numbers(node)
-        found = translate(node, stand_ins.__getitem__, None)
+        translate(node, inputs.value, inputs, None)
     except hs.DefinitionError as error:
         return error.message
-    if isinstance(found, hs.Tensor) and found.shape != hinted_shape(result):
-        return f"its shape would be {found.shape}"
     return None
 
 
@@ -92,12 +118,3 @@ def _unfit(value: Any, device: Any) -> str | None:
     if None in (*hinted_shape(value), *map(hint, value.stride())):
         return "a size depends on data"
     return f"rank {value.ndim}" if value.ndim > MAX_RANK else None
-
-
-def _stand_in(fusion: hs.Fusion, name: str, value: Any) -> Any:
-    """What `jit` would pass for this value."""
-    if isinstance(value, torch.Tensor):
-        dtype = element_type(value.dtype)
-        assert dtype
-        return fusion.input(name, hinted_shape(value), dtype)
-    return fusion.scalar(name, float) if isinstance(hint(value), float) else hint(value)

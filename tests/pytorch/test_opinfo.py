@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten  # noqa: E402
 
 import hopsack.torch  # noqa: E402
+from hopsack.torch import views  # noqa: E402
 from hopsack.torch.decompositions import decompositions  # noqa: E402
 from hopsack.torch.operations import TRANSLATIONS  # noqa: E402
 
@@ -221,6 +222,8 @@ def test_every_claimed_operation_has_samples_or_a_reason():
                 outcome(case, case.tensors)
     # Graphs are functional, so the overloads that write to an argument never reach the backend.
     claimed = [
-        x for x in (*TRANSLATIONS, *decompositions()) if not (hasattr(x, "_schema") and x._schema.is_mutable)
+        x
+        for x in (*TRANSLATIONS, *views.VIEWS, *decompositions())
+        if not (hasattr(x, "_schema") and x._schema.is_mutable)
     ]
     assert sorted({str(x) for x in claimed if x not in watch.seen}) == sorted(WITHOUT_SAMPLES)

@@ -1,0 +1,128 @@
+"""A graph's fusions are built once, for all sizes and numbers, and equal ones share a program."""
+
+import pytest
+
+import hopsack as hs
+
+torch = pytest.importorskip("torch")
+
+from hopsack.torch import ahead  # noqa: E402
+
+
+def left(report):
+    return {(entry.operation, entry.reason) for entry in report.entries if entry.fusion is None}
+
+
+def graphs(report):
+    return len({entry.graph for entry in report.entries})
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Each call of a program, as the program and its arguments."""
+    made, call = [], hs.Program.__call__
+
+    def watched(program, *args):
+        made.append((program, args))
+        return call(program, *args)
+
+    monkeypatch.setattr(hs.Program, "__call__", watched)
+    return made
+
+
+def apart(x):
+    """Has PyTorch make a tensor, so that the next fusion gets it as an input."""
+    return x.cumsum(-1)
+
+
+SIZES = {
+    "a product": lambda x: (apart(x.flatten(0, 1)) * 2).view(x.shape) + 1,
+    "a product and its factors": lambda x: (apart(x.flatten(0, 1)) * 2).view(x.shape) + x,
+    "a sum": lambda x: apart(torch.cat([x, x[:, :1]], 1)) + torch.cat([x[:, -1:] * 2, x], 1),
+    "a quotient": lambda x: (x * 2)[:, : x.shape[1] // 2] + apart(x[:, 1::2]),
+    "a square": lambda x: (x[0, :, :1] * x[0, :, 0]).flatten() + 1,
+    "clamped ends": lambda x: ((x * 2)[:, -2:] + 1, (x * 3)[:, 1:100] + 1, (x * 4)[:, 100:] + 1),
+    "pieces": lambda x: [part + 1 for part in (x * 2).split([1, x.shape[1] - 1], 1)],
+    "a size as a number": lambda x: (x * 2).flatten() / (x.shape[0] * x.shape[1]),
+    "a fill": lambda x: torch.full((x.shape[1] + 1, 1), x.shape[0], device=x.device) + apart(x[0, 0]),
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_a_size_may_be_worked_out_from_others(name, compiled, place):
+    ours, report = compiled(SIZES[name], dynamic=True)
+    for shape in (2, 5, 4), (3, 7, 6):
+        x = torch.randint(9, shape, device=place).float()
+        torch.testing.assert_close(ours(x), SIZES[name](x))
+    assert graphs(report) == 1
+    assert left(report) <= {("aten.cumsum", "no translation")}
+
+
+POSITIONS = {
+    "from": lambda x, n: (x * 2)[n:] + 1,
+    "up to": lambda x, n: (x * 2)[:n] + 1,
+    "a window": lambda x, n: (x * 2)[n - 1 : n + 2] + 1,
+    "every other": lambda x, n: (x * 2)[n::2] + 1,
+    "a row": lambda x, n: (x * 2)[n % 9 - 4] + 1,
+    "a diagonal": lambda x, n: x.tril(n) + 2 * x.triu(n),
+}
+
+
+@pytest.mark.parametrize("name", POSITIONS)
+def test_a_position_may_change_its_sign_and_leave_the_axis(name, compiled, place):
+    x = torch.arange(27.0, device=place).view(9, 3)
+    ours, report = compiled(POSITIONS[name], dynamic=True)
+    for n in 2, 4, -4, -5, 12, -12:
+        assert torch.equal(ours(x, n), POSITIONS[name](x, n))
+    assert not left(report)
+
+
+def test_a_changing_int_is_passed_to_the_same_kernels(compiled, calls, place):
+    x = torch.arange(4, device=place)
+    ours, _ = compiled(lambda x, n: x + n, dynamic=True)
+    for n in 5, 16, -7, 2**40:
+        assert torch.equal(ours(x, n), x + n)
+    assert len({program for program, _ in calls}) == 1
+    assert len({program.lower(*args).ptx for program, args in calls}) == 1
+
+
+def layers(x, *weights):
+    for weight in weights:
+        x = apart(x.relu() * weight)
+    return x.sum(0)
+
+
+def test_equal_layers_share_a_program(compiled, calls, place):
+    x, weights = torch.randn(5, 4, device=place), torch.randn(3, 4, device=place).unbind()
+    torch.testing.assert_close(compiled(layers, dynamic=True)[0](x, *weights), layers(x, *weights))
+    assert (len(calls), len({program for program, _ in calls})) == (4, 2)
+
+
+def test_layers_that_differ_in_a_constant_do_not(compiled, place):
+    def function(x):
+        return apart(apart(x) * 2) * 3
+
+    x = torch.arange(4.0, device=place)
+    assert torch.equal(compiled(function, dynamic=True)[0](x), function(x))
+
+
+def test_the_calls_that_are_compiled_together_are_those_that_the_graph_makes(
+    compiled, calls, monkeypatch, place
+):
+    def function(x, n):
+        return (apart(x * n).t()[1:] + 1)[n:] * 2
+
+    def described(program, args):
+        arrays = [x for x in args if isinstance(x, hs.Spec | torch.Tensor)]
+        return program, [
+            x if isinstance(x, hs.Spec) else hs.Spec(x.shape, x.dtype, x.stride(), x.storage_offset() % 4)
+            for x in arrays
+        ]
+
+    foretold = []
+    monkeypatch.setattr(ahead, "prepare_together", foretold.extend)
+    ours, _ = compiled(function, dynamic=True)
+    for shape, n in ((5, 7), 2), ((6, 9), 3), ((5, 7), 2):
+        ours(torch.ones(shape, device=place), n)
+    assert len(calls) == 6
+    assert [described(*call[:2]) for call in foretold] == [described(*call) for call in calls[:4]]
