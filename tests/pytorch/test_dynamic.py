@@ -83,7 +83,7 @@ def test_a_changing_int_is_passed_to_the_same_kernels(compiled, calls, place):
     for n in 5, 16, -7, 2**40:
         assert torch.equal(ours(x, n), x + n)
     assert len({program for program, _ in calls}) == 1
-    assert len({program.lower(*args).ptx for program, args in calls}) == 1
+    assert len({program.lower(*args).kernels[0].ptx for program, args in calls}) == 1
 
 
 def layers(x, *weights):

@@ -1,0 +1,159 @@
+"""Times a Llama under `torch.compile(dynamic=True)` at changing lengths: `python -m benchmarks.lengths`.
+
+Each backend gets a fresh process with empty caches. It makes a first pass over random lengths, and then
+meets as many that it has not seen. A call is timed until the GPU has finished it.
+"""
+
+import argparse
+import cProfile
+import multiprocessing
+import os
+import pstats
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks import results
+
+STANDARD = {"layers": 4, "width": 2048, "lengths": 24, "shortest": 20, "longest": 2000}
+CACHES = ("HOPSACK_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+HEAD = 64
+MAX_ERROR = 3e-2
+"""Relative to eager's logits, which round to bfloat16 at other points."""
+
+
+def llama(layers, width, place):
+    """Random weights, in the proportions of Llama-3.2-1B."""
+    import torch
+    import transformers
+
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_attention_heads=width // HEAD,
+        num_key_value_heads=max(width // HEAD // 4, 1),
+        vocab_size=32_000 * width // 2048 // HEAD * HEAD,
+    )
+    torch.manual_seed(0)
+    with torch.device(place):
+        return transformers.LlamaForCausalLM(config).bfloat16().eval()
+
+
+@contextmanager
+def profiled(title, is_wanted):
+    if not is_wanted:
+        yield
+        return
+    with cProfile.Profile() as profile:
+        yield
+    print(f"\n{title}")
+    stats = pstats.Stats(profile).strip_dirs()
+    stats.sort_stats("cumulative").print_stats(70)
+    stats.sort_stats("tottime").print_stats(25)
+
+
+def measure(backend, options):
+    """One backend's calls: for each, its length, its seconds and how many files it added to the caches."""
+    import torch
+
+    import hopsack.torch
+
+    place = "cpu" if options.simulate else "cuda"
+    model, report = llama(options.layers, options.width, place), hopsack.torch.Report()
+    keywords = {}
+    if backend == "hopsack":
+        device = "sim" if options.simulate else "cuda"
+        keywords = {"backend": hopsack.torch.backend, "options": {"report": report, "device": device}}
+    compiled = torch.compile(model, dynamic=True, **keywords)
+    lengths = random.Random(0).sample(range(options.shortest, options.longest + 1), 2 * options.lengths)
+    prompts = [torch.randint(model.config.vocab_size, (1, n), device=place) for n in lengths]
+    first, new = prompts[: options.lengths], prompts[options.lengths :]
+
+    def files():
+        return sum(len(names) for _, _, names in os.walk(Path(os.environ[CACHES[0]]).parent))
+
+    def timed(prompt):
+        before, start = files(), time.perf_counter()
+        compiled(prompt, use_cache=False)
+        if not options.simulate:
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        return {"length": prompt.shape[1], "seconds": seconds, "files": files() - before}
+
+    passes = {}
+    with torch.no_grad():
+        model(torch.zeros(1, options.longest + 1, dtype=torch.int64, device=place), use_cache=False)
+        for name, group in {"first": first, "new": new, "again": new}.items():
+            with profiled(f"The pass {name!r}", options.profile and backend == "hopsack"):
+                passes[name] = [timed(prompt) for prompt in group]
+        errors = []
+        for prompt in prompts:
+            found, wanted = (f(prompt, use_cache=False).logits.float() for f in (compiled, model))
+            errors.append(((found - wanted).norm() / wanted.norm()).item())
+
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    print(f"\n{backend}: {graphs} graph(s), largest relative error {max(errors):.1e}\n{report}")
+    for name, calls in passes.items():
+        listed = ", ".join(f"{x['length']}: {x['seconds'] * 1e3:,.1f} +{x['files']}" for x in calls)
+        print(f"{name} (length: ms +cached files): {listed}", flush=True)
+    if not all(error < MAX_ERROR for error in errors):
+        raise SystemExit(f"{backend} is wrong: its relative errors are {errors}.")
+    return passes
+
+
+def in_fresh_process(backend, options):
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update({name: str(Path(folder, name)) for name in CACHES})
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(measure, backend, options).result()
+
+
+def summary(measured):
+    """The medians are over the new lengths at which no backend compiled."""
+    at_each_length = zip(*(passes["new"] for passes in measured.values()), strict=True)
+    ready = [at for at, calls in enumerate(at_each_length) if not any(x["files"] for x in calls)]
+    if not ready:
+        raise SystemExit("Every new length needed a compile. Take more lengths, or a narrower range.")
+
+    def median(name):
+        return {
+            backend: 1e3 * statistics.median(passes[name][at]["seconds"] for at in ready)
+            for backend, passes in measured.items()
+        }
+
+    return {
+        "first_pass_seconds": {k: sum(x["seconds"] for x in v["first"]) for k, v in measured.items()},
+        "new_length_milliseconds": median("new"),
+        "seen_length_milliseconds": median("again"),
+        "new_lengths_without_compile": len(ready),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in STANDARD.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--no-inductor", action="store_true", help="run Hopsack alone")
+    parser.add_argument("--profile", action="store_true", help="print a cProfile of each of Hopsack's passes")
+    parser.add_argument("--simulate", action="store_true", help="use no GPU, to try the script at tiny sizes")
+    results.add_option(parser)
+    options = parser.parse_args()
+    backends = ["hopsack"] if options.no_inductor else ["hopsack", "inductor"]
+    figures = summary({backend: in_fresh_process(backend, options) for backend in backends})
+    print()
+    for name, value in figures.items():
+        print(f"{name}: {value}")
+    sizes = {name: getattr(options, name) for name in STANDARD}
+    is_standard = sizes == STANDARD and not (options.no_inductor or options.profile or options.simulate)
+    machine = {} if options.simulate else results.machine()
+    figures = {"machine": machine, **sizes, **figures}
+    results.record(options.out, "lengths", figures=figures, is_standard=is_standard)
+
+
+if __name__ == "__main__":
+    main()
