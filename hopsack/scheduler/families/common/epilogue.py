@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hopsack.ir.instructions import STMATRIX, stmatrix, tma_load, tma_store
 from hopsack.ir.target import VECTOR_BYTES, WARPGROUP, WGMMA_M
+from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.common.arrays import Extra, Result, Side, other_side
@@ -47,8 +48,8 @@ def stage_results(results: Sequence[Result], readers: Sequence[Stage], store: st
     if store == "direct":
         return Staging(results, store, {}, [])
     s, stored, kept = schedule_of(results[0].stage), {result.stage for result in results}, []
-    for stage in s.stages:
-        if stage in stored and (others := [reader for reader in readers if stage in reader.producers]):
+    for stage in sorted(stored, key=s.order_of):
+        if others := [reader for reader in readers if stage in reader.producers]:
             kept.append(s.cache_write(stage, "register", readers=others))
     return Staging(results, store, {x: s.cache_write(x.stage, "shared") for x in results}, kept)
 
@@ -118,5 +119,7 @@ def assume_whole_vectors(results: Sequence[Result], widest: int) -> int:
         widths.append(max(vector // itemsize, 1))
         if result.contiguous:
             size = result.stage.shape[result.along[result.contiguous]]
-            schedule_of(result.stage).assume(size % widths[-1] == 0)
+            s = schedule_of(result.stage)
+            if result.fits_tma or not is_length(s, size):
+                s.assume(size % widths[-1] == 0)
     return widths[0]
