@@ -31,8 +31,6 @@ class Variant:
     kernels: Compiled
     example: Mapping[str, int]
     """The values of the launch symbols that it was scheduled for."""
-    facts: Flat
-    """Evaluates each of the kernels' facts."""
 
 
 class Departure(NamedTuple):

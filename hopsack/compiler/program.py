@@ -23,7 +23,7 @@ from hopsack.compiler.definition import Definition
 from hopsack.compiler.memory_cache import compiled
 from hopsack.compiler.plan import Plan
 from hopsack.compiler.ranges import Ranges
-from hopsack.compiler.tracing.trace import is_input, trace
+from hopsack.compiler.tracing.trace import Tracer, is_input
 from hopsack.compiler.tuning import Tuner
 from hopsack.compiler.variants import Request, Variants
 from hopsack.ir.arrays.binding import spec_of
@@ -300,7 +300,7 @@ class _TracedProgram(Program):
         super().__init__(
             getattr(function, "__name__", type(function).__name__), scheduling, device, debug, tune
         )
-        self._function = function
+        self._function, self._tracer = function, Tracer(function)
         try:
             self._takes = inspect.signature(function)
         except ValueError:  # a built-in that does not say
@@ -333,8 +333,7 @@ class _TracedProgram(Program):
         ):
             if not is_input(value):
                 constant_key(value, name)
-        traced = trace(self._function, signature.args, signature.kwargs)
-        return Definition.of(traced.fusion.graph(), traced.single), list(filter(is_input, given))
+        return self._tracer.trace(signature.args, signature.kwargs).definition, list(filter(is_input, given))
 
 
 def compile(

@@ -14,7 +14,6 @@ from hopsack.compiler.debugging import Debug
 from hopsack.compiler.decision_tree import DecisionTree, Departure, Variant, distinct
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.memory_cache import compiled
-from hopsack.ir.flat import flatten
 from hopsack.runtime.bounded import BoundedCache
 from hopsack.runtime.call import Signature
 from hopsack.runtime.checks import broken_fact, check_facts
@@ -72,8 +71,7 @@ class Variants:
             found = self._shared(key, request).find(values) or found
         last_graph, self._last_graph = self._last_graph, request.definition.key
         if isinstance(found, Variant):
-            # A false fact may be about a stride that cannot matter, which takes longer to find out.
-            if all(found.facts(values)) or not (fact := broken_fact(found.kernels.spec, values)):
+            if not (fact := broken_fact(found.kernels.spec, values)):
                 return found
             why = f"its kernels need {fact.condition}, for {fact.reason}"
         elif isinstance(found, Departure):
@@ -94,8 +92,7 @@ class Variants:
             width = [Observation(indices_fit_32_bits, margins, narrow)] if margins else []
             region = distinct([*schedule.region, *width])
             kernels = request.kernels(schedule, not narrow, self._debug)
-        facts = flatten(fact.condition for fact in kernels.spec.facts)
-        variant = Variant(self._key(request), region, kernels, request.values, facts)
+        variant = Variant(self._key(request), region, kernels, request.values)
         self._shared(variant.tree, request).add(variant, VARIANTS)
         return schedule, variant
 

@@ -11,7 +11,7 @@ M, N = symbol("M"), symbol("N")
 
 def variant(values, *questions):
     region = [Observation(q, sizes, q(*(x.evaluate(values) for x in sizes))) for q, *sizes in questions]
-    return Variant("tree", distinct(region), None, values, None)
+    return Variant("tree", distinct(region), None, values)
 
 
 def quotient(m, n):

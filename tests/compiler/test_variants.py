@@ -143,16 +143,19 @@ def test_the_log_names_the_size_that_left_a_region(schedulings, caplog):
 @pytest.mark.parametrize("make", [lambda: hs.compile(doubling()), lambda: hs.jit(double)], ids=["fusion", "jit"])
 def test_memory_stays_flat_over_shapes_that_never_repeat(schedulings, driver, monkeypatch, make):
     """A leak of one object a shape would show. Set HOPSACK_TEST_SHAPES=100000 for the long run."""
+    from hopsack.runtime.gpu import staging
+
     monkeypatch.setattr(dispatch, "SIGNATURES", 16)
-    program, buffer = make(), np.zeros(2 * SHAPES + 1000, np.float32)
+    monkeypatch.setattr(staging, "run_on_copies", lambda *_: None)  # the stand-in's copies are slow
+    program = make()
 
     def blocks_after(shapes):
-        for n in shapes:  # a new stride makes a signature new, and leaves the stand-in little to copy
-            program(buffer[:: 2 + n // 100][: 2 + n % 100])
+        for n in shapes:
+            program(np.broadcast_to(X[0], (1000 + n,)))
             for record in (driver.launches, driver.calls, driver.log):
                 record.clear()
         gc.collect()
         return sys.getallocatedblocks()
 
-    warm = blocks_after(range(400))
-    assert blocks_after(range(400, 400 + SHAPES)) - warm < 200
+    warm = blocks_after(range(200))
+    assert blocks_after(range(200, 200 + SHAPES)) - warm < 200
