@@ -7,6 +7,8 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from typing import Any
 
 from hopsack.compiler.compiled import Compiled, assemble_all
 from hopsack.compiler.decision_tree import Departure
@@ -20,6 +22,7 @@ from hopsack.scheduler.primitives.region import exactly, is_not_negative, is_zer
 _logger = logging.getLogger("hopsack.compile")
 _MOST_ARGUMENTS = 8
 """How many of a call's arguments one line shows."""
+_MOST_FIELDS = 3
 
 
 @contextmanager
@@ -70,9 +73,19 @@ def departure(graph: Graph, values: Mapping[str, int], found: Departure) -> str:
     else:
         title = getattr(question, "__name__", type(question).__name__)
         words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", title).strip().lower()
-        region = f'in which "{words}" is {observation.answer}; here it is {found.answer}'
+        there, here = _contrast(observation.answer, found.answer)
+        region = f'in which "{words}" gives {there}; here it gives {here}'
     clause = f"{now} left the region of the variant for {then}, {region}"
     return re.sub(r"\w+", lambda word: invented.get(word[0], word[0]), clause)
+
+
+def _contrast(one: Any, other: Any) -> tuple[str, str]:
+    """Two answers as text. Of two records, only the first few fields that differ."""
+    if not (is_dataclass(one) and type(one) is type(other)):
+        return str(one), str(other)
+    names = [field.name for field in fields(one) if getattr(one, field.name) != getattr(other, field.name)]
+    there, here = (", ".join(f"{n}={getattr(x, n)!r}" for n in names[:_MOST_FIELDS]) for x in (one, other))
+    return there, here
 
 
 def _argument(value: object) -> str:
