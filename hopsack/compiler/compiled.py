@@ -24,6 +24,7 @@ from hopsack.codegen.nest.atomics import launch_names
 from hopsack.codegen.nest.placement import place
 from hopsack.compiler.cache.archive import Assembled
 from hopsack.compiler.debugging import Debug
+from hopsack.compiler.progress import progress
 from hopsack.compiler.side_by_side import assemble_units
 from hopsack.compiler.unit import ScheduledUnit, Unit, WrittenUnit
 from hopsack.ir.errors import ScheduleError
@@ -39,6 +40,7 @@ class Kernels(ABC):
     """Kernel IR, and the PTX and the cubin of each launch of `spec`."""
 
     spec: ProgramSpec
+    _assembled: Assembled | None = None
 
     @property
     @abstractmethod
@@ -62,6 +64,11 @@ class Kernels(ABC):
         return unit.assemble().binaries[at]
 
     def assembled(self) -> Assembled:
+        if self._assembled is None:
+            assemble_all([self])
+            parts = [unit.assemble() for unit in self.units]
+            ptx = tuple(text for part in parts for text in part.ptx)
+            self._assembled = Assembled(self.spec, ptx, tuple(x for part in parts for x in part.binaries))
         return self._assembled
 
     def cubins(self) -> list[bytes]:
@@ -70,12 +77,6 @@ class Kernels(ABC):
     @cached_property
     def _launches(self) -> list[tuple[Unit, int]]:
         return [(unit, at) for unit in self.units for at in range(len(unit.spec().launches))]
-
-    @cached_property
-    def _assembled(self) -> Assembled:
-        assemble_all([self])
-        numbers = range(len(self.spec.launches))
-        return Assembled(self.spec, tuple(map(self.ptx, numbers)), tuple(map(self.binary, numbers)))
 
 
 class Compiled(Kernels):
@@ -96,7 +97,8 @@ class Compiled(Kernels):
             self.roots += self.lowered().roots
             return
         try:
-            self.spec = self._link(share)
+            with progress(lambda: f"Hopsack is lowering {schedule.graph.name}: {len(self._units)} kernels"):
+                self.spec = self._link(share)
         except ScheduleError as unnamed:
             refusal = unnamed
         else:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 QUIET_SECONDS = 2.0
 _REFRESH_SECONDS = 0.2
 _ERASE = "\r\x1b[K"
+_line = threading.Lock()
+"""Held by the one compile that shows its progress, of several that are nested or in threads."""
 
 
 @contextmanager
@@ -21,13 +23,15 @@ def progress(describe: Callable[[], str]) -> Iterator[None]:
         return
 
     def show() -> None:
-        if finished.wait(QUIET_SECONDS):
+        if finished.wait(QUIET_SECONDS) or not _line.acquire(blocking=False):
             return
-        while True:
+        try:
             print(_ERASE + describe(), end="", file=stream, flush=True)
-            if finished.wait(_REFRESH_SECONDS):
-                break
-        print(_ERASE, end="", file=stream, flush=True)
+            while not finished.wait(_REFRESH_SECONDS):
+                print(_ERASE + describe(), end="", file=stream, flush=True)
+            print(_ERASE, end="", file=stream, flush=True)
+        finally:
+            _line.release()
 
     thread = threading.Thread(target=show, daemon=True)
     thread.start()

@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
+from hopsack.codegen.assemble import tool_paths
 from hopsack.compiler.progress import progress
 from hopsack.compiler.unit import Unit, load_emitter
 from hopsack.compiler.workers import Worker
@@ -58,7 +59,12 @@ class _Batch:
     def add(self, unit: Unit) -> None:
         if unit.assembled or unit in self._units:
             return
+        if not self._units:
+            self._ptxas.submit(tool_paths)  # the search can run while LLVM does, and is remembered
         self._units[unit] = None
+        if unit.emitted:
+            self._assembling[unit] = self._ptxas.submit(unit.assemble)
+            return
         self._to_emit += 1
         self._waiting.put(unit)
         if len(self._threads) < min(self._waiting.qsize() - _WITHOUT_WORKERS, cores() - 1, _MOST_WORKERS):

@@ -62,11 +62,13 @@ class ScheduledUnit(Unit):
     def __init__(self, excerpt: Excerpt) -> None:
         super().__init__(excerpt.key)
         self._excerpt = excerpt
+        self._spec = self.assembled.spec if self.assembled else None
         self._module: Module | None = None
         """Kept only from lowering until the PTX exists, because it is large."""
 
     def spec(self) -> ProgramSpec:
-        return (self.emitted or self._lowered()).spec
+        self._spec = self._spec or self._lowered().spec
+        return self._spec
 
     def llvm(self, launch: int) -> str:
         from hopsack.codegen.emit import emit_llvm
@@ -91,9 +93,9 @@ class WrittenUnit(Unit):
     """A kernel that exists as kernel IR, and is keyed on its code. `lines` keeps lines for profilers."""
 
     def __init__(self, kernel: Kernel, *, lines: bool) -> None:
-        self._kernel, self._lines = kernel, lines
         from hopsack.codegen.emit.control import write_kernel
 
+        self._kernel, self._lines = kernel, lines
         self._text, self._libdevice = write_kernel(kernel, lines=lines)
         super().__init__(self._text)
 

@@ -83,8 +83,10 @@ def _path(key: str) -> Path:
 @cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for file in sorted(Path(__file__).parents[2].rglob("*.py")):
-        digest.update(file.read_bytes())
+    for folder, inner, files in os.walk(Path(__file__).parents[2]):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(name for name in files if name.endswith(".py")):
+            digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()
 
 
