@@ -19,7 +19,8 @@ class PlannedKernel:
         self._compiled, self._number, self._choices = compiled, number, schedule.choices
         launch = compiled.spec.launches[number]
         resident = max(schedule.target.multiprocessors // launch.cluster, 1)
-        self.name: str = compiled.names[number]
+        self.name: str = launch.name
+        """The entry in the PTX, which profilers show. Programs share kernels, so it names no stage."""
         self.grid: int = launch.grid.evaluate({**values, RESIDENT_CLUSTERS.name: resident})
         """In blocks. A persistent kernel's is for one block a multiprocessor; a launch asks the driver."""
         self.block: int = launch.block
@@ -45,7 +46,9 @@ class PlannedKernel:
 
     def __repr__(self) -> str:
         cluster = f" in clusters of {self.cluster}" if self.cluster > 1 else ""
+        own = self._compiled.names[self._number]
+        title = own if own == self.name else f"{own} ({self.name})"
         return (
-            f"{self.name}: {self.grid:,} block{'s' * (self.grid != 1)} of {self.block} threads{cluster}, "
+            f"{title}: {self.grid:,} block{'s' * (self.grid != 1)} of {self.block} threads{cluster}, "
             f"{self.shared_bytes:,} bytes of shared memory"
         )

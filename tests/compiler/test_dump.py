@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import compiled, memory_cache
+from hopsack.compiler import memory_cache, unit
 from tests.support.processes import run_python
 
 X = hs.Spec((64, 48), hs.float32)
@@ -81,7 +81,7 @@ def test_a_program_in_either_cache_is_dumped_all_the_same(monkeypatch, tmp_path)
     monkeypatch.setenv("HOPSACK_CACHE_DIR", str(tmp_path / "cache"))
     memory_cache.kept.clear()
     assert hs.jit(double).lower(X).kernels[0].registers
-    monkeypatch.setattr(compiled, "assemble", lambda ptx: pytest.fail("missed the disk cache"))
+    monkeypatch.setattr(unit, "assemble", lambda ptx: pytest.fail("missed the disk cache"))
     monkeypatch.setenv("HOPSACK_DUMP", str(tmp_path / "dump"))
     hs.jit(double).lower(X)
     assert len(files(tmp_path / "dump" / "0000-double")) == 2 + len(PASSES) + len(MACHINE)
@@ -151,5 +151,5 @@ def test_without_nvidias_packages_the_files_say_what_is_missing(tmp_path):
     """
     assert run_python(source, HOPSACK_DUMP=tmp_path).splitlines() == ["[]", "[1.]", "[0.]"]
     plain, with_sine = map(files, sorted(tmp_path.iterdir()))
-    assert ".entry y" in plain["y-ptx.ptx"] and "needs NVIDIA's ptxas" in plain["y-ptxas-absent.txt"]
+    assert ".entry hs_" in plain["y-ptx.ptx"] and "needs NVIDIA's ptxas" in plain["y-ptxas-absent.txt"]
     assert "needs NVIDIA's libdevice" in with_sine["y-ptx-absent.txt"]

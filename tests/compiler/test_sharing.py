@@ -62,8 +62,8 @@ def test_another_program_takes_the_kernel_under_its_own_names(monkeypatch, throu
     assert second._compiled.cubins() == first._compiled.cubins() and steps == ([], [])
     spec = second._compiled.spec
     assert {"b", "factor", "q"} <= {argument.name for argument in spec.launches[0].arguments}
-    assert spec.in_place == {("b", "q")} and second.kernels[0].name == "q"
-    assert spec.launches[0].name == "hs_tanh" and ".entry hs_tanh(" in second.kernels[0].ptx
+    assert spec.in_place == {("b", "q")} and "q (hs_tanh): " in second.explain()
+    assert second.kernels[0].name == "hs_tanh" and ".entry hs_tanh(" in second.kernels[0].ptx
 
 
 def programs(count):

@@ -125,7 +125,7 @@ def _by_kernel(subject: Subject, boxes: Sequence[_Box]) -> tuple[list[_Box], int
         lines = counted(len(members[kernel]), "operation"), ", ".join(title for title, _ in kinds)
         merged_into[kernel] = len(merged)
         is_output = any(box.is_output for box in members[kernel])
-        merged.append(_Box(subject.kernels[kernel].name, lines, (kernel,), sources, is_output))
+        merged.append(_Box(subject.compiled.names[kernel], lines, (kernel,), sources, is_output))
     return merged, max(len(members) - _MOST_KERNELS, 0)
 
 

@@ -77,7 +77,8 @@ def _launches(subject: Subject) -> Content:
     for at, kernel in enumerate(subject.kernels[:_MOST_ITEMS]):
         job = "looks for NaN and infinity" if at not in scheduled else ""
         job = "clears an array for atomics" if kernel.name in clears else job
-        name = el("a", kernel.name, href=f"#kernel{at}") if at in shown else kernel.name
+        own = subject.compiled.names[at]
+        name = el("a", own, href=f"#kernel{at}") if at in shown else own
         sizes = kernel.grid, kernel.block, kernel.cluster, kernel.shared_bytes
         rows.append(
             [[el(f"i.swatch.{hue(at)}"), f"{at} ", name, el("small", job)], *(f"{n:,}" for n in sizes)]
@@ -114,7 +115,7 @@ def _heading(shown: Shown) -> Content:
     launch = repr(shown.planned).partition(": ")[2]
     return (
         el(f"i.swatch.{hue(shown.number)}"),
-        f"Kernel {shown.number}: {shown.planned.name}",
+        f"Kernel {shown.number}: {shown.kernel.launch.name}",
         el("small", launch),
     )
 

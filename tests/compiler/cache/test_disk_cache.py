@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import compiled, memory_cache
+from hopsack.compiler import memory_cache, unit
 from hopsack.compiler.cache import disk_cache
 from tests.support.processes import output_of, run_python, start_python
 
@@ -30,9 +30,9 @@ def folder(monkeypatch, tmp_path):
 def build(number=123):
     """The PTX of a kernel, assembled as a new process would; and whether that took a lowering."""
     memory_cache.kept.clear()
-    lowered, lower = [], compiled.lower
+    lowered, lower = [], unit.lower_excerpt
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiled, "lower", lambda s, wide: lowered.append(s) or lower(s, wide=wide))
+        patch.setattr(unit, "lower_excerpt", lambda excerpt: lowered.append(excerpt) or lower(excerpt))
         (kernel,) = hs.jit(lambda x: x + number).lower(SPEC).kernels
         assert kernel.registers
         return kernel.ptx, bool(lowered)

@@ -221,6 +221,6 @@ def test_the_disk_cache_is_keyed_on_the_code(monkeypatch):
         return hs.kernel(fill).lower(X[0], grid=1, block=1)
 
     assert with_constant(41.5).registers
-    monkeypatch.setattr("hopsack.compiler.compiled.assemble", lambda ptx: pytest.fail("assembled"))
+    monkeypatch.setattr("hopsack.compiler.unit.assemble", lambda ptx: pytest.fail("assembled"))
     assert with_constant(41.5).registers
     assert with_constant(42.5).ptx != with_constant(41.5).ptx

@@ -13,7 +13,7 @@ import pytest
 
 import hopsack as hs
 from examples import softmax_by_hand
-from hopsack.compiler import compiled, memory_cache
+from hopsack.compiler import memory_cache, unit
 from hopsack.compiler.report.banks import positions
 from hopsack.compiler.report.occupancy import block_limits
 from hopsack.compiler.report.run import run
@@ -332,7 +332,7 @@ def test_kernels_from_the_disk_cache_give_the_same_page(report, monkeypatch, tmp
     fresh = report(small()).html
     assert small().kernels[0].registers
     memory_cache.kept.clear()
-    monkeypatch.setattr(compiled, "assemble", lambda ptx: pytest.fail("missed the disk cache"))
+    monkeypatch.setattr(unit, "assemble", lambda ptx: pytest.fail("missed the disk cache"))
     assert report(small()).html == fresh
 
 
