@@ -7,9 +7,10 @@ which is worked out for each kernel.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,15 +19,25 @@ from hopsack.ir.errors import DefinitionError
 from hopsack.ir.index import MAX_SIZE, ZERO, Condition, Index, symbol
 from hopsack.ir.target import VECTOR_BYTES
 
+_Made = TypeVar("_Made")
+
+
+def stride_name(array: str, axis: int) -> str:
+    return f"{array}.strides[{axis}]"
+
+
+def address_name(array: str) -> str:
+    return f"{array}.address"
+
 
 def stride_symbol(array: str, axis: int) -> Index:
     """The stride of an array's axis, in elements; 0 where it is never stepped along."""
-    return symbol(f"{array}.strides[{axis}]", -MAX_SIZE, MAX_SIZE)
+    return symbol(stride_name(array, axis), -MAX_SIZE, MAX_SIZE)
 
 
 def address_symbol(array: str) -> Index:
     """The address of an array's first element modulo 16, which is all that a kernel may rely on."""
-    return symbol(f"{array}.address", 0, VECTOR_BYTES - 1)
+    return symbol(address_name(array), 0, VECTOR_BYTES - 1)
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,9 @@ class Spec:
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> None:
+        if _is_plain(shape, strides, offset):
+            vars(self).update(shape=shape, dtype=_dtype(dtype), strides=strides, offset=offset, _dims=())
+            return
         if not isinstance(shape, tuple | list):
             raise DefinitionError(f"A Spec's shape is {shape!r}; expected a tuple of sizes.")
         dims = tuple((axis, size) for axis, size in enumerate(shape) if isinstance(size, Dim))
@@ -87,7 +101,18 @@ def dims_of(value: object) -> dict[int, Dim]:
     return dict(value._dims) if isinstance(value, Spec) else {}
 
 
+def _is_plain(shape: object, strides: object, offset: object) -> bool:
+    """Whether these are legal and need no conversion, as is usual for the arrays of a call."""
+    steps = shape if strides is None else strides
+    if type(shape) is not tuple or type(steps) is not tuple or len(steps) != len(shape):
+        return False
+    numbers = (offset, *shape, *steps)
+    return {*map(type, numbers)} == {int} and min(numbers) >= 0 and max(numbers) <= MAX_SIZE
+
+
 def _dtype(given: object) -> DType:
+    if isinstance(given, DType):
+        return given
     name = np.dtype(given).name if isinstance(given, type | np.dtype) else str(given).removeprefix("torch.")
     if name not in DTYPES:
         raise DefinitionError(f"A Spec's dtype is {given!r}; expected one of {', '.join(DTYPES)}.")
@@ -217,3 +242,16 @@ class ProgramSpec:
     """The (input, output) pairs that may be the very same array. No other overlap is safe."""
     mutated: frozenset[str] = frozenset()
     """The inputs that the kernels write to."""
+
+
+def once_for_each_spec(make: Callable[[ProgramSpec], _Made]) -> Callable[[ProgramSpec], _Made]:
+    """Keeps what `make` returns for as long as the spec lives. The result must not refer to the spec."""
+    made: dict[int, _Made] = {}  # by identity, since hashing a spec reads all of it
+
+    def find(spec: ProgramSpec) -> _Made:
+        if id(spec) not in made:
+            made.setdefault(id(spec), make(spec))
+            weakref.finalize(spec, made.pop, id(spec), None).atexit = False
+        return made[id(spec)]
+
+    return find
