@@ -128,18 +128,20 @@ class _Segmenter:
             return None
         if stage in costs.follows_fold and any(use.kind == "operand" for use in uses):
             return "a matrix product reads it many times"
-        if not self._is_left_to_family(uses) and self._pays_to_store(stage, uses):
-            fold = costs.fold_of.get(stage)
-            if not (fold and self._can_take(uses, stage, fold)):
-                return "computing it again for each reader would cost more than loading it"
+        if self._pays_to_store(stage, uses):
+            return "computing it again for each reader would cost more than loading it"
         return None
 
     def _pays_to_store(self, stage: Stage, uses: Sequence[Use]) -> bool:
-        count, cost = self.costs.elements[stage], self.costs.cost[stage]
+        """The sizes are asked last, so that their answer divides the region only where it moves a cut."""
+        count, fold = self.costs.elements[stage], self.costs.fold_of.get(stage)
         evaluations = [self._evaluations(use, count) for use in uses]
-        if len(uses) == 1 and evaluations[0] is count:
+        if (len(uses) == 1 and evaluations[0] is count) or self._is_left_to_family(uses):
             return False
-        return bool(self.schedule.ask(Partial(_pays, (cost, stage.dtype.itemsize)), count, *evaluations))
+        if fold and self._can_take(uses, stage, fold):
+            return False
+        question = Partial(_pays, (self.costs.cost[stage], stage.dtype.itemsize))
+        return bool(self.schedule.ask(question, count, *evaluations))
 
     def _evaluations(self, use: Use, count: Index) -> Index:
         """How many elements of a stage one use computes. What a thread's elements share is computed once."""

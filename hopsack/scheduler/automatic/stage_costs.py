@@ -49,7 +49,7 @@ class StageCosts:
                 self.readers[source].append(stage)
 
         self.cost: dict[Stage, Cost] = {}
-        """The cost of one element, if all that need not be stored is computed again."""
+        """The cost of one element of a map, if all that need not be stored is computed again."""
         self.follows_fold: set[Stage] = set()
         """The reductions and products, and the maps that would inline one."""
         self.fold_of: dict[Stage, Stage] = {}
@@ -57,7 +57,8 @@ class StageCosts:
         order = {stage: at for at, stage in enumerate(s.stages)}
         for stage in s.stages:
             inlined = [source for source in self._sources(stage) if not is_stored(source)]
-            self.cost[stage] = self._cost(stage)
+            if not is_reduction(stage):
+                self.cost[stage] = self._cost(stage)
             if is_reduction(stage) or self.follows_fold.intersection(inlined):
                 self.follows_fold.add(stage)
             folds = [self.fold_of[x] for x in inlined if x in self.fold_of and self._keeps_shape(stage, x)]

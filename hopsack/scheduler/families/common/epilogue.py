@@ -111,7 +111,10 @@ def store_results(staging: Staging, pieces: Pieces, *, slots: int, swizzle: int 
 
 
 def assume_whole_vectors(results: Sequence[Result], widest: int) -> int:
-    """Records that rows end on a vector of up to `widest` bytes, or on a pair. Returns its elements."""
+    """Records that rows end on a vector of up to `widest` bytes, or on a pair. Returns its elements.
+
+    A row that is a length keeps its guard instead.
+    """
     widths = []
     for result in results:
         itemsize = result.stage.dtype.itemsize
@@ -120,6 +123,6 @@ def assume_whole_vectors(results: Sequence[Result], widest: int) -> int:
         if result.contiguous:
             size = result.stage.shape[result.along[result.contiguous]]
             s = schedule_of(result.stage)
-            if result.fits_tma or not is_length(s, size):
+            if not is_length(s, size):
                 s.assume(size % widths[-1] == 0)
     return widths[0]
