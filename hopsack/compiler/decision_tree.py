@@ -3,15 +3,15 @@
 The scheduler is deterministic, so two variants of a graph were asked the same questions up to the first
 that they answered differently. Their regions therefore merge into a tree, and a search follows one path.
 
-    x.address == 0? --yes--> threads_for_row(N)? --128--> variant
-                     \\-no--> ...                  \\-256--> variant
+    alignment(x.address)? --16--> threads_for_row(N)? --128--> variant
+                          ---4--> ...                 --256--> variant
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -37,15 +37,15 @@ class Departure(NamedTuple):
     """Where some sizes leave the regions of all the variants in a tree."""
 
     nearest: Variant
-    """A variant that agrees with the sizes on every earlier question."""
+    """The latest variant that agrees with the sizes on every earlier question."""
     observation: Observation
     """The question, with that variant's answer."""
     answer: Hashable
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class _Fork:
-    """One question, and where each answer leads. `variant` is the first that was asked it here."""
+    """One question, and where each answer leads. `observation` has the answer of `variant`, the latest here."""
 
     observation: Observation
     variant: Variant
@@ -83,22 +83,25 @@ class DecisionTree:
         with self._lock:
             if self._count == most:
                 self._start()
-            sizes, node, last, asked = self._sizes(variant.example), self._root, None, set()
+            sizes, node, path = self._sizes(variant.example), self._root, list[tuple[_Fork, Hashable]]()
             while isinstance(node, _Fork):
-                asked.add(_question_of(node.observation))
-                last = node.branches, node.observation.question(*node.pick(sizes))
-                node = node.branches.get(last[1])
+                path.append((node, answer := node.observation.question(*node.pick(sizes))))
+                node = node.branches.get(answer)
             if node is not None:
                 return
+            for fork, answer in path:
+                fork.variant, fork.observation = variant, replace(fork.observation, answer=answer)
             # The way from the root asks all of the region, so a search is right whatever the order.
+            asked = {_question_of(fork.observation) for fork, _ in path}
             known, node = len(self._positions), variant
             for observation in reversed(variant.region):
                 if _question_of(observation) not in asked:
                     node = _Fork(observation, variant, self._picker(observation), {observation.answer: node})
             if len(self._positions) > known:
                 self._sizes = flatten(self._positions)
-            if last:
-                last[0][last[1]] = node
+            if path:
+                fork, answer = path[-1]
+                fork.branches[answer] = node
             else:
                 self._root = node
             self._count += 1
