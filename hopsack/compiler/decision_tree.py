@@ -45,7 +45,7 @@ class Departure(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _Fork:
-    """One question, and where each answer leads. `observation` has the answer of `variant`, the latest here."""
+    """One question, and where each answer leads. `observation` has the answer of the latest `variant`."""
 
     observation: Observation
     variant: Variant

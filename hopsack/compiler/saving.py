@@ -108,7 +108,7 @@ def _as_live(ranges: Ranges, inputs: Sequence[Any], find: Callable[[Signature], 
 def _in_order(
     region: Cell, wanted: Mapping[tuple[int, ...], Compiled], fits: Callable[[Compiled, Point], bool]
 ) -> Iterator[_Entry]:
-    """Cuts `region` into cells, each with kernels in such an order that the first to fit is the one wanted."""
+    """Cuts `region` into cells, each with kernels so ordered that the first to fit is the one wanted."""
     cells = [region]
     while cells:
         cell, order, earlier = cells.pop(), list[Compiled](), list[Point]()

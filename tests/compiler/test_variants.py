@@ -159,5 +159,5 @@ def test_memory_stays_flat_over_shapes_that_never_repeat(schedulings, driver, mo
         gc.collect()
         return sys.getallocatedblocks()
 
-    warm = blocks_after(range(200))
-    assert blocks_after(range(200, 200 + SHAPES)) - warm < 200
+    warm = blocks_after(range(2200))  # enough to fill every bounded cache
+    assert blocks_after(range(2200, 2200 + SHAPES)) - warm < 200
