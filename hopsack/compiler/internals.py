@@ -58,6 +58,12 @@ def arrays_written(kernel: Kernel, args: Sequence[Any], launch: Mapping[str, int
     return kernel.lower(*args, **launch)._sized.spec.mutated
 
 
+def before_scheduling(program: Program, prepare: Callable[[], bool]) -> None:
+    """Has a call that lacks its kernels run `prepare` first, and look for them again if that gives True."""
+    if program._variants:
+        program._variants.before_scheduling = prepare
+
+
 def prepare_together(calls: Iterable[tuple[Program, Sequence[Any], Any]]) -> None:
     """Compiles side by side all kernels that these calls lack, so that the calls themselves compile nothing.
 

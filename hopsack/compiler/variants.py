@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,8 @@ class Variants:
         self._last_graph = ""
         self.prepared: dict[Hashable, DecisionTree] = {}
         """The variants that this program keeps for as long as it lives, whatever others need."""
+        self.before_scheduling: Callable[[], bool] | None = None
+        """Is called when a variant is missing, and says whether it may have added that variant."""
 
     def find(self, request: Request) -> Variant:
         """The variant whose region and facts hold for `request`."""
@@ -80,6 +82,9 @@ class Variants:
             why = f"it has no variant for an {request.signature.target.name} in memory"
         else:
             why = "these arguments trace to a new graph" if last_graph else "this is its first call"
+        if self.before_scheduling and self.before_scheduling():
+            self._last_graph = last_graph
+            return self.find(request)
         return self.schedule(request, why)[1]
 
     def schedule(self, request: Request, why: str) -> tuple[Schedule, Variant]:

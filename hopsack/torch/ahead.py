@@ -1,5 +1,6 @@
-"""Compiles the kernels of all of a graph's fusions side by side, when the graph meets new sizes.
+"""Compiles the kernels of all of a graph's fusions side by side, when one of them lacks its own.
 
+A call of the graph only notes its sizes, so that it pays nothing more while every kernel exists.
 The arguments of the later fusions do not exist yet, so they are foretold from the traced sizes and strides.
 Where that goes wrong, the fusion compiles what it lacks when it is called, as any program does.
 """
@@ -14,7 +15,7 @@ import torch
 from torch.fx import Node
 
 import hopsack as hs
-from hopsack.compiler.internals import prepare_together
+from hopsack.compiler.internals import before_scheduling, prepare_together
 from hopsack.ir.dtypes import DType
 from hopsack.ir.index import MAX_SIZE, ONE, ZERO, Index, maximum, symbol
 from hopsack.ir.target import VECTOR_BYTES
@@ -46,20 +47,31 @@ class Ahead:
         self._integers, self._device = integers, device
         self._sizes = Sizes(self._symbol)
         self._calls: dict[tuple[hs.Program, tuple[Any, ...]], None] = {}
+        self._noted: list[tuple[int, ...]] = []
 
     def add(self, program: hs.Program, arguments: Iterable[Node | Ruler]) -> None:
         try:
             self._calls[program, tuple(map(self._foretold, arguments))] = None
         except hs.DefinitionError:  # the ints do not tell one of its sizes
             return
+        before_scheduling(program, self._prepare)
 
-    def prepare(self, *numbers: int) -> None:
-        """Compiles what the calls lack when `arguments` have these values."""
+    def note(self, *numbers: int) -> None:
+        """Takes the values of `arguments`, at the start of each call of the graph."""
+        self._noted = [numbers]
+
+    def _prepare(self) -> bool:
+        """Compiles what the calls lack at the noted sizes, unless that has been begun since they were noted."""
+        try:
+            numbers = self._noted.pop()
+        except IndexError:
+            return False
         values = {f"s{at}": number for at, number in enumerate(numbers)}
         prepare_together(
             (program, [x.at(values) if isinstance(x, _Array) else x for x in arguments], None)
             for program, arguments in self._calls
         )
+        return True
 
     def _foretold(self, argument: Node | Ruler) -> Any:
         """An `_Array`, or for a scalar a number of its kind."""

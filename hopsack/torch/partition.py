@@ -7,8 +7,7 @@ Views of its values are read through inside it, and made again by PyTorch for re
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from torch.fx import Graph, Node
 import hopsack as hs
 from hopsack.compiler.internals import fixed_definition
 from hopsack.ir.graph.ops.contraction import Precision
-from hopsack.runtime.dispatch import SIGNATURES
 from hopsack.torch.ahead import Ahead
 from hopsack.torch.examples import example
 from hopsack.torch.inputs import Inputs, Ruler, make_ruler
@@ -59,12 +57,9 @@ class Partition:
                     self._close()
                 self._leave(node, reason)
         if self._fusions:
-            self._begin_with(lru_cache(SIGNATURES)(self._ahead.prepare), self._ahead.arguments)
-
-    def _begin_with(self, function: Callable[..., None], arguments: Sequence[Node]) -> None:
-        first = next(node for node in self.graph.nodes if node.op != "placeholder")
-        with self.graph.inserting_before(first):
-            self.graph.call_function(function, tuple(self._copies[x] for x in arguments))
+            sizes = tuple(self._copies[x] for x in self._ahead.arguments)
+            with self.graph.inserting_before(next(x for x in self.graph.nodes if x.op != "placeholder")):
+                self.graph.call_function(self._ahead.note, sizes)
 
     def _leave(self, node: Node, reason: str | None) -> None:
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)

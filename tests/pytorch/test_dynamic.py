@@ -3,6 +3,7 @@
 import pytest
 
 import hopsack as hs
+from hopsack.compiler import variants
 
 torch = pytest.importorskip("torch")
 
@@ -120,9 +121,12 @@ def test_the_calls_that_are_compiled_together_are_those_that_the_graph_makes(
         ]
 
     foretold = []
+    variants.kept.clear()
     monkeypatch.setattr(ahead, "prepare_together", foretold.extend)
     ours, _ = compiled(function, dynamic=True)
-    for shape, n in ((5, 7), 2), ((6, 9), 3), ((5, 7), 2):
-        ours(torch.ones(shape, device=place), n)
-    assert len(calls) == 6
-    assert [described(*call[:2]) for call in foretold] == [described(*call) for call in calls[:4]]
+    ours(torch.ones(5, 7, device=place), 2)
+    assert len(calls) == 2
+    assert [described(*call[:2]) for call in foretold] == [described(*call) for call in calls]
+
+    ours(torch.ones(5, 7, device=place), 2)
+    assert len(foretold) == 2
