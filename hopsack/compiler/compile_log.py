@@ -5,11 +5,14 @@ from __future__ import annotations
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from typing import Any
 
 from hopsack.compiler.compiled import Compiled, assemble_all
 from hopsack.compiler.decision_tree import Departure
+from hopsack.compiler.unit import Unit
 from hopsack.ir.graph.nodes import Graph, sizes
 from hopsack.ir.index import Condition
 from hopsack.ir.launch import Spec
@@ -19,6 +22,7 @@ from hopsack.scheduler.primitives.region import exactly, is_not_negative, is_zer
 _logger = logging.getLogger("hopsack.compile")
 _MOST_ARGUMENTS = 8
 """How many of a call's arguments one line shows."""
+_MOST_FIELDS = 3
 
 
 @contextmanager
@@ -32,13 +36,19 @@ def scheduling(name: str, signature: Signature, why: str) -> Iterator[None]:
     _logger.info("Scheduled %s(%s) in %.3f s, because %s.", name, ", ".join(shown), seconds, why)
 
 
-def assemble(name: str, programs: Sequence[Compiled]) -> None:
-    """Compiles side by side all kernels that `programs` lack, and logs how many those were."""
-    start = time.perf_counter()
-    if new := assemble_all(programs):
-        seconds, launches = time.perf_counter() - start, sum(len(x.spec.launches) for x in programs)
-        kernels = f"{new} new kernel{'s' * (new != 1)}"
-        _logger.info("Compiled %s for %s in %.3f s, of %d that it needs.", kernels, name, seconds, launches)
+def assemble(name: str, programs: Iterable[Compiled]) -> None:
+    """Does what `assemble_all` does, and logs how many kernels were new."""
+    start, needed, new = time.perf_counter(), set[Unit](), set[Unit]()
+
+    def counted(program: Compiled) -> Compiled:
+        needed.update(program.units)
+        new.update(unit for unit in program.units if not unit.assembled)
+        return program
+
+    assemble_all(map(counted, programs))
+    if new:
+        kernels, seconds = f"{len(new)} new kernel{'s' * (len(new) > 1)}", time.perf_counter() - start
+        _logger.info("Compiled %s for %s in %.3f s, of %d that it needs.", kernels, name, seconds, len(needed))
 
 
 def departure(graph: Graph, values: Mapping[str, int], found: Departure) -> str:
@@ -63,9 +73,19 @@ def departure(graph: Graph, values: Mapping[str, int], found: Departure) -> str:
     else:
         title = getattr(question, "__name__", type(question).__name__)
         words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", title).strip().lower()
-        region = f'in which "{words}" is {observation.answer}; here it is {found.answer}'
+        there, here = _contrast(observation.answer, found.answer)
+        region = f'in which "{words}" gives {there}; here it gives {here}'
     clause = f"{now} left the region of the variant for {then}, {region}"
     return re.sub(r"\w+", lambda word: invented.get(word[0], word[0]), clause)
+
+
+def _contrast(one: Any, other: Any) -> tuple[str, str]:
+    """Two answers as text. Of two records, only the first few fields that differ."""
+    if not (is_dataclass(one) and type(one) is type(other)):
+        return str(one), str(other)
+    names = [field.name for field in fields(one) if getattr(one, field.name) != getattr(other, field.name)]
+    there, here = (", ".join(f"{n}={getattr(x, n)!r}" for n in names[:_MOST_FIELDS]) for x in (one, other))
+    return there, here
 
 
 def _argument(value: object) -> str:
