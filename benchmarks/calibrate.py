@@ -23,9 +23,12 @@ from benchmarks.workloads import GROUPS, listed
 from hopsack.compiler.tracing.trace import trace
 from hopsack.ir.dtypes import DTYPES
 from hopsack.runtime import gpu
-from hopsack.scheduler.families.matmul import choose, cost
+from hopsack.scheduler.families.matmul import cost
+from hopsack.scheduler.families.matmul.choose import as_params
 from hopsack.scheduler.families.matmul.operands import choose_loads
 from hopsack.scheduler.families.matmul.problem import Problem
+from hopsack.scheduler.families.matmul.search import ranking
+from hopsack.scheduler.families.matmul.traits import Sizes
 from hopsack.scheduler.primitives.queries import is_reduction
 
 OTHER_SHAPES = """
@@ -52,26 +55,26 @@ def problem_of(name, target=None):
     specs = specs_of(name)
     s = hs.Schedule(trace(WORKLOADS[name].ours, specs, {}).fusion, *specs, target=target)
     problem = Problem([stage for stage in s.stages if is_reduction(stage)], s.outputs)
-    return problem.m, problem.traits(choose_loads(problem, hs.MatmulParams()).traits())
+    free = hs.MatmulParams()
+    return problem.example_sizes(), problem.traits(choose_loads(problem, free).traits(), free)
 
 
 def sample(name, count):
     """The model's favourites, its best of each kind, and a random few of the nearly as good."""
-    m, traits = problem_of(name)
-    options = choose.candidates(traits, hs.MatmulParams())
-    times = cost.Model(options).microseconds(np.array([m]))[:, 0]
-    ranked = [options[at] for at in np.argsort(times) if times[at] < 1.3 * times.min()]
-    count = count // 3 if times.min() > LONG_MICROSECONDS else count
+    sizes, traits = problem_of(name)
+    options, times = ranking(traits, hs.MatmulParams(), sizes)
+    ranked = [options.row(at) for at, time in enumerate(times) if time < 1.3 * times[0]]
+    count = count // 3 if times[0] > LONG_MICROSECONDS else count
     kinds = {}
-    for g in ranked:
-        sharing = g.cluster if times.min() < LONG_MICROSECONDS else max(g.cluster), g.split_k_through
+    for g, fits_twice in zip(ranked, options.fits_twice, strict=False):
+        sharing = g.cluster if times[0] < LONG_MICROSECONDS else max(g.cluster), g.split_k_through
         kinds.setdefault(sharing, g)
         kinds.setdefault(
-            (g.pingpong, g.fits_twice, g.split_k_through, g.warpgroups, g.store, g.epilogue_load), g
+            (g.pingpong, fits_twice, g.split_k_through, g.warpgroups, g.store, g.epilogue_load), g
         )
     near = ranked[count : 8 * count]
     chosen = [*ranked[:count], *kinds.values(), *random.Random(name).sample(near, min(count // 2, len(near)))]
-    return [choose.as_params(g, hs.MatmulParams()).pinned() for g in dict.fromkeys(chosen)]
+    return [as_params(g, hs.MatmulParams()).pinned() for g in dict.fromkeys(chosen)]
 
 
 def program_of(name, pins):
@@ -134,24 +137,24 @@ def measure(path, count, seconds):
 
 @dataclasses.dataclass(eq=False)
 class Measured:
-    m: int
+    sizes: Sizes
     model: cost.Model
     times: np.ndarray
 
     def estimates(self, logs):
         """The logarithm of each geometry's time, for the logarithms of the rates."""
-        return np.log(self.model.microseconds([self.m], as_rates(logs))[:, 0].astype(float))
+        return np.log(self.model.microseconds(self.sizes, as_rates(logs))[:, 0].astype(float))
 
 
 def load(paths):
     for record in (json.loads(line) for path in paths for line in path.read_text().splitlines()):
-        m, traits = problem_of(record["name"], hs.Target(**record["target"]))
+        sizes, traits = problem_of(record["name"], hs.Target(**record["target"]))
         rows = []
         for microseconds, pins in record["rows"]:
             with suppress(hs.ScheduleError):  # it was legal when it was measured
-                rows.append((microseconds, choose.candidates(traits, hs.MatmulParams(**pins))[0]))
+                rows.append((microseconds, ranking(traits, hs.MatmulParams(**pins), sizes)[0][[0]]))
         times, options = zip(*rows, strict=True)
-        yield Measured(m, cost.Model(options), np.array(times))
+        yield Measured(sizes, cost.Model(sum(options[1:], options[0])), np.array(times))
 
 
 def as_rates(logs):

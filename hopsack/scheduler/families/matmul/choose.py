@@ -10,6 +10,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,12 +48,19 @@ def _tops(first: int, last: int, per_octave: int) -> list[int]:
 
 _LENGTHS = (*range(1, 8), *_tops(8, 2**15, 128), *_tops(2**15, 2**24, 4)[1:])
 """The tops of the length's buckets. Neighbours that get one geometry share a region, so they can be fine."""
-_TYPICAL = np.unique(np.ceil(2 ** (np.arange(3 * 16, 15 * 16 + 1) / 16) / 8) * 8)
-"""The lengths that a menu is chosen for."""
-_COMMON = np.searchsorted(_TYPICAL, 2 ** np.arange(3, 15))
+_COMMON = 2 ** np.arange(3, 15)
 """Powers of two are the commonest lengths by far, so on a long menu each gets its own best."""
 _COMMON_WEIGHT = 8
 """On a short menu, each of those counts as so many lengths."""
+
+
+def _typical_lengths(traits: Traits) -> Any:
+    """The lengths that a menu is chosen for. K moves no tile's edge, so fewer serve, and it may be longer."""
+    per_octave, octaves = (
+        (6, 18) if traits.length == "k" else (8, 15) if traits.second == "heads" else (16, 15)
+    )
+    lengths = np.exp2(np.arange(3 * per_octave, octaves * per_octave + 1) / per_octave)
+    return np.array(sorted({_rounded(ceil(length), None) for length in lengths}))
 
 
 class _Menu(NamedTuple):
@@ -102,22 +110,26 @@ def _menu(choice: Choice, bucket: Sizes) -> _Menu:
         return Sizes(*(np.asarray(lengths) if size is None else size for size in bucket))
 
     traits, pins = choice.traits, choice.pins
-    options = finalists(traits, pins, at(_TYPICAL))
+    typical = _typical_lengths(traits)
+    options = finalists(traits, pins, at(typical))
     model = Model(options)
-    rows = _shortlist(options, price(model, pins, at(_TYPICAL)))
+    rows = _shortlist(options, price(model, pins, at(typical)), np.searchsorted(typical, _COMMON))
     times = price(model[np.array(rows)[:, None]], pins, at(_LENGTHS))
     return _Menu([options.row(row) for row in rows], bytes(times.argmin(axis=0).tolist()), times.min(axis=0))
 
 
-def _shortlist(options: Geometries, times: Any) -> list[int]:
-    """The rows that between them come closest to the best of all, over the typical lengths."""
+def _shortlist(options: Geometries, times: Any, powers: Any) -> list[int]:
+    """The rows that between them come closest to the best of all, over the typical lengths.
+
+    `times` has a column for each of those, and `powers` are the columns of the powers of two.
+    """
     losses = times / times.min(axis=0) - 1
     losses *= np.sqrt(losses)  # one large miss is worse than many small ones
     if options.traits.second == "heads":
-        losses[:, _COMMON] *= _COMMON_WEIGHT
+        losses[:, powers] *= _COMMON_WEIGHT
         most, common = _HEADS_MENU_KERNELS, []
     else:
-        most, common = _MENU_KERNELS, list(dict.fromkeys(times[:, _COMMON].argmin(axis=0).tolist()))
+        most, common = _MENU_KERNELS, list(dict.fromkeys(times[:, powers].argmin(axis=0).tolist()))
     # Geometries that split K alike through a workspace share the kernel that adds it up.
     adders = (options.split_k * options.in_workspace).tolist()
     rows = list(common)

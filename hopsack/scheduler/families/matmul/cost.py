@@ -8,19 +8,21 @@ and the ring's latency; a kernel as long as the slowest of its waves, the card's
 from __future__ import annotations
 
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hopsack.ir.target import LINE_BYTES, SECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M, Target
+from hopsack.ir.target import LINE_BYTES, PORTABLE_CLUSTER, SECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M, Target
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Column, Geometries, for_each, useful_slots
 from hopsack.scheduler.families.matmul.traits import SIDES, Side, Sizes
 
 _THROTTLING_MICROSECONDS = 200
 """A kernel that draws full power for this long meets half of `Rates.sustained`."""
 _SHORT_RING_SLOTS = 3
+_USUALLY_BUSY = 0.7
+"""The fraction of the multiprocessors that a rough estimate takes to be in use."""
 _NEGLIGIBLE_MICROSECONDS = 0.01
 """A limit on a step that is shorter than this is far from being the slowest."""
 _STORE_SLOWNESS = {"tma": 1, "staged": 4, "direct": 6}
@@ -133,12 +135,6 @@ class Rates:
     """The time to write a kilobyte of the workspace and read it back."""
 
 
-SHARED_LOADS = replace(
-    Rates(), l2_kilobyte=Rates.l2_kilobyte / 2, row=Rates.row / 3, straddle=Rates.straddle / 3
-)
-"""About what multicast leaves of the cost of loads, for a first look at which geometries it would suit."""
-
-
 class _Loads(NamedTuple):
     """The loads of one side's operands, for one block and one step. Times are in microseconds."""
 
@@ -166,6 +162,7 @@ class Model:
         self.traits = traits = g.traits
         self.m, self.n, self.k = column(g.m), column(g.n), column(g.k)
         self.down, self.across, self.cluster = column(g.down), column(g.across), column(g.blocks)
+        self.m_receivers, self.n_receivers = self.across, self.down
         self.split, self.in_cluster = column(g.split_k), column(g.in_cluster)
         self.halvings, self.multicasts = np.log2(self.split), column(g.down * g.across > 1)
         self.stages, self.pingpong = column(g.stages), column(g.pingpong)
@@ -193,6 +190,15 @@ class Model:
         vars(model).update({name: x[:, 0].take(rows) for name, x in vars(self).items() if name != "traits"})
         return model
 
+    def with_ideal_multicast(self) -> Model:
+        """Guesses what the largest clusters could do, if any tile could be shared evenly among their blocks."""
+        model, sharers = copy(self), np.maximum(PORTABLE_CLUSTER // self.cluster, 1)
+        model.resident = np.minimum(self.resident, _resident_blocks(self.traits.target, PORTABLE_CLUSTER))
+        model.cluster, model.multicasts = self.cluster * sharers, np.maximum(self.multicasts, sharers > 1)
+        left, right = (np.sqrt(sharers) if operand.by_tma else 1 for operand in self.traits.operands)
+        model.m_receivers, model.n_receivers = self.m_receivers * left, self.n_receivers * right
+        return model
+
     def microseconds(self, sizes: Sizes, rates: Rates = Rates()) -> Any:
         """The estimated time of the kernel, with a row for each geometry and a column for each of `sizes`."""
         traits, r = self.traits, rates
@@ -214,11 +220,16 @@ class Model:
         return self._starting(r) + working + self._adding(sizes, waves, r)
 
     def rough_microseconds(self, sizes: Sizes) -> Any:
-        """A far quicker estimate, in which no tile meets an edge, and loads cost what multicast might leave."""
-        r, one = SHARED_LOADS, np.float32(1)
+        """A far quicker estimate, in which a geometry's step takes the same time at every size."""
+        r, shared = Rates(), self.with_ideal_multicast()
         sizes = Sizes(*(np.asarray(size, np.float32) for size in sizes))
-        left, right = self._loads("m", self.m, r), self._loads("n", self.n, r)
-        step, ending = self._step(left, right, one, one, self.stages, r), self._ending(r)
+        steps_alone_and_shared = []
+        for model in (self, shared):
+            left, right = model._loads("m", self.m * self.down, r), model._loads("n", self.n * self.across, r)
+            steps_alone_and_shared.append(
+                model._step(left, right, np.float32(1), _USUALLY_BUSY, self.stages, r)
+            )
+        step, ending = np.minimum(*steps_alone_and_shared), self._ending(r)
         steps = np.ceil(np.ceil(sizes.k / self.k) / self.split)
         blocks = np.ceil(sizes.m / self.m) * (np.ceil(sizes.n / self.n) * (sizes.batch * self.split))
         waves = np.ceil(blocks / self.resident)
@@ -231,7 +242,9 @@ class Model:
     def _in_waves(self, summing: Any, ending: Any, waves: Any, r: Rates) -> Any:
         """The time of a block's tiles. Under ping-pong, each epilogue but the last lies beside a sum."""
         in_turn = np.maximum(summing, (summing + ending) / 2) + (r.turn + ending * r.disturbance)
-        return np.where(self.pingpong, in_turn, summing + ending) * waves + self.pingpong * ending
+        return (
+            self.pingpong * in_turn + (1 - self.pingpong) * (summing + ending)
+        ) * waves + self.pingpong * ending
 
     def _power(self, left: _Loads, right: _Loads, r: Rates) -> Any:
         """The time in which the card's power budget pays for one step of one block."""
@@ -274,7 +287,7 @@ class Model:
     def _loads(self, side: Side, size: Any, r: Rates) -> _Loads:
         operand, strip = self.traits.operand(side), self.m_strip if side == "m" else self.n_strip
         extent, blocks, receivers = (
-            (self.m, self.down, self.across) if side == "m" else (self.n, self.across, self.down)
+            (self.m, self.down, self.m_receivers) if side == "m" else (self.n, self.across, self.n_receivers)
         )
         tiles = np.ceil(size / extent / blocks) * blocks
         whole_bytes = extent * self.k * operand.number * operand.itemsize
@@ -318,9 +331,10 @@ class Model:
         """The time that adding up the parts of a split sum takes."""
         kilobytes = SUM_BYTES * self.traits.products / 1024
         by_cluster = self.m * self.n * kilobytes * r.cluster_sum_kilobyte
-        workspace = sizes.m * sizes.n * sizes.batch * kilobytes * self.split
-        by_kernel = r.second_kernel + self.split * r.workspace_way + workspace * r.workspace_kilobyte
-        return np.where(self.in_cluster, by_cluster * waves, by_kernel * (self.split > 1))
+        workspace = sizes.m * sizes.n * sizes.batch * kilobytes * r.workspace_kilobyte
+        parts = self.split * (self.split > 1) * (1 - self.in_cluster)
+        by_kernel = np.sign(parts) * r.second_kernel + parts * (r.workspace_way + workspace)
+        return self.in_cluster * by_cluster * waves + by_kernel
 
 
 def _slowest(sharpness: float, *times: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -252,7 +252,7 @@ class Geometries:
         """The columns that the epilogue takes at a time, 64 rows of them."""
         columns = self.chunk if self.traits.promotes else self.share[1]
         return self.of_stored(
-            lambda stored: for_each(partial(_piece, [x[0] for x in stored], self.smem_swizzle), columns)
+            lambda stored: for_each(partial(_piece, tuple(x[0] for x in stored), self.smem_swizzle), columns)
         )
 
     @cached_property
@@ -298,7 +298,7 @@ class Geometries:
             total = total + is_loaded * EXTRA_SLOTS * slot
         return np.where(self.in_cluster, partial_sums, total)
 
-    def _size(self, slots: Column, limit: int, *, overlapping: bool = True) -> Any:
+    def size_with(self, slots: Column, limit: int, *, overlapping: bool = True) -> Any:
         """The block's shared memory, with so many slots in the operands' ring."""
         ways, ring = 1 + self.pingpong, slots * self.stage_bytes
         mbarriers = ring_mbarriers(slots, ways=ways, specialized=self.warp_specialized)
@@ -317,7 +317,7 @@ class Geometries:
     @cached_property
     def size(self) -> Any:
         """The `BlockSize`, whose fields are columns."""
-        return self._size(self.stages, self.traits.target.shared_bytes)
+        return self.size_with(self.stages, self.traits.target.shared_bytes)
 
     def with_most_stages(self) -> Geometries:
         """These geometries with no more slots than fit, and at least one."""
@@ -337,7 +337,7 @@ class Geometries:
     def in_half_the_memory(self) -> Geometries:
         """Those that fit twice only with fewer slots, and then have enough of them."""
         large = self[(self.consumers == 1) & ~self.fits_twice]
-        spare = large._size(large.stages, self._half_the_memory, overlapping=False).spare
+        spare = large.size_with(large.stages, self._half_the_memory, overlapping=False).spare
         smaller = replace(large, stages=large.stages + spare // large.stage_bytes)
         return smaller[(smaller.stages >= _ENOUGH_SLOTS) & smaller.fits_twice]
 
@@ -358,7 +358,8 @@ def for_each(function: Callable[[int], int], column: Column) -> Column:
     return np.array([function(value) for value in values.tolist()], int)[np.searchsorted(values, column)]
 
 
-def _piece(itemsizes: list[int], swizzle: int | None, columns: int) -> int:
+@lru_cache(maxsize=1024)
+def _piece(itemsizes: tuple[int, ...], swizzle: int | None, columns: int) -> int:
     itemsize, least = max(itemsizes), max(8, VECTOR_BYTES // min(itemsizes))
     widest = max(SWIZZLES[-1] // itemsize, least, 16)
     widths = [width for width in range(least, columns + 1, least) if columns % width == 0] or [columns]
@@ -373,6 +374,7 @@ def _piece(itemsizes: list[int], swizzle: int | None, columns: int) -> int:
     )
 
 
+@lru_cache(maxsize=256)
 def _strip_bytes(row_bytes: int) -> int:
     """A strip is as wide as its swizzle, or 16 bytes without one."""
     return swizzle_for(bank_conflicts([row_bytes], 1)) or VECTOR_BYTES

@@ -20,7 +20,7 @@ MOST_STAGES = 10
 _ROWS = (64, 128, 192, 256)
 _COLUMNS = (*range(8, 144, 8), 144, 160, 168, 176, 192, 208, 224, 240, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)
-_CLUSTERS = np.array([(2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (3, 1), (1, 3), (4, 2), (2, 4)])
+_CLUSTERS = np.array([(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (3, 1), (1, 3), (4, 2), (2, 4)])
 _NARROW_COLUMNS = 32
 """A tile with fewer columns than this leaves the tensor cores waiting on shared memory."""
 _SPILLING_COLUMNS = 240
@@ -57,14 +57,15 @@ def legal_geometries(traits: Traits, pins: MatmulParams, n: range, k: int, batch
 
 
 def with_multicast(g: Geometries) -> tuple[Geometries, Column]:
-    """Each of `g` in every cluster that it can have.
+    """Each of `g` alone, and in every cluster that it can have.
 
-    Also returns the row of each among those, by geometry and cluster, or -1 if it is not legal.
+    Also returns their rows, by cluster and geometry. Where a cluster is not legal, the lone one stands in.
     """
-    down, across = np.tile(_CLUSTERS, (len(g), 1)).T
-    shared = replace(g[np.repeat(np.arange(len(g)), len(_CLUSTERS))], down=down, across=across)
+    rows = np.tile(np.arange(len(g)), len(_CLUSTERS))
+    down, across = np.repeat(_CLUSTERS, len(g), axis=0).T
+    shared = replace(g[rows], down=down, across=across)
     legal = can_share(shared)
-    return shared[legal], np.where(legal, np.cumsum(legal) - 1, -1).reshape(len(g), -1)
+    return shared[legal], np.where(legal, np.cumsum(legal) - 1, rows).reshape(-1, len(g))
 
 
 def has_steps_to_split(split: Column, depth: Column, k: Column) -> Column:

@@ -145,7 +145,7 @@ class Problem:
         return Extra(source, along, contiguous)
 
     def example_sizes(self) -> Sizes:
-        """The sizes for notes and for tuning. They do not join the region, so no choice may depend on them."""
+        """For notes and for tuning. They do not join the region, so no choice may depend on them."""
         return Sizes(*(for_notes(self.schedule, size) for size in (self.m, self.n, self.k, self.batch)))
 
     def traits(self, operands: tuple[OperandTraits, OperandTraits], pins: MatmulParams) -> Traits:

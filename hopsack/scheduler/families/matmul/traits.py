@@ -1,4 +1,4 @@
-"""All that the choice of a geometry depends on: a product's `Traits`, and its `Sizes`. Neither holds a stage."""
+"""All that the choice of a geometry depends on: a product's `Traits` and `Sizes`, which hold no stage."""
 
 from __future__ import annotations
 
