@@ -20,6 +20,7 @@ from hopsack.torch.ahead import Ahead
 from hopsack.torch.examples import example
 from hopsack.torch.inputs import Inputs, Ruler, make_ruler
 from hopsack.torch.numbers import converted_on_host, is_host_scalar
+from hopsack.torch.operations import PRODUCTS
 from hopsack.torch.report import Entry
 from hopsack.torch.sizes import integer_arguments
 from hopsack.torch.strides import layout_of
@@ -69,9 +70,35 @@ class Partition:
             self.entries.append(Entry(self._title, _name(node), None, reason))
 
     def _close(self) -> None:
+        """With changing sizes, what has no tie to a matrix product becomes a fusion of its own.
+
+        A program is scheduled again when any of its kernels changes. Together, the variants of an attention
+        mask, say, would multiply those of the products.
+        """
         members, self._open = self._open, {}
+        tied = self._tied_to_products(members) if self._integers else set()
+        for is_tied in False, True:
+            self._fuse({node: None for node in members if (node in tied) == is_tied})
+
+    def _tied_to_products(self, members: Mapping[Node, None]) -> set[Node]:
+        """The products, and all that a chain of operations and the arrays that they read joins to one."""
+        waiting = [node for node in members if node.target in PRODUCTS]
+        tied = set(waiting)
+        while waiting:
+            node = waiting.pop()
+            read = (
+                [x for x in node.all_input_nodes if x in members or self._is_array(x)]
+                if node in members
+                else []
+            )
+            found = {*read, *(user for user in node.users if user in members)} - tied
+            tied |= found
+            waiting += found
+        return tied
+
+    def _fuse(self, members: Mapping[Node, None]) -> None:
         needed: set[Node] = set()
-        for node in reversed(members):
+        for node in reversed(list(members)):
             if any(user not in members or (user.target in VIEWS and user in needed) for user in node.users):
                 needed.add(node)
         results = [node for node in members if node in needed and node.target not in VIEWS]

@@ -99,6 +99,19 @@ def test_equal_layers_share_a_program(compiled, calls, place):
     assert (len(calls), len({program for program, _ in calls})) == (4, 2)
 
 
+def test_a_mask_does_not_multiply_the_variants_of_a_product(compiled, place):
+    def function(x, mask):
+        return (x @ x.T).relu(), x.abs(), ~mask
+
+    x, mask = torch.ones(5, 4, device=place), torch.eye(5, dtype=torch.bool, device=place)
+    ours, report = compiled(function, dynamic=True)
+    torch.testing.assert_close(ours(x, mask), function(x, mask))
+    assert str(report).splitlines()[1:] == [
+        "  fusion 0: aten.bitwise_not",
+        "  fusion 1: aten.mm, aten.relu, aten.abs",
+    ]
+
+
 def test_layers_that_differ_in_a_constant_do_not(compiled, place):
     def function(x):
         return apart(apart(x) * 2) * 3

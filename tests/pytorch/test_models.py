@@ -43,6 +43,17 @@ def test_distilgpt2_gives_eager_logits_with_every_linear_layer_fused(device, pla
 
 
 @torch.no_grad()
+def test_a_layer_serves_every_length_and_batch_with_one_graph(place, compiled):
+    layer = llama.DecoderLayer(width=32, hidden=48, heads=4, shared_heads=2).to(place)
+    ours, report = compiled(layer, dynamic=True)
+    for batch, tokens in (3, 5), (2, 7):
+        x, cos, sin = layer.inputs(tokens)
+        x = torch.randn(batch, *x.shape[1:], device=place)
+        torch.testing.assert_close(ours(x, cos, sin), layer(x, cos, sin), rtol=1e-4, atol=1e-4)
+    assert fused_products(report) == 7
+
+
+@torch.no_grad()
 def test_the_benchmark_layer_leaves_only_attention_to_pytorch(place, compiled):
     layer = llama.DecoderLayer(width=128, hidden=192, heads=4, shared_heads=2).to(place)
     inputs = layer.inputs(16)
