@@ -61,7 +61,7 @@ class Ahead:
         self._noted = [numbers]
 
     def _prepare(self) -> bool:
-        """Compiles what the calls lack at the noted sizes, unless that has been begun since they were noted."""
+        """Compiles what the calls lack at the noted sizes, once for each call of the graph."""
         try:
             numbers = self._noted.pop()
         except IndexError:
