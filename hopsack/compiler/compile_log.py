@@ -45,7 +45,9 @@ def assemble(name: str, programs: Iterable[Compiled]) -> None:
     assemble_all(map(counted, programs))
     if new:
         kernels, seconds = f"{len(new)} new kernel{'s' * (len(new) > 1)}", time.perf_counter() - start
-        _logger.info("Compiled %s for %s in %.3f s, of %d that it needs.", kernels, name, seconds, len(needed))
+        _logger.info(
+            "Compiled %s for %s in %.3f s, of %d that it needs.", kernels, name, seconds, len(needed)
+        )
 
 
 def departure(graph: Graph, values: Mapping[str, int], found: Departure) -> str:

@@ -140,7 +140,9 @@ def test_the_log_names_the_size_that_left_a_region(schedulings, caplog):
         assert clause in caplog.messages[-1]
 
 
-@pytest.mark.parametrize("make", [lambda: hs.compile(doubling()), lambda: hs.jit(double)], ids=["fusion", "jit"])
+@pytest.mark.parametrize(
+    "make", [lambda: hs.compile(doubling()), lambda: hs.jit(double)], ids=["fusion", "jit"]
+)
 def test_memory_stays_flat_over_shapes_that_never_repeat(schedulings, driver, monkeypatch, make):
     """A leak of one object a shape would show. Set HOPSACK_TEST_SHAPES=100000 for the long run."""
     from hopsack.runtime.gpu import staging

@@ -48,7 +48,13 @@ def stack(x, cos, sin, *weights):
     return x
 
 
-WEIGHTS = [half(WIDTH), *[half(WIDTH, WIDTH)] * 4, half(WIDTH), *[half(HIDDEN, WIDTH)] * 2, half(WIDTH, HIDDEN)]
+WEIGHTS = [
+    half(WIDTH),
+    *[half(WIDTH, WIDTH)] * 4,
+    half(WIDTH),
+    *[half(HIDDEN, WIDTH)] * 2,
+    half(WIDTH, HIDDEN),
+]
 
 
 def of_layer(batch, length):

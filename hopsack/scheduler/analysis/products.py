@@ -60,10 +60,6 @@ def extents(product: Stage) -> list[Index]:
     return [axis.extent for axis in product.axes + product.reduce_axes]
 
 
-def example_extents(product: Stage) -> list[int]:
-    return [schedule_of(product).example(axis.extent) for axis in product.axes + product.reduce_axes]
-
-
 def factors(product: Stage) -> tuple[Read, Read]:
     left, right = map(uncast, reduction_of(product).body.args)
     assert isinstance(left, Read) and isinstance(right, Read)

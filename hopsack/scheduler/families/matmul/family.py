@@ -26,8 +26,9 @@ from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage
 
-_TILE_ROWS, _MANY_ROWS = 128, 1024
-"""A product's tiles run along one axis, which wastes little if it is a multiple of the first or this long."""
+_MANY_ROWS = 128
+"""A product's tiles run along one axis, which must be this long. A cut that came and went with its remainder
+would double the kernels that a changing length needs."""
 
 
 class Matmul(Family[Design]):
@@ -48,7 +49,7 @@ class Matmul(Family[Design]):
         return uses_tensor_cores(fold)
 
     def takes_leading_axes(self, sizes: Sequence[int]) -> bool:
-        return max(sizes) == prod(sizes) or max(sizes) % _TILE_ROWS == 0 or max(sizes) >= _MANY_ROWS
+        return max(sizes) == prod(sizes) or max(sizes) >= _MANY_ROWS
 
     def accepts(self, segment: Segment) -> bool:
         return any(map(uses_tensor_cores, segment.products))
