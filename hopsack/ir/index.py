@@ -130,6 +130,8 @@ class Index:
     def substitute(self, values: Mapping[str, IndexLike]) -> Index:
         if values.keys().isdisjoint(self.symbols):
             return self
+        if lone := self.atom:
+            return _recombine(_substitute(lone, values))
         constant, terms = self.constant, dict[Product, int]()
         for product, coefficient in self.terms:
             term = reduce(operator.mul, [_substitute(atom, values) for atom in product])
@@ -247,6 +249,8 @@ class Index:
     def __repr__(self) -> str:
         if not self.terms:
             return str(self.constant)
+        if atom := self.atom:
+            return atom.text
         text = ""
         for product, coefficient in sorted((*self.terms, ((), self.constant)), key=lambda term: term[1] < 0):
             if coefficient:

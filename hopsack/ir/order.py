@@ -11,12 +11,16 @@ Node = TypeVar("Node")
 def operands_first(roots: Iterable[Node], operands: Callable[[Node], Sequence[Node]]) -> list[Node]:
     """Every node under `roots` once, each after its operands, and those from left to right."""
     done: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            done[node] = None
-        elif node not in done:
-            stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(operands(node)))
+    path: list[Node] = []
+    waiting = [iter(roots)]  # the roots that are still to be visited, and such operands of each of `path`
+    while waiting:
+        for node in waiting[-1]:
+            if node not in done:
+                path.append(node)
+                waiting.append(iter(operands(node)))
+                break
+        else:
+            waiting.pop()
+            if path:
+                done[path.pop()] = None
     return list(done)

@@ -29,7 +29,7 @@ class SymbolKind(Enum):
 
     def name_for(self, label: str | int = "") -> str:
         """The name of the symbol of this kind that has this label."""
-        return f"{self.value}{label}"
+        return f"{self._value_}{label}"
 
     def occurs_in(self, *values: Index) -> bool:
         """Whether any of `values` has a symbol of this kind."""

@@ -15,7 +15,7 @@ from hopsack.ir.graph.tensor import Tensor, check_name
 from hopsack.ir.index import Condition, Index
 from hopsack.ir.launch import Fact
 
-MAX_OPERATIONS = 20_000
+MAX_OPERATIONS = 100_000
 
 
 class Fusion:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.index import Condition
-from hopsack.ir.tile.expressions import Expr, reads
+from hopsack.ir.tile.expressions import Expr, Read, in_order
 from hopsack.scheduler.primitives.axes import Axis
 
 if TYPE_CHECKING:
@@ -36,9 +36,14 @@ class _Computed:
     body: Expr
 
     @cached_property
+    def nodes(self) -> list[Expr]:
+        """Every expression in the body, each after its arguments."""
+        return in_order([self.body])
+
+    @cached_property
     def producers(self) -> tuple[Stage, ...]:
         """The stages that the body reads. Until lowering, a body reads nothing else."""
-        return tuple(dict.fromkeys(cast("Stage", read.source) for read in reads([self.body])))
+        return tuple(dict.fromkeys(cast("Stage", x.source) for x in self.nodes if isinstance(x, Read)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,15 +6,15 @@ Facts about several symbols are used only if they equate two sizes, or a stride 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import lcm
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import Condition, Index, index, symbol
 
 
-class Knowledge(Mapping[str, Index]):
-    """Maps the name of each symbol that a fact mentions to what replaces it.
+class Knowledge:
+    """Knows what replaces each symbol that a fact mentions.
 
     A new fact touches only its own symbols. What follows from it for others is worked out on demand.
     """
@@ -34,6 +34,7 @@ class Knowledge(Mapping[str, Index]):
         """The expressions of sizes that each stride is said to equal."""
         self._resolved: dict[Index, Index] = {}
         """What `resolve` has returned since the last fact."""
+        self._substitution: dict[str, Index] | None = None
 
     def learn(self, condition: Condition) -> None:
         """Takes in one more fact, or refuses one that leaves a symbol no value."""
@@ -45,13 +46,13 @@ class Knowledge(Mapping[str, Index]):
                 self._narrow(leaf, [])
         if condition.op == "==" and len(leaves) > 1:
             self._equate(condition, leaves)
-        self._resolved = {}
+        self._resolved, self._substitution = {}, None
 
     def resolve(self, value: Index | int) -> Index:
         """`value` in terms of the new symbols, which carry the facts."""
         value = index(value)
         if value not in self._resolved:
-            known = {name: self[name] for name in value.symbols if name in self._narrowed}
+            known = {name: self._replacement(name) for name in value.symbols if name in self._narrowed}
             self._resolved[value] = value.substitute(known)
         return self._resolved[value]
 
@@ -61,22 +62,16 @@ class Knowledge(Mapping[str, Index]):
 
     @property
     def substitution(self) -> Mapping[str, Index]:
-        return self
+        """What replaces each symbol, by its name."""
+        if self._substitution is None:
+            self._substitution = {name: self._replacement(name) for name in self._narrowed}
+        return self._substitution
 
-    def __getitem__(self, name: str) -> Index:
+    def _replacement(self, name: str) -> Index:
         value = self._representative(self._narrowed[name])
         for sizes in self._stride_values.get(name, ()):
             value = self.resolve(sizes) if value.terms else value
         return value
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._narrowed
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._narrowed)
-
-    def __len__(self) -> int:
-        return len(self._narrowed)
 
     def _narrow(self, leaf: Index, conditions: list[Condition]) -> None:
         """Replaces a symbol with one whose range and factor say what `conditions` say about it."""

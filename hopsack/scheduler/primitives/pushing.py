@@ -8,7 +8,7 @@ from dataclasses import replace
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
-from hopsack.ir.tile.expressions import Choose, Expr, Given, Read, cast, in_order, rewrite, substitute
+from hopsack.ir.tile.expressions import Choose, Expr, Given, Read, cast, rewrite, substitute
 from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
 from hopsack.scheduler.primitives.queries import body_of, copied_read, fold_conditions, is_reduction
 from hopsack.scheduler.primitives.stage import (
@@ -31,7 +31,7 @@ def push_view(view: Stage) -> list[Stage]:
         isinstance(old, Input)
         or is_output(source)
         or fold_conditions(source)
-        or any(isinstance(node, Choose | Given) for node in in_order([old.body]))
+        or any(isinstance(node, Choose | Given) for node in old.nodes)
     ):
         raise ScheduleError(
             f"Cannot push {view} through {source}; it takes a map or a whole reduction that is not an output."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hopsack.ir.errors import Location, ScheduleError, caller
 from hopsack.ir.index import Condition
-from hopsack.ir.tile.expressions import Expr, Read, in_order, uncast
+from hopsack.ir.tile.expressions import Expr, Read, uncast
 from hopsack.scheduler.primitives.decisions import At, With
 from hopsack.scheduler.primitives.definitions import Contraction, Input, Map, Reduction
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of, leader_of, schedule_of
@@ -35,7 +35,7 @@ def body_of(stage: Stage) -> Expr | None:
 
 def nodes_of(stage: Stage) -> list[Expr]:
     """Every expression in the stage's body, each after its arguments."""
-    return in_order([body]) if (body := body_of(stage)) else []
+    return [] if isinstance(found := definition_of(stage), Input) else list(found.nodes)
 
 
 def copied_read(stage: Stage) -> Read | None:

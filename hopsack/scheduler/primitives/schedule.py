@@ -155,7 +155,7 @@ class Schedule:
 
     def ask(self, question: Callable[..., Answer], *sizes: Index | int) -> Answer:
         """Calls `question` on the examples' values of `sizes`, and records the answer in the region."""
-        asked = tuple(self.facts.knowledge.restore(index(size)) for size in sizes)
+        asked = [self.facts.knowledge.restore(index(size)) for size in sizes]
         for size in asked:
             self._check_has_example(size)
         return self.facts.ask(question, *asked)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import keyword
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,6 +23,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 Owner = TypeVar("Owner", bound="Schedule | Stage")
+_Source: TypeAlias = tuple[str, tuple[Axis, ...]]
+"""The Python that gives the tuple of axes that an axis belongs to, and that tuple."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ def primitive(method: Callable[Concatenate[Owner, P], R]) -> Callable[Concatenat
         trace, decisions = self._tracer()
         stage, location = repr(self) if decisions else None, trace.location or caller()
         step = Step(stage, method.__name__, trace.freeze(args), trace.freeze(kwargs), location)
-        with trace.naming(step):
-            result = method(self, *args, **kwargs)
-        trace.add(step, result)
+        unnamed = trace.unnamed_axes(step)
+        result = method(self, *args, **kwargs)
+        trace.add(step, unnamed, result)
         if decisions:
             decisions.applied.add(step.primitive)
         return result
@@ -90,27 +91,28 @@ class Trace:
 
     def freeze(self, value: Any) -> Any:
         """`value` with stages by name, and as plain Python where it has NumPy's integers."""
-        if isinstance(value, list | tuple):
-            return tuple(self.freeze(item) for item in value)
+        if isinstance(value, (Axis, int, str)):
+            return value
+        if isinstance(value, (list, tuple)):
+            return tuple(map(self.freeze, value))
         if isinstance(value, dict):
             return {key: self.freeze(item) for key, item in value.items()}
         if isinstance(value, np.integer):
             return int(value)
         stage = self.schedule.find(value)
-        return Named(stage.name) if stage and not isinstance(value, str) else value
+        return Named(stage.name) if stage else value
 
-    @contextmanager
-    def naming(self, step: Step) -> Iterator[None]:
-        """Gives variables to the axes that a step uses, as they are before it, unless it is refused."""
+    def unnamed_axes(self, step: Step) -> list[_Source]:
+        """Where the axes that a step uses, and that have no variables yet, are to be found before it."""
         arguments = (*step.args, *step.kwargs.values())
         items = (x for value in arguments for x in (value if isinstance(value, tuple) else [value]))
         sources = [self._source_of(x) for x in items if isinstance(x, Axis) and x not in self._variables]
-        yield
-        for text, axes in dict.fromkeys(filter(None, sources)):
+        return [source for source in dict.fromkeys(sources) if source]
+
+    def add(self, step: Step, unnamed: list[_Source], result: Any) -> None:
+        for text, axes in unnamed:
             names = ["_" if axis in self._variables else self._variable(axis) for axis in axes]
             self.lines.append(f"{', '.join(names)}{',' * (len(names) == 1)} = {text}")
-
-    def add(self, step: Step, result: Any) -> None:
         arguments = [*map(self._show, step.args), *(f"{k}={self._show(v)}" for k, v in step.kwargs.items())]
         call = (
             f"{self._show(Named(step.stage)) if step.stage else 's'}.{step.primitive}({', '.join(arguments)})"
@@ -143,8 +145,7 @@ class Trace:
             method(*thaw(step.args), **{key: thaw(value) for key, value in step.kwargs.items()})
         other.trace.location = None
 
-    def _source_of(self, axis: Axis) -> tuple[str, tuple[Axis, ...]] | None:
-        """The Python that gives the tuple of axes that `axis` belongs to, and that tuple."""
+    def _source_of(self, axis: Axis) -> _Source | None:
         stage = self.schedule.owners.get(axis)
         field = "reduce_axes" if axis.is_reduction else "axes"
         return (f"s[{stage.name!r}].{field}", getattr(stage, field)) if stage else None

@@ -5,7 +5,7 @@ import pytest
 from hopsack.ir.dtypes import float32
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.graph import ops as hs
-from hopsack.ir.graph.fusion import MAX_OPERATIONS, Fusion
+from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.graph.nodes import View, names
 from hopsack.ir.graph.printer import key, replay
 from hopsack.ir.index import symbol
@@ -87,7 +87,15 @@ def test_a_refused_declaration_leaves_its_name_free():
     assert [node.name for node in f.graph().inputs] == ["x", "y"]
 
 
-def test_the_deepest_fusion_is_handled_without_recursion_and_a_deeper_one_refused():
+MAX_OPERATIONS = 20_000
+
+
+@pytest.fixture
+def lower_limit(monkeypatch):
+    monkeypatch.setattr("hopsack.ir.graph.fusion.MAX_OPERATIONS", MAX_OPERATIONS)
+
+
+def test_the_deepest_fusion_is_handled_without_recursion_and_a_deeper_one_refused(lower_limit):
     f, x = started()
     for _ in range(MAX_OPERATIONS):
         x = x + x
@@ -100,7 +108,7 @@ def test_the_deepest_fusion_is_handled_without_recursion_and_a_deeper_one_refuse
     assert len(key(graph)) == 64
 
 
-def test_operations_on_constants_count_too():
+def test_operations_on_constants_count_too(lower_limit):
     f, x = Fusion(), hs.ones(1)
     for _ in range(MAX_OPERATIONS):
         x = -x
