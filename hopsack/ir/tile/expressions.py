@@ -5,7 +5,7 @@ Every node has an exact type, so rounding is explicit. Nodes are compared by ide
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -127,7 +127,7 @@ def rewrite(roots: Iterable[Expr], change: Callable[[Expr], Expr]) -> list[Expr]
     return [new[root] for root in roots]
 
 
-def substitute(node: Expr, values: dict[str, Index]) -> Expr:
+def substitute(node: Expr, values: Mapping[str, Index]) -> Expr:
     """One node with `values` put into its own indices; see `rewrite` for a whole expression."""
     match node:
         case IndexValue():
