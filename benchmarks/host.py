@@ -59,7 +59,7 @@ layer = torch.compile(
 """
 
 
-def microseconds_a_call(contenders):
+def microseconds_a_call(contenders, calls=CALLS):
     """The median and the range for each, over rounds whose order alternates."""
     times = {name: [] for name in contenders}
     for turn in range(ROUNDS + 1):
@@ -67,9 +67,9 @@ def microseconds_a_call(contenders):
             call = contenders[name]
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(CALLS):
+            for _ in range(calls):
                 call()
-            times[name].append((time.perf_counter() - start) / CALLS * 1e6)
+            times[name].append((time.perf_counter() - start) / calls * 1e6)
     return {name: (statistics.median(t[1:]), min(t[1:]), max(t[1:])) for name, t in times.items()}
 
 
@@ -124,6 +124,10 @@ def inductor_time(_):
         return {"cold": first_call("torch.compile", INDUCTOR, cache)}
 
 
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def memory(options):
     f = hs.Fusion()
     f.output(f.input("x", ("N",), hs.float32) * 2)
@@ -135,8 +139,7 @@ def memory(options):
         if n % interval == 0:
             gc.collect()
             free, total = torch.cuda.mem_get_info()
-            resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-            host, device = resident / 2**20, (total - free) / 2**20
+            host, device = resident_mib(), (total - free) / 2**20
             readings.append((host, device))
             print(f"{n:9,} calls: host {host:8.1f} MiB, device {device:8.1f} MiB")
     return {

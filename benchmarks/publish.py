@@ -20,6 +20,8 @@ TABLES = {
     "llama": ("llama", tables.llama),
     "kernels": ("kernels", tables.kernels),
     "host": ("host", tables.host),
+    "sizes": ("sizes", tables.sizes),
+    "lengths": ("lengths", tables.lengths),
     "lessons": ("lessons", tables.lessons),
 }
 """For each name, the section of the results that it shows and the function that makes it."""
@@ -35,7 +37,8 @@ def with_tables(page, recorded):
         if rest.count(END) != 1:
             raise SystemExit(f"The table {name} must be closed by one line {END}.")
         section, make = TABLES[name]
-        text += f"<!-- figures: {name} -->\n\n{make(recorded[section])}\n\n{rest[rest.index(END) :]}"
+        figures = make(recorded[section]) if section in recorded else "This has not been measured yet."
+        text += f"<!-- figures: {name} -->\n\n{figures}\n\n{rest[rest.index(END) :]}"
     return text
 
 

@@ -1,5 +1,6 @@
 """Turns recorded results into Markdown tables. The benchmarks print the same ones that the manual shows."""
 
+from functools import partial
 from statistics import geometric_mean
 
 HEADLINES = {
@@ -179,3 +180,68 @@ def lessons(section):
         before = time
     columns = ("Step", "µs", "TFLOP/s", "Gain", "Fraction of cuBLAS's speed")
     return with_machine(table(columns, [*rows, cells("cuBLAS", cublas)]), section)
+
+
+def sizes(parts):
+    """Has rows for those parts that were measured."""
+
+    def new(part):
+        titles = {"matmul": "`silu(x @ w.T)` at a new M", "attention": "Decode attention at a new length"}
+        for workload, title in titles.items():
+            for form in ("Fusion", "jit"):
+                row = part[f"{workload} {form}"]
+                share = f"{row['scheduled']:.0%} of new sizes were scheduled"
+                yield f"{title}, `{form}`", f"{row['milliseconds']:.2f} ms; {share}"
+
+    def first(part):
+        title = f"First call of a matmul: median and worst of {part['matmuls']}"
+        yield title, f"{part['median']:.2f} s, {part['worst']:.2f} s"
+
+    def launches(part):
+        yield "Each further kernel of a warm call", f"{part['microseconds']:.1f} µs"
+
+    def kernels(part):
+        for graph, title in {"layer": "a decoder layer", "attention": "decode attention"}.items():
+            for kind, each in {"products": "each product", "others": "each other kernel"}.items():
+                counts = ", ".join(map(str, part[graph][kind].values()))
+                yield f"Kernels for lengths 1 to 8,192: {each} of {title}", counts
+
+    def growth(title, part):
+        counts = [name for name in part if name.isdigit()]
+        yield title.format("; ".join(counts)), "; ".join(f"{part[count]:.2f}" for count in counts) + " s"
+
+    def memory(part):
+        title = f"Growth of memory from the {part['warm_up']:,}th distinct shape to the {part['shapes']:,}th"
+        yield (
+            title,
+            f"{part['host_growth_mib']:.1f} MiB of host, {part['device_growth_mib']:.1f} MiB of device",
+        )
+
+    rows_of = {
+        "new": new,
+        "first": first,
+        "launches": launches,
+        "kernels": kernels,
+        "inputs": partial(growth, "Scheduling and lowering a sum of {} arrays"),
+        "layers": partial(growth, "Compiling {} layers in one `jit` function, assembly included"),
+        "memory": memory,
+    }
+    rows = [row for name, rows in rows_of.items() if name in parts for row in rows(parts[name])]
+    return f"{table(('What', 'Figure'), rows)}\n\n{machines(parts)}"
+
+
+def lengths(section):
+    def cells(title, key, unit):
+        return title, *(f"{section[key][name]:,.1f} {unit}" for name in ("hopsack", "inductor"))
+
+    span = f"{section['lengths']} random lengths from {section['shortest']:,} to {section['longest']:,}"
+    unseen = (
+        f"A length not seen before whose kernels exist: median of {section['new_lengths_without_compile']}"
+    )
+    rows = [
+        cells(f"{span}, with empty caches", "first_pass_seconds", "s"),
+        cells(unseen, "new_length_milliseconds", "ms"),
+        cells("Those lengths again", "seen_length_milliseconds", "ms"),
+    ]
+    model = f"Llama, {section['layers']} layers of width {section['width']}"
+    return with_machine(table((model, "Hopsack", "Inductor"), rows), section)

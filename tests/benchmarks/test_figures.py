@@ -44,6 +44,14 @@ def test_publishing_replaces_a_table_and_keeps_the_prose():
     assert "| 3 | 1.50 | 2.00 |\n\nMeasured on an H200." in text and "stale" not in text
 
 
+def test_what_was_not_measured_gets_no_figure():
+    page = f"<!-- figures: sizes -->\nstale\n{publish.END}\n"
+    assert publish.with_tables(page, {}).splitlines()[2] == "This has not been measured yet."
+    recorded = {"sizes": {"launches": {"machine": {"card": "H200"}, "microseconds": 3.5}}}
+    rows = [line for line in publish.with_tables(page, recorded).splitlines() if line.startswith("| ")]
+    assert rows[1:] == ["| Each further kernel of a warm call | 3.5 µs |"]
+
+
 @pytest.mark.parametrize(
     ("page", "reason"),
     [
