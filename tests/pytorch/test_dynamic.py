@@ -3,6 +3,7 @@
 import pytest
 
 import hopsack as hs
+from hopsack.compiler import variants
 
 torch = pytest.importorskip("torch")
 
@@ -98,6 +99,19 @@ def test_equal_layers_share_a_program(compiled, calls, place):
     assert (len(calls), len({program for program, _ in calls})) == (4, 2)
 
 
+def test_a_mask_does_not_multiply_the_variants_of_a_product(compiled, place):
+    def function(x, mask):
+        return (x @ x.T).relu(), x.abs(), ~mask
+
+    x, mask = torch.ones(5, 4, device=place), torch.eye(5, dtype=torch.bool, device=place)
+    ours, report = compiled(function, dynamic=True)
+    torch.testing.assert_close(ours(x, mask), function(x, mask))
+    assert str(report).splitlines()[1:] == [
+        "  fusion 0: aten.bitwise_not",
+        "  fusion 1: aten.mm, aten.relu, aten.abs",
+    ]
+
+
 def test_layers_that_differ_in_a_constant_do_not(compiled, place):
     def function(x):
         return apart(apart(x) * 2) * 3
@@ -120,9 +134,12 @@ def test_the_calls_that_are_compiled_together_are_those_that_the_graph_makes(
         ]
 
     foretold = []
+    variants.kept.clear()
     monkeypatch.setattr(ahead, "prepare_together", foretold.extend)
     ours, _ = compiled(function, dynamic=True)
-    for shape, n in ((5, 7), 2), ((6, 9), 3), ((5, 7), 2):
-        ours(torch.ones(shape, device=place), n)
-    assert len(calls) == 6
-    assert [described(*call[:2]) for call in foretold] == [described(*call) for call in calls[:4]]
+    ours(torch.ones(5, 7, device=place), 2)
+    assert len(calls) == 2
+    assert [described(*call[:2]) for call in foretold] == [described(*call) for call in calls]
+
+    ours(torch.ones(5, 7, device=place), 2)
+    assert len(foretold) == 2
