@@ -50,6 +50,8 @@ from hopsack.scheduler.primitives.windows import address_of, is_passed, strides_
 T = TypeVar("T")
 _STAGE_NAME = re.compile(r"stage(\d+)")
 _COMMUTATIVE = ("min", "max", "xor")
+_PLAIN = frozenset({type(None), bool, int, str})
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, dict)}
 
 
 @dataclass(frozen=True)
@@ -189,10 +191,14 @@ class _Writer:
 
     def _value(self, value: Any) -> Any:
         kind = type(value)
-        if value is None or kind in (str, int, bool):
+        if kind in _PLAIN:
             return value
-        if kind in (tuple, list):
+        if kind is tuple or kind is list:
             return kind.__name__, *map(self._value, value)
+        if kind is set or kind is frozenset:
+            return kind.__name__, *_ordered(map(self._value, value))
+        if kind is dict:
+            return "dict", *map(self._value, value.items())
         if found := self._written.get(id(value)):
             return found[0]
         data = self._new(value)
@@ -230,10 +236,8 @@ class _Writer:
                 return "float", struct.pack("<d", value)
             case int() | str():  # of a subclass, such as an enumeration
                 return int(value) if isinstance(value, int) else str.__str__(value)
-            case set() | frozenset():
-                return type(value).__name__, *sorted(map(self._value, value), key=repr)
             case Mapping():
-                return "dict", *map(self._value, value.items())
+                return self._value(dict(value))
             case tuple():
                 return "named", type(value), *map(self._value, value)
             case _:
@@ -241,7 +245,8 @@ class _Writer:
 
     def _record(self, record: Any) -> Any:
         kind = type(record)
-        self._records.append((kind, *[self._value(getattr(record, name)) for name in _fields(kind)]))
+        values = [getattr(record, name) for name in _fields(kind)]
+        self._records.append((kind, *[x if type(x) in _PLAIN else self._value(x) for x in values]))
         return "record", len(self._records) - 1
 
     def _index(self, value: Index) -> Any:
@@ -298,10 +303,11 @@ class _Reader:
             )
         for kind, *values in excerpt.records:
             self._records.append(kind(**dict(zip(_fields(kind), map(self._value, values), strict=True))))
-        for stage, (*_, definition, decisions) in zip(self._stages, excerpt.stages, strict=True):
-            define(stage, self._value(definition))
+        for stage, described in zip(self._stages, excerpt.stages, strict=True):
+            definition, decisions = map(self._value, described[-2:])
+            define(stage, definition)
             for name in _fields(Decisions):
-                setattr(decisions_of(stage), name, getattr(self._value(decisions), name))
+                setattr(decisions_of(stage), name, getattr(decisions, name))
 
         schedule.symbols = {name: symbol(name, lo, hi) for name, lo, hi in excerpt.symbols}
         known = {}
@@ -336,6 +342,3 @@ class _Reader:
                 return _CONTAINERS[container](map(self._value, items))
             case _:
                 return data
-
-
-_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, dict)}
