@@ -273,9 +273,8 @@ def measure(parts):
             try:
                 longest, start = max(started[part, name].result() for name in jobs), time.perf_counter()
                 figures = figures_of({name: pools[part, name].submit(second_step).result() for name in jobs})
-                print(
-                    f"{part} took {longest:.0f} s side by side, and {time.perf_counter() - start:.0f} s alone."
-                )
+                alone = time.perf_counter() - start
+                print(f"{part} took {longest:.0f} s side by side, and {alone:.0f} s alone.")
             except Exception:
                 traceback.print_exc()
                 figures = None

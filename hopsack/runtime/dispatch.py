@@ -1,7 +1,7 @@
 """Takes a call from its arguments to a device: describe, choose kernels, check, run.
 
 Which kernels suit a signature is a subclass's business. The answer is kept for each signature,
-and calls on PyTorch's CUDA tensors also leave a shortcut past all of this (`gpu/shortcuts.py`).
+and calls on PyTorch's CUDA tensors take a shortcut past most of this (`gpu/shortcuts.py`).
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from hopsack.ir.flat import flatten
+from hopsack.ir.flat import flatten, flatten_groups
 from hopsack.ir.index import index, symbol
 
 
@@ -24,3 +24,8 @@ def test_a_flat_function_gives_what_evaluate_does():
         values = dict(zip((m.name, n.name, stride.name), numbers, strict=True))
         assert flat(values) == tuple(result.evaluate(values) for result in results)
     assert flatten([])({}) == ()
+
+
+def test_groups_come_back_apart():
+    m = symbol("m")
+    assert flatten_groups([m // 2], [], [m // 2 + 1, m > 3])({"m": 7}) == ((3,), (), (4, True))

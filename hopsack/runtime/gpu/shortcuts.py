@@ -4,9 +4,7 @@ A call that has passed every check leaves a record under a key that holds all th
 A call with that key only allocates, patches addresses and launches. Whatever is unusual about a call
 makes it miss, and the long way then deals with it.
 
-Making the key is the dearest step. So a call of nothing but tensors is first compared with the last one,
-by the guard that `torch.compile` uses. That compares their classes, types, devices, shapes, strides,
-`requires_grad` and dispatch keys, which show lazy negation and each mode or tracer of the thread.
+Making the key is the dearest step, so a call of nothing but tensors first tries the last record's guard.
 """
 
 from __future__ import annotations
@@ -14,7 +12,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +19,8 @@ import torch
 from torch.autograd import forward_ad
 
 from hopsack.ir.arrays.binding import shape_of
-from hopsack.ir.arrays.views import View, dense_strides, span
-from hopsack.ir.dtypes import DTYPES
+from hopsack.ir.arrays.views import View, span
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.runtime.call import CONSTANT_TYPES, Arguments, Choice, constant_key, entries
 from hopsack.runtime.checks import same_elements
@@ -33,20 +28,15 @@ from hopsack.runtime.gpu.device import Device, open_device
 from hopsack.runtime.gpu.driver import cu
 from hopsack.runtime.gpu.interchange import is_captured
 from hopsack.runtime.gpu.launcher import Launcher
+from hopsack.runtime.gpu.pytorch import guard_for, is_watched, maker, plain_view, stream_getter
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
-_TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 _NO_ARRAYS = (float, np.generic, *CONSTANT_TYPES)
 _NEW = type("New", (), {})()
 """Stands for a None in `out`. Unlike a constant None, that has a place among the launcher's words."""
 _OFFSET_BYTES = 1 << 40
 """More than any offset into a GPU's memory. Most addresses are above it, which spares them a check."""
 _grad_enabled, _current_context = torch.is_grad_enabled, cu.cuCtxGetCurrent
-_dispatch_modes, _jit_is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_is_transformed = torch._C._are_functorch_transforms_active
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_is_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
-_guards = torch._C._dynamo.guards
 
 
 class NewCall(NamedTuple):
@@ -102,11 +92,12 @@ class Shortcuts:
         self._last: _Record | None = None
         """The record with a guard that was used last."""
         self._adding = threading.Lock()
-        self._current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream)
-        self._has_one_gpu = torch.cuda.device_count() == 1
+        self._current_stream = stream_getter()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         """The result of the call, or None if it must go the long way."""
+        if is_watched():
+            return None
         words: list[Any] = []
         try:
             record = self._last
@@ -124,13 +115,11 @@ class Shortcuts:
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> NewCall | None:
         """A call of plain tensors on one GPU that has no record yet. Any other call gets None."""
+        if is_watched() or forward_ad._current_level >= 0:
+            return None
         words: list[Any] = []
         try:
-            key = (
-                None
-                if _is_watched() or forward_ad._current_level >= 0
-                else self._key(args, kwargs, out, words)
-            )
+            key = self._key(args, kwargs, out, words)
         except (RuntimeError, LaunchError):
             return None
         if key is None or key in self._records:
@@ -138,7 +127,7 @@ class Shortcuts:
         given = () if out is None else entries(out)
         count, values, arrays = len(args) + len(kwargs), list[Any](), []
         for at, x in enumerate((*args, *kwargs.values(), *given)):
-            if type(x) in _PLAIN and (view := _plain_view(x)):
+            if type(x) in _PLAIN and (view := plain_view(x)):
                 arrays.append(("", x, view))
                 values.append(view)
             elif x is None or (at < count and isinstance(x, _NO_ARRAYS)):
@@ -166,11 +155,8 @@ class Shortcuts:
             launcher,
             device.context,
             device.ordinal,
-            [
-                self._maker(shape_of(array, values), array.dtype.name, device.ordinal)
-                for array in spec.outputs
-            ],
-            self._maker((size,), "uint8", device.ordinal) if size else None,
+            [maker(shape_of(array, values), array.dtype.name, device.ordinal) for array in spec.outputs],
+            maker((size,), "uint8", device.ordinal) if size else None,
             choice.single,
             _hazards(choice, arguments) if arguments.out else [],
             [at for at, x in enumerate(arguments.values) if isinstance(x, View) and x in mutated],
@@ -215,11 +201,9 @@ class Shortcuts:
         return outputs[0] if record.single else tuple(outputs)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]) -> Any:
-        record = None if _is_watched() else self._records.get(self._key(args, kwargs, out, words))
+        record = self._records.get(self._key(args, kwargs, out, words))
         if record and record.guarded > 0:
-            if not record.guard:  # it is made here, where the thread is known to be under no mode
-                guard = _guards.TensorGuards(*args, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-                record.guard = guard.check
+            record.guard = record.guard or guard_for(args)
             self._last = record
         return record
 
@@ -265,50 +249,6 @@ class Shortcuts:
                 torch.autograd.graph.increment_version(array)
             outputs.append(array)
         return True
-
-    def _maker(self, shape: tuple[int, ...], type_name: str, ordinal: int) -> Callable[[], Any]:
-        dtype = getattr(torch, type_name)
-        # The allocator behind torch.compile skips the dispatcher, but knows only the current device.
-        if self._has_one_gpu and 0 not in shape:
-            return partial(_guards._empty_strided_cuda, shape, dense_strides(shape), dtype)
-        return partial(_empty, shape, dtype, torch.device("cuda", ordinal))
-
-
-def _is_watched() -> bool:
-    """Whether a mode, a tracer or a transform sees this thread's operations."""
-    # Tracing before dispatch always comes with a function mode, which is the quicker to ask for.
-    return bool(
-        _dispatch_modes()
-        or _jit_is_tracing()
-        or _is_transformed()
-        or (_has_function_mode() and _is_pre_dispatch())
-    )
-
-
-def _plain_view(tensor: Any) -> View | None:
-    """The view of a tensor that has a key, or None if the long way may have something to say about it."""
-    address, dtype = tensor.data_ptr(), _TYPES.get(tensor.dtype)
-    is_refused = tensor.is_neg() or (tensor.requires_grad and _grad_enabled())
-    if (
-        is_refused
-        or not (dtype and tensor.is_cuda and (address or not tensor.numel()))
-        or address % dtype.itemsize
-    ):
-        return None
-    spec = Spec(tuple(tensor.shape), dtype, tensor.stride(), address % VECTOR_BYTES // dtype.itemsize)
-    return View("torch", spec, address, tensor.get_device(), True, tensor)
-
-
-def _current_stream(ordinal: int) -> int:
-    """Gets PyTorch's current stream through its public interface, which is much slower."""
-    return int(torch.cuda.current_stream(ordinal).cuda_stream)
-
-
-def _empty(shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
-    if not _has_function_mode():
-        return torch.empty(shape, dtype=dtype, device=device)
-    with torch._C.DisableTorchFunction():  # a mode could put another tensor in its place
-        return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _hazards(choice: Choice, arguments: Arguments) -> list[_Hazard]:

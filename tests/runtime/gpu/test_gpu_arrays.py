@@ -61,6 +61,20 @@ def test_warm_calls_follow_their_tensors(torch):
         assert torch.equal(result, (x.double() @ w.double().T * scale).float())
 
 
+def test_calls_that_follow_a_guarded_one_get_their_own_results(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    program, buffer = doubler(), torch.arange(4096.0, device="cuda")
+    square = buffer[:1024].view(32, 32)
+    for other in (square.T, buffer[1:1025].view(32, 32), square[:31], square.double(), square + 1):
+        for x in (square, square, square, other):
+            assert torch.equal(program(x), x * 2)
+    with pytest.raises(hs.LaunchError, match="x is negated lazily"):
+        program(square._neg_view())
+    with pytest.raises(hs.LaunchError, match="is made under"):
+        make_fx(lambda: program(square))()
+
+
 def test_alignment_is_part_of_the_signature(torch):
     program, buffer = doubler(), torch.arange(1025.0, device="cuda")
     for x in (buffer[0:1024], buffer[1:1025], buffer[0:1024], buffer[:0]):

@@ -196,6 +196,88 @@ def test_a_warm_call_is_still_checked(driver, torch):
     assert program.choices == 6
 
 
+@pytest.fixture
+def guarded(torch, monkeypatch):
+    """A program of one tensor, and the tensor that its guard was made for."""
+    from hopsack.runtime.gpu import shortcuts
+
+    monkeypatch.setattr(shortcuts, "_OFFSET_BYTES", 2**16)  # the host's heap may lie low
+    program, x = hs.jit(lambda x: x * 2), torch.zeros(48)[8:]
+    for _ in range(2):
+        program(x)
+    assert program._shortcuts._last.guard(x)
+    return program, x
+
+
+def test_the_guard_lets_through_only_what_the_key_would(driver, torch, guarded):
+    from tests.support.modes import TRACERS
+
+    program, x = guarded
+    wide = torch.zeros(84)
+    for other in wide[1:41], wide[:80:2], wide[:41], x.double(), x[None], x.as_subclass(torch.nn.Parameter):
+        program(x)
+        last = program._shortcuts._last
+        runs, launch = [], last.launcher.launch
+        last.launcher.launch = lambda *given, runs=runs, launch=launch: runs.append(launch(*given))
+        assert program(other).shape == other.shape
+        assert len(runs) == isinstance(other, torch.nn.Parameter)
+        del last.launcher.launch
+    program(x)
+    driver.launches.clear()
+    for name in "make_fx", "make_fx before dispatch", "jit.trace", "fake", "functional":
+        with pytest.raises(hs.LaunchError, match="is made under"):
+            TRACERS[name](lambda _: program(x), x)
+    with pytest.raises(hs.LaunchError, match="A new output is a Tensor with no memory of its own"):
+        torch.func.functionalize(lambda: program(x))()
+    with pytest.raises(hs.LaunchError, match="x needs a gradient"):
+        program(x.clone().requires_grad_())
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(hs.LaunchError, match="x needs a gradient"):
+        program(torch.autograd.forward_ad.make_dual(x.clone(), x))
+    with pytest.raises(hs.LaunchError, match="x is negated lazily"):
+        program(x._neg_view())
+    with pytest.raises(hs.LaunchError, match="x is a sparse"):
+        program(x.to_sparse())
+    x.untyped_storage().resize_(0)
+    with pytest.raises(hs.LaunchError, match="no memory of its own"):
+        program(x)
+    assert not driver.launches
+
+
+def test_a_weight_that_was_taken_without_gradients_is_refused_with_them(driver, torch, guarded):
+    program, weight = guarded[0], torch.nn.Parameter(torch.zeros(40))
+    with torch.no_grad():
+        for _ in range(3):
+            program(weight)
+    with pytest.raises(hs.LaunchError, match="x needs a gradient"):
+        program(weight)
+
+
+def test_a_constant_of_a_derived_class_selects_its_own_kernels(driver, torch):
+    program, x = hs.jit(lambda x, shape: hs.reshape(x, tuple(shape)) + 1), torch.zeros(40)
+    for shape in [torch.Size([4, 10]), torch.Size([5, 8])] * 2:
+        assert program(x, shape).shape == shape
+
+
+def test_a_mode_cannot_swap_the_outputs_of_a_shortcut(driver, torch):
+    class Halving(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result.half() if function.__name__ == "empty" else result
+
+    program, x = scaling(driver), torch.arange(40.0)
+    with Halving():
+        results = [program(x, 2.0) for _ in range(2)]
+    assert all(result.dtype == x.dtype and torch.equal(result, x * 2) for result in results)
+
+
+def test_a_new_size_asks_the_driver_for_nothing_but_its_launches(driver, torch):
+    program = scaling(driver, through_temporary=True)
+    program(torch.ones(40), 2.0)
+    driver.calls.clear()
+    assert torch.equal(program(torch.ones(300), 2.0), torch.full((300,), 4.0))
+    assert [name for name in driver.calls if not name.startswith("cuCtx")] == ["cuLaunchKernelEx"] * 2
+
+
 def test_a_warm_call_is_refused_under_a_tracer_and_under_functionalization(driver, torch):
     from tests.support.modes import TRACERS
 

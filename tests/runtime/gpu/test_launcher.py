@@ -1,5 +1,6 @@
 """What reaches the driver, and what never does, seen through the fake one."""
 
+import gc
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -237,6 +238,55 @@ def test_temporaries_make_room_after_their_last_use():
     sizes = [size.evaluate({"N": 1000}) for size in workspace.sizes]
     assert sizes == [4096, 8192, 4096, 4096]
     assert workspace.place(sizes) == (8192 + 4096, [0, 4096, 0, 4096])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_temporaries_that_are_alive_together_lie_apart(seed):
+    random, count = np.random.default_rng(seed), 30
+    lives = np.sort(random.integers(20, size=(count, 2))).tolist()
+    pointers = [Pointer(f"t{n}", hs.float32) for n in range(count)]
+    launches = tuple(
+        replace(BARE, arguments=tuple(x for x, life in zip(pointers, lives, strict=True) if at in life))
+        for at in range(20)
+    )
+    spec = ProgramSpec((), (), launches, tuple(vector(pointer.name) for pointer in pointers))
+    sizes = (256 * random.integers(6, size=count)).tolist()
+    total, offsets = Workspace(spec, [1] * 20).place(sizes)
+    for at in range(20):
+        alive = [n for n, (first, last) in enumerate(lives) if first <= at <= last]
+        taken = [byte for n in alive for byte in range(offsets[n], offsets[n] + sizes[n], 256)]
+        assert len(taken) == len(set(taken)) and all(0 <= byte < total for byte in taken)
+    assert total < sum(sizes)
+
+
+def test_launches_of_one_cubin_share_it_whatever_their_shared_memory(driver):
+    large, small = (program_of(replace(BARE, shared_bytes=size)) for size in (200_000, 1024))
+    for program in large, small, large:
+        program(X)
+    assert driver.modules == 1
+    assert [launch.shared_bytes for launch in driver.launches] == [200_000, 1024, 200_000]
+
+
+def test_each_kernel_gets_its_own_count_of_resident_clusters(driver):
+    driver.kernels["bare"] = driver.kernels["paired"] = "i", None
+    single = replace(BARE, arguments=(Computed("resident", hs.int32, RESIDENT_CLUSTERS),))
+    program_of(single, replace(single, name="paired", grid=ONE * 2, cluster=2))(X)
+    assert [launch.arguments for launch in driver.launches] == [[2 * 132], [60]]
+
+
+def test_a_program_is_laid_out_once_and_forgotten_with_its_spec(driver):
+    from hopsack.runtime.gpu.loaded import Loaded
+
+    def count():
+        gc.collect()
+        return sum(type(x) is Loaded for x in gc.get_objects())
+
+    before, program = count(), scaling(driver, through_temporary=True)
+    for n in (10, 20, 30):
+        program(X[:n], 1.0)
+    assert count() == before + 1
+    del program
+    assert count() == before
 
 
 def test_run_kernel_shows_what_the_gpu_wrote_into_the_gaps_of_a_view(driver):
