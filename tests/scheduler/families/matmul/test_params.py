@@ -128,6 +128,8 @@ def test_schedule_matmul_leaves_a_schedule_that_can_be_edited(device):
         ({"tile": (128, 128, 32), "smem_swizzle": 128}, "128 bytes do not divide the 64-byte rows"),
         ({"tile": (64, 64, 64), "cluster": (4, 4)}, "at most 8 blocks"),
         ({"prologue": False}, "neither operand of this matmul has arithmetic"),
+        ({"tile": (2**70, 64, 64)}, "far too large"),
+        ({"tile": (64, 1, 64), "warpgroups": 4}, "needs a multiple of 8"),
         ({"tile": (64, 64, 64), "epilogue_load": "tma", "warp_specialized": False}, "needs warp_specialized"),
     ],
     ids=str,
