@@ -12,7 +12,6 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import RESERVED_SHARED_BYTES, SWIZZLES, VECTOR_BYTES, WARPGROUP
@@ -26,7 +25,7 @@ from hopsack.ir.tile.shared_memory import (
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.matmul.traits import SIDES, Side, Traits
 
-Column: TypeAlias = NDArray[Any] | Any
+Column: TypeAlias = Any
 """An array with an entry for each geometry, or a number that stands for them all."""
 
 _WIDEST_CHUNK = 192
@@ -124,7 +123,9 @@ class Geometries:
         return replace(self, **{name: column[rows] for name, column in self._columns().items()})
 
     def __add__(self, other: Geometries) -> Geometries:
-        joined = {name: np.concatenate([x, getattr(other, name)]) for name, x in self._columns().items()}
+        joined: dict[str, Column] = {
+            name: np.concatenate([x, getattr(other, name)]) for name, x in self._columns().items()
+        }
         return replace(self, **joined)
 
     def row(self, at: int) -> Geometry:
@@ -301,7 +302,7 @@ class Geometries:
     def size_with(self, slots: Column, limit: int, *, overlapping: bool = True) -> Any:
         """The block's shared memory, with so many slots in the operands' ring."""
         ways, ring = 1 + self.pingpong, slots * self.stage_bytes
-        mbarriers = ring_mbarriers(slots, ways=ways, specialized=self.warp_specialized)
+        mbarriers: Column = ring_mbarriers(slots, ways=ways, specialized=self.warp_specialized)
         mbarriers += RENDEZVOUS_MBARRIERS * (self.in_cluster & self.warp_specialized)
         for kind in (False, True):  # vectors share one ring, and matrices another
             has_ring = np.any(
@@ -311,7 +312,7 @@ class Geometries:
         both = ring + self.epilogue_bytes
         # A block that has only one tile can keep its partial sums where the operands were.
         reuses_ring = self.in_cluster & ~self.persistent & overlapping
-        overlapped: Any = np.where(reuses_ring, np.maximum(ring, self.epilogue_bytes), both)
+        overlapped: Column = np.where(reuses_ring, np.maximum(ring, self.epilogue_bytes), both)
         return size_block(side_by_side=both, overlapped=overlapped, mbarriers=mbarriers, limit=limit)
 
     @cached_property

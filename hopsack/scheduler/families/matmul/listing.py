@@ -106,7 +106,7 @@ def _geometries(
         if pins.split_k_through:
             is_listed |= (split == 2) & ~is_useful.any(axis=1, keepdims=True)
     if promising:
-        columns = np.where(swap, tile_m, tile_n)
+        columns: Column = np.where(swap, tile_m, tile_n)
         is_listed &= (split == 1) | ((pingpong == 0) & ((columns <= 32) | (columns % 16 == 0)))[:, None]
 
     team, ending = np.nonzero(is_listed)
