@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.compiler import compiled, memory_cache, variants
+from hopsack.compiler import memory_cache, variants
 from hopsack.runtime import dispatch, gpu
 from tests.support.processes import run_python
 
@@ -33,10 +33,10 @@ def spread(s, threads=64):
 
 @pytest.fixture
 def lowerings(monkeypatch, tmp_path):
-    """The index width of each lowering from now on, with empty caches."""
-    widths, lower = [], compiled.lower
+    """The index width of each schedule that is compiled from now on, with empty caches."""
+    widths, make = [], memory_cache.Compiled
     monkeypatch.setenv("HOPSACK_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiled, "lower", lambda s, wide: widths.append(wide) or lower(s, wide=wide))
+    monkeypatch.setattr(memory_cache, "Compiled", lambda *args: widths.append(args[2]) or make(*args))
     memory_cache.kept.clear()
     variants.kept.clear()
     return widths

@@ -215,7 +215,7 @@ def test_only_the_real_launch_sees_the_callers_arrays(gpu):
     f = hs.Fusion()
     f.output((f.input("a", (256, 128), hs.float16) @ f.input("b", (128, 256), hs.float16)).named("c"))
     program = hs.compile(f, tune=True, schedule=hs.MatmulParams(load="tma"))
-    gpu.kernels["c"] = "M", None
+    gpu.kernels[program.lower(a, b).kernels[0].name] = "M", None
     program(a, b, out=out, stream=STREAM)
     theirs = {x.array.ctypes.data for x in (a, b, out)}
     *timed, real = (launch.arguments[0].address in theirs for launch in gpu.launches)
