@@ -1,8 +1,10 @@
 """The warm path for PyTorch's CUDA tensors, on which every tenth of a microsecond counts.
 
-A call that has gone the long way leaves a record under a key that holds all that was checked of it.
-A later call with the same key only allocates, patches addresses and launches. Whatever is unusual
-about a call makes it miss, and the long way then deals with it.
+A call that has passed every check leaves a record under a key that holds all that was checked of it.
+A call with that key only allocates, patches addresses and launches. Whatever is unusual about a call
+makes it miss, and the long way then deals with it.
+
+Making the key is the dearest step, so a call of nothing but tensors first tries the last record's guard.
 """
 
 from __future__ import annotations
@@ -10,31 +12,44 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from hopsack.ir.arrays.views import View, dense_strides, span
+from hopsack.ir.arrays.binding import shape_of
+from hopsack.ir.arrays.views import View, span
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.runtime.call import CONSTANT_TYPES, Arguments, Choice, constant_key, entries
 from hopsack.runtime.checks import same_elements
+from hopsack.runtime.gpu.device import Device, open_device
 from hopsack.runtime.gpu.driver import cu
+from hopsack.runtime.gpu.interchange import is_captured
 from hopsack.runtime.gpu.launcher import Launcher
+from hopsack.runtime.gpu.pytorch import guard_for, is_watched, maker, plain_view, stream_getter
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_NO_ARRAYS = (float, np.generic, *CONSTANT_TYPES)
 _NEW = type("New", (), {})()
 """Stands for a None in `out`. Unlike a constant None, that has a place among the launcher's words."""
 _OFFSET_BYTES = 1 << 40
 """More than any offset into a GPU's memory. Most addresses are above it, which spares them a check."""
 _grad_enabled, _current_context = torch.is_grad_enabled, cu.cuCtxGetCurrent
-_dispatch_modes, _jit_is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_is_transformed = torch._C._are_functorch_transforms_active
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_is_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
+
+
+class NewCall(NamedTuple):
+    """A call that is to get a record."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    out: Any
+    key: Hashable
+    words: list[Any]
+    arguments: Arguments
+    """Its arrays have no names, since nothing is wrong with any one of them."""
+    device: Device
 
 
 class _Hazard(NamedTuple):
@@ -50,50 +65,122 @@ class _Hazard(NamedTuple):
     """Whether the kernels can work in place, so that equal addresses are safe."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Record:
     launcher: Launcher
     context: int
     ordinal: int
-    makers: tuple[Callable[[], Any], ...]
+    makers: list[Callable[[], Any]]
     """For each output, what allocates it."""
     workspace: Callable[[], Any] | None
     single: bool
-    hazards: tuple[_Hazard, ...]
-    mutated: tuple[int, ...]
+    hazards: list[_Hazard]
+    mutated: list[int]
     """The positions of the arguments that the kernels write to."""
+    needs_no_grad: bool
+    """Whether a tensor requires a gradient, so that the call is legal only while gradients are off."""
+    guarded: int
+    """How many arguments the guard takes; -1 unless they are all aligned tensors, given by position."""
+    guard: Any = None
 
 
 class Shortcuts:
     def __init__(self, capacity: int, has_constants: bool) -> None:
         self._capacity = capacity
-        self._constant_types = frozenset(CONSTANT_TYPES if has_constants else ())
+        self._constant_types = CONSTANT_TYPES if has_constants else ()
         self._records: dict[Hashable, _Record] = {}
+        self._last: _Record | None = None
+        """The record with a guard that was used last."""
         self._adding = threading.Lock()
-        self._current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream)
+        self._current_stream = stream_getter()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         """The result of the call, or None if it must go the long way."""
-        # Tracing before dispatch always comes with a function mode, which is the quicker to ask for.
-        if (
-            _dispatch_modes()
-            or _jit_is_tracing()
-            or _is_transformed()
-            or (_has_function_mode() and _is_pre_dispatch())
-        ):
+        if is_watched():
             return None
         words: list[Any] = []
         try:
-            record = self._records.get(self._key(args, kwargs, out, words))
-            if record is None or forward_ad._current_level >= 0:
+            record = self._last
+            if record and out is None and not kwargs and len(args) == record.guarded and record.guard(*args):
+                for x in args:
+                    words.append(address := x.data_ptr())
+                    if address % VECTOR_BYTES or address < _OFFSET_BYTES:
+                        record = self._find(args, kwargs, out, words := [])
+                        break
+            else:
+                record = self._find(args, kwargs, out, words)
+        except (RuntimeError, LaunchError):  # such as no storage
+            return None
+        return record and self._run(record, args, kwargs, out, words)
+
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> NewCall | None:
+        """A call of plain tensors on one GPU that has no record yet. Any other call gets None."""
+        if is_watched() or forward_ad._current_level >= 0:
+            return None
+        words: list[Any] = []
+        try:
+            key = self._key(args, kwargs, out, words)
+        except (RuntimeError, LaunchError):
+            return None
+        if key is None or key in self._records:
+            return None
+        given = () if out is None else entries(out)
+        count, values, arrays = len(args) + len(kwargs), list[Any](), []
+        for at, x in enumerate((*args, *kwargs.values(), *given)):
+            if type(x) in _PLAIN and (view := plain_view(x)):
+                arrays.append(("", x, view))
+                values.append(view)
+            elif x is None or (at < count and isinstance(x, _NO_ARRAYS)):
+                values.append(x)
+            else:
                 return None
-            status, context = _current_context()
-            if status:
-                return None
-            if int(context) != record.context:
-                with record.launcher.device.current():
-                    return self.call(args, kwargs, out)
-            outputs = []
+        if len(gpus := {view.gpu for _, _, view in arrays}) != 1:
+            return None
+        values, views = values[:count], None if out is None else values[count:]
+        inputs = [x for x in values if not isinstance(x, self._constant_types)]
+        arguments = Arguments(values, tuple(kwargs), inputs, views, given, arrays)
+        return NewCall(args, kwargs, out, key, words, arguments, open_device(*gpus))
+
+    def is_captured(self, call: NewCall) -> bool:
+        return is_captured(call.device, self._current_stream(call.device.ordinal))
+
+    def first_call(self, call: NewCall, choice: Choice, launcher: Launcher) -> Any:
+        """Makes and records a call that has passed every check. It returns what `call` would."""
+        args, kwargs, out, key, words, arguments, device = call
+        size = launcher.workspace_bytes
+        spec, values = choice.executable.spec, choice.values
+        mutated = arguments.mutated(spec) if spec.mutated else []
+        aligned = [view for _, _, view in arguments.arrays if view.address and not view.spec.offset]
+        record = _Record(
+            launcher,
+            device.context,
+            device.ordinal,
+            [maker(shape_of(array, values), array.dtype.name, device.ordinal) for array in spec.outputs],
+            maker((size,), "uint8", device.ordinal) if size else None,
+            choice.single,
+            _hazards(choice, arguments) if arguments.out else [],
+            [at for at, x in enumerate(arguments.values) if isinstance(x, View) and x in mutated],
+            needs_no_grad=any(array.requires_grad for _, array, _ in arguments.arrays),
+            guarded=len(args) if out is None and not kwargs and len(aligned) == len(args) else -1,
+        )
+        result = self._run(record, args, kwargs, out, words)
+        with self._adding:
+            self._records[key] = record
+            if len(self._records) > self._capacity:
+                del self._records[next(iter(self._records))]
+        return result
+
+    def _run(
+        self, record: _Record, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]
+    ) -> Any:
+        status, context = _current_context()
+        if status or forward_ad._current_level >= 0 or (record.needs_no_grad and _grad_enabled()):
+            return None
+        if int(context) != record.context:
+            with record.launcher.device.current():
+                return self._run(record, args, kwargs, out, words)
+        outputs = []
+        try:
             if out is None:
                 for make in record.makers:
                     outputs.append(array := make())
@@ -103,7 +190,9 @@ class Shortcuts:
             if record.workspace:
                 workspace = record.workspace()  # freed on return, which orders it after the launch
                 words.append(workspace.data_ptr())
-        except (RuntimeError, LaunchError):  # such as no storage, or no memory
+            else:
+                words.append(0)
+        except RuntimeError:  # such as no memory
             return None
         if record.mutated:
             given = (*args, *kwargs.values())
@@ -111,33 +200,12 @@ class Shortcuts:
         record.launcher.launch(words, self._current_stream(record.ordinal))
         return outputs[0] if record.single else tuple(outputs)
 
-    def add(
-        self,
-        call: tuple[tuple[Any, ...], dict[str, Any], Any],
-        arguments: Arguments,
-        choice: Choice,
-        launcher: Launcher,
-    ) -> None:
-        """Records a call, of args, kwargs and out, that has passed every check."""
-        key = self._key(*call, [])
-        if key is None:
-            return
-        device, size = launcher.device, launcher.workspace_bytes
-        mutated = arguments.mutated(choice.executable.spec)
-        record = _Record(
-            launcher,
-            device.context,
-            device.ordinal,
-            tuple(_maker(spec, device.ordinal) for spec in choice.outputs),
-            _maker(Spec((size,), "uint8"), device.ordinal) if size else None,
-            choice.single,
-            _hazards(choice, arguments),
-            tuple(at for at, x in enumerate(arguments.values) if any(x is view for view in mutated)),
-        )
-        with self._adding:
-            self._records[key] = record
-            if len(self._records) > self._capacity:
-                del self._records[next(iter(self._records))]
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]) -> Any:
+        record = self._records.get(self._key(args, kwargs, out, words))
+        if record and record.guarded > 0:
+            record.guard = record.guard or guard_for(args)
+            self._last = record
+        return record
 
     def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]) -> Hashable:
         """Also adds to `words` each input's address or number, and a word for each entry of `out`."""
@@ -147,20 +215,19 @@ class Shortcuts:
             args += tuple(kwargs.values())
         if out is not None:
             key.append(type(out))
-            args += tuple(_NEW if array is None else array for array in entries(out))
+            args += tuple([_NEW if array is None else array for array in entries(out)])
         for x in args:
             kind = type(x)
             if kind in _PLAIN:
                 address = x.data_ptr()
                 if address < _OFFSET_BYTES and 0 < address <= x.storage_offset() * x.itemsize:
                     return None  # a view of no memory, as of a freed storage, has its offset for an address
-                refused = (x.requires_grad and _grad_enabled()) or x.is_neg()
                 alignment = address % VECTOR_BYTES if address else None
-                key += x.shape, x.stride(), x.dtype, x.get_device(), alignment, refused
+                key += x.shape, x.stride(), x.dtype, x.get_device(), alignment, x.requires_grad, x.is_neg()
                 words.append(address)
-            elif kind in self._constant_types:
+            elif isinstance(x, self._constant_types):
                 key.append(constant_key(x))
-            elif isinstance(x, torch.Tensor):
+            elif kind is not float and isinstance(x, torch.Tensor):
                 return None
             else:
                 key.append(kind)
@@ -184,31 +251,15 @@ class Shortcuts:
         return True
 
 
-def _current_stream(ordinal: int) -> int:
-    """Gets PyTorch's current stream through its public interface, which is much slower."""
-    return int(torch.cuda.current_stream(ordinal).cuda_stream)
-
-
-def _maker(spec: Spec, ordinal: int) -> Callable[[], Any]:
-    dtype = getattr(torch, spec.dtype.name)
-    # The allocator behind torch.compile skips the dispatcher, but knows only the current device.
-    direct = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None)
-    if direct and torch.cuda.device_count() == 1 and 0 not in spec.shape:
-        return partial(direct, spec.shape, dense_strides(spec.shape), dtype)
-    return partial(torch.empty, spec.shape, dtype=dtype, device=torch.device("cuda", ordinal))
-
-
-def _hazards(choice: Choice, arguments: Arguments) -> tuple[_Hazard, ...]:
+def _hazards(choice: Choice, arguments: Arguments) -> list[_Hazard]:
     spec = choice.executable.spec
     names = [parameter.name for parameter in (*spec.inputs, *spec.outputs)]
-    views = [
-        (at, x) for at, x in enumerate((*arguments.inputs, *(arguments.out or ()))) if isinstance(x, View)
-    ]
-    hazards = []
-    for a, output in views:
-        for b, other in views:
-            if b < a and a >= len(spec.inputs):
-                (a_low, a_high), (b_low, b_high) = span(output.spec), span(other.spec)
-                may_be_same = (names[b], names[a]) in spec.in_place and same_elements(output.spec, other.spec)
-                hazards.append(_Hazard(a, b, b_low - a_high, b_high - a_low, may_be_same))
-    return tuple(hazards)
+    hazards, earlier = [], list[tuple[int, View, int, int]]()
+    for a, view in enumerate((*arguments.inputs, *(arguments.out or ()))):
+        if isinstance(view, View):
+            low, high = span(view.spec)
+            for b, other, other_low, other_high in earlier if a >= len(spec.inputs) else ():
+                may_be_same = (names[b], names[a]) in spec.in_place and same_elements(view.spec, other.spec)
+                hazards.append(_Hazard(a, b, other_low - high, other_high - low, may_be_same))
+            earlier.append((a, view, low, high))
+    return hazards

@@ -1,5 +1,6 @@
 """What reaches the driver, and what never does, seen through the fake one."""
 
+import gc
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,7 +16,7 @@ from hopsack.ir.kernel.values import THREAD
 from hopsack.ir.launch import Array, Computed, Launch, Pointer, ProgramSpec, Scalar, TensorMap, stride_symbol
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.runtime import gpu
-from hopsack.runtime.workspace import plan_workspace
+from hopsack.runtime.workspace import Workspace
 from tests.support import fake_driver
 from tests.support.fake_programs import FixedProgram, N, scaling, vector
 from tests.support.kernels import run_kernel
@@ -233,9 +234,59 @@ def test_temporaries_make_room_after_their_last_use():
     launches = tuple(replace(BARE, arguments=tuple(pointers[at : at + 2])) for at in range(5))
     padded = Array("t1", hs.float32, (ONE * 2, N), (ONE * 1024, ONE))
     spec = ProgramSpec((), (), launches, (vector("t0"), padded, vector("t2"), vector("t3")))
-    size, offsets = plan_workspace(spec, [{"N": 1000}] * 5)
-    assert offsets == {"t1": 0, "t0": 8192, "t2": 8192, "t3": 0}
-    assert size == 8192 + 4096
+    workspace = Workspace(spec, [1] * 5)
+    sizes = [size.evaluate({"N": 1000}) for size in workspace.sizes]
+    assert sizes == [4096, 8192, 4096, 4096]
+    assert workspace.place(sizes) == (8192 + 4096, [0, 4096, 0, 4096])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_temporaries_that_are_alive_together_lie_apart(seed):
+    random, count = np.random.default_rng(seed), 30
+    lives = np.sort(random.integers(20, size=(count, 2))).tolist()
+    pointers = [Pointer(f"t{n}", hs.float32) for n in range(count)]
+    launches = tuple(
+        replace(BARE, arguments=tuple(x for x, life in zip(pointers, lives, strict=True) if at in life))
+        for at in range(20)
+    )
+    spec = ProgramSpec((), (), launches, tuple(vector(pointer.name) for pointer in pointers))
+    sizes = (256 * random.integers(6, size=count)).tolist()
+    total, offsets = Workspace(spec, [1] * 20).place(sizes)
+    for at in range(20):
+        alive = [n for n, (first, last) in enumerate(lives) if first <= at <= last]
+        taken = [byte for n in alive for byte in range(offsets[n], offsets[n] + sizes[n], 256)]
+        assert len(taken) == len(set(taken)) and all(0 <= byte < total for byte in taken)
+    assert total < sum(sizes)
+
+
+def test_launches_of_one_cubin_share_it_whatever_their_shared_memory(driver):
+    large, small = (program_of(replace(BARE, shared_bytes=size)) for size in (200_000, 1024))
+    for program in large, small, large:
+        program(X)
+    assert driver.modules == 1
+    assert [launch.shared_bytes for launch in driver.launches] == [200_000, 1024, 200_000]
+
+
+def test_each_kernel_gets_its_own_count_of_resident_clusters(driver):
+    driver.kernels["bare"] = driver.kernels["paired"] = "i", None
+    single = replace(BARE, arguments=(Computed("resident", hs.int32, RESIDENT_CLUSTERS),))
+    program_of(single, replace(single, name="paired", grid=ONE * 2, cluster=2))(X)
+    assert [launch.arguments for launch in driver.launches] == [[2 * 132], [60]]
+
+
+def test_a_program_is_laid_out_once_and_forgotten_with_its_spec(driver):
+    from hopsack.runtime.gpu.loaded import Loaded
+
+    def count():
+        gc.collect()
+        return sum(type(x) is Loaded for x in gc.get_objects())
+
+    before, program = count(), scaling(driver, through_temporary=True)
+    for n in (10, 20, 30):
+        program(X[:n], 1.0)
+    assert count() == before + 1
+    del program
+    assert count() == before
 
 
 def test_run_kernel_shows_what_the_gpu_wrote_into_the_gaps_of_a_view(driver):
