@@ -191,7 +191,7 @@ class Model:
         return model
 
     def with_ideal_multicast(self) -> Model:
-        """Guesses what the largest clusters could do, if any tile could be shared evenly among their blocks."""
+        """Guesses what the largest clusters could do, if their blocks could share any tile evenly."""
         model, sharers = copy(self), np.maximum(PORTABLE_CLUSTER // self.cluster, 1)
         model.resident = np.minimum(self.resident, _resident_blocks(self.traits.target, PORTABLE_CLUSTER))
         model.cluster, model.multicasts = self.cluster * sharers, np.maximum(self.multicasts, sharers > 1)
@@ -221,23 +221,24 @@ class Model:
 
     def rough_microseconds(self, sizes: Sizes) -> Any:
         """A far quicker estimate, in which a geometry's step takes the same time at every size."""
-        r, shared = Rates(), self.with_ideal_multicast()
-        sizes = Sizes(*(np.asarray(size, np.float32) for size in sizes))
-        steps_alone_and_shared = []
-        for model in (self, shared):
-            left, right = model._loads("m", self.m * self.down, r), model._loads("n", self.n * self.across, r)
-            steps_alone_and_shared.append(
-                model._step(left, right, np.float32(1), _USUALLY_BUSY, self.stages, r)
-            )
-        step, ending = np.minimum(*steps_alone_and_shared), self._ending(r)
+        r, sizes = Rates(), Sizes(*(np.asarray(size, np.float32) for size in sizes))
+        alone, _ = self.usual_step(r)
+        shared, power = self.with_ideal_multicast().usual_step(r)
+        step, ending = np.minimum(alone, shared), self._ending(r)
         steps = np.ceil(np.ceil(sizes.k / self.k) / self.split)
         blocks = np.ceil(sizes.m / self.m) * (np.ceil(sizes.n / self.n) * (sizes.batch * self.split))
         waves = np.ceil(blocks / self.resident)
         in_waves = self._in_waves(steps * step, ending, waves, r)
-        power = self._power(left, right, r) * steps * blocks
+        power = power * steps * blocks
         squares = [np.square(time) for time in (in_waves, power, self._dram(sizes, r))]
         working = np.sqrt(np.sqrt(sum(map(np.square, squares))))
         return self._starting(r) + working + self._adding(sizes, waves, r)
+
+    def usual_step(self, r: Rates) -> tuple[Any, Any]:
+        """The time of a step in a tile that meets no edge, and that in which the power budget pays for it."""
+        left, right = self._loads("m", self.m * self.down, r), self._loads("n", self.n * self.across, r)
+        step = self._step(left, right, np.float32(1), _USUALLY_BUSY, self.stages, r)
+        return step, self._power(left, right, r)
 
     def _in_waves(self, summing: Any, ending: Any, waves: Any, r: Rates) -> Any:
         """The time of a block's tiles. Under ping-pong, each epilogue but the last lies beside a sum."""
