@@ -1,7 +1,8 @@
 """Times a Llama under `torch.compile(dynamic=True)` at changing lengths: `python -m benchmarks.lengths`.
 
 Each backend gets a fresh process with empty caches. It makes a first pass over random lengths, and then
-meets as many that it has not seen. A call is timed until the GPU has finished it.
+meets an unseen length near each, since most of those have their kernels. A call is timed
+until the GPU has finished it.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from benchmarks import results
@@ -22,6 +24,8 @@ from benchmarks import results
 STANDARD = {"layers": 4, "width": 2048, "lengths": 24, "shortest": 20, "longest": 2000}
 CACHES = ("HOPSACK_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 HEAD = 64
+STEP = 16
+"""How far an unseen length is from a seen one. The rows of an attention mask are then aligned alike."""
 MAX_ERROR = 3e-2
 """Relative to eager's logits, which round to bfloat16 at other points."""
 
@@ -70,7 +74,9 @@ def measure(backend, options):
         device = "sim" if options.simulate else "cuda"
         keywords = {"backend": hopsack.torch.backend, "options": {"report": report, "device": device}}
     compiled = torch.compile(model, dynamic=True, **keywords)
-    lengths = random.Random(0).sample(range(options.shortest, options.longest + 1), 2 * options.lengths)
+    lengths = random.Random(0).sample(range(options.shortest, options.longest + 1), options.lengths)
+    for length in list(lengths):
+        lengths.append(next(n for n in count(length, STEP) if n not in lengths))
     prompts = [torch.randint(model.config.vocab_size, (1, n), device=place) for n in lengths]
     first, new = prompts[: options.lengths], prompts[options.lengths :]
 
@@ -87,7 +93,7 @@ def measure(backend, options):
 
     passes = {}
     with torch.no_grad():
-        model(torch.zeros(1, options.longest + 1, dtype=torch.int64, device=place), use_cache=False)
+        model(torch.zeros(1, max(lengths) + 1, dtype=torch.int64, device=place), use_cache=False)
         for name, group in {"first": first, "new": new, "again": new}.items():
             with profiled(f"The pass {name!r}", options.profile and backend == "hopsack"):
                 passes[name] = [timed(prompt) for prompt in group]
