@@ -75,7 +75,7 @@ class Outline:
         """Equal for outlines that differ in nothing but their `values`."""
         numbers = {node: number for number, node in enumerate(self._nodes)}
 
-        def frozen(value: Any) -> Hashable:
+        def frozen(value: Any) -> object:
             kind = type(value)
             if kind is Node:
                 return numbers[value]

@@ -22,7 +22,8 @@ from hopsack.ir.tile.statements import RegisterBudget
 from hopsack.scheduler.primitives import staging
 from hopsack.scheduler.primitives.arguments import check_count, check_list
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.facts import Answer, Facts
+from hopsack.scheduler.primitives.facts import Answer as Answer
+from hopsack.scheduler.primitives.facts import Facts
 from hopsack.scheduler.primitives.from_graph import define_stages
 from hopsack.scheduler.primitives.queries import is_input
 from hopsack.scheduler.primitives.region import Observation, exactly, is_not_negative, is_zero

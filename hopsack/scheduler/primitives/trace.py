@@ -111,8 +111,8 @@ class Trace:
 
     def add(self, step: Step, unnamed: list[_Source], result: Any) -> None:
         for text, axes in unnamed:
-            names = ["_" if axis in self._variables else self._variable(axis) for axis in axes]
-            self.lines.append(f"{', '.join(names)}{',' * (len(names) == 1)} = {text}")
+            targets = ["_" if axis in self._variables else self._variable(axis) for axis in axes]
+            self.lines.append(f"{', '.join(targets)}{',' * (len(targets) == 1)} = {text}")
         arguments = [*map(self._show, step.args), *(f"{k}={self._show(v)}" for k, v in step.kwargs.items())]
         call = (
             f"{self._show(Named(step.stage)) if step.stage else 's'}.{step.primitive}({', '.join(arguments)})"
