@@ -20,6 +20,7 @@ class PlannedKernel:
         launch = compiled.spec.launches[number]
         resident = max(schedule.target.multiprocessors // launch.cluster, 1)
         self.name: str = launch.name
+        """The entry in the PTX, which profilers show. Programs share kernels, so it names no stage."""
         self.grid: int = launch.grid.evaluate({**values, RESIDENT_CLUSTERS.name: resident})
         """In blocks. A persistent kernel's is for one block a multiprocessor; a launch asks the driver."""
         self.block: int = launch.block
@@ -41,11 +42,13 @@ class PlannedKernel:
     @property
     def params(self) -> Any:
         """The pins that choose this kernel again: a `MatmulParams` on tensor cores, and otherwise None."""
-        return self._choices.get(self._compiled.lowered().roots[self._number])
+        return self._choices.get(self._compiled.roots[self._number])
 
     def __repr__(self) -> str:
         cluster = f" in clusters of {self.cluster}" if self.cluster > 1 else ""
+        own = self._compiled.names[self._number]
+        title = own if own == self.name else f"{own} ({self.name})"
         return (
-            f"{self.name}: {self.grid:,} block{'s' * (self.grid != 1)} of {self.block} threads{cluster}, "
+            f"{title}: {self.grid:,} block{'s' * (self.grid != 1)} of {self.block} threads{cluster}, "
             f"{self.shared_bytes:,} bytes of shared memory"
         )

@@ -75,7 +75,7 @@ def save(
     dims = {dim: dim for dim in ranges.whole}
     shapes = [sizes_of(x, dims) if isinstance(x, Spec) else None for x in inputs]
     about = {"name": name, "single": definition.single, "shapes": shapes, "sizes": _bounds(ranges.whole)}
-    compile_log.assemble(name, list(programs.values()))
+    compile_log.assemble(name, programs.values())
     try:
         archive.write(path, {**about, "variants": variants}, [x.assembled() for x in programs.values()])
     except (OSError, ValueError) as error:
@@ -108,7 +108,7 @@ def _as_live(ranges: Ranges, inputs: Sequence[Any], find: Callable[[Signature], 
 def _in_order(
     region: Cell, wanted: Mapping[tuple[int, ...], Compiled], fits: Callable[[Compiled, Point], bool]
 ) -> Iterator[_Entry]:
-    """Cuts `region` into cells, each with kernels in such an order that the first to fit is the one wanted."""
+    """Cuts `region` into cells, each with kernels so ordered that the first to fit is the one wanted."""
     cells = [region]
     while cells:
         cell, order, earlier = cells.pop(), list[Compiled](), list[Point]()
