@@ -61,7 +61,7 @@ class Knowledge:
         return value.substitute(self._old)
 
     @property
-    def substitution(self) -> dict[str, Index]:
+    def substitution(self) -> Mapping[str, Index]:
         """What replaces each symbol, by its name."""
         if self._substitution is None:
             self._substitution = {name: self._replacement(name) for name in self._narrowed}
