@@ -30,7 +30,7 @@ def test_readers_and_order_follow_the_primitives():
     copies = [s.cache_read(x, "register", readers=s.readers_of(s[x])[:1]) for _ in range(3)]
     s.cache_write(total, "register").rfactor(*s["output1_register"].reduce_axes)
     assert [copy.name for copy in copies] == ["x_register", "x_register2", "x_register3"]
-    assert tuple(sorted(reversed(s.stages), key=s.order_of)) == s.stages
+    assert tuple(sorted(set(s.stages), key=s.order_of)) == s.stages
     for stage in s.stages:
         assert s.readers_of(stage) == [reader for reader in s.stages if stage in reader.producers]
         assert all(s.order_of(stage) < s.order_of(reader) for reader in s.readers_of(stage))
