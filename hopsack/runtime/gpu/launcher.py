@@ -11,6 +11,7 @@ import struct
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,7 @@ class Launcher:
         for at, (form, kernel, share) in enumerate(loaded.maps):
             if grids[kernel] > 0:
                 self._add_map(form, start + at * MAP_BYTES, of_maps[share])
+        self._pack_words = partial(loaded.words.pack_into, self._memory, loaded.words_at)
         self._lock = threading.Lock()
         self._stream = self._workspace = 0
 
@@ -74,7 +76,7 @@ class Launcher:
             for at, encode in loaded.scalars:
                 words[at] = encode(words[at])
         with self._lock:  # the driver has copied the arguments by the time that a launch returns
-            loaded.words.pack_into(self._memory, loaded.words_at, *words)
+            self._pack_words(*words)
             if words[-1] != self._workspace:
                 self._move_temporaries(words[-1])
             for tensor_map in self._maps:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -37,6 +37,10 @@ _NEW = type("New", (), {})()
 _OFFSET_BYTES = 1 << 40
 """More than any offset into a GPU's memory. Most addresses are above it, which spares them a check."""
 _grad_enabled, _current_context = torch.is_grad_enabled, cu.cuCtxGetCurrent
+
+
+Call: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
+"""Takes args, kwargs and out. Returns the call's result, or None if it must go the long way."""
 
 
 class NewCall(NamedTuple):
@@ -79,9 +83,9 @@ class _Record:
     """The positions of the arguments that the kernels write to."""
     needs_no_grad: bool
     """Whether a tensor requires a gradient, so that the call is legal only while gradients are off."""
-    guarded: int
-    """How many arguments the guard takes; -1 unless they are all aligned tensors, given by position."""
-    guard: Any = None
+    is_simple: bool
+    """Whether the call takes only aligned tensors, by position, and writes only one new output."""
+    guarded: Call | None = None
 
 
 class Shortcuts:
@@ -89,29 +93,66 @@ class Shortcuts:
         self._capacity = capacity
         self._constant_types = CONSTANT_TYPES if has_constants else ()
         self._records: dict[Hashable, _Record] = {}
-        self._last: _Record | None = None
-        """The record with a guard that was used last."""
+        self.call: Call = self._call_by_key
+        """Is replaced by the guarded form of the simple record that was used last."""
         self._adding = threading.Lock()
         self._current_stream = stream_getter()
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
-        """The result of the call, or None if it must go the long way."""
-        if is_watched():
-            return None
+    def _call_by_key(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         words: list[Any] = []
         try:
-            record = self._last
-            if record and out is None and not kwargs and len(args) == record.guarded and record.guard(*args):
-                for x in args:
-                    words.append(address := x.data_ptr())
-                    if address % VECTOR_BYTES or address < _OFFSET_BYTES:
-                        record = self._find(args, kwargs, out, words := [])
-                        break
-            else:
-                record = self._find(args, kwargs, out, words)
+            record = None if is_watched() else self._records.get(self._key(args, kwargs, out, words))
         except (RuntimeError, LaunchError):  # such as no storage
             return None
-        return record and self._run(record, args, kwargs, out, words)
+        if not record:
+            return None
+        if record.is_simple:
+            self.call = record.guarded = record.guarded or self._guarded(record, args)
+        return self._run(record, args, kwargs, out, words)
+
+    def _guarded(self, record: _Record, tensors: tuple[Any, ...]) -> Call:
+        """What `_call_by_key` does for one simple record, with no key and no step that it does not need."""
+        by_key, current_stream, guard = self._call_by_key, self._current_stream, guard_for(tensors)
+        count, launch, (make,), make_workspace = (
+            len(tensors),
+            record.launcher.launch,
+            record.makers,
+            record.workspace,
+        )
+        own_context, ordinal, single, needs_no_grad = (
+            record.context,
+            record.ordinal,
+            record.single,
+            record.needs_no_grad,
+        )
+
+        def call(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
+            if out is not None or kwargs or len(args) != count or not guard(*args) or is_watched():
+                return by_key(args, kwargs, out)
+            status, context = _current_context()
+            if status or int(context) != own_context or forward_ad._current_level >= 0:
+                return by_key(args, kwargs, out)
+            if needs_no_grad and _grad_enabled():
+                return None
+            words = []
+            try:
+                for x in args:
+                    address = x.data_ptr()
+                    if address < _OFFSET_BYTES or address % VECTOR_BYTES:
+                        break
+                    words.append(address)
+                else:
+                    output = make()
+                    workspace: Any = make_workspace and make_workspace()  # freed on return, after the launch
+                    words += output.data_ptr(), workspace.data_ptr() if make_workspace else 0
+            except RuntimeError:  # such as no storage, or no memory
+                return None
+            if len(words) < count:
+                return by_key(args, kwargs, out)
+            launch(words, current_stream(ordinal))
+            return output if single else (output,)
+
+        return call
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> NewCall | None:
         """A call of plain tensors on one GPU that has no record yet. Any other call gets None."""
@@ -151,6 +192,7 @@ class Shortcuts:
         spec, values = choice.executable.spec, choice.values
         mutated = arguments.mutated(spec) if spec.mutated else []
         aligned = [view for _, _, view in arguments.arrays if view.address and not view.spec.offset]
+        is_plain = out is None and not kwargs and len(aligned) == len(args)
         record = _Record(
             launcher,
             device.context,
@@ -161,7 +203,7 @@ class Shortcuts:
             _hazards(choice, arguments) if arguments.out else [],
             [at for at, x in enumerate(arguments.values) if isinstance(x, View) and x in mutated],
             needs_no_grad=any(array.requires_grad for _, array, _ in arguments.arrays),
-            guarded=len(args) if out is None and not kwargs and len(aligned) == len(args) else -1,
+            is_simple=is_plain and not mutated and len(spec.outputs) == 1,
         )
         result = self._run(record, args, kwargs, out, words)
         with self._adding:
@@ -199,13 +241,6 @@ class Shortcuts:
             torch.autograd.graph.increment_version([given[at] for at in record.mutated])
         record.launcher.launch(words, self._current_stream(record.ordinal))
         return outputs[0] if record.single else tuple(outputs)
-
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]) -> Any:
-        record = self._records.get(self._key(args, kwargs, out, words))
-        if record and record.guarded > 0:
-            record.guard = record.guard or guard_for(args)
-            self._last = record
-        return record
 
     def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]) -> Hashable:
         """Also adds to `words` each input's address or number, and a word for each entry of `out`."""

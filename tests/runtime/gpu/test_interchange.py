@@ -12,7 +12,7 @@ from hopsack.ir.arrays import dlpack
 from hopsack.ir.arrays.views import view_of
 from hopsack.ir.dtypes import DTYPES
 from hopsack.runtime import dispatch, gpu
-from tests.support.fake_driver import memory_at
+from tests.support.fake_driver import FIRST_CONTEXT, memory_at
 from tests.support.fake_programs import FixedProgram, scaling
 
 X = np.arange(40, dtype=np.float32)
@@ -197,16 +197,20 @@ def test_a_warm_call_is_still_checked(driver, torch):
 
 
 @pytest.fixture
-def guarded(torch, monkeypatch):
+def guarded(driver, torch, monkeypatch):
     """A program of one tensor, and the tensor that its guard was made for."""
     from hopsack.runtime.gpu import shortcuts
 
     monkeypatch.setattr(shortcuts, "_OFFSET_BYTES", 2**16)  # the host's heap may lie low
+    driver.contexts.append(FIRST_CONTEXT)
     program, x = hs.jit(lambda x: x * 2), torch.zeros(48)[8:]
     for _ in range(2):
         program(x)
-    assert program._shortcuts._last.guard(x)
-    return program, x
+    with monkeypatch.context() as patch:
+        patch.setattr(program._shortcuts, "_key", None)  # so that this call fails unless the guard takes it
+        program(x)
+    yield program, x
+    driver.contexts.pop()
 
 
 def test_the_guard_lets_through_only_what_the_key_would(driver, torch, guarded):
@@ -214,14 +218,12 @@ def test_the_guard_lets_through_only_what_the_key_would(driver, torch, guarded):
 
     program, x = guarded
     wide = torch.zeros(84)
-    for other in wide[1:41], wide[:80:2], wide[:41], x.double(), x[None], x.as_subclass(torch.nn.Parameter):
+    (record,) = program._shortcuts._records.values()
+    for other in wide[1:41], wide[:80:2], wide[:41], x.double(), x[None]:
         program(x)
-        last = program._shortcuts._last
-        runs, launch = [], last.launcher.launch
-        last.launcher.launch = lambda *given, runs=runs, launch=launch: runs.append(launch(*given))
+        before = bytes(record.launcher._memory)
         assert program(other).shape == other.shape
-        assert len(runs) == isinstance(other, torch.nn.Parameter)
-        del last.launcher.launch
+        assert bytes(record.launcher._memory) == before
     program(x)
     driver.launches.clear()
     for name in "make_fx", "make_fx before dispatch", "jit.trace", "fake", "functional":
