@@ -12,7 +12,7 @@ from hopsack.ir.launch import stride_symbol
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.ir.tile.layouts import dot
-from hopsack.scheduler.analysis.segment import Position, Segment, substituted
+from hopsack.scheduler.analysis.segment import Position, Segment
 from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
@@ -40,7 +40,7 @@ class Access:
                 if value is axis:
                     distances[axis] += stride
                 else:
-                    step = substituted(value, origin | {axis.name: ONE}) - substituted(value, origin)
+                    step = value.substitute(origin | {axis.name: ONE}) - value.substitute(origin)
                     distances[axis] += step * stride
         return Access(array, at, distances)
 

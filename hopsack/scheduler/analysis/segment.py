@@ -36,7 +36,7 @@ class Link:
 
     def at(self, reader: Position) -> Position:
         values = {SymbolKind.POSITION.name_for(axis): value for axis, value in enumerate(reader)}
-        return tuple(substituted(value, values) for value in self.indices)
+        return tuple(value.substitute(values) for value in self.indices)
 
 
 @dataclass(eq=False)
@@ -160,13 +160,7 @@ def links_of(stage: Stage) -> list[Link]:
 
 def renamed(at: Position, axes: Mapping[Index, Index]) -> Position:
     names = {old.name: new for old, new in axes.items()}
-    return tuple(substituted(value, names) for value in at)
-
-
-def substituted(value: Index, values: Mapping[str, Index]) -> Index:
-    """Most indices are one bare position, which needs no arithmetic."""
-    atom = value.atom
-    return values.get(atom.text, value) if atom and not atom.args else value.substitute(values)
+    return tuple(value.substitute(names) for value in at)
 
 
 def terms_of(stage: Stage) -> Position:

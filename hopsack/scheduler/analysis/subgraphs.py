@@ -12,7 +12,6 @@ from hopsack.ir.index import ZERO, Index
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Choose, Given, Read
 from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
-from hopsack.scheduler.analysis.segment import substituted
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
@@ -151,4 +150,4 @@ def _through(read: Read, at: Iterable[Index] | None) -> tuple[Index, ...] | None
     if at is None:
         return None
     values = {SymbolKind.POSITION.name_for(axis): value for axis, value in enumerate(at)}
-    return tuple(substituted(value, values) for value in read.indices)
+    return tuple(value.substitute(values) for value in read.indices)

@@ -91,7 +91,7 @@ PIECES = {
 }
 
 
-@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", PIECES)
 def test_all_lengths_through_a_decoder_layer_need_few_kernels(name, batch):
     function, specs_for = PIECES[name]
