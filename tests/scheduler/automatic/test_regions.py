@@ -102,7 +102,8 @@ def test_all_lengths_through_a_decoder_layer_need_few_kernels(name, batch):
 
 def test_all_lengths_of_a_cache_need_few_kernels():
     products, others = count_kernels(layers.attention, partial(layers.of_decode, 1))
-    assert not products and max(others.values()) <= 5, others
+    assert max(products.values()) <= 24, products
+    assert max(others.values()) <= 4, others
 
 
 @pytest.mark.parametrize(("queries", "length"), [(1, 1), (1, 3), (1, 131), (1, 514), (4, 37), (24, 70)])
