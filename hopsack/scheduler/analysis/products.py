@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hopsack.ir.index import Index
+from hopsack.ir.index import Index, remembered
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Read, uncast
+from hopsack.scheduler.analysis.segment import Position
 from hopsack.scheduler.primitives.queries import body_of, is_contraction, is_reduction, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
@@ -33,19 +34,24 @@ def dimensions_of(stage: Stage) -> Dimensions | None:
     ):
         return None
     s, sizes, (left, right) = schedule_of(stage), extents(stage), factors(stage)
-    kept, summed = range(len(stage.axes)), range(len(stage.axes), len(sizes))
 
-    def longest(among: Iterable[int], in_left: int, in_right: int) -> int | None:
-        """Of the positions that so many axes of each operand move with."""
-        found = [at for at in among if (len(_axes(left, at)), len(_axes(right, at))) == (in_left, in_right)]
+    def longest(found: Sequence[int]) -> int | None:
         if len(found) < 2:
             return found[0] if found else None
         return found[s.ask(_last_longest, *(sizes[at] for at in found))]
 
-    m, n, k = longest(kept, 1, 0), longest(kept, 0, 1), longest(summed, 1, 1)
+    m, n, k = map(longest, _options(left.indices, right.indices, len(stage.axes), len(sizes)))
     if m is None or n is None or k is None or s.ask(_is_trivial, sizes[k], *sizes):
         return None
     return Dimensions(m, n, k)
+
+
+@remembered
+def _options(left: Position, right: Position, kept: int, rank: int) -> tuple[Sequence[int], ...]:
+    """The positions that could be M, N and K, by how many axes of each operand move with them."""
+    moving = [(len(_axes(left, at)), len(_axes(right, at))) for at in range(rank)]
+    wanted = ((range(kept), (1, 0)), (range(kept), (0, 1)), (range(kept, rank), (1, 1)))
+    return tuple([at for at in among if moving[at] == counts] for among, counts in wanted)
 
 
 def _last_longest(*sizes: int) -> int:
@@ -73,10 +79,10 @@ def source_of(read: Read) -> Stage:
 
 def axis_in(read: Read, dimension: int) -> int:
     """The axis of an operand that runs along one of the two dimensions that it has."""
-    (axis,) = _axes(read, dimension)
+    (axis,) = _axes(read.indices, dimension)
     return axis
 
 
-def _axes(read: Read, at: int) -> list[int]:
+def _axes(indices: Position, at: int) -> list[int]:
     name = SymbolKind.POSITION.name_for(at)
-    return [axis for axis, value in enumerate(read.indices) if name in value.symbols]
+    return [axis for axis, value in enumerate(indices) if name in value.symbols]

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from hopsack.ir.index import ZERO, Index, product
+from hopsack.ir.index import ZERO, Index, product, remembered
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Choose, Read
 from hopsack.scheduler.primitives.axes import Axis
@@ -35,8 +35,14 @@ class Link:
     is_conditional: bool
 
     def at(self, reader: Position) -> Position:
-        values = {SymbolKind.POSITION.name_for(axis): value for axis, value in enumerate(reader)}
-        return tuple(value.substitute(values) for value in self.indices)
+        return read_at(self.indices, reader)
+
+
+@remembered
+def read_at(indices: Position, reader: Position) -> Position:
+    """The `indices` of a read in a stage's body, when that stage is at the position `reader`."""
+    values = {SymbolKind.POSITION.name_for(axis): value for axis, value in enumerate(reader)}
+    return tuple(value.substitute(values) for value in indices)
 
 
 @dataclass(eq=False)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index
-from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Choose, Given, Read
 from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
+from hopsack.scheduler.analysis.segment import read_at
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
@@ -142,12 +142,7 @@ def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Sta
         plain = len(seen[stage]) <= _MAX_VIEWS and not any(isinstance(node, Choose | Given) for node in nodes)
         for read in (node for node in nodes if isinstance(node, Read)):
             assert isinstance(read.source, Stage)
-            seen[read.source] |= {_through(read, at) if plain else None for at in seen[stage]}
+            seen[read.source] |= {
+                read_at(read.indices, at) if plain and at is not None else None for at in seen[stage]
+            }
     return Subgraph(tuple(reversed(inside)), sources)
-
-
-def _through(read: Read, at: Iterable[Index] | None) -> tuple[Index, ...] | None:
-    if at is None:
-        return None
-    values = {SymbolKind.POSITION.name_for(axis): value for axis, value in enumerate(at)}
-    return tuple(value.substitute(values) for value in read.indices)

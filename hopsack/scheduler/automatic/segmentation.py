@@ -141,7 +141,7 @@ class _Segmenter:
         if fold and self._can_take(uses, stage, fold):
             return False
         question = Partial(_pays, (self.costs.cost[stage], stage.dtype.itemsize))
-        return bool(self.schedule.ask(question, count, *evaluations))
+        return self.schedule.ask(question, count, *evaluations)
 
     def _evaluations(self, use: Use, count: Index) -> Index:
         """How many elements of a stage one use computes. What a thread's elements share is computed once."""

@@ -98,7 +98,7 @@ def _chain(view: Stage, pinned: Container[str], dead: Container[Stage]) -> list[
             return False
         if is_contraction(stage):
             family = tiling_family(stage)
-            return family is not None and bool(s.ask(Partial(_is_taken, (family,)), *sizes))
+            return family is not None and s.ask(Partial(_is_taken, (family,)), *sizes)
         # Kernels without tiles see past axes of size 1.
         is_piecewise = any(isinstance(node, Choose | Given) for node in nodes_of(stage))
         return not is_piecewise and not (is_reduction(stage) and s.ask(_only_adds_units, *sizes))

@@ -32,8 +32,7 @@ from hopsack.scheduler.analysis.segment import Segment, loops_along
 from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread, chunk_for
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.region import Partial
-from hopsack.scheduler.primitives.schedule import Answer
+from hopsack.scheduler.primitives.region import Partial, Result
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
 
@@ -184,15 +183,12 @@ def _is_thick(m: int, n: int) -> bool:
     return min(m, n) >= _THINNEST
 
 
-def _ask(question: Callable[..., Answer], product: Stage, dimensions: Dimensions, *more: Index) -> Answer:
+def _ask(question: Callable[..., Result], product: Stage, dimensions: Dimensions, *more: Index) -> Result:
     """Asks a question that takes the arguments of `_best_tiling`, and then `more`."""
     s, shape = schedule_of(product), product.shape
     batch = prod((size for at, size in enumerate(shape) if at not in (dimensions.m, dimensions.n)), start=ONE)
     settings = s.target.multiprocessors, product.dtype.itemsize
-    answer: Answer = s.ask(
-        Partial(question, settings), batch, shape[dimensions.m], shape[dimensions.n], *more
-    )
-    return answer
+    return s.ask(Partial(question, settings), batch, shape[dimensions.m], shape[dimensions.n], *more)
 
 
 def _best_tiling(multiprocessors: int, itemsize: int, batch: int, m: int, n: int) -> Tiling:

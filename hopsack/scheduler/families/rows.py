@@ -220,18 +220,15 @@ def _choose(
     count, length = segment.count(rows), segment.count(folded)
     varies = is_length(s, length) and (room is None or _can_bound(length))
     settings = room, RESIDENT_THREADS * s.target.multiprocessors, varies
-    sweep: Sweep
     if largest.order(segment.sizes)[-1] in folded:
         width = vector_width(segment, accesses, [rows, folded])
-        sweep = s.ask(Partial(_along, (*settings, width)), count, length)
-    elif len(rows) > 1 and s.holds(segment.sizes[rows[-1]] * length < BLOCK_THREADS):
+        return s.ask(Partial(_along, (*settings, width)), count, length)
+    if len(rows) > 1 and s.holds(segment.sizes[rows[-1]] * length < BLOCK_THREADS):
         vector_width(segment, accesses, [rows, folded])
-        sweep = s.ask(Partial(_alone, (room,)), length)
-    else:
-        total_bytes = max(BANK_BYTES, *(stage.dtype.itemsize for stage in segment.reductions))
-        width = min(vector_width(segment, accesses, [folded, rows[-1:]]), TOTAL_BYTES // total_bytes)
-        sweep = s.ask(Partial(_across, (*settings, width)), count, segment.sizes[rows[-1]], length)
-    return sweep
+        return s.ask(Partial(_alone, (room,)), length)
+    total_bytes = max(BANK_BYTES, *(stage.dtype.itemsize for stage in segment.reductions))
+    width = min(vector_width(segment, accesses, [folded, rows[-1:]]), TOTAL_BYTES // total_bytes)
+    return s.ask(Partial(_across, (*settings, width)), count, segment.sizes[rows[-1]], length)
 
 
 def _longest_like(length: int, count: int, short: int) -> int:

@@ -13,9 +13,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
 
 from hopsack.ir.index import Index
+
+Result = TypeVar("Result", bound=Hashable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +31,13 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Partial:
+class Partial(Generic[Result]):
     """A question whose first arguments are given. Unlike `functools.partial`, it equals another like it."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Result]
     settings: tuple[Hashable, ...]
 
-    def __call__(self, *sizes: int) -> Any:
+    def __call__(self, *sizes: int) -> Result:
         return self.function(*self.settings, *sizes)
 
 
