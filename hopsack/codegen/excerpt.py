@@ -88,15 +88,16 @@ class Naming:
 
     def applied(self, value: T) -> T:
         """A part of the description of an excerpt's launches, in the schedule's own terms."""
+        kind: Any = type(value)
         renamed: Any = value
         if isinstance(value, Index | Condition):
             renamed = value.substitute(self.symbols)
         elif isinstance(value, str):
             renamed = _STAGE_NAME.sub(lambda found: self.stages[int(found[1])], value)
         elif isinstance(value, tuple | frozenset):
-            renamed = type(value)(map(self.applied, value))
+            renamed = kind(map(self.applied, value))
         elif is_dataclass(value) and not isinstance(value, DType):
-            renamed = type(value)(*(self.applied(getattr(value, name)) for name in _fields(type(value))))
+            renamed = kind(*(self.applied(getattr(value, name)) for name in _fields(kind)))
         return renamed  # type: ignore[no-any-return]
 
 
@@ -190,7 +191,7 @@ class _Writer:
         return self._value((stage.shape, is_computed and is_output(stage), definition, decisions))
 
     def _value(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN:
             return value
         if kind is tuple or kind is list:
@@ -244,7 +245,7 @@ class _Writer:
                 return self._record(value)
 
     def _record(self, record: Any) -> Any:
-        kind = type(record)
+        kind: Any = type(record)
         values = [getattr(record, name) for name in _fields(kind)]
         self._records.append((kind, *[x if type(x) in _PLAIN else self._value(x) for x in values]))
         return "record", len(self._records) - 1
@@ -310,7 +311,7 @@ class _Reader:
                 setattr(decisions_of(stage), name, getattr(decisions, name))
 
         schedule.symbols = {name: symbol(name, lo, hi) for name, lo, hi in excerpt.symbols}
-        known = {}
+        known: dict[str, Index] = {}
         for stage, (strides, address) in self._value(excerpt.layouts).items():
             known |= {stride_symbol(stage.name, axis).name: stride for axis, stride in enumerate(strides)}
             known[address_symbol(stage.name).name] = address

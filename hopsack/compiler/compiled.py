@@ -56,7 +56,7 @@ class Kernels(ABC):
 
     def ptx(self, number: int) -> str:
         unit, at = self._launches[number]
-        return unit.emit().ptx[at]
+        return unit.emit()[at]
 
     def binary(self, number: int) -> Binary:
         """The binary of one launch, which is assembled without waiting for the others."""

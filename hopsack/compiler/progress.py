@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 QUIET_SECONDS = 2.0
 _REFRESH_SECONDS = 0.2
@@ -18,7 +19,7 @@ _line = threading.Lock()
 def progress(describe: Callable[[], str]) -> Iterator[None]:
     """Keeps one line on stderr up to date once the block has run for a while, and erases it at the end."""
     stream, finished = sys.stderr, threading.Event()
-    if stream is None or stream.closed or not stream.isatty():
+    if not _is_terminal(stream):
         yield
         return
 
@@ -40,3 +41,10 @@ def progress(describe: Callable[[], str]) -> Iterator[None]:
     finally:
         finished.set()
         thread.join()
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    try:
+        return stream.isatty()
+    except (AttributeError, ValueError):  # servers replace stderr with a logger or None, or close it
+        return False

@@ -62,7 +62,7 @@ class _Batch:
         if not self._units:
             self._ptxas.submit(tool_paths)  # the search can run while LLVM does, and is remembered
         self._units[unit] = None
-        if unit.emitted:
+        if unit.ptx:
             self._assembling[unit] = self._ptxas.submit(unit.assemble)
             return
         self._to_emit += 1
@@ -106,7 +106,7 @@ class _Batch:
                 worker.call(load_emitter)  # until then, the calling thread is the quicker way
             while not self._is_closed and (unit := self._waiting.get()):
                 try:
-                    unit.emitted = unit.emitted or worker.call(unit.job())
+                    unit.ptx = unit.ptx or worker.call(unit.job())
                     self._assembling[unit] = self._ptxas.submit(unit.assemble)
                 finally:
                     self._handed_back.put(unit)

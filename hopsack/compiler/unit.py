@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TypeAlias
 
 from hopsack.codegen.assemble import assemble
 from hopsack.codegen.excerpt import Excerpt
@@ -20,10 +20,8 @@ from hopsack.compiler.cache.archive import Assembled
 from hopsack.ir.kernel.statements import Kernel, Module
 from hopsack.ir.launch import ProgramSpec
 
-
-class Emitted(NamedTuple):
-    spec: ProgramSpec
-    ptx: tuple[str, ...]
+Ptx: TypeAlias = tuple[str, ...]
+"""The text of each of a unit's launches."""
 
 
 class Unit(ABC):
@@ -32,7 +30,7 @@ class Unit(ABC):
     def __init__(self, key: str) -> None:
         self.key = key
         self.assembled = disk_cache.load(key)
-        self.emitted = Emitted(self.assembled.spec, self.assembled.ptx) if self.assembled else None
+        self.ptx = self.assembled.ptx if self.assembled else None
 
     @abstractmethod
     def spec(self) -> ProgramSpec: ...
@@ -41,17 +39,17 @@ class Unit(ABC):
     def llvm(self, launch: int) -> str: ...
 
     @abstractmethod
-    def job(self) -> Callable[[], Emitted]:
+    def job(self) -> Callable[[], Ptx]:
         """A function that makes the PTX, and that can be pickled for another process to call."""
 
-    def emit(self) -> Emitted:
-        self.emitted = self.emitted or self.job()()
-        return self.emitted
+    def emit(self) -> Ptx:
+        self.ptx = self.ptx or self.job()()
+        return self.ptx
 
     def assemble(self) -> Assembled:
         if self.assembled is None:
-            spec, ptx = self.emit()
-            self.assembled = Assembled(spec, ptx, tuple(map(assemble, ptx)))
+            ptx = self.emit()
+            self.assembled = Assembled(self.spec(), ptx, tuple(map(assemble, ptx)))
             disk_cache.store(self.key, self.assembled)
         return self.assembled
 
@@ -75,14 +73,14 @@ class ScheduledUnit(Unit):
 
         return emit_llvm((self._module or lower_excerpt(self._excerpt)).kernels[launch])
 
-    def job(self) -> Callable[[], Emitted]:
+    def job(self) -> Callable[[], Ptx]:
         self._module = None
         return partial(_from_excerpt, self._excerpt)
 
-    def emit(self) -> Emitted:
-        self.emitted = self.emitted or _from_module(self._lowered())
+    def emit(self) -> Ptx:
+        self.ptx = self.ptx or _from_module(self._lowered())
         self._module = None
-        return self.emitted
+        return self.ptx
 
     def _lowered(self) -> Module:
         module = self._module = self._module or lower_excerpt(self._excerpt)
@@ -107,8 +105,8 @@ class WrittenUnit(Unit):
 
         return emit_llvm(self._kernel, lines=self._lines)
 
-    def job(self) -> Callable[[], Emitted]:
-        return partial(_from_text, self.spec(), self._text, self._libdevice)
+    def job(self) -> Callable[[], Ptx]:
+        return partial(_from_text, self._text, self._libdevice)
 
 
 # The emitter is imported late, because only a miss in the disk cache needs it.
@@ -120,17 +118,17 @@ def load_emitter() -> None:
     load_llvm()
 
 
-def _from_excerpt(excerpt: Excerpt) -> Emitted:
+def _from_excerpt(excerpt: Excerpt) -> Ptx:
     return _from_module(lower_excerpt(excerpt))
 
 
-def _from_module(module: Module) -> Emitted:
+def _from_module(module: Module) -> Ptx:
     from hopsack.codegen.emit import emit_ptx
 
-    return Emitted(module.spec, tuple(map(emit_ptx, module.kernels)))
+    return tuple(map(emit_ptx, module.kernels))
 
 
-def _from_text(spec: ProgramSpec, text: str, libdevice: frozenset[str]) -> Emitted:
+def _from_text(text: str, libdevice: frozenset[str]) -> Ptx:
     from hopsack.codegen.emit.backend import compile_llvm
 
-    return Emitted(spec, (compile_llvm(text, libdevice),))
+    return (compile_llvm(text, libdevice),)

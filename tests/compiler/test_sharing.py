@@ -171,3 +171,9 @@ def test_only_a_terminal_is_shown_progress(monkeypatch, is_terminal):
     assemble_all(slowly())
     text = stream.getvalue()
     assert "Hopsack is compiling" in text and text.endswith("\r\x1b[K") if is_terminal else not text
+
+
+@pytest.mark.parametrize("stream", [None, object()])
+def test_stderr_need_not_be_a_file(monkeypatch, stream):
+    monkeypatch.setattr(sys, "stderr", stream)
+    assert programs(1)[0].cubins()
