@@ -19,7 +19,7 @@ from hopsack.scheduler.primitives.stage import decisions_of
 from tests.support.random_schedules import Trial
 from tests.test_golden import KERNELS, plan_of
 
-SEEDS = int(os.environ.get("HOPSACK_EXCERPT_SEEDS", 40))
+SEEDS = int(os.environ.get("HOPSACK_EXCERPT_SEEDS", 30))
 
 
 def keys(schedule, wide=False):

@@ -186,7 +186,7 @@ def machine(driver, folder):
         memory_at(y, 256, np.int32)[:] = memory_at(x, 256, np.int32) + 1
 
     driver.cuDriverGetVersion = lambda version: version.__setitem__(0, 1000 * doctor._ptxas_release()[0])
-    driver.kernels["output0"] = "QiQ", add_one
+    driver.kernels["hs_add"] = "QiQ", add_one
     return driver
 
 
