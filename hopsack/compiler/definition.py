@@ -39,5 +39,6 @@ class Definition:
     def bind(self, inputs: Sequence[Any], out: Sequence[Spec | None] | None) -> dict[str, int]:
         """The launch symbols of a call, or a `LaunchError` if the maths makes no sense for its arrays."""
         # An output's size means nothing unless the requirements hold, so those come first.
-        check_facts(ProgramSpec((), (), (), facts=self.interface.facts), bind_inputs(self.interface, inputs))
+        if self.interface.facts:
+            check_facts(self.interface, bind_inputs(self.interface, inputs))
         return bind_call(self.interface, inputs, out)

@@ -106,7 +106,7 @@ def _is_plain(shape: object, strides: object, offset: object) -> bool:
     steps = shape if strides is None else strides
     if type(shape) is not tuple or type(steps) is not tuple or len(steps) != len(shape):
         return False
-    numbers = (offset, *shape, *steps)
+    numbers: tuple[Any, ...] = (offset, *shape, *steps)
     return {*map(type, numbers)} == {int} and min(numbers) >= 0 and max(numbers) <= MAX_SIZE
 
 

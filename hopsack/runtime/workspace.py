@@ -29,7 +29,7 @@ class Workspace:
         self.names = [array.name for array in used]
         self.sizes: list[Index] = []
         """The bytes that each temporary takes."""
-        steps = []
+        steps: list[tuple[int, bool, int]] = []
         for number, array in enumerate(used):
             size, launches = _size(array), users[array.name]
             sizes = (size.substitute({RESIDENT_CLUSTERS.name: resident[at]}) for at in launches)

@@ -190,4 +190,4 @@ def test_a_cut_by_hand_is_kept():
         hs.auto_schedule(s)
 
     program = hs.jit(lambda x: (x * 2).named("doubled") + 1, schedule=schedule)
-    assert [kernel.name for kernel in program.lower(X).kernels] == ["doubled", "output0"]
+    assert program.lower(X)._compiled.roots == ["doubled", "output0"]
