@@ -27,8 +27,10 @@ Ptx: TypeAlias = tuple[str, ...]
 class Unit(ABC):
     """Threads that ask for a step together may each take it, and get equal results."""
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, size: int) -> None:
         self.key = key
+        self.size = size
+        """Ranks units of one kind roughly by how long they take to compile."""
         self.assembled = disk_cache.load(key)
         self.ptx = self.assembled.ptx if self.assembled else None
 
@@ -58,7 +60,7 @@ class ScheduledUnit(Unit):
     """A kernel of a schedule, which all the programs and layers that have one like it share."""
 
     def __init__(self, excerpt: Excerpt) -> None:
-        super().__init__(excerpt.key)
+        super().__init__(excerpt.key, len(excerpt.records))
         self._excerpt = excerpt
         self._spec = self.assembled.spec if self.assembled else None
         self._module: Module | None = None
@@ -95,7 +97,7 @@ class WrittenUnit(Unit):
 
         self._kernel, self._lines = kernel, lines
         self._text, self._libdevice = write_kernel(kernel, lines=lines)
-        super().__init__(self._text)
+        super().__init__(self._text, len(self._text))
 
     def spec(self) -> ProgramSpec:
         return ProgramSpec((), (), (self._kernel.launch,))
@@ -112,10 +114,12 @@ class WrittenUnit(Unit):
 # The emitter is imported late, because only a miss in the disk cache needs it.
 
 
-def load_emitter() -> None:
+def load_emitter() -> str:
+    """Makes a worker ready, and gives the digest of the source that it runs."""
     from hopsack.codegen.emit.backend import load_llvm
 
     load_llvm()
+    return disk_cache.source_digest()
 
 
 def _from_excerpt(excerpt: Excerpt) -> Ptx:

@@ -132,11 +132,71 @@ def test_what_a_worker_fails_to_do_is_done_without_it(started, monkeypatch):
     assert all(each.assembled for program in kernels for each in program.units)
 
 
+def test_a_worker_that_finds_another_hopsack_is_given_nothing(started, monkeypatch):
+    jobs, closed, close = [], threading.Event(), workers.Worker.close
+    monkeypatch.setattr(side_by_side, "source_digest", lambda: "another")
+    monkeypatch.setattr(unit.ScheduledUnit, "job", lambda self: jobs.append(self))
+    monkeypatch.setattr(workers.Worker, "close", lambda self: close(self) or closed.set())
+
+    def slowly():
+        yield from kernels
+        assert closed.wait(120)
+
+    kernels = programs(3)
+    assemble_all(slowly())
+    assert not jobs and all(each.assembled for program in kernels for each in program.units)
+
+
+def test_workers_that_are_starting_end_while_the_last_kernel_is_compiled(started, monkeypatch):
+    kernels, emit, closed = programs(3), unit._from_module, threading.Event()
+    left, close = iter([2, 1, 0]), workers.Worker.close
+    monkeypatch.setattr(workers, "_START", "import time; time.sleep(600)")
+    monkeypatch.setattr(workers.Worker, "close", lambda self: close(self) or closed.set())
+
+    def emitted(module):
+        assert next(left) or closed.wait(120)
+        return emit(module)
+
+    monkeypatch.setattr(unit, "_from_module", emitted)
+    assemble_all(kernels)
+    assert len(started) == 1 and next(left, None) is None
+
+
+def test_compiles_that_run_at_once_share_the_cores(started):
+    kernels = programs(10)
+
+    def nested():
+        yield from kernels[:5]
+        assemble_all(kernels[5:])
+
+    assemble_all(nested())
+    assert len(started) == 2
+
+
+def test_the_largest_kernel_is_compiled_first(monkeypatch):
+    order, emit = [], unit._from_module
+    monkeypatch.setattr(unit, "_from_module", lambda module: order.append(module.spec) or emit(module))
+    a = hs.Spec((64, 64), hs.bfloat16)
+    assemble_all([*programs(1), hs.jit(hs.matmul).lower(a, a)._compiled])
+    assert ["matmul" in spec.launches[0].name for spec in order] == [True, False]
+
+
+def test_a_program_can_be_compiled_as_the_process_ends():
+    script = """
+        import atexit
+        import hopsack as hs
+        program = hs.jit(lambda x: x + 1, device="cuda")
+        atexit.register(lambda: print(len(program.lower(hs.Spec((9,), hs.int32))._compiled.cubins())))
+    """
+    assert run_python(script) == "1"
+
+
 def test_an_error_of_ptxas_reaches_the_caller(started, monkeypatch):
     assemble = unit.assemble
     monkeypatch.setattr(unit, "assemble", lambda ptx: assemble("not PTX"))
-    with pytest.raises(hs.Error, match="ptxas refused"):
+    with pytest.raises(hs.Error, match="ptxas refused") as raised:
         assemble_all(programs(4))
+    assert raised.value.location.file == __file__
     assert started and all(process.returncode is not None for process in started)
 
 

@@ -76,12 +76,12 @@ def _same_tools(manifest: Mapping[str, Any]) -> bool:
 
 def _path(key: str) -> Path:
     search = sys.prefix, *map(os.environ.get, _TOOL_SEARCH)
-    digest = hashlib.sha256(f"{key}\n{_source_digest()}\n{search}".encode(errors="replace"))
+    digest = hashlib.sha256(f"{key}\n{source_digest()}\n{search}".encode(errors="replace"))
     return folder() / f"{digest.hexdigest()}.hopsack"
 
 
 @cache
-def _source_digest() -> str:
+def source_digest() -> str:
     digest = hashlib.sha256()
     for folder, inner, files in os.walk(Path(__file__).parents[2]):
         inner[:] = sorted(set(inner) - {"__pycache__"})

@@ -57,7 +57,7 @@ def test_eight_processes_share_an_empty_cache(folder):
     assert zipfile.ZipFile(entry).testzip() is None
 
 
-@pytest.mark.parametrize("what", ["_source_digest", "tool_versions"])
+@pytest.mark.parametrize("what", ["source_digest", "tool_versions"])
 def test_a_new_compiler_or_tool_misses(folder, monkeypatch, what):
     build()
     monkeypatch.setattr(disk_cache, what, lambda *paths: "newer")
