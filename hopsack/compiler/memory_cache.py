@@ -1,4 +1,4 @@
-"""What this process has compiled: single kernels by their structure, and the programs linked from them."""
+"""What this process has compiled: kernels by their structure, linked schedules, and kernels by hand."""
 
 from __future__ import annotations
 

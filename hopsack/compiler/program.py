@@ -273,19 +273,18 @@ class _ScheduledProgram(_FusionProgram):
     def __init__(self, schedule: Schedule, device: Device, debug: Debug) -> None:
         super().__init__(Definition.of(schedule.graph), None, device, debug, tune=False)
         self._written, self._variants = schedule.copy(), None
-        self._by_width: dict[bool, Compiled] = {}
         examples = schedule.facts.values
-        self._of_width(bool(examples) and needs_wide(schedule, examples))  # so that a bad schedule fails here
+        self._for_examples = self._of_width(bool(examples) and needs_wide(schedule, examples))
+        """Is made now, so that a bad schedule fails where it is compiled."""
 
     def _of_width(self, wide: bool) -> Compiled:
-        if wide not in self._by_width:
-            self._by_width[wide] = compiled(self._definition.key, self._written, wide, self._debug)
-        return self._by_width[wide]
+        return compiled(self._definition.key, self._written, wide, self._debug)
 
     def _schedule(self, request: Request) -> tuple[Schedule, Compiled]:
-        kernels = self._by_width.get(False)
-        if kernels is None or broken_fact(kernels.spec, request.values):  # the width is among the facts
-            kernels = self._of_width(needs_wide(self._written, request.values))
+        kernels = self._for_examples
+        if kernels.wide or broken_fact(kernels.spec, request.values):  # being narrow is among the facts
+            if (wide := needs_wide(self._written, request.values)) != kernels.wide:
+                kernels = self._of_width(wide)
             check_facts(kernels.spec, request.values, _FIXED)
         return self._written, kernels
 

@@ -17,6 +17,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hopsack.codegen.lower import needs_wide
+from hopsack.compiler import variants
 from hopsack.compiler.cache import tuning_results
 from hopsack.compiler.cache.tuning_results import Results, Trial, fastest
 from hopsack.compiler.compiled import Compiled
@@ -25,10 +26,8 @@ from hopsack.compiler.memory_cache import compiled
 from hopsack.ir.errors import Error, ScheduleError
 from hopsack.ir.launch import Spec
 from hopsack.ir.target import Target
-from hopsack.runtime.bounded import BoundedCache
 from hopsack.runtime.call import Signature
 from hopsack.runtime.checks import check_facts
-from hopsack.runtime.dispatch import SIGNATURES
 from hopsack.scheduler.automatic import auto_schedule
 from hopsack.scheduler.automatic.pins import Pinning
 from hopsack.scheduler.primitives.schedule import Schedule
@@ -46,8 +45,6 @@ class Tuner:
 
     def __init__(self, name: str, pins: Pinning) -> None:
         self._name, self._pins = name, pins
-        self._measured = BoundedCache[dict[str, Sequence[Trial]]](SIGNATURES)
-        """So that a cache folder that cannot be written loses nothing while the process lasts."""
         self.target = Target()
         """Of the GPU that the program last ran on."""
 
@@ -59,7 +56,8 @@ class Tuner:
             return usual
         if signature.bench:
             self.target = signature.target
-        results = self._measured.get(task.key, dict)
+        # They are in memory too, for when the cache folder cannot be written.
+        results: dict[str, Sequence[Trial]] = variants.kept.get((self, task.key), dict)
         types = {name: kernel.pins_type for name, kernel in usual.tunable.items()}
         if tuned := task.tuned(usual, results or tuning_results.load(task.key, types)):
             return tuned

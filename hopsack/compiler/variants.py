@@ -27,7 +27,8 @@ GRAPHS = 256
 VARIANTS = 1024
 """How many variants one graph keeps. One more makes it start afresh."""
 
-kept = BoundedCache[DecisionTree](GRAPHS)
+kept = BoundedCache[Any](GRAPHS)
+"""What has been chosen: for a graph its tree of variants, and for a tuned signature its measurements."""
 
 
 @dataclass(slots=True)
@@ -111,7 +112,8 @@ class Variants:
     def _shared(self, key: Hashable, request: Request) -> DecisionTree:
         # Kernels that check themselves hold the user's lines, which the graph's key leaves out.
         lines = tuple(node.location for node in request.definition.graph.nodes()) if self._debug else ()
-        return kept.get((key, lines), DecisionTree)
+        tree: DecisionTree = kept.get((key, lines), DecisionTree)
+        return tree
 
 
 def indices_fit_32_bits(*margins: int) -> bool:

@@ -17,18 +17,17 @@ from hopsack.compiler.language.specialise import ArrayType, ScalarType, Sized, S
 from hopsack.ir.arrays.binding import spec_of
 from hopsack.ir.arrays.views import kind_of, span
 from hopsack.ir.dtypes import DTYPES, float64
+from hopsack.compiler.memory_cache import kept
 from hopsack.ir.errors import DefinitionError, LaunchError
 from hopsack.ir.graph.ops.arguments import is_int
 from hopsack.ir.launch import Spec
 from hopsack.ir.target import MAX_BLOCKS, MAX_CLUSTER, MAX_THREADS, Target
-from hopsack.runtime.bounded import BoundedCache
 from hopsack.runtime.call import Choice, Signature, constant_key
 from hopsack.runtime.checks import bind_inputs
 from hopsack.runtime.dispatch import Dispatcher
 
 Device = Literal["cuda", "sim"] | None
 
-_SPECIALISATIONS = 256
 _NARROW = 2**30
 """Up to this many elements or threads, indices are int32, with room to step past the end."""
 
@@ -71,7 +70,8 @@ class Kernel(Dispatcher):
         super().__init__(function.__name__, device)
         self._function, self._debug = function, debug_level(debug)
         self._takes = inspect.signature(function, follow_wrapped=False)
-        self._specialised = BoundedCache[Specialised](_SPECIALISATIONS)
+        self._token = object()
+        """Stands for this kernel in the memory cache, which must not keep the function's closure alive."""
 
     def __call__(
         self,
@@ -134,7 +134,7 @@ class Kernel(Dispatcher):
                 dump_written(folder, self._name, made.kernels)
             return made
 
-        specialised = self._specialised.get((keywords, parts, block, cluster, wide), specialise)
+        specialised: Specialised = kept.get((self._token, keywords, parts, block, cluster, wide), specialise)
         inputs = [x for x, kind in zip(given, types.values(), strict=True) if _is_type(kind)]
         values = bind_inputs(specialised.module.spec, inputs)
         return specialised.sized(grid, values, signature.target), values
