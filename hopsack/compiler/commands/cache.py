@@ -12,15 +12,15 @@ from hopsack.ir.errors import Error
 
 
 def show() -> None:
-    programs, results = _programs(), _results()
+    kernels, results = _kernels(), _results()
     print(f"Folder             {disk_cache.folder()}")
-    print(f"Compiled programs  {_amount(programs)}; the limit is {disk_cache.MAX_BYTES // 2**20} MiB")
+    print(f"Compiled kernels   {_amount(kernels)}; the limit is {disk_cache.MAX_BYTES // 2**20} MiB")
     print(f"Tuning results     {_amount(results)}; the limit is {tuning_results.MAX_BYTES // 2**20} MiB")
 
 
 def clear(*, tuning: bool) -> None:
-    programs, results = _programs(), _results()
-    _delete("compiled programs", programs)
+    kernels, results = _kernels(), _results()
+    _delete("compiled kernels", kernels)
     if tuning:
         _delete("tuning results", results)
     elif results:
@@ -39,7 +39,7 @@ def _delete(what: str, entries: Sequence[Entry]) -> None:
     print(f"Deleted the {what}: {_amount(entries)}.")
 
 
-def _programs() -> list[Entry]:
+def _kernels() -> list[Entry]:
     return _entries(disk_cache.folder(), disk_cache.OWN_FILE)
 
 

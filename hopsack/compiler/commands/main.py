@@ -124,7 +124,7 @@ def parser() -> argparse.ArgumentParser:
 
     cache = _command(commands, "cache", "show what the disk cache holds, or clear it")
     actions = cache.add_subparsers(dest="action")
-    clear = _command(actions, "clear", "delete the compiled programs, and no file that is not Hopsack's")
+    clear = _command(actions, "clear", "delete the compiled kernels, and no file that is not Hopsack's")
     clear.add_argument(
         "--tuning", action="store_true", help="delete the tuning results too, which take GPU time to repeat"
     )

@@ -305,7 +305,7 @@ def test_the_cache_shows_only_its_own_files(run, folder, filled):
     assert run("cache") == (
         0,
         f"Folder             {folder}\n"
-        f"Compiled programs  1 entry, {program.stat().st_size:,} bytes; the limit is 256 MiB\n"
+        f"Compiled kernels   1 entry, {program.stat().st_size:,} bytes; the limit is 256 MiB\n"
         f"Tuning results     1 entry, {result.stat().st_size:,} bytes; the limit is 16 MiB\n",
     )
 
@@ -315,7 +315,7 @@ def test_clearing_spares_tuning_results_unless_asked_and_other_files_always(run,
     program.with_name(f"{program.name}.0123abcd.partial").touch()
     status, printed = run("cache", "clear")
     assert (status, files_in(folder)) == (0, {result, *others})
-    assert "Deleted the compiled programs: 2 entries" in printed
+    assert "Deleted the compiled kernels: 2 entries" in printed
     assert "add --tuning" in printed
     assert (run("cache", "clear", "--tuning")[0], files_in(folder)) == (0, others)
 
@@ -325,7 +325,7 @@ def test_a_file_that_cannot_be_deleted_is_named(run, filled, monkeypatch):
         raise PermissionError(13, "Permission denied")
 
     monkeypatch.setattr(Path, "unlink", refuse)
-    message = f"Error: Could not delete 1 of 1 compiled programs, such as {filled[0]}: Permission denied.\n"
+    message = f"Error: Could not delete 1 of 1 compiled kernels, such as {filled[0]}: Permission denied.\n"
     assert run("cache", "clear") == (1, message)
 
 
