@@ -14,10 +14,10 @@ from hopsack.compiler.compiled import dump_folder
 from hopsack.compiler.debugging import Debug, debug_level
 from hopsack.compiler.language.source import definition_of
 from hopsack.compiler.language.specialise import ArrayType, ScalarType, Sized, Specialised
+from hopsack.compiler.memory_cache import kept
 from hopsack.ir.arrays.binding import spec_of
 from hopsack.ir.arrays.views import kind_of, span
 from hopsack.ir.dtypes import DTYPES, float64
-from hopsack.compiler.memory_cache import kept
 from hopsack.ir.errors import DefinitionError, LaunchError
 from hopsack.ir.graph.ops.arguments import is_int
 from hopsack.ir.launch import Spec
