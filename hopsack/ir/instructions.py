@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from hopsack.ir import dtypes
 from hopsack.ir.dtypes import DType
@@ -90,6 +90,13 @@ class Product(Instruction):
         if a is dtypes.float32 and not tf32:
             return None
         return next((total for factors, total in self.types.items() if {a, b} <= factors), None)
+
+    def least_registers(self, n: Any, *, a_in_registers: bool) -> Any:
+        """What ptxas wants a thread to start with, whatever `setmaxnreg` adds. `n` is an int or an array.
+
+        It is the thread's sums and its part of A, and a margin that ptxas 13.0 names in its error C7602.
+        """
+        return n // 2 + 4 * a_in_registers + 26
 
     def n_step(self, n: int, is_integer: bool) -> int:
         """What n must be a multiple of."""

@@ -7,6 +7,7 @@ names another source.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from hopsack.ir.index import Index, symbol
 
@@ -74,3 +75,8 @@ class Target:
     def resident_clusters(self) -> Index:
         """How many clusters (or lone blocks) of a kernel fit on the GPU at once; known at launch."""
         return RESIDENT_CLUSTERS
+
+
+def starting_registers(warpgroups: Any) -> Any:
+    """The most registers that each thread of a block can be launched with. Takes an int or an array."""
+    return MULTIPROCESSOR_REGISTERS // (warpgroups * WARPGROUP) // REGISTER_STEP * REGISTER_STEP

@@ -66,3 +66,20 @@ def test_a_budget_is_replayed():
     s.trace.call_on(again)
     assert counts_in(again) == [240, 24]
     assert again.key() == s.key() != product_with(None).key()
+
+
+def test_a_block_too_large_for_its_wgmma_is_neither_chosen_nor_lowered():
+    """Threads load the operands and TMA the residual, so two warpgroups join the two that multiply."""
+    x, w, r = (hs.Spec(shape, hs.bfloat16) for shape in ((2048, 128), (128, 4096), (2048, 4096)))
+
+    def plan(**pins):
+        params = hs.MatmulParams(load="threads", epilogue_load="tma", **pins)
+        return hs.jit(lambda x, w, r: x @ w + r, schedule=params).lower(x, w, r)
+
+    assert plan().kernels[0].registers
+    pinned = {"swap": True, "warpgroups": 2, "pingpong": False, "stages": 2}
+    assert plan(tile=(200, 128, 64), **pinned).kernels[0].registers == 128
+    with pytest.raises(hs.ScheduleError, match="needs 130 registers a thread, but a block of 4 warpgroups"):
+        plan(tile=(208, 128, 64), **pinned)
+    with pytest.raises(hs.ScheduleError, match="each of the 512 threads of y starts with 128"):
+        hs.compile(matmul(matmul_case().schedule(), tile=(256, 256, 64), stages=2))

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 from hopsack.codegen.queries import only_issues
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.target import MULTIPROCESSOR_REGISTERS, REGISTER_STEP, ROLE_REGISTERS, WARPGROUP
+from hopsack.ir.instructions import WGMMA
+from hopsack.ir.target import REGISTER_STEP, ROLE_REGISTERS, WARPGROUP, starting_registers
 from hopsack.ir.tile import statements as t
 
 _ISSUER_REGISTERS = 40
@@ -41,7 +42,7 @@ def register_budgets(kernel: t.TileKernel, teams: Sequence[Sequence[t.Role]]) ->
     Unless the schedule asks for them, they move only if producers can spare some that a wgmma consumer lacks.
     """
     sizes = [whole_warpgroups(sum(role.threads * role.ways for role in roles)) for roles in teams]
-    at_launch = MULTIPROCESSOR_REGISTERS // sum(sizes) // REGISTER_STEP * REGISTER_STEP
+    at_launch = starting_registers(sum(sizes) // WARPGROUP)
     producers = [_producer_registers(kernel, roles) for roles in teams[1:]]
     left = at_launch * sum(sizes) - sum(n * size for n, size in zip(producers, sizes[1:], strict=True))
     most = left // sizes[0] // REGISTER_STEP * REGISTER_STEP
@@ -69,6 +70,21 @@ def register_budgets(kernel: t.TileKernel, teams: Sequence[Sequence[t.Role]]) ->
             next(iter(asked.values())).location,
         )
     return []
+
+
+def check_wgmma_registers(kernel: t.TileKernel) -> None:
+    """Refuses a block of so many threads that ptxas would refuse its wgmma."""
+    threads = kernel.roles[-1].end
+    at_launch = starting_registers(whole_warpgroups(threads) // WARPGROUP)
+    for mma in (s for s in t.walk(kernel.body) if isinstance(s, t.Mma)):
+        n = mma.tile.axes[1].extent
+        least = WGMMA.least_registers(n, a_in_registers=isinstance(mma.a.source, t.Registers))
+        if least > at_launch:
+            raise ScheduleError(
+                f"A wgmma of {n} columns needs {least} registers a thread from the start, but each of the "
+                f"{threads} threads of {kernel.name} starts with {at_launch}. Use fewer warps or columns.",
+                mma.tile.location,
+            )
 
 
 def _producer_registers(kernel: t.TileKernel, roles: Sequence[t.Role]) -> int:

@@ -6,7 +6,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from hopsack.codegen.distribute.barriers import Barriers, name_barriers, spans_cluster
-from hopsack.codegen.distribute.budgets import register_budgets, teams_of, whole_warpgroups
+from hopsack.codegen.distribute.budgets import (
+    check_wgmma_registers,
+    register_budgets,
+    teams_of,
+    whole_warpgroups,
+)
 from hopsack.codegen.distribute.rings import LoadRing, Rings
 from hopsack.codegen.distribute.role import RoleWriter
 from hopsack.codegen.distribute.scope import Scope
@@ -24,6 +29,7 @@ from hopsack.ir.tile.shared_memory import RENDEZVOUS_MBARRIERS
 
 
 def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements, wide: bool) -> st.Kernel:
+    check_wgmma_registers(kernel)
     teams = teams_of(kernel)
     budgets = register_budgets(kernel, teams)
     threads = kernel.roles[-1].end

@@ -166,7 +166,8 @@ class _Hazards:
 
         def synchronise(body: t.Body) -> t.Body:
             body, after = self.body(body, pending)
-            if isinstance(block, t.Loop):  # once more, with what one iteration leaves for the next
+            # Once more, if one iteration leaves anything new for the next.
+            if isinstance(block, t.Loop) and pending | after != pending:
                 body, after = self.body(body, pending | after)
             ends.append(after)
             return body

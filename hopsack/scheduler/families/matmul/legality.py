@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from hopsack.ir.instructions import WGMMA
-from hopsack.ir.target import PORTABLE_CLUSTER, VECTOR_BYTES
+from hopsack.ir.target import PORTABLE_CLUSTER, VECTOR_BYTES, starting_registers
 from hopsack.ir.tile.layouts import SWIZZLE_ROWS
 from hopsack.scheduler.families.matmul.geometry import Column, Geometries, for_each
 from hopsack.scheduler.families.matmul.traits import SIDES, Side
@@ -97,6 +97,24 @@ def _of_tile(g: Geometries) -> Iterator[Rule]:
     yield (
         np.where(g.swap, traits.operand("m").in_registers, traits.operand("n").in_registers),
         lambda at: f"only wgmma's A can pass through registers, so this prologue needs swap={not g.swap[at]}",
+    )
+    warpgroups, prologue = _warpgroups_of_block(g), any(x.in_registers for x in traits.operands)
+    least = WGMMA.least_registers(g.chunk if traits.promotes else columns, a_in_registers=prologue)
+    yield (
+        least > starting_registers(warpgroups),
+        lambda at: (
+            f"its wgmma needs {least[at]} registers a thread, but a block of {warpgroups[at]} warpgroups, "
+            f"with those that load, starts with {starting_registers(warpgroups[at])}"
+        ),
+    )
+
+
+def _warpgroups_of_block(g: Geometries) -> Column:
+    """The consumers, one whose threads load operands, and one for all the warps that only issue TMA loads."""
+    by_tma = all(operand.by_tma for operand in g.traits.operands)
+    loads_extras = sum(is_loaded for is_loaded, _, _ in g.loaded_extras) > 0
+    return (
+        g.consumers + (g.warp_specialized and not by_tma) + ((g.warp_specialized and by_tma) | loads_extras)
     )
 
 
