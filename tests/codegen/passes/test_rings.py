@@ -4,6 +4,7 @@ import pytest
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
+from hopsack.codegen.passes import insert_sync
 from hopsack.ir.kernel import statements as st
 from tests.support.scheduled import Case, matmul, matmul_case, streamed
 
@@ -126,3 +127,17 @@ def test_a_tma_store_may_overwrite_an_input_only_after_its_loads(feeds_the_store
     s.cache_read("x", "register").compute_at(y, no if feeds_the_store else row)
     y.tensorize((mi, ni), hs.tma_store())
     assert (("x", "y") in lower(s).module.spec.in_place) == feeds_the_store
+
+
+def test_a_deep_nest_is_not_synchronised_twice_at_every_depth(monkeypatch):
+    case = Case(lambda x: x + 1, "N", N=2**12 * 128)
+    s = case.schedule()
+    y = s["y"]
+    rest, _ = y.split(y.axes[0], 128)
+    for _ in range(12):
+        rest, _ = y.split(rest, 2)
+    s.cache_read("x", "shared").compute_at(y, y.loops[-2])
+    visits, body = [], insert_sync._Hazards.body
+    monkeypatch.setattr(insert_sync._Hazards, "body", lambda *args: visits.append(1) or body(*args))
+    lower(s)
+    assert 12 < len(visits) < 12 * 12 * 2

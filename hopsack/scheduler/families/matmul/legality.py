@@ -112,10 +112,8 @@ def _of_tile(g: Geometries) -> Iterator[Rule]:
 def _warpgroups_of_block(g: Geometries) -> Column:
     """The consumers, one whose threads load operands, and one for all the warps that only issue TMA loads."""
     by_tma = all(operand.by_tma for operand in g.traits.operands)
-    loads_extras = sum(is_loaded for is_loaded, _, _ in g.loaded_extras) > 0
-    return (
-        g.consumers + (g.warp_specialized and not by_tma) + ((g.warp_specialized and by_tma) | loads_extras)
-    )
+    issues = (sum(is_loaded for is_loaded, _, _ in g.loaded_extras) > 0) | (g.warp_specialized and by_tma)
+    return g.consumers + (g.warp_specialized and not by_tma) + issues
 
 
 def _room_for_sums(g: Geometries) -> Column:
