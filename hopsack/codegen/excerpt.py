@@ -15,13 +15,14 @@ import hashlib
 import re
 import struct
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hopsack.codegen.nest.placement import Placement
+from hopsack.ir.collector import collector_paused
 from hopsack.ir.dtypes import DTYPES, DType
 from hopsack.ir.errors import Location
 from hopsack.ir.graph.nodes import Graph
@@ -51,7 +52,8 @@ T = TypeVar("T")
 _STAGE_NAME = re.compile(r"stage(\d+)")
 _COMMUTATIVE = ("min", "max", "xor")
 _PLAIN = frozenset({type(None), bool, int, str})
-_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset, dict)}
+_CONTAINER_KINDS = frozenset({tuple, list, set, frozenset, dict})
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in _CONTAINER_KINDS}
 
 
 @dataclass(frozen=True)
@@ -90,17 +92,19 @@ class Naming:
         """A part of the description of an excerpt's launches, in the schedule's own terms."""
         kind: Any = type(value)
         renamed: Any = value
-        if isinstance(value, Index | Condition):
+        if isinstance(value, (Index, Condition)):
             renamed = value.substitute(self.symbols)
         elif isinstance(value, str):
-            renamed = _STAGE_NAME.sub(lambda found: self.stages[int(found[1])], value)
-        elif isinstance(value, tuple | frozenset):
+            if "stage" in value:
+                renamed = _STAGE_NAME.sub(lambda found: self.stages[int(found[1])], value)
+        elif isinstance(value, (tuple, frozenset)):
             renamed = kind(map(self.applied, value))
-        elif is_dataclass(value) and not isinstance(value, DType):
+        elif kind not in _PLAIN and kind is not DType and is_dataclass(value):
             renamed = kind(*(self.applied(getattr(value, name)) for name in _fields(kind)))
         return renamed  # type: ignore[no-any-return]
 
 
+@collector_paused()
 def cut(root: Stage, placement: Placement, wide: bool) -> tuple[Excerpt, Naming]:
     """The kernel that is built around `root`. `wide` allows 64-bit indices."""
     return _Writer(root, placement).excerpt(wide)
@@ -109,6 +113,12 @@ def cut(root: Stage, placement: Placement, wide: bool) -> tuple[Excerpt, Naming]
 @cache
 def _fields(kind: type[Any]) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind))
+
+
+@cache
+def _is_plain_record(kind: type[Any]) -> bool:
+    """Whether values of this kind are copied field by field, with nothing changed."""
+    return is_dataclass(kind) and not issubclass(kind, (Condition, DType, Axis, Ring, ScalarArgument))
 
 
 class _Writer:
@@ -194,23 +204,29 @@ class _Writer:
         kind: Any = type(value)
         if kind in _PLAIN:
             return value
-        if kind is tuple or kind is list:
-            return kind.__name__, *map(self._value, value)
-        if kind is set or kind is frozenset:
-            return kind.__name__, *_ordered(map(self._value, value))
-        if kind is dict:
-            return "dict", *map(self._value, value.items())
         if found := self._written.get(id(value)):
             return found[0]
-        data = self._new(value)
-        if kind is Index or kind.__eq__ is object.__eq__:  # of any other, copies are as good as one
+        if kind in _CONTAINER_KINDS:
+            if not value:
+                return (kind.__name__,)
+            items = self._values(value.items() if kind is dict else value)
+            return kind.__name__, *(_ordered(items) if kind is set or kind is frozenset else items)
+        data = self._record(value) if _is_plain_record(kind) else self._new(value)
+        if (
+            kind is Index or kind is DType or kind.__eq__ is object.__eq__
+        ):  # of any other, copies are as good as one
             self._written[id(value)] = data, value
         return data
+
+    def _values(self, values: Iterable[Any]) -> list[Any]:
+        return [x if type(x) in _PLAIN else self._value(x) for x in values]
 
     def _new(self, value: Any) -> Any:
         match value:
             case Index():
                 return "index", self._index(self._knowledge.resolve(value))
+            case Axis():
+                return self._record(value, name=self._axis_names.get(value, "i"), number=0)
             case Condition():
                 return "condition", value.op, self._value(value.index)
             case Stage():
@@ -224,13 +240,11 @@ class _Writer:
                 return "dtype", value.name
             case Location():
                 return None
-            case Axis():
-                return self._record(replace(value, name=self._axis_names.get(value, "i"), number=0))
             case Ring():
-                return self._record(replace(value, number=0))
+                return self._record(value, number=0)
             case ScalarArgument():
                 _, number = self._value(self._schedule[value.name])
-                return self._record(replace(value, name=f"stage{number}"))
+                return self._record(value, name=f"stage{number}")
             case np.generic():
                 return self._value(value.item())
             case float():  # as bits, which tell NaNs and zeros apart
@@ -244,10 +258,10 @@ class _Writer:
             case _:
                 return self._record(value)
 
-    def _record(self, record: Any) -> Any:
+    def _record(self, record: Any, **changes: Any) -> Any:
         kind: Any = type(record)
-        values = [getattr(record, name) for name in _fields(kind)]
-        self._records.append((kind, *[x if type(x) in _PLAIN else self._value(x) for x in values]))
+        values = [changes[name] if name in changes else getattr(record, name) for name in _fields(kind)]
+        self._records.append((kind, *self._values(values)))
         return "record", len(self._records) - 1
 
     def _index(self, value: Index) -> Any:

@@ -18,7 +18,7 @@ from hopsack.codegen.nest.placement import Placement
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.dtypes import DType
-from hopsack.ir.index import Condition, maximum, product, symbols_in, total, undecided
+from hopsack.ir.index import Condition, Index, maximum, product, remembered, symbols_in, total, undecided
 from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, stride_symbol
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.ir.tile import statements as t
@@ -46,11 +46,13 @@ def narrow_conditions(schedule: Schedule) -> tuple[Condition, ...]:
             strides = list(map(schedule.facts.knowledge.restore, strides_of(stage)))
         else:
             continue
-        reach = total(
-            (size - 1) * maximum(step, -step) for size, step in zip(stage.shape, strides, strict=True)
-        )
-        conditions.append(reach < 2**31)
+        conditions.append(_offsets_fit(stage.shape, tuple(strides)))
     return undecided(conditions)
+
+
+@remembered
+def _offsets_fit(shape: tuple[Index, ...], strides: tuple[Index, ...]) -> Condition:
+    return total((size - 1) * maximum(step, -step) for size, step in zip(shape, strides, strict=True)) < 2**31
 
 
 def describe_kernel(

@@ -65,20 +65,25 @@ def _binary(method: Callable[[Index, Index], _Result]) -> Callable[[Index, Index
 class Index:
     """`constant` plus, for each of `terms`, a coefficient times a product of atoms."""
 
-    __slots__ = ("__weakref__", "constant", "hi", "lo", "symbols", "terms")
+    __slots__ = ("__weakref__", "_text", "atom", "constant", "hi", "lo", "symbols", "terms")
 
     def __init__(self, constant: int, terms: tuple[tuple[Product, int], ...]) -> None:
         self.constant, self.terms = constant, terms
         self.lo = self.hi = constant
         self.symbols: frozenset[str] = frozenset()
         for product, coefficient in terms:
-            lo = hi = coefficient
-            for atom in product:
+            lo, hi = product[0].lo, product[0].hi
+            for atom in product[1:]:
                 corners = (lo * atom.lo, lo * atom.hi, hi * atom.lo, hi * atom.hi)
                 lo, hi = min(corners), max(corners)
-                self.symbols |= atom.symbols
-            self.lo += lo
-            self.hi += hi
+            for atom in product:
+                self.symbols = self.symbols | atom.symbols if self.symbols else atom.symbols
+            self.lo += coefficient * (lo if coefficient > 0 else hi)
+            self.hi += coefficient * (hi if coefficient > 0 else lo)
+        is_lone = len(terms) == 1 and not constant and terms[0][1] == 1 and len(terms[0][0]) == 1
+        self.atom: Atom | None = terms[0][0][0] if is_lone else None
+        """The atom that this is, if it is nothing more."""
+        self._text = ""
 
     @staticmethod
     def term(atoms: Product, coefficient: int) -> Index:
@@ -89,15 +94,6 @@ class Index:
     def value(self) -> int | None:
         """The number that this is, or None if it depends on a symbol."""
         return None if self.terms else self.constant
-
-    @property
-    def atom(self) -> Atom | None:
-        """The atom that this is, if it is nothing more."""
-        if len(self.terms) == 1 and not self.constant:
-            product, coefficient = self.terms[0]
-            if coefficient == 1 and len(product) == 1:
-                return product[0]
-        return None
 
     @property
     def name(self) -> str:
@@ -130,6 +126,14 @@ class Index:
     def substitute(self, values: Mapping[str, IndexLike]) -> Index:
         if values.keys().isdisjoint(self.symbols):
             return self
+        if self.atom and not self.atom.args:
+            return _recombine(index(values[self.atom.text]))
+        return self._substituted(*map(values.get, self.symbols))
+
+    @remembered
+    def _substituted(self, *replacements: IndexLike | None) -> Index:
+        """Takes a value for each of `symbols` in turn, or None for one that stays."""
+        values = {name: x for name, x in zip(self.symbols, replacements, strict=True) if x is not None}
         if lone := self.atom:
             return _recombine(_substitute(lone, values))
         constant, terms = self.constant, dict[Product, int]()
@@ -178,7 +182,7 @@ class Index:
 
     @_binary
     def __sub__(self, other: Index) -> Index:
-        return _add(self, _multiply(other, _MINUS_ONE))
+        return _subtract(self, other)
 
     @_binary
     def __rsub__(self, other: Index) -> Index:
@@ -214,11 +218,11 @@ class Index:
 
     @_binary
     def __ge__(self, other: Index) -> Condition:
-        return Condition.of(">=", self - other)
+        return Condition.of(">=", _subtract(self, other))
 
     @_binary
     def __le__(self, other: Index) -> Condition:
-        return Condition.of(">=", other - self)
+        return Condition.of(">=", _subtract(other, self))
 
     @_binary
     def __gt__(self, other: Index) -> Condition:
@@ -231,7 +235,7 @@ class Index:
     def __eq__(self, other: object) -> Condition:  # type: ignore[override]
         if not isinstance(other, (Index, *_INTEGERS)):
             return NotImplemented
-        return Condition.of("==", self - index(other))
+        return Condition.of("==", _subtract(self, index(other)))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -247,6 +251,10 @@ class Index:
         return self is not ZERO
 
     def __repr__(self) -> str:
+        self._text = self._text or self._written()
+        return self._text
+
+    def _written(self) -> str:
         if not self.terms:
             return str(self.constant)
         if atom := self.atom:
@@ -368,6 +376,7 @@ def product(factors: Iterable[IndexLike]) -> Index:
     return result
 
 
+@remembered
 def minimum(x: IndexLike, y: IndexLike) -> Index:
     a, b = sorted((index(x), index(y)), key=str)
     if (a <= b).always or (b <= a).always:
@@ -375,6 +384,7 @@ def minimum(x: IndexLike, y: IndexLike) -> Index:
     return _apply("min", a, b, min(a.lo, b.lo), min(a.hi, b.hi))
 
 
+@remembered
 def maximum(x: IndexLike, y: IndexLike) -> Index:
     a, b = sorted((index(x), index(y)), key=str)
     if (a >= b).always or (b >= a).always:
@@ -451,16 +461,24 @@ def _sum(constant: int, terms: Mapping[Product, int]) -> Index:
 
 @remembered
 def _add(a: Index, b: Index) -> Index:
+    if not a.terms or not b.terms:
+        return _recombine(_intern(a.constant + b.constant, a.terms or b.terms))
     terms = dict(a.terms)
     for product, coefficient in b.terms:
         terms[product] = terms.get(product, 0) + coefficient
     return _recombine(_sum(a.constant + b.constant, terms))
 
 
+def _subtract(a: Index, b: Index) -> Index:
+    return _add(a, _multiply(b, _MINUS_ONE))
+
+
 @remembered
 def _multiply(a: Index, b: Index) -> Index:
-    if not a.terms and not b.terms:
-        return _intern(a.constant * b.constant, ())
+    if not a.terms or not b.terms:  # a number keeps the order of the other's terms
+        factor, other = (b.constant, a) if a.terms else (a.constant, b)
+        scaled = [(p, c * factor) for p, c in other.terms] if factor else []
+        return _intern(a.constant * b.constant, tuple(scaled))
     terms: dict[Product, int] = {}
     for p, c in (*a.terms, ((), a.constant)):
         for q, d in (*b.terms, ((), b.constant)):

@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from hopsack.compiler.tracing.outline import Outline, Run, Step
+from hopsack.ir.collector import collector_paused
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.graph.nodes import Call, Input, Node, in_order
@@ -44,6 +45,7 @@ Question: TypeAlias = Index | Condition | _AreEqual
 Answers: TypeAlias = dict[Question, int]
 
 
+@collector_paused()
 def generalise(outline: Outline) -> tuple[Fusion, Answers]:
     """A fusion that equals the trace when it is called with the traced sizes, and what it asked of those."""
     rehearsal = _Rehearsal(outline)

@@ -11,9 +11,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from hopsack.scheduler.analysis.segment import Position, Segment, links_of, terms_of
+from hopsack.scheduler.analysis.segment import Position, Segment, terms_of
 from hopsack.scheduler.primitives.from_graph import GATHERED_INDEX
-from hopsack.scheduler.primitives.queries import is_reduction
+from hopsack.scheduler.primitives.queries import is_reduction, links_of
 from hopsack.scheduler.primitives.stage import Stage
 
 Visit: TypeAlias = tuple[Stage, Position]

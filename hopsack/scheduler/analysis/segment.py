@@ -12,11 +12,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from hopsack.ir.index import ZERO, Index, product, remembered
+from hopsack.ir.index import ZERO, Index, product
 from hopsack.ir.symbols import SymbolKind
-from hopsack.ir.tile.expressions import Choose, Read
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.queries import is_reduction, nodes_of
+from hopsack.scheduler.primitives.queries import is_reduction, links_of
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
@@ -24,25 +23,6 @@ from hopsack.scheduler.primitives.windows import is_stored
 Position: TypeAlias = tuple[Index, ...]
 ReadKind: TypeAlias = Literal["plain", "conditional", "operand"]
 """Only a plain read can be served from the chip. The others are in a concatenation, or a tiled product."""
-
-
-@dataclass(frozen=True, eq=False)
-class Link:
-    """One read in a stage's body."""
-
-    source: Stage
-    indices: Position
-    is_conditional: bool
-
-    def at(self, reader: Position) -> Position:
-        return read_at(self.indices, reader)
-
-
-@remembered
-def read_at(indices: Position, reader: Position) -> Position:
-    """The `indices` of a read in a stage's body, when that stage is at the position `reader`."""
-    values = {SymbolKind.POSITION.name_for(axis): value for axis, value in enumerate(reader)}
-    return tuple(value.substitute(values) for value in indices)
 
 
 @dataclass(eq=False)
@@ -143,7 +123,7 @@ class Segment:
 
     def reads_of(self, stage: Stage, at: Position, kind: ReadKind) -> list[tuple[Stage, Position, ReadKind]]:
         """What the kernel reads, where and how, to compute `stage` for a read of this `kind`."""
-        inside = self.reductions.get(stage) or at + terms_of(stage)
+        inside = self.reductions.get(stage) or (at + terms_of(stage) if is_reduction(stage) else at)
         kind = "operand" if stage in self.products else kind
         return [
             (link.source, link.at(inside), "conditional" if link.is_conditional and kind == "plain" else kind)
@@ -152,16 +132,6 @@ class Segment:
 
     def loads(self, stage: Stage) -> bool:
         return is_stored(stage) and stage not in self.roots
-
-
-def links_of(stage: Stage) -> list[Link]:
-    nodes = nodes_of(stage)
-    chooses = any(isinstance(node, Choose) for node in nodes)
-    return [
-        Link(node.source, node.indices, chooses)
-        for node in nodes
-        if isinstance(node, Read) and isinstance(node.source, Stage)
-    ]
 
 
 def renamed(at: Position, axes: Mapping[Index, Index]) -> Position:

@@ -11,15 +11,15 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index
 from hopsack.ir.tile.expressions import Choose, Given, Read
 from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
-from hopsack.scheduler.analysis.segment import read_at
 from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.definitions import read_at
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
-_MAX_RANK = 16
-"""A read that depends on a later axis than this is not taken for a permutation."""
+_AXIS_AT = {position(axis): axis for axis in range(16)}
+"""A read that depends on a later axis than these is not taken for a permutation."""
 _MAX_VIEWS = 8
 """A stage that is read in more ways than this is not followed further."""
 
@@ -103,11 +103,10 @@ class Subgraph:
         """If `source` is only permuted or broadcast: the position along each of its axes, or None for 0."""
         if len(self.sources[source]) != 1 or (indices := next(iter(self.sources[source]))) is None:
             return None
-        numbers = {position(axis): axis for axis in range(_MAX_RANK)}
-        axes = tuple(numbers.get(value) for value in indices)
+        axes = tuple(map(_AXIS_AT.get, indices))
         named = [axis for axis in axes if axis is not None]
         whole = all(
-            value in numbers or (value is ZERO and size.value == 1)
+            value in _AXIS_AT or (value is ZERO and size.value == 1)
             for value, size in zip(indices, source.shape, strict=True)
         )
         return axes if whole and len(set(named)) == len(named) else None
@@ -139,7 +138,9 @@ def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Sta
         inside.append(stage)
         stages.add(stage.producers)
         nodes = nodes_of(stage)
-        plain = len(seen[stage]) <= _MAX_VIEWS and not any(isinstance(node, Choose | Given) for node in nodes)
+        plain = len(seen[stage]) <= _MAX_VIEWS and not any(
+            isinstance(node, (Choose, Given)) for node in nodes
+        )
         for read in (node for node in nodes if isinstance(node, Read)):
             assert isinstance(read.source, Stage)
             seen[read.source] |= {

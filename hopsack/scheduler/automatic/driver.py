@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from hopsack.ir.errors import ScheduleError
+from hopsack.ir.collector import collector_paused
+from hopsack.ir.errors import ScheduleError, caller
 from hopsack.scheduler.analysis.accesses import assume_exactly
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.sizes import is_one
@@ -26,12 +27,21 @@ from hopsack.scheduler.primitives.stage import decisions_of
 _ALLOWED_BEFORE = frozenset({"compute_root", "set_layout"})
 
 
+@collector_paused()
 def auto_schedule(s: Schedule, params: Pinning = None) -> None:
     """Schedules every stage of `s` for arrays like its examples, and says why in `s.notes`.
 
     `params` pins choices for every tensor-core product, or for each by its name or that of its result.
     """
     _check(s, params)
+    s.trace.location = caller()  # or else each primitive would search the stack for that line
+    try:
+        _schedule(s, params)
+    finally:
+        s.trace.location = None
+
+
+def _schedule(s: Schedule, params: Pinning) -> None:
     unflatten(s, params if isinstance(params, Mapping) else ())
     for family in FAMILIES:
         family.rewrite(s)

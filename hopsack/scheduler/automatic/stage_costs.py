@@ -11,9 +11,10 @@ import networkx as nx
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import product
 from hopsack.scheduler.analysis.costs import PER_THREAD, arithmetic_cost
-from hopsack.scheduler.analysis.segment import Link, is_unit, links_of
+from hopsack.scheduler.analysis.segment import is_unit
 from hopsack.scheduler.analysis.subgraphs import is_view
-from hopsack.scheduler.primitives.queries import is_reduction
+from hopsack.scheduler.primitives.definitions import Link
+from hopsack.scheduler.primitives.queries import is_reduction, links_of
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, is_output, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
@@ -45,7 +46,7 @@ class StageCosts:
         self.readers: dict[Stage, list[Stage]] = defaultdict(list)
         """The readers of each stage that some output needs."""
         for stage in reversed(s.stages):
-            for source in self._sources(stage) if self.readers[stage] or is_output(stage) else ():
+            for source in stage.producers if self.readers[stage] or is_output(stage) else ():
                 self.readers[source].append(stage)
 
         self.cost: dict[Stage, Cost] = {}
@@ -56,7 +57,7 @@ class StageCosts:
         """For a map that could finish a reduction or product in its kernel, the last such."""
         order = {stage: at for at, stage in enumerate(s.stages)}
         for stage in s.stages:
-            inlined = [source for source in self._sources(stage) if not is_stored(source)]
+            inlined = [source for source in stage.producers if not is_stored(source)]
             if not is_reduction(stage):
                 self.cost[stage] = self._cost(stage)
             if is_reduction(stage) or self.follows_fold.intersection(inlined):
@@ -67,12 +68,9 @@ class StageCosts:
         self.exits = self._exits(s)
         """Where each reduction and product is best stored, if its readers cannot compute it."""
 
-    def _sources(self, stage: Stage) -> list[Stage]:
-        return list(dict.fromkeys(link.source for link in self.links[stage]))
-
     def _cost(self, stage: Stage) -> Cost:
         arithmetic, loads = arithmetic_cost(stage, PER_THREAD), 0
-        for source in self._sources(stage):
+        for source in stage.producers:
             is_loaded = is_stored(source) or is_reduction(source)
             own = Cost(0, source.dtype.itemsize * BYTE_COST) if is_loaded else self.cost[source]
             # A broadcast comes from the caches, and what is dear in one is stored when its turn comes.

@@ -15,7 +15,6 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import flat_position
 from hopsack.ir.index import ONE, ZERO
 from hopsack.ir.tile.expressions import Choose, Given
-from hopsack.scheduler.analysis.segment import links_of
 from hopsack.scheduler.analysis.subgraphs import Backwards, is_view, live_stages
 from hopsack.scheduler.automatic.registry import tiling_family
 from hopsack.scheduler.families.family import Family
@@ -25,6 +24,7 @@ from hopsack.scheduler.primitives.queries import (
     is_contraction,
     is_input,
     is_reduction,
+    links_of,
     nodes_of,
 )
 from hopsack.scheduler.primitives.region import Partial

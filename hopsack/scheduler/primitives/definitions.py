@@ -16,12 +16,32 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from hopsack.ir.dtypes import DType
-from hopsack.ir.index import Condition
-from hopsack.ir.tile.expressions import Expr, Read, in_order
+from hopsack.ir.index import Condition, Index, remembered
+from hopsack.ir.symbols import SymbolKind
+from hopsack.ir.tile.expressions import Choose, Expr, Read, in_order
 from hopsack.scheduler.primitives.axes import Axis
 
 if TYPE_CHECKING:
     from hopsack.scheduler.primitives.stage import Stage
+
+
+@remembered
+def read_at(indices: tuple[Index, ...], reader: tuple[Index, ...]) -> tuple[Index, ...]:
+    """The `indices` of a read in a stage's body, when that stage is at the position `reader`."""
+    values = {SymbolKind.POSITION.name_for(axis): value for axis, value in enumerate(reader)}
+    return tuple(value.substitute(values) for value in indices)
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """One read in a stage's body."""
+
+    source: Stage
+    indices: tuple[Index, ...]
+    is_conditional: bool
+
+    def at(self, reader: tuple[Index, ...]) -> tuple[Index, ...]:
+        return read_at(self.indices, reader)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +64,12 @@ class _Computed:
     def producers(self) -> tuple[Stage, ...]:
         """The stages that the body reads. Until lowering, a body reads nothing else."""
         return tuple(dict.fromkeys(cast("Stage", x.source) for x in self.nodes if isinstance(x, Read)))
+
+    @cached_property
+    def links(self) -> tuple[Link, ...]:
+        chooses = any(isinstance(x, Choose) for x in self.nodes)
+        reads = (x for x in self.nodes if isinstance(x, Read))
+        return tuple(Link(cast("Stage", x.source), x.indices, chooses) for x in reads)
 
 
 @dataclass(frozen=True, eq=False)

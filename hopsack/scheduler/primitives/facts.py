@@ -27,6 +27,8 @@ class Facts:
         self.recorded: dict[Condition, str] = {}
         self.knowledge = Knowledge()
         self.values = bind(examples, ScheduleError)
+        self.evaluated: dict[Index, int] = {}
+        """The examples' value of each size that was asked about."""
         self._region = region
         self._idle = idle_strides([array for array, _ in examples], self.values)
         self._extents: dict[str, tuple[Index, Index]] = {}
@@ -50,8 +52,14 @@ class Facts:
 
     def ask(self, question: Callable[..., Answer], *sizes: Index) -> Answer:
         """Calls `question` on the examples' values of `sizes`, and records the answer in the region."""
-        answer = question(*(int(size.evaluate(self.values)) for size in sizes))
-        if any(size.terms for size in sizes):
+        values, is_open = [], False
+        for size in sizes:
+            if size not in self.evaluated:
+                self.evaluated[size] = int(size.evaluate(self.values))
+            values.append(self.evaluated[size])
+            is_open = is_open or bool(size.terms)
+        answer = question(*values)
+        if is_open:
             self._region.append(Observation(question, sizes, answer))
         return answer
 

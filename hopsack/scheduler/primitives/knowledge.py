@@ -50,11 +50,12 @@ class Knowledge:
 
     def resolve(self, value: Index | int) -> Index:
         """`value` in terms of the new symbols, which carry the facts."""
-        value = index(value)
-        if value not in self._resolved:
+        value = value if isinstance(value, Index) else index(value)
+        found = self._resolved.get(value)
+        if found is None:
             known = {name: self._replacement(name) for name in value.symbols if name in self._narrowed}
-            self._resolved[value] = value.substitute(known)
-        return self._resolved[value]
+            found = self._resolved[value] = value.substitute(known)
+        return found
 
     def restore(self, value: Index) -> Index:
         """A resolved index in terms of the symbols that the launcher knows."""

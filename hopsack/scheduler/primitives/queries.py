@@ -6,7 +6,7 @@ from hopsack.ir.errors import Location, ScheduleError, caller
 from hopsack.ir.index import Condition
 from hopsack.ir.tile.expressions import Expr, Read, uncast
 from hopsack.scheduler.primitives.decisions import At, With
-from hopsack.scheduler.primitives.definitions import Contraction, Input, Map, Reduction
+from hopsack.scheduler.primitives.definitions import Contraction, Input, Link, Map, Reduction
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of, leader_of, schedule_of
 
 
@@ -36,6 +36,11 @@ def body_of(stage: Stage) -> Expr | None:
 def nodes_of(stage: Stage) -> list[Expr]:
     """Every expression in the stage's body, each after its arguments."""
     return [] if isinstance(found := definition_of(stage), Input) else list(found.nodes)
+
+
+def links_of(stage: Stage) -> tuple[Link, ...]:
+    """Every read in the stage's body."""
+    return () if isinstance(found := definition_of(stage), Input) else found.links
 
 
 def copied_read(stage: Stage) -> Read | None:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hopsack.ir.arrays.binding import spec_of
+from hopsack.ir.collector import collector_paused
 from hopsack.ir.errors import ScheduleError, caller
 from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.graph.nodes import Graph
 from hopsack.ir.graph.tensor import Tensor
-from hopsack.ir.index import Condition, Index, index
+from hopsack.ir.index import Condition, Index, index, remembered
 from hopsack.ir.instructions import Memory
 from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
 from hopsack.ir.target import RESIDENT_CLUSTERS, ROLE_REGISTERS, Target
@@ -53,6 +54,7 @@ class Schedule:
     which strides are 1 or 0 and how arrays are aligned. The kernels rely on that, but on no size.
     """
 
+    @collector_paused()
     def __init__(
         self,
         fusion: Fusion | Graph,
@@ -158,7 +160,8 @@ class Schedule:
         """Calls `question` on the examples' values of `sizes`, and records the answer in the region."""
         asked = [self.facts.knowledge.restore(index(size)) for size in sizes]
         for size in asked:
-            self._check_has_example(size)
+            if size not in self.facts.evaluated:
+                self._check_has_example(size)
         return self.facts.ask(question, *asked)
 
     def _check_has_example(self, value: Index) -> None:
@@ -293,14 +296,17 @@ class Schedule:
 
     def new_axes(self, owner: Stage, sizes: Sequence[Index], *, is_reduction: bool) -> tuple[Axis, ...]:
         """Axes named after their sizes, where those have names."""
-        names = [str(size).lower() for size in sizes]
-        letters = "rstuvwxyz" if is_reduction else "ijklpqgh" + "abcde" * len(sizes)
-        names = [n if n.isidentifier() and names.count(n) == 1 else letters[at] for at, n in enumerate(names)]
-        return tuple(
-            self.new_axis(owner, n, size, is_reduction) for n, size in zip(names, sizes, strict=True)
-        )
+        named = zip(_axis_names(tuple(sizes), is_reduction), sizes, strict=True)
+        return tuple([self.new_axis(owner, name, size, is_reduction) for name, size in named])
 
     def check_symbols(self, value: Index, *also: Index) -> None:
         for name, leaf in value.leaves().items():
             if not any(leaf is known for known in (self.symbols.get(name), *also)):
                 raise ScheduleError(f"{name} is not known to this schedule, which has {list(self.symbols)}.")
+
+
+@remembered
+def _axis_names(sizes: tuple[Index, ...], is_reduction: bool) -> tuple[str, ...]:
+    names = [str(size).lower() for size in sizes]
+    letters = "rstuvwxyz" if is_reduction else "ijklpqgh" + "abcde" * len(sizes)
+    return tuple(n if n.isidentifier() and names.count(n) == 1 else letters[at] for at, n in enumerate(names))

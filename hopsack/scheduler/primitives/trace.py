@@ -7,12 +7,12 @@ import keyword
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
 from hopsack.ir.errors import Location, caller
-from hopsack.ir.index import INFIX, Condition, Index
+from hopsack.ir.index import INFIX, Condition, Index, remembered
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.scheduler.primitives.axes import Axis
 
@@ -27,8 +27,7 @@ _Source: TypeAlias = tuple[str, tuple[Axis, ...]]
 """The Python that gives the tuple of axes that an axis belongs to, and that tuple."""
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One call of a primitive. `stage` is None for a primitive of the schedule itself."""
 
     stage: str | None
@@ -63,7 +62,7 @@ def primitive(method: Callable[Concatenate[Owner, P], R]) -> Callable[Concatenat
     def recorded(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> R:
         trace, decisions = self._tracer()
         stage, location = repr(self) if decisions else None, trace.location or caller()
-        step = Step(stage, method.__name__, trace.freeze(args), trace.freeze(kwargs), location)
+        step = Step(stage, method.__name__, trace.freeze(args), kwargs and trace.freeze(kwargs), location)
         unnamed = trace.unnamed_axes(step)
         result = method(self, *args, **kwargs)
         trace.add(step, unnamed, result)
@@ -82,7 +81,7 @@ class Trace:
         self.steps: list[Step] = []
         self.lines: list[str] = []
         self.location: Location | None = None
-        """While steps are called again, the line that first called them."""
+        """The line to blame while it is known: that of `auto_schedule`, or of a step that is called again."""
         self.locations: dict[str | None, dict[str, Location | None]] = defaultdict(dict)
         """The line that last called each primitive, by the name of the stage. Errors point at these."""
         self._variables: dict[object, str] = {}
@@ -94,7 +93,7 @@ class Trace:
         if isinstance(value, (Axis, int, str)):
             return value
         if isinstance(value, (list, tuple)):
-            return tuple(map(self.freeze, value))
+            return tuple([x if isinstance(x, Axis) else self.freeze(x) for x in value])
         if isinstance(value, dict):
             return {key: self.freeze(item) for key, item in value.items()}
         if isinstance(value, np.integer):
@@ -104,21 +103,26 @@ class Trace:
 
     def unnamed_axes(self, step: Step) -> list[_Source]:
         """Where the axes that a step uses, and that have no variables yet, are to be found before it."""
-        arguments = (*step.args, *step.kwargs.values())
-        items = (x for value in arguments for x in (value if isinstance(value, tuple) else [value]))
-        sources = [self._source_of(x) for x in items if isinstance(x, Axis) and x not in self._variables]
-        return [source for source in dict.fromkeys(sources) if source]
+        sources = []
+        for value in (*step.args, *step.kwargs.values()):
+            for x in value if isinstance(value, tuple) else (value,):
+                if isinstance(x, Axis) and x not in self._variables:
+                    source = self._source_of(x)
+                    if source and source not in sources:
+                        sources.append(source)
+        return sources
 
     def add(self, step: Step, unnamed: list[_Source], result: Any) -> None:
         for text, axes in unnamed:
             targets = ["_" if axis in self._variables else self._variable(axis) for axis in axes]
             self.lines.append(f"{', '.join(targets)}{',' * (len(targets) == 1)} = {text}")
-        arguments = [*map(self._show, step.args), *(f"{k}={self._show(v)}" for k, v in step.kwargs.items())]
-        call = (
-            f"{self._show(Named(step.stage)) if step.stage else 's'}.{step.primitive}({', '.join(arguments)})"
-        )
-        made = [x for x in (result if isinstance(result, tuple) else [result]) if isinstance(x, Axis | Ring)]
-        names = ", ".join(self._variable(x) for x in made if x not in self._variables)
+        arguments = [self._show(value) for value in step.args]
+        for key, value in step.kwargs.items():
+            arguments.append(f"{key}={self._show(value)}")
+        owner = f"s[{step.stage!r}]" if step.stage else "s"
+        call = f"{owner}.{step.primitive}({', '.join(arguments)})"
+        made = [x for x in (result if isinstance(result, tuple) else [result]) if isinstance(x, (Axis, Ring))]
+        names = ", ".join([self._variable(x) for x in made if x not in self._variables])
         self.steps.append(step)
         self.locations[step.stage][step.primitive] = step.location
         self.lines.append(f"{names} = {call}" if names else call)
@@ -161,12 +165,12 @@ class Trace:
 
     def _show(self, value: Any) -> str:
         match value:
+            case Axis() | Ring():
+                return self._variables[value]
             case tuple():
                 return f"[{', '.join(map(self._show, value))}]"
             case Named():
                 return f"s[{value.name!r}]"
-            case Axis() | Ring():
-                return self._variables[value]
             case Condition():
                 left, right = value.sides()
                 return f"{self._show(left)} {value.op} {self._show(right)}"
@@ -176,6 +180,7 @@ class Trace:
                 return repr(value)
 
 
+@remembered
 def _source(value: Index) -> str:
     """An index as Python, in which `s` is the schedule."""
     terms = []

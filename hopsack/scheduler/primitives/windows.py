@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ONE, ZERO, Index, ceil_div
+from hopsack.ir.index import ONE, ZERO, Index, ceil_div, remembered
 from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Expr, Read
-from hopsack.ir.tile.layouts import dot
+from hopsack.ir.tile.layouts import Storage, dot
+from hopsack.scheduler.primitives.decisions import With
+from hopsack.scheduler.primitives.definitions import read_at
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, leader_of, schedule_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,12 @@ def is_passed(stage: Stage) -> bool:
 
 def is_stored(stage: Stage) -> bool:
     """Whether the stage has an array in global memory, the caller's or a temporary."""
-    leader = leader_of(stage)
-    return is_passed(stage) or is_output(leader) or decisions_of(leader).placement == "root"
+    place = decisions_of(stage).placement
+    if isinstance(place, With) and (
+        is_output(place.leader) or decisions_of(place.leader).placement == "root"
+    ):
+        return True
+    return place == "root" or is_output(stage) or is_input(stage)
 
 
 def address_of(stage: Stage) -> Index:
@@ -49,18 +54,22 @@ def address_of(stage: Stage) -> Index:
 def strides_of(stage: Stage) -> tuple[Index, ...]:
     """The strides that `stage` has, or would have, in global memory."""
     resolve = schedule_of(stage).facts.knowledge.resolve
-    rank, storage = len(stage.shape), decisions_of(stage).storage
     if is_passed(stage):
         # A tile may reach past an axis of size 1, whose unknown stride would then hide its alignment.
         sizes = enumerate(map(resolve, stage.shape))
         return tuple(ZERO if size is ONE else resolve(stride_symbol(stage.name, at)) for at, size in sizes)
+    return _packed_strides(tuple(map(resolve, stage.shape)), decisions_of(stage).storage)
+
+
+@remembered
+def _packed_strides(shape: tuple[Index, ...], storage: Storage) -> tuple[Index, ...]:
     strides: dict[int, Index] = {}
     step = ONE
-    for axis in reversed(storage.order or range(rank)):
-        size = resolve(stage.shape[axis])
+    for axis in reversed(storage.order or range(len(shape))):
+        size = shape[axis]
         size = size if strides else ceil_div(size, storage.align) * storage.align + storage.padding
         strides[axis], step = step, step * size
-    return tuple(strides[axis] for axis in range(rank))
+    return tuple(strides[axis] for axis in range(len(shape)))
 
 
 def window_of(stage: Stage) -> Window | None:
@@ -70,23 +79,36 @@ def window_of(stage: Stage) -> Window | None:
     """
     resolve = schedule_of(stage).facts.knowledge.resolve
     shape = tuple(map(resolve, stage.shape))
-    axes = [SymbolKind.PROBE.symbol(axis, max(size.hi - 1, 0)) for axis, size in enumerate(shape)]
-    base, indices = stage, tuple(axes)
+    axes = _probes(shape)
+    base, indices = stage, axes
     while not is_stored(base):
         read = _copied(body_of(base))
         if is_reduction(base) or read is None or not isinstance(read.source, Stage):
             return None
-        values = {position(at).name: value for at, value in enumerate(indices)}
-        base, indices = read.source, tuple(resolve(value).substitute(values) for value in read.indices)
+        base, indices = read.source, read_at(tuple(map(resolve, read.indices)), indices)
     if base.dtype is not stage.dtype and not (base.dtype.is_narrow and stage.dtype is base.dtype.computed):
         return None
-    rest, strides = dot(indices, strides_of(base)), []
+    found = _strides_and_offset(axes, indices, strides_of(base))
+    return found and Window(base, shape, *found)
+
+
+@remembered
+def _probes(shape: tuple[Index, ...]) -> tuple[Index, ...]:
+    return tuple(SymbolKind.PROBE.symbol(axis, max(size.hi - 1, 0)) for axis, size in enumerate(shape))
+
+
+@remembered
+def _strides_and_offset(
+    axes: tuple[Index, ...], indices: tuple[Index, ...], base_strides: tuple[Index, ...]
+) -> tuple[tuple[Index, ...], Index] | None:
+    """How an array that is read at `indices` lies along `axes`, or None if its steps are uneven."""
+    rest, strides = dot(indices, base_strides), []
     for axis in axes:
         part, rest = rest.partition(axis.symbols)
         strides.append(part.substitute(dict.fromkeys(axis.symbols, 1)))
         if strides[-1] * axis is not part or SymbolKind.PROBE.occurs_in(strides[-1]):
             return None
-    return Window(base, shape, tuple(strides), rest)
+    return tuple(strides), rest
 
 
 def _copied(body: Expr | None) -> Read | None:

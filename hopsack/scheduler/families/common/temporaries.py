@@ -10,9 +10,9 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, product
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
 from hopsack.scheduler.analysis.accesses import assume_multiple
-from hopsack.scheduler.analysis.segment import links_of
 from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.analysis.subgraphs import is_view
+from hopsack.scheduler.primitives.queries import links_of
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_passed, is_stored
 
