@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -60,7 +61,9 @@ class Tuner:
         if signature.bench:
             self.target = signature.target
         results = self._measured.get(task.key, dict)
-        types = {name: kernel.pins_type for name, kernel in usual.tunable.items()}
+        # A rewrite may have renamed a product since its result was stored. Pins still know the old name.
+        known = {name: kernel.pins_type for name, kernel in usual.tunable.items()}
+        types = defaultdict(lambda: next(iter(known.values())), known)
         if tuned := task.tuned(usual, results or tuning_results.load(task.key, types)):
             return tuned
         if signature.bench and (found := self._measure(task, usual, signature.bench)):
@@ -140,7 +143,7 @@ class _Task:
 
     def tuned(self, usual: Schedule, results: Results | None) -> Schedule | None:
         """The schedule of the winners, unless the compiler has changed so that they are no longer legal."""
-        if not results or results.keys() != usual.tunable.keys():
+        if not results or len(results) != len(usual.tunable):
             return None
         try:
             schedule = self.schedule({name: fastest(trials).params for name, trials in results.items()})

@@ -10,7 +10,7 @@ import pytest
 import hopsack as hs
 
 RELEASE = Path(__file__).parent / "68deae5"
-(TUNING_RESULT,) = (RELEASE / "tuning").iterdir()
+(TUNING_RESULT,) = (RELEASE / "tuning").glob("e2514d5a*.json")
 LAUNCHES = [
     ("output0", (8, 1, 1), (160, 1, 1), (1, 1, 1), 112736, True),
     ("output0", (24, 1, 1), (160, 1, 1), (1, 1, 1), 112736, True),
@@ -90,3 +90,21 @@ def test_a_call_uses_the_tuning_result_and_times_nothing(winner, driver):
 def test_the_tuned_kernel_is_right(winner, device):
     inputs = operands(24)
     np.testing.assert_array_equal(hs.jit(layer, tune=True, device=device)(*inputs), expected(*inputs))
+
+
+def lin(x, w, r):
+    """Its product has another name now, since the scheduler no longer keeps it flat."""
+    return hs.reshape(hs.reshape(x, (-1, x.shape[2])) @ w.T, (*x.shape[:2], -1)) + r
+
+
+def pre(x, w, t):
+    """Its slice happens to take the whole axis."""
+    return x @ w.T + t[: len(x)]
+
+
+@pytest.mark.parametrize(("function", "rows"), [(lin, (4, 200)), (pre, (256,))])
+def test_other_tuning_results_of_the_release_are_used(function, rows, winner):
+    """The release stored these for one made-up candidate."""
+    specs = (hs.Spec(shape, hs.bfloat16) for shape in ((*rows, 512), (384, 512), (*rows, 384)))
+    params = hs.jit(function, tune=True).lower(*specs).kernels[0].params
+    assert (params.tile, params.stages) == ((64, 64, 64), 3)

@@ -77,8 +77,6 @@ class _Sizes:
         self._values = values
         self._order = {name: at for at, name in enumerate(values)}
         self._bound: dict[str, Index] = {}
-        self.wholes: dict[str, Index] = {}
-        """For the placeholder of a prefix that took a whole axis in the trace, the size of that axis."""
 
     def ask(self, question: Question) -> int:
         """The value of `question` at the traced sizes."""
@@ -96,28 +94,12 @@ class _Sizes:
 
     def bind(self, size: Index, to: Index) -> None:
         self._bound[size.name] = to
-        if size.name in self.wholes and self.is_placeholder(to):
-            self.wholes.setdefault(to.name, self.wholes[size.name])
 
     def fix(self, sizes: Iterable[Index]) -> bool:
-        """Holds the symbols of `sizes` at their traced values. Says whether there were any.
-
-        If some are prefixes of whole axes, it first tries only to give them the sizes of those.
-        """
+        """Holds the symbols of `sizes` at their traced values. Says whether there were any."""
         leaves = {name: leaf for size in sizes for name, leaf in self.resolve(size).leaves().items()}
-        if not self.take_wholes(leaves):
-            self._bound |= {name: index(self.ask(leaf)) for name, leaf in leaves.items()}
+        self._bound |= {name: index(self.ask(leaf)) for name, leaf in leaves.items()}
         return bool(leaves)
-
-    def take_wholes(self, names: Iterable[str]) -> bool:
-        """Makes those that are undecided prefixes of whole axes that long. Says whether there were any."""
-        before = len(self._bound)
-        for name in names:
-            if name in self.wholes and name not in self._bound:
-                whole = self.resolve(self.wholes[name])
-                if name not in whole.symbols:
-                    self._bound[name] = whole
-        return len(self._bound) > before
 
     def fix_placeholders(self, size: Index) -> None:
         while self.fix(filter(self.is_placeholder, self.resolve(size).leaves().values())):
@@ -170,8 +152,6 @@ class _Rehearsal:
             self.sizes.fix(self._shapes[call.args[0]])
         elif step.runs:
             call = replace(call, args=(call.args[0], self._reshaped(call.args[0], call.args[1], step.runs)))
-        for axis, prefix in step.whole_axes:
-            self.sizes.wholes[prefix.name] = self._shapes[call.args[0]][axis]
         while True:
             try:
                 results = _perform(call, self._stand_in, self.sizes)
@@ -190,7 +170,6 @@ class _Rehearsal:
     def settle(self, calls: Sequence[Call]) -> None:
         """Decides the placeholders that no operation has: one part of a split takes what the rest leave."""
         sizes = self.sizes
-        sizes.take_wholes(sizes.wholes)
         for split in dict.fromkeys(self._splits.values()):
             parts = [sizes.resolve(part) for part in split.parts]
             free = next((part for part in parts if sizes.is_placeholder(part)), None)

@@ -50,8 +50,6 @@ class Step(NamedTuple):
     """With placeholders among its arguments. Its nodes' shapes are the trace's, and must not be read."""
     runs: tuple[Run, ...] | None = ()
     """Those of a reshape. None for an empty tensor, which does not show which axes belong together."""
-    whole_axes: tuple[tuple[int, Index], ...] = ()
-    """The axes of a subscript whose prefixes took all of them in the trace, each with its placeholder."""
 
 
 class Outline:
@@ -137,20 +135,18 @@ class Outline:
         x, key = call.args
         if isinstance(key, Node):
             return Step(call)
-        items, whole_axes = expand_key(Tensor(x), key), []
+        items = expand_key(Tensor(x), key)
         for axis, at in enumerate([at for at, item in enumerate(items) if item is not None]):
             if isinstance(item := items[at], slice):
                 items[at] = self._slice(item, x.shape[axis].constant)
-                if isinstance(items[at].stop, Index) and item.stop == x.shape[axis].constant:
-                    whole_axes.append((axis, items[at].stop))
-        return Step(replace(call, args=(x, tuple(items))), whole_axes=tuple(whole_axes))
+        return Step(replace(call, args=(x, tuple(items))))
 
     def _slice(self, item: slice, size: int) -> slice:
         taken = range(size)[item]
         if taken.step < 0 or not taken:
             return item
         start = item.start if taken.start else None
-        if start is None and taken.step == 1 and item.stop == taken.stop and size > 1:
+        if start is None and taken.step == 1 and item.stop == taken.stop < size:
             return slice(None, self._symbol_for(index(item.stop)))  # a prefix, as in `table[:length]`
         return slice(start, None if taken.stop == size else item.stop, item.step)
 

@@ -103,11 +103,14 @@ class Knowledge:
                 self._stride_values.setdefault(leaf.name, []).append(-rest if part is leaf else rest)
 
     def _merge(self, pair: tuple[str, str]) -> None:
-        """Makes one symbol of two sizes that are equal. It is the one with the larger known factor."""
+        """Makes one symbol of two equal sizes: the one with the larger known factor, with their bounds."""
         sizes = (self._representative(self._narrowed[name]) for name in pair)
         gone, kept = sorted(sizes, key=lambda size: size.divisor)
-        if gone is not kept:
-            self._gave_way_to[gone] = kept
+        both, step = kept, kept.divisor
+        if kept.terms:
+            lo, hi = -(-max(gone.lo, kept.lo) // step), min(gone.hi, kept.hi) // step
+            both = self._representative(symbol(kept.name, lo, hi) * step) if lo <= hi else kept
+        self._gave_way_to |= {size: both for size in (gone, kept) if size is not both}
 
     def _representative(self, size: Index) -> Index:
         passed = []

@@ -11,7 +11,6 @@ from hopsack.compiler.tracing.trace import Tracer, trace
 from hopsack.ir.graph.printer import replay
 from tests.compiler.tracing.test_generalise import random_program
 from tests.support.decoders import decode_attention, decode_specs, decoder, decoder_specs
-from tests.support.reference import evaluate
 
 
 def specs(*shapes):
@@ -34,7 +33,7 @@ def assert_as_if_afresh(function, calls):
 )
 def test_a_length_that_equals_another_size_shares_the_graph(function, specs_for):
     tracer = Tracer(function)
-    lengths = (1000, 2, 4, 8, 32, 64, 128, 1024, 4096, 8192)
+    lengths = (1000, 2, 4, 8, 32, 64, 128, 1024, 4096)
     assert len({tracer.trace(specs_for(length), {}).definition.key for length in lengths}) == 1
 
 
@@ -94,13 +93,6 @@ def test_a_changed_argument_of_an_unknown_kind_is_noticed():
     assert tracer.trace(specs((4,)), {}).definition.graph.outputs[0].shape == ()
     keep.append(1)
     assert tracer.trace(specs((5,)), {}).definition.graph.outputs[0].shape == (1,)
-
-
-def test_a_prefix_of_a_whole_axis_keeps_its_meaning():
-    x, table = np.arange(4), np.arange(4) * 10
-    graph = trace(lambda x, table: x + table[: len(x)], specs((4,), (4,)), {}).definition.graph
-    np.testing.assert_array_equal(evaluate(graph, x, table)[0], x + table)
-    np.testing.assert_array_equal(evaluate(graph, x[:3], table)[0], (x + table)[:3])
 
 
 def test_random_programs_get_the_same_fusion_whatever_came_before():

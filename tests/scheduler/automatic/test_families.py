@@ -130,7 +130,7 @@ def test_a_family_applies_its_choice_without_looking_at_an_example(monkeypatch, 
 
     def blind(self, *arguments):
         with monkeypatch.context() as patch:
-            patch.delattr(hs.Schedule, "example")
+            patch.delattr(hs.Schedule, "ask")
             roots.append(schedule(self, *arguments))
         return roots[-1]
 

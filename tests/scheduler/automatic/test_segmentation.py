@@ -191,3 +191,9 @@ def test_a_cut_by_hand_is_kept():
 
     program = hs.jit(lambda x: (x * 2).named("doubled") + 1, schedule=schedule)
     assert program.lower(X)._compiled.roots == ["doubled", "output0"]
+
+
+@pytest.mark.parametrize("length", [201, 512])
+def test_a_row_keeps_its_bound_when_a_shared_product_equates_its_length_with_another(length):
+    x, a = hs.Spec((64, 64), hs.bfloat16), hs.Spec((length, 64), hs.bfloat16)
+    assert hs.jit(lambda x, a, b: ((x @ a.T) @ a, hs.softmax(x @ b.T) @ b)).lower(x, a, a).kernels
