@@ -50,11 +50,12 @@ class Knowledge:
 
     def resolve(self, value: Index | int) -> Index:
         """`value` in terms of the new symbols, which carry the facts."""
-        value = index(value)
-        if value not in self._resolved:
+        value = value if isinstance(value, Index) else index(value)
+        found = self._resolved.get(value)
+        if found is None:
             known = {name: self._replacement(name) for name in value.symbols if name in self._narrowed}
-            self._resolved[value] = value.substitute(known)
-        return self._resolved[value]
+            found = self._resolved[value] = value.substitute(known)
+        return found
 
     def restore(self, value: Index) -> Index:
         """A resolved index in terms of the symbols that the launcher knows."""
@@ -102,11 +103,14 @@ class Knowledge:
                 self._stride_values.setdefault(leaf.name, []).append(-rest if part is leaf else rest)
 
     def _merge(self, pair: tuple[str, str]) -> None:
-        """Makes one symbol of two sizes that are equal. It is the one with the larger known factor."""
+        """Makes one symbol of two equal sizes: the one with the larger known factor, with their bounds."""
         sizes = (self._representative(self._narrowed[name]) for name in pair)
         gone, kept = sorted(sizes, key=lambda size: size.divisor)
-        if gone is not kept:
-            self._gave_way_to[gone] = kept
+        both, step = kept, kept.divisor
+        if kept.terms:
+            lo, hi = -(-max(gone.lo, kept.lo) // step), min(gone.hi, kept.hi) // step
+            both = self._representative(symbol(kept.name, lo, hi) * step) if lo <= hi else kept
+        self._gave_way_to |= {size: both for size in (gone, kept) if size is not both}
 
     def _representative(self, size: Index) -> Index:
         passed = []
