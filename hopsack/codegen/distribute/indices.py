@@ -23,6 +23,8 @@ _FUNCTIONS = {
     "xor": "bitwise_xor",
 }
 _UNSIGNED = {"div": "unsigned_divide", "mod": "unsigned_remainder"}
+_MANY_SUMS, _MANY_TERMS = 16, 8
+"""Where so many sums share so many terms, those are added once. Else LLVM spends a second comparing them."""
 
 
 class Indices:
@@ -124,7 +126,13 @@ class Indices:
         places = {base: at for at, base in enumerate(dict.fromkeys(bases))}
         if len(places) == 1:
             return self.value(bases[0], dtype) if bases[0].terms else None
-        return pick(join(*(self.value(base, dtype) for base in places)), [places[base] for base in bases])
+        shared = [term for term in bases[0].terms if all(term in base.terms for base in places)]
+        if len(places) >= _MANY_SUMS and len(shared) >= _MANY_TERMS:
+            common = sum((Index.term(*term) for term in shared), ZERO)
+            sums = self.value(common, dtype) + join(*(self.value(base - common, dtype) for base in places))
+        else:
+            sums = join(*(self.value(base, dtype) for base in places))
+        return pick(sums, [places[base] for base in bases])
 
     def _convert(self, value: Index) -> Value:
         dtype = self.dtype(value)
