@@ -3,6 +3,9 @@
 Each backend gets a fresh process with empty caches. It makes a first pass over random lengths, and then
 meets an unseen length near each, since most of those have their kernels. A call is timed
 until the GPU has finished it.
+
+cuDNN's attention builds a plan at each new length, which takes far longer than the model. Hopsack's backend
+avoids it by itself. Inductor is given the same advantage: it runs with cuDNN's attention switched off.
 """
 
 import argparse
@@ -15,7 +18,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -84,19 +87,22 @@ def measure(backend, options):
         return sum(len(names) for _, _, names in os.walk(Path(os.environ[CACHES[0]]).parent))
 
     def timed(prompt):
-        before, start = files(), time.perf_counter()
+        before, began = files(), time.perf_counter()
         compiled(prompt, use_cache=False)
         if not options.simulate:
             torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
+        seconds = time.perf_counter() - began
         return {"length": prompt.shape[1], "seconds": seconds, "files": files() - before}
 
     passes = {}
     with torch.no_grad():
+        torch.backends.cuda.enable_cudnn_sdp(False)
         model(torch.zeros(1, max(lengths) + 1, dtype=torch.int64, device=place), use_cache=False)
+        torch.backends.cuda.enable_cudnn_sdp(backend == "hopsack")
         for name, group in {"first": first, "new": new, "again": new}.items():
             with profiled(f"The pass {name!r}", options.profile and backend == "hopsack"):
                 passes[name] = [timed(prompt) for prompt in group]
+        torch.backends.cuda.enable_cudnn_sdp(False)  # or eager would wait for its plans
         errors = []
         for prompt in prompts:
             found, wanted = (f(prompt, use_cache=False).logits.float() for f in (compiled, model))
@@ -112,11 +118,23 @@ def measure(backend, options):
     return passes
 
 
-def in_fresh_process(backend, options):
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update({name: str(Path(folder, name)) for name in CACHES})
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(measure, backend, options).result()
+def start(is_simulated):
+    """Pays for the imports and the GPU's context, which are not timed."""
+    llama(1, HEAD, "cpu" if is_simulated else "cuda")
+
+
+def in_fresh_processes(backends, options):
+    """The processes start side by side, and then measure in turn."""
+    with ExitStack() as stack:
+        pools, starts = {}, []
+        for backend in backends:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            os.environ.update({name: str(Path(folder, name)) for name in CACHES})
+            pools[backend] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            starts.append(pools[backend].submit(start, options.simulate))
+        for started in starts:
+            started.result()
+        return {backend: pool.submit(measure, backend, options).result() for backend, pool in pools.items()}
 
 
 def summary(measured):
@@ -150,7 +168,7 @@ def main():
     results.add_option(parser)
     options = parser.parse_args()
     backends = ["hopsack"] if options.no_inductor else ["hopsack", "inductor"]
-    figures = summary({backend: in_fresh_process(backend, options) for backend in backends})
+    figures = summary(in_fresh_processes(backends, options))
     print()
     for name, value in figures.items():
         print(f"{name}: {value}")

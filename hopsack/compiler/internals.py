@@ -14,12 +14,20 @@ from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.language.program import Kernel
 from hopsack.compiler.program import Program, _FusionProgram, _ScheduledProgram, _TracedProgram, jit
+from hopsack.compiler.tracing.generalise import generalise
+from hopsack.compiler.tracing.outline import Outline
+from hopsack.ir.graph.fusion import Fusion
 from hopsack.runtime.call import Signature
 
 
 def fixed_definition(program: Program) -> Definition | None:
     """The graph of a program that `compile` made. A `jit` program has a graph for each signature instead."""
     return program._definition if isinstance(program, _FusionProgram) else None
+
+
+def as_traced(fusion: Fusion) -> Fusion:
+    """What `jit` makes of a function that builds this fusion of fixed sizes. It holds for those sizes."""
+    return generalise(Outline(fusion.graph()))[0]
 
 
 def python_signature(source: Program | Kernel) -> inspect.Signature:

@@ -16,6 +16,7 @@ from hopsack.compiler.language.program import Kernel
 from hopsack.compiler.program import Program
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.runtime.untraced import break_graphs_at
+from hopsack.torch.attention import avoid_plans
 from hopsack.torch.batches import restore_batches, share_sizes
 from hopsack.torch.decompositions import decompositions
 from hopsack.torch.examples import example
@@ -60,6 +61,7 @@ def backend(
     def compiler(kind: str) -> Callable[[GraphModule, Any], Any]:
         return lambda aten, _: _compile(aten, f"{kind} {number}", tf32, chosen, report)
 
+    avoid_plans(module)
     return aot_autograd(
         inference_compiler=compiler("inference"),
         fw_compiler=compiler("forward"),

@@ -157,6 +157,26 @@ def _softmax(function: Translation) -> Translation:
     return lambda x, dim, half_to_float: function(x.astype(hs.float32) if half_to_float else x, axis=dim)
 
 
+REDUCTIONS = overloads(
+    {
+        "sum sum.dim_IntList": _reduction(hs.sum),
+        "mean mean.dim": _reduction(hs.mean),
+        "amax max": _reduction(hs.max),
+        "amin min": _reduction(hs.min),
+        "argmax": _reduction(hs.argmax),
+        "argmin": _reduction(hs.argmin),
+        "any any.dim": _reduction(hs.any),
+        "all all.dim": _reduction(hs.all),
+        "logsumexp": _reduction(hs.logsumexp),
+        "var.correction": _variance,
+        "std.correction": lambda *args, **options: hs.sqrt(_variance(*args, **options)),
+        "_softmax": _softmax(hs.softmax),
+        "_log_softmax": _softmax(hs.log_softmax),
+    }
+)
+"""Operations that fold an axis, if only on the way to their result."""
+
+
 def _concatenate(tensors: Sequence[hs.Tensor], dim: int = 0) -> hs.Tensor:
     # PyTorch lets an empty vector join tensors of any rank.
     return hs.concat([x for x in tensors if x.shape != (0,)] or tensors, axis=dim)
@@ -191,19 +211,6 @@ OTHERS: dict[Any, Translation] = {
             "logical_or": lambda a, b: (a != 0) | (b != 0),
             "isnan": hs.isnan,
             "isinf": hs.isinf,
-            "sum sum.dim_IntList": _reduction(hs.sum),
-            "mean mean.dim": _reduction(hs.mean),
-            "amax max": _reduction(hs.max),
-            "amin min": _reduction(hs.min),
-            "argmax": _reduction(hs.argmax),
-            "argmin": _reduction(hs.argmin),
-            "any any.dim": _reduction(hs.any),
-            "all all.dim": _reduction(hs.all),
-            "logsumexp": _reduction(hs.logsumexp),
-            "var.correction": _variance,
-            "std.correction": lambda *args, **options: hs.sqrt(_variance(*args, **options)),
-            "_softmax": _softmax(hs.softmax),
-            "_log_softmax": _softmax(hs.log_softmax),
             "cat": _concatenate,
             "flip": lambda x, dims: hs.flip(x, axis=tuple(dims)),
             "tril": _triangle(hs.tril, hs.less_equal),
@@ -213,4 +220,4 @@ OTHERS: dict[Any, Translation] = {
     ),
 }
 
-TRANSLATIONS = ARITHMETIC | COMPARISONS | PRODUCTS | OTHERS
+TRANSLATIONS = ARITHMETIC | COMPARISONS | PRODUCTS | REDUCTIONS | OTHERS

@@ -7,16 +7,17 @@ Views of its values are read through inside it, and made again by PyTorch for re
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 import hopsack as hs
-from hopsack.compiler.internals import fixed_definition
+from hopsack.compiler.internals import as_traced, fixed_definition
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.ahead import Ahead
+from hopsack.torch.cuts import Members, parts
 from hopsack.torch.examples import example
 from hopsack.torch.inputs import Inputs, Ruler, make_ruler
 from hopsack.torch.numbers import converted_on_host, is_host_scalar
@@ -41,6 +42,7 @@ class Partition:
         self.entries: list[Entry] = []
         self._title, self._device, self._precision, self._options = title, device, precision, options
         self._integers = integer_arguments(source)
+        self._has_products = any(node.target in PRODUCTS for node in source.nodes)
         self._programs: dict[str, hs.Program] = {}
         self._ahead = Ahead(self._integers, device)
         self._copies: dict[Node, Node] = {}
@@ -70,33 +72,11 @@ class Partition:
             self.entries.append(Entry(self._title, _name(node), None, reason))
 
     def _close(self) -> None:
-        """With changing sizes, what has no tie to a matrix product becomes a fusion of its own.
-
-        A program is scheduled again when any of its kernels changes. Together, the variants of an attention
-        mask, say, would multiply those of the products.
-        """
         members, self._open = self._open, {}
-        tied = self._tied_to_products(members) if self._integers else set()
-        for is_tied in False, True:
-            self._fuse({node: None for node in members if (node in tied) == is_tied})
+        for part in parts(members, self._is_array) if self._integers else [members]:
+            self._fuse(part)
 
-    def _tied_to_products(self, members: Mapping[Node, None]) -> set[Node]:
-        """The products, and all that a chain of operations and the arrays that they read joins to one."""
-        waiting = [node for node in members if node.target in PRODUCTS]
-        tied = set(waiting)
-        while waiting:
-            node = waiting.pop()
-            read = (
-                [x for x in node.all_input_nodes if x in members or self._is_array(x)]
-                if node in members
-                else []
-            )
-            found = {*read, *(user for user in node.users if user in members)} - tied
-            tied |= found
-            waiting += found
-        return tied
-
-    def _fuse(self, members: Mapping[Node, None]) -> None:
+    def _fuse(self, members: Members) -> None:
         needed: set[Node] = set()
         for node in reversed(list(members)):
             if any(user not in members or (user.target in VIEWS and user in needed) for user in node.users):
@@ -106,6 +86,8 @@ class Partition:
         try:
             if not results or not any(map(self._is_array, read)):
                 raise hs.DefinitionError("made of constants")
+            if self._is_bookkeeping(members, read):
+                raise hs.DefinitionError("masks and positions of changing size")
             inputs = Inputs(read, self._device, self._integers)
             program = self._program(list(members), inputs, results)
         except hs.DefinitionError as error:
@@ -131,6 +113,15 @@ class Partition:
                 self._leave(node, None)
         self._fusions += 1
 
+    def _is_bookkeeping(self, members: Members, read: Iterable[Node]) -> bool:
+        """Whether this works on ints and bools beside a model's products, which is not worth a compile."""
+        return (
+            bool(self._integers)
+            and self._has_products
+            and not any(node.target in PRODUCTS for node in members)
+            and not any(example(x).is_floating_point() for x in read if self._is_array(x))
+        )
+
     def _program(self, members: Sequence[Node], inputs: Inputs, results: Sequence[Node]) -> hs.Program:
         """The program for a fusion. Equal fusions get the same one, so that a new size is paid for once."""
         values: dict[Node, Any] = {}
@@ -140,7 +131,9 @@ class Partition:
             )
         for node in results:
             inputs.fusion.output(hs.permute_dims(values[node], layout_of(example(node)).order))
-        program = hs.compile(inputs.fusion, **self._options)
+        # Stored tuning results are keyed on the graph, which for fixed sizes is the one that `jit` makes.
+        is_stored = self._options.get("tune") and not self._integers
+        program = hs.compile(as_traced(inputs.fusion) if is_stored else inputs.fusion, **self._options)
         definition = fixed_definition(program)
         assert definition
         return self._programs.setdefault(definition.key, program)

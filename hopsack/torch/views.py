@@ -66,7 +66,10 @@ def _select(traced: Traced, x: hs.Tensor, dim: int, index: Any) -> hs.Tensor:
 
 
 def _split(traced: Traced, x: hs.Tensor, sizes: Any, dim: int = 0) -> tuple[hs.Tensor, ...]:
-    lengths = traced.sizes.shape(part.shape[dim] for part in traced.result)
+    numbers = [part.shape[dim] for part in traced.result]
+    if all(isinstance(n, int) for n in (*numbers, x.shape[dim])):
+        return hs.split(x, list(accumulate(numbers[:-1])), axis=dim)
+    lengths = traced.sizes.shape(numbers)
     starts = accumulate(lengths, initial=ZERO)
     return tuple(along(x, dim, slice(start, start + n)) for n, start in zip(lengths, starts, strict=False))
 

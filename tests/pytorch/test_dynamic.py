@@ -7,7 +7,7 @@ from hopsack.compiler import variants
 
 torch = pytest.importorskip("torch")
 
-from hopsack.torch import ahead  # noqa: E402
+from hopsack.torch import ahead, partition  # noqa: E402
 
 
 def left(report):
@@ -99,17 +99,69 @@ def test_equal_layers_share_a_program(compiled, calls, place):
     assert (len(calls), len({program for program, _ in calls})) == (4, 2)
 
 
-def test_a_mask_does_not_multiply_the_variants_of_a_product(compiled, place):
-    def function(x, mask):
-        return (x @ x.T).relu(), x.abs(), ~mask
+def test_what_has_no_tie_to_a_product_does_not_multiply_its_variants(compiled, place):
+    def function(x, y):
+        return (x @ x.T).relu(), x.abs(), -y
 
-    x, mask = torch.ones(5, 4, device=place), torch.eye(5, dtype=torch.bool, device=place)
+    x, y = torch.ones(5, 4, device=place), torch.eye(5, device=place)
     ours, report = compiled(function, dynamic=True)
-    torch.testing.assert_close(ours(x, mask), function(x, mask))
+    torch.testing.assert_close(ours(x, y), function(x, y))
     assert str(report).splitlines()[1:] == [
-        "  fusion 0: aten.bitwise_not",
+        "  fusion 0: aten.neg",
         "  fusion 1: aten.mm, aten.relu, aten.abs",
     ]
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_a_mask_of_changing_size_beside_a_product_is_left_to_pytorch(dynamic, compiled, place):
+    def function(x, mask):
+        return x @ x.T, ~mask
+
+    x, mask = torch.ones(5, 4, device=place), torch.eye(5, dtype=torch.bool, device=place)
+    ours, report = compiled(function, dynamic=dynamic)
+    torch.testing.assert_close(ours(x, mask), function(x, mask))
+    assert left(report) == (
+        {("aten.bitwise_not", "masks and positions of changing size")} if dynamic else set()
+    )
+
+
+def block(x, w):
+    x = x + x @ w
+    h = torch.nn.functional.rms_norm(x, x.shape[-1:])
+    return x + ((h @ w).relu() * (h @ w.T)) @ w
+
+
+def shared_factor(x, w):
+    doubled = x * 2
+    return ((x @ w) * doubled) @ w + doubled
+
+
+CHAINS = {
+    "a block": (block, 16, 3),
+    "rows that would not be aligned": (block, 12, 1),
+    "a value that each kernel computes again": (shared_factor, 16, 1),
+    "an operand that is transposed": (lambda x, w: (x @ w).relu().T @ x, 16, 1),
+    "an operand that is sliced": (lambda x, w: (x @ w).relu()[:, 4:12] @ w[:8], 16, 1),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_of_products_is_cut_only_where_that_adds_no_kernel(name, compiled, calls, monkeypatch, place):
+    function, width, fusions = CHAINS[name]
+    x, w = (torch.randint(-1, 2, (rows, width), device=place).bfloat16() for rows in (24, width))
+
+    def run():
+        calls.clear()
+        torch._dynamo.reset()
+        torch._dynamo.mark_dynamic(x, 0)
+        result = compiled(function)[0](x, w)
+        return result, [len(program.lower(*args).kernels) for program, args in calls]
+
+    found, kernels = run()
+    monkeypatch.setattr(partition, "parts", lambda members, is_array: [members])
+    wanted, whole = run()
+    assert torch.equal(found, wanted)
+    assert (len(kernels), [sum(kernels)]) == (fusions, whole)
 
 
 def test_layers_that_differ_in_a_constant_do_not(compiled, place):

@@ -50,7 +50,10 @@ def test_a_layer_serves_every_length_and_batch_with_one_graph(place, compiled):
         x, cos, sin = layer.inputs(tokens)
         x = torch.randn(batch, *x.shape[1:], device=place)
         torch.testing.assert_close(ours(x, cos, sin), layer(x, cos, sin), rtol=1e-4, atol=1e-4)
-    assert fused_products(report) == 7
+    assert len({entry.graph for entry in report.entries}) == 1
+    # On a GPU, PyTorch has no attention kernel for float32 with shared heads, and uses two more products.
+    has_kernel = any("attention" in entry.operation for entry in report.entries)
+    assert fused_products(report) == (7 if has_kernel else 9)
 
 
 @torch.no_grad()

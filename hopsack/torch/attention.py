@@ -1,0 +1,80 @@
+"""Keeps attention of changing length away from cuDNN, which builds a plan for each new shape.
+
+PyTorch chooses an attention's kernel while AOTAutograd traces it, and the ATen graph names that kernel. So
+PyTorch's switches are changed only while one call is traced, where no guard and no later call sees them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.backends import cuda
+from torch.fx import GraphModule, Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from hopsack.torch.examples import hint
+from hopsack.torch.sizes import expression_of
+
+
+def avoid_plans(module: GraphModule) -> None:
+    """Has each attention of changing length in Dynamo's graph, or in a subgraph, call `_unplanned`."""
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            calls = part.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
+            for node in filter(_has_changing_length, calls):
+                strides = [hint(stride) for stride in _traced(node).stride()]
+                order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+                node.target, node.kwargs = _unplanned, {**node.kwargs, "order": order}
+                part.recompile()
+
+
+def _traced(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _has_changing_length(node: Node) -> bool:
+    """Subclasses of tensors have their own attention, and sizes that depend on data cannot be looked at."""
+    tensors = [x for x in map(_traced, (node, *node.all_input_nodes)) if isinstance(x, torch.Tensor)]
+    return (
+        isinstance(_traced(node), FakeTensor)
+        and all(type(x) is FakeTensor and None not in map(hint, (*x.shape, *x.stride())) for x in tensors)
+        and any(x.ndim == 4 and expression_of(x.shape[2]) is not None for x in tensors)
+    )
+
+
+def _unplanned(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    *,
+    order: list[int],
+    **options: Any,
+) -> Any:
+    """PyTorch's attention, by the flash or the memory-efficient kernel if one is switched on and suits.
+
+    `order` lists the result's axes as they lay in memory when Dynamo traced it. Later views rely on that.
+    """
+    args = (*map(_autocast, (query, key, value, attn_mask)), float(dropout_p), bool(is_causal))
+    params = cuda.SDPAParams(*args, bool(options.get("enable_gqa")))
+    suits = {
+        SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention(params),
+        SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention(params),
+    }
+    if not (any(suits.values()) and cuda.can_use_cudnn_attention(params)):
+        return scaled_dot_product_attention(*args, **options)
+    with sdpa_kernel([kernel for kernel in suits if suits[kernel]]):
+        result = scaled_dot_product_attention(*args, **options)
+    return result.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def _autocast(x: Any) -> Any:
+    """The tensor that attention gets under autocast, whose type decides which kernels suit."""
+    if x is None or not x.is_floating_point() or x.dtype is torch.float64:
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x

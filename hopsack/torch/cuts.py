@@ -1,0 +1,124 @@
+"""Cuts a run of operations with changing sizes into smaller fusions, between kernels.
+
+A program is scheduled again when any of its kernels changes. In one program, the variants of a layer's
+products and of its attention mask would multiply. Apart they only add, and more layers share a program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from hopsack.ir.target import VECTOR_BYTES
+from hopsack.torch.examples import example, hinted_shape
+from hopsack.torch.operations import ARITHMETIC, PRODUCTS, REDUCTIONS
+from hopsack.torch.strides import layout_of
+from hopsack.torch.views import VIEWS
+
+Members: TypeAlias = Mapping[Node, None]
+"""The operations of a fusion, in the graph's order."""
+
+
+def parts(members: Members, is_array: Callable[[Node], bool]) -> Iterator[Members]:
+    """The fusions, in the order to run them: what has no tie to a product, then each level of products."""
+    tied = _tied_to_products(members, is_array)
+    yield {node: None for node in members if node not in tied}
+    levels = _Levels({node: None for node in members if node in tied})
+    first = 0
+    for last in range(levels.last + 1):
+        if last == levels.last or levels.may_cut_after(last):
+            yield {node: None for node in members if node in tied and first <= levels.of[node] <= last}
+            first = last + 1
+
+
+def _tied_to_products(members: Members, is_array: Callable[[Node], bool]) -> set[Node]:
+    """The products, and all that a chain of operations and the arrays that they read joins to one."""
+    waiting = [node for node in members if node.target in PRODUCTS]
+    tied = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        read = [x for x in node.all_input_nodes if x in members or is_array(x)] if node in members else []
+        found = {*read, *(user for user in node.users if user in members)} - tied
+        tied |= found
+        waiting += found
+    return tied
+
+
+class _Levels:
+    """The level `of` a node is the most products on a path to it. Products of one level may share a kernel.
+
+    A node that follows no product or reduction is computed by its readers, and takes the first one's level.
+    """
+
+    def __init__(self, members: Members) -> None:
+        self.of: dict[Node, int] = {}
+        self._members = members
+        self._after_sums: set[Node] = set()
+        """The products and reductions, and all that follows one."""
+        self._epilogues: set[Node] = set()
+        """The products, and the arithmetic on them that their kernels can do."""
+        for node in members:
+            inputs, is_product = node.all_input_nodes, node.target in PRODUCTS
+            if is_product or node.target in REDUCTIONS or not self._after_sums.isdisjoint(inputs):
+                self._after_sums.add(node)
+            if is_product or any(x in self._epilogues and _is_pointwise(node, x) for x in inputs):
+                self._epilogues.add(node)
+            before = [self.of[x] for x in inputs if x in self.of]
+            if node in self._after_sums or self._leaves(node) or (node.target in VIEWS and before):
+                self.of[node] = max(before, default=0) + is_product
+        for node in reversed(list(members)):
+            if node not in self.of:
+                self.of[node] = min((self.of[user] for user in node.users), default=0)
+        self.last = max(self.of.values(), default=0)
+
+    def may_cut_after(self, level: int) -> bool:
+        """Whether later levels read only what is stored anyway, and in a layout as good as a temporary's."""
+        if all(self.of[node] > level for node in self._after_sums):
+            return False
+        for node in self._members:
+            if node.target in VIEWS or self.of[node] > level:
+                continue
+            reads = [(x, user) for x, user in self._reads(node) if self.of.get(user, level) > level]
+            operands = [x for x, user in reads if user.target in PRODUCTS and x in _factors(user)]
+            if not all(_suits_tma(x, node) for x in operands):
+                return False
+            is_stored = (operands and node in self._after_sums) or node in self._epilogues
+            if reads and not (is_stored or self._leaves(node)):
+                return False
+        return True
+
+    def _reads(self, node: Node) -> Iterator[tuple[Node, Node]]:
+        """Each reader of the node's elements, after the node or view of it that it takes."""
+        for user in node.users:
+            if user.target in VIEWS and user in self._members:
+                yield from self._reads(user)
+            else:
+                yield node, user
+
+    def _leaves(self, node: Node) -> bool:
+        return any(user not in self._members for _, user in self._reads(node))
+
+
+def _is_pointwise(node: Node, operand: Node) -> bool:
+    return node.target in ARITHMETIC and hinted_shape(example(node)) == hinted_shape(example(operand))
+
+
+def _factors(product: Node) -> tuple[object, ...]:
+    return tuple(product.args[:2] if product.target is torch.ops.aten.linear.default else product.args[-2:])
+
+
+def _suits_tma(operand: Node, stored: Node) -> bool:
+    """Whether the operand is all of what is stored, in rows that are aligned at every size."""
+    x, whole = example(operand), example(stored)
+    return bool(
+        whole.ndim
+        and not layout_of(whole).is_permuted
+        and statically_known_true(x.stride(-1) == 1)
+        and statically_known_true(x.numel() == whole.numel())
+        and statically_known_true(x.shape[-1] == whole.shape[-1])
+        and statically_known_true(x.shape[-1] * x.itemsize % VECTOR_BYTES == 0)
+    )
