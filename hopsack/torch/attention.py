@@ -60,7 +60,8 @@ def _unplanned(
 
     `order` lists the result's axes as they lay in memory when Dynamo traced it. Later views rely on that.
     """
-    args = (*map(_autocast, (query, key, value, attn_mask)), float(dropout_p), bool(is_causal))
+    query, key, value, attn_mask = map(_autocast, (query, key, value, attn_mask))
+    args = (query, key, value, attn_mask, float(dropout_p), bool(is_causal))
     params = cuda.SDPAParams(*args, bool(options.get("enable_gqa")))
     suits = {
         SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention(params),
