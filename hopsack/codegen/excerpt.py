@@ -12,11 +12,12 @@ Indices are copied with the schedule's facts applied, so the data has only the f
 from __future__ import annotations
 
 import hashlib
+import pickle
 import re
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -74,7 +75,7 @@ class Excerpt:
 
     @cached_property
     def key(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()
+        return _digest(pickle.dumps(self))
 
     def rebuilt(self) -> tuple[Stage, Placement]:
         """The kernel's root in a schedule of its own, with the places of its stages."""
@@ -108,6 +109,12 @@ class Naming:
 def cut(root: Stage, placement: Placement, wide: bool) -> tuple[Excerpt, Naming]:
     """The kernel that is built around `root`. `wide` allows 64-bit indices."""
     return _Writer(root, placement).excerpt(wide)
+
+
+@lru_cache(64)
+def _digest(pickled: bytes) -> str:
+    """Equal excerpts may pickle differently, so the digest is of the text. That is slower to write."""
+    return hashlib.sha256(repr(pickle.loads(pickled)).encode()).hexdigest()
 
 
 @cache
@@ -212,9 +219,7 @@ class _Writer:
             items = self._values(value.items() if kind is dict else value)
             return kind.__name__, *(_ordered(items) if kind is set or kind is frozenset else items)
         data = self._record(value) if _is_plain_record(kind) else self._new(value)
-        if (
-            kind is Index or kind is DType or kind.__eq__ is object.__eq__
-        ):  # of any other, copies are as good as one
+        if kind in (Index, DType) or kind.__eq__ is object.__eq__:  # of others, copies are as good as one
             self._written[id(value)] = data, value
         return data
 

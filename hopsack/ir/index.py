@@ -124,7 +124,7 @@ class Index:
         return _sum(0, part), _sum(self.constant, {p: c for p, c in self.terms if p not in part})
 
     def substitute(self, values: Mapping[str, IndexLike]) -> Index:
-        if values.keys().isdisjoint(self.symbols):
+        if not self.terms or values.keys().isdisjoint(self.symbols):
             return self
         if self.atom and not self.atom.args:
             return _recombine(index(values[self.atom.text]))
@@ -358,6 +358,7 @@ def symbol(name: str, lo: int = 0, hi: int = MAX_SIZE) -> Index:
     return index(lo) if lo == hi else _lone(_atom(("symbol", name, lo, hi), "symbol", (), name, lo, hi))
 
 
+@remembered
 def ceil_div(a: IndexLike, b: IndexLike) -> Index:
     return (index(a) + b - 1) // b
 
@@ -448,14 +449,13 @@ def _atom(key: object, op: str, args: tuple[Index, ...], text: str, lo: int, hi:
     return found
 
 
-def _atom_order(atom: Atom) -> tuple[str, int]:
-    return atom.text, atom.hi
+_atom_order = operator.attrgetter("text", "hi")
 
 
 def _sum(constant: int, terms: Mapping[Product, int]) -> Index:
     kept = [term for term in terms.items() if term[1]]
     if len(kept) > 1:
-        kept.sort(key=lambda term: (-abs(term[1]), [_atom_order(atom) for atom in term[0]]))
+        kept.sort(key=lambda term: (-abs(term[1]), *map(_atom_order, term[0])))
     return _intern(constant, tuple(kept))
 
 
@@ -469,6 +469,7 @@ def _add(a: Index, b: Index) -> Index:
     return _recombine(_sum(a.constant + b.constant, terms))
 
 
+@remembered
 def _subtract(a: Index, b: Index) -> Index:
     return _add(a, _multiply(b, _MINUS_ONE))
 

@@ -138,9 +138,7 @@ def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Sta
         inside.append(stage)
         stages.add(stage.producers)
         nodes = nodes_of(stage)
-        plain = len(seen[stage]) <= _MAX_VIEWS and not any(
-            isinstance(node, (Choose, Given)) for node in nodes
-        )
+        plain = len(seen[stage]) <= _MAX_VIEWS and not any(isinstance(x, (Choose, Given)) for x in nodes)
         for read in (node for node in nodes if isinstance(node, Read)):
             assert isinstance(read.source, Stage)
             seen[read.source] |= {
