@@ -12,15 +12,16 @@ from tests.support.decoders import decoder, decoder_specs
 MATRIX = hs.Spec((1000, 512), hs.float32)
 
 
-def assert_linear(work, size):
-    def calls(size):
-        profile = cProfile.Profile()
-        profile.runcall(work, size)
-        return sum(entry.callcount for entry in profile.getstats())
+def calls(work, size):
+    profile = cProfile.Profile()
+    profile.runcall(work, size)
+    return sum(entry.callcount for entry in profile.getstats())
 
+
+def assert_linear(work, size):
     work(1)  # what is done once in a process would hide the growth
-    small, large = calls(size), calls(6 * size)
-    assert large <= 1.25 * 6 * small
+    small, large = calls(work, size), calls(work, 6 * size)
+    assert large <= 1.2 * 6 * small
 
 
 def schedule_of(function, specs):
@@ -43,6 +44,14 @@ def test_tracing_and_automatic_scheduling(case, size):
         s.key()
 
     assert_linear(work, size)
+
+
+def test_a_further_layer_is_cheap():
+    def work(n):
+        auto_schedule(schedule_of(decoder, decoder_specs(1000, n)))
+
+    work(2)
+    assert calls(work, 2) <= 2 * 310_000
 
 
 def test_tracing_a_stack_of_many_inputs():
