@@ -8,11 +8,12 @@ first     the first call of each of the benchmark's matmuls, in one process
 launches  what each further kernel adds to a warm call
 kernels   how many kernels serve every length from 1 to 8,192
 inputs    lowering a sum of more and more arrays
-layers    compiling more and more layers in one function
 memory    host and device memory over calls whose shapes never repeat
+layers    compiling more and more layers in one function
 
 A part is made of jobs, each of which has a new process with empty caches. A job is a generator with two
-steps. All jobs take their first steps side by side, and then each takes its second alone.
+steps. All jobs take their first steps side by side, and then each takes its second alone. Only the compile
+of the most layers, which keeps one core busy for a minute, goes on beside those.
 """
 
 import argparse
@@ -40,6 +41,7 @@ SEEN, UNSEEN = 100, 300
 CHAIN = 9
 LENGTH_BOUNDS = (0, 64, 512, 2048, LONGEST)
 """Each stretch between two of these is a job of the part `kernels`."""
+LAYERS = (1, 32, 320)
 SHAPES = 100_000
 MAX_ERROR = 2e-2
 
@@ -197,8 +199,10 @@ def inputs():
 
 def layers(count):
     hs.jit(lambda x: x + 1).prepare(hs.Spec((8,), hs.float32))  # which imports the compiler and opens the GPU
+    measure = partial(seconds, hs.jit(decoder.stack).prepare, *decoder.specs(2048, count))
+    taken = measure() if count == max(LAYERS) else None
     yield
-    yield seconds(hs.jit(decoder.stack).prepare, *decoder.specs(2048, count))
+    yield taken or measure()
 
 
 def memory():
@@ -241,8 +245,8 @@ PARTS = {
         count_kernels,
     ),
     "inputs": ({"": inputs}, only),
-    "layers": ({str(count): partial(layers, count) for count in (1, 32, 320)}, dict),
     "memory": ({"": memory}, only),
+    "layers": ({str(count): partial(layers, count) for count in LAYERS}, dict),
 }
 """For each part, its jobs by name, and what makes its figures of their results."""
 
@@ -267,13 +271,16 @@ def measure(parts):
                 cache = stack.enter_context(tempfile.TemporaryDirectory())
                 pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
                 pools[part, name], started[part, name] = pool, pool.submit(first_step, job, cache)
-        wait(started.values())
+        wait([step for job, step in started.items() if job != ("layers", str(max(LAYERS)))])
         for part in parts:
             jobs, figures_of = PARTS[part]
             try:
-                longest, start = max(started[part, name].result() for name in jobs), time.perf_counter()
-                figures = figures_of({name: pools[part, name].submit(second_step).result() for name in jobs})
-                alone = time.perf_counter() - start
+                found, longest, alone = {}, 0, 0
+                for name in jobs:
+                    longest, start = max(longest, started[part, name].result()), time.perf_counter()
+                    found[name] = pools[part, name].submit(second_step).result()
+                    alone += time.perf_counter() - start
+                figures = figures_of(found)
                 print(f"{part} took {longest:.0f} s side by side, and {alone:.0f} s alone.")
             except Exception:
                 traceback.print_exc()

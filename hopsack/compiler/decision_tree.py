@@ -52,6 +52,8 @@ class _Fork:
     pick: Callable[[Sequence[int]], Sequence[int]]
     """Takes the question's arguments out of the values of all the tree's sizes."""
     branches: dict[Hashable, _Fork | Variant]
+    last: tuple[Sequence[int], _Fork | Variant] | None = None
+    """The arguments of the last search to pass here, and the branch that it took. Most never change."""
 
 
 class DecisionTree:
@@ -72,10 +74,13 @@ class DecisionTree:
         with self._lock:
             sizes, node = self._sizes(values), self._root
             while isinstance(node, _Fork):
-                answer = node.observation.question(*node.pick(sizes))
-                if (branch := node.branches.get(answer)) is None:
-                    return Departure(node.variant, node.observation, answer)
-                node = branch
+                arguments, last = node.pick(sizes), node.last
+                if not last or last[0] != arguments:
+                    answer = node.observation.question(*arguments)
+                    if (branch := node.branches.get(answer)) is None:
+                        return Departure(node.variant, node.observation, answer)
+                    last = node.last = arguments, branch
+                node = last[1]
             return node
 
     def add(self, variant: Variant, most: int | None = None) -> None:

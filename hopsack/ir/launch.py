@@ -96,6 +96,15 @@ class Spec:
         vars(self).update(shape=sizes, dtype=_dtype(dtype), strides=strides, offset=offset, _dims=dims)
 
 
+def spec_of_ints(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...], offset: int) -> Spec:
+    """`Spec(...)` for a caller that has a stride for each axis and only ints that are not negative."""
+    if shape and max(shape + strides) > MAX_SIZE:
+        return Spec(shape, dtype, strides, offset)  # which refuses it
+    spec = object.__new__(Spec)
+    vars(spec).update(shape=shape, dtype=dtype, strides=strides, offset=offset, _dims=())
+    return spec
+
+
 def dims_of(value: object) -> dict[int, Dim]:
     """The axes of a `Spec` that were given as ranges. Any other argument has none."""
     return dict(value._dims) if isinstance(value, Spec) else {}

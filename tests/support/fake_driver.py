@@ -26,6 +26,11 @@ RELAXED = 2
 _SHIM = """
 int (*resolve)(const char *, void **);
 int cuGetProcAddress_v2(const char *name, void **found) { return resolve(name, found); }
+int cuLaunchKernelEx(void *config, void *function, void *parameters, void *extra) {
+    int (*found)(void *, void *, void *, void *);
+    resolve("cuLaunchKernelEx", (void **)&found);
+    return found(config, function, parameters, extra);
+}
 """
 _PROTOTYPES = {}
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from hopsack.ir.dtypes import float32, int32
-from hopsack.ir.index import ceil_div, symbol
-from hopsack.ir.launch import Array, Computed, Launch, Pointer, ProgramSpec, Scalar, stride_symbol
+from hopsack.ir.dtypes import float16, float32, int32
+from hopsack.ir.index import ONE, ceil_div, symbol
+from hopsack.ir.launch import Array, Computed, Launch, Pointer, ProgramSpec, Scalar, TensorMap, stride_symbol
 from hopsack.runtime.call import Choice
 from hopsack.runtime.checks import bind_call, check_count, check_facts
 from hopsack.runtime.dispatch import Dispatcher
@@ -62,3 +62,12 @@ def scaling(driver, through_temporary=False):
     return FixedProgram(
         ProgramSpec((vector("x"), factor), (vector("y"),), launches, temporaries, (), in_place)
     )
+
+
+def matrix_program(driver):
+    rows = symbol("rows")
+    pitch = stride_symbol("a", 0) * 2
+    tensor_map = TensorMap("a_map", "a", float16, (N, rows), (pitch,), (64, 8), 128, offset=ONE * 32)
+    driver.kernels["tiles"] = "M", None
+    launch = Launch("tiles", (tensor_map,), ONE, 128)
+    return FixedProgram(ProgramSpec((Array("a", float16, (rows, N)),), (vector("y"),), (launch,)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from hopsack.ir.arrays.views import dense_strides as dense_strides
 from hopsack.ir.arrays.views import view_of
@@ -33,22 +34,33 @@ def bind(arrays: Iterable[tuple[Array, Spec | None]], error: type[Error] = Launc
                 raise error(f"{name} has type {spec.dtype}; the fusion expects {array.dtype}.")
             if len(shape) != len(array.shape):
                 raise error(f"{name} has shape {shape}; the fusion expects rank {len(array.shape)}.")
-        empty = 0 in shape
+        empty, (address, stride_names) = 0 in shape, _symbols_of(name, len(shape))
         for axis, stride in enumerate(strides or dense_strides(shape)):
             size, found = array.shape[axis], shape[axis]
-            atom = size.atom
-            if atom and not atom.args and atom.text not in values:
-                values[atom.text], definer[atom.text] = found, (axis, name)
-            elif (expected := size.evaluate(values)) != found:
+            if not size.terms:
+                expected = size.constant
+            elif (atom := size.atom) and not atom.args:
+                if atom.text not in values:
+                    values[atom.text], definer[atom.text] = found, (axis, name)
+                expected = values[atom.text]
+            else:
+                expected = size.evaluate(values)
+            if expected != found:
                 why = (
                     " ({}, from axis {} of {})".format(size, *definer[str(size)])
                     if str(size) in definer
                     else ""
                 )
                 raise error(f"Axis {axis} of {name} has size {found}; expected {expected}{why}.")
-            values[stride_name(name, axis)] = 0 if empty or found == 1 else stride
-        values[address_name(name)] = 0 if empty else offset * itemsize % VECTOR_BYTES
+            values[stride_names[axis]] = 0 if empty or found == 1 else stride
+        values[address] = 0 if empty else offset * itemsize % VECTOR_BYTES
     return values
+
+
+@lru_cache(maxsize=1024)
+def _symbols_of(array: str, rank: int) -> tuple[str, tuple[str, ...]]:
+    """The names of an array's address and strides, which the values of all its signatures then share."""
+    return address_name(array), tuple(stride_name(array, axis) for axis in range(rank))
 
 
 def shape_of(array: Array, values: Mapping[str, int]) -> tuple[int, ...]:

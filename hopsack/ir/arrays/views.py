@@ -24,7 +24,7 @@ UNKNOWN_GPU = -1
 _CLASSES: dict[Kind, str] = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class View:
     """Where an array's elements are. Its `spec` always has strides."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
@@ -35,6 +37,15 @@ def failure(function: Callable[..., object], status: Any, about: str = "") -> La
     subject = f" for {about}" if about else ""
     advice = _ADVICE.get(status.name, "")
     return LaunchError(f"{function.__name__} failed{subject} with {status.name}. {advice}".rstrip())
+
+
+@cache
+def launch_function() -> Callable[..., int]:
+    """`cuLaunchKernelEx` without the bindings, which convert its arguments anew for each launch.
+
+    It lets other threads run meanwhile, since a launch waits when the stream's queue is full.
+    """
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
 
 def is_capturing(stream: int) -> bool:

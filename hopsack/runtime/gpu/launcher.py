@@ -17,17 +17,18 @@ from typing import Any
 import numpy as np
 
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import GRID_BARRIER, LOG, Launch
+from hopsack.ir.launch import GRID_BARRIER, LOG
 from hopsack.ir.target import MAX_BLOCKS
 from hopsack.runtime.call import Executable
 from hopsack.runtime.checks import check_resident
-from hopsack.runtime.gpu.device import Device, launch_config
-from hopsack.runtime.gpu.driver import call, cu, failure
-from hopsack.runtime.gpu.loaded import load
+from hopsack.runtime.gpu.device import Device
+from hopsack.runtime.gpu.driver import call, cu, failure, launch_function
+from hopsack.runtime.gpu.loaded import STREAM_AT, LoadedKernel, load
 from hopsack.runtime.gpu.tensor_maps import MAP_BYTES, MapCell, MapFormat
 from hopsack.runtime.gpu.watch import watching
 
-_launch_kernel = cu.cuLaunchKernelEx
+_pointer = ctypes.c_void_p.from_param
+_pack_grid, _pack_address = struct.Struct("I").pack_into, struct.Struct("Q").pack_into
 
 
 class Launcher:
@@ -39,59 +40,84 @@ class Launcher:
         grids, sizes, computed, of_maps = loaded.evaluate(values)
         self.workspace_bytes, self._offsets = loaded.workspace.place(sizes)
         room = loaded.memory()
-        self._memory = memoryview(room)[-ctypes.addressof(room) % MAP_BYTES :]
+        self._memory = memoryview(room).cast("B")[-ctypes.addressof(room) % MAP_BYTES :]
         start = ctypes.addressof(room) + len(room) - len(self._memory)
 
-        self._kernels: list[tuple[Any, Any, int, Launch]] = []
-        for (launch, function, table), grid in zip(loaded.kernels, grids, strict=True):
+        self._memory[loaded.configs_at : loaded.end] = loaded.configs
+        self._launched: list[LoadedKernel] = []
+        self.kernels: list[tuple[Any, ...]] = []
+        """The arguments of `launch_function()` for each kernel whose grid is not empty."""
+        for kernel, grid in zip(loaded.kernels, grids, strict=True):
+            launch, function, resident_blocks, table, config = kernel
             if grid > MAX_BLOCKS:
                 raise LaunchError(
                     f"The kernel {launch.name} needs {grid:,} blocks; the most is {MAX_BLOCKS:,}."
                 )
-            check_resident(launch, grid, function.resident_clusters * launch.cluster)
+            check_resident(launch, grid, resident_blocks)
             if grid > 0:
-                config = launch_config(launch, grid, dependent=launch.dependent)
-                self._kernels.append((config, function.handle, start + table, launch))
+                _pack_grid(self._memory, config, grid)
+                self._launched.append(kernel)
+                self.kernels.append((_pointer(start + config), function, _pointer(start + table), None))
         self._pack_computed(computed)
         loaded.tables.pack_into(self._memory, loaded.tables_at, *[start + at for at in loaded.offsets])
         if loaded.has_log:
-            struct.pack_into("Q", self._memory, loaded.log_at, device.log)
+            _pack_address(self._memory, loaded.log_at, device.log)
         self._maps: list[MapCell] = []
         for at, (form, kernel, share) in enumerate(loaded.maps):
             if grids[kernel] > 0:
                 self._add_map(form, start + at * MAP_BYTES, of_maps[share])
-        self._pack_words = partial(loaded.words.pack_into, self._memory, loaded.words_at)
-        self._lock = threading.Lock()
+        self.encoders, self.needs_care = loaded.encoders, loaded.needs_care
+        self.pack_words = partial(loaded.words.pack_into, self._memory, loaded.words_at)
+        self.lock = threading.Lock()
+        """Is held from packing to the last launch. The driver has copied the arguments when that returns."""
+        self.aimed_at: object = None
+        """A caller's own note of the stream and the `aimed_words` that it gave `aim`, which clears it."""
         self._stream = self._workspace = 0
 
     @property
     def kernel_names(self) -> list[str]:
-        return [launch.name for *_, launch in self._kernels]
+        return [kernel.launch.name for kernel in self._launched]
+
+    @property
+    def aimed_words(self) -> tuple[int, ...]:
+        """The positions of the words that `aim` depends on."""
+        workspace = [self._loaded.workspace_word] if self.workspace_bytes else []
+        return tuple(sorted({*workspace, *(tensor_map.word for tensor_map in self._maps)}))
 
     def launch(self, words: Sequence[Any], stream: int) -> None:
-        """Enqueues every kernel. The device's context must be current."""
-        loaded = self._loaded
-        if loaded.scalars:
+        """Enqueues every kernel. The device's context must be current. `guarded.py` has a copy inlined."""
+        if self.encoders:
             words = list(words)
-            for at, encode in loaded.scalars:
+            for at, encode in self.encoders.items():
                 words[at] = encode(words[at])
-        with self._lock:  # the driver has copied the arguments by the time that a launch returns
-            self._pack_words(*words)
-            if words[-1] != self._workspace:
-                self._move_temporaries(words[-1])
-            for tensor_map in self._maps:
-                if tensor_map.base != words[tensor_map.word]:
-                    tensor_map.point_at(words[tensor_map.word])
-            if stream != self._stream:
-                for config, *_ in self._kernels:
-                    config.hStream = stream
-                self._stream = stream
-            if loaded.needs_care:
+        launch = launch_function()
+        with self.lock:
+            self.pack_words(*words)
+            self.aim(words, stream)
+            if self.needs_care:
                 self._launch_with_care(stream)
                 return
-            for config, function, table, launch in self._kernels:
-                if status := _launch_kernel(config, function, table, 0)[0]:
-                    raise failure(_launch_kernel, status, f"kernel {launch.name}")
+            for kernel in self.kernels:
+                if status := launch(*kernel):
+                    raise self.failure(kernel, status)
+
+    def aim(self, words: Sequence[Any], stream: int) -> None:
+        """Points the temporaries and the tensor maps at a call's arrays, and the kernels at its stream."""
+        self.aimed_at = None
+        if words[-1] != self._workspace:
+            self._move_temporaries(words[-1])
+        for tensor_map in self._maps:
+            if tensor_map.base != words[tensor_map.word]:
+                tensor_map.point_at(words[tensor_map.word])
+        if stream != self._stream:
+            for kernel in self._launched:
+                _pack_address(self._memory, kernel.config + STREAM_AT, int(stream))
+            self._stream = stream
+
+    def failure(self, kernel: tuple[Any, ...], status: int) -> LaunchError:
+        """The error for one of `kernels` that the driver refused."""
+        name = self.kernel_names[self.kernels.index(kernel)]
+        return failure(cu.cuLaunchKernelEx, cu.CUresult(status), f"kernel {name}")
 
     def _move_temporaries(self, workspace: int) -> None:
         addresses = [workspace + offset for offset in self._offsets]
@@ -99,12 +125,13 @@ class Launcher:
         self._workspace = workspace
 
     def _launch_with_care(self, stream: int) -> None:
-        for config, function, table, launch in self._kernels:
+        for kernel, (launch, *_) in zip(self.kernels, self._launched, strict=True):
             with watching(launch, self.device.log, stream) if LOG in launch.arguments else nullcontext():
                 if GRID_BARRIER in launch.arguments:
                     address = self._workspace + self._place(GRID_BARRIER.name)[1]
                     call(cu.cuMemsetD32Async, address, 0, 2, stream)
-                call(_launch_kernel, config, function, table, 0, about=f"kernel {launch.name}")
+                if status := launch_function()(*kernel):
+                    raise self.failure(kernel, status)
 
     def _place(self, array: str) -> tuple[int, int]:
         """The word that has an array's address, and the bytes to add to it."""

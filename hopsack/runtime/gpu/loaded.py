@@ -4,6 +4,8 @@ The driver reads a kernel's arguments through a table of their addresses. A laun
 block of memory, laid out here, in which kernels that take the same value share its 8-byte cell:
 
     tensor maps | the call's words | addresses of the log and temporaries | computed integers | tables
+
+After those comes each kernel's `CUlaunchConfig`.
 """
 
 from __future__ import annotations
@@ -32,19 +34,24 @@ from hopsack.ir.launch import (
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.runtime.call import Executable
 from hopsack.runtime.checks import number
-from hopsack.runtime.gpu.device import Device, Function
+from hopsack.runtime.gpu.device import Device, launch_config
 from hopsack.runtime.gpu.tensor_maps import MAP_BYTES, MapFormat
 from hopsack.runtime.workspace import Workspace
 
 CELL_BYTES = 8
+CONFIG_BYTES, STREAM_AT = 56, 32
+"""The size of a `CUlaunchConfig`, which starts with the size of the grid, and the offset of its stream."""
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class LoadedKernel(NamedTuple):
     launch: Launch
-    function: Function
+    function: Any
+    """Its handle, as an argument for `ctypes`."""
+    resident_blocks: int
     table: int
-    """The offset of its table in the launcher's memory."""
+    config: int
+    """These two are offsets in the launcher's memory."""
 
 
 class Loaded:
@@ -60,8 +67,8 @@ class Loaded:
             name: at for at, name in enumerate([*(x.name for x in passed), *self.workspace.names])
         }
         """Counts the inputs, the outputs and then the temporaries, by name."""
-        self.scalars = [(at, _encoder(x)) for at, x in enumerate(passed) if isinstance(x, Scalar)]
-        """Each is checked, as it is in the simulator, even if no kernel reads it."""
+        self.encoders = {at: _encoder(x) for at, x in enumerate(passed) if isinstance(x, Scalar)}
+        """By the word of each scalar. That is checked, as in the simulator, even if no kernel reads it."""
         self.needs_care = any({LOG, GRID_BARRIER} & {*launch.arguments} for launch in spec.launches)
         self.has_log = any(LOG in launch.arguments for launch in spec.launches)
 
@@ -107,11 +114,22 @@ class Loaded:
         self.computed = _cells(dtype for dtype, _ in computed)
         self.tables = _cells([uint64] * len(self.offsets))
         self.tables_at = self.computed_at + self.computed.size
-        self.memory = ctypes.c_char * (self.tables_at + self.tables.size + MAP_BYTES)
+        self.configs_at = self.tables_at + self.tables.size
+        # These own the attributes that their copies point to.
+        self._configs = [launch_config(launch, 1, dependent=launch.dependent) for launch in spec.launches]
+        self.configs = b"".join(ctypes.string_at(config.getPtr(), CONFIG_BYTES) for config in self._configs)
+        self.end = self.configs_at + len(self.configs)
+        self.memory = ctypes.c_char * (self.end + MAP_BYTES)
         """The type of a launcher's memory, which has room to be aligned as a tensor map must be."""
         self.kernels = [
-            LoadedKernel(launch, function, self.tables_at + CELL_BYTES * start)
-            for launch, function, start in zip(spec.launches, functions, starts, strict=True)
+            LoadedKernel(
+                launch,
+                ctypes.c_void_p.from_param(int(functions[at].handle)),
+                resident[at] * launch.cluster,
+                self.tables_at + CELL_BYTES * starts[at],
+                self.configs_at + CONFIG_BYTES * at,
+            )
+            for at, launch in enumerate(spec.launches)
         ]
         self.evaluate = flatten_groups(grids, self.workspace.sizes, [value for _, value in computed], of_maps)
         """Gives the grids, the temporaries' sizes, the computed integers and the maps' values."""

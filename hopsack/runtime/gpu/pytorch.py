@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from hopsack.ir.arrays.views import View, dense_strides
 from hopsack.ir.dtypes import DTYPES
-from hopsack.ir.launch import Spec
+from hopsack.ir.launch import spec_of_ints
 from hopsack.ir.target import VECTOR_BYTES
 
 _TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
@@ -42,7 +43,7 @@ def plain_view(tensor: Any) -> View | None:
         or address % dtype.itemsize
     ):
         return None
-    spec = Spec(tuple(tensor.shape), dtype, tensor.stride(), address % VECTOR_BYTES // dtype.itemsize)
+    spec = spec_of_ints(tuple(tensor.shape), dtype, tensor.stride(), address % VECTOR_BYTES // dtype.itemsize)
     return View("torch", spec, address, tensor.get_device(), True, tensor)
 
 
@@ -50,9 +51,16 @@ def guard_for(tensors: Sequence[Any]) -> Any:
     """The guard of `torch.compile`: a function that says whether its arguments are tensors like these.
 
     It compares classes, types, devices, shapes, strides, `requires_grad` and the dispatch keys, which show
-    lazy negation. It says no to a tensor that is given twice.
+    lazy negation. One guard says no to a tensor that is given twice, so then each gets its own.
     """
+    if has_repeats(tensors):
+        guards = [guard_for([tensor]) for tensor in tensors]
+        return lambda *given: all(map(operator.call, guards, given))
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def has_repeats(tensors: Sequence[Any]) -> bool:
+    return len({*map(id, tensors)}) < len(tensors)
 
 
 def stream_getter() -> Callable[[int], int]:

@@ -4,7 +4,7 @@ A call that has passed every check leaves a record under a key that holds all th
 A call with that key only allocates, patches addresses and launches. Whatever is unusual about a call
 makes it miss, and the long way then deals with it.
 
-Making the key is the dearest step, so a call of nothing but tensors first tries the last record's guard.
+Making the key is the dearest step, so a call first tries the last record's guard (`guarded.py`).
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,21 +26,16 @@ from hopsack.runtime.call import CONSTANT_TYPES, Arguments, Choice, constant_key
 from hopsack.runtime.checks import same_elements
 from hopsack.runtime.gpu.device import Device, open_device
 from hopsack.runtime.gpu.driver import cu
+from hopsack.runtime.gpu.guarded import OFFSET_BYTES, Call, Outline, Role, binder
 from hopsack.runtime.gpu.interchange import is_captured
 from hopsack.runtime.gpu.launcher import Launcher
-from hopsack.runtime.gpu.pytorch import guard_for, is_watched, maker, plain_view, stream_getter
+from hopsack.runtime.gpu.pytorch import guard_for, has_repeats, is_watched, maker, plain_view, stream_getter
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _NO_ARRAYS = (float, np.generic, *CONSTANT_TYPES)
 _NEW = type("New", (), {})()
 """Stands for a None in `out`. Unlike a constant None, that has a place among the launcher's words."""
-_OFFSET_BYTES = 1 << 40
-"""More than any offset into a GPU's memory. Most addresses are above it, which spares them a check."""
 _grad_enabled, _current_context = torch.is_grad_enabled, cu.cuCtxGetCurrent
-
-
-Call: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
-"""Takes args, kwargs and out. Returns the call's result, or None if it must go the long way."""
 
 
 class NewCall(NamedTuple):
@@ -84,8 +79,10 @@ class _Record:
     needs_no_grad: bool
     """Whether a tensor requires a gradient, so that the call is legal only while gradients are off."""
     is_simple: bool
-    """Whether the call takes only aligned tensors, by position, and writes only one new output."""
+    """Whether the call has an `Outline`, and so can be guarded."""
     guarded: Call | None = None
+    takes_repeats: bool = False
+    """Whether `guarded` lets a tensor be given twice, which costs it a little time."""
 
 
 class Shortcuts:
@@ -107,52 +104,37 @@ class Shortcuts:
         if not record:
             return None
         if record.is_simple:
-            self.call = record.guarded = record.guarded or self._guarded(record, args)
+            if not record.guarded or self.call is record.guarded:  # which has just turned this call away
+                self._guard(record, args)
+            self.call = record.guarded or self.call
         return self._run(record, args, kwargs, out, words)
 
-    def _guarded(self, record: _Record, tensors: tuple[Any, ...]) -> Call:
-        """What `_call_by_key` does for one simple record, with no key and no step that it does not need."""
-        by_key, current_stream, guard = self._call_by_key, self._current_stream, guard_for(tensors)
-        count, launch, (make,), make_workspace = (
-            len(tensors),
-            record.launcher.launch,
-            record.makers,
-            record.workspace,
-        )
-        own_context, ordinal, single, needs_no_grad = (
-            record.context,
-            record.ordinal,
+    def _guard(self, record: _Record, args: tuple[Any, ...]) -> None:
+        """Gives a simple record a guarded form for calls like this one, unless it has one as good."""
+        tensors = [x for x in args if type(x) in _PLAIN]
+        repeats = has_repeats(tensors)
+        if record.guarded and (record.takes_repeats or not repeats):
+            return
+        roles: list[Role] = []
+        expected = []
+        for x in args:
+            if type(x) in _PLAIN:
+                roles.append("tensor")
+            else:
+                is_constant = isinstance(x, self._constant_types)
+                roles.append("constant" if is_constant else "scalar")
+                expected.append(x if is_constant else type(x))
+        outline = Outline(
+            tuple(roles),
+            len(record.makers),
             record.single,
+            bool(record.workspace),
             record.needs_no_grad,
+            record.launcher.aimed_words,
         )
-
-        def call(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
-            if out is not None or kwargs or len(args) != count or not guard(*args) or is_watched():
-                return by_key(args, kwargs, out)
-            status, context = _current_context()
-            if status or int(context) != own_context or forward_ad._current_level >= 0:
-                return by_key(args, kwargs, out)
-            if needs_no_grad and _grad_enabled():
-                return None
-            words = []
-            try:
-                for x in args:
-                    address = x.data_ptr()
-                    if address < _OFFSET_BYTES or address % VECTOR_BYTES:
-                        break
-                    words.append(address)
-                else:
-                    output = make()
-                    workspace: Any = make_workspace and make_workspace()  # freed on return, after the launch
-                    words += output.data_ptr(), workspace.data_ptr() if make_workspace else 0
-            except RuntimeError:  # such as no storage, or no memory
-                return None
-            if len(words) < count:
-                return by_key(args, kwargs, out)
-            launch(words, current_stream(ordinal))
-            return output if single else (output,)
-
-        return call
+        bind, guard = binder(outline), guard_for(tensors)
+        record.guarded = bind(self._call_by_key, guard, record, self._current_stream, expected)
+        record.takes_repeats = repeats
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> NewCall | None:
         """A call of plain tensors on one GPU that has no record yet. Any other call gets None."""
@@ -191,8 +173,9 @@ class Shortcuts:
         size = launcher.workspace_bytes
         spec, values = choice.executable.spec, choice.values
         mutated = arguments.mutated(spec) if spec.mutated else []
-        aligned = [view for _, _, view in arguments.arrays if view.address and not view.spec.offset]
-        is_plain = out is None and not kwargs and len(aligned) == len(args)
+        is_aligned = all(view.address and not view.spec.offset for _, _, view in arguments.arrays)
+        # Equal tuples may hold numbers that differ in type or sign, and only the key tells those apart.
+        is_plain = out is None and not kwargs and not any(isinstance(x, tuple) for x in args)
         record = _Record(
             launcher,
             device.context,
@@ -203,7 +186,7 @@ class Shortcuts:
             _hazards(choice, arguments) if arguments.out else [],
             [at for at, x in enumerate(arguments.values) if isinstance(x, View) and x in mutated],
             needs_no_grad=any(array.requires_grad for _, array, _ in arguments.arrays),
-            is_simple=is_plain and not mutated and len(spec.outputs) == 1,
+            is_simple=is_plain and is_aligned and not mutated and not launcher.needs_care,
         )
         result = self._run(record, args, kwargs, out, words)
         with self._adding:
@@ -255,7 +238,7 @@ class Shortcuts:
             kind = type(x)
             if kind in _PLAIN:
                 address = x.data_ptr()
-                if address < _OFFSET_BYTES and 0 < address <= x.storage_offset() * x.itemsize:
+                if address < OFFSET_BYTES and 0 < address <= x.storage_offset() * x.itemsize:
                     return None  # a view of no memory, as of a freed storage, has its offset for an address
                 alignment = address % VECTOR_BYTES if address else None
                 key += x.shape, x.stride(), x.dtype, x.get_device(), alignment, x.requires_grad, x.is_neg()

@@ -81,13 +81,16 @@ class MapCell:
     ) -> None:
         self._format, self._where, self._offset = form, where, offset
         self._shape, self._strides = shape, strides
-        self._handle = cu.CUtensorMap(_ptr=where)
+        self._handle = None
         self.word = word
         self.base: int | None = None
 
     def point_at(self, base: int) -> None:
         if self.base is None:
             self._format.encode(self._where, base + self._offset, self._shape, self._strides)
-        elif status := _replace_address(self._handle, base + self._offset)[0]:
-            raise failure(_replace_address, status, f"the tensor map of {self._format.argument.array}")
+        else:
+            if self._handle is None:
+                self._handle = cu.CUtensorMap(_ptr=self._where)
+            if status := _replace_address(self._handle, base + self._offset)[0]:
+                raise failure(_replace_address, status, f"the tensor map of {self._format.argument.array}")
         self.base = base

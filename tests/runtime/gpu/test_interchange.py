@@ -1,6 +1,7 @@
 """Arrays that are on a GPU already, and their streams, seen through the fake driver."""
 
 import gc
+import struct
 import threading
 from types import SimpleNamespace
 
@@ -12,8 +13,8 @@ from hopsack.ir.arrays import dlpack
 from hopsack.ir.arrays.views import view_of
 from hopsack.ir.dtypes import DTYPES
 from hopsack.runtime import dispatch, gpu
-from tests.support.fake_driver import FIRST_CONTEXT, memory_at
-from tests.support.fake_programs import FixedProgram, scaling
+from tests.support.fake_driver import FIRST_CONTEXT, ILLEGAL_ADDRESS, memory_at
+from tests.support.fake_programs import FixedProgram, matrix_program, scaling
 
 X = np.arange(40, dtype=np.float32)
 
@@ -199,18 +200,71 @@ def test_a_warm_call_is_still_checked(driver, torch):
 @pytest.fixture
 def guarded(driver, torch, monkeypatch):
     """A program of one tensor, and the tensor that its guard was made for."""
-    from hopsack.runtime.gpu import shortcuts
+    from hopsack.runtime.gpu import guarded
 
-    monkeypatch.setattr(shortcuts, "_OFFSET_BYTES", 2**16)  # the host's heap may lie low
+    monkeypatch.setattr(guarded, "OFFSET_BYTES", 2**16)  # the host's heap may lie low
+    guarded.binder.cache_clear()
     driver.contexts.append(FIRST_CONTEXT)
     program, x = hs.jit(lambda x: x * 2), torch.zeros(48)[8:]
     for _ in range(2):
         program(x)
-    with monkeypatch.context() as patch:
-        patch.setattr(program._shortcuts, "_key", None)  # so that this call fails unless the guard takes it
-        program(x)
+    by_guard(program, x)
     yield program, x
     driver.contexts.pop()
+    guarded.binder.cache_clear()
+
+
+def by_guard(program, *args):
+    """Makes a call that fails unless the guard takes it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(program._shortcuts, "_key", None)
+        return program(*args)
+
+
+@pytest.mark.parametrize("through_temporary", [False, True])
+def test_a_guarded_call_passes_its_own_arrays_scalar_and_stream(driver, torch, guarded, through_temporary):
+    program, x, power = scaling(driver, through_temporary), torch.arange(40.0), 1 + through_temporary
+    for _ in range(2):
+        program(x, 2.0)
+    for factor, torch.handle in (3.0, 0), (4.0, 7), (5.0, 0):
+        assert torch.equal(by_guard(program, x + factor, factor), (x + factor) * factor**power)
+        assert {launch.stream for launch in driver.launches[-power:]} == {torch.handle}
+        program(Interface(on_gpu(driver), stream=9), 1.0)  # the long way, with the same launcher
+    with pytest.raises(hs.LaunchError, match="factor is '2'"):
+        program(x, "2")
+    driver.failures["cuLaunchKernelEx"] = ILLEGAL_ADDRESS
+    with pytest.raises(hs.LaunchError, match="failed for kernel scale with CUDA_ERROR_ILLEGAL_ADDRESS"):
+        by_guard(program, x, 2.0)
+
+
+def test_a_guarded_call_points_its_tensor_maps_at_its_own_arrays(driver, torch, guarded):
+    program, matrices = matrix_program(driver), [torch.zeros(8, 64).half() for _ in range(2)]
+    for _ in range(2):
+        program(matrices[0])
+    for at in 1, 0, 0, 1:
+        by_guard(program, matrices[at])
+        assert driver.launches[-1].arguments[0].address == matrices[at].data_ptr() + 32
+        program(Interface(on_gpu(driver, np.zeros(512, np.float16)).reshape(8, 64)))  # with the same launcher
+
+
+def test_a_guarded_call_may_have_constants_several_outputs_and_a_tensor_twice(driver, torch, guarded):
+    program = hs.jit(lambda x, n, y: (x + y, hs.broadcast_to(x, (int(n), 40)) * 2))
+    x, y = torch.zeros(40), torch.zeros(40)
+    for other in y, y, x:
+        program(x, 1, other)
+    (record,) = program._shortcuts._records.values()
+    for other in x, y:
+        outputs = by_guard(program, x, 1, other)
+        assert [output.shape for output in outputs] == [(40,), (1, 40)]
+        words = struct.unpack_from("4Q", record.launcher._memory)
+        assert words == tuple(array.data_ptr() for array in (x, other, *outputs))
+    for n in True, 3:
+        program(x, 1, y)
+        assert program(x, n, y)[1].shape == (n, 40)
+    assert len(program._shortcuts._records) == 3
+    program(x, 1, x)
+    with pytest.raises(hs.LaunchError, match="y is negated lazily"):
+        program(x, 1, x._neg_view())
 
 
 def test_the_guard_lets_through_only_what_the_key_would(driver, torch, guarded):

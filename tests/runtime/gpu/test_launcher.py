@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from hopsack.ir.index import ONE, symbol
+from hopsack.ir.index import ONE
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import THREAD
-from hopsack.ir.launch import Array, Computed, Launch, Pointer, ProgramSpec, Scalar, TensorMap, stride_symbol
+from hopsack.ir.launch import Array, Computed, Launch, Pointer, ProgramSpec, Scalar, TensorMap
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.runtime import gpu
 from hopsack.runtime.workspace import Workspace
 from tests.support import fake_driver
-from tests.support.fake_programs import FixedProgram, N, scaling, vector
+from tests.support.fake_programs import FixedProgram, N, matrix_program, scaling, vector
 from tests.support.kernels import run_kernel
 
 X = np.arange(300, dtype=np.float32)
@@ -100,15 +100,6 @@ def test_scalars_are_passed_in_their_own_type(driver, dtype, value, expected):
     scalar = Scalar("s", dtype)
     program_of(replace(BARE, arguments=(scalar,)), inputs=[scalar])(X, value)
     assert driver.launches[0].arguments == [expected]
-
-
-def matrix_program(driver):
-    rows = symbol("rows")
-    pitch = stride_symbol("a", 0) * 2
-    tensor_map = TensorMap("a_map", "a", hs.float16, (N, rows), (pitch,), (64, 8), 128, offset=ONE * 32)
-    driver.kernels["tiles"] = "M", None
-    launch = Launch("tiles", (tensor_map,), ONE, 128)
-    return FixedProgram(ProgramSpec((Array("a", hs.float16, (rows, N)),), (vector("y"),), (launch,)))
 
 
 def test_a_tensor_map_is_encoded_once_and_then_pointed_at_each_array(driver):
