@@ -17,8 +17,8 @@ Flat: TypeAlias = Callable[[Mapping[str, int]], tuple[Any, ...]]
 _OPERATIONS = {
     "div": "{0} // d if (d := {1}) else 0",
     "mod": "{0} % d if (d := {1}) else 0",
-    "min": "min({0}, {1})",
-    "max": "max({0}, {1})",
+    "min": "a if (a := {0}) < (b := {1}) else b",
+    "max": "a if (a := {0}) > (b := {1}) else b",
     "xor": "{0} ^ {1}",
 }
 

@@ -41,6 +41,8 @@ def test_a_question_that_many_layers_asked_is_asked_once():
     asked.clear()
     assert tree.find({"M": 7}).example == {"M": 9}
     assert asked == [8]
+    assert [tree.find({"M": m}).example["M"] for m in (7, 2, 2, 7)] == [9, 1, 1, 9]
+    assert asked == [8, 3, 8]  # and again only if its arguments have changed
 
 
 def test_all_of_a_region_is_checked_even_if_its_questions_came_in_another_order():

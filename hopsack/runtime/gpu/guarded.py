@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.runtime.gpu.driver import cu, launch_function
-from hopsack.runtime.gpu.pytorch import is_watched
+from hopsack.runtime.gpu.pytorch import dispatch_modes
 
 OFFSET_BYTES = 1 << 40
 """More than any offset into a GPU's memory. Most addresses are above it, which spares them a check."""
@@ -55,7 +55,7 @@ def bind(by_key, guard, record, current_stream, expected):
         if out is not None or kwargs or len(args) != {count}:
             return by_key(args, kwargs, out)
         [{arguments}] = args
-        if {differs} or is_watched():
+        if {differs} or dispatch_modes():
             return by_key(args, kwargs, out)
         status, context = current_context()
         if status or int(context) != own_context or forward_ad._current_level >= 0:
@@ -128,7 +128,7 @@ def binder(outline: Outline) -> Callable[..., Call]:
         "current_context": cu.cuCtxGetCurrent,
         "forward_ad": forward_ad,
         "grad_enabled": torch.is_grad_enabled,
-        "is_watched": is_watched,
+        "dispatch_modes": dispatch_modes,
         "launch_function": launch_function,
     }
     exec(compile(source, "<a warm call of Hopsack>", "exec"), namespace)

@@ -15,7 +15,7 @@ from hopsack.ir.launch import spec_of_ints
 from hopsack.ir.target import VECTOR_BYTES
 
 _TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
-_dispatch_modes, _jit_is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+dispatch_modes, _jit_is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _is_transformed = torch._C._are_functorch_transforms_active
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
@@ -26,7 +26,7 @@ def is_watched() -> object:
     """Whether a mode, a tracer or a transform sees this thread's operations."""
     # Tracing before dispatch always comes with a function mode, which is the quicker to ask for.
     return (
-        _dispatch_modes()
+        dispatch_modes()
         or _jit_is_tracing()
         or _is_transformed()
         or (_has_function_mode() and _is_pre_dispatch())
@@ -50,8 +50,9 @@ def plain_view(tensor: Any) -> View | None:
 def guard_for(tensors: Sequence[Any]) -> Any:
     """The guard of `torch.compile`: a function that says whether its arguments are tensors like these.
 
-    It compares classes, types, devices, shapes, strides, `requires_grad` and the dispatch keys, which show
-    lazy negation. One guard says no to a tensor that is given twice, so then each gets its own.
+    It compares classes, types, devices, shapes, strides, `requires_grad` and the dispatch keys of the tensors
+    and the thread. Those show lazy negation, and all that `is_watched` sees except for `dispatch_modes`.
+    One guard says no to a tensor that is given twice, so then each gets its own.
     """
     if has_repeats(tensors):
         guards = [guard_for([tensor]) for tensor in tensors]

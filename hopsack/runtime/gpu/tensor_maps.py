@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from functools import lru_cache
 
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import TensorMap
@@ -13,6 +14,8 @@ from hopsack.runtime.gpu.driver import cu, failure
 MAP_BYTES = 128
 """The size of a `CUtensorMap`, and an alignment that is enough for one."""
 _encode, _replace_address = cu.cuTensorMapEncodeTiled, cu.cuTensorMapReplaceAddress
+_number = lru_cache(maxsize=256)(cu.cuuint64_t)
+"""These are slow to make, and the maps of a call have few different ones."""
 _ONE_LINE = getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{LINE_BYTES}B")
 _TWO_LINES = getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{2 * LINE_BYTES}B")
 _FILL_WITH_ZEROS = cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
@@ -46,9 +49,9 @@ class MapFormat:
             self._type,
             self.rank,
             address,
-            [*map(cu.cuuint64_t, shape)],
+            [*map(_number, shape)],
             # The driver refuses a null list of strides, even where it reads none of them.
-            [*map(cu.cuuint64_t, strides or [VECTOR_BYTES])],
+            [*map(_number, strides or [VECTOR_BYTES])],
             *self._tiling,
             _TWO_LINES if is_long and not (strides and strides[0] % LINE_BYTES) else _ONE_LINE,
             _FILL_WITH_ZEROS,

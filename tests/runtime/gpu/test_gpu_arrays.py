@@ -198,3 +198,26 @@ def test_jax_arrays_come_back_as_jax_arrays(platform):
         hs.jit(lambda x: x.astype(hs.int64))(x)
     with pytest.raises(hs.LaunchError, match="x is being traced by JAX"):
         jax.jit(lambda x: doubler()(x))(x)
+
+
+@pytest.mark.parametrize("tracer", ["make_fx", "make_fx before dispatch", "jit.trace", "fake", "functional"])
+def test_a_call_that_is_as_warm_as_can_be_is_refused_under_a_tracer(torch, tracer):
+    from tests.support.modes import TRACERS
+
+    program, x = doubler(), torch.ones(40, device="cuda")
+    for _ in range(3):
+        assert torch.equal(program(x), x * 2)
+    with pytest.raises(hs.LaunchError, match="is made under"):
+        TRACERS[tracer](lambda _: program(x), x)
+    with pytest.raises(hs.LaunchError, match="no memory of its own"):
+        torch.func.functionalize(lambda: program(x))()
+
+
+def test_warm_calls_take_new_arrays_and_scalars_and_give_several_outputs(torch):
+    program = hs.jit(lambda a, b, scale: ((a @ b) @ b, a * scale))
+    for scale in (1.0, 2.0, 3.0, 4.0, 5.0, 6.0):
+        a, b = torch.randint(-1, 2, (2, 128, 128), device="cuda").bfloat16()
+        b = a if scale > 3 else b
+        product, scaled = program(a, b, scale)
+        assert torch.equal(product, (a.double() @ b.double() @ b.double()).bfloat16())
+        assert torch.equal(scaled.float(), a.float() * scale)

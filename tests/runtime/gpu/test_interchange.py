@@ -279,8 +279,9 @@ def test_the_guard_lets_through_only_what_the_key_would(driver, torch, guarded):
         assert program(other).shape == other.shape
         assert bytes(record.launcher._memory) == before
     program(x)
-    driver.launches.clear()
     for name in "make_fx", "make_fx before dispatch", "jit.trace", "fake", "functional":
+        by_guard(program, x)
+        driver.launches.clear()
         with pytest.raises(hs.LaunchError, match="is made under"):
             TRACERS[name](lambda _: program(x), x)
     with pytest.raises(hs.LaunchError, match="A new output is a Tensor with no memory of its own"):
