@@ -5,6 +5,8 @@ that they answered differently. Their regions therefore merge into a tree, and a
 
     alignment(x.address)? --16--> threads_for_row(N)? --128--> variant
                           ---4--> ...                 --256--> variant
+
+Most questions have had only one answer. A search takes each stretch of those in one flat function.
 """
 
 from __future__ import annotations
@@ -12,7 +14,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from hopsack.compiler.compiled import Compiled
@@ -49,11 +50,34 @@ class _Fork:
 
     observation: Observation
     variant: Variant
-    pick: Callable[[Sequence[int]], Sequence[int]]
-    """Takes the question's arguments out of the values of all the tree's sizes."""
+    at: Sequence[int]
+    """Where the question's arguments are among the values of all the tree's sizes."""
     branches: dict[Hashable, _Fork | Variant]
-    last: tuple[Sequence[int], _Fork | Variant] | None = None
-    """The arguments of the last search to pass here, and the branch that it took. Most never change."""
+    stretch: Callable[[Sequence[int]], _Fork | Variant | None] | None = None
+    """The result of `_stretch_from` for this fork, once a search has needed it."""
+
+    def ask(self, sizes: Sequence[int]) -> Hashable:
+        return self.observation.question(*[sizes[at] for at in self.at])
+
+
+def _stretch_from(fork: _Fork) -> Callable[[Sequence[int]], _Fork | Variant | None]:
+    """A function of the sizes that follows them past the next fork with several branches, or to a variant.
+
+    It gives None if an answer on the way has no branch.
+    """
+    lines, names, node = ["def stretch(s):"], dict[str, Any](), fork
+    while True:
+        n = len(lines)
+        names[f"ask{n}"] = node.observation.question
+        asking = f"ask{n}({', '.join(f's[{at}]' for at in node.at)})"
+        (answer, branch), *others = node.branches.items()
+        if others or not isinstance(branch, _Fork):
+            names["branches"] = node.branches
+            exec("\n".join([*lines, f" return branches.get({asking})"]), names)
+            stretch: Callable[[Sequence[int]], _Fork | Variant | None] = names.pop("stretch")
+            return stretch
+        names[f"answer{n}"], node = answer, branch
+        lines.append(f" if {asking} != answer{n}: return None")
 
 
 class DecisionTree:
@@ -74,13 +98,14 @@ class DecisionTree:
         with self._lock:
             sizes, node = self._sizes(values), self._root
             while isinstance(node, _Fork):
-                arguments, last = node.pick(sizes), node.last
-                if not last or last[0] != arguments:
-                    answer = node.observation.question(*arguments)
-                    if (branch := node.branches.get(answer)) is None:
-                        return Departure(node.variant, node.observation, answer)
-                    last = node.last = arguments, branch
-                node = last[1]
+                node.stretch = node.stretch or _stretch_from(node)
+                if (reached := node.stretch(sizes)) is None:
+                    break
+                node = reached
+            while isinstance(node, _Fork):  # to find where the sizes left that stretch
+                if (branch := node.branches.get(answer := node.ask(sizes))) is None:
+                    return Departure(node.variant, node.observation, answer)
+                node = branch
             return node
 
     def add(self, variant: Variant, most: int | None = None) -> None:
@@ -90,7 +115,7 @@ class DecisionTree:
                 self._start()
             sizes, node, path = self._sizes(variant.example), self._root, list[tuple[_Fork, Hashable]]()
             while isinstance(node, _Fork):
-                path.append((node, answer := node.observation.question(*node.pick(sizes))))
+                path.append((node, answer := node.ask(sizes)))
                 node = node.branches.get(answer)
             if node is not None:
                 return
@@ -101,19 +126,21 @@ class DecisionTree:
             known, node = len(self._positions), variant
             for observation in reversed(variant.region):
                 if _question_of(observation) not in asked:
-                    node = _Fork(observation, variant, self._picker(observation), {observation.answer: node})
+                    at = [self._positions.setdefault(x, len(self._positions)) for x in observation.sizes]
+                    node = _Fork(observation, variant, at, {observation.answer: node})
             if len(self._positions) > known:
                 self._sizes = flatten(self._positions)
             if path:
                 fork, answer = path[-1]
                 fork.branches[answer] = node
+                if len(fork.branches) == 2:  # the stretch that led through this fork must now end at it
+                    for earlier, _ in reversed(path):
+                        if earlier is not fork and len(earlier.branches) > 1:
+                            break
+                        earlier.stretch = None
             else:
                 self._root = node
             self._count += 1
-
-    def _picker(self, observation: Observation) -> Callable[[Sequence[int]], Any]:
-        at = [self._positions.setdefault(size, len(self._positions)) for size in observation.sizes]
-        return itemgetter(*at) if len(at) > 1 else itemgetter(slice(at[0], at[0] + 1))
 
 
 def distinct(observations: Sequence[Observation]) -> tuple[Observation, ...]:

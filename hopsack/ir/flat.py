@@ -21,6 +21,7 @@ _OPERATIONS = {
     "max": "a if (a := {0}) > (b := {1}) else b",
     "xor": "{0} ^ {1}",
 }
+_BY_CONSTANT = {"div": "{0} // {1}", "mod": "{0} % {1}"}
 
 
 def flatten(results: Iterable[Index | Condition]) -> Flat:
@@ -41,6 +42,8 @@ def _flatten(groups: Iterable[Iterable[Index | Condition]], group_format: str) -
         if atom not in variables:
             args = [source(arg) for arg in atom.args]
             value = _OPERATIONS[atom.op].format(*args) if args else f"values[{atom.text!r}]"
+            if atom.op in _BY_CONSTANT and args and atom.args[1].value:
+                value = _BY_CONSTANT[atom.op].format(*args)
             variables[atom] = f"s{len(variables)}"
             lines.append(f" {variables[atom]} = {value}")
         return variables[atom]

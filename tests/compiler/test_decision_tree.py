@@ -41,8 +41,6 @@ def test_a_question_that_many_layers_asked_is_asked_once():
     asked.clear()
     assert tree.find({"M": 7}).example == {"M": 9}
     assert asked == [8]
-    assert [tree.find({"M": m}).example["M"] for m in (7, 2, 2, 7)] == [9, 1, 1, 9]
-    assert asked == [8, 3, 8]  # and again only if its arguments have changed
 
 
 def test_all_of_a_region_is_checked_even_if_its_questions_came_in_another_order():
@@ -51,6 +49,16 @@ def test_all_of_a_region_is_checked_even_if_its_questions_came_in_another_order(
     tree.add(second := variant({"M": 2, "N": 2}, (is_zero, N % 2), (exactly, M)))
     assert tree.find({"M": 2, "N": 4}) is second
     assert isinstance(tree.find({"M": 2, "N": 3}), Departure)
+
+
+def test_searches_between_additions_find_every_variant_so_far_and_no_other():
+    tree, added = DecisionTree(), {}
+    questions = [(is_zero, M // 2**bit % 2) for bit in range(5)]
+    for m in (m * 13 % 32 for m in range(32)):
+        tree.add(added.setdefault(m, variant({"M": m}, *questions)))
+        for other in range(32):
+            found = tree.find({"M": other})
+            assert found is added[other] if other in added else isinstance(found, Departure)
 
 
 def test_a_full_tree_starts_afresh():

@@ -63,8 +63,8 @@ class Launcher:
         if loaded.has_log:
             _pack_address(self._memory, loaded.log_at, device.log)
         self._maps: list[MapCell] = []
-        for at, (form, kernel, share) in enumerate(loaded.maps):
-            if grids[kernel] > 0:
+        for at, (form, number, share) in enumerate(loaded.maps):
+            if grids[number] > 0:
                 self._add_map(form, start + at * MAP_BYTES, of_maps[share])
         self.encoders, self.needs_care = loaded.encoders, loaded.needs_care
         self.pack_words = partial(loaded.words.pack_into, self._memory, loaded.words_at)
