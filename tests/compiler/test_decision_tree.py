@@ -51,6 +51,16 @@ def test_all_of_a_region_is_checked_even_if_its_questions_came_in_another_order(
     assert isinstance(tree.find({"M": 2, "N": 3}), Departure)
 
 
+def test_searches_between_additions_find_every_variant_so_far_and_no_other():
+    tree, added = DecisionTree(), {}
+    questions = [(is_zero, M // 2**bit % 2) for bit in range(5)]
+    for m in (m * 13 % 32 for m in range(32)):
+        tree.add(added.setdefault(m, variant({"M": m}, *questions)))
+        for other in range(32):
+            found = tree.find({"M": other})
+            assert found is added[other] if other in added else isinstance(found, Departure)
+
+
 def test_a_full_tree_starts_afresh():
     tree = DecisionTree()
     for m in range(7):
