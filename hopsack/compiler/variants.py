@@ -14,6 +14,7 @@ from hopsack.compiler.debugging import Debug
 from hopsack.compiler.decision_tree import DecisionTree, Departure, Variant, distinct
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.memory_cache import compiled
+from hopsack.ir.collector import collector_paused
 from hopsack.runtime.bounded import BoundedCache
 from hopsack.runtime.call import Signature
 from hopsack.runtime.checks import broken_fact, check_facts
@@ -88,6 +89,7 @@ class Variants:
             return self.find(request)
         return self.schedule(request, why)[1]
 
+    @collector_paused()
     def schedule(self, request: Request, why: str) -> tuple[Schedule, Variant]:
         """Runs the scheduler, and shares the variant. `why` is for the log."""
         with compile_log.scheduling(self._name, request.signature, why):

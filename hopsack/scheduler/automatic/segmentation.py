@@ -16,7 +16,7 @@ says whether that is legal.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -28,7 +28,7 @@ from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, is_u
 from hopsack.scheduler.analysis.subgraphs import is_view
 from hopsack.scheduler.automatic.kernel_graph import KernelGraph
 from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
-from hopsack.scheduler.automatic.rules import objection
+from hopsack.scheduler.automatic.rules import MOST_ROOTS, objection
 from hopsack.scheduler.automatic.stage_costs import BYTE_COST, FREE_COST, LAUNCH_COST, Cost, StageCosts
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
 from hopsack.scheduler.primitives.region import Partial
@@ -208,13 +208,18 @@ class _Segmenter:
     def _merge_readers(self, stage: Stage, uses: list[Use]) -> list[Use]:
         if not self.costs.links[stage] and body_of(stage):
             return uses
-        plain = [use for use in uses if use.kind == "plain"][:MOST_USES]
-        for first, second in combinations(plain, 2):
-            if first.segment is not second.segment and (
+        waiting = deque(use for use in uses if use.kind == "plain")
+        near: list[Use] = []  # a few readers with room for another result, so that the search stays short
+        while True:
+            near = [use for use in self._current(near) if len(use.segment.roots) < MOST_ROOTS]
+            if waiting and len(near) < MOST_USES:
+                near.append(waiting.popleft())
+            elif not any(
                 self._merge(stage, first, second) or self._merge(stage, second, first)
+                for first, second in combinations(near, 2)
+                if first.segment is not second.segment
             ):
-                return self._merge_readers(stage, self._current(uses))
-        return uses
+                return self._current(uses)
 
     def _merge(self, stage: Stage, kept_use: Use, merged_use: Use) -> bool:
         """Moves one reader of `stage` into another, if `stage` shows how their axes correspond."""
