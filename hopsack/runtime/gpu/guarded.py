@@ -131,6 +131,6 @@ def binder(outline: Outline) -> Callable[..., Call]:
         "dispatch_modes": dispatch_modes,
         "launch_function": launch_function,
     }
-    exec(compile(source, "<a warm call of Hopsack>", "exec"), namespace)
+    exec(source, namespace)
     bind: Callable[..., Call] = namespace["bind"]
     return bind

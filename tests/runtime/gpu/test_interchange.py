@@ -230,11 +230,15 @@ def test_a_guarded_call_passes_its_own_arrays_scalar_and_stream(driver, torch, g
         assert torch.equal(by_guard(program, x + factor, factor), (x + factor) * factor**power)
         assert {launch.stream for launch in driver.launches[-power:]} == {torch.handle}
         program(Interface(on_gpu(driver), stream=9), 1.0)  # the long way, with the same launcher
+    for torch.handle in 0, 7, 0:  # with no call between that would aim the launcher
+        by_guard(program, x, 2.0)
+        assert driver.launches[-1].stream == torch.handle
     with pytest.raises(hs.LaunchError, match="factor is '2'"):
         program(x, "2")
     driver.failures["cuLaunchKernelEx"] = ILLEGAL_ADDRESS
-    with pytest.raises(hs.LaunchError, match="failed for kernel scale with CUDA_ERROR_ILLEGAL_ADDRESS"):
+    with pytest.raises(hs.LaunchError, match="failed for kernel scale with CUDA_ERROR_ILLEGAL_ADDRESS") as raised:
         by_guard(program, x, 2.0)
+    assert raised.value.location.file == __file__
 
 
 def test_a_guarded_call_points_its_tensor_maps_at_its_own_arrays(driver, torch, guarded):
@@ -245,6 +249,9 @@ def test_a_guarded_call_points_its_tensor_maps_at_its_own_arrays(driver, torch, 
         by_guard(program, matrices[at])
         assert driver.launches[-1].arguments[0].address == matrices[at].data_ptr() + 32
         program(Interface(on_gpu(driver, np.zeros(512, np.float16)).reshape(8, 64)))  # with the same launcher
+    for matrix in matrices:
+        by_guard(program, matrix)
+        assert driver.launches[-1].arguments[0].address == matrix.data_ptr() + 32
 
 
 def test_a_guarded_call_may_have_constants_several_outputs_and_a_tensor_twice(driver, torch, guarded):
