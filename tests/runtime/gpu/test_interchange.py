@@ -236,7 +236,9 @@ def test_a_guarded_call_passes_its_own_arrays_scalar_and_stream(driver, torch, g
     with pytest.raises(hs.LaunchError, match="factor is '2'"):
         program(x, "2")
     driver.failures["cuLaunchKernelEx"] = ILLEGAL_ADDRESS
-    with pytest.raises(hs.LaunchError, match="failed for kernel scale with CUDA_ERROR_ILLEGAL_ADDRESS") as raised:
+    with pytest.raises(
+        hs.LaunchError, match="failed for kernel scale with CUDA_ERROR_ILLEGAL_ADDRESS"
+    ) as raised:
         by_guard(program, x, 2.0)
     assert raised.value.location.file == __file__
 
