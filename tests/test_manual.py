@@ -104,21 +104,20 @@ def test_every_public_name_is_described(module):
     assert set(import_module(module).__all__) - described == set()
 
 
-def test_every_primitive_and_matmul_parameter_is_on_its_page():
-    from hopsack.scheduler.primitives.stage import Stage
+def primitives():
+    """The methods that `@primitive` marks, by name. They all run the code of its one wrapper."""
+    members = {**vars(hs.Stage), **vars(hs.Schedule)}
+    return {name: x for name, x in members.items() if getattr(x, "__code__", None) is hs.Stage.split.__code__}
 
-    members = (*vars(Stage).items(), *vars(hs.Schedule).items())
-    primitives = {name for name, member in members if hasattr(member, "__wrapped__")}
-    assert "split" in primitives
-    assert primitives - words_in_code(ROOT / "docs/schedules.md") == set()
+
+def test_every_primitive_and_matmul_parameter_is_on_its_page():
+    assert {"reorder", "cache_read"} < primitives().keys()
+    assert primitives().keys() - words_in_code(ROOT / "docs/schedules.md") == set()
     assert vars(hs.MatmulParams()).keys() - words_in_code(ROOT / "docs/matmul.md") == set()
 
 
 def test_every_primitive_shows_a_before_and_an_after():
-    from hopsack.scheduler.primitives.stage import Stage
-
-    members = (*vars(Stage).values(), *vars(hs.Schedule).values())
-    assert [x.__name__ for x in members if hasattr(x, "__wrapped__") and " => " not in x.__doc__] == []
+    assert [name for name, method in primitives().items() if " => " not in method.__doc__] == []
 
 
 def signatures_of(name):
