@@ -14,9 +14,10 @@ from hopsack.compiler.compiled import Compiled
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.language.program import Kernel
 from hopsack.compiler.program import Program, _FusionProgram, _ScheduledProgram, _TracedProgram, jit
-from hopsack.compiler.tracing.generalise import generalise
-from hopsack.compiler.tracing.outline import Outline
-from hopsack.ir.graph.fusion import Fusion
+from hopsack.compiler.tracing.generalise import perform_all
+from hopsack.ir.graph.nodes import Graph, Node
+from hopsack.ir.graph.tensor import Tensor
+from hopsack.ir.index import index
 from hopsack.runtime.call import Signature
 
 
@@ -25,9 +26,11 @@ def fixed_definition(program: Program) -> Definition | None:
     return program._definition if isinstance(program, _FusionProgram) else None
 
 
-def as_traced(fusion: Fusion) -> Fusion:
-    """What `jit` makes of a function that builds this fusion of fixed sizes. It holds for those sizes."""
-    return generalise(Outline(fusion.graph()))[0]
+def perform_again(graph: Graph, inputs: Mapping[Node, Tensor], sizes: Mapping[str, int]) -> list[Tensor]:
+    """The outputs of a graph's operations on the tensors of another fusion, with its sizes fixed."""
+    tensors = dict(inputs)
+    perform_all(graph.calls(), tensors, lambda size: index(size.evaluate(sizes)))
+    return [tensors[node] for node in graph.outputs]
 
 
 def python_signature(source: Program | Kernel) -> inspect.Signature:

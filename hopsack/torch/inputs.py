@@ -8,7 +8,7 @@ empty tensor, a *ruler*. An int that is only computed with is a run-time scalar.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,10 +40,12 @@ class Inputs:
     Names are positional, so that a model's layers give equal fusions.
     """
 
-    def __init__(self, nodes: Iterable[Node], device: Any, integers: Mapping[Expression, Node]) -> None:
+    def __init__(self, nodes: Collection[Node], device: Any, integers: Mapping[Expression, Node]) -> None:
         self.fusion, self.sizes = hs.Fusion(), Sizes(self._measured)
         self.arguments: list[Node | Ruler] = []
         self.hints: dict[str, int] = {}
+        self.places: dict[Node | Ruler, int] = {node: at for at, node in enumerate(nodes)}
+        """Counts all that the fusion reads, also the ints that are only sizes, and then the rulers."""
         self._integers = integers
         self._values: dict[Node, hs.Tensor] = {}
         for node in nodes:
@@ -69,7 +71,7 @@ class Inputs:
 
     def _name(self, argument: Node | Ruler) -> str:
         self.arguments.append(argument)
-        return f"x{len(self.arguments) - 1}"
+        return f"x{self.places.setdefault(argument, len(self.places))}"
 
     def _axis(self, size: Any) -> Index:
         if (expression := expression_of(size)) is not None and expression not in self.sizes.known:

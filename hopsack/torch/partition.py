@@ -7,14 +7,14 @@ Views of its values are read through inside it, and made again by PyTorch for re
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 import hopsack as hs
-from hopsack.compiler.internals import as_traced, fixed_definition
+from hopsack.ir.graph import printer
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.ahead import Ahead
 from hopsack.torch.cuts import Members, parts
@@ -26,6 +26,7 @@ from hopsack.torch.report import Entry
 from hopsack.torch.sizes import integer_arguments
 from hopsack.torch.strides import layout_of
 from hopsack.torch.translate import obstacle, translate
+from hopsack.torch.tuned import tuned
 from hopsack.torch.views import VIEWS
 
 MAX_NODES = 512
@@ -42,8 +43,11 @@ class Partition:
         self.entries: list[Entry] = []
         self._title, self._device, self._precision, self._options = title, device, precision, options
         self._integers = integer_arguments(source)
+        self._tunes = options.get("tune") is True
+        self._cuts = bool(self._integers) and not self._tunes
+        """Smaller fusions need fewer variants. Tuning has no variants, and its results name whole fusions."""
         self._has_products = any(node.target in PRODUCTS for node in source.nodes)
-        self._programs: dict[str, hs.Program] = {}
+        self._programs: dict[str, Callable[..., Any]] = {}
         self._ahead = Ahead(self._integers, device)
         self._copies: dict[Node, Node] = {}
         self._open: dict[Node, None] = {}
@@ -73,7 +77,7 @@ class Partition:
 
     def _close(self) -> None:
         members, self._open = self._open, {}
-        for part in parts(members, self._is_array) if self._integers else [members]:
+        for part in parts(members, self._is_array) if self._cuts else [members]:
             self._fuse(part)
 
     def _fuse(self, members: Members) -> None:
@@ -94,7 +98,8 @@ class Partition:
             for node in members:
                 self._leave(node, error.message)
             return
-        self._ahead.add(program, inputs.arguments)
+        if isinstance(program, hs.Program):
+            self._ahead.add(program, inputs.arguments)
 
         def run_fusion(*args: Any) -> Any:
             return program(*args)
@@ -116,13 +121,15 @@ class Partition:
     def _is_bookkeeping(self, members: Members, read: Iterable[Node]) -> bool:
         """Whether this works on ints and bools beside a model's products, which is not worth a compile."""
         return (
-            bool(self._integers)
+            self._cuts
             and self._has_products
             and not any(node.target in PRODUCTS for node in members)
             and not any(example(x).is_floating_point() for x in read if self._is_array(x))
         )
 
-    def _program(self, members: Sequence[Node], inputs: Inputs, results: Sequence[Node]) -> hs.Program:
+    def _program(
+        self, members: Sequence[Node], inputs: Inputs, results: Sequence[Node]
+    ) -> Callable[..., Any]:
         """The program for a fusion. Equal fusions get the same one, so that a new size is paid for once."""
         values: dict[Node, Any] = {}
         for node in members:
@@ -131,12 +138,12 @@ class Partition:
             )
         for node in results:
             inputs.fusion.output(hs.permute_dims(values[node], layout_of(example(node)).order))
-        # Stored tuning results are keyed on the graph, which for fixed sizes is the one that `jit` makes.
-        is_stored = self._options.get("tune") and not self._integers
-        program = hs.compile(as_traced(inputs.fusion) if is_stored else inputs.fusion, **self._options)
-        definition = fixed_definition(program)
-        assert definition
-        return self._programs.setdefault(definition.key, program)
+        if (key := printer.key(inputs.fusion.graph())) not in self._programs:
+            options = self._options
+            self._programs[key] = (
+                tuned(inputs, options) if self._tunes else hs.compile(inputs.fusion, **options)
+            )
+        return self._programs[key]
 
     def _is_array(self, node: Node) -> bool:
         return isinstance(example(node), torch.Tensor) and example(node).device == self._device

@@ -49,7 +49,7 @@ def _slice(
     traced: Traced, x: hs.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Any:
     if traced.shape == x.node.shape:
-        return x
+        return along(x, dim, slice(None, None, 1))  # still a view, which stored tuning results are keyed on
     size, length, start = traced.source.shape[dim], traced.result.shape[dim], 0 if start is None else start
     if not (statically_known_true(start >= 0) or statically_known_true(start >= -size)):
         start = torch.sym_max(start, -size)

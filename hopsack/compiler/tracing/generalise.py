@@ -43,6 +43,7 @@ class _AreEqual(NamedTuple):
 
 Question: TypeAlias = Index | Condition | _AreEqual
 Answers: TypeAlias = dict[Question, int]
+Resolve: TypeAlias = Callable[[Index], Index]
 
 
 @collector_paused()
@@ -60,13 +61,18 @@ def generalise(outline: Outline) -> tuple[Fusion, Answers]:
             tensors[node] = fusion.input(node.name, rehearsal.shape(node), node.dtype)
         else:
             tensors[node] = fusion.scalar(node.name, float if node.weak else node.dtype)
-    for call in calls:
-        results = _perform(call, tensors.__getitem__, rehearsal.sizes)
-        for node, tensor in zip(call.results, results, strict=True):
-            tensors[node] = tensor.named(node.name) if node.name else tensor
+    perform_all(calls, tensors, rehearsal.sizes.resolve)
     for node in outline.outputs:
         fusion.output(tensors[node])
     return fusion, rehearsal.sizes.answers
+
+
+def perform_all(calls: Iterable[Call], tensors: dict[Node, Tensor], resolve: Resolve) -> None:
+    """Makes `calls` again, on `tensors` and with each size as `resolve` has it, and adds their results."""
+    for call in calls:
+        results = _perform(call, tensors.__getitem__, resolve)
+        for node, tensor in zip(call.results, results, strict=True):
+            tensors[node] = tensor.named(node.name) if node.name else tensor
 
 
 class _Sizes:
@@ -154,7 +160,7 @@ class _Rehearsal:
             call = replace(call, args=(call.args[0], self._reshaped(call.args[0], call.args[1], step.runs)))
         while True:
             try:
-                results = _perform(call, self._stand_in, self.sizes)
+                results = _perform(call, self._stand_in, self.sizes.resolve)
             except DefinitionError as error:
                 pairs = error.pairs if isinstance(error, SizeMismatch) else []
                 changes = [self.sizes.reconcile(a, b) for a, b in pairs]
@@ -229,13 +235,13 @@ class _Rehearsal:
         return parts
 
 
-def _perform(call: Call, tensor: Callable[[Node], Tensor], sizes: _Sizes) -> tuple[Tensor, ...]:
+def _perform(call: Call, tensor: Callable[[Node], Tensor], resolve: Resolve) -> tuple[Tensor, ...]:
     """Makes `call` again, on other tensors and with its sizes as they now stand."""
 
     def renew(value: Any) -> Any:
         if isinstance(value, Node):
             return tensor(value)
-        return sizes.resolve(value) if isinstance(value, Index) else value
+        return resolve(value) if isinstance(value, Index) else value
 
     args, kwargs = map_leaves(renew, (call.args, call.kwargs))
     return as_tuple(perform(call.function, args, kwargs, call.location))

@@ -1,0 +1,46 @@
+"""With `tune=True`, a fusion runs as a `jit` function, which is traced for each signature.
+
+Tuning schedules each signature anyway. It stores its results under the graph that `jit` makes, in which no
+ruler is an input, and each input is named for its place among all that the fusion reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import hopsack as hs
+from hopsack.compiler.internals import perform_again
+from hopsack.ir.graph.nodes import Node, ScalarInput
+from hopsack.torch.inputs import Inputs, Ruler
+
+
+def tuned(inputs: Inputs, options: Mapping[str, Any]) -> Callable[..., Any]:
+    """A function that takes and returns what `hs.compile(inputs.fusion)` does."""
+    graph, count = inputs.fusion.graph(), len(inputs.places)
+    nodes = {inputs.places[x]: node for x, node in zip(inputs.arguments, graph.inputs, strict=True)}
+    rulers = {inputs.places[x] for x in inputs.arguments if isinstance(x, Ruler)}
+
+    def fusion(*x: Any) -> Any:
+        sizes: dict[str, int] = {}
+        for at, node in nodes.items():
+            shape = x[at] if at in rulers else x[at].shape
+            sizes |= {size.name: n for size, n in zip(node.shape, shape, strict=True) if size.terms}
+        outputs = perform_again(graph, {node: x[at] for at, node in nodes.items()}, sizes)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    program = hs.jit(fusion, **options)
+
+    def call(*args: Any) -> Any:
+        placed: list[Any] = [None] * count
+        for (at, node), given in zip(nodes.items(), args, strict=True):
+            placed[at] = tuple(given.shape) if at in rulers else _at_run_time(node, given)
+        return program(*placed)
+
+    return call
+
+
+def _at_run_time(node: Node, given: Any) -> Any:
+    """`jit` would take a Python int for a constant, and a float for one of no fixed type."""
+    is_typed_number = isinstance(node.operation, ScalarInput) and not node.weak
+    return node.dtype.numpy.type(given) if is_typed_number else given
