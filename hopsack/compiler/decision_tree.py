@@ -52,6 +52,8 @@ class _Fork:
     variant: Variant
     at: Sequence[int]
     """Where the question's arguments are among the values of all the tree's sizes."""
+    first: Sequence[int]
+    """The arguments that gave the first answer. Most questions get the same ones in every call."""
     branches: dict[Hashable, _Fork | Variant]
     stretch: Callable[[Sequence[int]], _Fork | Variant | None] | None = None
     """The result of `_stretch_from` for this fork, once a search has needed it."""
@@ -76,8 +78,10 @@ def _stretch_from(fork: _Fork) -> Callable[[Sequence[int]], _Fork | Variant | No
             exec("\n".join([*lines, f" return branches.get({asking})"]), names)
             stretch: Callable[[Sequence[int]], _Fork | Variant | None] = names.pop("stretch")
             return stretch
+        given = zip(node.at, node.first, node.observation.sizes, strict=True)
+        changes = [f"s[{at}] != {value}" for at, value, size in given if size.terms] or ["False"]
         names[f"answer{n}"], node = answer, branch
-        lines.append(f" if {asking} != answer{n}: return None")
+        lines.append(f" if ({' or '.join(changes)}) and {asking} != answer{n}: return None")
 
 
 class DecisionTree:
@@ -127,7 +131,8 @@ class DecisionTree:
             for observation in reversed(variant.region):
                 if _question_of(observation) not in asked:
                     at = [self._positions.setdefault(x, len(self._positions)) for x in observation.sizes]
-                    node = _Fork(observation, variant, at, {observation.answer: node})
+                    first = [x.evaluate(variant.example) for x in observation.sizes]
+                    node = _Fork(observation, variant, at, first, {observation.answer: node})
             if len(self._positions) > known:
                 self._sizes = flatten(self._positions)
             if path:

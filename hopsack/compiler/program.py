@@ -157,7 +157,7 @@ class Program(Dispatcher):
     def _choose(self, signature: Signature) -> Choice:
         request = self._request(signature)
         kernels, definition = self._kernels(request), request.definition
-        if self._device != "sim" and not gpu.why_no_hopper() and not all(x.assembled for x in kernels.units):
+        if self._device != "sim" and not all(x.assembled for x in kernels.units) and not gpu.why_no_hopper():
             compile_log.assemble(self._name, [kernels])
         choice = Choice(kernels, request.values, definition.single)
         return checking_gathers(choice, definition.graph, self._helper) if self._debug else choice

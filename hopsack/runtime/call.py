@@ -72,12 +72,12 @@ class Arguments:
     def mutated(self, spec: ProgramSpec) -> list[View]:
         return [x for at, x in zip(spec.inputs, self.inputs, strict=True) if at.name in spec.mutated]
 
-    def signature(self, target: Target, bench: Any = None) -> Signature:
+    def signature(self, target: Target) -> Signature:
         values = [value.spec if isinstance(value, View) else value for value in self.values]
         count = len(values) - len(self.keywords)
         out = None if self.out is None else tuple(view.spec if view else None for view in self.out)
         return Signature(
-            tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True)), out, target, bench
+            tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True)), out, target
         )
 
 

@@ -141,7 +141,7 @@ def check_outputs(spec: ProgramSpec, inputs: Sequence[object], out: Sequence[Vie
         what = f"The array passed as out for {output.name}"
         if not view.writable:
             raise LaunchError(f"{what} is read-only; expected one that can be written.")
-        if _overlaps_itself(view):
+        if overlaps_itself(view):
             raise LaunchError(
                 f"{what} overlaps itself, with shape {view.spec.shape} and strides {view.spec.strides}; "
                 "expected an address for each element."
@@ -175,7 +175,7 @@ def _addresses(view: View) -> tuple[int, int]:
     return view.address + low, view.address + high
 
 
-def _overlaps_itself(view: View) -> bool:
+def overlaps_itself(view: View) -> bool:
     if 0 in view.spec.shape:
         return False
     # Two elements at one address first differ along some axis, and can be shifted to 0 along it.

@@ -12,6 +12,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -76,19 +77,22 @@ class Dispatcher(ABC):
         `out` gives arrays to write the outputs into, with None for those that are to be new.
         `stream` replaces the current stream of the arrays' library.
         """
-        if (
-            self._shortcuts
-            and stream is None
-            and (result := self._shortcuts.call(args, kwargs, out)) is not None
-        ):
-            return result
+        if self._shortcuts and stream is None:
+            try:
+                if (result := self._shortcuts.call(args, kwargs, out)) is not None:
+                    return result
+            except LaunchError:
+                with self._named_in_errors():  # which would cost each call a microsecond
+                    raise
         return self._call(args, kwargs, out, stream)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any) -> Any:
         with self._named_in_errors():
-            if stream is None and (result := self._make_shortcut(args, kwargs, out)) is not None:
+            given = (*args, *kwargs.values(), *entries(out))
+            shortcuts = self._start_shortcuts(given) if stream is None else None
+            if shortcuts and (result := shortcuts.call(args, kwargs, out)) is not None:
                 return result
-            if any(map(gpu.holds, (*args, *kwargs.values(), *entries(out)))):
+            if any(map(gpu.holds, given)):
                 return self._call_on_gpu_arrays(args, kwargs, out, stream)
             if stream is not None:
                 raise LaunchError(
@@ -100,28 +104,31 @@ class Dispatcher(ABC):
         """Like a function, a program is shared by the copies of a model that holds it."""
         return self
 
-    def _make_shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
-        """The result of a first call on PyTorch's CUDA tensors, or None if it must go the long way."""
-        if not self._shortcuts:
-            given = (*args, *kwargs.values(), *entries(out))
-            if self._device == "sim" or not any(kind_of(x) == "torch" and x.is_cuda for x in given):
-                return None
-            gpu.require_driver()
-            from hopsack.runtime.gpu.shortcuts import Shortcuts
+    def _start_shortcuts(self, given: Sequence[Any]) -> Shortcuts | None:
+        """Makes them at the first call on PyTorch's CUDA tensors, and returns them only then."""
+        if (
+            self._shortcuts
+            or self._device == "sim"
+            or not any(kind_of(x) == "torch" and x.is_cuda for x in given)
+        ):
+            return None
+        gpu.require_driver()
+        from hopsack.runtime.gpu.shortcuts import Shortcuts
 
-            self._shortcuts = Shortcuts(SIGNATURES, self._has_constants)
-        if not (call := self._shortcuts.describe(args, kwargs, out)):
+        self._shortcuts = Shortcuts(SIGNATURES, self._has_constants, self._prepare_shortcut)
+        return self._shortcuts
+
+    def _prepare_shortcut(self, signature: Signature, device: Device) -> tuple[Choice, Launcher] | None:
+        self._argument_names(len(signature.args), tuple(signature.kwargs))
+        if self._tunes and self._shortcuts and self._shortcuts.is_captured(device):
             return None
-        self._argument_names(len(args), call.arguments.keywords)
-        if self._tunes and self._shortcuts.is_captured(call):
-            return None
-        choice, launcher = self._prepare(call.arguments, call.device)
+        choice, launcher = self._prepare(signature, device)
         assert launcher
-        return None if choice.check else self._shortcuts.first_call(call, choice, launcher)
+        return None if choice.check else (choice, launcher)
 
     def _call_on_host_arrays(self, arguments: Arguments) -> Any:
         device = None if self._device == "sim" else gpu.hopper() if self._device else gpu.find_hopper()
-        choice, launcher = self._prepare(arguments, device)
+        choice, launcher = self._prepare_arrays(arguments, device)
         _before_launch(choice, arguments, None)
         outputs, views = host_outputs(choice, arguments)
         if launcher:
@@ -146,7 +153,7 @@ class Dispatcher(ABC):
         arguments = self._describe(args, kwargs, out, interchange.dlpack_stream(given, handle))
         device = interchange.common_device(arguments)
         provisional = self._tunes and interchange.is_captured(device, handle)
-        choice, launcher = self._prepare(arguments, device, provisional)
+        choice, launcher = self._prepare_arrays(arguments, device, provisional)
         assert launcher
         _before_launch(choice, arguments, stream)
         outputs = interchange.run_in_place(launcher, choice, arguments, handle, explicit=stream is not None)
@@ -180,20 +187,15 @@ class Dispatcher(ABC):
         return self._has_constants and isinstance(value, CONSTANT_TYPES)
 
     def _prepare(
-        self, arguments: Arguments, device: Device | None, provisional: bool = False
+        self, signature: Signature, device: Device | None, provisional: bool = False
     ) -> tuple[Choice, Launcher | None]:
-        """Checks a call, and gets its kernels ready on `device` or else for the simulator."""
-
-        def part(value: object) -> object:
-            if isinstance(value, View):
-                return value.spec
-            return constant_key(value) if self._is_constant(value) else type(value)
+        """Checks a signature, and gets its kernels ready on `device` or else for the simulator."""
 
         def prepare() -> tuple[Choice, Launcher | None]:
-            bench = device if self._tunes and not provisional else None
+            is_timed = device and self._tunes and not provisional
             with self._choosing:
-                choice = self._choose(arguments.signature(device.target if device else Target(), bench))
-                self._tunings += bool(bench)
+                choice = self._choose(replace(signature, bench=device) if is_timed else signature)
+                self._tunings += bool(is_timed)
             if device:
                 from hopsack.runtime.gpu.launcher import Launcher
 
@@ -203,9 +205,24 @@ class Dispatcher(ABC):
                 _give_notice()
             return choice, None
 
-        out = None if arguments.out is None else tuple(map(part, arguments.out))
-        key = (device, self._tunings if provisional else None, arguments.keywords, out)
-        choice, launcher = self._prepared.get((*key, *map(part, arguments.values)), prepare)
+        key: list[object] = [
+            device,
+            self._tunings if provisional else None,
+            signature.out,
+            tuple(signature.kwargs),
+        ]
+        for x in (*signature.args, *signature.kwargs.values()):
+            if type(x) is Spec:
+                key += x.shape, x.dtype, x.strides, x.offset  # these hash much faster than it does
+            else:
+                key.append(constant_key(x) if self._is_constant(x) else type(x))
+        return self._prepared.get(tuple(key), prepare)
+
+    def _prepare_arrays(
+        self, arguments: Arguments, device: Device | None, provisional: bool = False
+    ) -> tuple[Choice, Launcher | None]:
+        signature = arguments.signature(device.target if device else Target())
+        choice, launcher = self._prepare(signature, device, provisional)
         check_outputs(choice.executable.spec, arguments.inputs, arguments.out or ())
         return choice, launcher
 

@@ -77,3 +77,17 @@ def test_threads_add_and_search_at_once():
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, [*range(100)] * 2)) == [*range(100)] * 2
+
+
+def test_a_question_is_not_asked_again_of_the_sizes_that_first_answered_it():
+    asked = []
+
+    def is_long(n):
+        asked.append(n)
+        return n > 4
+
+    tree = DecisionTree()
+    tree.add(only := variant({"M": 8, "N": 6}, (is_long, N), (is_zero, M % 2)))
+    asked.clear()
+    assert [tree.find({"M": m, "N": n}) is only for m, n in ((10, 6), (8, 7), (8, 3))] == [True, True, False]
+    assert set(asked) == {7, 3}

@@ -31,6 +31,12 @@ int cuLaunchKernelEx(void *config, void *function, void *parameters, void *extra
     resolve("cuLaunchKernelEx", (void **)&found);
     return found(config, function, parameters, extra);
 }
+typedef void *P;
+int cuTensorMapEncodeTiled(P map, int type, int rank, P at, P a, P b, P c, P d, int e, int f, int g, int h) {
+    int (*found)(P, int, int, P, P, P, P, P, int, int, int, int);
+    resolve("cuTensorMapEncodeTiled", (void **)&found);
+    return found(map, type, rank, at, a, b, c, d, e, f, g, h);
+}
 """
 _PROTOTYPES = {}
 

@@ -85,8 +85,14 @@ class Kernel(Dispatcher):
     ) -> None:
         """Runs `grid` blocks of `block` threads, in clusters of `cluster` blocks."""
         args = (_launch_shape(grid, block, cluster), *args)
-        if not self._shortcuts or stream is not None or self._shortcuts.call(args, kwargs, None) is None:
-            self._call(args, kwargs, None, stream)
+        if self._shortcuts and stream is None:
+            try:
+                if self._shortcuts.call(args, kwargs, None) is not None:
+                    return
+            except LaunchError:
+                with self._named_in_errors():
+                    raise
+        self._call(args, kwargs, None, stream)
 
     def lower(
         self, /, *args: Any, grid: Any = None, block: Any = None, cluster: Any = 1, **kwargs: Any

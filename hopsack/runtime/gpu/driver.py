@@ -40,12 +40,12 @@ def failure(function: Callable[..., object], status: Any, about: str = "") -> La
 
 
 @cache
-def launch_function() -> Callable[..., int]:
-    """`cuLaunchKernelEx` without the bindings, which convert its arguments anew for each launch.
+def direct(name: str) -> Callable[..., int]:
+    """A driver function without the bindings, which convert its arguments anew for each call.
 
-    It lets other threads run meanwhile, since a launch waits when the stream's queue is full.
+    It takes them as `ctypes` does, and lets other threads run, since a launch may wait for a full queue.
     """
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+    return ctypes.CDLL("libcuda.so.1")[name]
 
 
 def is_capturing(stream: int) -> bool:

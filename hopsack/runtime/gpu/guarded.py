@@ -19,7 +19,7 @@ import torch
 from torch.autograd import forward_ad
 
 from hopsack.ir.target import VECTOR_BYTES
-from hopsack.runtime.gpu.driver import cu, launch_function
+from hopsack.runtime.gpu.driver import cu, direct
 from hopsack.runtime.gpu.pytorch import dispatch_modes
 
 OFFSET_BYTES = 1 << 40
@@ -46,7 +46,7 @@ _SOURCE = """
 def bind(by_key, guard, record, current_stream, expected):
     launcher, own_context, ordinal = record.launcher, record.context, record.ordinal
     lock, pack, kernels = launcher.lock, launcher.pack_words, launcher.kernels
-    launch, encoders, make_workspace = launch_function(), launcher.encoders, record.workspace
+    launch, encoders, make_workspace = direct("cuLaunchKernelEx"), launcher.encoders, record.workspace
     [{makers}] = record.makers
     [{expected}] = expected
     [{encoders}] = encoders.values()
@@ -129,7 +129,7 @@ def binder(outline: Outline) -> Callable[..., Call]:
         "forward_ad": forward_ad,
         "grad_enabled": torch.is_grad_enabled,
         "dispatch_modes": dispatch_modes,
-        "launch_function": launch_function,
+        "direct": direct,
     }
     exec(source, namespace)
     bind: Callable[..., Call] = namespace["bind"]

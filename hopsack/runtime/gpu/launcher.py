@@ -22,7 +22,7 @@ from hopsack.ir.target import MAX_BLOCKS
 from hopsack.runtime.call import Executable
 from hopsack.runtime.checks import check_resident
 from hopsack.runtime.gpu.device import Device
-from hopsack.runtime.gpu.driver import call, cu, failure, launch_function
+from hopsack.runtime.gpu.driver import call, cu, direct, failure
 from hopsack.runtime.gpu.loaded import STREAM_AT, LoadedKernel, load
 from hopsack.runtime.gpu.tensor_maps import MAP_BYTES, MapCell, MapFormat
 from hopsack.runtime.gpu.watch import watching
@@ -46,7 +46,7 @@ class Launcher:
         self._memory[loaded.configs_at : loaded.end] = loaded.configs
         self._launched: list[LoadedKernel] = []
         self.kernels: list[tuple[Any, ...]] = []
-        """The arguments of `launch_function()` for each kernel whose grid is not empty."""
+        """The arguments of `cuLaunchKernelEx` for each kernel whose grid is not empty."""
         for kernel, grid in zip(loaded.kernels, grids, strict=True):
             launch, function, resident_blocks, table, config = kernel
             if grid > MAX_BLOCKS:
@@ -90,7 +90,7 @@ class Launcher:
             words = list(words)
             for at, encode in self.encoders.items():
                 words[at] = encode(words[at])
-        launch = launch_function()
+        launch = direct("cuLaunchKernelEx")
         with self.lock:
             self.pack_words(*words)
             self.aim(words, stream)
@@ -130,7 +130,7 @@ class Launcher:
                 if GRID_BARRIER in launch.arguments:
                     address = self._workspace + self._place(GRID_BARRIER.name)[1]
                     call(cu.cuMemsetD32Async, address, 0, 2, stream)
-                if status := launch_function()(*kernel):
+                if status := direct("cuLaunchKernelEx")(*kernel):
                     raise self.failure(kernel, status)
 
     def _place(self, array: str) -> tuple[int, int]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from hopsack.ir.arrays.views import View, dense_strides
+from hopsack.ir.arrays.views import dense_strides
 from hopsack.ir.dtypes import DTYPES
-from hopsack.ir.launch import spec_of_ints
+from hopsack.ir.launch import Spec, spec_of_ints
 from hopsack.ir.target import VECTOR_BYTES
 
 _TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
@@ -33,18 +33,13 @@ def is_watched() -> object:
     )
 
 
-def plain_view(tensor: Any) -> View | None:
-    """The view of a tensor that has a key, or None if the long way may have something to say about it."""
+def plain_spec(tensor: Any) -> Spec | None:
+    """The spec of a tensor that has a key, or None if the long way may have something to say about it."""
     address, dtype = tensor.data_ptr(), _TYPES.get(tensor.dtype)
-    is_refused = tensor.is_neg() or (tensor.requires_grad and torch.is_grad_enabled())
-    if (
-        is_refused
-        or not (dtype and tensor.is_cuda and (address or not tensor.numel()))
-        or address % dtype.itemsize
-    ):
+    if tensor.is_neg() or not (dtype and tensor.is_cuda and (address or not tensor.numel())):
         return None
-    spec = spec_of_ints(tuple(tensor.shape), dtype, tensor.stride(), address % VECTOR_BYTES // dtype.itemsize)
-    return View("torch", spec, address, tensor.get_device(), True, tensor)
+    offset, rest = divmod(address % VECTOR_BYTES, dtype.itemsize)
+    return None if rest else spec_of_ints(tuple(tensor.shape), dtype, tensor.stride(), offset)
 
 
 def guard_for(tensors: Sequence[Any]) -> Any:
@@ -54,14 +49,10 @@ def guard_for(tensors: Sequence[Any]) -> Any:
     and the thread. Those show lazy negation, and all that `is_watched` sees except for `dispatch_modes`.
     One guard says no to a tensor that is given twice, so then each gets its own.
     """
-    if has_repeats(tensors):
+    if len({*map(id, tensors)}) < len(tensors):
         guards = [guard_for([tensor]) for tensor in tensors]
         return lambda *given: all(map(operator.call, guards, given))
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def has_repeats(tensors: Sequence[Any]) -> bool:
-    return len({*map(id, tensors)}) < len(tensors)
 
 
 def stream_getter() -> Callable[[int], int]:

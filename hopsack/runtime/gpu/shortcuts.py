@@ -1,6 +1,6 @@
 """The warm path for PyTorch's CUDA tensors, on which every tenth of a microsecond counts.
 
-A call that has passed every check leaves a record under a key that holds all that was checked of it.
+The first call of a kind is checked, and leaves a record under a key that holds all that was checked of it.
 A call with that key only allocates, patches addresses and launches. Whatever is unusual about a call
 makes it miss, and the long way then deals with it.
 
@@ -10,26 +10,27 @@ Making the key is the dearest step, so a call first tries the last record's guar
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
 from hopsack.ir.arrays.binding import shape_of
-from hopsack.ir.arrays.views import View, span
+from hopsack.ir.arrays.views import span, view_of
 from hopsack.ir.errors import LaunchError
+from hopsack.ir.launch import ProgramSpec, Spec
 from hopsack.ir.target import VECTOR_BYTES
-from hopsack.runtime.call import CONSTANT_TYPES, Arguments, Choice, constant_key, entries
-from hopsack.runtime.checks import same_elements
+from hopsack.runtime.call import CONSTANT_TYPES, Choice, Signature, constant_key, entries
+from hopsack.runtime.checks import overlaps_itself, same_elements
 from hopsack.runtime.gpu.device import Device, open_device
 from hopsack.runtime.gpu.driver import cu
 from hopsack.runtime.gpu.guarded import OFFSET_BYTES, Call, Outline, Role, binder
 from hopsack.runtime.gpu.interchange import is_captured
 from hopsack.runtime.gpu.launcher import Launcher
-from hopsack.runtime.gpu.pytorch import guard_for, has_repeats, is_watched, maker, plain_view, stream_getter
+from hopsack.runtime.gpu.pytorch import guard_for, is_watched, maker, plain_spec, stream_getter
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _NO_ARRAYS = (float, np.generic, *CONSTANT_TYPES)
@@ -38,17 +39,11 @@ _NEW = type("New", (), {})()
 _grad_enabled, _current_context = torch.is_grad_enabled, cu.cuCtxGetCurrent
 
 
-class NewCall(NamedTuple):
-    """A call that is to get a record."""
+GUARD_AFTER = 8
+"""Making a guard takes as long as it saves in about so many calls."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    out: Any
-    key: Hashable
-    words: list[Any]
-    arguments: Arguments
-    """Its arrays have no names, since nothing is wrong with any one of them."""
-    device: Device
+Prepare: TypeAlias = Callable[[Signature, Device], tuple[Choice, Launcher] | None]
+"""Checks a signature and gets its kernels ready, or gives None if its calls must go the long way."""
 
 
 class _Hazard(NamedTuple):
@@ -81,13 +76,13 @@ class _Record:
     is_simple: bool
     """Whether the call has an `Outline`, and so can be guarded."""
     guarded: Call | None = None
-    takes_repeats: bool = False
-    """Whether `guarded` lets a tensor be given twice, which costs it a little time."""
+    unguarded_calls: int = 0
+    """How many of its calls found no guard, or one that was made for another state of PyTorch."""
 
 
 class Shortcuts:
-    def __init__(self, capacity: int, has_constants: bool) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, has_constants: bool, prepare: Prepare) -> None:
+        self._capacity, self._prepare = capacity, prepare
         self._constant_types = CONSTANT_TYPES if has_constants else ()
         self._records: dict[Hashable, _Record] = {}
         self.call: Call = self._call_by_key
@@ -98,23 +93,24 @@ class Shortcuts:
     def _call_by_key(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         words: list[Any] = []
         try:
-            record = None if is_watched() else self._records.get(self._key(args, kwargs, out, words))
+            key = None if is_watched() else self._key(args, kwargs, out, words)
         except (RuntimeError, LaunchError):  # such as no storage
             return None
-        if not record:
+        if key is None:
+            return None
+        if not (record := self._records.get(key) or self._new_record(key, args, kwargs, out)):
             return None
         if record.is_simple:
             if not record.guarded or self.call is record.guarded:  # which has just turned this call away
-                self._guard(record, args)
+                count = record.unguarded_calls = record.unguarded_calls + 1
+                if count >= GUARD_AFTER and count.bit_count() == 1:  # ever more seldom, if it does not help
+                    self._guard(record, args)
             self.call = record.guarded or self.call
         return self._run(record, args, kwargs, out, words)
 
     def _guard(self, record: _Record, args: tuple[Any, ...]) -> None:
-        """Gives a simple record a guarded form for calls like this one, unless it has one as good."""
+        """Gives a simple record a guarded form for calls like this one."""
         tensors = [x for x in args if type(x) in _PLAIN]
-        repeats = has_repeats(tensors)
-        if record.guarded and (record.takes_repeats or not repeats):
-            return
         roles: list[Role] = []
         expected = []
         for x in args:
@@ -134,66 +130,64 @@ class Shortcuts:
         )
         bind, guard = binder(outline), guard_for(tensors)
         record.guarded = bind(self._call_by_key, guard, record, self._current_stream, expected)
-        record.takes_repeats = repeats
 
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> NewCall | None:
-        """A call of plain tensors on one GPU that has no record yet. Any other call gets None."""
-        if is_watched() or forward_ad._current_level >= 0:
-            return None
-        words: list[Any] = []
-        try:
-            key = self._key(args, kwargs, out, words)
-        except (RuntimeError, LaunchError):
-            return None
-        if key is None or key in self._records:
-            return None
-        given = () if out is None else entries(out)
-        count, values, arrays = len(args) + len(kwargs), list[Any](), []
-        for at, x in enumerate((*args, *kwargs.values(), *given)):
-            if type(x) in _PLAIN and (view := plain_view(x)):
-                arrays.append(("", x, view))
-                values.append(view)
+    def _new_record(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any
+    ) -> _Record | None:
+        """Checks and records a call of plain tensors on one GPU. Any other call gets None."""
+        given = (*args, *kwargs.values(), *(() if out is None else entries(out)))
+        count, values, gpus = len(args) + len(kwargs), list[Any](), set[int]()
+        is_simple, needs_no_grad = out is None and not kwargs, False
+        for at, x in enumerate(given):
+            if type(x) in _PLAIN and (spec := plain_spec(x)):
+                values.append(spec)
+                gpus.add(x.get_device())
+                needs_no_grad = needs_no_grad or x.requires_grad
+                is_simple = is_simple and not spec.offset and 0 not in spec.shape
             elif x is None or (at < count and isinstance(x, _NO_ARRAYS)):
                 values.append(x)
+                # Equal tuples may hold numbers of another type or sign, which only the key tells apart.
+                is_simple = is_simple and not isinstance(x, tuple)
             else:
                 return None
-        if len(gpus := {view.gpu for _, _, view in arrays}) != 1:
+        if any(x is not None and overlaps_itself(view_of(x)) for x in given[count:]):
             return None
-        values, views = values[:count], None if out is None else values[count:]
-        inputs = [x for x in values if not isinstance(x, self._constant_types)]
-        arguments = Arguments(values, tuple(kwargs), inputs, views, given, arrays)
-        return NewCall(args, kwargs, out, key, words, arguments, open_device(*gpus))
-
-    def is_captured(self, call: NewCall) -> bool:
-        return is_captured(call.device, self._current_stream(call.device.ordinal))
-
-    def first_call(self, call: NewCall, choice: Choice, launcher: Launcher) -> Any:
-        """Makes and records a call that has passed every check. It returns what `call` would."""
-        args, kwargs, out, key, words, arguments, device = call
-        size = launcher.workspace_bytes
-        spec, values = choice.executable.spec, choice.values
-        mutated = arguments.mutated(spec) if spec.mutated else []
-        is_aligned = all(view.address and not view.spec.offset for _, _, view in arguments.arrays)
-        # Equal tuples may hold numbers that differ in type or sign, and only the key tells those apart.
-        is_plain = out is None and not kwargs and not any(isinstance(x, tuple) for x in args)
+        if len(gpus) != 1 or forward_ad._current_level >= 0 or (needs_no_grad and _grad_enabled()):
+            return None
+        device = open_device(*gpus)
+        named = dict(zip(kwargs, values[len(args) : count], strict=True)) if kwargs else {}
+        signature = Signature(
+            tuple(values[: len(args)]), named, None if out is None else tuple(values[count:]), device.target
+        )
+        if not (prepared := self._prepare(signature, device)):
+            return None
+        choice, launcher = prepared
+        program, size = choice.executable.spec, launcher.workspace_bytes
+        hazards, mutated = list[_Hazard](), list[int]()
+        if out is not None or program.mutated:
+            places = [at for at in range(count) if not isinstance(given[at], self._constant_types)]
+            mutated = [at for at, x in zip(places, program.inputs, strict=True) if x.name in program.mutated]
+            hazards = _hazards(program, [values[at] for at in places] + values[count:])
         record = _Record(
             launcher,
             device.context,
             device.ordinal,
-            [maker(shape_of(array, values), array.dtype.name, device.ordinal) for array in spec.outputs],
+            [maker(shape_of(x, choice.values), x.dtype.name, device.ordinal) for x in program.outputs],
             maker((size,), "uint8", device.ordinal) if size else None,
             choice.single,
-            _hazards(choice, arguments) if arguments.out else [],
-            [at for at, x in enumerate(arguments.values) if isinstance(x, View) and x in mutated],
-            needs_no_grad=any(array.requires_grad for _, array, _ in arguments.arrays),
-            is_simple=is_plain and is_aligned and not mutated and not launcher.needs_care,
+            hazards,
+            mutated,
+            needs_no_grad,
+            is_simple and not mutated and not launcher.needs_care,
         )
-        result = self._run(record, args, kwargs, out, words)
         with self._adding:
             self._records[key] = record
             if len(self._records) > self._capacity:
                 del self._records[next(iter(self._records))]
-        return result
+        return record
+
+    def is_captured(self, device: Device) -> bool:
+        return is_captured(device, self._current_stream(device.ordinal))
 
     def _run(
         self, record: _Record, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, words: list[Any]
@@ -269,15 +263,15 @@ class Shortcuts:
         return True
 
 
-def _hazards(choice: Choice, arguments: Arguments) -> list[_Hazard]:
-    spec = choice.executable.spec
-    names = [parameter.name for parameter in (*spec.inputs, *spec.outputs)]
-    hazards, earlier = [], list[tuple[int, View, int, int]]()
-    for a, view in enumerate((*arguments.inputs, *(arguments.out or ()))):
-        if isinstance(view, View):
-            low, high = span(view.spec)
-            for b, other, other_low, other_high in earlier if a >= len(spec.inputs) else ():
-                may_be_same = (names[b], names[a]) in spec.in_place and same_elements(view.spec, other.spec)
+def _hazards(program: ProgramSpec, values: Sequence[Any]) -> list[_Hazard]:
+    """`values` has a `Spec` for each array among the program's inputs and the outputs that were given."""
+    names = [parameter.name for parameter in (*program.inputs, *program.outputs)]
+    hazards, earlier = [], list[tuple[int, Spec, int, int]]()
+    for a, spec in enumerate(values):
+        if isinstance(spec, Spec):
+            low, high = span(spec)
+            for b, other, other_low, other_high in earlier if a >= len(program.inputs) else ():
+                may_be_same = (names[b], names[a]) in program.in_place and same_elements(spec, other)
                 hazards.append(_Hazard(a, b, other_low - high, other_high - low, may_be_same))
-            earlier.append((a, view, low, high))
+            earlier.append((a, spec, low, high))
     return hazards

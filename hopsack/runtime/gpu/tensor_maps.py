@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+from array import array
 from collections.abc import Sequence
-from functools import lru_cache
 
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import TensorMap
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
-from hopsack.runtime.gpu.driver import cu, failure
+from hopsack.runtime.gpu.driver import cu, direct, failure
 
 MAP_BYTES = 128
 """The size of a `CUtensorMap`, and an alignment that is enough for one."""
-_encode, _replace_address = cu.cuTensorMapEncodeTiled, cu.cuTensorMapReplaceAddress
-_number = lru_cache(maxsize=256)(cu.cuuint64_t)
-"""These are slow to make, and the maps of a call have few different ones."""
-_ONE_LINE = getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{LINE_BYTES}B")
-_TWO_LINES = getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{2 * LINE_BYTES}B")
-_FILL_WITH_ZEROS = cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+_pointer, _replace_address = ctypes.c_void_p.from_param, cu.cuTensorMapReplaceAddress
+_ONE_LINE, _TWO_LINES = (
+    int(getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{lines * LINE_BYTES}B"))
+    for lines in (1, 2)
+)
+_FILL_WITH_ZEROS = int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
 
 
 class MapFormat:
@@ -27,13 +27,15 @@ class MapFormat:
     def __init__(self, argument: TensorMap) -> None:
         self.argument, self.rank = argument, len(argument.shape)
         # TMA only moves bits, so the unsigned type of the same width serves for every type.
-        self._type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{argument.dtype.bits}")
+        self._type = int(
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{argument.dtype.bits}")
+        )
         swizzle = f"{argument.swizzle}B" if argument.swizzle else "NONE"
         self._tiling = (
-            [cu.cuuint32_t(size) for size in argument.box],
-            [cu.cuuint32_t(1) for _ in argument.shape],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            array("I", argument.box).tobytes(),
+            array("I", [1] * self.rank).tobytes(),
+            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
         )
 
     def encode(self, where: int, address: int, shape: Sequence[int], strides: Sequence[int]) -> None:
@@ -45,20 +47,20 @@ class MapFormat:
             raise LaunchError(f"Cannot make {about}; TMA takes no negative stride.")
         # Fetching pairs of cache lines suits DRAM, but adds to the cost of rows that straddle lines.
         is_long = shape[0] * self.argument.dtype.itemsize >= 4 * LINE_BYTES
-        status, encoded = _encode(
+        status = direct("cuTensorMapEncodeTiled")(
+            _pointer(where),
             self._type,
             self.rank,
-            address,
-            [*map(_number, shape)],
-            # The driver refuses a null list of strides, even where it reads none of them.
-            [*map(_number, strides or [VECTOR_BYTES])],
+            _pointer(address),
+            array("Q", shape).tobytes(),
+            array("Q", strides or [VECTOR_BYTES]).tobytes(),  # it wants a list even where it reads none
             *self._tiling,
             _TWO_LINES if is_long and not (strides and strides[0] % LINE_BYTES) else _ONE_LINE,
             _FILL_WITH_ZEROS,
         )
         if status:
-            raise failure(_encode, status, self._about(address, shape, strides))
-        ctypes.memmove(where, encoded.getPtr(), MAP_BYTES)
+            about = self._about(address, shape, strides)
+            raise failure(cu.cuTensorMapEncodeTiled, cu.CUresult(status), about)
 
     def _about(self, address: int, shape: Sequence[int], strides: Sequence[int]) -> str:
         argument = self.argument

@@ -200,12 +200,26 @@ def test_jax_arrays_come_back_as_jax_arrays(platform):
         jax.jit(lambda x: doubler()(x))(x)
 
 
+def test_products_are_exact_from_the_first_call_at_a_size_to_the_guarded_ones(torch):
+    from hopsack.runtime.gpu.shortcuts import GUARD_AFTER
+
+    program = hs.jit(lambda x, w: hs.matmul(x @ w, w).astype(hs.float32))
+    for rows in 200, 199, 200, 1:
+        operands = [
+            [torch.randint(-1, 2, (n, 64), device="cuda").half() for n in (rows, 64)]
+            for _ in range(2 * GUARD_AFTER)
+        ]
+        for x, w in operands:
+            assert torch.equal(program(x, w), x.float() @ w.float() @ w.float())
+
+
 @pytest.mark.parametrize("tracer", ["make_fx", "make_fx before dispatch", "jit.trace", "fake", "functional"])
 def test_a_call_that_is_as_warm_as_can_be_is_refused_under_a_tracer(torch, tracer):
+    from hopsack.runtime.gpu.shortcuts import GUARD_AFTER
     from tests.support.modes import TRACERS
 
     program, x = doubler(), torch.ones(40, device="cuda")
-    for _ in range(3):
+    for _ in range(GUARD_AFTER + 1):
         assert torch.equal(program(x), x * 2)
     with pytest.raises(hs.LaunchError, match="is made under"):
         TRACERS[tracer](lambda _: program(x), x)

@@ -206,12 +206,18 @@ def guarded(driver, torch, monkeypatch):
     guarded.binder.cache_clear()
     driver.contexts.append(FIRST_CONTEXT)
     program, x = hs.jit(lambda x: x * 2), torch.zeros(48)[8:]
-    for _ in range(2):
-        program(x)
+    until_guarded(program, x)
     by_guard(program, x)
     yield program, x
     driver.contexts.pop()
     guarded.binder.cache_clear()
+
+
+def until_guarded(program, *args):
+    from hopsack.runtime.gpu.shortcuts import GUARD_AFTER
+
+    for _ in range(GUARD_AFTER):
+        program(*args)
 
 
 def by_guard(program, *args):
@@ -224,8 +230,7 @@ def by_guard(program, *args):
 @pytest.mark.parametrize("through_temporary", [False, True])
 def test_a_guarded_call_passes_its_own_arrays_scalar_and_stream(driver, torch, guarded, through_temporary):
     program, x, power = scaling(driver, through_temporary), torch.arange(40.0), 1 + through_temporary
-    for _ in range(2):
-        program(x, 2.0)
+    until_guarded(program, x, 2.0)
     for factor, torch.handle in (3.0, 0), (4.0, 7), (5.0, 0):
         assert torch.equal(by_guard(program, x + factor, factor), (x + factor) * factor**power)
         assert {launch.stream for launch in driver.launches[-power:]} == {torch.handle}
@@ -245,8 +250,7 @@ def test_a_guarded_call_passes_its_own_arrays_scalar_and_stream(driver, torch, g
 
 def test_a_guarded_call_points_its_tensor_maps_at_its_own_arrays(driver, torch, guarded):
     program, matrices = matrix_program(driver), [torch.zeros(8, 64).half() for _ in range(2)]
-    for _ in range(2):
-        program(matrices[0])
+    until_guarded(program, matrices[0])
     for at in 1, 0, 0, 1:
         by_guard(program, matrices[at])
         assert driver.launches[-1].arguments[0].address == matrices[at].data_ptr() + 32
@@ -259,8 +263,8 @@ def test_a_guarded_call_points_its_tensor_maps_at_its_own_arrays(driver, torch, 
 def test_a_guarded_call_may_have_constants_several_outputs_and_a_tensor_twice(driver, torch, guarded):
     program = hs.jit(lambda x, n, y: (x + y, hs.broadcast_to(x, (int(n), 40)) * 2))
     x, y = torch.zeros(40), torch.zeros(40)
-    for other in y, y, x:
-        program(x, 1, other)
+    for other in y, x:
+        until_guarded(program, x, 1, other)
     (record,) = program._shortcuts._records.values()
     for other in x, y:
         outputs = by_guard(program, x, 1, other)
@@ -309,11 +313,30 @@ def test_the_guard_lets_through_only_what_the_key_would(driver, torch, guarded):
     assert not driver.launches
 
 
+def test_the_guard_is_made_again_for_another_state_of_pytorch(driver, torch, guarded):
+    program, x = guarded
+    with torch.inference_mode():
+        with pytest.raises(TypeError, match="not callable"):
+            by_guard(program, x)
+        until_guarded(program, x)
+        assert by_guard(program, x).shape == x.shape
+
+
+def test_a_first_call_with_out_is_checked_and_its_errors_name_the_program(driver, torch):
+    program, buffer = scaling(driver), torch.arange(120.0)
+    program(buffer[:8], 2.0)
+    for out, message in (buffer[20:60], "overlaps x"), (buffer[99].expand(40), "overlaps itself"):
+        with pytest.raises(hs.LaunchError, match=f"(?s){message}.*in program"):
+            program(buffer[:40], 2.0, out=out)
+    with pytest.raises(hs.LaunchError, match=r"(?s)x has type float64.*in program"):
+        program(buffer.double(), 2.0)
+    assert len(driver.launches) == 1
+
+
 def test_a_weight_that_was_taken_without_gradients_is_refused_with_them(driver, torch, guarded):
     program, weight = guarded[0], torch.nn.Parameter(torch.zeros(40))
     with torch.no_grad():
-        for _ in range(3):
-            program(weight)
+        until_guarded(program, weight)
     with pytest.raises(hs.LaunchError, match="x needs a gradient"):
         program(weight)
 
