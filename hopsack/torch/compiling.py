@@ -21,6 +21,7 @@ from hopsack.torch.batches import restore_batches, share_sizes
 from hopsack.torch.decompositions import decompositions
 from hopsack.torch.examples import example
 from hopsack.torch.partition import Partition
+from hopsack.torch.repeats import drop_repeats
 from hopsack.torch.report import Report
 from hopsack.torch.views import VIEWS
 
@@ -82,6 +83,7 @@ def _compile(module: GraphModule, title: str, tf32: bool, options: Mapping[str, 
         if node.target in VIEWS and not node.users:
             graph.erase_node(node)
     partition = Partition(graph, title, device, precision, options)
+    drop_repeats(partition.graph, graph)
     report.entries += partition.entries
     return make_boxed_func(GraphModule(module, partition.graph).forward)
 

@@ -1,0 +1,38 @@
+"""Has PyTorch do an operation once where a graph repeats it, as each layer does with an attention mask.
+
+PyTorch's own pass takes for pure whatever it does not list as random. This one lists what is pure.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from hopsack.torch.examples import example
+from hopsack.torch.operations import TRANSLATIONS
+from hopsack.torch.views import VIEWS
+
+aten = torch.ops.aten
+_PURE = {*TRANSLATIONS, *VIEWS, aten.arange.default, aten.constant_pad_nd.default}
+
+
+def drop_repeats(graph: Graph, source: Graph) -> None:
+    """`graph` is `source` with its fusions as calls. What a caller may write to stays its own tensor."""
+    returned = set(map(_storage, source.output_node().all_input_nodes))
+    first: dict[tuple[object, str], Node] = {}
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            first.clear()
+        elif node.target in _PURE and (storage := _storage(node)) and storage not in returned:
+            # As text, since 0.0 equals -0.0 and 1 equals True.
+            earlier = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if earlier is not node:
+                node.replace_all_uses_with(earlier)
+                graph.erase_node(node)
+
+
+def _storage(node: Node) -> StorageWeakRef | None:
+    value = example(node)
+    is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return StorageWeakRef(value.untyped_storage()) if is_strided else None
