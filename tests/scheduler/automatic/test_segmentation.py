@@ -108,6 +108,21 @@ def test_products_may_share_an_operand_that_is_rounded_or_has_one_column(device)
     check(device, lambda x: (m := hs.max(x, axis=1, keepdims=True)) @ m.T, whole(72, 32, dtype=hs.float16))
 
 
+VIEWS_OF_A_UNIT_AXIS = {
+    "first column": lambda y: y[:, 0][None],
+    "first row": lambda y: y[0][:, None],
+    "column": lambda y: hs.reshape(y, (-1, 1)),
+    "flat and back": lambda y: hs.reshape(hs.reshape(y, -1), y.shape),
+}
+
+
+@pytest.mark.parametrize(("m", "n"), [(1, 72), (72, 1), (1, 1)])
+@pytest.mark.parametrize("view", VIEWS_OF_A_UNIT_AXIS)
+def test_a_product_of_one_row_or_column_may_be_read_through_views(device, view, m, n):
+    a, b = whole(m, 128, dtype=hs.float16), whole(128, n, dtype=hs.float16)
+    check(device, lambda a, b: VIEWS_OF_A_UNIT_AXIS[view](a @ b) * 2, a, b)
+
+
 def test_what_is_dear_is_stored_before_a_broadcast_and_what_is_cheap_is_not():
     assert len(kernels(lambda x, w: x * hs.tanh(hs.exp(w)), X, W)) == 2
     assert len(kernels(lambda x, w: x * (w + 1), X, W)) == 1

@@ -62,10 +62,12 @@ def orientation(products: Sequence[Stage], roots: Sequence[Stage], root: Stage) 
     found = {subgraph.axes_of(product) for product in products if product in subgraph.sources}
     if len(found) != 1 or (axes := found.pop()) is None or len(axes) != len(root.shape):
         return None
-    # An axis of size 1 is read at 0, and pairs with any other that is left over.
-    spare = [at for at in range(len(axes)) if at not in axes]
-    order = tuple(spare.pop(0) if at is None else at for at in axes)
     own = next(product for product in products if product in subgraph.sources)
+    # An axis of size 1 may be read at 0. A tile would then not extend along it, as it must along M and N.
+    if (dimensions := dimensions_of(own)) and None in (axes[dimensions.m], axes[dimensions.n]):
+        return None
+    spare = [at for at in range(len(axes)) if at not in axes]  # an axis of the batch pairs with any of these
+    order = tuple(spare.pop(0) if at is None else at for at in axes)
     return order if all(root.shape[at] is size for at, size in zip(order, own.shape, strict=True)) else None
 
 
