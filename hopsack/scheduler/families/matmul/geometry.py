@@ -175,14 +175,16 @@ class Geometries:
         operand = self.traits.operand(side)
         return (self.k if operand.k_major else self.extent(side)) * operand.itemsize
 
-    def strip(self, side: Side) -> Column:
-        """The bytes of a strip of an operand's tile. A warpgroup takes whole strips of its columns."""
+    def read_bytes(self, side: Side) -> Column:
+        """How much of such a row one wgmma's operand may span. Warpgroups share out the columns."""
         operand, row = self.traits.operand(side), self.row_bytes(side)
-        if not operand.k_major:
-            row = np.where(
-                self.along_columns(side), np.gcd(self.share[1], self.chunk) * operand.itemsize, row
-            )
-        return for_each(_strip_bytes, row)
+        if operand.k_major:
+            return row
+        return np.where(self.along_columns(side), np.gcd(self.share[1], self.chunk) * operand.itemsize, row)
+
+    def strip(self, side: Side) -> Column:
+        """The bytes of a strip of an operand's tile."""
+        return for_each(_strip_bytes, self.read_bytes(side))
 
     @cached_property
     def rows(self) -> Column:

@@ -148,15 +148,22 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
 
     for side in SIDES:
         operand, receivers = g.traits.operand(side), g.receivers(side)
-        is_ragged = (g.extent(side) if operand.k_major else g.k) % (receivers * SWIZZLE_ROWS) > 0
+        rows = g.extent(side) if operand.k_major else g.k
+        is_ragged = (np.gcd(rows, g.extent(side)) if operand.is_mixed else rows) % (
+            receivers * SWIZZLE_ROWS
+        ) > 0
         yield (receivers > 1) & (is_ragged | (not operand.by_tma)), partial(cannot_multicast, side)
 
 
 def _of_memory(g: Geometries) -> Iterator[Rule]:
     unit, limit = g.smem_swizzle or VECTOR_BYTES, g.traits.target.shared_bytes
 
+    def shortest_row(side: Side) -> Column:
+        operand, row = g.traits.operand(side), g.row_bytes(side)
+        return np.gcd(row, g.k * operand.itemsize) if operand.is_mixed else row
+
     def ragged_rows(side: Side, at: int) -> str:
-        rows = f"{g.row_bytes(side)[at]}-byte rows"
+        rows = f"{shortest_row(side)[at]}-byte rows"
         return f"{unit} bytes do not divide the {rows} of the {side.upper()} operand's tile"
 
     def too_large(at: int) -> str:
@@ -168,7 +175,11 @@ def _of_memory(g: Geometries) -> Iterator[Rule]:
         )
 
     for side in SIDES:
-        yield g.row_bytes(side) % unit > 0, partial(ragged_rows, side)
+        yield shortest_row(side) % unit > 0, partial(ragged_rows, side)
+        yield (
+            (g.read_bytes(side) % unit > 0) & (unit % np.maximum(g.read_bytes(side), 1) > 0),
+            f"a warpgroup must read whole {unit}-byte strips of the {side.upper()} operand, or stay in one",
+        )
     stores_by_tma = g.store == "tma"
     yield (
         stores_by_tma & ~g.of_stored(lambda stored: all(fits for _, _, fits in stored)),

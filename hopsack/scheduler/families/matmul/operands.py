@@ -43,13 +43,15 @@ class Loads:
         def of_side(side: Side) -> OperandTraits:
             paths = {operand: path for operand, path in self.paths.items() if operand.side == side}
             tiles = [_tiled(operand, path) for operand, path in paths.items()]
+            k_major = {is_k_major(operand, path) for operand, path in paths.items()}
             return OperandTraits(
                 len(paths),
                 max(tile.stage.dtype.itemsize for tile in tiles),
-                all(is_k_major(operand, path) for operand, path in paths.items()),
+                all(k_major),
                 "threads" not in paths.values(),
                 "registers" in paths.values(),
                 LINE_BYTES if "copy" in paths.values() else min(tile.layout.line_alignment for tile in tiles),
+                is_mixed=len(k_major) > 1,
             )
 
         return of_side("m"), of_side("n")

@@ -26,9 +26,12 @@ class OperandTraits(NamedTuple):
     number: int
     itemsize: int
     k_major: bool
+    """Whether K is contiguous in all of them."""
     by_tma: bool
     in_registers: bool
     line_alignment: int
+    is_mixed: bool = False
+    """Whether K is contiguous in only some, so that a tile must suit both orders."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,25 @@ def test_every_swizzle_mode(order, swizzle, device):
     )
 
 
+def test_a_pinned_swizzle_suits_each_warpgroups_share_of_a_transposed_operand(device):
+    inputs, pins = operands(64, 384, 64, "TT"), {"smem_swizzle": 128, "warpgroups": 2, "swap": False}
+    check(product, inputs, device, tile=(64, 64, 64), **pins)  # two shares in one strip
+    with pytest.raises(hs.ScheduleError, match="whole 128-byte strips of the N operand"):
+        check(product, inputs, device, tile=(64, 192, 64), **pins)
+
+
+def two_products(a, c, b):
+    return a @ b, c @ b
+
+
+def test_products_that_share_an_operand_may_have_their_others_in_different_orders(device):
+    (a, b), (c, _) = operands(32, 256, 128, "TT"), operands(32, 256, 128, "NT")
+    pins = {"swap": True, "cluster": (1, 4), "split_k": 1}
+    assert len(check(two_products, (a, c, b), device, tile=(32, 64, 64), **pins).kernels) == 1
+    with pytest.raises(hs.ScheduleError, match="in parts of 8 rows"):
+        check(two_products, (a, c, b), device, tile=(16, 64, 64), **pins)
+
+
 def test_k_of_60_in_rows_of_64_shares_the_kernel_of_k_64(device):
     a, b = operands(128, 128, 64)
     pins = {"tile": (128, 128, 64), "stages": 2, "split_k": 1}
