@@ -64,10 +64,12 @@ def test_warm_calls_follow_their_tensors(torch):
 def test_calls_that_follow_a_guarded_one_get_their_own_results(torch):
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    from hopsack.runtime.gpu.shortcuts import GUARD_AFTER
+
     program, buffer = doubler(), torch.arange(4096.0, device="cuda")
     square = buffer[:1024].view(32, 32)
     for other in (square.T, buffer[1:1025].view(32, 32), square[:31], square.double(), square + 1):
-        for x in (square, square, square, other):
+        for x in (*[square] * (GUARD_AFTER + 1), other):
             assert torch.equal(program(x), x * 2)
     with pytest.raises(hs.LaunchError, match="x is negated lazily"):
         program(square._neg_view())
