@@ -121,6 +121,10 @@ class Compiled(Kernels):
     def module(self) -> Module:
         return self.lowered().module
 
+    def is_clearing(self, number: int) -> bool:
+        """Whether a launch only clears an array, ahead of a reduction's atomics."""
+        return self.names[number] in self.lowered().clears
+
     def _link(self, share: Share) -> ProgramSpec:
         schedule, placement, specs = self._schedule, place(self._schedule), []
         found: dict[str, Unit] = {}
@@ -138,9 +142,7 @@ class Compiled(Kernels):
 
     def _checked(self, lowered: Lowered) -> Lowered:
         if not self.debug:
-            named = zip(self.spec.launches, self.names, strict=True)
-            entries = {launch.name for launch, name in named if name in lowered.clears}
-            return replace(lowered, clears=lowered.clears | entries)
+            return lowered
         module = instrument(lowered.module, nan=self.debug == "nan")
         roots = {k.launch.name: root for k, root in zip(lowered.module.kernels, lowered.roots, strict=True)}
         return replace(

@@ -119,10 +119,10 @@ class Plan:
         """The stages of one kernel: the arrays that it is first to touch, and all that goes into them."""
         spec, schedule = self._compiled.spec, self._schedule
         lowered = self._compiled.lowered()
-        if spec.launches[number].name in lowered.clears:
+        if self._compiled.is_clearing(number):
             return f"clears {', '.join(arrays_used(spec.launches[number]))} for atomics"
-        before = zip(spec.launches[:number], lowered.roots, strict=False)
-        earlier = [launch for launch, root in before if root and launch.name not in lowered.clears]
+        before = (at for at in range(number) if lowered.roots[at] and not self._compiled.is_clearing(at))
+        earlier = [spec.launches[at] for at in before]
         ready = {parameter.name for parameter in spec.inputs}.union(*map(arrays_used, earlier))
         pending = [schedule[name] for name in arrays_used(spec.launches[number]) - ready]
         inside = set(pending)

@@ -189,7 +189,7 @@ class Program(Dispatcher):
         why = "with tune=True" if self._tuner else "with a function as schedule="
         with compile_log.scheduling(self._name, request.signature, f"{why} each new signature is"):
             if self._tuner:
-                schedule = self._tuner.schedule(request.definition, request.inputs, request.signature)
+                schedule = self._tuner.schedule(request)
             else:
                 assert callable(self._scheduling)
                 self._scheduling(schedule := request.blank_schedule())
@@ -228,9 +228,7 @@ class Program(Dispatcher):
         ordinal = _gpu_holding(given)
         # Host arrays name no GPU, but their plan should show what was measured for them.
         target = self._tuner.target if self._tuner and ordinal is None else gpu.target_of(ordinal)
-        return Signature(
-            tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True)), outs, target
-        )
+        return Signature.of(values, kwargs, outs, target)
 
     def _accept(
         self, planned: Definition, kernels: Compiled, arguments: Arguments

@@ -15,19 +15,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hopsack.codegen.lower import needs_wide
 from hopsack.compiler import variants
 from hopsack.compiler.cache import tuning_results
 from hopsack.compiler.cache.tuning_results import Results, Trial, fastest
 from hopsack.compiler.compiled import Compiled
-from hopsack.compiler.definition import Definition
 from hopsack.compiler.memory_cache import compiled
+from hopsack.compiler.variants import Request
+from hopsack.ir.arrays.binding import shape_of
 from hopsack.ir.errors import Error, ScheduleError
 from hopsack.ir.launch import Spec
 from hopsack.ir.target import Target
-from hopsack.runtime.call import Signature
 from hopsack.runtime.checks import check_facts
 from hopsack.scheduler.automatic import auto_schedule
 from hopsack.scheduler.automatic.pins import Pinning
@@ -49,9 +49,9 @@ class Tuner:
         self.target = Target()
         """Of the GPU that the program last ran on."""
 
-    def schedule(self, definition: Definition, inputs: Sequence[Any], signature: Signature) -> Schedule:
+    def schedule(self, request: Request) -> Schedule:
         """By earlier results if they still hold; else by new ones, if there is a GPU to measure on."""
-        task = _Task(definition, inputs, signature, self._pins)
+        task, signature = _Task(request, self._pins), request.signature
         usual = task.schedule(self._pins)
         if not usual.tunable:
             return usual
@@ -102,40 +102,33 @@ class Tuner:
 class _Task:
     """One graph on one signature."""
 
-    definition: Definition
-    inputs: Sequence[Any]
-    signature: Signature
+    request: Request
     pins: Pinning
-
-    @cached_property
-    def values(self) -> dict[str, int]:
-        return self.definition.bind(self.inputs, self.signature.out)
 
     @cached_property
     def key(self) -> str:
         key = {
-            "graph": self.definition.key,
-            "signature": self.values,
+            "graph": self.request.definition.key,
+            "signature": self.request.values,
             "pins": self.pins or {},
-            "gpu": asdict(self.signature.target),
+            "gpu": asdict(self.request.signature.target),
         }
         return json.dumps(key, sort_keys=True, default=lambda pins: pins.pinned())
 
     @cached_property
     def in_place(self) -> frozenset[tuple[str, str]]:
         """The inputs that the caller may be passing as outputs too, and that an untuned program takes so."""
-        interface = self.definition.interface
+        interface = self.request.definition.interface
         alike = frozenset(
             (source.name, target.name)
-            for source, spec in zip(interface.inputs, self.inputs, strict=True)
-            for target, given in zip(interface.outputs, self.signature.out or (), strict=False)
+            for source, spec in zip(interface.inputs, self.request.inputs, strict=True)
+            for target, given in zip(interface.outputs, self.request.signature.out or (), strict=False)
             if isinstance(spec, Spec) and spec == given
         )
         return alike and alike & self._compiled(self.schedule(self.pins)).spec.in_place
 
     def schedule(self, params: Pinning) -> Schedule:
-        signature = self.signature
-        schedule = Schedule(self.definition.graph, *self.inputs, target=signature.target, out=signature.out)
+        schedule = self.request.blank_schedule()
         auto_schedule(schedule, params)
         return schedule
 
@@ -146,12 +139,12 @@ class _Task:
         try:
             schedule = self.schedule({name: fastest(trials).params for name, trials in results.items()})
             kernels = self._kernels(schedule)
-            if self.signature.bench:
-                self._launcher(kernels, self.signature.bench)
+            if self.request.signature.bench:
+                self._launcher(kernels, self.request.signature.bench)
         except Error:
             return None
         for name, trials in results.items():
-            schedule.notes += _notes(name, trials, self.signature.target)
+            schedule.notes += _notes(name, trials, self.request.signature.target)
         return schedule
 
     def microseconds(self, candidates: Sequence[Pinning], device: Device) -> list[float | None]:
@@ -170,16 +163,16 @@ class _Task:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             launchers = list(pool.map(build, candidates))
         built = [launcher for launcher in launchers if launcher]
-        times = iter(stopwatch.microseconds(built, [*self.inputs, *self._outputs()]) if built else ())
+        times = iter(stopwatch.microseconds(built, [*self.request.inputs, *self._outputs()]) if built else ())
         return [round(next(times), 3) if launcher else None for launcher in launchers]
 
     def _compiled(self, schedule: Schedule) -> Compiled:
-        return compiled(self.definition.key, schedule, needs_wide(schedule, self.values))
+        return compiled(self.request.definition.key, schedule, needs_wide(schedule, self.request.values))
 
     def _kernels(self, schedule: Schedule) -> Compiled:
         """Raises `Error` unless they take every call of this signature that the untuned ones do."""
         kernels = self._compiled(schedule)
-        check_facts(kernels.spec, self.values)
+        check_facts(kernels.spec, self.request.values)
         if not self.in_place <= kernels.spec.in_place:
             raise ScheduleError("These choices cannot run in place.")
         return kernels
@@ -187,13 +180,13 @@ class _Task:
     def _launcher(self, kernels: Compiled, device: Device) -> Launcher:
         from hopsack.runtime.gpu.launcher import Launcher
 
-        return Launcher(device, kernels, self.values)
+        return Launcher(device, kernels, self.request.values)
 
     def _outputs(self) -> list[Spec]:
-        arrays = self.definition.interface.outputs
+        arrays = self.request.definition.interface.outputs
         return [
-            given or Spec([size.evaluate(self.values) for size in array.shape], array.dtype)
-            for array, given in zip(arrays, self.signature.out or [None] * len(arrays), strict=True)
+            given or Spec(shape_of(array, self.request.values), array.dtype)
+            for array, given in zip(arrays, self.request.signature.out or [None] * len(arrays), strict=True)
         ]
 
 

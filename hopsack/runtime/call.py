@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -44,6 +44,14 @@ class Signature:
     bench: Any = None
     """The `Device` of `gpu/`, a layer above, on which candidates may be timed now; or None."""
 
+    @staticmethod
+    def of(
+        values: Sequence[Any], keywords: Collection[str], out: tuple[Spec | None, ...] | None, target: Target
+    ) -> Signature:
+        """`values` are the positional arguments, and then those of `keywords`."""
+        count = len(values) - len(keywords)
+        return Signature(tuple(values[:count]), dict(zip(keywords, values[count:], strict=True)), out, target)
+
 
 @dataclass(frozen=True)
 class Arguments:
@@ -74,11 +82,8 @@ class Arguments:
 
     def signature(self, target: Target) -> Signature:
         values = [value.spec if isinstance(value, View) else value for value in self.values]
-        count = len(values) - len(self.keywords)
         out = None if self.out is None else tuple(view.spec if view else None for view in self.out)
-        return Signature(
-            tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True)), out, target
-        )
+        return Signature.of(values, self.keywords, out, target)
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,8 +47,7 @@ def call(program: hs.Program, args: Sequence[Any], kwargs: Mapping[str, Any], ou
     inputs = [x for x in given if not internals.is_constant(program, x)]
 
     def plan() -> _Plan:
-        keywords = dict(zip(kwargs, described[len(args) :], strict=True))
-        signature = Signature(tuple(described[: len(args)]), keywords, None, hs.Target())
+        signature = Signature.of(described, kwargs, None, hs.Target())
         definition, specs = internals.define(program, signature)
         return _Plan(program, definition, definition.bind(specs, None), inputs, mesh)
 

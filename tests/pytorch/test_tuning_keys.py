@@ -27,9 +27,9 @@ def digests(monkeypatch):
     """Those of the fusions that have been scheduled for tuning."""
     found, schedule = [], Tuner.schedule
 
-    def noted(tuner, definition, *args):
-        found.append(definition.key[:16])
-        return schedule(tuner, definition, *args)
+    def noted(tuner, request):
+        found.append(request.definition.key[:16])
+        return schedule(tuner, request)
 
     monkeypatch.setattr(Tuner, "schedule", noted)
     return found

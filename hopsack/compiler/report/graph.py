@@ -76,9 +76,9 @@ def _inside(call: Call, results: Sequence[Node]) -> list[Node]:
 
 def _kernels(subject: Subject) -> dict[Node, set[int]]:
     """The launches that compute each node."""
-    schedule, lowered = subject.schedule, subject.compiled.lowered()
+    schedule = subject.schedule
     placement, name = place(schedule), names(schedule.graph)
-    launches = [at for at in subject.scheduled if subject.kernels[at].name not in lowered.clears]
+    launches = [at for at in subject.scheduled if not subject.compiled.is_clearing(at)]
     number = dict(zip(placement.kernels, launches, strict=True))
     own = set(name.values())
 

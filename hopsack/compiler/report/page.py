@@ -71,12 +71,12 @@ def _header(subject: Subject) -> Element:
 def _launches(subject: Subject) -> Content:
     if not subject.kernels:
         return note("This plan launches no kernels.")
-    shown, clears = {x.number for x in subject.shown}, subject.compiled.lowered().clears
+    shown = {x.number for x in subject.shown}
     scheduled = set(subject.scheduled)
     rows = []
     for at, kernel in enumerate(subject.kernels[:_MOST_ITEMS]):
         job = "looks for NaN and infinity" if at not in scheduled else ""
-        job = "clears an array for atomics" if kernel.name in clears else job
+        job = "clears an array for atomics" if subject.compiled.is_clearing(at) else job
         own = subject.compiled.names[at]
         name = el("a", own, href=f"#kernel{at}") if at in shown else own
         sizes = kernel.grid, kernel.block, kernel.cluster, kernel.shared_bytes

@@ -207,12 +207,16 @@ def names(graph: Graph) -> dict[Node, str]:
     return {node: found[node] for node in nodes}
 
 
+REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+"""What stages and kernels call a reduction, by its reducer."""
+
+
 def _stem(operation: Operation) -> str:
     match operation:
         case Elementwise(function):
             return f"{function}_" if function[-1].isdigit() else function
         case Reduce(reducer):
-            return {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}[reducer]
+            return REDUCTION_NAMES[reducer]
         case Contract():
             return "matmul"
         case Input() | ScalarInput() | Fill() | Count() | Convert() | View() | Concat() | Gather():

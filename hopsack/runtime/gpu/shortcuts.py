@@ -155,10 +155,8 @@ class Shortcuts:
         if len(gpus) != 1 or forward_ad._current_level >= 0 or (needs_no_grad and _grad_enabled()):
             return None
         device = open_device(*gpus)
-        named = dict(zip(kwargs, values[len(args) : count], strict=True)) if kwargs else {}
-        signature = Signature(
-            tuple(values[: len(args)]), named, None if out is None else tuple(values[count:]), device.target
-        )
+        outs = None if out is None else tuple(values[count:])
+        signature = Signature.of(values[:count], kwargs, outs, device.target)
         if not (prepared := self._prepare(signature, device)):
             return None
         choice, launcher = prepared

@@ -33,9 +33,9 @@ class Access:
 
     @staticmethod
     def of(segment: Segment, array: Stage, at: Position) -> Access:
-        known, distances = segment.schedule.symbols, dict.fromkeys(segment.sizes, ZERO)
+        distances = dict.fromkeys(segment.sizes, ZERO)
         for value, stride in zip(at, strides_of(array), strict=True):
-            origin = {name: ZERO for name in value.symbols if name not in known}
+            origin = dict.fromkeys(_unknown(segment.schedule, value), ZERO)
             for axis in (axis for axis in segment.sizes if axis.name in origin):
                 if value is axis:
                     distances[axis] += stride

@@ -12,8 +12,7 @@ from hopsack.ir.index import ZERO, Index
 from hopsack.ir.tile.expressions import Choose, Given, Read
 from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.definitions import read_at
-from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, nodes_of
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, links_of, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
@@ -137,11 +136,9 @@ def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Sta
             continue
         inside.append(stage)
         stages.add(stage.producers)
-        nodes = nodes_of(stage)
-        plain = len(seen[stage]) <= _MAX_VIEWS and not any(isinstance(x, (Choose, Given)) for x in nodes)
-        for read in (node for node in nodes if isinstance(node, Read)):
-            assert isinstance(read.source, Stage)
-            seen[read.source] |= {
-                read_at(read.indices, at) if plain and at is not None else None for at in seen[stage]
-            }
+        plain = len(seen[stage]) <= _MAX_VIEWS and not any(
+            isinstance(x, (Choose, Given)) for x in nodes_of(stage)
+        )
+        for link in links_of(stage):
+            seen[link.source] |= {link.at(at) if plain and at is not None else None for at in seen[stage]}
     return Subgraph(tuple(reversed(inside)), sources)

@@ -35,10 +35,15 @@ def pins_by_segment(segments: Sequence[Segment], pinning: Pinning) -> dict[Segme
             meant = next(family for family in FAMILIES if _takes(family, pinning))
             raise ScheduleError(f"{pinning} is pinned, but {meant.if_unused}")
         return found
-    found = {}
-    for name, pins in pinning.items():
+
+    def takers_by_name(pins: Pins) -> dict[str, Segment]:
         takers = [segment for segment in segments if _takes(families[segment], pins)]
-        known = {stage.name: segment for segment in takers for stage in (*segment.products, *segment.roots)}
+        return {stage.name: segment for segment in takers for stage in (*segment.products, *segment.roots)}
+
+    one_of_each_type = {type(pins): pins for pins in pinning.values()}
+    found, by_type = {}, {kind: takers_by_name(pins) for kind, pins in one_of_each_type.items()}
+    for name, pins in pinning.items():
+        known = by_type[type(pins)]
         if name not in known:
             raise ScheduleError(
                 f"params names {name!r}, which is neither a product nor a result of a kernel that takes a "

@@ -30,7 +30,7 @@ from hopsack.scheduler.automatic.kernel_graph import KernelGraph
 from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
 from hopsack.scheduler.automatic.rules import MOST_ROOTS, objection
 from hopsack.scheduler.automatic.stage_costs import BYTE_COST, FREE_COST, LAUNCH_COST, Cost, StageCosts
-from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, links_of
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, is_output
@@ -101,7 +101,7 @@ class _Segmenter:
 
     def _compute(self, stage: Stage, use: Use) -> None:
         segment = use.segment
-        self.operations[segment] += bool(self.costs.links[stage])
+        self.operations[segment] += bool(links_of(stage))
         if is_reduction(stage):
             _add_fold(segment, stage, use.at)
         for source, at, kind in segment.reads_of(stage, use.at, use.kind):
@@ -116,7 +116,7 @@ class _Segmenter:
         fold = stage if is_reduction(stage) else costs.exits.get(stage)
         if fold and not self._can_take(uses, stage, fold):
             return f"the kernels that read it cannot also fold {fold}"
-        if is_reduction(stage) or not costs.links[stage]:
+        if is_reduction(stage) or not links_of(stage):
             return None
         if any(len(str(use.at)) > MOST_INDEX_TEXT for use in uses):
             return "the views after it would make its indices too long"
@@ -206,7 +206,7 @@ class _Segmenter:
     # Merging kernels
 
     def _merge_readers(self, stage: Stage, uses: list[Use]) -> list[Use]:
-        if not self.costs.links[stage] and body_of(stage):
+        if not links_of(stage) and body_of(stage):
             return uses
         waiting = deque(use for use in uses if use.kind == "plain")
         near: list[Use] = []  # a few readers with room for another result, so that the search stays short

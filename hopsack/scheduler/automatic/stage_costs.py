@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from typing import NamedTuple
 
 import networkx as nx
@@ -12,11 +11,11 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import product
 from hopsack.scheduler.analysis.costs import PER_THREAD, arithmetic_cost
 from hopsack.scheduler.analysis.segment import is_unit
-from hopsack.scheduler.analysis.subgraphs import is_view
+from hopsack.scheduler.analysis.subgraphs import is_view, live_stages, readers_among
 from hopsack.scheduler.primitives.definitions import Link
 from hopsack.scheduler.primitives.queries import is_reduction, links_of
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage, is_output, schedule_of
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
 BYTE_COST = 10
@@ -40,14 +39,10 @@ class StageCosts:
     """What each stage of a fusion costs to compute again, and which fold it could finish."""
 
     def __init__(self, s: Schedule) -> None:
-        self.links = {stage: links_of(stage) for stage in s.stages}
         counts = {shape: product(shape) for shape in {stage.shape for stage in s.stages}}
         self.elements = {stage: counts[stage.shape] for stage in s.stages}
-        self.readers: dict[Stage, list[Stage]] = defaultdict(list)
+        self.readers = readers_among(reversed(live_stages(s)))
         """The readers of each stage that some output needs."""
-        for stage in reversed(s.stages):
-            for source in stage.producers if self.readers[stage] or is_output(stage) else ():
-                self.readers[source].append(stage)
 
         self.cost: dict[Stage, Cost] = {}
         """The cost of one element of a map, if all that need not be stored is computed again."""
@@ -55,7 +50,6 @@ class StageCosts:
         """The reductions and products, and the maps that would inline one."""
         self.fold_of: dict[Stage, Stage] = {}
         """For a map that could finish a reduction or product in its kernel, the last such."""
-        order = {stage: at for at, stage in enumerate(s.stages)}
         for stage in s.stages:
             inlined = [source for source in stage.producers if not is_stored(source)]
             if not is_reduction(stage):
@@ -64,7 +58,7 @@ class StageCosts:
                 self.follows_fold.add(stage)
             folds = [self.fold_of[x] for x in inlined if x in self.fold_of and self._keeps_shape(stage, x)]
             if is_reduction(stage) or folds:
-                self.fold_of[stage] = stage if is_reduction(stage) else max(folds, key=order.__getitem__)
+                self.fold_of[stage] = stage if is_reduction(stage) else max(folds, key=s.order_of)
         self.exits = self._exits(s)
         """Where each reduction and product is best stored, if its readers cannot compute it."""
 
@@ -81,7 +75,7 @@ class StageCosts:
 
     def _keeps_shape(self, reader: Stage, source: Stage) -> bool:
         """Whether `reader` is a map that reads each element of `source` once, up to a permutation."""
-        links = [link for link in self.links[reader] if link.source is source]
+        links = [link for link in links_of(reader) if link.source is source]
         return not is_reduction(reader) and all(_permutes(reader, link) for link in links)
 
     def _exits(self, s: Schedule) -> dict[Stage, Stage]:

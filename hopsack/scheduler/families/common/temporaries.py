@@ -11,7 +11,7 @@ from hopsack.ir.index import Index, product
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
 from hopsack.scheduler.analysis.accesses import assume_multiple
 from hopsack.scheduler.analysis.sizes import is_length
-from hopsack.scheduler.analysis.subgraphs import is_view
+from hopsack.scheduler.analysis.subgraphs import is_view, own_positions
 from hopsack.scheduler.primitives.queries import links_of
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_passed, is_stored
@@ -38,7 +38,7 @@ def _row_alignment(rows: int, row_bytes: int) -> int:
 def lay_out_operand(operand: Stage) -> None:
     """If `operand` is a view of a temporary array whose layout is still open, chooses that."""
     s, array = schedule_of(operand), operand
-    at = tuple(map(position, range(len(operand.axes))))
+    at = own_positions(operand)
     while is_view(array) and not is_stored(array):
         (link,) = links_of(array)
         array, at = link.source, link.at(at)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hopsack.ir.target import SWIZZLES
+from hopsack.scheduler.analysis.powers import ceil_div, power_above
 from hopsack.scheduler.families.matmul.cost import Model
 from hopsack.scheduler.families.matmul.geometry import Geometries, Geometry
 from hopsack.scheduler.families.matmul.params import MatmulParams
@@ -35,8 +36,8 @@ _BAND_ROWS = 2048
 def _rounded(size: int, per_octave: int | None, multiple: int = _TILE_STEP) -> int:
     """The top of a size's bucket. Buckets are at least `multiple` wide, and an octave has at most so many."""
     if per_octave:
-        multiple = max(multiple, (1 << (size - 1).bit_length()) // (2 * per_octave))
-    return max(-(-size // multiple), 1) * multiple
+        multiple = max(multiple, power_above(size) // (2 * per_octave))
+    return max(ceil_div(size, multiple), 1) * multiple
 
 
 def _tops(first: int, last: int, per_octave: int) -> list[int]:

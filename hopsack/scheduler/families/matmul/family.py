@@ -8,6 +8,7 @@ from math import gcd, prod
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.target import VECTOR_BYTES
+from hopsack.scheduler.analysis.products import extents
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
@@ -76,7 +77,7 @@ class Matmul(Family[Design]):
 
     def prepare(self, segment: Segment) -> None:
         """Records that the products have one shape."""
-        first, *others = ([axis.extent for axis in p.axes + p.reduce_axes] for p in segment.products)
+        first, *others = map(extents, segment.products)
         for sizes in others:
             for own, wanted in zip(sizes, first, strict=True):
                 if own is not wanted:

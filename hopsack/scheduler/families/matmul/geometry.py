@@ -273,6 +273,11 @@ class Geometries:
         return found
 
     @cached_property
+    def loads_extras(self) -> Column:
+        """Whether TMA brings any input of the epilogue."""
+        return np.any([is_loaded for is_loaded, _, _ in self.loaded_extras], axis=0)
+
+    @cached_property
     def partial_padding(self) -> Column:
         """The elements that pad each row of the partial sums in a cluster."""
         return PARTIAL_PADDING * (1 + self.along_columns(self.traits.results[0][1] or "n"))
@@ -357,8 +362,14 @@ def is_loadable(sides: str, contiguous: Side | None, columns: Side) -> bool:
 
 def for_each(function: Callable[[int], int], column: Column) -> Column:
     """Applies a function of one number to a column, which has few distinct ones."""
-    values = np.flatnonzero(np.bincount(column))
-    return np.array([function(value) for value in values.tolist()], int)[np.searchsorted(values, column)]
+    values, places = distinct(column)
+    return np.array([function(value) for value in values.tolist()], int)[places]
+
+
+def distinct(numbers: Column) -> tuple[Column, Column]:
+    """The small numbers that occur in an array, in order, and where each of its entries is among them."""
+    found = np.flatnonzero(np.bincount(numbers.ravel()))
+    return found, np.searchsorted(found, numbers)
 
 
 @lru_cache(maxsize=1024)

@@ -112,7 +112,7 @@ def _of_tile(g: Geometries) -> Iterator[Rule]:
 def _warpgroups_of_block(g: Geometries) -> Column:
     """The consumers, one whose threads load operands, and one for all the warps that only issue TMA loads."""
     by_tma = all(operand.by_tma for operand in g.traits.operands)
-    issues = (sum(is_loaded for is_loaded, _, _ in g.loaded_extras) > 0) | (g.warp_specialized and by_tma)
+    issues = g.loads_extras | (g.warp_specialized and by_tma)
     return g.consumers + (g.warp_specialized and not by_tma) + issues
 
 
@@ -195,9 +195,8 @@ def _of_memory(g: Geometries) -> Iterator[Rule]:
         (g.epilogue_load != "") & ~g.reads_along_columns,
         "epilogue_load is for a kernel whose own epilogue reads an array along wgmma's N",
     )
-    loads_any = np.any([is_loaded for is_loaded, _, _ in g.loaded_extras], axis=0)
     yield (
-        (g.epilogue_load == "tma") & ~(loads_any & g.warp_specialized),
+        (g.epilogue_load == "tma") & ~(g.loads_extras & g.warp_specialized),
         'epilogue_load="tma" needs warp_specialized, and an input that is aligned to 16 bytes',
     )
     # The pieces of a matrix that the warpgroups finish at one time must make up one box.

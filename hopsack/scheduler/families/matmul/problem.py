@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Literal
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ONE, ZERO, Index
+from hopsack.ir.index import ZERO, Index, product
 from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
 from hopsack.ir.tile.expressions import Read
@@ -22,8 +21,7 @@ from hopsack.scheduler.analysis.products import (
 )
 from hopsack.scheduler.analysis.sizes import for_notes, is_length
 from hopsack.scheduler.analysis.subgraphs import Subgraph, own_positions, subgraph_of
-from hopsack.scheduler.families.common.arrays import Extra, Strided, describe_result, strided
-from hopsack.scheduler.families.common.arrays import Side as Side
+from hopsack.scheduler.families.common.arrays import Extra, Side, Strided, describe_result, strided
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.rules import orientation
@@ -100,10 +98,7 @@ class Problem:
         sizes, rank = extents(products[0]), len(products[0].axes)
         self._batch_axes = [at for at in range(rank) if at not in (dimensions.m, dimensions.n)]
         self.m, self.n = sizes[dimensions.m], sizes[dimensions.n]
-        self.k, self.batch = (
-            prod(sizes[rank:], start=ONE),
-            prod((sizes[at] for at in self._batch_axes), start=ONE),
-        )
+        self.k, self.batch = product(sizes[rank:]), product(sizes[at] for at in self._batch_axes)
         left, right = (
             {read.source: read for read in side} for side in zip(*map(factors, products), strict=True)
         )

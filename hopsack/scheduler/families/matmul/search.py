@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hopsack.scheduler.families.matmul.cost import Model
-from hopsack.scheduler.families.matmul.geometry import Geometries
+from hopsack.scheduler.families.matmul.geometry import Geometries, distinct
 from hopsack.scheduler.families.matmul.listing import has_steps_to_split, legal_geometries, with_multicast
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.traits import Sizes, Traits
@@ -41,7 +41,7 @@ def finalists(traits: Traits, pins: MatmulParams, sizes: Sizes) -> Geometries:
     times = price(model, pins, sizes)
     if not pins.cluster:
         hopeful = [_least(x, _HOPEFUL) for x in (times, price(model.with_ideal_multicast(), pins, sizes))]
-        kept, places = _distinct(np.take_along_axis(rows, np.concatenate(hopeful), axis=0))
+        kept, places = distinct(np.take_along_axis(rows, np.concatenate(hopeful), axis=0))
         g, variants = with_multicast(g[kept])
         rows = np.concatenate(variants[:, places])
         times = price(Model(g)[rows], pins, sizes)
@@ -49,7 +49,7 @@ def finalists(traits: Traits, pins: MatmulParams, sizes: Sizes) -> Geometries:
     for _ in range(_FINALISTS):
         best.append(np.take_along_axis(rows, times.argmin(axis=0)[None], axis=0))
         times[rows == best[-1]] = np.inf
-    return g[_distinct(np.concatenate(best))[0]]
+    return g[distinct(np.concatenate(best))[0]]
 
 
 def ranking(traits: Traits, pins: MatmulParams, sizes: Sizes) -> tuple[Geometries, list[float]]:
@@ -58,7 +58,7 @@ def ranking(traits: Traits, pins: MatmulParams, sizes: Sizes) -> tuple[Geometrie
     if not pins.cluster:
         model = Model(g)
         hopeful = [_least(x.microseconds(sizes), _RANKED) for x in (model, model.with_ideal_multicast())]
-        g, _ = with_multicast(g[_distinct(np.concatenate(hopeful))[0]])
+        g, _ = with_multicast(g[distinct(np.concatenate(hopeful))[0]])
     times = Model(g).microseconds(sizes)[:, 0]
     order = np.argsort(times, kind="stable")
     return g[order], times[order].tolist()
@@ -83,9 +83,3 @@ def _least(times: Any, count: int) -> Any:
     keys |= np.arange(len(times))
     keys.partition(min(count, len(times)) - 1)
     return np.sort(keys[:, :count]).T & 0xFFFFFFFF
-
-
-def _distinct(rows: Any) -> tuple[Any, Any]:
-    """The positions that occur in `rows`, in order, and where each entry of `rows` is among them."""
-    found = np.flatnonzero(np.bincount(rows.ravel()))
-    return found, np.searchsorted(found, rows)
