@@ -122,16 +122,15 @@ def test_every_primitive_shows_a_before_and_an_after():
 
 def signatures_of(name):
     """The signatures of all that a dotted name may stand for. Only `hs.` says whose member it is."""
-    from hopsack.compiler.language import arrays, groups, program
+    from hopsack.compiler.language import arrays, groups
     from hopsack.ir.index import Index
-    from hopsack.scheduler.primitives.stage import Stage
 
     *owners, last = name.split(".")
     if owners[:1] == ["hs"]:
         return [inspect.signature(attrgetter(name.removeprefix("hs."))(hs))]
     if owners[:1] in (["torch"], ["jax"], ["np"]):
         return []
-    classes = [hs.Fusion, hs.Tensor, hs.Schedule, Stage, Index, hs.Program, hs.Plan, program.Kernel]
+    classes = [hs.Fusion, hs.Tensor, hs.Schedule, hs.Stage, Index, hs.Program, hs.Plan, hs.Kernel]
     classes += [arrays.Memory, groups.Warp, groups.Cluster]
     members = [getattr(owner, "__call__" if name == "kernel" else last, None) for owner in classes]
     functions = [partial(member, None) for member in members if inspect.isfunction(member)]

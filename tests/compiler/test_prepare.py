@@ -9,6 +9,7 @@ import pytest
 import hopsack as hs
 from hopsack.compiler import internals, memory_cache, ranges, variants
 from hopsack.runtime import gpu
+from tests.support.automatic import row_sums
 
 X = np.arange(2000, dtype=np.float32)
 VECTOR = hs.Spec((hs.Dim("N", max=300),), hs.float32)
@@ -32,12 +33,6 @@ def forget():
     """What the compiles of many other programs would bring about."""
     memory_cache.kept.clear()
     variants.kept.clear()
-
-
-def row_sums(**options):
-    f = hs.Fusion(name="row_sums")
-    f.output(hs.sum(f.input("x", ("M", "N"), hs.float32), axis=1))
-    return hs.compile(f, **options)
 
 
 def test_no_size_of_a_product_schedules_compiles_or_loads(work, driver):

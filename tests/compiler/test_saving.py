@@ -15,6 +15,7 @@ from hopsack.compiler.coverage import at_point, open_conditions, split
 from hopsack.ir.index import symbol
 from hopsack.ir.launch import Array, Fact, ProgramSpec, stride_symbol
 from hopsack.runtime.checks import bind_call, broken_fact
+from tests.support.automatic import row_sums
 from tests.support.processes import run_python
 
 X = np.arange(2000, dtype=np.float32)
@@ -132,12 +133,6 @@ def launched(program, driver, calls):
     for arguments in calls:
         program(*arguments)
     return [(x.name, x.grid, x.block, x.cluster, x.shared_bytes) for x in driver.launches]
-
-
-def row_sums():
-    f = hs.Fusion(name="row_sums")
-    f.output(hs.sum(f.input("x", ("M", "N"), hs.float32), axis=1))
-    return hs.compile(f)
 
 
 @pytest.mark.parametrize("rows, columns", [((8, 8), (1, 150)), ((1, 4), (29, 36))])

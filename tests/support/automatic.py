@@ -28,6 +28,16 @@ def scheduled(function, *inputs, params=None):
     return s
 
 
+def region_holds(s, values):
+    return all(x.question(*(size.evaluate(values) for size in x.sizes)) == x.answer for x in s.region)
+
+
+def row_sums():
+    f = hs.Fusion(name="row_sums")
+    f.output(hs.sum(f.input("x", ("M", "N"), hs.float32), axis=1))
+    return hs.compile(f)
+
+
 def kernels(function, *inputs):
     return hs.jit(function).lower(*inputs).kernels
 

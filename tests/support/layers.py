@@ -34,18 +34,9 @@ def attention(q, k, v):
     return hs.einsum("bhqk,bhkd->bhqd", hs.softmax(scores, axis=-1).astype(hs.bfloat16), v)
 
 
-def layer(x, cos, sin, *weights, mix=attention):
-    return after_attention(x, mix(*before_attention(x, cos, sin, *weights[:4])), *weights[4:])
-
-
 def layer_without_attention(*arrays):
-    return layer(*arrays, mix=lambda q, k, v: q * k + v)
-
-
-def stack(x, cos, sin, *weights):
-    for at in range(0, len(weights), len(WEIGHTS)):
-        x = layer(x, cos, sin, *weights[at : at + len(WEIGHTS)])
-    return x
+    q, k, v = before_attention(*arrays[:7])
+    return after_attention(arrays[0], q * k + v, *arrays[7:])
 
 
 WEIGHTS = [

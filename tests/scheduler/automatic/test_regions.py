@@ -18,7 +18,7 @@ from hopsack.compiler.decision_tree import DecisionTree, Variant, distinct
 from hopsack.ir.arrays.binding import bind
 from hopsack.ir.launch import Array
 from tests.support import layers
-from tests.support.automatic import check, fusion_of, normal
+from tests.support.automatic import check, fusion_of, normal, region_holds
 from tests.support.random_graphs import REAL_SIZES, RandomGraph
 
 
@@ -26,10 +26,6 @@ def scheduled(fusion, specs):
     s = hs.Schedule(fusion, *specs)
     hs.auto_schedule(s)
     return s
-
-
-def region_holds(s, values):
-    return all(x.question(*(size.evaluate(values) for size in x.sizes)) == x.answer for x in s.region)
 
 
 def schedules_at_random_sizes(seed, count=6):

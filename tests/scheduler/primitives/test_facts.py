@@ -6,6 +6,7 @@ import hopsack as hs
 from hopsack.ir.index import symbol
 from hopsack.ir.launch import stride_symbol
 from hopsack.scheduler.primitives.knowledge import Knowledge
+from tests.support.automatic import region_holds
 
 
 def schedule_for(shape, strides=None, offset=0):
@@ -15,8 +16,7 @@ def schedule_for(shape, strides=None, offset=0):
 
 
 def is_in_region(s, other):
-    values = other.facts.values
-    return all(x.question(*(size.evaluate(values) for size in x.sizes)) == x.answer for x in s.region)
+    return region_holds(s, other.facts.values)
 
 
 def test_the_region_holds_for_just_those_examples_that_give_the_same_facts():

@@ -8,6 +8,7 @@ import hopsack as hs
 from hopsack.codegen.lower import lower
 from hopsack.ir.kernel import printer
 from hopsack.scheduler.families.matmul import choose
+from tests.support.automatic import region_holds
 from tests.support.layers import HEAD, HEADS, HIDDEN, WIDTH
 
 BF16 = hs.bfloat16
@@ -53,13 +54,9 @@ def variants(name, lengths):
     known = []
     for length in lengths:
         values = {symbol: x + (three[symbol] - x) * (length - 2) for symbol, x in two.items()}
-        s = next((s for s in known if holds(s.region, values)), None) or scheduled(f, shapes, length)
+        s = next((s for s in known if region_holds(s, values)), None) or scheduled(f, shapes, length)
         known = [s, *(other for other in known if other is not s)]
         yield length, s
-
-
-def holds(region, values):
-    return all(x.question(*(size.evaluate(values) for size in x.sizes)) == x.answer for x in region)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
