@@ -18,16 +18,27 @@ from hopsack.codegen.nest.placement import Placement
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.dtypes import DType
-from hopsack.ir.index import Condition, Index, maximum, product, remembered, symbols_in, total, undecided
+from hopsack.ir.index import (
+    Atom,
+    Condition,
+    Index,
+    maximum,
+    product,
+    remembered,
+    symbols_in,
+    total,
+    undecided,
+)
 from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, stride_symbol
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.expressions import Read, reads
+from hopsack.ir.tile.expressions import IndexValue, Mask, Read, reads
 from hopsack.ir.tile.layouts import Layout
-from hopsack.scheduler.primitives.queries import body_of, is_input
+from hopsack.scheduler.primitives.definitions import read_at
+from hopsack.scheduler.primitives.queries import body_of, is_input, links_of, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output
-from hopsack.scheduler.primitives.windows import is_passed, strides_of
+from hopsack.scheduler.primitives.windows import is_passed, is_stored, strides_of
 
 _NARROW_COUNT = 2**30
 """A loop this long can still be rounded up to any tile size within 32 bits."""
@@ -35,7 +46,9 @@ _NARROW_COUNT = 2**30
 
 def narrow_conditions(schedule: Schedule) -> tuple[Condition, ...]:
     """When every position and every offset fits 32 bits."""
-    counts = dict.fromkeys(map(product, dict.fromkeys(stage.shape for stage in schedule.stages)))
+    counted = dict.fromkeys(stage.shape for stage in schedule.stages if _is_numbered(stage))
+    counts = dict.fromkeys(map(product, counted))
+    counts |= dict.fromkeys(reach for stage in schedule.stages for reach in _reaches(stage))
     extents = dict.fromkeys(axis.extent for axis in schedule.all_axes)
     counts |= {extent.substitute({RESIDENT_CLUSTERS.name: 1}): None for extent in extents}
     conditions = [count <= _NARROW_COUNT for count in counts]
@@ -48,6 +61,35 @@ def narrow_conditions(schedule: Schedule) -> tuple[Condition, ...]:
             continue
         conditions.append(_offsets_fit(stage.shape, tuple(strides)))
     return undecided(conditions)
+
+
+def _is_numbered(stage: Stage) -> bool:
+    """Whether an index may run through all of a stage's elements, as in an array or behind a reshape.
+
+    Attention's scores are not, and there are often more of them than 32 bits can count.
+    """
+    indices = (value for link in links_of(stage) for value in link.indices)
+    return is_stored(stage) or any(value.terms and (not value.atom or value.atom.args) for value in indices)
+
+
+def _reaches(stage: Stage) -> Iterator[Index]:
+    """How far from zero the arithmetic on positions in a stage's body can lead."""
+    sizes = tuple(axis.extent for axis in stage.axes + stage.reduce_axes)
+    for node in nodes_of(stage):
+        values = [x.index for x in node.conditions] if isinstance(node, Mask) else []
+        values += [node.index] if isinstance(node, IndexValue) else []
+        yield from read_at(tuple(map(_magnitude, values)), sizes)
+
+
+def _magnitude(value: Index) -> Index:
+    """A bound on `value` and on all its parts, which grows with each symbol."""
+
+    def of_atom(atom: Atom) -> Index:
+        return total(map(_magnitude, atom.args)) if atom.args else Index.term((atom,), 1)
+
+    return total(product(map(of_atom, atoms)) * abs(factor) for atoms, factor in value.terms) + abs(
+        value.constant
+    )
 
 
 @remembered

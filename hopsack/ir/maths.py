@@ -47,6 +47,8 @@ FUNCTIONS: dict[str, Function] = {
     **_each("floor ceil trunc round sqrt rsqrt exp exp2 expm1 log log1p log2 log10", Function(1, _FLOAT)),
     **_each("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh", Function(1, _FLOAT)),
     **_each("erf erfc sigmoid", Function(1, _FLOAT)),
+    # For float32: good to two units in the last place, but zero where the result would be subnormal.
+    **_each("flushed_exp2", Function(1, _FLOAT)),
     **_each("isnan isinf isfinite signbit", Function(1, _FLOAT, gives_bool=True)),
     **_each("bitwise_invert", Function(1, _BITS)),
     **_each("add subtract multiply floor_divide remainder pow", Function(2, _NUMBER)),

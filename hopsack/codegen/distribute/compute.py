@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 
 from hopsack.codegen.distribute import matrices, memory
 from hopsack.codegen.distribute.points import Points, points_of
-from hopsack.codegen.distribute.registers import read_registers, written_registers
+from hopsack.codegen.distribute.registers import find_registers, read_registers, written_registers
 from hopsack.codegen.distribute.scope import Scope
+from hopsack.ir.bounds import least
+from hopsack.ir.dtypes import float32, int32
 from hopsack.ir.index import Condition, Index, symbols_in
 from hopsack.ir.instructions import CP_ASYNC, LDMATRIX, STMATRIX
 from hopsack.ir.kernel.values import Call, Value, call, constant, join, pick
@@ -16,6 +19,10 @@ from hopsack.ir.launch import Scalar
 from hopsack.ir.maths import identity
 from hopsack.ir.tile import expressions as ex
 from hopsack.ir.tile import statements as t
+
+_FEW_POINTS = 8
+"""Masking fewer points than this is cheaper than a branch."""
+_EXACT_FLOAT32 = 2**24
 
 
 def emit_map(scope: Scope, statement: t.Map) -> None:
@@ -27,7 +34,7 @@ def emit_map(scope: Scope, statement: t.Map) -> None:
         values = _Evaluator(points, statement, guards).run([write.value for write in statement.writes])
         for write, value, own in zip(statement.writes, values, guards, strict=True):
             if isinstance(write.buffer, t.Registers):
-                _assign(points, write.buffer, value)
+                _assign(points, statement.tile, write, value)
             elif statement.instruction == STMATRIX:
                 matrices.store_matrices(points, statement, value, own)
             elif write.atomic:
@@ -101,15 +108,37 @@ def _fold(scope: Scope, reducer: str, terms: Value, count: int) -> Value:
     return terms
 
 
-def _assign(points: Points, buffer: t.Registers, value: Value) -> None:
-    scope = points.scope
-    sources = {target: point % value.width for point, target in enumerate(written_registers(points, buffer))}
+def _assign(points: Points, tile: t.Tile, write: t.Write, value: Value) -> None:
+    scope, buffer = points.scope, write.buffer
+    if write.updates:
+        places = find_registers(points, tile, ex.Read(buffer.dtype, buffer, write.indices), write.guards)
+    else:
+        places = written_registers(points, buffer)
+    sources = {target: point % value.width for point, target in enumerate(places)}
     targets = sorted(sources)
     value = pick(value, [sources[target] for target in targets])
     if buffer in scope.registers:
         scope.builder.assign(scope.registers[buffer], value, tuple(targets))
     else:
         scope.registers[buffer] = scope.builder.let(value, buffer.name)
+
+
+def _mask_edge(points: Points, condition: Condition, value: Value, fill: Value) -> Value:
+    """`value`, with `fill` where `condition` fails. A warp in which it holds throughout branches past that."""
+    scope, builder = points.scope, points.scope.builder
+    mask = scope.indices.mask(points.guards([condition]))
+    lowest = least(points.generic(condition.index), points.numbers.keys() | scope.lane.symbols)
+    if mask is None or lowest is None or mask.width < _FEW_POINTS or (lowest < 0).always:
+        return builder.let(call("where", mask, value, fill)) if mask else value
+    result = builder.declare("masked", value.dtype, points.count, value)
+    with scope.when([lowest < 0]):
+        builder.assign(result, call("where", mask, result, fill))
+    return result
+
+
+def _is_exact(value: Index, converted: ex.Expr) -> bool:
+    """Whether an index becomes a float32 that holds it, and any part of it, with no rounding."""
+    return converted.dtype is float32 and max(-value.lo, value.hi) < _EXACT_FLOAT32 // 2
 
 
 def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Condition, ...]:
@@ -161,6 +190,17 @@ class _Evaluator:
                 return matrices.load_matrices(points, self.statement, node)
             case ex.Read():
                 return memory.load(points, node, self.worth_reading)
+            case ex.Mask(conditions=conditions):
+                return reduce(lambda value, x: _mask_edge(points, x, value, args[1]), conditions, args[0])
+            case ex.Apply(parts=(ex.IndexValue(index=index),), function="cast") if _is_exact(index, node):
+                # One conversion serves all points, since that instruction is several times slower than a sum.
+                each = points.each(index)
+                bases = {
+                    x: indices.value(x, int32).astype(float32)
+                    for x in dict.fromkeys(x - x.constant for x in each)
+                }
+                offsets = constant(float32, *(x.constant for x in each))
+                return builder.let(join(*(bases[x - x.constant] for x in each)) + offsets)
             case ex.Choose(conditions=conditions):
                 mask = indices.mask(points.guards(conditions))
                 return builder.let(call("where", mask, *args)) if mask else args[0]

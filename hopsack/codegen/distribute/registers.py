@@ -23,6 +23,13 @@ _NOWHERE = -1
 
 def read_registers(points: Points, tile: t.Tile, read: Read, guards: Sequence[Condition] = ()) -> Value:
     """The registers that hold `read` at each point. Where `guards` fail, any register will do."""
+    found = find_registers(points, tile, read, guards)
+    assert isinstance(read.source, t.Registers)
+    return pick(points.scope.registers[read.source], found if len(set(found)) > 1 else found[:1])
+
+
+def find_registers(points: Points, tile: t.Tile, read: Read, guards: Sequence[Condition]) -> list[int]:
+    """The number of the register that holds `read` at each point."""
     scope, buffer = points.scope, read.source
     assert isinstance(buffer, t.Registers)
     layout = scope.kernel.registers[buffer]
@@ -40,7 +47,7 @@ def read_registers(points: Points, tile: t.Tile, read: Read, guards: Sequence[Co
             f"  Bind both alike, or keep {buffer.name} in shared memory.",
             buffer.location,
         )
-    return pick(scope.registers[buffer], found if len(set(found)) > 1 else found[:1])
+    return found
 
 
 def written_registers(points: Points, buffer: t.Buffer) -> list[int]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import or_
 from typing import assert_never
 
 from hopsack.codegen.distribute.barriers import Barriers
@@ -11,11 +13,11 @@ from hopsack.codegen.distribute.rings import Cursor, Rings
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes, emit_transfer
 from hopsack.codegen.distribute.wgmma import emit_mma
-from hopsack.ir.dtypes import int32
+from hopsack.ir.dtypes import int32, uint32
 from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.collectives import Team, all_reduce
-from hopsack.ir.kernel.values import BLOCK
+from hopsack.ir.kernel.values import BLOCK, pick
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Define, in_order
 
@@ -58,6 +60,11 @@ class RoleWriter:
                 self.loop(statement)
             case t.Guard(body, conditions):
                 self.guarded(scope.holds(conditions), body)
+            case t.WhenAny(body, flags):
+                held, votes = scope.registers[flags], builder.register("votes", uint32)
+                builder.add(st.Ballot(votes, reduce(or_, (pick(held, [at]) for at in range(held.width)))))
+                with builder.when(~votes.equals(0)):
+                    self.body(body)
             case t.Produce(body, buffers):
                 self.declare(body, buffers)
                 self.body(body)

@@ -27,7 +27,7 @@ _ERF_SERIES_LIMIT, _TANH_SERIES_LIMIT = 0.4, 0.08
 """Below these, the terms that each series leaves out are within the error that is allowed."""
 
 
-def _flushing_exp2(w: Writer, x: Operand) -> Operand:
+def flushed_exp2(w: Writer, x: Operand) -> Operand:
     return w.pure_ptx("float", "ex2.approx.ftz.f32 $0, $1;", x)
 
 
@@ -37,20 +37,20 @@ def _flushing_reciprocal(w: Writer, x: Operand) -> Operand:
 
 def _exp2(w: Writer, x: Operand, scale: float = 1) -> Operand:
     """`2 ** (x * scale)`, as the square of its root. That takes two instructions fewer than `ex2.approx`."""
-    root = _flushing_exp2(w, w.binary("fmul", x, real(scale / 2)))
+    root = flushed_exp2(w, w.binary("fmul", x, real(scale / 2)))
     return w.binary("fmul", root, root)
 
 
 def _sigmoid(w: Writer, x: Operand) -> Operand:
     """`small / (small + small * exp(-x))`, whose denominator stays finite until the result is zero."""
     small = real(2.0**-_SUBNORMAL_BITS)
-    power = _flushing_exp2(w, w.intrinsic("fma", x, real(-_LOG2_E), real(-_SUBNORMAL_BITS)))
+    power = flushed_exp2(w, w.intrinsic("fma", x, real(-_LOG2_E), real(-_SUBNORMAL_BITS)))
     return w.binary("fmul", _flushing_reciprocal(w, w.binary("fadd", power, small)), small)
 
 
 def _tanh(w: Writer, x: Operand) -> Operand:
     """`1 - 2 / (1 + exp(2 x))`, in which whatever is flushed would have been added to 1."""
-    power = _flushing_exp2(w, w.binary("fmul", x, real(2 * _LOG2_E)))
+    power = flushed_exp2(w, w.binary("fmul", x, real(2 * _LOG2_E)))
     far = w.intrinsic("fma", _flushing_reciprocal(w, w.binary("fadd", power, real(1))), real(-2), real(1))
     return _series_near_zero(w, x, _TANH_SERIES, _TANH_SERIES_LIMIT, far)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from hopsack.codegen.emit.approximations import flushed_exp2
 from hopsack.codegen.emit.literals import real
 from hopsack.codegen.emit.writer import Operand, Writer
 
@@ -52,6 +53,8 @@ def apply(w: Writer, function: str, args: list[Operand]) -> Operand:
             return w.select(w.compare("one", x, zero), unit, w.intrinsic("fabs", x))
         case "rsqrt" if x.type == "float":  # good to 2 units in the last place
             return w.pure_ptx(x.type, "rsqrt.approx.f32 $0, $1;", x)
+        case "flushed_exp2":
+            return flushed_exp2(w, x)
         case "sigmoid":
             return _sigmoid(w, x)
         case "hypot" if x.type == "double":

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hopsack.codegen.nest.footprints import Box
-from hopsack.codegen.nest.nests import Nest, in_leaders_order
+from hopsack.codegen.nest.nests import Nest, along_own_axes, in_leaders_order
 from hopsack.codegen.nest.threads import Threads
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, undecided
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.expressions import Apply, Choose, Expr, Literal, Read, rewrite, uncast
+from hopsack.ir.tile.expressions import Apply, Choose, Expr, Literal, Mask, Read, rewrite, uncast
 from hopsack.ir.tile.layouts import Digit, Storage
 from hopsack.scheduler.primitives.decisions import With
-from hopsack.scheduler.primitives.queries import last_line, placed_with, refusal
+from hopsack.scheduler.primitives.definitions import read_at
+from hopsack.scheduler.primitives.queries import body_of, last_line, placed_with, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 from hopsack.scheduler.primitives.windows import address_of, strides_of
 
@@ -48,8 +49,10 @@ class Buffers:
                 raise refusal(
                     stage, f"{stage} is in registers; store_at and set_layout are for shared memory."
                 )
-            return t.Registers(stage.name, stage.dtype, nest.footprint.shape, location)
-        shape, storage = list(nest.footprint.shape), decisions.storage
+            return t.Registers(
+                stage.name, stage.dtype, along_own_axes(stage, nest.footprint.shape, 1), location
+            )
+        shape, storage = list(along_own_axes(stage, nest.footprint.shape, 1)), decisions.storage
         if not isinstance(nest.footprint, Box):
             storage = replace(storage, order=None)
         elif pairing := placed_with(stage):
@@ -120,6 +123,16 @@ class Buffers:
         self.zeroed[read.source].update(axes[:1])
         return bool(axes)
 
+    def is_masked_unless(self, value: Expr, guard: Condition) -> bool:
+        """Whether `value` is read from a tile whose own mask fails wherever `guard` does."""
+        if not isinstance(value, Read) or not isinstance(stage := value.source, Stage):
+            return False
+        body = body_of(stage)
+        if not isinstance(body, Mask) or stage not in self.on_chip or self._in_tile(stage, value).guards:
+            return False
+        own = read_at(tuple(self.tree.knowledge.resolve(x.index) for x in body.conditions), value.indices)
+        return guard in [excess >= 0 for excess in own]
+
     def zero_unless(self, value: Expr, guards: Sequence[Condition]) -> Expr:
         """`value` where all `guards` hold, and zero elsewhere."""
         masks = tuple(guard for guard in guards if not self.is_zero_unless(value, guard))
@@ -155,7 +168,7 @@ class Buffers:
         """Turns a read of a stage on chip into a read of its buffer, guarded where it may pass the end."""
         found = self.tree.nest_of[stage].footprint
         assert found
-        at = found.coordinates(in_leaders_order(stage, read.indices))
+        at = along_own_axes(stage, found.coordinates(in_leaders_order(stage, read.indices)), ZERO)
         inside = (c for value, size in zip(at, found.shape, strict=True) for c in (value >= 0, value < size))
         return Read(read.dtype, self.on_chip[stage], at, undecided(inside))
 

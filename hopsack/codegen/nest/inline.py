@@ -17,6 +17,7 @@ from hopsack.ir.tile.expressions import (
     Expr,
     Given,
     IndexValue,
+    Mask,
     Read,
     cast,
     substitute,
@@ -73,7 +74,7 @@ class Inliner:
         match node:
             case Read(source=Stage() as source):
                 return (yield source, node.indices, undecided(guards + node.guards))
-            case Choose(parts=(then, otherwise), conditions=(condition,)):
+            case Choose(parts=(then, otherwise), conditions=(condition,)) if not isinstance(node, Mask):
                 if condition.always or condition.never:
                     return (yield from self._node(then if condition.always else otherwise, values, guards))
                 then = yield from self._node(then, values, (*guards, condition))

@@ -7,14 +7,16 @@ import re
 from hopsack.codegen.nest.buffers import Buffers
 from hopsack.codegen.nest.maps import MapWriter
 from hopsack.codegen.nest.nests import Nest
+from hopsack.codegen.nest.online import OnlineWriter
 from hopsack.codegen.nest.reductions import ReductionWriter
 from hopsack.codegen.nest.threads import count_threads
 from hopsack.codegen.nest.tree import Tree
+from hopsack.codegen.nest.writer import NestWriter
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import is_tma_load
 from hopsack.ir.tile import statements as t
-from hopsack.scheduler.primitives.queries import is_reduction, last_line, refusal
+from hopsack.scheduler.primitives.queries import is_reduction, last_line, lead_among, refusal
 from hopsack.scheduler.primitives.stage import decisions_of
 
 
@@ -23,10 +25,7 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
     threads, root = count_threads(tree), tree.nests[0]
     buffers = Buffers(tree, threads)
     # Consumers first, since they say where their operands must be zero.
-    writers = {
-        nest: (ReductionWriter if is_reduction(nest.leader) else MapWriter)(nest, buffers, requirements)
-        for nest in tree.nests
-    }
+    writers = {nest: _writer_for(nest)(nest, buffers, requirements) for nest in tree.nests}
     bodies: dict[Nest, t.Body] = {}
     for nest in reversed(tree.nests):
         bodies[nest] = writers[nest].write(bodies)
@@ -40,6 +39,16 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
         launches_early=any(decisions_of(stage).launches_early for stage in root.stages),
         names=tree.names,
         location=last_line(tree.root),
+    )
+
+
+def _writer_for(nest: Nest) -> type[NestWriter]:
+    return (
+        OnlineWriter
+        if lead_among(nest.stages)
+        else ReductionWriter
+        if is_reduction(nest.leader)
+        else MapWriter
     )
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hopsack.codegen.nest.footprints import Box, Gathering
 from hopsack.codegen.nest.nests import Bound, Loop, LoopKind, Nest
+from hopsack.codegen.nest.skipping import needed_spans
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Condition, Index, index, symbol, undecided
+from hopsack.ir.index import ZERO, Condition, Index, index, maximum, symbol, undecided
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.axes import Axis, Fuse, extents_of, values_of
 from hopsack.scheduler.primitives.queries import fold_conditions, refusal
@@ -38,14 +40,24 @@ def make_loops(tree: Tree, nest: Nest) -> None:
     for loop in nest.loops:
         tree.symbols |= {name: loop for name in loop.symbol.symbols if name not in tree.symbols}
 
-    leaves = dict.fromkeys(leader.axes, ZERO) | {loop.axis: loop.symbol for loop in loops if loop.axis}
-    padded = [
-        loop.axis
-        for loop in loops
-        if loop.axis and loop.kind not in ("block", "serial") and not loop.extent.value
-    ]
+    guards = _locate(tree, nest, extents, {})
+    if spans := needed_spans(tree, nest):
+        guards = _locate(tree, nest, extents, {loop: needed.first for loop, needed in spans.items()})
+        for loop, (first, end) in spans.items():
+            shortened = replace(loop, extent=maximum(end - first, 0))
+            nest.loops[nest.loops.index(loop)] = tree.symbols[loop.symbol.name] = shortened
+    nest.bounds = _bounds(tree, nest, guards)
+
+
+def _locate(
+    tree: Tree, nest: Nest, extents: dict[Axis, Index], firsts: dict[Loop, Index]
+) -> dict[Axis, Condition]:
+    """Sets the position of a nest whose loops start at `firsts`, or else at 0. Returns its splits' guards."""
+    leader, found, loops = nest.leader, nest.footprint, [loop for loop in nest.loops if loop.axis]
+    leaves = dict.fromkeys(leader.axes, ZERO) | {x.axis: x.symbol + firsts.get(x, 0) for x in loops if x.axis}
+    padded = [x.axis for x in loops if x.axis and x.kind not in ("block", "serial") and not x.extent.value]
     values, guards = values_of(
-        decisions.relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest)
+        decisions_of(leader).relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest)
     )
     local = tuple(values[axis] for axis in leader.axes)
     if isinstance(found, Gathering):
@@ -54,8 +66,7 @@ def make_loops(tree: Tree, nest: Nest) -> None:
         nest.coordinates = local
         spatial = tuple(a + b for a, b in zip(found.origin, local, strict=True)) if found else local
     nest.position = spatial + tuple(values[axis] for axis in leader.reduce_axes)
-
-    nest.bounds = _bounds(tree, nest, guards)
+    return guards
 
 
 def _bounds(tree: Tree, nest: Nest, guards: dict[Axis, Condition]) -> list[Bound]:
@@ -146,10 +157,10 @@ def _loop(tree: Tree, nest: Nest, axis: Axis, extent: Index, kind: LoopKind) -> 
 
 
 def occupied_loops(stage: Stage) -> set[Axis]:
-    """The loops of `stage` that alternate, or have another stage placed in them."""
+    """The loops of `stage` that alternate, skip tiles, or have another stage placed in them."""
     decisions = decisions_of(stage)
     axes = {at.axis for child in decisions.children for at in decisions_of(child).places if at.stage is stage}
-    return axes | ({decisions.alternation.axis} if decisions.alternation else set())
+    return axes | set(decisions.skipped) | ({decisions.alternation.axis} if decisions.alternation else set())
 
 
 def _is_edge(stage: Stage, axis: Axis) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from hopsack.codegen.nest.footprints import Box, Gathering, Use
 from hopsack.ir.index import ZERO, Condition, Index
@@ -13,9 +13,10 @@ from hopsack.ir.tile.expressions import Expr
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.decisions import Unit
-from hopsack.scheduler.primitives.queries import placed_with
+from hopsack.scheduler.primitives.queries import lead_among, nest_of, placed_with
 from hopsack.scheduler.primitives.stage import Stage, leader_of
 
+T = TypeVar("T")
 LoopKind: TypeAlias = Literal["block", "rank", "thread", "serial", "tile"]
 """How a loop runs: over blocks, a cluster's blocks or threads; one iteration after another; or in a tile."""
 
@@ -90,6 +91,22 @@ class Nest:
             return self.position
         at = dict(zip(self.leader.axes + self.leader.reduce_axes, self.position, strict=True))
         return tuple(at[axis] if axis else ZERO for axis in pairing.axes)
+
+    def coordinates_of(self, stage: Stage) -> tuple[Index, ...]:
+        """`coordinates` in the buffer of one of the nest's stages."""
+        return along_own_axes(stage, self.coordinates, ZERO)
+
+
+def lacking_axes(stage: Stage) -> list[int]:
+    """The numbers of the leader's axes that a stage has no axis for. Only an online group has such on chip."""
+    pairing = placed_with(stage)
+    return [at for at, axis in enumerate(pairing.leader.axes) if axis not in pairing.axes] if pairing else []
+
+
+def along_own_axes(stage: Stage, values: Sequence[T], filler: T) -> tuple[T, ...]:
+    """`values`, one for each axis of a reduction's leader, with `filler` along those that it lacks."""
+    lacking = lacking_axes(stage) if lead_among(nest_of(stage)) else ()
+    return tuple(filler if axis in lacking else value for axis, value in enumerate(values))
 
 
 def in_leaders_order(stage: Stage, indices: Sequence[Index]) -> tuple[Index, ...]:

@@ -7,7 +7,6 @@ A reduction that is kept in registers, unrounded, is its own total and needs no 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from hopsack.codegen.nest import tensorize
@@ -15,11 +14,11 @@ from hopsack.codegen.nest.buffers import Buffers
 from hopsack.codegen.nest.nests import Loop, Nest
 from hopsack.codegen.nest.writer import NestWriter
 from hopsack.codegen.requirements import Requirements
-from hopsack.ir.index import total, undecided
+from hopsack.ir.index import Condition, symbols_in, total, undecided
 from hopsack.ir.instructions import Product
 from hopsack.ir.maths import identity
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.expressions import Choose, Literal, Read, cast
+from hopsack.ir.tile.expressions import Choose, Expr, Literal, Read, cast
 from hopsack.scheduler.primitives.queries import (
     fold_conditions,
     is_contraction,
@@ -36,6 +35,8 @@ class ReductionWriter(NestWriter):
         self.before: t.Body = ()
         self.after: t.Body = ()
         self.accumulators: tuple[t.Buffer, ...] = ()
+        self.state: tuple[t.Buffer, ...] = ()
+        """Further registers that last through the loops of the reduction."""
         self.finish: t.Body = ()
         sums = [at for at, loop in enumerate(nest.loops) if loop.kind == "serial" and loop.is_reduction]
         super().__init__(
@@ -44,55 +45,66 @@ class ReductionWriter(NestWriter):
 
     def _at_start(self, body: t.Body) -> t.Body:
         body = (*self.before, *body, *self.after)
+        body = (t.Produce(body, self.state),) if self.state else body
         return (t.Produce(body, self.accumulators), *self.finish) if self.accumulators else body
 
     def _statements(self) -> t.Body:
-        nest = self.nest
-        held = [
+        stages = self.nest.stages
+        if any(fold_conditions(stage) != fold_conditions(self.nest.leader) for stage in stages):
+            raise refusal(stages[0], f"The partial reductions {list(stages)} do not fold the same terms.")
+        terms = self._resolve([self._masked(stage, self.nest.bodies[stage]) for stage in stages])
+        return tuple(
+            self._fold(stage, self._total(stage, term), self._whole_tile(stage))
+            for stage, term in zip(stages, terms, strict=True)
+        )
+
+    def _term_masks(self) -> list[Condition]:
+        """The conditions under which a point of the tile is one of the terms."""
+        return [bound.condition for bound in self.masks if bound.is_reduction]
+
+    def _masked(self, stage: Stage, term: Expr) -> Expr:
+        """`term`, but the identity at the points that are no terms."""
+        masks = self._term_masks()
+        if is_contraction(stage):
+            return self.buffers.mask_factors(term, masks)
+        neutral = Literal(term.dtype, identity(reduction_of(stage).reducer, term.dtype))
+        return Choose(term.dtype, (term, neutral), tuple(masks)) if masks else term
+
+    def _held(self, stage: Stage) -> list[Loop]:
+        """The loops for each of whose iterations a thread has a total of the stage at the same time."""
+        inside = (
             x
             for at, x in enumerate(self.loops)
             if x.kind == "tile" or (x.kind == "serial" and at >= self.start)
-        ]
-        held = [loop for loop in held if not loop.is_reduction and loop.symbol.terms]
-        masks = [bound.condition for bound in self.masks if bound.is_reduction]
-        cuts = tuple(
-            b.condition for b in self.masks if not b.is_reduction and not b.is_edge and self.in_place
         )
-        bodies = [nest.bodies[stage] for stage in nest.stages]
-        if any(fold_conditions(stage) != fold_conditions(nest.leader) for stage in nest.stages):
-            raise refusal(
-                nest.leader, f"The partial reductions {list(nest.stages)} do not fold the same terms."
-            )
-        products = [
-            self.buffers.mask_factors(x, masks) if is_contraction(s) else x
-            for s, x in zip(nest.stages, bodies, strict=True)
-        ]
-        statements = []
-        for stage, value in zip(nest.stages, self._resolve(products), strict=True):
-            if self.in_place:
-                target, at = self.buffers.on_chip[stage], nest.coordinates
-            else:
-                at = tuple(loop.symbol for loop in held)
-                name = self.tree.names.new(f"{stage}_total")
-                target = t.Registers(name, value.dtype, tuple(x.hi + 1 for x in at), last_line(stage))
-                self.accumulators += (target,)
-                self._store_total(stage, Read(value.dtype, target, at), held)
-            assert isinstance(target, t.Registers)
-            reducer = reduction_of(stage).reducer
-            neutral = Literal(value.dtype, identity(reducer, value.dtype))
-            if masks and not is_contraction(stage):
-                value = Choose(value.dtype, (value, neutral), tuple(masks))
-            statement = self._fold(stage, t.Write(target, at, value, cuts), t.Init(target, neutral.number))
-            self.after += (t.Combine(statement.tile, target, reducer),)
-            statements.append(statement)
-        return tuple(statements)
+        return [x for x in inside if not x.is_reduction and x.symbol.symbols - self._lacks(stage)]
 
-    def _fold(self, stage: Stage, write: t.Write, init: t.Init) -> t.Compute:
-        """The statement that folds one tile of terms.
+    def _results_tile(self, stage: Stage) -> t.Tile:
+        """The tile of a statement on the totals that a thread has of the stage."""
+        return replace(self._tile(stage, self._held(stage)), reduced=frozenset())
 
-        It also arranges for `init` to run where it is needed.
-        """
-        tile = self._whole_tile(stage)
+    def _total(self, stage: Stage, term: Expr) -> t.Write:
+        """Where `term` is folded to. If that is not the stage's own buffer, the total is copied there."""
+        if self.in_place:
+            cuts = (b.condition for b in self._spatial_masks(stage) if not b.is_edge)
+            return t.Write(self.buffers.on_chip[stage], self.nest.coordinates_of(stage), term, tuple(cuts))
+        at = tuple(loop.symbol for loop in self._held(stage))
+        name = self.tree.names.new(f"{stage}_total")
+        target = t.Registers(name, term.dtype, tuple(x.hi + 1 for x in at), last_line(stage))
+        self.accumulators += (target,)
+        self._store_total(stage, Read(term.dtype, target, at))
+        return t.Write(target, at, term)
+
+    def _fold(self, stage: Stage, write: t.Write, tile: t.Tile) -> t.Compute:
+        """The statement that folds one tile of terms. What must come before and after the loops is noted."""
+        reducer, total = reduction_of(stage).reducer, write.buffer
+        assert isinstance(total, t.Registers)
+        statement = self._step(stage, write, tile, t.Init(total, identity(reducer, total.dtype)))
+        self.after += (t.Combine(statement.tile, total, reducer),)
+        return statement
+
+    def _step(self, stage: Stage, write: t.Write, tile: t.Tile, init: t.Init) -> t.Compute:
+        """Folds with the stage's instruction, and arranges for `init` to run where that needs it."""
         if decisions_of(stage).instruction is None:
             self.before += (init,)
             return t.Reduce(tile, (write,), reduction_of(stage).reducer, fused=is_contraction(stage))
@@ -100,7 +112,9 @@ class ReductionWriter(NestWriter):
             tensorize.check_copy(stage, [write])
         serial = [loop for loop in self.loops[self.start :] if loop.kind == "serial"]
         first = None
-        if all(loop.is_reduction or loop.extent.value == 1 for loop in serial):
+        # Where `skip` makes one loop's extent depend on another, the first product may be any iteration's.
+        is_box = symbols_in(x.extent for x in serial).isdisjoint(symbols_in(x.symbol for x in serial))
+        if is_box and all(loop.is_reduction or loop.extent.value == 1 for loop in serial):
             # The first product overwrites, so zeros are needed only if there is none.
             first = total(loop.symbol for loop in serial) <= 0
             at_first = {name: 0 for loop in serial for name in loop.symbol.symbols}
@@ -115,7 +129,7 @@ class ReductionWriter(NestWriter):
         order = [name for axis in decisions_of(stage).tensorized for name in symbols[axis].symbols]
         return tensorize.mma(stage, tile, write, order, first)
 
-    def _store_total(self, stage: Stage, result: Read, held: Sequence[Loop]) -> None:
+    def _store_total(self, stage: Stage, result: Read) -> None:
         """Adds the statement that copies a finished total from its registers to the stage's buffer."""
         value = cast(result, stage.dtype)
         if edges := self._edges(stage):
@@ -126,8 +140,7 @@ class ReductionWriter(NestWriter):
         # Not only those held: a loop of at most one iteration has no symbol, but may still be empty.
         inside = [loop for loop in self.loops[self.start :] if loop.kind == "serial"]
         skipped += [loop.symbol < loop.extent for loop in inside if not loop.is_reduction]
-        tile = replace(self._tile(stage, held), reduced=frozenset())
-        self.finish += (t.Map(tile, tuple(self._writes(stage, value, skipped))),)
+        self.finish += (t.Map(self._results_tile(stage), tuple(self._writes(stage, value, skipped))),)
 
 
 def _is_its_own_total(nest: Nest, stage: Stage, buffers: Buffers) -> bool:

@@ -8,7 +8,7 @@ from math import prod
 from hopsack.codegen.nest.footprints import Box, Use, footprint
 from hopsack.codegen.nest.inline import Inliner
 from hopsack.codegen.nest.loops import make_loops, occupied_loops
-from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order
+from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order, lacking_axes
 from hopsack.codegen.nest.placement import Placement
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.symbols import SymbolKind
@@ -17,7 +17,7 @@ from hopsack.ir.tile.layouts import Digit
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.decisions import At
-from hopsack.scheduler.primitives.queries import body_of, is_reduction, refusal
+from hopsack.scheduler.primitives.queries import body_of, is_reduction, lead_among, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of, schedule_of
 
 MAX_FOOTPRINT = 2**21
@@ -80,7 +80,7 @@ class Tree:
     def _find_uses(self, nest: Nest) -> None:
         readers = (reader for stage in nest.stages for reader in self.placement.readers[stage])
         # An instruction works on whole tiles, so a tensor of fixed size must not shrink them.
-        whole = self._has_instruction
+        whole, sources = self._has_instruction, []
         for reader in dict.fromkeys(
             self.nest_of[r] for r in readers if self.placement.root_of[r] is self.root
         ):
@@ -90,8 +90,15 @@ class Tree:
                 if isinstance(read.source, Stage) and read.source in nest.stages:
                     self._check_not_gathered(read, reader)
                     nest.uses.append((reader, Use(in_leaders_order(read.source, read.indices), guards)))
+                    sources.append(read.source)
         if not nest.uses:
             raise refusal(nest.leader, f"No element of {nest.leader} is read in the kernel of {self.root}.")
+        if lead_among(nest.stages):  # Along an axis that it lacks, a member asks for what the leader does.
+            _, fullest = nest.uses[sources.index(min(sources, key=lambda stage: len(lacking_axes(stage))))]
+            for at, (reader, use) in enumerate(nest.uses):
+                lacking, pairs = lacking_axes(sources[at]), zip(use.indices, fullest.indices, strict=True)
+                indices = tuple(pair[axis in lacking] for axis, pair in enumerate(pairs))
+                nest.uses[at] = reader, Use(indices, use.guards)
 
     def _wanted(self, nest: Nest) -> tuple[Condition, ...]:
         """The guards that all readers of a nest share, if they cut the nest's box short from outside."""
@@ -194,6 +201,7 @@ class Tree:
         shaped = [*decisions.bindings, *decisions.marks, *(step.inner for step in decisions.relations)]
         needs_box = any(not axis.is_reduction for axis in (*shaped, *occupied_loops(leader)))
         needs_box |= any(own.instruction or own.has_layout for own in map(decisions_of, nest.stages))
+        needs_box |= bool(lead_among(nest.stages))
         uses = [use for _, use in nest.uses]
         found = footprint(uses, self.sizes(leader)[: len(leader.axes)], nest.inner, needs_box=needs_box)
         if prod(found.shape) > MAX_FOOTPRINT:

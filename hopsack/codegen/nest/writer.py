@@ -8,15 +8,22 @@ from collections.abc import Sequence
 
 from hopsack.codegen.nest import tensorize
 from hopsack.codegen.nest.buffers import Buffers
-from hopsack.codegen.nest.nests import Loop, Nest
+from hopsack.codegen.nest.nests import Bound, Loop, Nest, lacking_axes
 from hopsack.codegen.nest.ownership import ownership
 from hopsack.codegen.nest.threads import producer_of
 from hopsack.codegen.requirements import Requirements
-from hopsack.ir.index import Condition, undecided
+from hopsack.ir.index import Condition, symbols_in, undecided
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Expr
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.queries import is_atomic, line_of, placed_with, reduction_of, refusal
+from hopsack.scheduler.primitives.queries import (
+    is_atomic,
+    is_reduction,
+    line_of,
+    placed_with,
+    reduction_of,
+    refusal,
+)
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, location_of
 
 _MAX_GROUP = 32
@@ -99,12 +106,33 @@ class NestWriter(ABC):
         )
 
     def _whole_tile(self, stage: Stage) -> t.Tile:
-        loops = [loop for loop in self.loops if loop.kind == "tile"]
+        lacks = self._lacks(stage)
+        loops = [loop for loop in self.loops if loop.kind == "tile" and lacks.isdisjoint(loop.symbol.symbols)]
         decisions = decisions_of(stage)
         extra = [loop.axis for loop in loops if loop.symbol.terms and loop.axis not in decisions.tensorized]
         if decisions.instruction and extra:
             raise tensorize.refusal(stage, f"the stages computed with it also tensorize {extra}.")
         return self._tile(stage, loops)
+
+    def _lacks(self, stage: Stage) -> set[str]:
+        """The symbols of the nest's loops that a member of an online group does not vary with."""
+        nest = self.nest
+        if not is_reduction(stage):
+            return set()
+        lacking = symbols_in(nest.position[axis] for axis in lacking_axes(stage))
+        own = symbols_in(loop.symbol for loop in self.loops if loop.kind in ("serial", "tile"))
+        if mixed := own & lacking & symbols_in(nest.position_of(stage)):
+            raise refusal(
+                nest.leader,
+                f"Loop {min(mixed)} of {nest.leader} fuses an axis that {stage} has with one that it lacks.",
+                "fuse",
+            )
+        return own & lacking
+
+    def _spatial_masks(self, stage: Stage) -> list[Bound]:
+        """The guards on single results of the stage."""
+        lacks = self._lacks(stage)
+        return [x for x in self.masks if not x.is_reduction and lacks.isdisjoint(x.condition.symbols)]
 
     def _resolve(self, values: Sequence[Expr]) -> list[Expr]:
         return self.buffers.resolve(values, [bound.condition for bound in self.masks])
@@ -118,11 +146,11 @@ class NestWriter(ABC):
     def _writes(self, stage: Stage, value: Expr, skipped: Sequence[Condition] = ()) -> list[t.Write]:
         """Stores `value` to the stage's buffer on chip, to its array in global memory, or to both."""
         nest = self.nest
-        spatial = [bound for bound in self.masks if not bound.is_reduction]
+        spatial = self._spatial_masks(stage)
         writes = []
         if nest.parent:
             cuts = tuple(bound.condition for bound in spatial if not bound.is_edge)
-            writes.append(t.Write(self.buffers.on_chip[stage], nest.coordinates, value, cuts))
+            writes.append(t.Write(self.buffers.on_chip[stage], nest.coordinates_of(stage), value, cuts))
         if is_output(stage) or not nest.parent:
             guards = undecided([*skipped, *(bound.condition for bound in spatial), *self._stored_once(stage)])
             at = nest.position_of(stage)[: len(stage.axes)]
@@ -145,7 +173,8 @@ class NestWriter(ABC):
         if pairing := placed_with(stage):
             for axis, value, size in zip(leader.axes, nest.position, self.tree.sizes(leader), strict=False):
                 if axis not in pairing.axes:
-                    guards, sizes = [*guards, value <= 0], [*sizes, size]
+                    first = value.substitute(dict.fromkeys(self._lacks(stage), 0))
+                    guards, sizes = [*guards, first <= 0], [*sizes, size]
         for size in sizes:
             self.requirements.require(size >= 1, f"{stage} to be stored by the loops of {self.tree.root}")
         return guards

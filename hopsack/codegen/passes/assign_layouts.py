@@ -48,6 +48,7 @@ def assign_layouts(kernel: t.TileKernel) -> t.TileKernel:
             return (replace(statement, unrolled=True),)
         if isinstance(statement, t.Combine):
             across = _summed_digits(statement.tile, assignment.layouts[statement.tile])
+            across = tuple(d for d in across if not (statement.is_within_tile and d in statement.tile.digits))
             return (replace(statement, across=across),) if across else ()
         return (statement,)
 
@@ -83,7 +84,7 @@ class _Assignment:
         for statement in self.statements:
             if isinstance(statement, t.Mma):
                 self._decide(statement, accumulator_layout(statement))
-            elif not statement.tile.is_open or not statement.tile.axes:
+            elif statement.tile not in self.layouts and not (statement.tile.is_open and statement.tile.axes):
                 self._decide(statement, self._spread(statement, Layout((), {}), team=1))
         while waiting := [s for s in self.statements if s.tile not in self.layouts]:
             following = next(((s, found) for s in waiting if (found := self._follow_operands(s))), None)
@@ -92,13 +93,14 @@ class _Assignment:
                 continue
             # A plain reduction does best to take the layout that its operand gets from other readers.
             eager = [s for s in waiting if not isinstance(s, t.Reduce) or s.fused]
-            last = (eager or waiting)[-1]
+            last = ([s for s in eager if not s.writes[0].updates] or waiting)[-1]
             self._decide(last, self._follow_readers(last) or self._spread(last, Layout((), {})))
 
     def _decide(self, statement: t.Compute, layout: Layout) -> None:
+        """Settles the layout of all statements on this one's tile, and of the registers that they define."""
         self.layouts[statement.tile] = layout
-        for write in statement.writes:
-            if isinstance(buffer := write.buffer, t.Registers):
+        for write in (x for other in self.statements if other.tile is statement.tile for x in other.writes):
+            if isinstance(buffer := write.buffer, t.Registers) and not write.updates:
                 at = tuple(value.substitute(layout.axes) for value in write.indices)
                 valid = undecided(guard.substitute(layout.axes) for guard in write.guards)
                 used = symbols_in((*at, *valid))
@@ -149,7 +151,8 @@ class _Assignment:
                         statement, writes[read.source].indices, wanted, digits, theirs.primary
                     )
                     stores = len(writes) < len(statement.writes)
-                    if layout and (not stores or _is_exact(statement.tile, layout)):
+                    folds = layout and not statement.tile.reduced.isdisjoint(layout.axes)
+                    if layout and (not (stores or folds) or _is_exact(statement.tile, layout)):
                         return self._spread(statement, layout, team=1)
         return None
 

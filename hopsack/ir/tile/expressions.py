@@ -78,6 +78,19 @@ class Choose(Compound):
 
 
 @dataclass(frozen=True, eq=False)
+class Mask(Choose):
+    """A choice whose first part may be evaluated anywhere. Only a tile that a condition cuts pays for it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weight(Compound):
+    """The exponential of its one part, a score, relative to the reference of an online reduction.
+
+    It stands only in the body of a stage. Tile IR spells the reference out.
+    """
+
+
+@dataclass(frozen=True, eq=False)
 class Define(Compound):
     """Makes its one part, an integer that is not negative, the value of `symbol`."""
 
@@ -137,7 +150,7 @@ def substitute(node: Expr, values: Mapping[str, Index]) -> Expr:
             return replace(node, indices=indices, guards=tuple(g.substitute(values) for g in node.guards))
         case Choose():
             return replace(node, conditions=tuple(c.substitute(values) for c in node.conditions))
-        case Literal() | ScalarArgument() | Apply() | Define() | Given():
+        case Literal() | ScalarArgument() | Apply() | Weight() | Define() | Given():
             return node
         case _:
             raise AssertionError(f"{type(node).__name__} is no known kind of expression.")

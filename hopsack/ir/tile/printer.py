@@ -72,6 +72,8 @@ def _statement(kernel: t.TileKernel, statement: t.Statement) -> list[str]:
             return [f"{'unrolled ' * unrolled}for {symbol} < {extent}:"]
         case t.Guard(conditions=conditions):
             return [f"if {' and '.join(map(str, conditions))}:"]
+        case t.WhenAny(flags=flags):
+            return [f"if any {flags.name} in the warp:"]
         case t.Produce(buffers=buffers):
             return [f"produce {_list(_buffer(kernel, buffer) for buffer in buffers)}:"]
         case t.Ahead(symbol=symbol, distance=distance):

@@ -124,6 +124,8 @@ class Write:
     guards: tuple[Condition, ...] = ()
     atomic: str | None = None
     """The reducer that folds the value into a global array, if it is not simply stored."""
+    updates: bool = False
+    """Whether it changes registers that another statement has laid out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,6 +204,8 @@ class Combine:
     reducer: str
     across: tuple[Digit, ...] = ()
     """The threads and ranks that hold parts of one result. `assign_layouts` finds them."""
+    is_within_tile: bool = False
+    """Whether it leaves out the loops that are bound, and joins only the threads that share the tile's axes."""
 
 
 # Structure
@@ -226,6 +230,13 @@ class Loop(_Block):
 @dataclass(frozen=True, eq=False)
 class Guard(_Block):
     conditions: tuple[Condition, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class WhenAny(_Block):
+    """Runs its body in each warp that holds a true element of `flags`. No barrier may stand inside."""
+
+    flags: Registers
 
 
 @dataclass(frozen=True, eq=False)
@@ -303,7 +314,7 @@ class MmaWait:
 
 
 Compute: TypeAlias = Map | Transfer | Reduce | Mma
-Block: TypeAlias = Loop | Guard | Produce | Ahead | Turn | Fill | MmaGroup
+Block: TypeAlias = Loop | Guard | WhenAny | Produce | Ahead | Turn | Fill | MmaGroup
 Statement: TypeAlias = Compute | Block | Init | Combine | RingStep | Sync | ProxyFence | MmaWait
 """The union is closed, so mypy names every `match` that a new statement has to be added to."""
 

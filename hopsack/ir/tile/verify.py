@@ -49,6 +49,9 @@ class _Scope:
     steps: frozenset[tuple[t.Ring, str]] = frozenset()
     """The steps on rings, such as a wait, whose other half, such as a release, is still to come."""
 
+    def holding(self, buffers: Iterable[t.Buffer]) -> _Scope:
+        return replace(self, readable=self.readable | set(buffers))
+
     def is_filling(self, ring: t.Ring) -> bool:
         return any(isinstance(block, t.Fill) and block.ring is ring for block in self.around)
 
@@ -102,9 +105,11 @@ class _Verifier:
         """Checks `s`, and gives the scope of the statement after it."""
         match s:
             case t.Map() | t.Transfer() | t.Reduce() | t.Mma():
-                self._compute(s, scope)
+                self._compute(s, scope.holding(x.buffer for x in s.writes if x.updates))
+                return scope.holding(x.buffer for x in s.writes if isinstance(x.buffer, t.Registers))
             case t.Init():
                 self._written(s.buffer, scope)
+                return scope.holding([s.buffer])
             case t.Combine():
                 self._written(s.buffer, scope)
                 self._has_layout(s.tile)
@@ -114,6 +119,11 @@ class _Verifier:
                 self._inside(s, replace(scope, uniform=scope.uniform | s.symbol.symbols))
             case t.Guard():
                 self._uniform(s.conditions, scope)
+                self._inside(s, scope)
+            case t.WhenAny():
+                is_plain = all(isinstance(inner, t.Map | t.Combine) for inner in t.walk(s.body))
+                self.require(is_plain, "a branch that warps take alone holds more than work on registers")
+                self.require(s.flags in scope.readable, f"{s.flags.name} is read before it is produced")
                 self._inside(s, scope)
             case t.Ahead() | t.Turn():
                 loops = [block.symbol for block in scope.around if isinstance(block, t.Loop)]
@@ -128,7 +138,7 @@ class _Verifier:
                 written = t.buffers_written(s.body)
                 for buffer in s.buffers:
                     self.require(buffer in written, f"{buffer.name} is produced but never written")
-                return replace(scope, readable=scope.readable | set(s.buffers))
+                return scope.holding(s.buffers)
             case t.Fill():
                 self.require(s.ring in self.kernel.rings, f"{s.ring.name} is not a ring of the kernel")
                 return replace(scope, readable=self._body(s.body, _within(s, scope)).readable)

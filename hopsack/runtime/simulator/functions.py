@@ -118,6 +118,10 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))
 
 
+def _flushed_exp2(x: Array) -> Array:
+    return np.where(x < np.finfo(x.dtype).minexp, 0, np.exp2(x))
+
+
 def _unsigned(function: np.ufunc) -> Callable[[Array, Array], Array]:
     return lambda a, b: function(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")).view(a.dtype)
 
@@ -128,6 +132,7 @@ _OWN: dict[str, Callable[..., Array]] = {
     "erf": _in_float64(np.frompyfunc(math.erf, 1, 1)),
     "erfc": _in_float64(np.frompyfunc(math.erfc, 1, 1)),
     "sigmoid": _in_float64(_sigmoid),
+    "flushed_exp2": _flushed_exp2,
     "pow": _pow,
     "fma": _fma,
     "unsigned_divide": _unsigned(np.floor_divide),

@@ -47,6 +47,8 @@ class Decisions:
     bindings: dict[Axis, Unit] = field(default_factory=dict)
     marks: dict[Axis, Literal["unroll", "vectorize"]] = field(default_factory=dict)
     alternation: Alternation | None = None
+    skipped: tuple[Axis, ...] = ()
+    """The reduction loops that run only over the tiles which a mask leaves."""
     placement: At | With | Literal["root"] | None = None
     stored_at: At | None = None
     children: list[Stage] = field(default_factory=list)

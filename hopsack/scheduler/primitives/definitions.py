@@ -4,6 +4,7 @@
     Map           y[i, j] = body                       also a view, a constant and a scalar input
     Reduction     y[i]    = reducer over j of body
     Contraction   y[i, j] = sum over k of a * b        a reduction that wgmma may carry out
+    Lead          y[i]    = maximum over j of body      a reduction that others follow in one pass
 
 In a body, `position(i)` stands for axis i of the stage's axes followed by its reduction axes. A primitive
 that changes what a stage reads, such as `cache_read`, gives the stage a new definition.
@@ -11,7 +12,7 @@ that changes what a stage reads, such as `cache_read`, gives the stage a new def
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias, cast
 
@@ -20,6 +21,7 @@ from hopsack.ir.index import Condition, Index, remembered
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Choose, Expr, Read, in_order
 from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.weights import Weighting
 
 if TYPE_CHECKING:
     from hopsack.scheduler.primitives.stage import Stage
@@ -91,6 +93,13 @@ class Contraction(Reduction):
     """A sum whose body is the product of two elements."""
 
     is_tf32: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Lead(Reduction):
+    """The maximum of the scores, as `online` makes it. The sums that share its loops have `Weight`s of them."""
+
+    weighting: Weighting = field(kw_only=True)
 
 
 Definition: TypeAlias = Input | Map | Reduction

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from hopsack.ir.errors import Location, ScheduleError, caller
 from hopsack.ir.index import Condition
 from hopsack.ir.tile.expressions import Expr, Read, uncast
 from hopsack.scheduler.primitives.decisions import At, With
-from hopsack.scheduler.primitives.definitions import Contraction, Input, Link, Map, Reduction
+from hopsack.scheduler.primitives.definitions import Contraction, Input, Lead, Link, Map, Reduction
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of, leader_of, schedule_of
 
 
@@ -69,6 +71,18 @@ def placed_at(stage: Stage) -> At | None:
 def placed_with(stage: Stage) -> With | None:
     """The leader that `compute_with` gave the stage, if that is how it is placed."""
     return place if isinstance(place := decisions_of(stage).placement, With) else None
+
+
+def nest_of(stage: Stage) -> list[Stage]:
+    """The stages that share their loops with this one, their leader first."""
+    leader = leader_of(stage)
+    others = (x for x in decisions_of(leader).children if leader_of(x) is leader)
+    return [leader, *dict.fromkeys(others)]
+
+
+def lead_among(stages: Iterable[Stage]) -> Stage | None:
+    """The maximum that the others follow, if `online` has joined these stages."""
+    return next((stage for stage in stages if isinstance(definition_of(stage), Lead)), None)
 
 
 def is_atomic(stage: Stage) -> bool:

@@ -26,6 +26,7 @@ from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.facts import Answer as Answer
 from hopsack.scheduler.primitives.facts import Facts
 from hopsack.scheduler.primitives.from_graph import define_stages
+from hopsack.scheduler.primitives.online import online
 from hopsack.scheduler.primitives.queries import is_input
 from hopsack.scheduler.primitives.region import Observation, exactly, is_not_negative, is_zero
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
@@ -201,6 +202,22 @@ class Schedule:
         """
         check_list(readers, "readers")
         return staging.cache_write(self[tensor], memory, [self[reader] for reader in readers or ()], name)
+
+    @primitive
+    def online(self, tensor: StageLike, members: Sequence[StageLike]) -> Stage:
+        """Folds a sum in one pass with the maximum that it depends on, and returns the stage of that pass.
+
+        for n: top = max(top, x[n])         =>  for n: new = max(top, x[n])
+        for n: total += exp(x[n] - top)             total = total * exp(top - new) + exp(x[n] - new)
+                                                    top = new
+
+        `members` are that maximum, and then any other reductions over the same axis that are to share the
+        pass. Each becomes a map of its result. The terms of the maximum get the stage `<tensor>_scores`.
+        """
+        if not isinstance(members, list | tuple) or not members:
+            raise ScheduleError(f"online takes a list of reductions, a maximum first, not {members!r}.")
+        lead, *others = (self[member] for member in members)
+        return online(self[tensor], lead, others)
 
     @primitive
     def circular_buffer(self, tensors: Sequence[StageLike], *, stages: int, in_flight: int = 0) -> Ring:

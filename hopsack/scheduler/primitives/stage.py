@@ -19,7 +19,7 @@ from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.arguments import check_count, check_distinct, check_list
 from hopsack.scheduler.primitives.axes import Axis, Fuse, Split, split_extents
 from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Unit, With
-from hopsack.scheduler.primitives.definitions import Definition, Input, Reduction
+from hopsack.scheduler.primitives.definitions import Definition, Input, Lead, Reduction
 from hopsack.scheduler.primitives.trace import Trace, primitive
 
 if TYPE_CHECKING:
@@ -272,6 +272,7 @@ class Stage:
             raise ScheduleError(
                 f"{self} is in {self._decisions.memory} memory, which does not outlast a kernel."
             )
+        self._check_own_place()
         self._decisions.placement = "root"
         return self
 
@@ -286,6 +287,7 @@ class Stage:
         self._check_placeable()
         if self._decisions.memory == "global":
             raise ScheduleError(f"{self} is cached in global memory, so it needs a kernel of its own.")
+        self._check_own_place()
         self._decisions.placement = self._at(consumer, axis)
         return self
 
@@ -320,6 +322,7 @@ class Stage:
         if self._decisions.has_own_loops:
             raise ScheduleError(f"{self} already has loops of its own; call compute_with first.")
         check_list(axes, "axes")
+        self._check_own_place()
         self._decisions.placement = With(other, pair_axes(self, other, axes))
         other._decisions.children.append(self)
         return self
@@ -362,7 +365,8 @@ class Stage:
 
         c[i] = sum(ko, ki: x)  =>  p[ko, i] = sum(ki: x); c[i] = sum(ko: p[ko, i])
 
-        The other reduction loops move to the new stage, whose first axis stands for `axis`.
+        The other reduction loops move to the new stage, whose first axis stands for `axis`. Of reductions
+        that `online` has joined, each gets partial results, and those are joined instead.
         """
         from hopsack.scheduler.primitives.staging import rfactor
 
@@ -371,6 +375,21 @@ class Stage:
             legal = [loop for loop in self._decisions.nest if loop.is_reduction]
             raise ScheduleError(f"rfactor takes a reduction loop, not {axis}; {self} has {legal or 'none'}.")
         return rfactor(self, axis, name)
+
+    @primitive
+    def skip(self, axis: Axis) -> Stage:
+        """Runs a reduction's loop only over the tiles that a mask on positions does not rule out.
+
+        for no < N / 64:                                =>  for no <= m / 64:
+            y[m] += where(64 * no + ni <= m, x, 0)              y[m] += x, masked only on the diagonal
+        """
+        from hopsack.scheduler.primitives.masks import skip
+
+        self._check_loop(axis)
+        if not axis.is_reduction:
+            raise ScheduleError(f"skip takes a reduction loop, not {axis}: every result must be computed.")
+        skip(self, axis)
+        return self
 
     @primitive
     def push_view(self) -> list[Stage]:
@@ -451,6 +470,13 @@ class Stage:
         if isinstance(self._definition, Input):
             raise ScheduleError(f"{self} is an input, so it is not computed. Schedule a cache_read of it.")
 
+    def _check_own_place(self) -> None:
+        """Refuses to take a member of an online group out of the loops that it shares."""
+        leader = leader_of(self)
+        members = (x for x in leader._decisions.children if leader_of(x) is leader)
+        if leader is not self and any(isinstance(x._definition, Lead) for x in members):
+            raise ScheduleError(f"{self} runs online in the loops of {leader}; place that stage instead.")
+
     def _check_loop(self, axis: Axis) -> None:
         """Refuses an axis that is not one of this stage's current loops."""
         self._check_placeable()
@@ -480,6 +506,8 @@ class Stage:
     def _check_free(self, axis: Axis) -> None:
         """Refuses a loop that cannot be replaced by others, because it has a use or holds a stage."""
         self._check_unassigned(axis)
+        if axis in self._decisions.skipped:
+            raise ScheduleError(f"Loop {axis} of {self} skips masked tiles; shape the nest before that.")
         for stage in self._decisions.children:
             if At(self, axis) in stage._decisions.places:
                 raise ScheduleError(

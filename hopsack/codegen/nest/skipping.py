@@ -1,0 +1,59 @@
+"""Shortens the loops that `skip` names to the iterations in which a mask leaves some term.
+
+    for no < N / 64:                         for no < min(2*mo + 2, N / 64):
+      tile mi < 128, ni < 64:         =>       tile mi < 128, ni < 64:
+        y += x if n <= m else 0                  y += x if n <= m else 0
+
+A counter still starts at 0, and the first iteration that is needed is added to its value. The bounds hold
+for all threads of the cluster, since control flow may not depend on a digit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from hopsack.codegen.nest.nests import Loop, Nest
+from hopsack.ir.bounds import Span, greatest, span
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import ZERO, Index, symbols_in
+from hopsack.scheduler.primitives.masks import needed_conditions, nothing_to_skip
+from hopsack.scheduler.primitives.queries import refusal
+from hopsack.scheduler.primitives.stage import decisions_of
+
+if TYPE_CHECKING:
+    from hopsack.codegen.nest.tree import Tree
+
+
+def needed_spans(tree: Tree, nest: Nest) -> dict[Loop, Span]:
+    """The iterations that each skipped loop needs, for a nest whose position is still that of whole loops."""
+    skipped = decisions_of(nest.leader).skipped
+    if not skipped:
+        return {}
+    root_of = tree.placement.root_of
+    conditions = needed_conditions(nest.stages, lambda stage: root_of.get(stage, tree.root) is tree.root)
+    if not conditions:
+        raise nothing_to_skip(nest.stages)
+    at = {position(axis).name: value for axis, value in enumerate(nest.position)}
+    excesses = [tree.knowledge.resolve(condition.index).substitute(at) for condition in conditions]
+    spans = {}
+    for level, loop in enumerate(nest.loops):
+        if loop.axis in skipped and loop.kind != "serial":
+            message = f"Loop {loop.axis} of {nest.leader} is bound to {loop.unit!r}, so it cannot skip tiles."
+            raise refusal(nest.leader, message, "skip")
+        if loop.axis in skipped and loop.symbol.terms:
+            inner = _varying(
+                tree, nest, [x for x in nest.loops[: level + 1] if x.axis not in skipped or x is loop]
+            )
+            spans[loop] = Span(ZERO, loop.extent)
+            for excess in excesses:
+                if (most := greatest(excess, inner)) is not None:
+                    spans[loop] = spans[loop].within(span(most, loop.symbol.name, loop.extent))
+    return spans
+
+
+def _varying(tree: Tree, nest: Nest, around: Sequence[Loop]) -> set[str]:
+    """The symbols that take several values in one iteration of the loops `around`, within a cluster."""
+    fixed: list[Index] = [x.symbol for x in (*nest.enclosing(), *around) if x.kind == "serial"]
+    fixed += [x.symbol for x in tree.symbols.values() if x.kind == "block"]
+    return tree.symbols.keys() - symbols_in(fixed)

@@ -1,0 +1,90 @@
+"""Bounds an index over some of its symbols, and solves an inequality for one of them.
+
+greatest(128*mo + mi - 64*no - ni, {mi, ni})    =>    128*mo + 127 - 64*no
+span(128*mo + 127 - 64*no >= 0, no)             =>    0 <= no < 2*mo + 2
+"""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from functools import reduce
+from typing import NamedTuple
+
+from hopsack.ir.index import ZERO, Atom, Index, index, maximum, minimum
+
+
+def greatest(value: Index, names: Set[str]) -> Index | None:
+    """An index that `value` never exceeds as the symbols `names` run over their ranges, if one is found."""
+    varying, bound = value.partition(names)
+    for atoms, coefficient in varying.terms:
+        term = Index.term(atoms, coefficient)
+        if term.symbols <= names:
+            bound += term.hi
+        elif len(atoms) == 1 and (extreme := _extreme(atoms[0], names, is_upper=coefficient > 0)) is not None:
+            bound += extreme * coefficient
+        else:
+            return None
+    return bound
+
+
+def least(value: Index, names: Set[str]) -> Index | None:
+    """An index that `value` never falls below as the symbols `names` run over their ranges."""
+    negated = greatest(-value, names)
+    return None if negated is None else -negated
+
+
+def _extreme(atom: Atom, names: Set[str], *, is_upper: bool) -> Index | None:
+    if atom.op == "mod" and atom.args[1].value:
+        return index(atom.hi if is_upper else atom.lo)
+    a, b = ((greatest if is_upper else least)(arg, names) for arg in atom.args)
+    if a is None or b is None:
+        return None
+    if atom.op == "div" and b is atom.args[1]:
+        return a // b
+    return minimum(a, b) if atom.op == "min" else maximum(a, b) if atom.op == "max" else None
+
+
+class Span(NamedTuple):
+    """The iterations of a loop from `first` up to but not including `end`."""
+
+    first: Index
+    end: Index
+
+    def within(self, other: Span) -> Span:
+        return Span(_joined("max", self.first, other.first), _joined("min", self.end, other.end))
+
+    def beside(self, other: Span) -> Span:
+        """The shortest span that has both."""
+        return Span(_joined("min", self.first, other.first), _joined("max", self.end, other.end))
+
+
+def _joined(op: str, a: Index, b: Index) -> Index:
+    """The minimum or the maximum of two indices, in which nothing stands twice."""
+
+    def parts(value: Index) -> list[Index]:
+        atom = value.atom
+        return [part for arg in atom.args for part in parts(arg)] if atom and atom.op == op else [value]
+
+    return reduce(minimum if op == "min" else maximum, dict.fromkeys(parts(a) + parts(b)))
+
+
+def span(value: Index, counter: str, extent: Index) -> Span:
+    """Iterations of a loop outside which `value` is negative. They are all of them if nothing better is found."""
+    whole = Span(ZERO, extent)
+    varying, rest = value.partition([counter])
+    for atoms, coefficient in varying.terms:
+        if len(atoms) == 1 and atoms[0].op in ("min", "max"):
+            others = value - Index.term(atoms, coefficient)
+            a, b = (span(others + arg * coefficient, counter, extent) for arg in atoms[0].args)
+            return a.beside(b) if (atoms[0].op == "max") == (coefficient > 0) else a.within(b)
+    if len(varying.terms) != 1 or len(varying.terms[0][0]) != 1:
+        return whole
+    (((atom,), step),) = varying.terms
+    if not atom.args:
+        if step > 0:
+            return Span(maximum(step - 1 - rest, 0) // step, extent)
+        return Span(ZERO, minimum(maximum(rest - step, 0) // -step, extent))
+    if atom.op == "div" and abs(step) == 1 and (divisor := atom.args[1].value):
+        dividend = atom.args[0]
+        return span(dividend * step + rest * divisor + (divisor - 1) * (step < 0), counter, extent)
+    return whole
