@@ -424,3 +424,36 @@ case(
     [X, floats(6), floats(6)],
     scale=2,
 )
+
+
+def attend(q, k, v):
+    return softmax(q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])) @ v
+
+
+def attention_gradients(grad, q, k, v):
+    p = softmax(q @ k.swapaxes(-1, -2) / 2)
+    dp = grad @ v.swapaxes(-1, -2)
+    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) / 2
+    return ds @ k, ds.swapaxes(-1, -2) @ q, p.swapaxes(-1, -2) @ grad
+
+
+QKV = floats(2, 3, 4), floats(2, 5, 4), floats(2, 5, 6)
+case("attention", hs.attention, attend, QKV, scale=2)
+case(
+    "attention_backward",
+    lambda grad, *qkv: hs.attention_backward(grad, *qkv, *hs.attention(*qkv, logsumexp=True)),
+    attention_gradients,
+    [floats(2, 3, 6), *QKV],
+    scale=4,
+)
+same(
+    "subscript-tensors",
+    lambda _, x, i, j: (x[i, j], x[j, -1, i]),
+    [X, whole(2, 1, low=-3, high=3), array([2, 0, 1], "uint8")],
+)
+case(
+    "subscript-tensors-outside",
+    lambda x, i: x[0, i],
+    lambda x, i: np.array([np.nan, x[0, 0], np.nan]),
+    [floats(3, 4), array([4, -4, -5], "int32")],
+)

@@ -154,6 +154,7 @@ class _Rehearsal:
     def rehearse(self, step: Step) -> Call:
         """Settles what this step needs of its sizes, and returns the call to make."""
         call = step.call
+        self.sizes.fix(self._shapes[call.operands[operand]][axis] for operand, axis in step.fixed)
         if step.runs is None:
             self.sizes.fix(self._shapes[call.args[0]])
         elif step.runs:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hopsack.ir.dtypes import DType
-from hopsack.ir.graph.nodes import Call, Graph, Node
+from hopsack.ir.graph.nodes import Call, Callback, Graph, Local, Node
 from hopsack.ir.graph.ops.arguments import Shape, as_tuple
 from hopsack.ir.graph.ops.indexing import expand_key
 from hopsack.ir.graph.ops.shapes import regroup
@@ -29,7 +29,7 @@ from hopsack.ir.symbols import SymbolKind
 
 _signature = cache(inspect.signature)
 _TAKE_SIZES = frozenset({"reshape", "broadcast_to", "full", "zeros", "ones", "arange", "subscript"})
-_PLAIN = (bool, int, str, NoneType, EllipsisType, Index, DType, np.dtype, type)
+_PLAIN = (bool, int, str, NoneType, EllipsisType, Index, DType, np.dtype, type, Local)
 """The arguments that never change, and that an operation takes alike if they are equal and of one type."""
 
 
@@ -50,6 +50,8 @@ class Step(NamedTuple):
     """With placeholders among its arguments. Its nodes' shapes are the trace's, and must not be read."""
     runs: tuple[Run, ...] | None = ()
     """Those of a reshape. None for an empty tensor, which does not show which axes belong together."""
+    fixed: tuple[tuple[int, int], ...] = ()
+    """The sizes that keep their traced values, each as the number of an operand and one of its axes."""
 
 
 class Outline:
@@ -81,6 +83,11 @@ class Outline:
                 return kind, *map(frozen, value)
             if kind is slice:
                 return kind, frozen(value.start), frozen(value.stop), frozen(value.step)
+            if kind is Callback:
+                steps = (
+                    (function, frozen((args, *kwargs.items()))) for function, args, kwargs in value.steps
+                )
+                return kind, *steps, frozen(value.result)
             if kind is float:
                 return kind, struct.pack("<d", value)  # so that 0.0 is not -0.0, and NaN is itself
             return kind, value if isinstance(value, _PLAIN) else object()
@@ -104,6 +111,8 @@ class Outline:
 
     def _step(self, call: Call) -> Step:
         name = call.function.__name__
+        if name in ("attention", "attention_backward"):
+            return Step(call, fixed=_sizes_of_heads(call))
         if name not in _TAKE_SIZES:
             return Step(call)
         if name == "subscript":
@@ -133,7 +142,7 @@ class Outline:
 
     def _subscript(self, call: Call) -> Step:
         x, key = call.args
-        if isinstance(key, Node):
+        if any(isinstance(item, Node) for item in as_tuple(key)):
             return Step(call)
         items = expand_key(Tensor(x), key)
         for axis, at in enumerate([at for at, item in enumerate(items) if item is not None]):
@@ -149,6 +158,15 @@ class Outline:
         if start is None and taken.step == 1 and item.stop == taken.stop < size:
             return slice(None, self._symbol_for(index(item.stop)))  # a prefix, as in `table[:length]`
         return slice(start, None if taken.stop == size else item.stop, item.step)
+
+
+def _sizes_of_heads(call: Call) -> tuple[tuple[int, int], ...]:
+    """The numbers and sizes of attention's heads, and its page size, which decide the form of its graph."""
+    given = _signature(call.function).bind(*call.args, **call.kwargs).arguments
+    axes = [(name, axis) for name in "qkv" for axis in (-3, -1)]
+    if given.get("pages") is not None:
+        axes.append(("k", -2))
+    return tuple((call.operands.index(given[name]), axis) for name, axis in axes)
 
 
 def _counts_from_zero(start: object, stop: object, step: object) -> bool:

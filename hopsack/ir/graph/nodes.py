@@ -150,6 +150,23 @@ class Call:
     location: Location | None
 
 
+@dataclass(frozen=True)
+class Local:
+    """A variable of a `Callback`. Its parameters are numbered first, and then the results of its steps."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class Callback:
+    """A function that the user passed to an operation, as it stands among the arguments of a `Call`."""
+
+    parameters: tuple[str, ...]
+    steps: tuple[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]], ...]
+    """Public operations, each with its positional and keyword arguments, which may be `Local`s."""
+    result: Any
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A finished fusion. No node is an output twice, or both an input and an output."""

@@ -6,12 +6,13 @@ import hashlib
 import keyword
 import math
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hopsack.ir.dtypes import DType
-from hopsack.ir.graph.nodes import Call, Fill, Graph, Input, Node, names, sizes
+from hopsack.ir.graph.nodes import Call, Callback, Fill, Graph, Input, Local, Node, names, sizes
 from hopsack.ir.graph.ops.arguments import as_dtype
 from hopsack.ir.index import Index, symbol
 
@@ -57,6 +58,10 @@ class _Source:
         self._names = names(graph)
         self._variables: dict[Node, str] = {}
         self._taken = set(_RESERVED)
+        self._definitions: list[str] = []
+        """The lines that define the functions among the arguments of the call being written."""
+        self._locals: list[str] = []
+        """The variables of the function being defined."""
 
     def variable(self, node: Node) -> str:
         if node not in self._variables:
@@ -72,12 +77,28 @@ class _Source:
         return f'{self.variable(node)} = f.input("{node.name}", {self._literal(shape)}, {dtype})'
 
     def call(self, call: Call) -> list[str]:
-        if call.function.__name__ == "subscript":
-            expression = self._subscript(*call.args)
-        else:
-            arguments = [self._literal(value) for value in call.args]
-            arguments += [f"{name}={self._literal(value)}" for name, value in call.kwargs.items()]
-            expression = f"hs.{call.function.__name__}({', '.join(arguments)})"
+        self._definitions = []
+        statements = self._assignment(call, self._expression(call.function, call.args, call.kwargs))
+        return self._definitions + statements
+
+    def _expression(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        if function.__name__ == "subscript":
+            return self._subscript(*args)
+        arguments = [self._literal(value) for value in args]
+        arguments += [f"{name}={self._literal(value)}" for name, value in kwargs.items()]
+        return f"hs.{function.__name__}({', '.join(arguments)})"
+
+    def _define(self, callback: Callback) -> str:
+        """Writes a function, and returns its name."""
+        name, self._locals = self._fresh("function"), [self._fresh(x) for x in callback.parameters]
+        self._definitions.append(f"def {name}({', '.join(self._locals)}):")
+        for step in callback.steps:
+            self._locals.append(self._fresh(f"{name}_{len(self._locals)}"))
+            self._definitions.append(f"    {self._locals[-1]} = {self._expression(*step)}")
+        self._definitions.append(f"    return {self._literal(callback.result)}")
+        return name
+
+    def _assignment(self, call: Call, expression: str) -> list[str]:
         if not call.returns_tuple:
             (node,) = call.results
             return [f"{self.variable(node)} = {expression}" + (f'.named("{node.name}")' if node.name else "")]
@@ -93,6 +114,10 @@ class _Source:
         match value:
             case Node():
                 return self.variable(value)
+            case Callback():
+                return self._define(value)
+            case Local(number):
+                return self._locals[number]
             case Index():
                 return str(
                     value.substitute({name: symbol(self._size(name)) for name in sorted(value.symbols)})

@@ -1,6 +1,7 @@
 """The public operations on tensors. Their names and signatures follow the Python array API standard."""
 
 from hopsack.ir.graph.ops import indexing as indexing
+from hopsack.ir.graph.ops.attention import attention, attention_backward
 from hopsack.ir.graph.ops.creation import (
     arange,
     full,
@@ -125,6 +126,8 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "attention",
+    "attention_backward",
     "bitcast",
     "bitwise_and",
     "bitwise_invert",

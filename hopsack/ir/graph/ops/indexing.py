@@ -7,9 +7,11 @@ within the axis, which keeps the size of the result a plain difference.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
+from hopsack.ir.dtypes import int64
 from hopsack.ir.graph.nodes import Gather, position
 from hopsack.ir.graph.ops.arguments import (
     as_axis,
@@ -23,11 +25,12 @@ from hopsack.ir.graph.ops.arguments import (
     require,
 )
 from hopsack.ir.graph.ops.creation import steps
-from hopsack.ir.graph.ops.nodes import broadcast_shapes, make, positions, spread, stretch, view
+from hopsack.ir.graph.ops.elementwise import add, astype, bitwise_and, where
+from hopsack.ir.graph.ops.nodes import broadcast_shapes, make, positions, spread, stretch, type_of, view
 from hopsack.ir.graph.ops.recording import operation
 from hopsack.ir.graph.ops.shapes import reshape
 from hopsack.ir.graph.tensor import Tensor
-from hopsack.ir.index import ONE, ZERO, Index, index
+from hopsack.ir.index import ONE, ZERO, Index, index, product
 from hopsack.ir.launch import Fact
 
 
@@ -46,9 +49,14 @@ def expand_key(x: Tensor, key: Any) -> list[Any]:
 
 @operation
 def subscript(x: Tensor, key: Any, /) -> Tensor:
-    """`x[key]`, for ints, slices, None and an ellipsis, or for one tensor of row numbers."""
+    """`x[key]`, for ints, slices, None and an ellipsis, or for tensors that number the leading axes."""
     if isinstance(key, Tensor):
         return take(x, key, axis=0)
+    items = as_tuple(key)
+    if any(isinstance(item, Tensor) for item in items) and all(
+        isinstance(i, Tensor) or is_int(i) for i in items
+    ):
+        return _look_up(x, items)
     indices: list[Index] = []
     shape: list[Index] = []
     requirements: tuple[Fact, ...] = ()
@@ -73,6 +81,24 @@ def subscript(x: Tensor, key: Any, /) -> Tensor:
             )
         requirements += needed
     return view(x, indices, shape, requirements)
+
+
+def _look_up(x: Tensor, numbers: Sequence[Tensor | int]) -> Tensor:
+    """`x[i, j, ...]` as one gather from the leading axes merged. The numbers broadcast together."""
+    if len(numbers) > x.ndim:
+        raise refusal(f"{len(numbers)} axes are indexed, but {x} has {x.ndim}.")
+    sizes, rest = x.node.shape[: len(numbers)], x.node.shape[len(numbers) :]
+    terms, inside = [], []
+    for axis, number in enumerate(numbers):
+        if isinstance(number, Tensor):
+            _check_indices(number)
+        at = astype(number, int64)
+        if type_of(number).kind == "int":
+            at = where(at < 0, at + sizes[axis], at)
+        terms.append(at * product(sizes[axis + 1 :]))
+        inside += [at >= 0, at < sizes[axis]]
+    flat = where(reduce(bitwise_and, inside), reduce(add, terms), product(sizes))
+    return take(reshape(x, (product(sizes), *rest)), flat, axis=0)
 
 
 def _slice(item: slice, size: Index) -> tuple[Index, int, Index, tuple[Fact, ...]]:

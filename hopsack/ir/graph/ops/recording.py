@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 import numpy as np
 
 from hopsack.ir.errors import DefinitionError, Location, caller
-from hopsack.ir.graph.nodes import Call, Node
+from hopsack.ir.graph.nodes import Call, Callback, Node
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import Index
 
@@ -114,6 +114,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
         return {key: map_leaves(function, item) for key, item in value.items()}
     if isinstance(value, slice):
         return slice(*map_leaves(function, (value.start, value.stop, value.step)))
+    if isinstance(value, Callback):
+        return Callback(value.parameters, *map_leaves(function, (value.steps, value.result)))
     return function(value)
 
 
