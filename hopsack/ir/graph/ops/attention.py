@@ -98,9 +98,9 @@ def attention(
     weights = astype(powers * unfold(inverse, keys, scores.shape), v.dtype)
     product = einsum(scores.labels("hgmn,hnd->hgmd"), weights, v)
 
-    arrays = {name: array for name, array in dict(q=scores.q, k=k, v=v).items() if array.node not in given}
-    rows = dict(max=largest, shift=shift, exp=powers, sum=total, scale=inverse, weights=weights)
-    out = with_parts(scores.ungrouped(product), **arrays, qk=scores.qk, scores=x, **rows, pv=product)
+    parts = {name: part for name, part in {"q": scores.q, "k": k, "v": v}.items() if part.node not in given}
+    parts |= {"qk": scores.qk, "scores": x, "max": largest, "shift": shift, "exp": powers, "sum": total}
+    out = with_parts(scores.ungrouped(product), **parts, scale=inverse, weights=weights, pv=product)
     return (out, scores.ungrouped(log(total) + shift)) if as_flag(logsumexp, "logsumexp") else out
 
 

@@ -48,7 +48,8 @@ def record(function: Callable[..., Any], parameters: Mapping[str, DType], what: 
     for node in in_order(roots, lambda node: node.call.operands if node.call else ()):
         if (call := node.call) and not variables.keys().isdisjoint(call.operands):
             _check_step(call, variables, what)
-            steps.append((call.function, *map_leaves(refer, (call.args, call.kwargs))))
+            args, kwargs = map_leaves(refer, (call.args, call.kwargs))
+            steps.append((call.function, args, kwargs))
             variables[node] = Local(len(variables))
     return Callback(tuple(parameters), tuple(steps), refer(result))
 
