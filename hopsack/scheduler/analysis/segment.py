@@ -37,6 +37,19 @@ class Segment:
     reductions: dict[Stage, Position] = field(default_factory=dict)
     products: dict[Stage, Position] = field(default_factory=dict)
     """The folds that are computed in tiles. A fold's position goes on along its reduction axes."""
+    claim: object = None
+    """If a family claimed the segment whole, its own description of the kernel."""
+    inner: frozenset[Stage] = frozenset()
+    """In a claimed segment, the stages other than its roots that only this kernel computes."""
+
+    @staticmethod
+    def claimed(claim: object, fold: Stage, roots: Sequence[Stage], inner: Iterable[Stage]) -> Segment:
+        """A kernel that a family has laid out around `fold`. It needs no positions, and takes in no more."""
+        for root in roots:
+            if not is_stored(root):
+                root.compute_root()
+        own = {root: tuple(map(SymbolKind.SEGMENT.symbol, range(len(root.axes)))) for root in roots}
+        return Segment(schedule_of(fold), roots=own, products={fold: ()}, claim=claim, inner=frozenset(inner))
 
     @staticmethod
     def around(roots: Sequence[Stage]) -> Segment:

@@ -49,12 +49,15 @@ def _schedule(s: Schedule, params: Pinning) -> None:
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if is_one(s, size):
             assume_exactly(s, size)
+    claims = _claims(s)
+    claimed = {stage for segment in claims for stage in (*segment.roots, *segment.inner)}
     stages = live_stages(s)
     normalising = normalisations(stages)
     for stage in filter(is_reduction, stages):
-        split_sum(stage, is_normalising=stage in normalising)
+        if stage not in claimed:
+            split_sum(stage, is_normalising=stage in normalising)
 
-    segments = segments_of(s)
+    segments = segments_of(s, claims)
     check_segments(segments)
     for segment in segments:
         accepting_family(segment).arrange(segment)
@@ -63,6 +66,15 @@ def _schedule(s: Schedule, params: Pinning) -> None:
     pinned = pins_by_segment(segments, params)
     for segment in segments:
         schedule_segment(segment, pinned.get(segment))
+
+
+def _claims(s: Schedule) -> list[Segment]:
+    """The kernels that families lay out by themselves. A reduction that one rewrites becomes a map."""
+    claims: list[Segment] = []
+    for stage in live_stages(s):
+        if is_reduction(stage):
+            claims += next(filter(None, (family.claim(s, stage) for family in FAMILIES)), ())
+    return claims
 
 
 def schedule_segment(segment: Segment, pins: Pins | None = None, family: Family[Any] | None = None) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.families.attention import Attention
 from hopsack.scheduler.families.family import Family
+from hopsack.scheduler.families.long_rows import LongRows
 from hopsack.scheduler.families.matmul import Matmul
 from hopsack.scheduler.families.plain_matmul import PlainMatmul
 from hopsack.scheduler.families.pointwise import Pointwise
@@ -14,7 +16,15 @@ from hopsack.scheduler.families.rows import Rows
 from hopsack.scheduler.families.transpose import Transpose
 from hopsack.scheduler.primitives.stage import Stage
 
-FAMILIES: list[Family[Any]] = [Matmul(), PlainMatmul(), Rows(), Transpose(), Pointwise()]
+FAMILIES: list[Family[Any]] = [
+    Attention(),
+    LongRows(),
+    Matmul(),
+    PlainMatmul(),
+    Rows(),
+    Transpose(),
+    Pointwise(),
+]
 """They are asked in this order, so the most particular come first. The last accepts every segment."""
 
 

@@ -33,7 +33,7 @@ def check_segments(segments: Sequence[Segment]) -> None:
     done: set[Stage] = set()
     for segment in segments:
         own = segment.roots | segment.reductions | segment.products
-        reason = objection(segment, stages)
+        reason = None if segment.claim else objection(segment, stages)
         for stage, _ in () if reason else segment.reach():
             if stage in own and stage in done:
                 reason = f"another kernel computes {stage} too"

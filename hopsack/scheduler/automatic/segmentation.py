@@ -25,7 +25,7 @@ import networkx as nx
 
 from hopsack.ir.index import ONE, ZERO, Index
 from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, is_unit, renamed, terms_of
-from hopsack.scheduler.analysis.subgraphs import is_view
+from hopsack.scheduler.analysis.subgraphs import is_view, own_positions
 from hopsack.scheduler.automatic.kernel_graph import KernelGraph
 from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
 from hopsack.scheduler.automatic.rules import MOST_ROOTS, objection
@@ -52,9 +52,9 @@ class Use:
     kind: ReadKind = "plain"
 
 
-def segments_of(s: Schedule) -> list[Segment]:
+def segments_of(s: Schedule, claims: Sequence[Segment] = ()) -> list[Segment]:
     """Calls `compute_root` at each cut, and returns the kernels, each after those that it reads."""
-    segmenter = _Segmenter(s)
+    segmenter = _Segmenter(s, claims)
     for stage in reversed(s.stages):
         segmenter.visit(stage)
     segmenter.share_operands()
@@ -64,7 +64,7 @@ def segments_of(s: Schedule) -> list[Segment]:
 
 
 class _Segmenter:
-    def __init__(self, s: Schedule) -> None:
+    def __init__(self, s: Schedule, claims: Sequence[Segment]) -> None:
         self.schedule, self.costs = s, StageCosts(s)
         self.graph = KernelGraph()
         self.uses: dict[Stage, dict[Use, None]] = defaultdict(dict)
@@ -72,9 +72,13 @@ class _Segmenter:
         self.merged_into: dict[Segment, tuple[Segment, dict[Index, Index]]] = {}
         """What became of a segment, and of its axes."""
         self.visited: set[Stage] = set()
+        self.claimed = {stage: segment for segment in claims for stage in (*segment.roots, *segment.inner)}
 
     def visit(self, stage: Stage) -> None:
         uses = self._current(list(self.uses.pop(stage, ())))
+        if stage in self.claimed:
+            self._visit_claimed(stage, uses)
+            return
         if not uses and not is_output(stage):
             return
         uses = self._merge_readers(stage, uses)
@@ -89,6 +93,14 @@ class _Segmenter:
             uses = [self._store(stage, uses)]
         for use in uses:
             self._compute(stage, use)
+
+    def _visit_claimed(self, stage: Stage, uses: Sequence[Use]) -> None:
+        """What a claimed kernel reads from outside is treated like the operand of a product."""
+        segment = self.claimed[stage]
+        self.visited.add(stage)
+        self.graph.add(segment, [use.segment for use in uses])
+        for source in stage.producers:
+            self.uses[source][Use(segment, own_positions(source), "operand")] = None
 
     def _current(self, uses: Sequence[Use]) -> list[Use]:
         found: dict[Use, None] = {}

@@ -1,6 +1,7 @@
 """The one interface through which the automatic scheduler knows a family of kernels.
 
     rewrite                      once for the fusion
+    claim                        for each reduction, in order
     tiles, spread, ...           for each reduction and product, before and while the fusion is cut
     accepts, objection           for each segment that segmentation tries
     arrange                      for each segment that it made, before any is scheduled
@@ -90,6 +91,13 @@ class Family(ABC, Generic[P]):
     def rewrite(self, s: Schedule) -> None:
         """Rewrites the fusion, with primitives, into a form that this family computes better."""
         return
+
+    def claim(self, s: Schedule, stage: Stage) -> list[Segment]:
+        """The kernels that it makes around this reduction, if it wants one that segmentation would not find.
+
+        It may rewrite the fusion for them. Segmentation then cuts only what is left.
+        """
+        return []
 
     def tiles(self, fold: Stage) -> bool:
         """Whether it computes this reduction in tiles, which makes that one of a segment's `products`."""

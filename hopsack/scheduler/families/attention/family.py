@@ -1,0 +1,216 @@
+"""What the attention family claims of a fusion, and its candidate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import Index, product, symbols_in
+from hopsack.ir.instructions import STMATRIX, TMA_STORE
+from hopsack.ir.tile.expressions import IndexValue
+from hopsack.scheduler.analysis.accesses import assume, assume_exactly
+from hopsack.scheduler.analysis.groups import run_online
+from hopsack.scheduler.analysis.segment import Position, Segment
+from hopsack.scheduler.families.attention import tiling
+from hopsack.scheduler.families.attention.chain import MOST_HEAD, Chain, chain_from
+from hopsack.scheduler.families.attention.merge import Merge, schedule_merge
+from hopsack.scheduler.families.attention.operands import contiguous_axis, extras_of, store_source
+from hopsack.scheduler.families.attention.results import lone_axis, results_of
+from hopsack.scheduler.families.attention.scheduler import Design, Kernel, schedule_chain
+from hopsack.scheduler.families.common.arrays import strided
+from hopsack.scheduler.families.common.temporaries import lay_out_operand
+from hopsack.scheduler.families.family import Candidate, Delegate, Family
+from hopsack.scheduler.primitives.masks import needed_conditions
+from hopsack.scheduler.primitives.queries import lead_among, nest_of, nodes_of, placed_with
+from hopsack.scheduler.primitives.region import Partial
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
+
+_EXACT_LENGTH = 2**20
+"""Differences of positions up to this are exact in float32, which makes a bias such as ALiBi's cheap."""
+
+
+class Attention(Family[Design | Merge]):
+    stores_operands = True
+
+    def claim(self, s: Schedule, stage: Stage) -> list[Segment]:
+        chain = chain_from(stage)
+        return _claim(chain) if chain else []
+
+    def accepts(self, segment: Segment) -> bool:
+        return isinstance(segment.claim, Kernel | Merge)
+
+    def arrange(self, segment: Segment) -> None:
+        for matrix in segment.claim.chain.matrices if isinstance(segment.claim, Kernel) else ():
+            lay_out_operand(matrix.stage)
+
+    def prepare(self, segment: Segment) -> None:
+        """The roots are paired later, once the main one has its cache."""
+
+    def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[Design | Merge]]:
+        if isinstance(merge := segment.claim, Merge):
+            yield Candidate(merge, [f"{merge.results.main} adds up the parts, a thread for each result."])
+        else:
+            assert isinstance(segment.claim, Kernel)
+            design = _design(segment.claim)
+            yield Candidate(design, _explain(design))
+
+    def schedule(self, segment: Segment, params: Design | Merge, delegate: Delegate) -> Stage:
+        return schedule_merge(params) if isinstance(params, Merge) else schedule_chain(params, delegate)
+
+
+def _sizes(chain: Chain) -> tuple[Index, Index, Index]:
+    """How many sets of queries there are, how many queries each has, and how many keys."""
+    shape = chain.group.parent.shape
+    batch = product(size for at, size in enumerate(shape) if at not in (chain.row, chain.column))
+    return batch, shape[chain.row], chain.keys.stage.shape[chain.keys.long]
+
+
+def _is_streamed(chain: Chain) -> bool:
+    """Whether the queries are too wide to stay in shared memory, and so pass through a ring with the keys."""
+    return not schedule_of(chain.qk).holds(chain.queries.width <= MOST_HEAD)
+
+
+def _claim(chain: Chain) -> list[Segment]:
+    s, parent = schedule_of(chain.qk), chain.group.parent
+    for matrix in chain.matrices:
+        if s.holds(matrix.width <= MOST_HEAD):
+            assume_exactly(s, matrix.width)
+        store_source(matrix)
+    acc = run_online(chain.group)
+    lead = lead_among(members := nest_of(acc))
+    assert lead
+    (scores,) = lead.producers
+    folds = {x: _axes_in(acc, x) for x in members}
+    inner = {chain.qk, scores}
+
+    results = None
+    if not s.ask(Partial(tiling.splits_keys, (s.target.multiprocessors,)), *_sizes(chain)):
+        results = results_of(folds, parent, partial(_can_tile, chain))
+    if results:
+        row, column = _tile_axes(chain, results.main, results.at)
+        assert row is not None
+        kernel = Kernel(chain, scores, acc, results.main, row, column, results.others)
+        return [
+            Segment.claimed(kernel, acc, [results.main, *results.others], {*inner, *members, *results.inner})
+        ]
+
+    steps, _ = acc.split(acc.reduce_axes[0], tiling.granule(is_streamed=_is_streamed(chain)))
+    root = acc.rfactor(acc.split(steps, parts=tiling.parts_of(s.target.multiprocessors, *_sizes(chain)))[0])
+    others = {x: _axes_in(root, x) for x in nest_of(root)[1:]}
+    summing = s.cache_write(root, "register")
+    column = None if chain.column is None else chain.column + 1
+    kernel = Kernel(chain, scores, summing, root, chain.row + 1, column, others, is_split=True)
+    segments = [Segment.claimed(kernel, summing, [root, *others], {*inner, *nest_of(summing)})]
+    if merged := results_of(folds, parent, lambda main, at: bool(main.axes)):
+        roots = [merged.main, *merged.others]
+        segments.append(Segment.claimed(Merge(members, merged), acc, roots, {*members, *merged.inner}))
+    return segments
+
+
+def _axes_in(leader: Stage, member: Stage) -> list[int | None]:
+    """The number of the leader's axis for each of a member's."""
+    pairing = placed_with(member)
+    paired = pairing.axes[: len(member.axes)] if pairing else member.axes
+    return [None if axis is None else leader.axes.index(axis) for axis in paired]
+
+
+def _tile_axes(chain: Chain, main: Stage, at: Position) -> tuple[int | None, int | None]:
+    """The axes of `main` that run along the queries and the values' head, where it reads the sums `at`."""
+    resolve, rank = schedule_of(main).facts.knowledge.resolve, len(main.axes)
+    if chain.column is None or chain.values is None:
+        return lone_axis(at[chain.row], rank), None
+    width, column = resolve(chain.values.width), resolve(at[chain.column])
+    # A tile may take one head of several that lie side by side, unless its padding would reach the next.
+    is_whole = tiling.padded(int(width)) == int(width)
+    merged = (axis for axis in range(rank) if is_whole and column is position(axis) % width)
+    return lone_axis(at[chain.row], rank), next(merged, lone_axis(column, rank))
+
+
+def _can_tile(chain: Chain, main: Stage, at: Position) -> bool:
+    """Whether each tile of `main` reads one whole tile of the sums, and no other."""
+    resolve, (row, column) = schedule_of(main).facts.knowledge.resolve, _tile_axes(chain, main, at)
+    if row is None or (column is None) != (chain.values is None):
+        return False
+    moving, rest = {position(row).name}, [x for n, x in enumerate(at) if n not in (chain.row, chain.column)]
+    if chain.values and column is not None:
+        width, name = resolve(chain.values.width), position(column).name
+        rest = [
+            resolve(x).substitute(
+                {name: position(len(at) + len(main.axes)) * width + position(column) % width}
+            )
+            for x in rest
+        ]
+        moving.add(name)
+    return moving.isdisjoint(symbols_in(rest))
+
+
+def _design(kernel: Kernel) -> Design:
+    chain, s, acc = kernel.chain, schedule_of(kernel.root), kernel.acc
+    resolve, (batch, queries, keys) = s.facts.knowledge.resolve, _sizes(chain)
+    at = chain.group.members[chain.group.parent].lead_at
+    row = position(next(number for number, value in enumerate(at) if value is position(chain.row)))
+    extras = extras_of(kernel.scores, row)
+    if any(isinstance(node, IndexValue) for node in nodes_of(kernel.scores)):
+        for length in (x for x in (queries, keys) if s.holds(x <= _EXACT_LENGTH)):
+            assume(s, length <= _EXACT_LENGTH)
+
+    # The edge of the keys is a mask too, but one that no loop has to be shortened for, unless it is split.
+    conditions = needed_conditions(nest_of(acc), lambda stage: stage is kernel.scores)
+    own_row = position(chain.row + kernel.is_split).name
+    is_uneven = not kernel.is_split and any(own_row in x.symbols for x in conditions)
+    is_streamed = _is_streamed(chain)
+    traits = tiling.Traits(
+        head=None if is_streamed else int(resolve(chain.queries.width)),
+        values=int(resolve(chain.values.width)) if chain.values else 0,
+        is_uneven=is_uneven,
+        is_split=kernel.is_split,
+        bytes_per_score=sum(extra.bytes_per_score for extra in extras),
+        can_stage=_can_stage(kernel),
+        multiprocessors=s.target.multiprocessors,
+        shared_bytes=s.target.shared_bytes,
+    )
+    chosen = s.ask(Partial(tiling.choose, (traits,)), batch, queries, keys)
+    return Design(
+        kernel,
+        chosen,
+        {matrix: contiguous_axis(matrix) for matrix in chain.matrices},
+        extras,
+        is_streamed=is_streamed,
+        is_masked=len(conditions) > 1 or (kernel.is_split and bool(conditions)),
+        is_uneven=is_uneven and chosen.warpgroups > 1,
+        is_read_once=chosen.warpgroups == 1,
+    )
+
+
+def _can_stage(kernel: Kernel) -> bool:
+    if kernel.column is None or kernel.root.dtype.itemsize != STMATRIX.itemsize:
+        return False
+    layout = strided(kernel.root, (kernel.column, kernel.row), TMA_STORE)
+    return layout.fits_tma and layout.contiguous == kernel.column
+
+
+def _explain(design: Design) -> Sequence[str]:
+    kernel, chosen, chain = design.kernel, design.tiling, design.kernel.chain
+    notes = [
+        f"{kernel.root} computes {chain.qk} and folds {chain.group.stages} online, so no scores are stored. A "
+        f"block takes {chosen.rows} rows, and {chosen.keys} columns of {chain.qk} at a time."
+    ]
+    if kernel.is_split:
+        notes.append("There are too few rows to fill the GPU, so blocks share out the columns too.")
+    elif design.is_masked:
+        notes.append(
+            "Tiles that the mask rules out are skipped"
+            + ", and the longest rows come first" * design.is_uneven
+            + "."
+        )
+    if chosen.lags and chain.values:
+        turns = f", and the {chosen.warpgroups} warpgroups take the tensor cores in turn" * chosen.staggers
+        notes.append(f"Each step's weights are computed while the last step's product runs{turns}.")
+    notes += (
+        f"TMA cannot load {x.stage} as it lies, so it is copied first."
+        for x in chain.matrices
+        if design.contiguous[x] is None
+    )
+    return notes

@@ -1,0 +1,149 @@
+"""Chooses the tiles of an attention kernel, and their order. Each function is a question about the sizes.
+
+The rules come from timings on an H100. Tiles are as large as the registers allow, since each step costs a
+fixed time beyond its products. Lengths matter only in steps of four, so a changing one needs few kernels.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from hopsack.ir.index import Index, ceil_div, maximum, minimum
+from hopsack.ir.target import LINE_BYTES, WGMMA_M
+
+_ITEMSIZE = 2
+_K_STEP = 16
+"""wgmma sums this many elements of 16 bits at a time."""
+_STREAMED_DEPTH = 64
+"""How much of a head a step takes if the queries are too wide to stay in shared memory."""
+_SMALL_HEAD, _USUAL_HEAD = 64, 128
+_SHORT = 4096
+"""Up to this many keys, a tile of queries is over so soon that blocks must stay to take further ones."""
+_BAND_SHORT, _BAND_LONG = 64, 8
+"""How many heads' tiles are dealt out together, longest first. Their keys and values fit the L2 cache."""
+_FEWEST_KEYS = 256
+"""A part of the keys that is shorter than this is not worth a block."""
+_SPARE_BYTES = 1024
+"""What a block keeps of its shared memory for barriers."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is fixed about a chain, whatever its lengths."""
+
+    head: int | None
+    """The width of the queries and keys, or None if they are streamed."""
+    values: int
+    """The width of the values, or 0 if there are none."""
+    is_uneven: bool
+    """Whether a mask leaves some queries more keys than others."""
+    is_split: bool
+    """Whether blocks share out the keys."""
+    bytes_per_score: int
+    """What the arrays that are loaded beside the scores, such as a bias, have for each."""
+    can_stage: bool
+    """Whether TMA can store the result."""
+    multiprocessors: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    warpgroups: int
+    """Each takes 64 queries."""
+    keys: int
+    depth: int
+    """The head, padded for wgmma; or one step of it, if it is streamed."""
+    columns: int
+    """The width of the values, padded likewise."""
+    slots: int = 2
+    query_slots: int = 1
+    store: Literal["tma", "direct"] = "direct"
+    persistent: bool = False
+    band: int = 1
+    cluster: int = 1
+    """How many blocks, with neighbouring queries, share each load of keys and values."""
+    lags: bool = True
+    staggers: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.warpgroups * WGMMA_M
+
+    def shared_bytes(self, traits: Traits) -> int:
+        queries = self.rows * self.depth * (self.query_slots if traits.head else self.slots)
+        step = (
+            self.keys * (self.depth + self.columns) * _ITEMSIZE
+            + self.keys * self.rows * traits.bytes_per_score
+        )
+        staged = self.rows * self.columns * (self.store == "tma")
+        return (queries + staged) * _ITEMSIZE + self.slots * step + _SPARE_BYTES
+
+
+def padded(width: int) -> int:
+    return -(-width // _K_STEP) * _K_STEP
+
+
+def choose(traits: Traits, batch: int, queries: int, keys: int) -> Tiling:
+    depth, columns = padded(traits.head) if traits.head else _STREAMED_DEPTH, padded(traits.values)
+    widest = max(depth, columns)
+    if not traits.head:
+        wanted = Tiling(1 if queries <= WGMMA_M else 2, 256, depth, columns, slots=4, lags=False)
+    elif queries <= WGMMA_M:
+        wanted = Tiling(
+            1, 128 if widest <= _SMALL_HEAD else 64, depth, columns, slots=3 - (widest > _USUAL_HEAD)
+        )
+    else:
+        warpgroups = 3 if widest <= _SMALL_HEAD and _suits_three(queries) else 2
+        wanted = Tiling(
+            warpgroups,
+            128 if columns <= _USUAL_HEAD else 96 if columns <= 192 else 80,
+            depth,
+            columns,
+            query_slots=2,
+            store="tma" if traits.can_stage else "direct",
+            persistent=not traits.is_uneven or keys <= _SHORT,
+            band=1 if not traits.is_uneven else _BAND_SHORT if keys <= _SHORT else _BAND_LONG,
+            staggers=True,
+        )
+    return _fitted(replace(wanted, query_slots=wanted.query_slots if wanted.persistent else 1), traits)
+
+
+def _suits_three(queries: int) -> bool:
+    """Three warpgroups hide a small head's softmax better than two, unless their tiles are mostly padding."""
+    return queries > 4 * WGMMA_M or 2 * WGMMA_M < queries <= 3 * WGMMA_M
+
+
+def _fitted(tiling: Tiling, traits: Traits) -> Tiling:
+    """Gives up what matters least until a block's tiles fit in shared memory."""
+    for change in ({"query_slots": 1}, {"store": "direct"}, {"slots": 2}):
+        if tiling.shared_bytes(traits) > traits.shared_bytes:
+            tiling = replace(tiling, **change)  # type: ignore[arg-type]
+    # Rows of arrays beside the scores must be whole cache lines, or at least whole swizzles.
+    step = LINE_BYTES // _ITEMSIZE // 2 if traits.bytes_per_score else _K_STEP
+    keys = tiling.keys // step * step
+    whole = granule(is_streamed=not traits.head)
+    while keys > step and (
+        replace(tiling, keys=keys).shared_bytes(traits) > traits.shared_bytes
+        or (traits.is_split and whole % keys)
+    ):
+        keys -= step
+    return replace(tiling, keys=keys)
+
+
+def granule(*, is_streamed: bool) -> int:
+    """A part of the keys is a multiple of this. A step must divide it, so that none spans two parts."""
+    return 256 if is_streamed else 128
+
+
+def splits_keys(multiprocessors: int, batch: int, queries: int, keys: int) -> bool:
+    """Whether there are too few tiles of queries to fill the GPU, and enough keys to share out."""
+    tiles = batch * -(-queries // (2 * WGMMA_M))
+    return 2 * tiles <= multiprocessors and keys >= 4 * _FEWEST_KEYS
+
+
+def parts_of(multiprocessors: int, batch: Index, queries: Index, keys: Index) -> Index:
+    """How many parts the keys are split into. It is worked out at launch, so one kernel serves all sizes."""
+    tiles = maximum(batch * ceil_div(queries, 2 * WGMMA_M), 1)
+    return maximum(minimum(multiprocessors // tiles, keys // _FEWEST_KEYS), 1)
