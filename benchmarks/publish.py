@@ -15,6 +15,7 @@ TABLES = {
     "headlines": ("run", tables.headlines),
     "groups": ("run", tables.groups),
     "workloads": ("run", tables.workloads),
+    "attention": ("attention", tables.attention),
     "tuned": ("tuned", tables.tuned),
     "calibrate": ("calibrate", tables.calibrate),
     "llama": ("llama", tables.llama),

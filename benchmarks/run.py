@@ -52,12 +52,15 @@ class Timer:
     def call(self, function, *arguments):
         return self.pool.apply_async(run_job, (function, *arguments)).get(JOB_SECONDS)
 
+    def restart(self):
+        self.pool.terminate()
+        self.pool = PROCESSES.Pool(1)
+
     def row_of(self, group, at, with_compile, quick):
         try:
             return self.call(contenders.row_of, group, at, with_compile, quick)
         except Exception as error:
-            self.pool.terminate()
-            self.pool = PROCESSES.Pool(1)
+            self.restart()
             return contenders.failed(WORKLOADS[group][at], error)
 
 

@@ -14,6 +14,7 @@ HEADLINES = {
 }
 """The groups that the README shows, with its words for them."""
 WORKLOAD_COLUMNS = ("Workload", "Hopsack, µs", "Peers, µs", "Rate", "Speed-up")
+ATTENTION_COLUMNS = (*WORKLOAD_COLUMNS, "Error (over cuDNN's)", "Kernels", "Workspace, MiB", "Compile, s")
 
 
 def line(*cells):
@@ -81,7 +82,7 @@ def workload_cells(row):
     peers = ", ".join(f"{name} {time:.1f}" for name, time in times.items() if name != "ours")
     is_arithmetic = row.get("tflops", 0) > 100
     rate = f"{row['tflops']:.0f} TFLOP/s" if is_arithmetic else f"{row['terabytes_per_second']:.2f} TB/s"
-    return row["name"], ours, peers, rate, f"{row['speedup']:.2f}"
+    return row["name"], ours, peers, rate, f"{row['speedup']:.2f}" if "speedup" in row else ""
 
 
 def workloads(run):
@@ -245,3 +246,34 @@ def lengths(section):
     ]
     model = f"Llama, {section['layers']} layers of width {section['width']}"
     return with_machine(table((model, "Hopsack", "Inductor"), rows), section)
+
+
+def attention_cells(row):
+    if "failure" in row:
+        return *workload_cells(row), "", "", "", ""
+    errors, seconds = row["errors"], row["compile_seconds"]
+    ratio = f" ({errors['ours'] / errors['cuDNN']:.2f})" if "cuDNN" in errors else ""
+    costs = row["kernels"], f"{row['workspace_bytes'] / 2**20:,.1f}", f"{seconds:.1f}" if seconds else ""
+    return *workload_cells(row), f"{errors['ours']:.1e}{ratio}", *costs
+
+
+def attention_notes(parts):
+    """The mean of the plain workloads, and all that went wrong."""
+    rows, notes = [row for row in parts.values() if "failure" not in row], []
+    if plain := [row["speedup"] for row in rows if row["group"] == "plain" and "speedup" in row]:
+        mean = f"a geometric mean of {geometric_mean(plain):.2f}, and the least is {min(plain):.2f}"
+        notes.append(f"The speed-ups of {len(plain)} plain workloads have {mean}.")
+    for row in parts.values():
+        problems = [f"it failed with {row['failure']}"] if "failure" in row else []
+        problems += [f"{peer} is left out after {why}" for peer, why in row.get("left_out", {}).items()]
+        problems += [f"{row['spill_bytes']} bytes spill"] if row.get("spill_bytes") else []
+        problems += [f"ptxas says {warning}" for warning in row.get("ptxas_warnings", ())]
+        notes += [f"{row['name']}: {problem.rstrip('.')}." for problem in problems]
+    if rows and not any(row["spill_bytes"] or row["ptxas_warnings"] for row in rows):
+        notes.append("No kernel spills or has its wgmmas serialised.")
+    return "\n".join(notes)
+
+
+def attention(parts):
+    rows = table(ATTENTION_COLUMNS, map(attention_cells, parts.values()))
+    return f"{rows}\n\n{attention_notes(parts)}\n\n{machines(parts)}"
