@@ -7,6 +7,7 @@ from hopsack.codegen.nest.writer import NestWriter
 from hopsack.ir.index import symbols_in
 from hopsack.ir.instructions import TensorCopy
 from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Choose, Expr, Mask
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.queries import placed_with, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
@@ -15,7 +16,7 @@ from hopsack.scheduler.primitives.stage import Stage, decisions_of
 class MapWriter(NestWriter):
     def _statements(self) -> t.Body:
         nest = self.nest
-        values = [self.buffers.zero_unless(nest.bodies[stage], self._edges(stage)) for stage in nest.stages]
+        values = [self._zeroed(stage) for stage in nest.stages]
         plain: list[t.Write] = []
         statements: list[t.Statement] = []
         for stage, value in zip(nest.stages, self._resolve(values), strict=True):
@@ -38,6 +39,15 @@ class MapWriter(NestWriter):
                 statements.append(t.Map(tile, tuple(writes), instruction))
         first = next((stage for stage in nest.stages if not decisions_of(stage).instruction), None)
         return (*([t.Map(self._whole_tile(first), tuple(plain))] if first else ()), *statements)
+
+    def _zeroed(self, stage: Stage) -> Expr:
+        """The stage's body, which is zero past its edges. In registers, only a tile on the edge pays for that."""
+        body = self.nest.bodies[stage]
+        value = self.buffers.zero_unless(body, self._edges(stage))
+        if value is body or not isinstance(self.buffers.on_chip.get(stage), t.Registers):
+            return value
+        assert isinstance(value, Choose)
+        return Mask(value.dtype, value.parts, value.conditions)
 
     def _check_paired(self, stage: Stage) -> None:
         """Refuses a stage on chip that is computed with a leader of another shape."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.analysis.subgraphs import is_needed
@@ -31,6 +31,21 @@ def maps_after(sources: Iterable[Stage]) -> tuple[set[Stage], list[Stage]]:
                 maps.add(reader)
                 pending.append(reader)
     return maps, sorted(filter(is_needed, ends), key=s.order_of)
+
+
+def with_results(stages: Sequence[Stage]) -> set[Stage]:
+    """`stages`, and the maps after them, any of which might be a result of their kernels."""
+    maps, ends = maps_after(stages)
+    return {*stages, *maps, *(end for end in ends if not is_reduction(end))}
+
+
+def depends_on(stage: Stage, source: Stage) -> bool:
+    s, seen, pending = schedule_of(stage), set[Stage](), [stage]
+    while pending and source not in seen:
+        found = {x for x in pending.pop().producers if s.order_of(x) >= s.order_of(source)} - seen
+        seen |= found
+        pending += found
+    return source in seen
 
 
 def is_extreme(stage: Stage) -> bool:

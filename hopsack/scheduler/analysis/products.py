@@ -38,7 +38,7 @@ def dimensions_of(stage: Stage) -> Dimensions | None:
     def longest(found: Sequence[int]) -> int | None:
         if len(found) < 2:
             return found[0] if found else None
-        return found[s.ask(_last_longest, *(sizes[at] for at in found))]
+        return found[s.ask(last_longest, *(sizes[at] for at in found))]
 
     m, n, k = map(longest, _options(left.indices, right.indices, len(stage.axes), len(sizes)))
     if m is None or n is None or k is None or s.ask(_is_trivial, sizes[k], *sizes):
@@ -54,7 +54,7 @@ def _options(left: Position, right: Position, kept: int, rank: int) -> tuple[Seq
     return tuple([at for at in among if moving[at] == counts] for among, counts in wanted)
 
 
-def _last_longest(*sizes: int) -> int:
+def last_longest(*sizes: int) -> int:
     return max(range(len(sizes)), key=lambda at: (sizes[at], at))
 
 

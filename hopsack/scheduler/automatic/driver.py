@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,7 +13,7 @@ from hopsack.scheduler.analysis.accesses import assume_exactly
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.sizes import is_one
 from hopsack.scheduler.analysis.subgraphs import live_stages
-from hopsack.scheduler.automatic.pins import Pinning, is_pinning, pins_by_segment, pins_types
+from hopsack.scheduler.automatic.pins import Pinning, is_pinned, is_pinning, pins_by_segment, pins_types
 from hopsack.scheduler.automatic.registry import FAMILIES, accepting_family, scheduling_family
 from hopsack.scheduler.automatic.rules import check_segments
 from hopsack.scheduler.automatic.segmentation import segments_of
@@ -49,7 +50,7 @@ def _schedule(s: Schedule, params: Pinning) -> None:
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if is_one(s, size):
             assume_exactly(s, size)
-    claims = _claims(s)
+    claims = _claims(s, params)
     claimed = {stage for segment in claims for stage in (*segment.roots, *segment.inner)}
     stages = live_stages(s)
     normalising = normalisations(stages)
@@ -68,12 +69,14 @@ def _schedule(s: Schedule, params: Pinning) -> None:
         schedule_segment(segment, pinned.get(segment))
 
 
-def _claims(s: Schedule) -> list[Segment]:
+def _claims(s: Schedule, params: Pinning) -> list[Segment]:
     """The kernels that families lay out by themselves. A reduction that one rewrites becomes a map."""
     claims: list[Segment] = []
     for stage in live_stages(s):
         if is_reduction(stage):
-            claims += next(filter(None, (family.claim(s, stage) for family in FAMILIES)), ())
+            claims += next(
+                filter(None, (family.claim(s, stage, partial(is_pinned, params)) for family in FAMILIES)), ()
+            )
     return claims
 
 

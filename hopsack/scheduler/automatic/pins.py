@@ -9,6 +9,7 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.automatic.registry import FAMILIES, scheduling_family
 from hopsack.scheduler.families.family import Family, Pins
+from hopsack.scheduler.primitives.stage import Stage
 
 Pinning: TypeAlias = Pins | Mapping[str, Pins] | None
 """Pins for every kernel that takes their type, or for single kernels by the name of a product or a result."""
@@ -17,6 +18,11 @@ Pinning: TypeAlias = Pins | Mapping[str, Pins] | None
 def is_pinning(value: object) -> bool:
     given = value.values() if isinstance(value, Mapping) else [] if value is None else [value]
     return all(any(_takes(family, pins) for family in FAMILIES) for pins in given)
+
+
+def is_pinned(pinning: Pinning, stage: Stage) -> bool:
+    """Whether the user may mean this stage's kernel: pins name the stage, or are for every kernel."""
+    return stage.name in pinning if isinstance(pinning, Mapping) else bool(pinning and pinning.pinned())
 
 
 def pins_types() -> str:

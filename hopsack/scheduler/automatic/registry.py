@@ -18,6 +18,7 @@ from hopsack.scheduler.primitives.stage import Stage
 
 FAMILIES: list[Family[Any]] = [
     Attention(),
+    WeightedSums(),
     LongRows(),
     Matmul(),
     PlainMatmul(),

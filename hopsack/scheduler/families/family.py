@@ -92,10 +92,11 @@ class Family(ABC, Generic[P]):
         """Rewrites the fusion, with primitives, into a form that this family computes better."""
         return
 
-    def claim(self, s: Schedule, stage: Stage) -> list[Segment]:
+    def claim(self, s: Schedule, stage: Stage, is_pinned: Callable[[Stage], bool]) -> list[Segment]:
         """The kernels that it makes around this reduction, if it wants one that segmentation would not find.
 
-        It may rewrite the fusion for them. Segmentation then cuts only what is left.
+        It may rewrite the fusion for them. Segmentation then cuts only what is left. It must leave a
+        product or a result that `is_pinned` to the family that the pins are meant for.
         """
         return []
 

@@ -8,7 +8,7 @@ A row that fits on chip is read once anyway, and is left to the family of rows.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
@@ -43,7 +43,7 @@ class Pass:
 
 
 class LongRows(Family[Pass]):
-    def claim(self, s: Schedule, stage: Stage) -> list[Segment]:
+    def claim(self, s: Schedule, stage: Stage, is_pinned: Callable[[Stage], bool]) -> list[Segment]:
         if not (is_extreme(stage) and len(stage.reduce_axes) == 1 and stage.dtype.is_float):
             return []
         length = stage.reduce_axes[0].extent

@@ -204,6 +204,18 @@ class Schedule:
         return staging.cache_write(self[tensor], memory, [self[reader] for reader in readers or ()], name)
 
     @primitive
+    def recompute(self, tensor: StageLike, *, readers: Sequence[StageLike], name: str | None = None) -> Stage:
+        """Returns a second stage that computes `tensor` afresh, for `readers` alone.
+
+        a = f(x); y = g(a); z = h(a)  =>  a = f(x); again = f(x); y = g(a); z = h(again)
+
+        The copy of a map includes the maps that would be inlined into it.
+        """
+        if not isinstance(readers, list | tuple):
+            raise ScheduleError(f"readers must be a list, not {readers!r}.")
+        return staging.recompute(self[tensor], [self[reader] for reader in readers], name)
+
+    @primitive
     def online(self, tensor: StageLike, members: Sequence[StageLike]) -> Stage:
         """Folds a sum in one pass with the maximum that it depends on, and returns the stage of that pass.
 

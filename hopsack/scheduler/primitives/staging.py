@@ -1,4 +1,4 @@
-"""The primitives that add a stage: `cache_read`, `cache_write` and `rfactor`."""
+"""The primitives that add a stage: `cache_read`, `cache_write`, `recompute` and `rfactor`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,14 @@ from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, values_of
 from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.definitions import Input, Lead, Map, Reduction
-from hopsack.scheduler.primitives.queries import lead_among, nest_of, placed_with, reduction_of
+from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
+from hopsack.scheduler.primitives.queries import (
+    fold_conditions,
+    lead_among,
+    nest_of,
+    placed_with,
+    reduction_of,
+)
 from hopsack.scheduler.primitives.stage import (
     Stage,
     decisions_of,
@@ -45,6 +52,23 @@ def cache_read(source: Stage, memory: Memory, readers: Sequence[Stage] | None, n
     _redirect(chosen, source, cache)
     schedule.stage_list.insert(cache, after=source)
     return cache
+
+
+def recompute(source: Stage, readers: Sequence[Stage], name: str | None) -> Stage:
+    schedule, old = schedule_of(source), definition_of(source)
+    if isinstance(old, Input) or lead_among(nest_of(source)) or fold_conditions(source):
+        raise ScheduleError(f"Cannot recompute {source}: it is an input, a partial result, or runs online.")
+    _checked_readers(source, readers)
+    name = schedule.stage_list.new_name(name, f"{source}_again")
+    copy = Stage(schedule, name, source.shape, location_of(source))
+    if isinstance(old, Reduction):
+        axes = schedule.new_axes(copy, [axis.extent for axis in old.axes], is_reduction=True)
+        decisions_of(define(copy, replace(old, axes=axes))).nest += axes
+    else:
+        define(copy, Map(old.dtype, Expansion(is_untouched)(old.body)))
+    _redirect(readers, source, copy)
+    schedule.stage_list.insert(copy, after=source)
+    return copy
 
 
 def _checked_readers(source: Stage, readers: Sequence[Stage] | None) -> Sequence[Stage]:

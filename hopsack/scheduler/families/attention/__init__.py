@@ -5,5 +5,6 @@ that with primitives, and `merge` adds up the parts if the keys were split over 
 """
 
 from hopsack.scheduler.families.attention.family import Attention
+from hopsack.scheduler.families.attention.sums_family import WeightedSums
 
-__all__ = ["Attention"]
+__all__ = ["Attention", "WeightedSums"]

@@ -15,9 +15,10 @@ from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import TMA_MAX_RANK
 from hopsack.ir.tile.expressions import Read, Weight, in_order, reads, uncast
 from hopsack.scheduler.analysis.groups import group_of, is_extreme, maps_after
-from hopsack.scheduler.analysis.products import extents, factors, source_of
+from hopsack.scheduler.analysis.products import extents, factors, last_longest, source_of
 from hopsack.scheduler.analysis.segment import is_unit
 from hopsack.scheduler.analysis.sizes import is_empty
+from hopsack.scheduler.families.attention.frame import Plane
 from hopsack.scheduler.primitives.definitions import read_at
 from hopsack.scheduler.primitives.expansion import is_untouched
 from hopsack.scheduler.primitives.online import Group
@@ -49,10 +50,9 @@ class Chain:
     keys: Matrix
     values: Matrix | None
     """None if the weights are only summed, as in `logsumexp`."""
-    plane: tuple[int, int]
+    scores_plane: Plane
     """The axes of `qk` along the rows of a tile and along the keys."""
-    row: int
-    column: int | None
+    plane: Plane
     """The axes of the group's parent along the rows of a tile, and along the head of `values`."""
 
     @property
@@ -62,7 +62,7 @@ class Chain:
 
 def chain_from(qk: Stage) -> Chain | None:
     """The chain that starts at this stage, if all that reads the stage is part of one."""
-    if not (is_contraction(qk) and is_untouched(qk) and len(qk.reduce_axes) == 1 and _is_narrow(qk)):
+    if not (is_contraction(qk) and is_untouched(qk) and len(qk.reduce_axes) == 1 and is_narrow(qk)):
         return None
     s, (maps, folds) = schedule_of(qk), maps_after([qk])
     group = group_of(folds) if any(map(is_extreme, folds)) else None
@@ -70,7 +70,7 @@ def chain_from(qk: Stage) -> Chain | None:
         return None
     own = [read for read in reads([group.scores]) if read.source is qk or read.source in maps]
     rank = len(group.lead.axes)
-    if len(own) != 1 or own[0].source is not qk or not _permutes(own[0], extents(group.lead)):
+    if len(own) != 1 or own[0].source is not qk or not permutes(own[0], extents(group.lead), position(rank)):
         return None
     if not all(_reads_only_scores(group, stage, {qk, *maps}) for stage in group.members):
         return None
@@ -89,19 +89,25 @@ def chain_from(qk: Stage) -> Chain | None:
     if not rows or key in set(q.indices) or is_contraction(parent) != bool(v):
         return None
     numbers = {position(number): number for number in range(len(parent.axes))}
-    row = rows[s.ask(_last_longest, *(parent.shape[numbers[x]] for x in rows))]
+    row = rows[s.ask(last_longest, *(parent.shape[numbers[x]] for x in rows))]
     columns = [x for x in numbers if x not in set(at) and not is_unit(s, parent.shape[numbers[x]])]
     if len(columns) != bool(v) or (v and not s.holds(parent.shape[numbers[columns[0]]] <= MOST_HEAD)):
         return None
-    found = [_matrix(q, row, depth), _matrix(k, key, depth), *([_matrix(v, key, columns[0])] if v else [])]
+    found = [
+        matrix_of(q, row, depth),
+        matrix_of(k, key, depth),
+        *([matrix_of(v, key, columns[0])] if v else []),
+    ]
     queries, keys, values = (*found, None)[:3]
     if not (queries and keys and all(found)) or (v and not s.holds(queries.width <= MOST_HEAD)):
         return None
-    plane = _number(inside, row), _number(inside, key)
-    return Chain(group, qk, queries, keys, values, plane, numbers[row], numbers[columns[0]] if v else None)
+    plane = Plane(numbers[row], numbers[columns[0]] if v else None)
+    return Chain(
+        group, qk, queries, keys, values, Plane(number_of(inside, row), number_of(inside, key)), plane
+    )
 
 
-def _is_narrow(product: Stage) -> bool:
+def is_narrow(product: Stage) -> bool:
     """Whether wgmma takes both factors in either order, as it does those of 16 bits."""
     left, right = map(uncast, reduction_of(product).body.args)
     return (
@@ -109,22 +115,24 @@ def _is_narrow(product: Stage) -> bool:
     )
 
 
-def _permutes(read: Read, sizes: list[Index]) -> bool:
-    """Whether a read from a stage of these `sizes` takes each element of its source, and only once."""
+def permutes(read: Read, sizes: list[Index], key: Index) -> bool:
+    """Whether a read in a stage of these `sizes` only permutes its source, which has the axis `key`."""
     s, whole = schedule_of(source_of(read)), {position(at): size for at, size in enumerate(sizes)}
     moving = [at for at in read.indices if at is not ZERO]
     is_whole = all(
         is_unit(s, size) if at is ZERO else whole.get(at) is size
         for at, size in zip(read.indices, source_of(read).shape, strict=True)
     )
-    return is_whole and len(set(moving)) == len(moving) and position(len(sizes) - 1) in set(moving)
+    return is_whole and len(set(moving)) == len(moving) and key in set(moving)
 
 
 def _reads_only_scores(group: Group, stage: Stage, from_qk: set[Stage]) -> bool:
     """Whether a member is the parent or a sum for each row, and needs no more of `qk` than its weight."""
     member = group.members[stage]
     weighed = {x for node in in_order([member.term]) if isinstance(node, Weight) for x in reads([node])}
-    is_small = stage is group.parent or (not is_contraction(stage) and len(stage.axes) == len(group.lead.axes))
+    is_small = stage is group.parent or (
+        not is_contraction(stage) and len(stage.axes) == len(group.lead.axes)
+    )
     return is_small and from_qk.isdisjoint(
         read.source for read in reads([member.term]) if read not in weighed
     )
@@ -133,12 +141,12 @@ def _reads_only_scores(group: Group, stage: Stage, from_qk: set[Stage]) -> bool:
 def _values(group: Group) -> Read | None:
     """The operand that the parent multiplies the rounded weights by, if it is such a product."""
     member = group.members[group.parent]
-    if not (is_contraction(group.parent) and member.is_rounded and _is_narrow(group.parent)):
+    if not (is_contraction(group.parent) and member.is_rounded and is_narrow(group.parent)):
         return None
     return next((x for x in map(uncast, member.term.args) if isinstance(x, Read)), None)
 
 
-def _matrix(read: Read, long: Index, head: Index) -> Matrix | None:
+def matrix_of(read: Read, long: Index, head: Index) -> Matrix | None:
     stage, at = source_of(read), read.indices
     rank = sum(
         not is_unit(schedule_of(stage), size) or x in {long, head}
@@ -146,12 +154,8 @@ def _matrix(read: Read, long: Index, head: Index) -> Matrix | None:
     )
     if not {long, head} <= set(at) or rank > TMA_MAX_RANK:
         return None
-    return Matrix(stage, _number(at, long), _number(at, head))
+    return Matrix(stage, number_of(at, long), number_of(at, head))
 
 
-def _number(indices: tuple[Index, ...], wanted: Index) -> int:
+def number_of(indices: tuple[Index, ...], wanted: Index) -> int:
     return next(number for number, value in enumerate(indices) if value is wanted)
-
-
-def _last_longest(*sizes: int) -> int:
-    return max(range(len(sizes)), key=lambda at: (sizes[at], at))

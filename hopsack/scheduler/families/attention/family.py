@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Index, product, symbols_in
-from hopsack.ir.instructions import STMATRIX, TMA_STORE
+from hopsack.ir.index import Index, product
 from hopsack.ir.tile.expressions import IndexValue
 from hopsack.scheduler.analysis.accesses import assume, assume_exactly
-from hopsack.scheduler.analysis.groups import run_online
-from hopsack.scheduler.analysis.segment import Position, Segment
+from hopsack.scheduler.analysis.groups import run_online, with_results
+from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.families.attention import tiling
-from hopsack.scheduler.families.attention.chain import MOST_HEAD, Chain, chain_from
+from hopsack.scheduler.families.attention.chain import MOST_HEAD, Chain, chain_from, number_of
+from hopsack.scheduler.families.attention.frame import Frame, Plane, plane_in, slope_of
 from hopsack.scheduler.families.attention.merge import Merge, schedule_merge
 from hopsack.scheduler.families.attention.operands import contiguous_axis, extras_of, store_source
-from hopsack.scheduler.families.attention.results import lone_axis, results_of
+from hopsack.scheduler.families.attention.results import results_of
 from hopsack.scheduler.families.attention.scheduler import Design, Kernel, schedule_chain
-from hopsack.scheduler.families.common.arrays import strided
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
 from hopsack.scheduler.families.family import Candidate, Delegate, Family
 from hopsack.scheduler.primitives.masks import needed_conditions
@@ -34,9 +32,10 @@ _EXACT_LENGTH = 2**20
 class Attention(Family[Design | Merge]):
     stores_operands = True
 
-    def claim(self, s: Schedule, stage: Stage) -> list[Segment]:
+    def claim(self, s: Schedule, stage: Stage, is_pinned: Callable[[Stage], bool]) -> list[Segment]:
         chain = chain_from(stage)
-        return _claim(chain) if chain else []
+        is_free = chain and not any(map(is_pinned, with_results([stage, *chain.group.stages])))
+        return _claim(chain) if chain and is_free else []
 
     def accepts(self, segment: Segment) -> bool:
         return isinstance(segment.claim, Kernel | Merge)
@@ -63,8 +62,8 @@ class Attention(Family[Design | Merge]):
 def _sizes(chain: Chain) -> tuple[Index, Index, Index]:
     """How many sets of queries there are, how many queries each has, and how many keys."""
     shape = chain.group.parent.shape
-    batch = product(size for at, size in enumerate(shape) if at not in (chain.row, chain.column))
-    return batch, shape[chain.row], chain.keys.stage.shape[chain.keys.long]
+    batch = product(size for at, size in enumerate(shape) if at not in chain.plane.axes)
+    return batch, shape[chain.plane.row], chain.keys.stage.shape[chain.keys.long]
 
 
 def _is_streamed(chain: Chain) -> bool:
@@ -87,21 +86,19 @@ def _claim(chain: Chain) -> list[Segment]:
 
     results = None
     if not s.ask(Partial(tiling.splits_keys, (s.target.multiprocessors,)), *_sizes(chain)):
-        results = results_of(folds, parent, partial(_can_tile, chain))
+        results = results_of(folds, parent, lambda main, at: bool(plane_in(main, at, acc, chain.plane)))
     if results:
-        row, column = _tile_axes(chain, results.main, results.at)
-        assert row is not None
-        kernel = Kernel(chain, scores, acc, results.main, row, column, results.others)
-        return [
-            Segment.claimed(kernel, acc, [results.main, *results.others], {*inner, *members, *results.inner})
-        ]
+        plane = plane_in(results.main, results.at, acc, chain.plane)
+        assert plane
+        kernel = Kernel(chain, scores, acc, Frame([results.main], plane, results.others))
+        return [Segment.claimed(kernel, acc, kernel.frame.roots, {*inner, *members, *results.inner})]
 
     steps, _ = acc.split(acc.reduce_axes[0], tiling.granule(is_streamed=_is_streamed(chain)))
     root = acc.rfactor(acc.split(steps, parts=tiling.parts_of(s.target.multiprocessors, *_sizes(chain)))[0])
     others = {x: _axes_in(root, x) for x in nest_of(root)[1:]}
     summing = s.cache_write(root, "register")
-    column = None if chain.column is None else chain.column + 1
-    kernel = Kernel(chain, scores, summing, root, chain.row + 1, column, others, is_split=True)
+    plane = Plane(chain.plane.row + 1, None if chain.plane.column is None else chain.plane.column + 1)
+    kernel = Kernel(chain, scores, summing, Frame([root], plane, others), is_split=True)
     segments = [Segment.claimed(kernel, summing, [root, *others], {*inner, *nest_of(summing)})]
     if merged := results_of(folds, parent, lambda main, at: bool(main.axes)):
         roots = [merged.main, *merged.others]
@@ -116,58 +113,26 @@ def _axes_in(leader: Stage, member: Stage) -> list[int | None]:
     return [None if axis is None else leader.axes.index(axis) for axis in paired]
 
 
-def _tile_axes(chain: Chain, main: Stage, at: Position) -> tuple[int | None, int | None]:
-    """The axes of `main` that run along the queries and the values' head, where it reads the sums `at`."""
-    resolve, rank = schedule_of(main).facts.knowledge.resolve, len(main.axes)
-    if chain.column is None or chain.values is None:
-        return lone_axis(at[chain.row], rank), None
-    width, column = resolve(chain.values.width), resolve(at[chain.column])
-    # A tile may take one head of several that lie side by side, unless its padding would reach the next.
-    is_whole = tiling.padded(int(width)) == int(width)
-    merged = (axis for axis in range(rank) if is_whole and column is position(axis) % width)
-    return lone_axis(at[chain.row], rank), next(merged, lone_axis(column, rank))
-
-
-def _can_tile(chain: Chain, main: Stage, at: Position) -> bool:
-    """Whether each tile of `main` reads one whole tile of the sums, and no other."""
-    resolve, (row, column) = schedule_of(main).facts.knowledge.resolve, _tile_axes(chain, main, at)
-    if row is None or (column is None) != (chain.values is None):
-        return False
-    moving, rest = {position(row).name}, [x for n, x in enumerate(at) if n not in (chain.row, chain.column)]
-    if chain.values and column is not None:
-        width, name = resolve(chain.values.width), position(column).name
-        rest = [
-            resolve(x).substitute(
-                {name: position(len(at) + len(main.axes)) * width + position(column) % width}
-            )
-            for x in rest
-        ]
-        moving.add(name)
-    return moving.isdisjoint(symbols_in(rest))
-
-
 def _design(kernel: Kernel) -> Design:
-    chain, s, acc = kernel.chain, schedule_of(kernel.root), kernel.acc
+    chain, s, acc = kernel.chain, schedule_of(kernel.acc), kernel.acc
     resolve, (batch, queries, keys) = s.facts.knowledge.resolve, _sizes(chain)
     at = chain.group.members[chain.group.parent].lead_at
-    row = position(next(number for number, value in enumerate(at) if value is position(chain.row)))
-    extras = extras_of(kernel.scores, row)
+    extras = extras_of([kernel.scores], Plane(number_of(at, position(chain.plane.row)), len(at) - 1))
     if any(isinstance(node, IndexValue) for node in nodes_of(kernel.scores)):
         for length in (x for x in (queries, keys) if s.holds(x <= _EXACT_LENGTH)):
             assume(s, length <= _EXACT_LENGTH)
 
     # The edge of the keys is a mask too, but one that no loop has to be shortened for, unless it is split.
     conditions = needed_conditions(nest_of(acc), lambda stage: stage is kernel.scores)
-    own_row = position(chain.row + kernel.is_split).name
-    is_uneven = not kernel.is_split and any(own_row in x.symbols for x in conditions)
+    slope = 0 if kernel.is_split else slope_of(conditions, position(chain.plane.row))
     is_streamed = _is_streamed(chain)
     traits = tiling.Traits(
         head=None if is_streamed else int(resolve(chain.queries.width)),
         values=int(resolve(chain.values.width)) if chain.values else 0,
-        is_uneven=is_uneven,
+        is_uneven=bool(slope),
         is_split=kernel.is_split,
         bytes_per_score=sum(extra.bytes_per_score for extra in extras),
-        can_stage=_can_stage(kernel),
+        can_stage=kernel.frame.can_stage,
         multiprocessors=s.target.multiprocessors,
         shared_bytes=s.target.shared_bytes,
     )
@@ -179,22 +144,14 @@ def _design(kernel: Kernel) -> Design:
         extras,
         is_streamed=is_streamed,
         is_masked=len(conditions) > 1 or (kernel.is_split and bool(conditions)),
-        is_uneven=is_uneven and chosen.warpgroups > 1,
-        is_read_once=chosen.warpgroups == 1,
+        slope=slope * (chosen.warpgroups > 1),
     )
-
-
-def _can_stage(kernel: Kernel) -> bool:
-    if kernel.column is None or kernel.root.dtype.itemsize != STMATRIX.itemsize:
-        return False
-    layout = strided(kernel.root, (kernel.column, kernel.row), TMA_STORE)
-    return layout.fits_tma and layout.contiguous == kernel.column
 
 
 def _explain(design: Design) -> Sequence[str]:
     kernel, chosen, chain = design.kernel, design.tiling, design.kernel.chain
     notes = [
-        f"{kernel.root} computes {chain.qk} and folds {chain.group.stages} online, so no scores are stored. A "
+        f"{kernel.frame.root} computes {chain.qk} and folds {chain.group.stages} online, so no scores are stored. A "
         f"block takes {chosen.rows} rows, and {chosen.keys} columns of {chain.qk} at a time."
     ]
     if kernel.is_split:
@@ -202,7 +159,7 @@ def _explain(design: Design) -> Sequence[str]:
     elif design.is_masked:
         notes.append(
             "Tiles that the mask rules out are skipped"
-            + ", and the longest rows come first" * design.is_uneven
+            + ", and the longest rows come first" * bool(design.slope)
             + "."
         )
     if chosen.lags and chain.values:

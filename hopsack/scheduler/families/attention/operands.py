@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,15 +10,15 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, symbols_in
 from hopsack.ir.instructions import LDMATRIX, ldmatrix, tma_load
 from hopsack.ir.target import LINE_BYTES
-from hopsack.ir.tile.expressions import Read
-from hopsack.scheduler.analysis.products import source_of
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import ending_with, is_view
+from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.attention.chain import Matrix
+from hopsack.scheduler.families.attention.frame import Plane
 from hopsack.scheduler.families.common.arrays import strided
 from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.queries import nodes_of
+from hopsack.scheduler.primitives.queries import links_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
@@ -40,15 +41,17 @@ def contiguous_axis(matrix: Matrix) -> int | None:
     return layout.contiguous if layout.fits_tma else None
 
 
-def load_matrix(matrix: Matrix, contiguous: int | None, reader: Stage, delegate: Delegate) -> Stage:
-    """Returns a shared tile of the operand, which TMA loads for `reader`."""
-    s, source = schedule_of(reader), matrix.stage
+def load_matrix(
+    matrix: Matrix, contiguous: int | None, readers: Sequence[Stage], delegate: Delegate
+) -> Stage:
+    """Returns a shared tile of the operand, which TMA loads for `readers`."""
+    s, source = schedule_of(matrix.stage), matrix.stage
     last = (matrix.head, matrix.long) if contiguous == matrix.long else (matrix.long, matrix.head)
     if contiguous is None:
-        source = s.cache_read(source, "global", readers=[reader])
+        source = s.cache_read(source, "global", readers=readers)
         source.set_layout(order=ending_with(source, *last), align=LINE_BYTES // source.dtype.itemsize)
         delegate(Segment.around([source]))
-    tile = s.cache_read(source, "shared", readers=[reader])
+    tile = s.cache_read(source, "shared", readers=readers)
     return tile.set_layout(order=ending_with(tile, *last)).tensorize(tile.axes, tma_load())
 
 
@@ -65,42 +68,52 @@ class Extra:
         return self.stage.dtype.itemsize * (self.row is not None and self.key is not None)
 
 
-def extras_of(scores: Stage, row: Index) -> list[Extra]:
-    """The arrays worth fetching ahead: those with one value a row, and those along the keys that TMA takes."""
-    key, found = position(len(scores.axes) - 1), []
-    own = [node for node in nodes_of(scores) if isinstance(node, Read)]
-    for read in own:
-        stage = source_of(read)
-        along = [[at for at, x in enumerate(read.indices) if own.name in x.symbols] for own in (row, key)]
-        is_plain = all(
-            read.indices[at] is own for axes, own in zip(along, (row, key), strict=True) for at in axes
-        )
-        if is_stored(stage) and is_plain and max(map(len, along)) <= 1 and symbols_in(read.indices):
-            extra = Extra(stage, *(axes[0] if axes else None for axes in along))
-            layout = strided(stage, [*along[1], *along[0]]) if along[1] else None
-            is_alone = sum(other.source is stage for other in own) == 1
-            if is_alone and (layout is None or (layout.fits_tma and layout.contiguous == extra.key)):
-                found.append(extra)
+def extras_of(maps: Sequence[Stage], plane: Plane) -> list[Extra]:
+    """The arrays worth fetching ahead for `maps`, whose axes along a tile's rows and keys are `plane`.
+
+    They are those that do not change with the key, and those along the keys that TMA can load.
+    """
+    places: dict[Stage, set[tuple[Index, ...]]] = defaultdict(set)
+    for link in (link for stage in maps for link in links_of(stage)):
+        places[link.source].add(link.indices)
+    found = []
+    for stage, (at, *others) in places.items():
+        row, key = ([n for n, x in enumerate(at) if position(axis).name in x.symbols] for axis in plane.axes)
+        is_plain = [at[n] for n in row + key] == [
+            position(plane.axes[n]) for n, x in enumerate((row, key)) if x
+        ]
+        if is_stored(stage) and is_plain and not others and symbols_in(at):
+            layout = strided(stage, key + row) if key else None
+            if layout is None or (layout.fits_tma and [layout.contiguous] == key):
+                found.append(Extra(stage, next(iter(row), None), next(iter(key), None)))
     return found
 
 
 def load_extras(
-    extras: Sequence[Extra], scores: Stage, root: Stage, loop: Axis
+    extras: Sequence[Extra], maps: Sequence[Stage], root: Stage, loop: Axis, keys: int
 ) -> tuple[list[Stage], list[Stage]]:
-    """Fetches values for a row into registers, in that `loop` of the root.
+    """Fetches the values for a row into registers, in that `loop` of the root. A step has so many `keys`.
 
-    Returns the shared tiles of the other arrays, and the registers that ldmatrix reads those into.
+    Returns the shared tiles of the other arrays, and the registers that `maps` read some of those through.
     """
-    s, tiles, fragments = schedule_of(scores), [], []
+    s, tiles, fragments = schedule_of(root), [], []
     for extra in extras:
+        readers = [stage for stage in maps if extra.stage in stage.producers]
         if extra.key is None:
-            s.cache_read(extra.stage, "register", readers=[scores]).compute_at(root, loop)
+            s.cache_read(extra.stage, "register", readers=readers).compute_at(root, loop)
             continue
-        tile = s.cache_read(extra.stage, "shared", readers=[scores])
+        tile = s.cache_read(extra.stage, "shared", readers=readers)
         last = [axis for axis in (extra.row, extra.key) if axis is not None]
-        tile.set_layout(order=ending_with(tile, *last), swizzle=None if extra.row is not None else 0)
+        tile.set_layout(
+            order=ending_with(tile, *last),
+            swizzle=0
+            if extra.row is None
+            else swizzle_for(bank_conflicts([keys], extra.stage.dtype.itemsize)),
+        )
         tiles.append(tile.tensorize(tile.axes, tma_load()))
         if extra.bytes_per_score == LDMATRIX.itemsize:
-            fragment = s.cache_read(tile, "register")
-            fragments.append(fragment.tensorize(fragment.axes, ldmatrix()))
+            fragments.append(fragment := s.cache_read(tile, "register"))
+            fragment.tensorize(fragment.axes, ldmatrix())
+        elif len(readers) > 1:
+            fragments.append(s.cache_read(tile, "register"))
     return tiles, fragments

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index, product
+from hopsack.ir.index import ZERO, product
 from hopsack.ir.tile.expressions import Read, reads
 from hopsack.scheduler.analysis.groups import live_readers
 from hopsack.scheduler.analysis.segment import Position, is_unit
@@ -154,8 +154,3 @@ class _Finder:
             alike = (at for at, other in enumerate(main.shape) if resolve(other) is resolve(size))
             found.append(next((at for at in alike if at not in found), None))
         return found
-
-
-def lone_axis(value: Index, rank: int) -> int | None:
-    """The number of the axis whose position `value` is, if it is nothing more."""
-    return next((axis for axis in range(rank) if value is position(axis)), None)

@@ -147,3 +147,55 @@ def parts_of(multiprocessors: int, batch: Index, queries: Index, keys: Index) ->
     """How many parts the keys are split into. It is worked out at launch, so one kernel serves all sizes."""
     tiles = maximum(batch * ceil_div(queries, 2 * WGMMA_M), 1)
     return maximum(minimum(multiprocessors // tiles, keys // _FEWEST_KEYS), 1)
+
+
+# Weighted sums that compute their weights again
+
+_SUM_REGISTERS = 192
+"""How many of a thread's registers the sums and the products of one step may take."""
+
+
+@dataclass(frozen=True)
+class SumTraits:
+    held: tuple[int, ...]
+    """The width of the operand that a block holds of each product."""
+    streamed: tuple[int, ...]
+    """The widths of the operands that pass through the ring."""
+    sums: int
+    values: int
+    is_uneven: bool
+    bytes_per_score: int
+    can_stage: bool
+    shared_bytes: int
+
+
+def can_pair(width: int) -> bool:
+    """Whether a warpgroup has the registers for two sums of this width."""
+    return width <= _USUAL_HEAD
+
+
+def choose_for_sums(traits: SumTraits, keys: int) -> Tiling:
+    columns, rows = padded(traits.values), 2 * WGMMA_M
+    held, streamed = (sum(map(padded, widths)) * _ITEMSIZE for widths in (traits.held, traits.streamed))
+    step = min((2 * _SUM_REGISTERS - traits.sums * columns) // len(traits.held) // 32 * 32, 128)
+    room = traits.shared_bytes - rows * held - _SPARE_BYTES
+
+    def slot(step: int) -> int:
+        return step * (streamed + rows * traits.bytes_per_score) + _SPARE_BYTES
+
+    while step > _K_STEP and 2 * slot(step) > room:
+        step //= 2
+    staged = traits.sums * rows * columns * _ITEMSIZE
+    stages = traits.can_stage and room - staged >= 2 * slot(step)
+    is_short = keys <= _SHORT
+    return Tiling(
+        2,
+        step // _K_STEP * _K_STEP,
+        0,
+        columns,
+        slots=min((room - staged * stages) // slot(step), 3),
+        store="tma" if stages else "direct",
+        persistent=not traits.is_uneven or is_short,
+        band=1 if not traits.is_uneven else _BAND_SHORT if is_short else _BAND_LONG,
+        lags=False,
+    )
