@@ -32,7 +32,7 @@ from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.symbols import kind_of
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.ir.tile.expressions import Literal, ScalarArgument
-from hopsack.scheduler.primitives.axes import Axis, Split
+from hopsack.scheduler.primitives.axes import Axis, Reverse, Split
 from hopsack.scheduler.primitives.decisions import Decisions
 from hopsack.scheduler.primitives.definitions import Input, Map
 from hopsack.scheduler.primitives.knowledge import Knowledge
@@ -193,6 +193,8 @@ class _Writer:
             if isinstance(step, Split):
                 parent = names.get(step.parent, "i")
                 names[step.outer], names[step.inner] = f"{parent}o", f"{parent}i"
+            elif isinstance(step, Reverse):
+                names[step.backward] = f"{names.get(step.parent, 'i')}r"
             else:
                 names[step.fused] = f"{names.get(step.outer, 'i')}_{names.get(step.inner, 'j')}"
 

@@ -18,9 +18,11 @@ from hopsack.codegen.passes.assign_layouts import assign_layouts
 from hopsack.codegen.passes.check_unrolling import check_unrolling
 from hopsack.codegen.passes.form_rings import form_rings
 from hopsack.codegen.passes.insert_sync import insert_sync
+from hopsack.codegen.passes.lag_products import lag_products
 from hopsack.codegen.passes.lay_out_shared import lay_out_shared
 from hopsack.codegen.passes.plan_shared import plan_shared
 from hopsack.codegen.passes.split_roles import split_roles
+from hopsack.codegen.passes.stagger_products import stagger_products
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.index import symbols_in
 from hopsack.ir.kernel import printer
@@ -87,10 +89,12 @@ def _lower_tree(tree: Tree, wide: bool, dump: Dump | None = None, first: int = 0
     passes: dict[str, Callable[[TileKernel], TileKernel]] = {
         "assign_layouts": assign_layouts,
         "lay_out_shared": lay_out_shared,
+        "lag_products": lag_products,
         "form_rings": form_rings,
         "plan_shared": lambda kernel: plan_shared(kernel, target),
         "split_roles": split_roles,
         "insert_sync": insert_sync,
+        "stagger_products": stagger_products,
         "check_unrolling": check_unrolling,
     }
 

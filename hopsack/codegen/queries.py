@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 
 from hopsack.ir.tile import statements as t
@@ -20,6 +20,16 @@ def tma_stores(body: t.Body) -> list[t.Transfer]:
 
 def stored_by_tma(body: t.Body) -> set[t.Buffer]:
     return set(t.buffers_read(tma_stores(body)))
+
+
+def buffers_changed(body: Sequence[t.Statement]) -> set[t.Buffer]:
+    """The buffers that `body` writes, sets to a number or combines across threads."""
+    return {*t.buffers_written(body), *(s.buffer for s in t.walk(body) if isinstance(s, t.Init | t.Combine))}
+
+
+def stagger_of(body: t.Body) -> t.Stagger | None:
+    """How the products in `body` are staggered, if any is. A kernel has only one way."""
+    return next((s.stagger for s in t.walk(body) if isinstance(s, t.Mma) and s.stagger), None)
 
 
 def fills(ring: t.Ring) -> Callable[[t.Statement], bool]:

@@ -1,9 +1,18 @@
-"""Barriers over a warp, over part of a role, over a role, and over a role in every block of the cluster."""
+"""Barriers over a warp, over part of a role, over a role, and over a role in every block of the cluster.
+
+Staggered warpgroups also take their turns at barriers. Each has one of the last hardware barriers, at which
+it waits while the one before it only arrives.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
 from hopsack.codegen.distribute.rings import Cursor
 from hopsack.codegen.distribute.scope import Scope
+from hopsack.codegen.queries import stagger_of
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Shared
 from hopsack.ir.target import NAMED_BARRIERS, WARP
@@ -23,10 +32,11 @@ def name_barriers(kernel: t.TileKernel) -> dict[tuple[t.Role, int], int]:
     wanted += [
         (r, s.threads) for r in kernel.roles for s in t.walk(r.body) if isinstance(s, t.Sync) and s.threads
     ]
-    names, free = {}, 1
+    stagger = stagger_of(kernel.body)
+    names, free, end = {}, 1, NAMED_BARRIERS - (stagger.digit.extent if stagger else 0)
     for role, team in dict.fromkeys(wanted):
         count = role.threads * role.ways // team
-        if team > WARP and free + count <= NAMED_BARRIERS:
+        if team > WARP and free + count <= end:
             names[role, team], free = free, free + count
     return names
 
@@ -42,6 +52,27 @@ class Barriers:
         self.scope, self.names, self.rendezvous = scope, names, rendezvous
         uses = rendezvous and any(map(spans_cluster, t.walk(scope.role.body)))
         self.cursor = Cursor(scope, "rendezvous", RENDEZVOUS_MBARRIERS, 0) if uses else None
+        self.stagger = stagger_of(scope.role.body)
+
+    @contextmanager
+    def taking_turns(self) -> Iterator[None]:
+        """Stands around a role. The last warpgroup passes the first turn, and the first takes the last."""
+        if self.stagger is None:
+            yield
+            return
+        own = self.scope.here(self.stagger.digit.symbol)
+        with self.scope.when([own >= self.stagger.digit.extent - 1]):
+            self.turn("pass")
+        yield
+        with self.scope.when([own < 1]):
+            self.turn("take")
+
+    def turn(self, action: Literal["take", "pass"]) -> None:
+        assert self.stagger
+        scope, ways = self.scope, self.stagger.digit.extent
+        own, threads = scope.here(self.stagger.digit.symbol), 2 * scope.role.threads // ways
+        name = scope.indices.value(NAMED_BARRIERS - ways + (own if action == "take" else (own + 1) % ways))
+        scope.builder.add(st.Barrier(name, threads) if action == "take" else st.BarrierArrive(name, threads))
 
     def sync(self, team: int | None = None) -> None:
         """A barrier within each run of `team` threads, or over the role if hardware barriers have run out."""

@@ -100,6 +100,10 @@ def _producer_registers(kernel: t.TileKernel, roles: Sequence[t.Role]) -> int:
         return asked[0]
     if not only_issues(roles[0].body):
         return _LOADER_REGISTERS
+    # Overlap keeps two accumulators and an operand alive at once, so its consumer gets all that it can use.
+    # A step of registers for three warpgroups costs the producer three of its own, and so it can keep one.
+    if any(isinstance(s, t.Mma) and (s.lag or s.stagger) for s in t.walk(kernel.body)):
+        return _FEWEST_REGISTERS + REGISTER_STEP * (kernel.roles[0].end > 2 * WARPGROUP)
     sums = t.buffers_written(s for s in t.computes(kernel.body) if isinstance(s, t.Mma | t.Reduce))
     is_tight = sum(kernel.registers[buffer].size for buffer in sums) > _MANY_ACCUMULATORS
     return _FEWEST_REGISTERS if is_tight else _ISSUER_REGISTERS

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from hopsack.codegen.distribute.barriers import Barriers, name_barriers, spans_cluster
 from hopsack.codegen.distribute.budgets import (
@@ -23,6 +24,7 @@ from hopsack.ir.index import product
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import LANE, THREAD, WARP_INDEX, Shared, as_value
+from hopsack.ir.launch import TensorMap
 from hopsack.ir.target import MAX_BLOCKS, RESIDENT_CLUSTERS, WARP, Target
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.shared_memory import RENDEZVOUS_MBARRIERS
@@ -42,9 +44,7 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
         for tile, address in kernel.addresses.items()
     }
     statements = list(t.walk(kernel.body))
-    boxes = {
-        s: plan_boxes(kernel, s, requirements) for s in dict.fromkeys(statements) if isinstance(s, t.Transfer)
-    }
+    boxes = _plan_transfers(kernel, requirements)
     filled = dict.fromkeys(s.ring for s in statements if isinstance(s, t.Fill))
     rings = {ring: LoadRing.plan(builder, kernel, ring, boxes) for ring in filled}
     counts = {buffer: count for ring in rings.values() for buffer, count in ring.counts.items()}
@@ -100,13 +100,23 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
     return builder.finish(requirements.restore(grid), dependent=kernel.launches_early)
 
 
+def _plan_transfers(kernel: t.TileKernel, requirements: Requirements) -> dict[t.Transfer, Boxes]:
+    """The boxes of each TMA copy. Copies of a statement for other iterations share its tensor map."""
+    boxes: dict[t.Transfer, Boxes] = {}
+    maps: dict[t.Tile, TensorMap] = {}
+    for transfer in dict.fromkeys(s for s in t.walk(kernel.body) if isinstance(s, t.Transfer)):
+        own = plan_boxes(kernel, transfer, requirements)
+        boxes[transfer] = replace(own, tensor_map=maps.setdefault(transfer.tile, own.tensor_map))
+    return boxes
+
+
 def _set_up(
     builder: KernelBuilder, boxes: Sequence[Boxes], counts: Mapping[Shared, int], has_peers: bool
 ) -> None:
     if not boxes and not counts:
         return
     with builder.when(THREAD.equals(0)):
-        for tensor_map in (found.tensor_map for found in boxes):
+        for tensor_map in dict.fromkeys(found.tensor_map for found in boxes):
             builder.add(st.PrefetchTensorMap(builder.argument(tensor_map)))
         for buffer, count in counts.items():
             for slot in range(buffer.size // buffer.dtype.itemsize):

@@ -40,7 +40,8 @@ class RoleWriter:
                 )
                 scope.symbols[symbol.name] = scope.indices.bind(symbol.name, own, min(symbol.hi, _MAX_INT32))
                 number //= extent
-        self.body(scope.role.body)
+        with self.barriers.taking_turns():
+            self.body(scope.role.body)
 
     def body(self, body: t.Body) -> None:
         for statement in body:
@@ -89,8 +90,10 @@ class RoleWriter:
                 builder.add(st.WgmmaFence(tuple(scope.registers[buffer] for buffer in used)))
                 self.body(body)
                 builder.add(st.WgmmaCommit())
-            case t.MmaWait(pending, accumulators):
-                builder.add(st.WgmmaWait(pending, tuple(scope.registers[buffer] for buffer in accumulators)))
+            case t.MmaWait(pending, retired):
+                builder.add(st.WgmmaWait(pending, tuple(scope.registers[buffer] for buffer in retired)))
+            case t.MmaTurn(action):
+                self.barriers.turn(action)
             case t.Init(buffer, number):
                 builder.assign(scope.registers[buffer], number)
             case t.Combine():

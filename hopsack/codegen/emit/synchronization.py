@@ -16,7 +16,7 @@ _FENCES = {
 _RELEASE_OWN_SHARED = "fence.release.sync_restrict::shared::cta.cluster;"
 
 Synchronization: TypeAlias = (
-    (st.Barrier | st.WarpBarrier | st.ClusterArrive | st.ClusterWait | st.Fence)
+    (st.Barrier | st.BarrierArrive | st.WarpBarrier | st.ClusterArrive | st.ClusterWait | st.Fence)
     | (st.MbarrierInit | st.MbarrierArrive | st.MbarrierWait | st.CpAsyncArrive)
     | (st.PrefetchTensorMap | st.BulkCommit | st.BulkWait | st.WgmmaCommit)
     | (st.SetMaxRegisters | st.GridDependency)
@@ -31,6 +31,8 @@ def synchronize(e: Evaluator, s: Synchronization) -> None:
             ptx("bar.sync $0;", e.scalar(s.name))
         case st.Barrier():  # not the aligned `bar.sync`: roles reach one barrier from different places
             ptx(f"barrier.sync $0, {s.threads};", e.scalar(s.name))
+        case st.BarrierArrive():
+            ptx(f"barrier.arrive $0, {s.threads};", e.scalar(s.name))
         case st.WarpBarrier():
             ptx("bar.warp.sync -1;")
         case st.ClusterArrive(own_shared=True):

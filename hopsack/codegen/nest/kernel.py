@@ -7,6 +7,7 @@ import re
 from hopsack.codegen.nest.buffers import Buffers
 from hopsack.codegen.nest.maps import MapWriter
 from hopsack.codegen.nest.nests import Nest
+from hopsack.codegen.nest.overlap import Overlaps
 from hopsack.codegen.nest.reductions import ReductionWriter
 from hopsack.codegen.nest.threads import count_threads
 from hopsack.codegen.nest.tree import Tree
@@ -28,8 +29,10 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
         for nest in tree.nests
     }
     bodies: dict[Nest, t.Body] = {}
-    for nest in reversed(tree.nests):
-        bodies[nest] = writers[nest].write(bodies)
+    overlaps = Overlaps(tree, threads)
+    for nest, writer in reversed(writers.items()):
+        writer.innermost = overlaps.marked(nest, writer.innermost)
+        bodies[nest] = writer.write(bodies)
     return t.TileKernel(
         name=identifier(tree.root.name),
         grid=tuple((loop.symbol, loop.extent) for loop in root.loops if loop.kind == "block"),

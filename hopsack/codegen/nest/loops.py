@@ -10,7 +10,7 @@ from hopsack.codegen.nest.nests import Bound, Loop, LoopKind, Nest
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Condition, Index, index, symbol, undecided
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.axes import Axis, Fuse, extents_of, values_of
+from hopsack.scheduler.primitives.axes import Axis, Fuse, Split, extents_of, values_of
 from hopsack.scheduler.primitives.queries import fold_conditions, refusal
 from hopsack.scheduler.primitives.stage import MAX_FACTOR, Stage, decisions_of
 
@@ -99,7 +99,7 @@ def _kinds(nest: Nest, axes: Sequence[Axis], extents: dict[Axis, Index]) -> dict
     for axis in reversed(axes):
         extent, unit, mark = extents[axis], decisions.bindings.get(axis), decisions.marks.get(axis)
         fixed = 0 < extent.hi <= (MAX_PADDED if extent.terms else MAX_FACTOR)
-        may_tile = may_tile and axis not in occupied
+        may_tile = may_tile and axis not in occupied and axis is not decisions.lagged
         if ((unit and unit != "block") or mark or axis in tensorized) and not fixed and extent.hi:
             raise refusal(
                 leader,
@@ -157,6 +157,6 @@ def _is_edge(stage: Stage, axis: Axis) -> bool:
     for step in reversed(decisions_of(stage).relations):
         if isinstance(step, Fuse) and step.fused is axis and step.group == 1:
             axis = step.outer
-        elif not isinstance(step, Fuse) and step.outer is axis:
+        elif isinstance(step, Split) and step.outer is axis:
             axis = step.parent
     return axis in stage.axes + stage.reduce_axes

@@ -14,6 +14,7 @@ from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
 from hopsack.ir.tile.expressions import Read
+from hopsack.scheduler.primitives.axes import reversed_axes
 from hopsack.scheduler.primitives.queries import fold_conditions, is_atomic, is_reduction
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
@@ -34,6 +35,9 @@ def ownership(tree: Tree, nest: Nest) -> Ownership | None:
         unread = _unread_axes(tree, nest, reader, use)
         if inherited is None or unread is None:
             continue
+        # The owner is the iteration at position 0 of the unread axes, which must be the first of its loops.
+        if symbols_in(reader.position[axis] for axis in unread) & _reversed_symbols(tree):
+            continue
         guards = [*inherited.guards, *(reader.position[axis] <= 0 for axis in unread)]
         spanned = set[str]()
         if isinstance(nest.footprint, Box):
@@ -47,6 +51,12 @@ def ownership(tree: Tree, nest: Nest) -> Ownership | None:
         guards = list(undecided(guard.substitute(first) for guard in guards))
         return Ownership(guards, inherited.sizes + [sizes[axis] for axis in unread])
     return None
+
+
+def _reversed_symbols(tree: Tree) -> set[str]:
+    """The symbols of the loops that `reverse` made, or that were made from those."""
+    axes = {axis for nest in tree.nests for axis in reversed_axes(decisions_of(nest.leader).relations)}
+    return {name for name, loop in tree.symbols.items() if loop.axis in axes}
 
 
 def _unread_axes(tree: Tree, nest: Nest, reader: Nest, use: Use) -> list[int] | None:

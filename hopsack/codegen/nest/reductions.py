@@ -100,7 +100,7 @@ class ReductionWriter(NestWriter):
             tensorize.check_copy(stage, [write])
         serial = [loop for loop in self.loops[self.start :] if loop.kind == "serial"]
         first = None
-        if all(loop.is_reduction or loop.extent.value == 1 for loop in serial):
+        if all(loop.is_reduction or loop.extent.value == 1 for loop in serial) and self._skips_last(serial):
             # The first product overwrites, so zeros are needed only if there is none.
             first = total(loop.symbol for loop in serial) <= 0
             at_first = {name: 0 for loop in serial for name in loop.symbol.symbols}
@@ -114,6 +114,12 @@ class ReductionWriter(NestWriter):
         symbols = {loop.axis: loop.symbol for loop in self.loops}
         order = [name for axis in decisions_of(stage).tensorized for name in symbols[axis].symbols]
         return tensorize.mma(stage, tile, write, order, first)
+
+    def _skips_last(self, serial: list[Loop]) -> bool:
+        """Whether the first iteration of these loops runs if any does. In a reversed loop it may not."""
+        at_first = {name: 0 for loop in serial for name in loop.symbol.symbols}
+        guards = (c.index for (_, is_sum), found in self.skips.items() for c in found if is_sum)
+        return all((guard - guard.substitute(at_first)).hi <= 0 for guard in guards)
 
     def _store_total(self, stage: Stage, result: Read, held: Sequence[Loop]) -> None:
         """Adds the statement that copies a finished total from its registers to the stage's buffer."""

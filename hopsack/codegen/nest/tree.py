@@ -15,7 +15,7 @@ from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Read, reads
 from hopsack.ir.tile.layouts import Digit
 from hopsack.ir.tile.statements import Names
-from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.axes import Axis, made_by
 from hopsack.scheduler.primitives.decisions import At
 from hopsack.scheduler.primitives.queries import body_of, is_reduction, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of, schedule_of
@@ -191,7 +191,7 @@ class Tree:
         known |= {digit.name for digit in nest.ranks}
         fixed = ("block",) if "cluster_rank" in decisions.bindings.values() else ("block", "rank")
         nest.inner = tuple(n for n, loop in self.symbols.items() if n not in known and loop.kind not in fixed)
-        shaped = [*decisions.bindings, *decisions.marks, *(step.inner for step in decisions.relations)]
+        shaped = [*decisions.bindings, *decisions.marks, *(made_by(step)[0] for step in decisions.relations)]
         needs_box = any(not axis.is_reduction for axis in (*shaped, *occupied_loops(leader)))
         needs_box |= any(own.instruction or own.has_layout for own in map(decisions_of, nest.stages))
         uses = [use for _, use in nest.uses]

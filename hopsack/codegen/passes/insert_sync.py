@@ -11,16 +11,27 @@ Each is put as late as it can be, and a barrier spans only the threads that shar
 that is filled orders its own tiles, so those need only two things here, both before a release: a
 wait for the wgmmas that read the slot, and a proxy fence if threads read what TMA will overwrite.
 docs/simulator.md has the table of all pairs of accesses.
+
+wgmma groups finish in order, so a wait leaves running all that are newer than the one it needs. A release
+does not hurry that wait: it moves down to the next one that covers its readers.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import groupby
 from operator import or_
 
-from hopsack.codegen.queries import fills, groups_in_use, is_async_load, shared_elements, stored_by_tma
+from hopsack.codegen.queries import (
+    buffers_changed,
+    fills,
+    groups_in_use,
+    is_async_load,
+    shared_elements,
+    stored_by_tma,
+)
 from hopsack.ir.target import WARP
 from hopsack.ir.tile import statements as t
 
@@ -33,18 +44,24 @@ class _Pending:
     """The shared tiles that were written since the last barrier over their threads."""
     read: frozenset[t.Buffer] = frozenset()
     """The shared tiles that were read since that barrier."""
-    in_flight: frozenset[t.Buffer] = frozenset()
-    """The accumulators and operands of wgmmas that may not have finished."""
+    in_flight: Mapping[t.Buffer, int] = field(default_factory=dict)
+    """The accumulators and operands of wgmmas that may not have finished, each with its age: how many
+    groups are sure to have been issued since the last one that uses it."""
     unfenced: frozenset[t.Buffer] = frozenset()
     """Tiles that TMA will fill again, and that threads have read since the last proxy fence."""
 
     def __or__(self, other: _Pending) -> _Pending:
+        ages = sorted([*self.in_flight.items(), *other.in_flight.items()], key=lambda item: -item[1])
         return _Pending(
             self.written | other.written,
             self.read | other.read,
-            self.in_flight | other.in_flight,
+            dict(ages),  # the least age of each buffer comes last, and so is kept
             self.unfenced | other.unfenced,
         )
+
+    def age_of(self, buffers: Iterable[t.Buffer]) -> int | None:
+        """How many groups may still run once `buffers` are free; None if they are free already."""
+        return min((self.in_flight[b] for b in buffers if b in self.in_flight), default=None)
 
 
 def insert_sync(kernel: t.TileKernel) -> t.TileKernel:
@@ -91,8 +108,12 @@ def _group_mmas(body: t.Body) -> t.Body:
             return s.unrolled and not s.extent.terms and all(map(is_mma, s.body))
         return isinstance(s, t.Mma)
 
+    def kind(s: t.Statement) -> tuple[bool, bool]:
+        """A product that lags is waited for later than those before it, so it gets a group of its own."""
+        return is_mma(s), is_mma(s) and any(isinstance(x, t.Mma) and x.lag for x in t.walk([s]))
+
     result: list[t.Statement] = []
-    for grouped, run in groupby(body, is_mma):
+    for (grouped, _), run in groupby(body, kind):
         if grouped:
             result.append(t.MmaGroup(tuple(run)))
         else:
@@ -115,13 +136,29 @@ def _refilled_by_tma(kernel: t.TileKernel) -> frozenset[t.Buffer]:
     return frozenset(tile for ring in lapped for tile in ring.buffers if tile in loaded)
 
 
+def _must_follow(statement: t.Statement, ring: t.Ring) -> bool:
+    """Whether a release of `ring` may not be put off until after `statement`.
+
+    The ring's own steps keep their order. Nor is a slot held through a loop, or while waiting for a turn.
+    """
+    return any(
+        (isinstance(s, t.RingStep | t.Fill) and s.ring is ring)
+        or (isinstance(s, t.RingStep) and s.action == "take_turn")
+        or (isinstance(s, t.Loop) and not s.unrolled)
+        for s in t.walk([statement])
+    )
+
+
 class _Hazards:
     def __init__(self, kernel: t.TileKernel, role: t.Role) -> None:
         self.role = role
         stored = stored_by_tma(kernel.body)
         self.filled = {b for ring in kernel.rings if stored.isdisjoint(ring.buffers) for b in ring.buffers}
         self.refilled = _refilled_by_tma(kernel)
-        self.accumulators = t.buffers_written(s for s in t.computes(role.body) if isinstance(s, t.Mma))
+        products = [s for s in t.computes(role.body) if isinstance(s, t.Mma)]
+        owned = (*t.buffers_written(products), *t.buffers_read(s for s in products if s.lag))
+        self.owned = [b for b in dict.fromkeys(owned) if isinstance(b, t.Registers)]
+        """The registers that a wait hands back: accumulators, and the operands that are carried."""
         spans = {
             b: (at, at + shared_elements(kernel, b) * b.dtype.itemsize) for b, at in kernel.addresses.items()
         }
@@ -148,15 +185,44 @@ class _Hazards:
 
     def body(self, body: t.Body, pending: _Pending) -> tuple[t.Body, _Pending]:
         result: list[t.Statement] = []
-        for statement in body:
-            for needed in self._needs(statement, pending, result):
-                result.append(needed)
-                pending = self._after(needed, pending)
+        postponed: list[t.RingStep] = []
+
+        def add(statement: t.Statement) -> None:
+            nonlocal pending
+            if isinstance(statement, t.MmaWait):
+                retired = (b for b in self.owned if pending.in_flight.get(b, -1) >= statement.pending)
+                statement = replace(statement, registers=tuple(retired))
             if isinstance(statement, t.Block) and not isinstance(statement, t.MmaGroup):
                 statement, pending = self._block(statement, pending)
             else:
                 pending = self._after(statement, pending)
             result.append(statement)
+
+        def release(steps: list[t.RingStep]) -> None:
+            for step in steps:
+                postponed.remove(step)
+                for needed in (*self._needs(step, pending, result), step):
+                    add(needed)
+
+        def release_finished() -> None:
+            release([step for step in postponed if pending.age_of(step.ring.buffers) is None])
+
+        for statement in body:
+            release([step for step in postponed if _must_follow(statement, step.ring)])
+            release_finished()
+            if isinstance(statement, t.RingStep) and statement.action == "release":
+                postponed.append(statement)
+                release([statement] * (statement.ring.in_flight > 0))
+                continue
+            for needed in self._needs(statement, pending, result):
+                add(needed)
+                release_finished()
+            add(statement)
+        release(list(postponed))
+        # No wait after the body could name the registers that end with it.
+        ending = (b for s in body if isinstance(s, t.Produce) for b in s.buffers if b in self.owned)
+        if (age := pending.age_of(ending)) is not None:
+            add(t.MmaWait(age))
         return tuple(result), pending
 
     def _block(self, block: t.Block, pending: _Pending) -> tuple[t.Statement, _Pending]:
@@ -165,10 +231,12 @@ class _Hazards:
         ends = [] if runs_a_body or (isinstance(block, t.Loop) and block.extent.lo > 0) else [pending]
 
         def synchronise(body: t.Body) -> t.Body:
-            body, after = self.body(body, pending)
-            # Once more, if one iteration leaves anything new for the next.
-            if isinstance(block, t.Loop) and pending | after != pending:
-                body, after = self.body(body, pending | after)
+            start = pending
+            body, after = self.body(body, start)
+            # Once more, while one iteration leaves anything new for the next.
+            while isinstance(block, t.Loop) and start | after != start:
+                start |= after
+                body, after = self.body(body, start)
             ends.append(after)
             return body
 
@@ -182,9 +250,9 @@ class _Hazards:
             # The arrival that releases a slot can overtake a load whose value nothing has used yet.
             fences = statement.action == "release" and not pending.unfenced.isdisjoint(statement.ring.buffers)
             return [t.ProxyFence()] * fences + self._waits_before(statement, pending, before)
-        inside = list(t.walk([statement]))
-        plain = [s for s in inside if isinstance(s, t.Compute) and not isinstance(s, t.Mma)]
-        touched = {*t.buffers_read(plain), *(s.buffer for s in inside if isinstance(s, t.Init | t.Combine))}
+        inside = [s for s in t.walk([statement]) if not isinstance(s, t.Block)]
+        plain = [s for s in inside if not isinstance(s, t.Mma)]
+        touched = {*t.buffers_read(plain), *buffers_changed(plain)}
         touched = {b for b in touched if isinstance(b, t.Registers)}
         touched |= {b for b in getattr(statement, "buffers", ()) if isinstance(b, t.Registers)}
         conflicts = set(t.buffers_read([statement])) & pending.written
@@ -193,7 +261,8 @@ class _Hazards:
                 if isinstance(buffer, t.SharedTile) and buffer not in self.filled:
                     conflicts |= self.overlaps[buffer] & pending.read
                     touched |= self.overlaps[buffer]
-        needed: list[t.Statement] = [self._wait(pending)] if touched & pending.in_flight else []
+        age = pending.age_of(touched)
+        needed: list[t.Statement] = [] if age is None else [t.MmaWait(age)]
         if conflicts:
             teams = {self.teams[buffer] for buffer in conflicts}
             needed.append(
@@ -204,19 +273,16 @@ class _Hazards:
     def _waits_before(
         self, step: t.RingStep, pending: _Pending, before: list[t.Statement]
     ) -> list[t.Statement]:
-        if step.action not in ("release", "drain") or pending.in_flight.isdisjoint(step.ring.buffers):
+        age = pending.age_of(step.ring.buffers)
+        if step.action not in ("release", "drain") or age is None:
             return []
         newer = (
             step.ring.in_flight * groups_in_use((*before, step), step.ring) if step.action == "release" else 0
         )
         if not newer:
-            return [self._wait(pending)]
-        return [] if isinstance(before[-1], t.MmaWait) else [t.MmaWait(newer)]
-
-    def _wait(self, pending: _Pending) -> t.MmaWait:
-        return t.MmaWait(
-            0, tuple(b for b in self.accumulators if b in pending.in_flight and isinstance(b, t.Registers))
-        )
+            return [t.MmaWait(age)]
+        has_waited = isinstance(before[-1], t.MmaWait) and before[-1].pending <= newer
+        return [] if has_waited else [t.MmaWait(newer)]
 
     def _after(self, statement: t.Statement, pending: _Pending) -> _Pending:
         """What is pending once `statement` has run."""
@@ -228,12 +294,15 @@ class _Hazards:
                 return replace(
                     pending,
                     written=pending.written - ordered,
-                    read=pending.read - (ordered - pending.in_flight),
+                    read=pending.read - (ordered - pending.in_flight.keys()),
                 )
             case t.ProxyFence():
                 return replace(pending, unfenced=frozenset())
-            case t.MmaWait(0):
-                return replace(pending, in_flight=frozenset())
+            case t.MmaWait(newest):
+                return replace(pending, in_flight={b: n for b, n in pending.in_flight.items() if n < newest})
+            case t.MmaGroup():
+                older = {buffer: age + 1 for buffer, age in pending.in_flight.items()}
+                return replace(pending, in_flight=older) | self._accesses(statement)
             case t.RingStep(ring, "reuse"):  # only the thread that waited knows that TMA is done
                 return pending | _Pending(read=frozenset(ring.buffers))
             case _:
@@ -244,6 +313,6 @@ class _Hazards:
         return _Pending(
             (written & self.teams.keys()) - self.filled,
             frozenset() if isinstance(statement, t.Transfer) else read & frozenset(self.teams),
-            read | written if isinstance(statement, t.MmaGroup) else frozenset(),
+            dict.fromkeys(read | written, 0) if isinstance(statement, t.MmaGroup) else {},
             read & self.refilled if isinstance(statement, t.Map | t.Reduce) else frozenset(),
         )

@@ -206,6 +206,14 @@ class Barrier(_Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class BarrierArrive(_Statement):
+    """`barrier.arrive`: counts whole warps among the `threads` that barrier `name` awaits, and goes on."""
+
+    name: Value
+    threads: int
+
+
+@dataclass(frozen=True, eq=False)
 class GridBarrier(_Statement):
     """Waits until every thread of a cooperative launch reaches this statement. Uses `GRID_BARRIER`."""
 
@@ -432,7 +440,7 @@ class Abort(_Statement):
 Statement: TypeAlias = (
     (Let | Declare | Assign | If | For | Role)
     | (Load | Store | Atomic | Ballot | InlinePtx | Shuffle | Stmatrix | Ldmatrix)
-    | (Barrier | GridBarrier | WarpBarrier | ClusterArrive | ClusterWait | Fence)
+    | (Barrier | BarrierArrive | GridBarrier | WarpBarrier | ClusterArrive | ClusterWait | Fence)
     | (MbarrierInit | MbarrierArrive | MbarrierWait | TimedWait)
     | (PrefetchTensorMap | TmaLoad | TmaStore | BulkCommit | BulkWait | CpAsync | CpAsyncArrive)
     | (Wgmma | WgmmaFence | WgmmaCommit | WgmmaWait)

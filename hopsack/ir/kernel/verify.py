@@ -314,7 +314,7 @@ def _check_operands(s: st.Statement, block: int) -> None:
             _one_of("the eviction policy", s.eviction, get_args(Eviction))
         case st.Wgmma():
             _check_wgmma(s)
-        case st.Barrier():
+        case st.Barrier() | st.BarrierArrive():
             _expect("the barrier's name", s.name, [int32])
             if isinstance(s.name, v.Constant):
                 _one_of("the barrier's name", s.name.numbers[0], range(target.NAMED_BARRIERS))

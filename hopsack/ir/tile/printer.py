@@ -73,7 +73,7 @@ def _statement(kernel: t.TileKernel, statement: t.Statement) -> list[str]:
         case t.Guard(conditions=conditions):
             return [f"if {' and '.join(map(str, conditions))}:"]
         case t.Produce(buffers=buffers):
-            return [f"produce {_list(_buffer(kernel, buffer) for buffer in buffers)}:"]
+            return [f"produce {_list(_buffer(kernel, buffer) for buffer in buffers)}:" if buffers else "do:"]
         case t.Ahead(symbol=symbol, distance=distance):
             return [f"with {symbol} + {distance} for {symbol}:"]
         case t.Turn(symbol=symbol):
@@ -90,6 +90,8 @@ def _statement(kernel: t.TileKernel, statement: t.Statement) -> list[str]:
             return ["wgmma group:"]
         case t.MmaWait(pending):
             return [f"wait for all but {pending} wgmma groups"]
+        case t.MmaTurn(action):
+            return [f"{action} turn at wgmma"]
         case t.Init(buffer, number):
             return [f"{buffer.name} = {number}"]
         case t.Combine(_, buffer, reducer):
@@ -115,6 +117,9 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
     kind = statement.instruction.name if statement.instruction else "tile"
     multicast = statement.multicast if isinstance(statement, t.Transfer) else None
     over = f", multicast over {multicast.name}" if multicast else ""
+    if isinstance(statement, t.Mma):
+        over += f", lagging in {statement.lag.symbol}" if statement.lag else ""
+        over += f", staggered over {statement.stagger.digit.name}" if statement.stagger else ""
     lines = [f"{kind} {_list(statement.tile.axes) or 'of one'}{over}:"]
     if statement.tile in kernel.layouts and statement.tile.axes and not isinstance(statement, t.Transfer):
         lines.append(f"  # {kernel.layouts[statement.tile]}")

@@ -176,12 +176,29 @@ class Reduce(_Compute):
 
 
 @dataclass(frozen=True, eq=False)
+class Lag:
+    """Asks that a product be issued one iteration late, in the loop over `symbol`."""
+
+    symbol: Index
+    location: Location | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Stagger:
+    """Asks that the threads with each value of `digit` issue a product in turn."""
+
+    digit: Digit
+
+
+@dataclass(frozen=True, eq=False)
 class Mma(_Compute):
     """Adds the product of `a` and `b` over tile axes (m, n, k). Where `first` holds it overwrites instead."""
 
     a: Read
     b: Read
     first: Condition | None = None
+    lag: Lag | None = None
+    stagger: Stagger | None = None
     instruction: ClassVar[Product] = WGMMA
 
 
@@ -230,7 +247,7 @@ class Guard(_Block):
 
 @dataclass(frozen=True, eq=False)
 class Produce(_Block):
-    """Computes `buffers`, which last until the end of the enclosing body."""
+    """Computes `buffers`, which last until the end of the enclosing body. With none, it is only a scope."""
 
     buffers: tuple[Buffer, ...]
 
@@ -296,15 +313,22 @@ class MmaGroup(_Block):
 
 @dataclass(frozen=True, eq=False)
 class MmaWait:
-    """Waits for all but the newest `pending` `MmaGroup`s, after which `accumulators` may be touched."""
+    """Waits for all but the newest `pending` `MmaGroup`s, after which `registers` may be touched."""
 
     pending: int
-    accumulators: tuple[Registers, ...] = ()
+    registers: tuple[Registers, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class MmaTurn:
+    """Staggered warpgroups wait for their turn at the tensor cores, or hand it on to the next."""
+
+    action: Literal["take", "pass"]
 
 
 Compute: TypeAlias = Map | Transfer | Reduce | Mma
 Block: TypeAlias = Loop | Guard | Produce | Ahead | Turn | Fill | MmaGroup
-Statement: TypeAlias = Compute | Block | Init | Combine | RingStep | Sync | ProxyFence | MmaWait
+Statement: TypeAlias = Compute | Block | Init | Combine | RingStep | Sync | ProxyFence | MmaWait | MmaTurn
 """The union is closed, so mypy names every `match` that a new statement has to be added to."""
 
 

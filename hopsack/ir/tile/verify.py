@@ -21,6 +21,7 @@ _MADE_BY: dict[type[t.Statement], str] = {
     **dict.fromkeys((t.Fill, t.RingStep, t.Ahead), "form_rings"),
     t.Turn: "split_roles",
     **dict.fromkeys((t.Sync, t.ProxyFence, t.MmaGroup, t.MmaWait), "insert_sync"),
+    t.MmaTurn: "stagger_products",
 }
 """The pass before which a kind of statement may not appear."""
 _OPENED_BY = {"release": "wait", "commit": "reuse", "pass_turn": "take_turn"}
@@ -48,6 +49,8 @@ class _Scope:
     """The buffers on chip that have been produced, and still last."""
     steps: frozenset[tuple[t.Ring, str]] = frozenset()
     """The steps on rings, such as a wait, whose other half, such as a release, is still to come."""
+    has_turn: bool = False
+    """Whether staggered warpgroups have taken their turn, and not yet passed it on."""
 
     def is_filling(self, ring: t.Ring) -> bool:
         return any(isinstance(block, t.Fill) and block.ring is ring for block in self.around)
@@ -93,9 +96,12 @@ class _Verifier:
         for statement in body:
             maker = _MADE_BY.get(type(statement), "build_nest")
             self.require(maker in self.passes, f"there is a {type(statement).__name__} before {maker}")
+            may_block = isinstance(statement, t.Sync | t.Fill | t.Combine)
+            self.require(not (may_block and scope.has_turn), "a turn at wgmma waits for other warpgroups")
             scope = self._statement(statement, scope)
         unpaired = sorted(f"the {step} on {ring.name}" for ring, step in scope.steps ^ outer.steps)
         self.require(not unpaired, f"{' and '.join(unpaired)} must end in the body where it begins")
+        self.require(scope.has_turn == outer.has_turn, "a turn at wgmma must end in the body where it begins")
         return scope
 
     def _statement(self, s: t.Statement, scope: _Scope) -> _Scope:
@@ -138,6 +144,9 @@ class _Verifier:
                 only_mma = all(isinstance(inner, t.Mma | t.Loop) for inner in t.walk(s.body))
                 self.require(only_mma, "a wgmma group holds something other than wgmmas")
                 self._inside(s, scope)
+            case t.MmaTurn(action):
+                self.require(scope.has_turn == (action == "pass"), f"a {action} of the turn is out of order")
+                return replace(scope, has_turn=action == "take")
             case t.Sync() | t.ProxyFence() | t.MmaWait():
                 pass
             case _:
@@ -161,6 +170,9 @@ class _Verifier:
         return replace(scope, steps=scope.steps | {(ring, action)}) if opens else scope
 
     def _compute(self, s: t.Compute, scope: _Scope) -> None:
+        if isinstance(s, t.Mma) and s.lag:  # its operands are carried, so their Produce is around it
+            carried = {b for block in scope.around if isinstance(block, t.Produce) for b in block.buffers}
+            scope = replace(scope, readable=scope.readable | carried)
         nodes = ex.in_order(write.value for write in s.writes)
         used: list[Index | Condition] = []
         for write in s.writes:

@@ -12,7 +12,7 @@ from hopsack.runtime.simulator.reports import Fault, Site, name_threads
 from hopsack.runtime.simulator.state import Block, Cluster, Group, Meeting, Wait
 
 
-def barrier(group: Group, site: Site, statement: st.Barrier, names: Array) -> None:
+def barrier(group: Group, site: Site, statement: st.Barrier | st.BarrierArrive, names: Array) -> None:
     for threads, (name,) in group.partition(names):
         if threads != sum(units(threads, WARP)) & group.block.threads:
             raise Fault(
@@ -21,12 +21,14 @@ def barrier(group: Group, site: Site, statement: st.Barrier, names: Array) -> No
         if not 0 <= name < NAMED_BARRIERS:
             raise Fault(f"There is no barrier {name}; a block has 0 to {NAMED_BARRIERS - 1}.")
         meeting = group.block.meetings.get(name)
-        if statement.threads is None and meeting and not meeting.ended:
+        if statement.threads is None and meeting and meeting.waits and not meeting.ended:
             other = meeting.waits[0][1]
             if other.site is not site:
                 raise Fault(f"Barrier in divergent code: {name_threads(other.threads)} wait at {other.site}.")
         count = statement.threads or group.block.grid.launch.block
-        group.waits.append(_meet(group.block, site, threads, name, -(-count // WARP)))
+        wait = _meet(group.block, site, threads, name, -(-count // WARP))
+        if isinstance(statement, st.Barrier):
+            group.waits.append(wait)
 
 
 def _meet(block: Block, site: Site, threads: int, name: int, warps: int) -> Wait:
@@ -35,7 +37,7 @@ def _meet(block: Block, site: Site, threads: int, name: int, warps: int) -> Wait
         meeting = previous
     else:
         meeting = block.meetings[name] = Meeting(block.timeline.zero, expected=warps)
-        if previous and (newcomers := threads & ~previous.arrived):
+        if previous and (newcomers := threads & ~previous.arrived | threads & previous.passing):
             known = knowledge.common(newcomers)[ORDER][knowledge.first + members(previous.arrived)]
             if known.max() < previous.ended:
                 raise Fault(
@@ -47,7 +49,10 @@ def _meet(block: Block, site: Site, threads: int, name: int, warps: int) -> Wait
             f"Barrier {name} is given {warps * WARP} threads here, and {meeting.expected * WARP} "
             f"by {meeting.waits[0][1].site}."
         )
+    if again := meeting.arrived & threads:
+        raise Fault(f"Over-arrival at barrier {name}: {name_threads(again)} arrive twice in one use of it.")
     meeting.arrived |= threads
+    meeting.passing |= threads if isinstance(site.statement, st.BarrierArrive) else 0
     meeting.clock = np.maximum(meeting.clock, knowledge.release(threads))
 
     def missing() -> int:
@@ -66,10 +71,9 @@ def _meet(block: Block, site: Site, threads: int, name: int, warps: int) -> Wait
             f"but {name_threads(meeting.arrived)} arrive."
         )
     if missing() == 0:
-        meeting.ended = meeting.clock[ORDER, knowledge.first + members(meeting.arrived)] = (
-            block.timeline.tick()
-        )
-        knowledge.replace(meeting.arrived, meeting.clock)
+        waiters = meeting.arrived & ~meeting.passing
+        meeting.ended = meeting.clock[ORDER, knowledge.first + members(waiters)] = block.timeline.tick()
+        knowledge.replace(waiters, meeting.clock)
         for _, waiting in meeting.waits:
             waiting.over = True
     return wait

@@ -223,7 +223,7 @@ def _model(s: st.Statement) -> tuple[Callable[..., None], list[Value | None]]:
             return accesses.ldmatrix, [s.offset]
         case st.CpAsync():
             return accesses.cp_async, [s.offset, s.source_offset, s.valid, s.mask]
-        case st.Barrier():
+        case st.Barrier() | st.BarrierArrive():
             return barriers.barrier, [s.name]
         case st.WarpBarrier():
             return barriers.warp_barrier, []

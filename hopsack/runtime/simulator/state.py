@@ -64,6 +64,8 @@ class Meeting:
     waits: list[tuple[Block, Wait]] = field(default_factory=list)
     ended: int = 0
     """The time at which the last thread arrived."""
+    passing: int = 0
+    """The threads that arrived at a named barrier without waiting."""
 
 
 @dataclass

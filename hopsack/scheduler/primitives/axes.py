@@ -1,4 +1,4 @@
-"""Axes, and the tree of splits and fuses that leads from a stage's own axes to its loops."""
+"""Axes, and the tree of splits, fuses and reversals that leads from a stage's own axes to its loops."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from hopsack.ir.index import ZERO, Condition, Index, ceil_div, maximum, minimum, undecided
+from hopsack.ir.index import ONE, ZERO, Condition, Index, ceil_div, maximum, minimum, undecided
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +44,32 @@ class Fuse:
     """The height of a band: this many values of `outer` are visited for each of `inner`. See `remap`."""
 
 
-Relation: TypeAlias = Split | Fuse
+@dataclass(frozen=True)
+class Reverse:
+    parent: Axis
+    backward: Axis
+    every_other: Axis | None = None
+    """If there is one, `backward` runs backwards only where this axis is odd."""
+
+
+Relation: TypeAlias = Split | Fuse | Reverse
+
+
+def made_by(step: Relation) -> tuple[Axis, ...]:
+    """The axes that a relation makes."""
+    if isinstance(step, Split):
+        return step.outer, step.inner
+    return (step.fused if isinstance(step, Fuse) else step.backward,)
+
+
+def reversed_axes(relations: Sequence[Relation]) -> set[Axis]:
+    """The axes that a reversal made, and all that descend from them."""
+    found: set[Axis] = set()
+    for step in relations:
+        sources = {step.outer, step.inner} if isinstance(step, Fuse) else {step.parent}
+        if isinstance(step, Reverse) or sources & found:
+            found.update(made_by(step))
+    return found
 
 
 def split_extents(extent: Index, factor: Index, by_parts: bool) -> tuple[Index, Index]:
@@ -63,6 +88,8 @@ def extents_of(
         if isinstance(step, Split):
             parts = split_extents(extents[step.parent], resolve(step.factor), step.by_parts)
             extents[step.outer], extents[step.inner] = parts
+        elif isinstance(step, Reverse):
+            extents[step.backward] = extents[step.parent]
         else:
             extents[step.fused] = extents[step.outer] * extents[step.inner]
     return extents
@@ -90,10 +117,20 @@ def values_of(
                 overflows.add(step.parent)
             if extents[step.outer] * inner is not extents[step.parent]:
                 overflows.add(step.parent)
+        elif isinstance(step, Reverse):
+            values[step.parent] = _mirrored(step, values, extents[step.parent])
         else:
             values[step.outer], values[step.inner] = _unfuse(step, values[step.fused], extents)
     guards = {axis: values[axis] < extents[axis] for axis in values if axis in overflows}
     return values, {axis: guard for axis, guard in guards.items() if undecided([guard])}
+
+
+def _mirrored(step: Reverse, values: Mapping[Axis, Index], extent: Index) -> Index:
+    """The value of a reversed axis. It is clamped so that its range shows that it is not negative."""
+    value = values[step.backward]
+    is_backward = values[step.every_other] % 2 if step.every_other else ONE
+    mirrored = maximum(value + is_backward * (extent - 1 - 2 * value), 0)
+    return minimum(mirrored, extent - 1) if extent.value else mirrored
 
 
 def _unfuse(step: Fuse, value: Index, extents: Mapping[Axis, Index]) -> tuple[Index, Index]:

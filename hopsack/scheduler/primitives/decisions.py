@@ -38,15 +38,25 @@ class Alternation(NamedTuple):
     ways: int
 
 
+class Staggering(NamedTuple):
+    """The warpgroups along `axis` take turns at the wgmmas inside `loop`."""
+
+    axis: Axis
+    loop: Axis
+
+
 @dataclass(slots=True)
 class Decisions:
     nest: list[Axis]
     """The stage's own loops, outermost first."""
     relations: list[Relation] = field(default_factory=list)
-    """The splits and fuses that lead from its axes to those loops."""
+    """The splits, fuses and reversals that lead from its axes to those loops."""
     bindings: dict[Axis, Unit] = field(default_factory=dict)
     marks: dict[Axis, Literal["unroll", "vectorize"]] = field(default_factory=dict)
     alternation: Alternation | None = None
+    lagged: Axis | None = None
+    """The loop in which the stage's product is issued an iteration late."""
+    staggering: Staggering | None = None
     placement: At | With | Literal["root"] | None = None
     stored_at: At | None = None
     children: list[Stage] = field(default_factory=list)
@@ -79,4 +89,4 @@ class Decisions:
     def has_own_loops(self) -> bool:
         """Whether any primitive has shaped the stage's loops, or given one of them a use."""
         shaped = self.relations or self.bindings or self.marks or self.alternation or self.tensorized
-        return bool(shaped) or "reorder" in self.applied
+        return bool(shaped or self.lagged) or "reorder" in self.applied

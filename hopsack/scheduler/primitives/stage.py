@@ -17,8 +17,8 @@ from hopsack.ir.instructions import Instruction
 from hopsack.ir.target import RESIDENT_CLUSTERS, SWIZZLES
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.arguments import check_count, check_distinct, check_list
-from hopsack.scheduler.primitives.axes import Axis, Fuse, Split, split_extents
-from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Unit, With
+from hopsack.scheduler.primitives.axes import Axis, Fuse, Reverse, Split, split_extents
+from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Staggering, Unit, With
 from hopsack.scheduler.primitives.definitions import Definition, Input, Reduction
 from hopsack.scheduler.primitives.trace import Trace, primitive
 
@@ -187,6 +187,26 @@ class Stage:
                 return self
         fused = [step.fused for step in decisions.relations if isinstance(step, Fuse)]
         raise ScheduleError(f"remap takes an axis made by fuse, not {axis}; {self} has {fused or 'none'}.")
+
+    @primitive
+    def reverse(self, axis: Axis, *, every_other: Axis | None = None) -> Axis:
+        """Returns a loop that takes the place of `axis`, and runs through it backwards.
+
+        for i < n: f(i)  =>  for ir < n: f(n - 1 - ir)
+
+        With `every_other`, another of the stage's loops, it does so only in that loop's odd iterations.
+        """
+        decisions = self._decisions
+        self._check_free(axis)
+        if every_other is not None:
+            self._check_loop(every_other)
+            check_distinct((axis, every_other), "reverse")
+            if every_other.is_reduction != axis.is_reduction:
+                raise ScheduleError(f"Either both of {axis} and {every_other} must be reduced, or neither.")
+        backward = self._schedule.new_axis(self, f"{axis.name}r", axis.extent, axis.is_reduction)
+        decisions.relations.append(Reverse(axis, backward, every_other))
+        decisions.nest[decisions.nest.index(axis)] = backward
+        return backward
 
     @primitive
     def unroll(self, axis: Axis) -> Stage:
@@ -417,6 +437,38 @@ class Stage:
         if decisions.alternation:
             raise ScheduleError(f"{self} already alternates along {decisions.alternation.axis}.")
         decisions.alternation = Alternation(axis, ways)
+        return self
+
+    @primitive
+    def lag(self, axis: Axis) -> Stage:
+        """Issues this stage's wgmmas one iteration of a reduction loop late, beside the next one's work.
+
+        for i: p = f(q @ k[i]); c += p @ v[i]  =>  for i: s = q @ k[i]; c += p @ v[i - 1]; p = f(s)
+        """
+        self._check_unassigned(axis)
+        if not axis.is_reduction:
+            legal = [loop for loop in self._decisions.nest if loop.is_reduction]
+            raise ScheduleError(f"lag takes a reduction loop, not {axis}; {self} has {legal or 'none'}.")
+        if self._decisions.lagged:
+            raise ScheduleError(f"{self} already lags in {self._decisions.lagged}.")
+        self._decisions.lagged = axis
+        return self
+
+    @primitive
+    def stagger(self, axis: Axis, loop: Axis) -> Stage:
+        """Has the warpgroups along `axis` issue the wgmmas inside `loop`, which is any stage's, in turn.
+
+        warpgroup 0: multiply; exp; multiply  =>  warpgroup 0: multiply; exp;      multiply
+        warpgroup 1: multiply; exp; multiply      warpgroup 1:           multiply; exp;      multiply
+        """
+        self._check_loop(axis)
+        if self._decisions.bindings.get(axis) != "warpgroup":
+            raise ScheduleError(f'stagger takes an axis bound to "warpgroup", not {axis}.')
+        owner = self._schedule.owners.get(loop) if isinstance(loop, Axis) else None
+        (owner or self)._check_loop(loop)
+        if staggering := self._decisions.staggering:
+            raise ScheduleError(f"{self} already staggers {staggering.axis} in {staggering.loop}.")
+        self._decisions.staggering = Staggering(axis, loop)
         return self
 
     @primitive

@@ -11,7 +11,7 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.instructions import Memory
 from hopsack.ir.tile.expressions import Expr, Read, cast, rewrite, substitute
 from hopsack.ir.tile.layouts import Storage
-from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, values_of
+from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, made_by, values_of
 from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
 from hopsack.scheduler.primitives.queries import placed_with, reduction_of
 from hopsack.scheduler.primitives.stage import (
@@ -137,7 +137,7 @@ def _keep_in(cache: Stage, memory: Memory, order: tuple[int, ...]) -> None:
 
 
 def _is_reduction(step: Relation) -> bool:
-    return step.inner.is_reduction
+    return made_by(step)[0].is_reduction
 
 
 def _check_memory(memory: Memory) -> None:
