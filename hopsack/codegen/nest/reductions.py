@@ -114,7 +114,7 @@ class ReductionWriter(NestWriter):
         first = None
         # Where `skip` makes one loop's extent depend on another, the first product may be any iteration's.
         is_box = symbols_in(x.extent for x in serial).isdisjoint(symbols_in(x.symbol for x in serial))
-        if is_box and all(loop.is_reduction or loop.extent.value == 1 for loop in serial):
+        if is_box and self._skips_last(serial) and all(loop.is_reduction or loop.extent.value == 1 for loop in serial):
             # The first product overwrites, so zeros are needed only if there is none.
             first = total(loop.symbol for loop in serial) <= 0
             at_first = {name: 0 for loop in serial for name in loop.symbol.symbols}
@@ -128,6 +128,12 @@ class ReductionWriter(NestWriter):
         symbols = {loop.axis: loop.symbol for loop in self.loops}
         order = [name for axis in decisions_of(stage).tensorized for name in symbols[axis].symbols]
         return tensorize.mma(stage, tile, write, order, first)
+
+    def _skips_last(self, serial: list[Loop]) -> bool:
+        """Whether the first iteration of these loops runs if any does. In a reversed loop it may not."""
+        at_first = {name: 0 for loop in serial for name in loop.symbol.symbols}
+        guards = (c.index for (_, is_sum), found in self.skips.items() for c in found if is_sum)
+        return all((guard - guard.substitute(at_first)).hi <= 0 for guard in guards)
 
     def _store_total(self, stage: Stage, result: Read) -> None:
         """Adds the statement that copies a finished total from its registers to the stage's buffer."""

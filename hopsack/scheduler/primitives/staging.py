@@ -13,7 +13,7 @@ from hopsack.ir.index import ZERO, Index
 from hopsack.ir.instructions import Memory
 from hopsack.ir.tile.expressions import Expr, Read, Weight, apply, cast, rewrite, substitute
 from hopsack.ir.tile.layouts import Storage
-from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, values_of
+from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, made_by, values_of
 from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.definitions import Input, Lead, Map, Reduction
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
@@ -215,7 +215,7 @@ def keep_in(cache: Stage, memory: Memory, order: tuple[int, ...]) -> None:
 
 
 def _is_reduction(step: Relation) -> bool:
-    return step.inner.is_reduction
+    return made_by(step)[0].is_reduction
 
 
 def _check_memory(memory: Memory) -> None:
