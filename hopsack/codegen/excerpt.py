@@ -326,6 +326,7 @@ class _Reader:
         for stage, described in zip(self._stages, excerpt.stages, strict=True):
             definition, decisions = map(self._value, described[-2:])
             define(stage, definition)
+            schedule.stage_list.by_name[stage.name] = stage
             for name in _fields(Decisions):
                 setattr(decisions_of(stage), name, getattr(decisions, name))
 

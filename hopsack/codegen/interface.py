@@ -64,7 +64,7 @@ def describe_kernel(
         for read in reads(nest.bodies.values()):
             if isinstance(read.source, Stage) and is_input(read.source):
                 found[read.source].append((nest, read))
-    replicated, overtaken = _with_replicas(tiled), _overtaken(tiled)
+    replicated, overtaken = _with_replicas(tiled) | set(tiled.integers), _overtaken(tiled)
     sources = [x for x in found if x.name not in replicated and is_read_in_place(tree, found[x])]
     outputs = [stage for stage in tree.nest_of if is_output(stage) and is_stored_in_place(tree, stage)]
     alike = _names_by_type(sources)

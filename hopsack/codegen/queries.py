@@ -18,6 +18,11 @@ def tma_stores(body: t.Body) -> list[t.Transfer]:
     return [s for s in t.walk(body) if isinstance(s, t.Transfer) and not s.instruction.is_load]
 
 
+def with_blanks(body: t.Body) -> list[t.Transfer]:
+    """The TMA loads in `body` whose tiles the threads of their role may have to overwrite in part."""
+    return [s for s in t.walk(body) if isinstance(s, t.Transfer) and s.blanks]
+
+
 def stored_by_tma(body: t.Body) -> set[t.Buffer]:
     return set(t.buffers_read(tma_stores(body)))
 

@@ -3,6 +3,7 @@
 An `Index` is a polynomial over atoms: symbols, and the quotients, remainders, minima, maxima and
 exclusive ors that could not be simplified away. The constructors simplify and intern, so two
 indices with the same normal form are the same object. Each knows a range `lo..hi`, inclusive.
+Inside a kernel, an atom may also be an element of an array: see `loaded.py`.
 
 Division floors, and divisors are never negative. Dividing by zero is only done on behalf of an
 empty loop; `evaluate` then gives 0.
@@ -25,6 +26,8 @@ from hopsack.ir.errors import DefinitionError
 
 MAX_SIZE = 2**40
 """No axis is longer, and no stride larger."""
+ARRAY_MARK = "&"
+"""The name of a symbol that stands for an array starts with this."""
 _MOST_POINTS = 2**20
 """How many points `every_point` lists by default. Their values then take a few megabytes."""
 
@@ -33,13 +36,13 @@ remembered = lru_cache(maxsize=2048)
 
 
 class Atom:
-    """A symbol (`op` is "symbol" and `text` its name), or an operation on two indices."""
+    """A symbol (`op` is "symbol" and `text` its name), an operation on two indices, or an element."""
 
     __slots__ = ("__weakref__", "args", "hi", "lo", "op", "symbols", "text")
 
     def __init__(self, op: str, args: tuple[Index, ...], text: str, lo: int, hi: int) -> None:
         self.op, self.args, self.text, self.lo, self.hi = op, args, text, lo, hi
-        self.symbols: frozenset[str] = args[0].symbols | args[1].symbols if args else frozenset((text,))
+        self.symbols: frozenset[str] = frozenset(symbols_in(args) if args else (text,))
 
 
 Product: TypeAlias = tuple[Atom, ...]
@@ -393,6 +396,12 @@ def maximum(x: IndexLike, y: IndexLike) -> Index:
     return _apply("max", a, b, max(a.lo, b.lo), max(a.hi, b.hi))
 
 
+def element(array: Index, *indices: Index) -> Index:
+    """An element of the array that the symbol `array` stands for, and whose range it has."""
+    args, text = (array, *indices), array.name[1:] + (str(list(indices)) if indices else "")
+    return _lone(_atom(("element", *map(id, args)), "element", args, text, array.lo, array.hi))
+
+
 def undecided(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
     """`conditions` without repeats, and without those that always hold."""
     return tuple(dict.fromkeys(condition for condition in conditions if not condition.always))
@@ -403,9 +412,12 @@ def symbols_in(values: Iterable[Index | Condition]) -> set[str]:
 
 
 def every_point(indices: Iterable[Index], limit: int = _MOST_POINTS) -> dict[str, Any] | None:
-    """Arrays for `evaluate` that broadcast to every value of the symbols, or None if over `limit` points."""
+    """Arrays for `evaluate` that broadcast to every value of the symbols, or None if over `limit` points.
+
+    It is None too if an index holds an element of an array.
+    """
     leaves = {name: leaf for value in indices for name, leaf in value.leaves().items()}
-    if prod(leaf.hi - leaf.lo + 1 for leaf in leaves.values()) > limit:
+    if prod(x.hi - x.lo + 1 for x in leaves.values()) > limit or any(x[0] == ARRAY_MARK for x in leaves):
         return None
     return dict(zip(leaves, np.ix_(*(np.arange(x.lo, x.hi + 1) for x in leaves.values())), strict=True))
 
@@ -572,7 +584,8 @@ def _divide(x: Index, divisor: Index) -> Index:
         return whole
     if common := _common_base(x, divisor):
         return whole + common[1] // common[3]
-    if (inner := (x - x.constant).atom) and inner.args and not divisor.terms and not inner.args[1].terms:
+    inner = (x - x.constant).atom
+    if inner and inner.op in INFIX and not divisor.terms and not inner.args[1].terms:
         y, modulus = inner.args
         if inner.op == "div":
             return whole + (y + modulus * x.constant) // (modulus * divisor)
@@ -627,7 +640,8 @@ def _either(scalar: Callable[[int, int], int], array: Callable[[Any, Any], Any])
     return lambda a, b: scalar(a, b) if type(a) is int and type(b) is int else array(a, b)
 
 
-_BUILD: dict[str, Callable[[Index, Index], Index]] = {
+_BUILD: dict[str, Callable[..., Index]] = {
+    "element": element,
     "div": _divide,
     "mod": _remainder,
     "min": minimum,

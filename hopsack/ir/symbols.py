@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from enum import Enum
 
-from hopsack.ir.index import MAX_SIZE, Index, symbol
+from hopsack.ir.index import ARRAY_MARK, MAX_SIZE, Index, symbol
 
 
 class SymbolKind(Enum):
@@ -22,6 +22,8 @@ class SymbolKind(Enum):
     UNKNOWN = "?"
     """A value that no size or loop gives: an index that a gather reads from memory or, while a traced
     fusion gets its run-time sizes, a size that has not been matched to an input's yet."""
+    ARRAY = ARRAY_MARK
+    """An array of integers, or a scalar input, whose elements are part of an index. See `loaded.py`."""
 
     def symbol(self, label: str | int = "", hi: int = MAX_SIZE) -> Index:
         """The symbol of this kind that has this label, and lies in `0..hi`."""

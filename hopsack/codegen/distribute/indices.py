@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
@@ -12,8 +12,12 @@ from hopsack.ir.dtypes import DType, bool_, int32, int64, uint32, uint64
 from hopsack.ir.index import ZERO, Atom, Condition, Index, index, symbol
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import Value, call, constant, join, pick
-from hopsack.ir.launch import Computed
-from hopsack.ir.tile.statements import Names
+from hopsack.ir.launch import Computed, Pointer, Scalar
+from hopsack.ir.loaded import array_of, is_unclamped
+from hopsack.ir.symbols import SymbolKind
+from hopsack.ir.tile.expressions import ScalarArgument
+from hopsack.ir.tile.layouts import dot
+from hopsack.ir.tile.statements import Global, TileKernel
 
 _FUNCTIONS = {
     "div": "floor_divide",
@@ -31,12 +35,18 @@ class Indices:
     """Symbols that `bind` did not make are known at launch, where all that needs only them is worked out.
 
     In a narrow kernel every index that matters fits 32 bits, as its facts say; in a wide one each
-    index takes the width that its range needs.
+    index takes the width that its range needs. So does one that holds an unclamped element of an array.
     """
 
-    def __init__(self, builder: KernelBuilder, requirements: Requirements, names: Names, wide: bool) -> None:
-        self._builder, self._requirements, self._names, self._wide = builder, requirements, names, wide
-        self._bound: set[str] = set()
+    def __init__(
+        self, builder: KernelBuilder, requirements: Requirements, kernel: TileKernel, wide: bool
+    ) -> None:
+        self._builder, self._requirements, self._names, self._wide = builder, requirements, kernel.names, wide
+        self._integers = kernel.integers
+        self._arrays = set(map(SymbolKind.ARRAY.name_for, kernel.integers))
+        self._bound = set(self._arrays)
+        self._loaded: dict[Index, tuple[Value, Callable[[], bool]]] = {}
+        """The indices that hold elements of arrays, each with a test that its loads are still in scope."""
         self._held: dict[Index, Value] = {}
         """Symbols, and quotients that were worked out ahead of a loop."""
         self._values: dict[Index, Value] = {}
@@ -70,10 +80,16 @@ class Indices:
                     self._held[whole] = self._builder.let(self.value(whole), "quotient")
 
     def dtype(self, *values: Index) -> DType:
-        return int64 if self._wide and any(max(-value.lo, value.hi) >= 2**31 for value in values) else int32
+        free = values if self._wide else filter(is_unclamped, values if self._arrays else ())
+        return int64 if any(max(-value.lo, value.hi) >= 2**31 for value in free) else int32
 
     def value(self, value: Index | int, dtype: DType | None = None) -> Value:
+        """`value` in kernel IR. An element that it holds is loaded here, unless it has been already."""
         value = index(value)
+        if not self._arrays.isdisjoint(value.symbols):
+            if value not in self._loaded or not self._loaded[value][1]():
+                self._loaded[value] = self._held.get(value) or self._convert(value), self._builder.lifetime()
+            return self._loaded[value][0].astype(dtype or self.dtype(value))
         if value not in self._values:
             self._values[value] = self._convert(value)
         return self._values[value].astype(dtype or self.dtype(value))
@@ -153,6 +169,8 @@ class Indices:
     def _atom(self, whole: Index, atom: Atom, dtype: DType) -> Value:
         if atom.symbols.isdisjoint(self._bound):
             return self._computed(whole, dtype)
+        if atom.op == "element":
+            return self._element(self._integers[array_of(atom)], atom.args[1:])
         a, b = atom.args
         if atom.op == "mod" and self._has_reciprocal(a, b):
             return self.value(a) - self.value(a // b) * self.value(b)
@@ -165,6 +183,13 @@ class Indices:
         wider = self.dtype(a, b, whole)
         function = _UNSIGNED.get(atom.op) if a.lo >= 0 else None
         return call(function or _FUNCTIONS[atom.op], self.value(a, wider), self.value(b, wider))
+
+    def _element(self, array: Global | ScalarArgument, at: Sequence[Index]) -> Value:
+        if isinstance(array, ScalarArgument):
+            return self._builder.parameter(Scalar(array.name, array.dtype))
+        inside = [c for value, size in zip(at, array.shape, strict=True) for c in (value >= 0, value < size)]
+        pointer = self._builder.argument(Pointer(array.name, array.dtype))
+        return self._builder.load(pointer, self.value(dot(at, array.strides)), mask=self.test(inside))
 
     def _has_reciprocal(self, a: Index, b: Index) -> bool:
         return a.lo >= 0 and bool(b.terms) and b.symbols.isdisjoint(self._bound) and self.dtype(a, b) is int32

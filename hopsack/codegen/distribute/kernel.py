@@ -16,7 +16,7 @@ from hopsack.codegen.distribute.rings import LoadRing, Rings
 from hopsack.codegen.distribute.role import RoleWriter
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes, plan_boxes
-from hopsack.codegen.queries import only_issues, shared_elements
+from hopsack.codegen.queries import only_issues, shared_elements, with_blanks
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import product
@@ -73,11 +73,11 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
                 builder.add(st.SetMaxRegisters(budgets[at], increase=at == 0))
             for role in roles:
                 with ExitStack() as inner:
-                    is_alone = role is not kernel.roles[0] and only_issues(role.body)
-                    if is_alone:
-                        inner.enter_context(
-                            builder.when(WARP_INDEX.equals(role.first // WARP) & LANE.equals(0))
-                        )
+                    is_issuer = role is not kernel.roles[0] and only_issues(role.body)
+                    is_alone = is_issuer and not with_blanks(role.body)
+                    if is_issuer:
+                        own = WARP_INDEX.equals(role.first // WARP)
+                        inner.enter_context(builder.when(own & LANE.equals(0) if is_alone else own))
                     scope = Scope(builder, kernel, role, shared, requirements, wide)
                     scope.is_alone = is_alone
                     cursors = Rings(scope, rings)

@@ -3,6 +3,9 @@
 Each slot has a `full` barrier that its readers wait on, and an `empty` one that its filler waits
 on. A cursor counts every slot that its role has passed, across all tiles: it is a slot and the
 parity of the lap. A ring that TMA stores from needs neither barrier, only bulk groups.
+
+TMA signals `full` itself, unless the tile has blanks. It then signals a further barrier, which lies after
+the full ones, and the filler marks the slot full once it has stored them.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from typing import assert_never
 
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes
-from hopsack.codegen.queries import fills, groups_in_use, is_async_load, tma_stores
+from hopsack.codegen.queries import fills, groups_in_use, is_async_load, tma_stores, with_blanks
 from hopsack.ir.dtypes import int32
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import ZERO, Index
@@ -93,9 +96,14 @@ class LoadRing:
             raise ScheduleError(
                 "A ring that is multicast in a loop that alternates must be warp-specialised.", ring.location
             )
-        full, empty = (
-            builder.mbarriers(f"{ring.name}_{x}", ring.stages * filler.ways) for x in ("full", "empty")
-        )
+        blanked = [s for s in with_blanks(fill.body) if s in writers]
+        if blanked and (multicast or copies_async or stores):
+            raise blanked[0].refusal(
+                f"the tile is {blanked[0].blanks[0].number} where {blanked[0].blanks[0].where}, so its ring "
+                "can hold only TMA loads that are not multicast. A gather's indices can be clamped instead"
+            )
+        full = builder.mbarriers(f"{ring.name}_full", (ring.stages + bool(blanked)) * filler.ways)
+        empty = builder.mbarriers(f"{ring.name}_empty", ring.stages * filler.ways)
         counts = {
             full: bool(tma_bytes) + copies_async * filler.threads + stores * filler.threads // WARP,
             empty: reader.threads // releasers * (1 + sum(digit.extent - 1 for digit in multicast)),
@@ -148,6 +156,13 @@ class Rings:
             for ring in used
             if ring in plans and plans[ring].turns
         }
+        blanked = t.buffers_written(with_blanks(scope.role.body))
+        self.landings = {
+            ring: builder.declare(f"{ring.name}_landings", int32, initial=0)
+            for ring in filled
+            if not set(blanked).isdisjoint(ring.buffers)
+        }
+        """The parity of how many tiles with blanks have landed in each ring."""
         self.full: dict[t.Buffer, st.Mbarrier] = {}
         """The barrier of the slot that is being filled."""
         scope.slots |= {
@@ -159,10 +174,13 @@ class Rings:
         return st.Mbarrier(buffer, slot + self.scope.indices.value(way * ring.stages) if way else slot)
 
     @contextmanager
-    def fill(self, ring: t.Ring) -> Iterator[None]:
+    def fill(self, ring: t.Ring, is_cut: Value | None) -> Iterator[None]:
+        """Fills the next slot. Where `is_cut`, it becomes full only at the end of `after_landing`."""
         scope, builder, plan, cursor = self.scope, self.scope.builder, self.plans[ring], self.filling[ring]
         assert cursor.phase
         full = self._barrier(ring, plan.full, cursor.slot)
+        if is_cut:
+            full = st.Mbarrier(plan.full, call("where", is_cut, self._landed(ring).slot, full.slot))
         wait = st.MbarrierWait(self._barrier(ring, plan.empty, cursor.slot), cursor.phase)
         reading = scope.slots
         scope.slots = reading | dict.fromkeys(ring.buffers, cursor.symbol)
@@ -183,6 +201,23 @@ class Rings:
                 builder.add(st.MbarrierArrive(full))
         scope.slots = reading
         cursor.advance()
+
+    @contextmanager
+    def after_landing(self, ring: t.Ring) -> Iterator[None]:
+        """The role's first thread waits for the tiles of the current fill, and then marks its slot full."""
+        scope, builder, parity = self.scope, self.scope.builder, self.landings[ring]
+        with scope.first_thread():
+            builder.add(st.MbarrierWait(self._landed(ring), parity))
+        builder.assign(parity, parity ^ 1)
+        yield
+        with scope.first_thread():
+            builder.add(
+                st.MbarrierArrive(self._barrier(ring, self.plans[ring].full, self.filling[ring].slot))
+            )
+
+    def _landed(self, ring: t.Ring) -> st.Mbarrier:
+        slot = self.scope.way + ring.stages * self.scope.role.ways
+        return st.Mbarrier(self.plans[ring].full, self.scope.indices.value(slot))
 
     def step(self, step: t.RingStep) -> None:
         scope, builder, ring = self.scope, self.scope.builder, step.ring

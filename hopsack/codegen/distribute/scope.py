@@ -26,7 +26,7 @@ class Scope:
         wide: bool,
     ) -> None:
         self.builder, self.kernel, self.role, self.shared = builder, kernel, role, shared
-        self.indices = Indices(builder, requirements, kernel.names, wide)
+        self.indices = Indices(builder, requirements, kernel, wide)
         warps = role.threads // WARP
         warp = WARP_INDEX - role.first // WARP if role.first else WARP_INDEX
         in_role = self.indices.bind("warp", warp, warps * role.ways - 1)

@@ -1,7 +1,8 @@
 """TMA copies: the tensor map of a tile, and the boxes that cover it.
 
 A box lands densely in shared memory, so it is one strip wide, and takes in further axes only while
-those before are whole. A multicast tile's boxes are shared out among the blocks that receive it.
+those before are whole. It ends where the tile leaves the array's axis, as at the end of a page.
+A multicast tile's boxes are shared out among the blocks that receive it.
 """
 
 from __future__ import annotations
@@ -10,14 +11,16 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 
+from hopsack.codegen.distribute.indices import tightest
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.dtypes import int32
-from hopsack.ir.index import ZERO, Index, index, maximum, symbols_in, total
+from hopsack.ir.index import ZERO, Condition, Index, index, maximum, symbols_in, total
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.launch import TensorMap
 from hopsack.ir.target import TMA_MAX_BOX, TMA_MAX_RANK, VECTOR_BYTES
 from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.boxes import longest_run, throughout
 from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import Digit
 
@@ -30,6 +33,8 @@ class Boxes:
     """Where each box that a block issues starts: in the shared tile, and in the tensor map."""
     bytes: int
     """How many bytes arrive in each block, counting those that its peers multicast to it."""
+    intact: tuple[Condition, ...]
+    """Where all these hold, the tile has no blanks."""
 
 
 def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Requirements) -> Boxes:
@@ -47,17 +52,14 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
     # Pair each axis of the shared tile, innermost first, with the tile axis and the array axis along it.
     names = {axis.name: axis for axis in transfer.tile.axes}
     along: dict[int, tuple[Digit, int]] = {}
+    runs: dict[int, int] = {}
     for at in reversed(layout.order if local else ()):
         part = local[at].partition(names)[0]
-        found = [axis for axis, value in enumerate(position) if part and value.partition(names)[0] is part]
-        if found and part.atom and not part.atom.args:
-            along[at] = names[part.name], found[0]
-    moving = sum(bool(value.symbols & names.keys()) for value in (*local, *position))
-    if (
-        layout.order[-1] not in along
-        or len({d for d, _ in along.values()}) != len(names)
-        or moving != 2 * len(names)
-    ):
+        if part.atom and not part.atom.args and (found := longest_run(position, names[part.name])):
+            runs[at], along[at] = found[0], (names[part.name], found[1])
+    moving = sum(bool(value.symbols & names.keys()) for value in local)
+    counts = {moving, len({digit for digit, _ in along.values()}), len({axis for _, axis in along.values()})}
+    if layout.order[-1] not in along or counts != {len(names)}:
         raise transfer.refusal(
             f"each tensorized axis must step along one axis of {tile.name} and of {array.name}, the "
             "contiguous one too"
@@ -65,7 +67,7 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
 
     sizes, is_whole = {}, True
     for at in reversed(layout.order):
-        extent = along[at][0].extent if at in along else 1
+        extent = runs.get(at, 1)
         if at == layout.order[-1]:
             sizes[at] = layout.strip
             if extent % layout.strip:
@@ -76,6 +78,11 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
             sizes[at] = max(n for n in range(1, TMA_MAX_BOX + 1) if extent % n == 0) if is_whole else 1
             is_whole = is_whole and sizes[at] == layout.shape[at]
     steps = {along[at][0].name: [index(n) for n in range(0, along[at][0].extent, sizes[at])] for at in along}
+    intact: list[Condition] = []
+    for blank in transfer.blanks:
+        if (tests := throughout(~blank.where, {along[at][0]: sizes[at] for at in along})) is None:
+            raise transfer.refusal(f"it cannot tell for a whole box whether {blank.where}")
+        intact += tests
     if rank := transfer.multicast:
         shared_out = next((name for name, starts in steps.items() if len(starts) % rank.extent == 0), None)
         if shared_out is None:
@@ -112,9 +119,8 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
             )
         corners.append((corner, coordinates))
     tensor_map = _tensor_map(kernel, transfer, array, box, layout.swizzle, requirements)
-    return Boxes(
-        tensor_map, tile, tuple(corners), prod(axis.extent for axis in transfer.tile.axes) * itemsize
-    )
+    arriving = prod(axis.extent for axis in transfer.tile.axes) * itemsize
+    return Boxes(tensor_map, tile, tuple(corners), arriving, tuple(tightest(intact)))
 
 
 def _tensor_map(

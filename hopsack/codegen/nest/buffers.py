@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from hopsack.codegen.nest.footprints import Box
@@ -11,10 +11,10 @@ from hopsack.codegen.nest.threads import Threads
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, undecided
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.expressions import Apply, Choose, Expr, Literal, Read, rewrite, uncast
+from hopsack.ir.tile.expressions import Apply, Choose, Expr, Literal, Read, ScalarArgument, rewrite, uncast
 from hopsack.ir.tile.layouts import Digit, Storage
 from hopsack.scheduler.primitives.decisions import With
-from hopsack.scheduler.primitives.queries import last_line, placed_with, refusal
+from hopsack.scheduler.primitives.queries import body_of, last_line, placed_with, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 from hopsack.scheduler.primitives.windows import address_of, strides_of
 
@@ -30,6 +30,7 @@ class Buffers:
     def __init__(self, tree: Tree, threads: Threads) -> None:
         self.tree, self.threads = tree, threads
         self._arrays: dict[Stage, t.Global] = {}
+        self.integers: dict[str, t.Global | ScalarArgument] = {}
         self.on_chip = {stage: self._tile(nest, stage) for nest in tree.nests[1:] for stage in nest.stages}
         self.zeroed: dict[Stage, set[int]] = {stage: set() for stage in self.on_chip}
         """The axes past whose end each stage's tile must hold zeros, because a product sums over them."""
@@ -38,6 +39,17 @@ class Buffers:
         if stage not in self._arrays:
             self._arrays[stage] = global_array(self.tree, stage)
         return self._arrays[stage]
+
+    def note_integers(self, names: Iterable[str], user: Stage) -> None:
+        """Notes the arrays and scalar inputs whose elements `user` has in its indices."""
+        placement, root = self.tree.placement, self.tree.root
+        for stage in map(self.tree.schedule.__getitem__, names):
+            if isinstance(scalar := body_of(stage), ScalarArgument) and placement.is_inlined(stage, root):
+                self.integers[stage.name] = scalar
+            elif placement.is_on_chip(stage, root):
+                raise refusal(stage, f"{user} takes indices from {stage}, so that must be in global memory.")
+            else:
+                self.integers[stage.name] = self.array(stage)
 
     def _tile(self, nest: Nest, stage: Stage) -> t.Registers | t.SharedTile:
         decisions = decisions_of(stage)

@@ -40,6 +40,7 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
         launches_early=any(decisions_of(stage).launches_early for stage in root.stages),
         names=tree.names,
         location=last_line(tree.root),
+        integers=buffers.integers,
     )
 
 

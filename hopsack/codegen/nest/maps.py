@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from hopsack.codegen.nest import tensorize
 from hopsack.codegen.nest.writer import NestWriter
 from hopsack.ir.index import symbols_in
-from hopsack.ir.instructions import TensorCopy
+from hopsack.ir.instructions import TensorCopy, is_tma_load
 from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.queries import placed_with, refusal
+from hopsack.scheduler.primitives.copies import Copy, copy_of
+from hopsack.scheduler.primitives.queries import line_of, placed_with, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
 
@@ -25,19 +29,44 @@ class MapWriter(NestWriter):
             if (instruction := decisions_of(stage).instruction) is None:
                 plain += writes
                 continue
+            copy = self._indirect_copy(stage) if is_tma_load(instruction) else None
+            if copy:
+                read = Read(stage.dtype, self.buffers.array(copy.base), copy.indices)
+                writes = [replace(write, value=read) for write in writes]
             tensorize.check_copy(stage, writes)
             tile = self._whole_tile(stage)
             if isinstance(instruction, TensorCopy):
                 edges = {bound.condition for bound in self.masks if bound.is_edge}
                 edges -= {bound.condition for bound in self.masks if not bound.is_edge}
                 cuts = [guard for guard in writes[0].guards if guard not in edges]
-                statements.append(
-                    tensorize.transfer(stage, tile, writes[0], nest.position_of(stage), cuts, multicast)
-                )
+                write = writes[0]
+                if instruction.is_load and not copy:
+                    write = tensorize.through_window(stage, write, nest.position_of(stage))
+                blanks = copy.blanks if copy else ()
+                statements.append(tensorize.transfer(stage, tile, write, cuts, multicast, blanks))
             else:
                 statements.append(t.Map(tile, tuple(writes), instruction))
         first = next((stage for stage in nest.stages if not decisions_of(stage).instruction), None)
         return (*([t.Map(self._whole_tile(first), tuple(plain))] if first else ()), *statements)
+
+    def _indirect_copy(self, stage: Stage) -> Copy | None:
+        """What TMA is to load for a stage that gathers or masks the elements of an array, if it does."""
+        tree, placement = self.tree, self.tree.placement
+        if isinstance(self.nest.bodies[stage], Read):
+            return None
+        copy = copy_of(stage, lambda source: placement.is_inlined(source, tree.root))
+        if copy is None or placement.is_on_chip(copy.base, tree.root):
+            return None
+        copy = copy.at(self.nest.position_of(stage))
+        clipped = {at < size for at, size in zip(copy.indices, tree.sizes(copy.base), strict=False)}
+        edges = (t.Blank(~edge, 0) for edge in self._edges(stage) if edge not in clipped)
+        copy = replace(copy, blanks=(*copy.blanks, *edges))
+        if copy.blanks and any(loop.kind == "serial" and loop.symbol.terms for loop in self.loops):
+            raise tensorize.refusal(stage, "parts of its tile are overwritten, so tensorize all its loops.")
+        self.buffers.note_integers(copy.integers, stage)
+        for need in copy.needs:
+            self.requirements.require(need, f"TMA to load {stage}", line_of(stage, "tensorize"))
+        return copy
 
     def _check_paired(self, stage: Stage) -> None:
         """Refuses a stage on chip that is computed with a leader of another shape."""

@@ -52,9 +52,9 @@ def transfer(
     stage: Stage,
     tile: t.Tile,
     write: t.Write,
-    position: tuple[Index, ...],
     cuts: Sequence[Condition],
     multicast: Digit | None,
+    blanks: tuple[t.Blank, ...],
 ) -> t.Transfer:
     """`cuts` are the guards that are not the tensor's edge, where TMA clips by itself."""
     instruction = _instruction(stage)
@@ -65,14 +65,18 @@ def transfer(
         raise refusal(
             stage, f"TMA clips only at the tensor's edge, but the tile is cut short by {ragged[0]}."
         )
-    if instruction.is_load:
-        window, array = window_of(stage), write.value.source
-        assert isinstance(array, t.Global)
-        if window is None or window.base.name != array.name:
-            raise refusal(stage, f"it is not a strided view of {array.name}.")
-        view = replace(array, shape=window.shape, strides=window.strides, offset=window.offset)
-        write = replace(write, value=Read(array.dtype, view, position))
-    return t.Transfer(tile, (replace(write, guards=tuple(cuts)),), instruction, multicast)
+    return t.Transfer(tile, (replace(write, guards=tuple(cuts)),), instruction, multicast, blanks)
+
+
+def through_window(stage: Stage, write: t.Write, position: tuple[Index, ...]) -> t.Write:
+    """Makes a load read its array as a strided view with the stage's own shape, at whose edges TMA clips."""
+    assert isinstance(write.value, Read)
+    window, array = window_of(stage), write.value.source
+    assert isinstance(array, t.Global)
+    if window is None or window.base.name != array.name:
+        raise refusal(stage, f"it is not a strided view of {array.name}.")
+    view = replace(array, shape=window.shape, strides=window.strides, offset=window.offset)
+    return replace(write, value=Read(array.dtype, view, position))
 
 
 def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first: Condition | None) -> t.Mma:

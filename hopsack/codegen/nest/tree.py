@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from math import prod
 
 from hopsack.codegen.nest.footprints import Box, Use, footprint
-from hopsack.codegen.nest.inline import Inliner
 from hopsack.codegen.nest.loops import make_loops, occupied_loops
 from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order
 from hopsack.codegen.nest.placement import Placement
@@ -17,6 +16,7 @@ from hopsack.ir.tile.layouts import Digit
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.decisions import At
+from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.queries import body_of, is_reduction, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of, schedule_of
 

@@ -166,6 +166,11 @@ class KernelBuilder:
         finally:
             self._bodies.pop()
 
+    def lifetime(self) -> Callable[[], bool]:
+        """A function that says whether the registers that are defined now are still in scope."""
+        body = self._bodies[-1]
+        return lambda: any(body is around for around in self._bodies)
+
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self._nested(lambda body: st.If(condition, body))
 

@@ -38,7 +38,7 @@ def _abbreviate(text: str, kernel: t.TileKernel) -> str:
         pending += [value for read in statement.reads for value in read.indices]
     atoms: set[Atom] = set()
     while pending:
-        found = {atom for product, _ in pending.pop().terms for atom in product if atom.args} - atoms
+        found = {atom for product, _ in pending.pop().terms for atom in product if atom.args[1:]} - atoms
         atoms |= found
         pending += [arg for atom in found for arg in atom.args]
     head, _, rest = text.partition("\n")
@@ -134,6 +134,8 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
         sign = _INFIX.get(write.atomic or reducer, write.atomic or reducer)
         guards += ", atomically" * bool(write.atomic)
         lines.append(f"  {write.buffer.name}[{_list(write.indices)}] {sign}= {texts[write.value]}{guards}")
+    if isinstance(statement, t.Transfer):
+        lines += [f"  then {blank.number} where {blank.where}" for blank in statement.blanks]
     return lines
 
 

@@ -15,7 +15,7 @@ from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location, ScheduleError
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.instructions import WGMMA, Instruction, Memory, Product, TensorCopy
-from hopsack.ir.tile.expressions import Expr, Read, reads
+from hopsack.ir.tile.expressions import Choose, Expr, IndexValue, Read, ScalarArgument, in_order, reads
 from hopsack.ir.tile.layouts import Digit, Layout, RegisterLayout, SharedLayout, Storage
 
 Body: TypeAlias = "tuple[Statement, ...]"
@@ -158,12 +158,21 @@ class Map(_Compute):
     instruction: Instruction | None = None
 
 
+class Blank(NamedTuple):
+    """The points at which a copy gives `number`, in place of what its array holds."""
+
+    where: Condition
+    number: float
+
+
 @dataclass(frozen=True, eq=False)
 class Transfer(_Compute):
     """A TMA copy. Its one value is a `Read`, and what lies outside the global window is zero or dropped."""
 
     instruction: TensorCopy
     multicast: Digit | None = None
+    blanks: tuple[Blank, ...] = ()
+    """What threads store, in this order, over a loaded tile once it has landed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -352,6 +361,8 @@ class TileKernel:
     launches_early: bool
     names: Names
     location: Location | None = None
+    integers: Mapping[str, Global | ScalarArgument] = field(default_factory=dict)
+    """The arrays and scalars whose elements its indices may hold, by name."""
     layouts: Mapping[Tile, Layout] = field(default_factory=dict)
     registers: Mapping[Buffer, RegisterLayout] = field(default_factory=dict)
     shared: Mapping[Buffer, SharedLayout] = field(default_factory=dict)
@@ -394,6 +405,23 @@ def walk(body: Iterable[Statement]) -> Iterator[Statement]:
 
 def computes(body: Iterable[Statement]) -> list[Compute]:
     return [statement for statement in walk(body) if isinstance(statement, _Compute)]
+
+
+def indices_in(statement: Statement) -> Iterator[Index]:
+    """The indices of a statement itself, with those of its conditions, but not those in its bodies."""
+    found: list[Index | Condition] = []
+    if isinstance(statement, _Compute):
+        for write in statement.writes:
+            found += (*write.indices, *write.guards)
+        for node in in_order(write.value for write in statement.writes):
+            found += (*node.indices, *node.guards) if isinstance(node, Read) else ()
+            found += [node.index] if isinstance(node, IndexValue) else []
+            found += node.conditions if isinstance(node, Choose) else ()
+    found += [blank.where for blank in statement.blanks] if isinstance(statement, Transfer) else []
+    found += [statement.extent] if isinstance(statement, Loop) else []
+    found += statement.conditions if isinstance(statement, Guard) else ()
+    found += [statement.count] if isinstance(statement, RingStep) else []
+    return (value.index if isinstance(value, Condition) else value for value in found)
 
 
 def buffers_read(body: Iterable[Statement]) -> list[Buffer]:

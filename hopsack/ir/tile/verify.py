@@ -13,6 +13,7 @@ from typing import assert_never
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.index import Condition, Index, symbols_in
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.ir.tile import expressions as ex
 from hopsack.ir.tile import statements as t
@@ -67,8 +68,9 @@ class _Verifier:
         self.require(len(roles) == 1 or "split_roles" in self.passes, "there are roles before split_roles")
         self.require(all(a.end <= b.first for a, b in pairwise(roles)), "two roles share threads")
         self._bound((extent for _, extent in grid), at_launch)
+        arrays = set(map(SymbolKind.ARRAY.name_for, self.kernel.integers))
         for role in roles:
-            self._body(role.body, _Scope(at_launch | symbols_in(symbol for symbol, _ in grid)))
+            self._body(role.body, _Scope(at_launch | arrays | symbols_in(symbol for symbol, _ in grid)))
         for ring in self.kernel.rings if "form_rings" in self.passes else ():
             self._ring(ring)
 
@@ -162,19 +164,15 @@ class _Verifier:
 
     def _compute(self, s: t.Compute, scope: _Scope) -> None:
         nodes = ex.in_order(write.value for write in s.writes)
-        used: list[Index | Condition] = []
         for write in s.writes:
             self._written(write.buffer, scope)
             self._element(write.buffer, write.indices, write.value.dtype)
-            used += (*write.indices, *write.guards)
         for node in nodes:
             if isinstance(node, ex.Read):
                 self._read(node, scope)
-                used += (*node.indices, *node.guards)
-            used += [node.index] if isinstance(node, ex.IndexValue) else []
-            used += node.conditions if isinstance(node, ex.Choose) else ()
         gathered = symbols_in(node.symbol for node in nodes if isinstance(node, ex.Define))
-        self._bound(used, scope.uniform | self.digits | gathered | {axis.name for axis in s.tile.axes})
+        axes = {axis.name for axis in s.tile.axes}
+        self._bound(t.indices_in(s), scope.uniform | self.digits | gathered | axes)
         if not isinstance(s, t.Transfer):
             self._has_layout(s.tile)
         if isinstance(s, t.Mma):

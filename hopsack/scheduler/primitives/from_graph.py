@@ -215,6 +215,7 @@ def _concat(parts: Sequence[Stage], starts: Sequence[Index], axis: int, dtype: D
 
 
 def _gather(source: Stage, indices: Sequence[Index | None], wanted: Expr) -> Expr:
+    """The body of a gather. `Lifter` in integers.py takes this form apart again."""
     length = source.shape[[index is None for index in indices].index(True)]
     size, zero = IndexValue(int64, length), Literal(int64, 0)
     at = cast(wanted, int64)

@@ -77,7 +77,7 @@ def window_of(stage: Stage) -> Window | None:
     """
     resolve = schedule_of(stage).facts.knowledge.resolve
     shape = tuple(map(resolve, stage.shape))
-    axes = _probes(shape)
+    axes = probes(shape)
     base, indices = stage, axes
     while not is_stored(base):
         read = _copied(body_of(base))
@@ -91,7 +91,8 @@ def window_of(stage: Stage) -> Window | None:
 
 
 @remembered
-def _probes(shape: tuple[Index, ...]) -> tuple[Index, ...]:
+def probes(shape: tuple[Index, ...]) -> tuple[Index, ...]:
+    """A symbol for the position along each axis of a tensor of this shape."""
     return tuple(SymbolKind.PROBE.symbol(axis, max(size.hi - 1, 0)) for axis, size in enumerate(shape))
 
 

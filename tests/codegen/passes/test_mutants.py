@@ -4,12 +4,14 @@ from dataclasses import replace
 from functools import cache
 from itertools import count
 
+import numpy as np
 import pytest
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import constant
+from tests.support.indirect import batched_matmul, masked
 from tests.support.reference import evaluate
 from tests.support.scheduled import (
     Case,
@@ -25,6 +27,7 @@ from tests.support.scheduled import (
 MATMUL = matmul_case(M=128, N=96, K=96)
 POINTWISE = Case(lambda x: x + 1, "MN", M=8, N=328)
 SUM = Case(lambda x: hs.sum(x, axis=1), "MN", M=2, N=300)
+LENGTHS = masked(np.array([128, 70, 3], np.int32), K=128)
 STAGED = {"stmatrix": True, "tma_store": True, "store_stages": 2}
 
 
@@ -47,6 +50,8 @@ FAMILIES = {
     "read_in_one_loop": (POINTWISE, lambda s: streamed(s, stages=1)),
     "block_reduction": (SUM, lambda s: row_reduction(s, 96)),
     "cluster_reduction": (SUM, lambda s: row_reduction(s, 64, cluster=2)),
+    "blanks": (LENGTHS, batched_matmul),
+    "blanks_in_one_loop": (LENGTHS, lambda s: batched_matmul(s, stages=0)),
 }
 SYNCHRONISATION = (
     *(st.Barrier, st.WarpBarrier, st.ClusterArrive, st.ClusterWait, st.Fence),

@@ -9,8 +9,12 @@ from typing import Literal, TypeAlias
 
 from hopsack.ir.index import ONE, ZERO
 from hopsack.ir.instructions import TMA_LOAD, TMA_STORE, TensorCopy
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES
+from hopsack.ir.tile.boxes import longest_run, throughout
+from hopsack.ir.tile.layouts import SWIZZLE_ROWS, Digit
 from hopsack.scheduler.analysis.sizes import is_length, is_one
+from hopsack.scheduler.primitives.copies import copy_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import window_of
 
@@ -68,6 +72,34 @@ def strided(stage: Stage, axes: Sequence[int], copy: TensorCopy = TMA_LOAD) -> S
         row_multiple=row_multiple,
         units=tuple(at for at, size in enumerate(sizes) if at != contiguous and size is ONE),
     )
+
+
+def tma_can_load(stage: Stage, tile: Mapping[int, int]) -> bool:
+    """Whether TMA can load swizzled tiles of `stage` for the example arrays, also if it gathers or masks.
+
+    `tile` has the extent along each axis that a tile extends along, the contiguous one first. Tiles must
+    start at multiples of those extents.
+    """
+    if window_of(stage):
+        layout = strided(stage, list(tile))
+        return layout.fits_tma and layout.contiguous == next(iter(tile))
+    if not (copy := copy_of(stage)):
+        return False
+    digits = {axis: Digit.of(SymbolKind.SEGMENT.name_for(axis), n, "local") for axis, n in tile.items()}
+    starts = [SymbolKind.POSITION.symbol(axis) for axis in range(len(stage.shape))]
+    copy = copy.at([x * tile[at] + digits[at].symbol if at in tile else x for at, x in enumerate(starts)])
+    runs = {digit: run for digit in digits.values() if (run := longest_run(copy.indices, digit))}
+    box, axes = {digit: length for digit, (length, _) in runs.items()}, [axis for _, axis in runs.values()]
+    if len(set(axes)) < len(tile) or any(throughout(~blank.where, box) is None for blank in copy.blanks):
+        return False
+    (row, width), *outer = box.items()
+    column = copy.indices[axes[0]] - row.symbol
+    if width < row.extent or column.divisor * stage.dtype.itemsize % VECTOR_BYTES:
+        return False
+    if any(height % SWIZZLE_ROWS for _, height in outer[:1]):
+        return False
+    layout = strided(copy.base, axes)
+    return layout.fits_tma and layout.contiguous == axes[0] and all(map(schedule_of(stage).holds, copy.needs))
 
 
 @dataclass(frozen=True, eq=False)

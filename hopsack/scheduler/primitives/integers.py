@@ -1,0 +1,182 @@
+"""Turns a stage's integer arithmetic into indices, and its comparisons into conditions.
+
+    arange(N) < minimum(lengths, N)[:, None]      =>      n < min(lengths[b], N)
+
+A value is lifted only if the index equals it for all contents of memory. So arithmetic that could wrap
+around stays an expression, which the compiler computes but does not reason about.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hopsack.ir.dtypes import DType, uint64
+from hopsack.ir.index import Condition, Index, index, maximum, minimum, product
+from hopsack.ir.loaded import loaded
+from hopsack.ir.symbols import kind_of
+from hopsack.ir.tile import expressions as ex
+
+_HUGE = 2**62
+"""The difference of two numbers within this bound fits 64 bits."""
+_ARITHMETIC: dict[str, Callable[..., Index]] = {
+    "cast": lambda value: value,
+    "negative": operator.neg,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "minimum": minimum,
+    "maximum": maximum,
+}
+_DIVISIONS = {"floor_divide": operator.floordiv, "remainder": operator.mod}
+_COMPARISONS: dict[str, Callable[[Index, Index], tuple[Condition, ...]]] = {
+    "less": lambda a, b: (a < b,),
+    "less_equal": lambda a, b: (a <= b,),
+    "greater": lambda a, b: (a > b,),
+    "greater_equal": lambda a, b: (a >= b,),
+    "equal": lambda a, b: (a <= b, a >= b),
+}
+
+
+class Opaque(Exception):
+    """An expression is no index, or no condition."""
+
+
+class Selection(NamedTuple):
+    """An expression that is `then` where all `conditions` hold, and else `otherwise`."""
+
+    conditions: tuple[Condition, ...]
+    then: ex.Expr
+    otherwise: ex.Expr
+
+
+class Lifter:
+    """Lifts the parts of one inlined body. Its methods raise `Opaque` for what they cannot lift."""
+
+    def __init__(self) -> None:
+        self.needs: list[Condition] = []
+        """What must hold of the sizes for the results to be right."""
+        self._gathered: dict[str, Index] = {}
+        self._done: dict[ex.Expr, Index] = {}
+
+    def index(self, value: ex.Expr) -> Index:
+        if value not in self._done:
+            if not value.dtype.is_integer or value.dtype is uint64:
+                raise Opaque
+            self._done[value] = self._index(value)
+        return self._done[value]
+
+    def indices_of(self, read: ex.Read) -> tuple[Index, ...]:
+        """Where `read` reads, once `selection` has seen the gathers around it."""
+        return tuple(value.substitute(self._gathered) for value in read.indices)
+
+    def conditions(self, test: ex.Expr) -> tuple[Condition, ...]:
+        """Conditions that all hold just where the bool `test` is true."""
+        match test:
+            case ex.Apply(function="bitwise_and", parts=(a, b)):
+                return *self.conditions(a), *self.conditions(b)
+            case ex.Apply(function="bitwise_invert", parts=(a,)):
+                return opposite(self.conditions(a))
+            case ex.Apply(function=function, parts=(a, b)) if function in _COMPARISONS:
+                return _COMPARISONS[function](*_comparable(self.index(a), self.index(b)))
+            case _:
+                raise Opaque
+
+    def selection(self, value: ex.Expr) -> Selection:
+        """Takes apart a `where`, a concatenation, or a gather with its test that the index is in range."""
+        match value:
+            case ex.Choose(parts=(then, otherwise), conditions=conditions):
+                return Selection(tuple(c.substitute(self._gathered) for c in conditions), then, otherwise)
+            case ex.Apply(function="where", parts=(found, ex.Given(parts=(define, use)), missing)):
+                assert isinstance(define, ex.Define)
+                return Selection(self._gather(found, define.symbol), use, missing)
+            case ex.Apply(function="where", parts=(test, then, otherwise)):
+                return Selection(self.conditions(test), then, otherwise)
+            case _:
+                raise Opaque
+
+    def _gather(self, found: ex.Expr, symbol: Index) -> tuple[Condition, ...]:
+        """Gives a gather's `symbol` its index, and returns when that is in range. See `from_graph`."""
+        wanted, length = map(ex.uncast, found.args)
+        is_signed = isinstance(wanted, ex.Apply) and wanted.function == "where"
+        at, size = self.index(wanted.args[2] if is_signed else wanted), self.index(length)
+        self.needs.append(size >= 1)
+        if is_sure(at, self.needs) and is_sure(size - 1 - at, self.needs):
+            self._gathered[symbol.name] = at
+            return ()
+        at = maximum(minimum(at, size), -size - 1)
+        at = self._gathered[symbol.name] = at + size * _one_where([at < 0])
+        return at >= 0, at < size
+
+    def _index(self, value: ex.Expr) -> Index:
+        match value:
+            case ex.Literal(number=number):
+                return index(int(number))
+            case ex.IndexValue(index=known):
+                return self._within(known.substitute(self._gathered), value.dtype)
+            case ex.ScalarArgument(name=name):
+                return loaded(name, value.dtype)
+            case ex.Read(source=source):
+                return loaded(source.name, value.dtype, self.indices_of(value))
+            case ex.Apply(function=function) if function in _ARITHMETIC:
+                return self._within(_ARITHMETIC[function](*map(self.index, value.args)), value.dtype)
+            case ex.Apply(function=function) if function in _DIVISIONS:
+                dividend, divisor = map(self.index, value.args)
+                if _is_huge(dividend) or divisor.lo < 1:
+                    raise Opaque
+                return index(_DIVISIONS[function](dividend, divisor))
+            case _:
+                conditions, *arms = self.selection(value)
+                then, otherwise = map(self.index, arms)
+                return otherwise + (then - otherwise) * _one_where(conditions)
+
+    def _within(self, value: Index, dtype: DType) -> Index:
+        """`value`, if `dtype` holds it. That may be asked of sizes, but not of what varies in a kernel."""
+        limits = np.iinfo(dtype.numpy)
+        for condition in (value >= int(limits.min), value <= int(limits.max)):
+            if not condition.always:
+                if condition.never or any(map(kind_of, condition.symbols)):
+                    raise Opaque
+                self.needs.append(condition)
+        return value
+
+
+def opposite(conditions: Sequence[Condition]) -> tuple[Condition, ...]:
+    """A condition that holds unless all of `conditions` do."""
+    least = conditions[0].index if conditions else index(0)
+    for condition in conditions[1:]:
+        least = minimum(least, condition.index)
+    return (least < 0,)
+
+
+def is_sure(value: Index, given: Sequence[Condition]) -> bool:
+    """Whether `value` is not negative, as its minima and maxima and the inequalities `given` show."""
+    if value.lo >= 0 or any((value - condition.index).lo >= 0 for condition in given):
+        return True
+    for atoms, coefficient in value.terms:
+        if len(atoms) == 1 and atoms[0].op in ("min", "max"):
+            rest = value - Index.term(atoms, coefficient)
+            needs = all if (atoms[0].op == "min") == (coefficient > 0) else any
+            return needs(is_sure(rest + arg * coefficient, given) for arg in atoms[0].args)
+    return False
+
+
+def _one_where(conditions: Iterable[Condition]) -> Index:
+    """1 where all `conditions` hold, and else 0."""
+    return product(minimum(maximum(condition.index + 1, 0), 1) for condition in conditions)
+
+
+def _is_huge(value: Index) -> bool:
+    return max(-value.lo, value.hi) >= _HUGE
+
+
+def _comparable(a: Index, b: Index) -> tuple[Index, Index]:
+    """Two indices that compare as these do, and whose difference fits 64 bits."""
+    if _is_huge(a) and _is_huge(b):
+        raise Opaque
+    if _is_huge(a):
+        return maximum(minimum(a, b.hi + 1), b.lo - 1), b
+    return (a, _comparable(b, a)[0]) if _is_huge(b) else (a, b)
