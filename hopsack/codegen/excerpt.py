@@ -36,6 +36,7 @@ from hopsack.scheduler.primitives.axes import Axis, Split
 from hopsack.scheduler.primitives.decisions import Decisions
 from hopsack.scheduler.primitives.definitions import Input, Map
 from hopsack.scheduler.primitives.knowledge import Knowledge
+from hopsack.scheduler.primitives.lookups import is_sorted
 from hopsack.scheduler.primitives.queries import is_input
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import (
@@ -201,10 +202,10 @@ class _Writer:
         definition, decisions = definition_of(stage), decisions_of(stage)
         is_computed = self._is_computed(stage)
         if not is_computed and is_passed(stage):
-            definition, decisions = Input(stage.dtype), Decisions([])
+            definition, decisions = Input(stage.dtype), Decisions([], is_sorted=is_sorted(stage))
         elif not is_computed:
             definition = Map(stage.dtype, Literal(stage.dtype, 0))
-            decisions = Decisions([], placement="root", storage=decisions.storage)
+            decisions = Decisions([], placement="root", storage=decisions.storage, is_sorted=is_sorted(stage))
         return self._value((stage.shape, is_computed and is_output(stage), definition, decisions))
 
     def _value(self, value: Any) -> Any:

@@ -111,7 +111,8 @@ def describe_kernel(
     outputs = [stage for stage in tree.nest_of if is_output(stage) and is_stored_in_place(tree, stage)]
     alike = _names_by_type(sources)
     pairs = frozenset((source, output.name) for output in outputs for source in alike[_type_of(output)])
-    inputs = tuple(Array(stage.name, stage.dtype, stage.shape) for stage in found)
+    looked_up = filter(is_input, map(tree.schedule.__getitem__, tiled.integers))
+    inputs = tuple(Array(x.name, x.dtype, x.shape) for x in dict.fromkeys([*found, *looked_up]))
     return ProgramSpec(inputs, (), tuple(launches), facts=requirements.listed(), in_place=pairs - overtaken)
 
 

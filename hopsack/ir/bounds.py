@@ -10,7 +10,7 @@ from collections.abc import Set
 from functools import reduce
 from typing import NamedTuple
 
-from hopsack.ir.index import ZERO, Atom, Index, index, maximum, minimum
+from hopsack.ir.index import ELEMENTS, ZERO, Atom, Index, element, index, maximum, minimum, symbols_in
 
 
 def greatest(value: Index, names: Set[str]) -> Index | None:
@@ -34,6 +34,11 @@ def least(value: Index, names: Set[str]) -> Index | None:
 
 
 def _extreme(atom: Atom, names: Set[str], *, is_upper: bool) -> Index | None:
+    if atom.op in ELEMENTS:
+        *others, last = atom.args
+        at = (greatest if is_upper else least)(last, names)
+        is_known = atom.op == "sorted" and names.isdisjoint(symbols_in(others))
+        return element(atom.op, *others, at) if is_known and at is not None else None
     if atom.op == "mod" and atom.args[1].value:
         return index(atom.hi if is_upper else atom.lo)
     a, b = ((greatest if is_upper else least)(arg, names) for arg in atom.args)
@@ -42,6 +47,19 @@ def _extreme(atom: Atom, names: Set[str], *, is_upper: bool) -> Index | None:
     if atom.op == "div" and b is atom.args[1]:
         return a // b
     return minimum(a, b) if atom.op == "min" else maximum(a, b) if atom.op == "max" else None
+
+
+def never_falls(value: Index, name: str) -> bool:
+    """Whether `value` is known not to fall as the symbol `name` rises."""
+
+    def holds(atom: Atom, sign: int) -> bool:
+        moving = [at for at, arg in enumerate(atom.args) if name in arg.symbols]
+        may_move = {"min": [0, 1], "max": [0, 1], "div": [0], "sorted": [len(atom.args) - 1]}.get(atom.op, [])
+        follows = all(at in may_move and never_falls(atom.args[at] * sign, name) for at in moving)
+        return follows if atom.args else sign > 0
+
+    terms = value.partition([name])[0].terms
+    return all(len(atoms) == 1 and holds(atoms[0], 1 if factor > 0 else -1) for atoms, factor in terms)
 
 
 class Span(NamedTuple):

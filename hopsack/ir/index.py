@@ -15,7 +15,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache, reduce, wraps
+from functools import lru_cache, partial, reduce, wraps
 from math import gcd, prod
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -28,6 +28,8 @@ MAX_SIZE = 2**40
 """No axis is longer, and no stride larger."""
 ARRAY_MARK = "&"
 """The name of a symbol that stands for an array starts with this."""
+ELEMENTS = ("element", "sorted")
+"""The operations of atoms that read an array. With the second, it never falls along its last axis."""
 _MOST_POINTS = 2**20
 """How many points `every_point` lists by default. Their values then take a few megabytes."""
 
@@ -396,10 +398,10 @@ def maximum(x: IndexLike, y: IndexLike) -> Index:
     return _apply("max", a, b, max(a.lo, b.lo), max(a.hi, b.hi))
 
 
-def element(array: Index, *indices: Index) -> Index:
+def element(op: str, array: Index, *indices: Index) -> Index:
     """An element of the array that the symbol `array` stands for, and whose range it has."""
     args, text = (array, *indices), array.name[1:] + (str(list(indices)) if indices else "")
-    return _lone(_atom(("element", *map(id, args)), "element", args, text, array.lo, array.hi))
+    return _lone(_atom((op, *map(id, args)), op, args, text, array.lo, array.hi))
 
 
 def undecided(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
@@ -641,7 +643,7 @@ def _either(scalar: Callable[[int, int], int], array: Callable[[Any, Any], Any])
 
 
 _BUILD: dict[str, Callable[..., Index]] = {
-    "element": element,
+    **{op: partial(element, op) for op in ELEMENTS},
     "div": _divide,
     "mod": _remainder,
     "min": minimum,

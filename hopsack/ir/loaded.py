@@ -16,17 +16,18 @@ from typing import NamedTuple
 import numpy as np
 
 from hopsack.ir.dtypes import DType
-from hopsack.ir.index import Atom, Index, element, remembered, symbol
+from hopsack.ir.index import ELEMENTS, Atom, Index, element, remembered, symbol
 from hopsack.ir.symbols import SymbolKind, kind_of
 
 _LARGE = 2**30
 """In a kernel with 32-bit indices, no size is larger."""
 
 
-def loaded(array: str, dtype: DType, indices: Sequence[Index] = ()) -> Index:
+def loaded(array: str, dtype: DType, indices: Sequence[Index] = (), *, is_sorted: bool = False) -> Index:
     """An element of the integer array of this name or, with no indices, perhaps a scalar argument."""
     limits = np.iinfo(dtype.numpy)
-    return element(symbol(SymbolKind.ARRAY.name_for(array), int(limits.min), int(limits.max)), *indices)
+    name = symbol(SymbolKind.ARRAY.name_for(array), int(limits.min), int(limits.max))
+    return element("sorted" if is_sorted else "element", name, *indices)
 
 
 def array_of(atom: Atom) -> str:
@@ -44,7 +45,7 @@ def elements_in(value: Index) -> Iterator[Index]:
     for atom in (atom for atoms, _ in value.terms for atom in atoms if arrays_in(atom.symbols)):
         for arg in atom.args:
             yield from elements_in(arg)
-        if atom.op == "element":
+        if atom.op in ELEMENTS:
             yield Index.term((atom,), 1)
 
 
@@ -71,8 +72,10 @@ def _reach(value: Index) -> _Reach:
 
 
 def _reach_of_atom(atom: Atom) -> _Reach:
-    if atom.op in ("element", "symbol"):
-        return _Reach(atom.op == "element" and atom.lo < 0, atom.op == "element")
+    if atom.op in ELEMENTS:
+        return _Reach(below=atom.lo < 0, above=True)
+    if not atom.args:
+        return _Reach(below=False, above=False)
     a, b = map(_reach, atom.args)
     if atom.op == "min":
         return _Reach(a.below or b.below, a.above and b.above)

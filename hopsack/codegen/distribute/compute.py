@@ -126,14 +126,25 @@ def _assign(points: Points, tile: t.Tile, write: t.Write, value: Value) -> None:
 def _mask_edge(points: Points, condition: Condition, value: Value, fill: Value) -> Value:
     """`value`, with `fill` where `condition` fails. A warp in which it holds throughout branches past that."""
     scope, builder = points.scope, points.scope.builder
-    mask = scope.indices.mask(points.guards([condition]))
-    lowest = least(points.generic(condition.index), points.numbers.keys() | scope.lane.symbols)
-    if mask is None or lowest is None or mask.width < _FEW_POINTS or (lowest < 0).always:
-        return builder.let(call("where", mask, value, fill)) if mask else value
+    rows, lowest = points.guards([condition]), least_in_warp(points, condition)
+
+    def masked(kept: Value) -> Value:
+        mask = scope.indices.mask(rows)
+        return call("where", mask, kept, fill) if mask else kept
+
+    if not any(rows):
+        return value
+    if lowest is None or len(set(rows)) == 1 or len(rows) < _FEW_POINTS or (lowest < 0).always:
+        return builder.let(masked(value))
     result = builder.declare("masked", value.dtype, points.count, value)
     with scope.when([lowest < 0]):
-        builder.assign(result, call("where", mask, result, fill))
+        builder.assign(result, masked(result))
     return result
+
+
+def least_in_warp(points: Points, condition: Condition) -> Index | None:
+    """An index that is negative if `condition` fails at any point of the warp."""
+    return least(points.generic(condition.index), points.numbers.keys() | points.scope.lane.symbols)
 
 
 def _is_exact(value: Index, converted: ex.Expr) -> bool:

@@ -9,7 +9,7 @@ from functools import reduce
 
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.dtypes import DType, bool_, int32, int64, uint32, uint64
-from hopsack.ir.index import ZERO, Atom, Condition, Index, index, symbol
+from hopsack.ir.index import ELEMENTS, ZERO, Atom, Condition, Index, index, symbol
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import Value, call, constant, join, pick
 from hopsack.ir.launch import Computed, Pointer, Scalar
@@ -169,7 +169,7 @@ class Indices:
     def _atom(self, whole: Index, atom: Atom, dtype: DType) -> Value:
         if atom.symbols.isdisjoint(self._bound):
             return self._computed(whole, dtype)
-        if atom.op == "element":
+        if atom.op in ELEMENTS:
             return self._element(self._integers[array_of(atom)], atom.args[1:])
         a, b = atom.args
         if atom.op == "mod" and self._has_reciprocal(a, b):

@@ -10,6 +10,7 @@ from typing import assert_never
 from hopsack.codegen.distribute.barriers import Barriers
 from hopsack.codegen.distribute.blanks import store_blanks
 from hopsack.codegen.distribute.compute import emit_map, emit_reduce
+from hopsack.codegen.distribute.loads import load_ahead
 from hopsack.codegen.distribute.rings import Cursor, Rings
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes, emit_transfer
@@ -20,8 +21,6 @@ from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.collectives import Team, all_reduce
 from hopsack.ir.kernel.values import BLOCK, pick
-from hopsack.ir.loaded import elements_in
-from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Define, in_order
 
@@ -123,24 +122,9 @@ class RoleWriter:
             with self.scope.when(conditions):
                 self.body(body)
 
-    def load_ahead(self, block: t.Block) -> None:
-        """Loads now the elements in the indices of `block` that are the same all through it.
-
-        They are then in flight together, and a producer's arrive while it waits for its slot.
-        """
-        statements = list(t.walk([block])) if self.kernel.integers else []
-        varying = {s.symbol.name for s in statements if isinstance(s, t.Loop)}
-        varying |= {axis.name for s in statements if isinstance(s, t.Compute) for axis in s.tile.axes}
-        values = [value for s in statements for value in t.indices_in(s)]
-        for boxes in (self.boxes[s] for s in statements if isinstance(s, t.Transfer)):
-            values += [value for _, coordinates in boxes.corners for value in coordinates]
-        for found in dict.fromkeys(x for value in dict.fromkeys(values) for x in elements_in(value)):
-            if varying.isdisjoint(found.symbols) and not SymbolKind.UNKNOWN.occurs_in(found):
-                self.scope.indices.value(self.scope.here(found))
-
     def fill(self, fill: t.Fill) -> None:
         scope = self.scope
-        self.load_ahead(fill)
+        load_ahead(scope, fill, self.boxes)
         blanked = [s for s in with_blanks(fill.body) if s.writes[0].buffer in fill.ring.buffers]
         intact = scope.indices.test(scope.holds(c for s in blanked for c in self.boxes[s].intact))
         is_cut = self.builder.let(~intact, "is_cut") if intact else None
@@ -155,7 +139,7 @@ class RoleWriter:
                     self.barriers.sync()
 
     def loop(self, loop: t.Loop) -> None:
-        self.load_ahead(loop)
+        load_ahead(self.scope, loop, self.boxes)
         scope, name = self.scope, loop.symbol.name
         extent = scope.here(loop.extent)
         if loop.unrolled:

@@ -11,7 +11,17 @@ from hopsack.codegen.nest.threads import Threads
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, undecided
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.expressions import Apply, Choose, Expr, Literal, Mask, Read, ScalarArgument, rewrite, uncast
+from hopsack.ir.tile.expressions import (
+    Apply,
+    Choose,
+    Expr,
+    Literal,
+    Mask,
+    Read,
+    ScalarArgument,
+    rewrite,
+    uncast,
+)
 from hopsack.ir.tile.layouts import Digit, Storage
 from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.definitions import read_at
@@ -41,16 +51,14 @@ class Buffers:
             self._arrays[stage] = global_array(self.tree, stage)
         return self._arrays[stage]
 
-    def note_integers(self, names: Iterable[str], user: Stage) -> None:
-        """Notes the arrays and scalar inputs whose elements `user` has in its indices."""
-        placement, root = self.tree.placement, self.tree.root
+    def note_integers(self, names: Iterable[str]) -> None:
+        """Notes arrays and scalar inputs whose elements the kernel has in its indices."""
         for stage in map(self.tree.schedule.__getitem__, names):
-            if isinstance(scalar := body_of(stage), ScalarArgument) and placement.is_inlined(stage, root):
-                self.integers[stage.name] = scalar
-            elif placement.is_on_chip(stage, root):
-                raise refusal(stage, f"{user} takes indices from {stage}, so that must be in global memory.")
-            else:
-                self.integers[stage.name] = self.array(stage)
+            body, is_inlined = body_of(stage), self.tree.placement.is_inlined(stage, self.tree.root)
+            is_scalar = is_inlined and isinstance(body, ScalarArgument)
+            self.integers[stage.name] = (
+                ScalarArgument(stage.dtype, stage.name) if is_scalar else self.array(stage)
+            )
 
     def _tile(self, nest: Nest, stage: Stage) -> t.Registers | t.SharedTile:
         decisions = decisions_of(stage)

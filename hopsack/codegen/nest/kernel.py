@@ -24,6 +24,9 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
     _check_uses(tree)
     threads, root = count_threads(tree), tree.nests[0]
     buffers = Buffers(tree, threads)
+    buffers.note_integers(tree.lookups.arrays)
+    for need in tree.lookups.needs:
+        requirements.require(need, f"the masks of {tree.root}")
     # Consumers first, since they say where their operands must be zero.
     writers = {nest: _writer_for(nest)(nest, buffers, requirements) for nest in tree.nests}
     bodies: dict[Nest, t.Body] = {}

@@ -55,7 +55,8 @@ class MapWriter(NestWriter):
         if isinstance(self.nest.bodies[stage], Read):
             return None
         copy = copy_of(stage, lambda source: placement.is_inlined(source, tree.root))
-        if copy is None or placement.is_on_chip(copy.base, tree.root):
+        sources = [copy.base, *map(tree.schedule.__getitem__, copy.integers)] if copy else []
+        if copy is None or any(placement.is_on_chip(source, tree.root) for source in sources):
             return None
         copy = copy.at(self.nest.position_of(stage))
         clipped = {at < size for at, size in zip(copy.indices, tree.sizes(copy.base), strict=False)}
@@ -63,7 +64,7 @@ class MapWriter(NestWriter):
         copy = replace(copy, blanks=(*copy.blanks, *edges))
         if copy.blanks and any(loop.kind == "serial" and loop.symbol.terms for loop in self.loops):
             raise tensorize.refusal(stage, "parts of its tile are overwritten, so tensorize all its loops.")
-        self.buffers.note_integers(copy.integers, stage)
+        self.buffers.note_integers(copy.integers)
         for need in copy.needs:
             self.requirements.require(need, f"TMA to load {stage}", line_of(stage, "tensorize"))
         return copy

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING
 from hopsack.codegen.nest.nests import Loop, Nest
 from hopsack.ir.bounds import Span, greatest, span
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index, symbols_in
+from hopsack.ir.index import ZERO, Index, minimum, symbols_in
+from hopsack.ir.loaded import is_unclamped
 from hopsack.scheduler.primitives.masks import needed_conditions, nothing_to_skip
 from hopsack.scheduler.primitives.queries import refusal
 from hopsack.scheduler.primitives.stage import decisions_of
@@ -31,7 +32,9 @@ def needed_spans(tree: Tree, nest: Nest) -> dict[Loop, Span]:
     if not skipped:
         return {}
     root_of = tree.placement.root_of
-    conditions = needed_conditions(nest.stages, lambda stage: root_of.get(stage, tree.root) is tree.root)
+    conditions = needed_conditions(
+        nest.stages, lambda stage: root_of.get(stage, tree.root) is tree.root, tree.lookups
+    )
     if not conditions:
         raise nothing_to_skip(nest.stages)
     at = {position(axis).name: value for axis, value in enumerate(nest.position)}
@@ -49,6 +52,8 @@ def needed_spans(tree: Tree, nest: Nest) -> dict[Loop, Span]:
             for excess in excesses:
                 if (most := greatest(excess, inner)) is not None:
                     spans[loop] = spans[loop].within(span(most, loop.symbol.name, loop.extent))
+            if is_unclamped(spans[loop].first):  # or else every position in the loop would take 64 bits
+                spans[loop] = spans[loop]._replace(first=minimum(spans[loop].first, loop.extent))
     return spans
 
 

@@ -56,13 +56,14 @@ def copy_of(stage: Stage, is_inlined: Callable[[Stage], bool] | None = None) -> 
     knowledge, follows = schedule_of(stage).facts.knowledge, is_inlined or _is_unstored_map
     inliner = Inliner(lambda source, _: follows(source), knowledge.substitution, Names())
     shape = tuple(map(knowledge.resolve, stage.shape))
-    value, lifter, blanks = inliner.body(stage, probes(shape)), Lifter(), list[Blank]()
+    value, blanks = inliner.body(stage, probes(shape)), list[Blank]()
+    lifter = Lifter({at: size for at, size in zip(probes(shape), shape, strict=True) if at.terms})
     try:
         while not isinstance(value, Read):
             if isinstance(value, Apply) and value.function == "cast":
                 value = value.args[0]
             else:
-                conditions, value, otherwise = lifter.selection(value)
+                conditions, value, otherwise = lifter.selection(value, is_copied=True)
                 if _blank_number(otherwise) is None:
                     conditions, value, otherwise = opposite(conditions), otherwise, value
                 if (number := _blank_number(otherwise)) is None:

@@ -59,6 +59,8 @@ class Decisions:
     tensorized: tuple[Axis, ...] = ()
     multicast_over: Axis | None = None
     launches_early: bool = False
+    is_sorted: bool = False
+    """Set in an excerpt for an array that another kernel computes, in place of the definition that shows it."""
     applied: set[str] = field(default_factory=set)
     """The names of the primitives that were called on the stage. Even one that changed nothing, such as a
     `reorder` into the same order, says that the stage is to have loops of its own."""

@@ -38,9 +38,13 @@ class Inliner:
     """
 
     def __init__(
-        self, is_inlined: Callable[[Stage, tuple[Index, ...]], bool], facts: Mapping[str, Index], names: Names
+        self,
+        is_inlined: Callable[[Stage, tuple[Index, ...]], bool],
+        facts: Mapping[str, Index],
+        names: Names,
+        bodies: Callable[[Stage], Expr | None] = body_of,
     ) -> None:
-        self._is_inlined, self._facts, self._names = is_inlined, facts, names
+        self._is_inlined, self._facts, self._names, self._bodies = is_inlined, facts, names, bodies
         self._done: dict[Request, Expr] = {}
 
     def body(self, stage: Stage, indices: tuple[Index, ...]) -> Expr:
@@ -63,7 +67,7 @@ class Inliner:
         return self._done.pop(first)
 
     def _stage(self, stage: Stage, indices: tuple[Index, ...], guards: tuple[Condition, ...]) -> Expansion:
-        body = body_of(stage)
+        body = self._bodies(stage)
         assert body
         values = {name: self._facts[name] for name in _symbols(body) if name in self._facts}
         values |= {position(axis).name: value for axis, value in enumerate(indices)}

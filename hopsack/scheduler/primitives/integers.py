@@ -9,14 +9,14 @@ around stays an expression, which the compiler computes but does not reason abou
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hopsack.ir.dtypes import DType, uint64
+from hopsack.ir.dtypes import DType, int32, uint64
 from hopsack.ir.index import Condition, Index, index, maximum, minimum, product
-from hopsack.ir.loaded import loaded
+from hopsack.ir.loaded import is_unclamped, loaded
 from hopsack.ir.symbols import kind_of
 from hopsack.ir.tile import expressions as ex
 
@@ -27,7 +27,7 @@ _ARITHMETIC: dict[str, Callable[..., Index]] = {
     "negative": operator.neg,
     "add": operator.add,
     "subtract": operator.sub,
-    "multiply": operator.mul,
+    "abs": lambda value: maximum(value, -value),
     "minimum": minimum,
     "maximum": maximum,
 }
@@ -56,7 +56,14 @@ class Selection(NamedTuple):
 class Lifter:
     """Lifts the parts of one inlined body. Its methods raise `Opaque` for what they cannot lift."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        extents: Mapping[Index, Index],
+        element: Callable[[ex.Read, tuple[Index, ...]], Index] | None = None,
+    ) -> None:
+        """`extents` has the size along each position in the body. `element` lifts a read at these indices."""
+        self._extents = extents
+        self._element = element or (lambda read, at: loaded(read.source.name, read.dtype, at))
         self.needs: list[Condition] = []
         """What must hold of the sizes for the results to be right."""
         self._gathered: dict[str, Index] = {}
@@ -73,6 +80,13 @@ class Lifter:
         """Where `read` reads, once `selection` has seen the gathers around it."""
         return tuple(value.substitute(self._gathered) for value in read.indices)
 
+    def comparable(self, left: ex.Expr, right: ex.Expr) -> tuple[Index, Index]:
+        """Two indices that compare as these integers do, and whose difference fits 64 bits."""
+        a, b = self.index(left), self.index(right)
+        if _is_huge(a) and _is_huge(b):
+            raise Opaque
+        return _near(a, b), _near(b, a)
+
     def conditions(self, test: ex.Expr) -> tuple[Condition, ...]:
         """Conditions that all hold just where the bool `test` is true."""
         match test:
@@ -81,29 +95,30 @@ class Lifter:
             case ex.Apply(function="bitwise_invert", parts=(a,)):
                 return opposite(self.conditions(a))
             case ex.Apply(function=function, parts=(a, b)) if function in _COMPARISONS:
-                return _COMPARISONS[function](*_comparable(self.index(a), self.index(b)))
+                return _COMPARISONS[function](*self.comparable(a, b))
             case _:
                 raise Opaque
 
-    def selection(self, value: ex.Expr) -> Selection:
+    def selection(self, value: ex.Expr, *, is_copied: bool = False) -> Selection:
         """Takes apart a `where`, a concatenation, or a gather with its test that the index is in range."""
         match value:
             case ex.Choose(parts=(then, otherwise), conditions=conditions):
                 return Selection(tuple(c.substitute(self._gathered) for c in conditions), then, otherwise)
             case ex.Apply(function="where", parts=(found, ex.Given(parts=(define, use)), missing)):
                 assert isinstance(define, ex.Define)
-                return Selection(self._gather(found, define.symbol), use, missing)
+                return Selection(self._gather(found, define.symbol, is_copied), use, missing)
             case ex.Apply(function="where", parts=(test, then, otherwise)):
                 return Selection(self.conditions(test), then, otherwise)
             case _:
                 raise Opaque
 
-    def _gather(self, found: ex.Expr, symbol: Index) -> tuple[Condition, ...]:
+    def _gather(self, found: ex.Expr, symbol: Index, is_copied: bool) -> tuple[Condition, ...]:
         """Gives a gather's `symbol` its index, and returns when that is in range. See `from_graph`."""
         wanted, length = map(ex.uncast, found.args)
         is_signed = isinstance(wanted, ex.Apply) and wanted.function == "where"
         at, size = self.index(wanted.args[2] if is_signed else wanted), self.index(length)
-        self.needs.append(size >= 1)
+        if is_copied:  # TMA cannot use an empty array anyway, and a clamped index is then in range.
+            self.needs.append(size >= 1)
         if is_sure(at, self.needs) and is_sure(size - 1 - at, self.needs):
             self._gathered[symbol.name] = at
             return ()
@@ -119,10 +134,15 @@ class Lifter:
                 return self._within(known.substitute(self._gathered), value.dtype)
             case ex.ScalarArgument(name=name):
                 return loaded(name, value.dtype)
-            case ex.Read(source=source):
-                return loaded(source.name, value.dtype, self.indices_of(value))
+            case ex.Read():
+                return self._element(value, self.indices_of(value))
             case ex.Apply(function=function) if function in _ARITHMETIC:
                 return self._within(_ARITHMETIC[function](*map(self.index, value.args)), value.dtype)
+            case ex.Apply(function="multiply"):
+                a, b = map(self.index, value.args)
+                # Any other product might be taken in 32 bits, whatever its type.
+                is_wide = any(x.atom and is_unclamped(x) for x in (a, b))
+                return self._within(a * b if is_wide else self._within(a * b, int32), value.dtype)
             case ex.Apply(function=function) if function in _DIVISIONS:
                 dividend, divisor = map(self.index, value.args)
                 if _is_huge(dividend) or divisor.lo < 1:
@@ -136,7 +156,8 @@ class Lifter:
     def _within(self, value: Index, dtype: DType) -> Index:
         """`value`, if `dtype` holds it. That may be asked of sizes, but not of what varies in a kernel."""
         limits = np.iinfo(dtype.numpy)
-        for condition in (value >= int(limits.min), value <= int(limits.max)):
+        most = self._extents[value] - 1 if value in self._extents else value
+        for condition in (value >= int(limits.min), most <= int(limits.max)):
             if not condition.always:
                 if condition.never or any(map(kind_of, condition.symbols)):
                     raise Opaque
@@ -173,10 +194,6 @@ def _is_huge(value: Index) -> bool:
     return max(-value.lo, value.hi) >= _HUGE
 
 
-def _comparable(a: Index, b: Index) -> tuple[Index, Index]:
-    """Two indices that compare as these do, and whose difference fits 64 bits."""
-    if _is_huge(a) and _is_huge(b):
-        raise Opaque
-    if _is_huge(a):
-        return maximum(minimum(a, b.hi + 1), b.lo - 1), b
-    return (a, _comparable(b, a)[0]) if _is_huge(b) else (a, b)
+def _near(value: Index, other: Index) -> Index:
+    """`value`, held just outside the range of `other` if it may be huge."""
+    return maximum(minimum(value, other.hi + 1), other.lo - 1) if _is_huge(value) else value

@@ -34,6 +34,7 @@ from hopsack.ir.tile.expressions import (
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.definitions import Map
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched, moved
+from hopsack.scheduler.primitives.lookups import Lookups
 from hopsack.scheduler.primitives.queries import nest_of, placed_with, reduction_of, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, define, definition_of
 
@@ -139,24 +140,33 @@ def _constant(node: Expr) -> float | None:
     return node.number if isinstance(node, Literal) else None
 
 
+def with_masks(
+    body: Expr, expand: Expansion, lift: Callable[[Expr], Expr | None] = lambda test: test
+) -> Expr:
+    """A stage's body with each `where` on positions as a `Mask`. `lift` may change or turn down its test."""
+
+    def change(node: Expr) -> Expr:
+        if isinstance(node, Mask):
+            return masked(node.args[0], node.args[1], node.conditions)
+        if not (
+            isinstance(node, Apply) and node.function == "where" and (test := lift(expand(node.args[0])))
+        ):
+            return node
+        plain = [x if _constant(x := expand(arm)) is not None else arm for arm in node.args[1:]]
+        return _as_mask(lifted(test), *plain) or node
+
+    return rewrite([body], change)[0]
+
+
 def _lift_masks(fold: Stage) -> None:
     """Rewrites each `where` on positions among the maps that a reduction reads as a `Mask`."""
     expand, pending, seen = Expansion(is_untouched), list(fold.producers), set[Stage]()
     while pending:
         found = definition_of(stage := pending.pop())
-        if stage in seen or not isinstance(found, Map):
-            continue
-        seen.add(stage)
-
-        def change(node: Expr) -> Expr:
-            if not (isinstance(node, Apply) and node.function == "where"):
-                return node
-            test, *arms = node.args
-            plain = [x if _constant(x := expand(arm)) is not None else arm for arm in arms]
-            return _as_mask(lifted(expand(test)), *plain) or node
-
-        define(stage, replace(found, body=rewrite([found.body], change)[0]))
-        pending += stage.producers
+        if stage not in seen and isinstance(found, Map):
+            seen.add(stage)
+            define(stage, replace(found, body=with_masks(found.body, expand)))
+            pending += stage.producers
 
 
 # What a mask rules out
@@ -165,7 +175,7 @@ def _lift_masks(fold: Stage) -> None:
 def skip(stage: Stage, axis: Axis) -> None:
     """The `skip` primitive. Lowering proves it again, for the stages that then share the loop."""
     stages = nest_of(stage)
-    if not needed_conditions(stages, lambda source: True):
+    if not needed_conditions(stages, lambda source: True, Lookups(lambda source: True, lambda source: True)):
         raise nothing_to_skip(stages)
     for member in stages:
         _lift_masks(member)
@@ -182,7 +192,9 @@ def nothing_to_skip(stages: Sequence[Stage]) -> ScheduleError:
     )
 
 
-def needed_conditions(stages: Sequence[Stage], through: Callable[[Stage], bool]) -> list[Condition]:
+def needed_conditions(
+    stages: Sequence[Stage], through: Callable[[Stage], bool], lookups: Lookups
+) -> list[Condition]:
     """Conditions on the first stage's position. Where one fails, the term of every stage is its identity.
 
     The stages are reductions that share their loops. Their terms are followed through the maps `through`.
@@ -194,7 +206,8 @@ def needed_conditions(stages: Sequence[Stage], through: Callable[[Stage], bool])
         fold, pairing = reduction_of(stage), placed_with(stage)
         term = moved(fold.body, [at[x] if x else ZERO for x in pairing.axes]) if pairing else fold.body
         neutral = identity(fold.reducer, term.dtype)
-        found.append([c for c, number in _masked_values(lifted(expand(term))).items() if number == neutral])
+        values = _masked_values(lifted(lookups(expand(term), leader)))
+        found.append([condition for condition, number in values.items() if number == neutral])
     return [condition for condition in found[0] if all(condition in own for own in found)]
 
 

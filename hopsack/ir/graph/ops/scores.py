@@ -14,7 +14,7 @@ from hopsack.ir.graph.nodes import Callback
 from hopsack.ir.graph.ops.arguments import Shape, as_index, as_tensor, describe, mismatch, refusal, require
 from hopsack.ir.graph.ops.callbacks import evaluate
 from hopsack.ir.graph.ops.creation import arange
-from hopsack.ir.graph.ops.elementwise import astype, bitwise_and, maximum, rsqrt, where
+from hopsack.ir.graph.ops.elementwise import astype, bitwise_and, clip, maximum, rsqrt, where
 from hopsack.ir.graph.ops.linear_algebra import einsum
 from hopsack.ir.graph.ops.nodes import count, promoted, shape_of, type_of
 from hopsack.ir.graph.ops.reductions import fold
@@ -141,7 +141,7 @@ class Scores:
             terms.append(key >= own_key(-reach))
         if starts is not None:
             first, end = self._sequence_bounds(starts)
-            terms += [key >= first[:, None], key < end[:, None]]
+            terms += [key >= first[:, None]] + [key < end[:, None]] * (not causal)
         if mask is not None:
             terms.append(self._mask(mask))
         return reduce(bitwise_and, terms) if terms else None
@@ -164,7 +164,8 @@ class Scores:
         starts = astype(starts, int64)
         has_begun = starts <= arange(self._queries)[:, None]
         first = fold("maximum", where(has_begun, starts, identity("maximum", int64)), [1])
-        return first, fold("minimum", where(has_begun, identity("minimum", int64), starts), [1])
+        end = fold("minimum", where(has_begun, identity("minimum", int64), starts), [1])
+        return clip(first, 0, self._keys), clip(end, 0, self._keys)
 
     def _fitted(self, x: Tensor) -> Tensor:
         """A mask or a bias, which must broadcast to [..., heads, queries, keys], with its heads grouped."""

@@ -1,0 +1,118 @@
+"""Lifts the masks that compare positions with integers from memory, or with scalar inputs.
+
+    where(arange(N) < lengths[:, None], x, -inf)      =>      x if n < lengths[b] else -inf
+
+A stage's definition keeps such a comparison as it is, and so goes on reading the array. It is lifted only
+while a kernel is lowered, when it is known which stages are arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from hopsack.ir.bounds import never_falls
+from hopsack.ir.dtypes import int64
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import Condition, Index, maximum, minimum, symbols_in
+from hopsack.ir.loaded import arrays_in, loaded
+from hopsack.ir.tile import expressions as ex
+from hopsack.ir.tile.statements import Names
+from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
+from hopsack.scheduler.primitives.inline import Inliner
+from hopsack.scheduler.primitives.integers import Lifter, Opaque
+from hopsack.scheduler.primitives.queries import fold_conditions
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of
+from hopsack.scheduler.primitives.windows import is_stored
+
+_TESTS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+
+
+class Lookups:
+    """Lifts comparisons through the maps that are inlined, down to the stages that are arrays."""
+
+    def __init__(self, is_inlined: Callable[[Stage], bool], is_array: Callable[[Stage], bool]) -> None:
+        self._is_array = is_array
+        self._is_inlined = lambda stage: isinstance(definition_of(stage), Map) and is_inlined(stage)
+        self._inliner = Inliner(lambda stage, _: self._is_inlined(stage), {}, Names())
+        self.needs: list[Condition] = []
+        """What must hold of the sizes for all that has been lifted to be right."""
+        self.arrays: dict[str, None] = {}
+        """The names of the arrays and scalar inputs that it holds elements of."""
+
+    def __call__(self, value: ex.Expr, stage: Stage) -> ex.Expr:
+        """`value`, at the position of `stage`, with both sides of each such comparison as indices."""
+
+        def change(node: ex.Expr) -> ex.Expr:
+            if not (isinstance(node, ex.Apply) and node.function in _TESTS and node.args[0].dtype.is_integer):
+                return node
+            lifter = self.lifter(stage)
+            try:
+                sides = lifter.comparable(*map(self.inlined, node.args))
+            except Opaque:
+                return node
+            if not (names := arrays_in(symbols_in(sides))):
+                return node
+            self.needs += lifter.needs
+            self.arrays |= dict.fromkeys(names)
+            return replace(node, parts=tuple(ex.IndexValue(int64, side) for side in sides))
+
+        return ex.rewrite([value], change)[0]
+
+    def lifter(self, stage: Stage) -> Lifter:
+        axes = stage.axes + stage.reduce_axes
+        return Lifter({position(at): axis.extent for at, axis in enumerate(axes)}, self._element)
+
+    def inlined(self, value: ex.Expr) -> ex.Expr:
+        def change(node: ex.Expr) -> ex.Expr:
+            if isinstance(node, ex.Read) and self._is_inlined(source := _source(node)):
+                return self._inliner.body(source, node.indices)
+            return node
+
+        return ex.rewrite([value], change)[0]
+
+    def _element(self, read: ex.Read, at: tuple[Index, ...]) -> Index:
+        source = _source(read)
+        if not self._is_array(source):
+            raise Opaque
+        if not is_sorted(source):
+            return loaded(source.name, read.dtype, at)
+        # Past its ends the array would read as zero, and so no longer be sorted.
+        last = maximum(minimum(at[-1], source.shape[-1] - 1), 0)
+        return loaded(source.name, read.dtype, (*at[:-1], last), is_sorted=True)
+
+
+def _source(read: ex.Read) -> Stage:
+    assert isinstance(read.source, Stage)
+    return read.source
+
+
+def is_sorted(stage: Stage) -> bool:
+    """Whether a stage is known to hold integers that never fall along its last axis.
+
+    That is so of the greatest, or the least, of terms that are. The start of each token's sequence is one:
+    `max(where(starts <= m, starts, lowest))`.
+    """
+    found = definition_of(stage)
+    if decisions_of(stage).is_sorted or isinstance(found, Input) or not stage.dtype.is_integer:
+        return decisions_of(stage).is_sorted
+    is_extreme = isinstance(found, Reduction) and found.reducer in ("maximum", "minimum")
+    if not stage.axes or fold_conditions(stage) or not (is_extreme or isinstance(found, Map)):
+        return False
+    lookups, name = Lookups(lambda x: not is_stored(x), lambda x: True), position(len(stage.axes) - 1).name
+    lifter = lookups.lifter(stage)
+    try:
+        return _never_falls(lookups.inlined(found.body), name, lifter) and not lifter.needs
+    except Opaque:
+        return False
+
+
+def _never_falls(term: ex.Expr, name: str, lifter: Lifter) -> bool:
+    """Whether `term` never falls as the position `name` rises. A `where` must step up to a higher value."""
+    if not (isinstance(term, ex.Apply) and term.function == "where"):
+        return never_falls(lifter.index(term), name)
+    conditions, *arms = lifter.selection(term)
+    then, otherwise = map(lifter.index, arms)
+    signs = [1] * (otherwise.hi <= then.lo) + [-1] * (then.hi <= otherwise.lo)
+    steps_up = any(all(never_falls(x.index * sign, name) for x in conditions) for sign in signs)
+    return steps_up and never_falls(then, name) and never_falls(otherwise, name)
