@@ -8,12 +8,14 @@ from functools import partial
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, product, symbols_in
 from hopsack.ir.instructions import STMATRIX, TMA_STORE
+from hopsack.ir.loaded import arrays_in
 from hopsack.ir.tile.expressions import IndexValue
 from hopsack.scheduler.analysis.accesses import assume, assume_exactly
 from hopsack.scheduler.analysis.groups import run_online
 from hopsack.scheduler.analysis.segment import Position, Segment
 from hopsack.scheduler.families.attention import tiling
 from hopsack.scheduler.families.attention.chain import MOST_HEAD, Chain, chain_from
+from hopsack.scheduler.families.attention.indirect import bounding_conditions
 from hopsack.scheduler.families.attention.merge import Merge, schedule_merge
 from hopsack.scheduler.families.attention.operands import contiguous_axis, extras_of, store_source
 from hopsack.scheduler.families.attention.results import lone_axis, results_of
@@ -21,7 +23,6 @@ from hopsack.scheduler.families.attention.scheduler import Design, Kernel, sched
 from hopsack.scheduler.families.common.arrays import strided
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
 from hopsack.scheduler.families.family import Candidate, Delegate, Family
-from hopsack.scheduler.primitives.masks import needed_conditions
 from hopsack.scheduler.primitives.queries import lead_among, nest_of, nodes_of, placed_with
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
@@ -157,8 +158,9 @@ def _design(kernel: Kernel) -> Design:
             assume(s, length <= _EXACT_LENGTH)
 
     # The edge of the keys is a mask too, but one that no loop has to be shortened for, unless it is split.
-    conditions = needed_conditions(nest_of(acc), lambda stage: stage is kernel.scores)
     own_row = position(chain.row + kernel.is_split).name
+    conditions = bounding_conditions(acc, kernel.scores, position(chain.row + kernel.is_split))
+    extras = [extra for extra in extras if extra.stage.name not in arrays_in(symbols_in(conditions))]
     is_uneven = not kernel.is_split and any(own_row in x.symbols for x in conditions)
     is_streamed = _is_streamed(chain)
     traits = tiling.Traits(

@@ -14,6 +14,7 @@ from hopsack.scheduler.analysis.products import source_of
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import ending_with, is_view
 from hopsack.scheduler.families.attention.chain import Matrix
+from hopsack.scheduler.families.attention.indirect import is_loaded_in_place
 from hopsack.scheduler.families.common.arrays import strided
 from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.primitives.axes import Axis
@@ -24,6 +25,8 @@ from hopsack.scheduler.primitives.windows import is_stored
 
 def store_source(matrix: Matrix) -> None:
     """Gives the arithmetic on an operand a kernel of its own, since every tile of the other reads it again."""
+    if is_loaded_in_place(matrix):
+        return
     stage = matrix.stage
     while is_view(stage) and not is_stored(stage):
         (stage,) = stage.producers
@@ -36,6 +39,8 @@ def store_source(matrix: Matrix) -> None:
 
 def contiguous_axis(matrix: Matrix) -> int | None:
     """The axis along which TMA can load an operand as it lies, or None if it must be copied first."""
+    if is_loaded_in_place(matrix):
+        return matrix.head
     layout = strided(matrix.stage, (matrix.head, matrix.long))
     return layout.contiguous if layout.fits_tma else None
 

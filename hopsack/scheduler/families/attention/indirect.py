@@ -1,0 +1,51 @@
+"""What a chain takes from integers in memory: where its operands lie, and which tiles it needs.
+
+    take(cache, pages).reshape(...)             TMA loads the pages where they are
+    where(n < lengths[b], v, 0)                 TMA loads v, and the tile that crosses the length is cut
+    first[m] <= n                               the loop over keys starts at its rows' first sequence
+"""
+
+from __future__ import annotations
+
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import Condition, Index, symbols_in
+from hopsack.ir.loaded import elements_in
+from hopsack.ir.symbols import kind_of
+from hopsack.scheduler.analysis.accesses import assume_exactly
+from hopsack.scheduler.families.attention.chain import Matrix
+from hopsack.scheduler.families.attention.tiling import padded
+from hopsack.scheduler.families.common.arrays import tma_can_load
+from hopsack.scheduler.primitives.copies import copy_of
+from hopsack.scheduler.primitives.lookups import Lookups
+from hopsack.scheduler.primitives.masks import needed_conditions
+from hopsack.scheduler.primitives.queries import nest_of
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
+from hopsack.scheduler.primitives.windows import is_stored, window_of
+
+
+def is_loaded_in_place(matrix: Matrix) -> bool:
+    """Whether an operand gathers or masks an array in a way that TMA can follow. This fixes a page's size."""
+    s, stage = schedule_of(matrix.stage), matrix.stage
+    width = s.facts.knowledge.resolve(matrix.width).value
+    if is_stored(stage) or window_of(stage) or not width or not (copy := copy_of(stage)):
+        return False
+    for at, size in zip(copy.indices, copy.base.shape, strict=True):
+        if at.atom and at.atom.op == "mod" and not any(map(kind_of, at.atom.args[1].symbols)):
+            assume_exactly(s, size)
+    # Any tile is a multiple of the shortest, and has boxes that are no smaller.
+    return tma_can_load(stage, {matrix.head: padded(width), matrix.long: padded(1)})
+
+
+def bounding_conditions(acc: Stage, scores: Stage, row: Index) -> list[Condition]:
+    """The masks of `acc` that bound its loop over the keys, for a tile of queries along the position `row`."""
+    in_tile = {row.name, *(position(len(acc.axes) + at).name for at in range(len(acc.reduce_axes)))}
+
+    def is_known_for_a_tile(element: Index) -> bool:
+        assert element.atom
+        args = element.atom.args
+        is_bounded = element.atom.op == "sorted" and args[-1].symbols & in_tile == row.symbols
+        return in_tile.isdisjoint(symbols_in(args[:-1] if is_bounded else args))
+
+    lookups = Lookups(lambda stage: not is_stored(stage), lambda stage: True)
+    conditions = needed_conditions(nest_of(acc), lambda stage: stage is scores, lookups)
+    return [x for x in conditions if all(map(is_known_for_a_tile, elements_in(x.index)))]
