@@ -80,7 +80,9 @@ class Indices:
                     self._held[whole] = self._builder.let(self.value(whole), "quotient")
 
     def dtype(self, *values: Index) -> DType:
-        free = values if self._wide else [x for x in values if self._arrays and (not x.terms or is_unclamped(x))]
+        free = (
+            values if self._wide else [x for x in values if self._arrays and (not x.terms or is_unclamped(x))]
+        )
         return int64 if any(max(-value.lo, value.hi) >= 2**31 for value in free) else int32
 
     def value(self, value: Index | int, dtype: DType | None = None) -> Value:

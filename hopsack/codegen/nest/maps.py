@@ -12,6 +12,7 @@ from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.copies import Copy, copy_of
+from hopsack.scheduler.primitives.integers import is_sure
 from hopsack.scheduler.primitives.queries import line_of, placed_with, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
@@ -60,8 +61,10 @@ class MapWriter(NestWriter):
             return None
         copy = copy.at(self.nest.position_of(stage))
         clipped = {at < size for at, size in zip(copy.indices, tree.sizes(copy.base), strict=False)}
-        edges = (t.Blank(~edge, 0) for edge in self._edges(stage) if edge not in clipped)
-        copy = replace(copy, blanks=(*copy.blanks, *edges))
+        edges = [edge for edge in self._edges(stage) if edge not in clipped]
+        for last in (blank for blank in copy.blanks[-1:] if blank.number == 0):  # it may take in an edge
+            edges = [edge for edge in edges if not is_sure(edge.index - (~last.where).index, ())]
+        copy = replace(copy, blanks=(*copy.blanks, *(t.Blank(~edge, 0) for edge in edges)))
         if copy.blanks and any(loop.kind == "serial" and loop.symbol.terms for loop in self.loops):
             raise tensorize.refusal(stage, "parts of its tile are overwritten, so tensorize all its loops.")
         self.buffers.note_integers(copy.integers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from math import prod
 
 from hopsack.codegen.nest.footprints import Box, Use, footprint
@@ -11,15 +12,14 @@ from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order, lacking_axe
 from hopsack.codegen.nest.placement import Placement
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.symbols import SymbolKind
-from hopsack.ir.tile.expressions import Expr, IndexValue, Read, in_order, reads
+from hopsack.ir.tile.expressions import Read, reads
 from hopsack.ir.tile.layouts import Digit
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.decisions import At
-from hopsack.scheduler.primitives.expansion import Expansion
 from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.lookups import Lookups
-from hopsack.scheduler.primitives.masks import with_masks
+from hopsack.scheduler.primitives.masks import with_loaded_masks
 from hopsack.scheduler.primitives.queries import body_of, is_reduction, lead_among, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of, schedule_of
 
@@ -44,9 +44,10 @@ class Tree:
             decisions_of(stage).instruction for stages in placement.kernels[root] for stage in stages
         )
         self._skips = any(decisions_of(stages[0]).skipped for stages in placement.kernels[root])
-        self.lookups = Lookups(self._is_expanded, lambda stage: not placement.is_on_chip(stage, root))
+        self.lookups = Lookups(
+            lambda x: placement.is_inlined(x, root), lambda x: not placement.is_on_chip(x, root)
+        )
         """Lifts the masks that depend on memory, in a kernel that skips tiles."""
-        self._expansion = Expansion(self._is_expanded)
         for stages in placement.kernels[root]:
             self._add(Nest(stages))
 
@@ -67,24 +68,11 @@ class Tree:
             self._inherit(nest)
             self._find_footprint(nest)
         make_loops(self, nest)
-        inliner = Inliner(self._is_inlined, self.knowledge.substitution, self.names, self._body)
+        bodies = partial(with_loaded_masks, self.lookups) if self._skips else body_of
+        inliner = Inliner(self._is_inlined, self.knowledge.substitution, self.names, bodies)
         nest.bodies = {stage: inliner.body(stage, nest.position_of(stage)) for stage in nest.stages}
         self.nests.append(nest)
         self.nest_of |= dict.fromkeys(nest.stages, nest)
-
-    def _body(self, stage: Stage) -> Expr | None:
-        """The stage's body, with masks in place of its comparisons of positions with integers from memory."""
-
-        def lift(test: Expr) -> Expr | None:
-            found = self.lookups(test, stage)
-            values = (node.index for node in in_order([found]) if isinstance(node, IndexValue))
-            return found if SymbolKind.ARRAY.occurs_in(*values) else None
-
-        body = body_of(stage)
-        return with_masks(body, self._expansion, lift) if body and self._skips else body
-
-    def _is_expanded(self, stage: Stage) -> bool:
-        return self.placement.is_inlined(stage, self.root)
 
     def _is_inlined(self, stage: Stage, indices: tuple[Index, ...]) -> bool:
         """Whether a read of `stage` is replaced by its body.

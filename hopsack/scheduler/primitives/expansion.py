@@ -35,8 +35,11 @@ def is_untouched(stage: Stage) -> bool:
 class Expansion:
     """Expands through the maps that `through` accepts. Gathers and concatenations stay reads."""
 
-    def __init__(self, through: Callable[[Stage], bool]) -> None:
-        self._through = through
+    def __init__(
+        self, through: Callable[[Stage], bool], bodies: Callable[[Stage], Expr] | None = None
+    ) -> None:
+        """`bodies` may give a map's body in another form."""
+        self._through, self._bodies = through, bodies
         self._nodes: dict[object, Expr] = {}
         self._depth = 0
 
@@ -58,6 +61,6 @@ class Expansion:
         if any(isinstance(node, Given | Choose) and not isinstance(node, Mask) for node in found.nodes):
             return read
         self._depth += 1
-        expanded = self(moved(found.body, read.indices))
+        expanded = self(moved(self._bodies(read.source) if self._bodies else found.body, read.indices))
         self._depth -= 1
         return expanded

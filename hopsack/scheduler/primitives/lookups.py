@@ -19,6 +19,7 @@ from hopsack.ir.loaded import arrays_in, loaded
 from hopsack.ir.tile import expressions as ex
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
+from hopsack.scheduler.primitives.expansion import Expansion
 from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.integers import Lifter, Opaque
 from hopsack.scheduler.primitives.queries import fold_conditions
@@ -35,13 +36,15 @@ class Lookups:
         self._is_array = is_array
         self._is_inlined = lambda stage: isinstance(definition_of(stage), Map) and is_inlined(stage)
         self._inliner = Inliner(lambda stage, _: self._is_inlined(stage), {}, Names())
+        self.expansion = Expansion(self._is_inlined)
         self.needs: list[Condition] = []
         """What must hold of the sizes for all that has been lifted to be right."""
         self.arrays: dict[str, None] = {}
         """The names of the arrays and scalar inputs that it holds elements of."""
 
-    def __call__(self, value: ex.Expr, stage: Stage) -> ex.Expr:
-        """`value`, at the position of `stage`, with both sides of each such comparison as indices."""
+    def lift(self, test: ex.Expr, stage: Stage) -> ex.Expr | None:
+        """A `test` in the body of `stage` with both sides of such comparisons as indices, if it has any."""
+        found: list[str] = []
 
         def change(node: ex.Expr) -> ex.Expr:
             if not (isinstance(node, ex.Apply) and node.function in _TESTS and node.args[0].dtype.is_integer):
@@ -54,10 +57,12 @@ class Lookups:
             if not (names := arrays_in(symbols_in(sides))):
                 return node
             self.needs += lifter.needs
-            self.arrays |= dict.fromkeys(names)
+            found.extend(names)
             return replace(node, parts=tuple(ex.IndexValue(int64, side) for side in sides))
 
-        return ex.rewrite([value], change)[0]
+        (lifted,) = ex.rewrite([test], change)
+        self.arrays |= dict.fromkeys(found)
+        return lifted if found else None
 
     def lifter(self, stage: Stage) -> Lifter:
         axes = stage.axes + stage.reduce_axes

@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeAlias
 
 from hopsack.ir.dtypes import bool_, int64
@@ -32,7 +32,7 @@ from hopsack.ir.tile.expressions import (
     rewrite,
 )
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.definitions import Map
+from hopsack.scheduler.primitives.definitions import Input, Map
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched, moved
 from hopsack.scheduler.primitives.lookups import Lookups
 from hopsack.scheduler.primitives.queries import nest_of, placed_with, reduction_of, refusal
@@ -140,9 +140,7 @@ def _constant(node: Expr) -> float | None:
     return node.number if isinstance(node, Literal) else None
 
 
-def with_masks(
-    body: Expr, expand: Expansion, lift: Callable[[Expr], Expr | None] = lambda test: test
-) -> Expr:
+def _with_masks(body: Expr, expand: Expansion, lift: Callable[[Expr], Expr | None]) -> Expr:
     """A stage's body with each `where` on positions as a `Mask`. `lift` may change or turn down its test."""
 
     def change(node: Expr) -> Expr:
@@ -158,6 +156,13 @@ def with_masks(
     return rewrite([body], change)[0]
 
 
+def with_loaded_masks(lookups: Lookups, stage: Stage) -> Expr:
+    """The stage's body, with a `Mask` for each `where` that compares positions with integers from memory."""
+    found = definition_of(stage)
+    assert not isinstance(found, Input)
+    return _with_masks(found.body, lookups.expansion, lambda test: lookups.lift(test, stage))
+
+
 def _lift_masks(fold: Stage) -> None:
     """Rewrites each `where` on positions among the maps that a reduction reads as a `Mask`."""
     expand, pending, seen = Expansion(is_untouched), list(fold.producers), set[Stage]()
@@ -165,7 +170,7 @@ def _lift_masks(fold: Stage) -> None:
         found = definition_of(stage := pending.pop())
         if stage not in seen and isinstance(found, Map):
             seen.add(stage)
-            define(stage, replace(found, body=with_masks(found.body, expand)))
+            define(stage, replace(found, body=_with_masks(found.body, expand, lambda test: test)))
             pending += stage.producers
 
 
@@ -199,14 +204,15 @@ def needed_conditions(
 
     The stages are reductions that share their loops. Their terms are followed through the maps `through`.
     """
-    leader, expand = stages[0], Expansion(through)
+    leader, expand = stages[0], Expansion(through, partial(with_loaded_masks, lookups))
     at = {axis: position(number) for number, axis in enumerate(leader.axes + leader.reduce_axes)}
     found: list[list[Condition]] = []
     for stage in stages:
         fold, pairing = reduction_of(stage), placed_with(stage)
-        term = moved(fold.body, [at[x] if x else ZERO for x in pairing.axes]) if pairing else fold.body
+        term = with_loaded_masks(lookups, stage)
+        term = moved(term, [at[x] if x else ZERO for x in pairing.axes]) if pairing else term
         neutral = identity(fold.reducer, term.dtype)
-        values = _masked_values(lifted(lookups(expand(term), leader)))
+        values = _masked_values(lifted(expand(term)))
         found.append([condition for condition, number in values.items() if number == neutral])
     return [condition for condition in found[0] if all(condition in own for own in found)]
 

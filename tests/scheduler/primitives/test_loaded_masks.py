@@ -74,7 +74,9 @@ def test_a_causal_mask_that_ends_at_each_length(device):
 
 @pytest.mark.parametrize(("window", "steps"), [(1, 6), (40, 16), (2**63 - 1, 36), (-(2**63), 0)])
 def test_a_window_that_is_a_scalar_input(device, window, steps):
-    check(device, lambda m, n, window: (n <= m + 160) & (m + 160 - n < window), steps, window=np.int64(window) )
+    check(
+        device, lambda m, n, window: (n <= m + 160) & (m + 160 - n < window), steps, window=np.int64(window)
+    )
 
 
 def test_a_prefix_beside_a_causal_mask(device):
@@ -103,7 +105,10 @@ def test_rows_whose_bounds_never_fall_are_bounded_by_a_tiles_first_and_last(devi
 
 def test_rows_whose_bounds_may_fall_skip_nothing(device):
     def mask(m, n, starts):
-        return n < hs.max(hs.where(starts <= m, 100 - starts.astype(hs.int64), 150), axis=1).named("end")[:, None]
+        return (
+            n
+            < hs.max(hs.where(starts <= m, 100 - starts.astype(hs.int64), 150), axis=1).named("end")[:, None]
+        )
 
     check(device, mask, 36, starts=np.int32([2, 5]))
 

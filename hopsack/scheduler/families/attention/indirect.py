@@ -1,8 +1,8 @@
 """What a chain takes from integers in memory: where its operands lie, and which tiles it needs.
 
-    take(cache, pages).reshape(...)             TMA loads the pages where they are
-    where(n < lengths[b], v, 0)                 TMA loads v, and the tile that crosses the length is cut
-    first[m] <= n                               the loop over keys starts at its rows' first sequence
+take(cache, pages).reshape(...)             TMA loads the pages where they are
+where(n < lengths[b], v, 0)                 TMA loads v, and the tile that crosses the length is cut
+first[m] <= n                               the loop over keys starts at its rows' first sequence
 """
 
 from __future__ import annotations
