@@ -1,7 +1,7 @@
 """The `debug` option, and the one check of it that is made of graphs and not of kernel IR.
 
 A kernel computes a gather's indices for the padding of its tiles too, where any value is fine. So a
-second program looks at just the real ones, and runs first.
+second program looks at just the real ones, and runs first. It also makes each node's own `Check`.
 """
 
 from __future__ import annotations
@@ -40,21 +40,23 @@ def debug_level(debug: object) -> Debug:
 
 
 def index_graph(graph: Graph) -> Graph | None:
-    """A graph of the same inputs that finds the worst index of each gather in `graph`, if it has any."""
-    outputs = tuple(half.node for node in _gathers(graph) for half in _worst_index(node))
+    """A graph of the same inputs that finds the worst index of each node that has some, if any does."""
+    outputs = tuple(half.node for node in _checked(graph) for half in _worst_index(node))
     return replace(graph, outputs=outputs, name=f"{graph.name}_indices") if outputs else None
 
 
 def checking_gathers(choice: Choice, graph: Graph, compile: Callable[[Graph], Callable[..., Any]]) -> Choice:
-    """`choice`, made to refuse a call in which a gather of `graph` is out of range."""
+    """`choice`, made to refuse a call in which an index that `graph` reads from memory is out of range."""
     if not (indices := index_graph(graph)):
         return choice
-    program, name, gathers = compile(indices), names(graph), _gathers(graph)
+    program, name, nodes = compile(indices), names(graph), _checked(graph)
 
     def check(inputs: Sequence[Any], stream: Any) -> None:
         halves = list(map(_read, program(*inputs, stream=stream)))
-        for node, high, low in zip(gathers, halves[::2], halves[1::2], strict=True):
+        for node, high, low in zip(nodes, halves[::2], halves[1::2], strict=True):
             if (index := (high << 32) + low % 2**32) != _NONE:
+                if node.check:
+                    raise LaunchError(node.check.problem.format(index), node.location)
                 axis, length = _gathered_axis(node)
                 size = length.evaluate(choice.values)
                 raise LaunchError(
@@ -66,8 +68,8 @@ def checking_gathers(choice: Choice, graph: Graph, compile: Callable[[Graph], Ca
     return replace(choice, check=check)
 
 
-def _gathers(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes() if isinstance(node.operation, Gather)]
+def _checked(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes() if node.check or isinstance(node.operation, Gather)]
 
 
 def _gathered_axis(node: Node) -> tuple[int, Index]:
@@ -78,11 +80,16 @@ def _gathered_axis(node: Node) -> tuple[int, Index]:
 
 def _worst_index(node: Node) -> tuple[Tensor, Tensor]:
     """The largest index that is out of range, in two halves, since JAX may have no 64-bit arrays."""
-    indices, (_, size) = Tensor(node.operands[1]), _gathered_axis(node)
+    indices = Tensor(node.check.numbers if node.check else node.operands[1])
     if indices.dtype is uint64:
         indices = ops.minimum(indices, -_NONE - 1)
     indices = ops.maximum(indices.astype(int64), _NONE + 1)
-    bad = ops.reshape(ops.where((indices < -size) | (indices >= size), indices, _NONE), (indices.size,))
+    if node.check:
+        is_wrong = Tensor(node.check.is_wrong)
+    else:
+        _, size = _gathered_axis(node)
+        is_wrong = (indices < -size) | (indices >= size)
+    bad = ops.reshape(ops.where(is_wrong, indices, _NONE), (indices.size,))
     worst = ops.max(ops.concat([bad, ops.full((1,), _NONE, dtype=int64)]))  # there may be no index at all
     return (worst >> 32).astype(int32), worst.astype(uint32)
 

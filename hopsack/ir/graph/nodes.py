@@ -134,6 +134,18 @@ class Node:
     """Whether this stands for a Python number, and so takes the type of the tensor that it meets."""
     call: Call | None = field(default=None, repr=False)
     """The public operation that returned this node. Inputs and an operation's inner nodes have none."""
+    check: Check | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """What `debug` looks at before a call: integers from memory that a node clamps, as they must be in range."""
+
+    numbers: Node
+    is_wrong: Node
+    """A bool for each number."""
+    problem: str
+    """What to say of one that is wrong, which stands for `{}`."""
 
 
 @dataclass(eq=False)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar, cast
 
 from hopsack.ir.dtypes import float32, int64
+from hopsack.ir.graph.nodes import Check
 from hopsack.ir.graph.ops.arguments import refusal, require
 from hopsack.ir.graph.ops.callbacks import record
 from hopsack.ir.graph.ops.creation import arange
@@ -78,11 +80,14 @@ def attention(
     if starts is not None and (lengths is not None or pages is not None):
         raise refusal("starts says where each sequence ends, so it goes with neither lengths nor pages.")
     if pages is not None:
-        k, v = _from_pages(q, k, v, pages)
+        page_size = k.node.shape[-2]
+        k, v, numbers = _from_pages(q, k, v, pages)
     scores = Scores(q, k, v, scale)
     if lengths is not None:
         check_shape(as_integers(lengths, "lengths"), "lengths", q.node.shape[:-3], "the leading axes of q")
-        lengths = _clamped(lengths, k.node.shape[-2])
+        lengths = _clamped(lengths, k.node.shape[-2], "lengths holds {}; expected 0 up to the number of keys.")
+        if pages is not None:  # The entries past a sequence's last page may hold anything.
+            _check_only(numbers, arange(pages.node.shape[-1]) * page_size < lengths[..., None])
         # A weight of zero would not hide a NaN.
         v = where(arange(k.node.shape[-2])[:, None] < lengths[..., None, None, None], v, 0)
     x = scores.values(bias, score)
@@ -154,15 +159,25 @@ def attention_backward(
     )
 
 
-def _clamped(numbers: Tensor, most: Index) -> Tensor:
-    """`numbers` as int64, held between 0 and `most`."""
+def _clamped(numbers: Tensor, most: Index, problem: str) -> Tensor:
+    """`numbers` as int64, held between 0 and `most`. Under `debug`, one that is not raises the `problem`."""
     if numbers.dtype.kind == "uint" and numbers.dtype.bits == 64:  # the largest would become negative
         numbers = clip(numbers, max=2**63 - 1)
-    return clip(astype(numbers, int64), 0, most)
+    numbers = astype(numbers, int64)
+    clamped = clip(numbers, 0, most)
+    clamped.node.check = Check(numbers.node, (clamped != numbers).node, problem)
+    return clamped
 
 
-def _from_pages(q: Tensor, k: Tensor, v: Tensor, pages: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sequence's keys and values, [..., heads, length, size], from a cache of pages."""
+def _check_only(clamped: Tensor, matters: Tensor) -> None:
+    """Has `debug` pass over the numbers in `clamped` that do not matter."""
+    check = clamped.node.check
+    assert check
+    clamped.node.check = replace(check, is_wrong=(Tensor(check.is_wrong) & matters).node)
+
+
+def _from_pages(q: Tensor, k: Tensor, v: Tensor, pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sequence's keys and values, [..., heads, length, size], from a cache, and the numbers of its pages."""
     if k.ndim != 4:
         raise refusal(f"with pages, k needs the axes [pages, heads, page size, size], but is {k}.")
     check_shape(v, "v", (*k.node.shape[:-1], v.node.shape[-1]), "all but the last size of k")
@@ -171,11 +186,11 @@ def _from_pages(q: Tensor, k: Tensor, v: Tensor, pages: Tensor) -> tuple[Tensor,
     batch, owned = q.node.shape[:-3], pages.node.shape[-1]
     check_shape(pages, "pages", (*batch, owned), "the leading axes of q, and the pages of a sequence")
     count, heads, page_size, _ = k.node.shape
-    numbers = _clamped(pages, count - 1)
+    numbers = _clamped(pages, count - 1, "pages holds {}, but the cache has no such page.")
     numbers.node.requirements += require(count >= 1, "the cache has no page; it needs at least one.")
 
     def gathered(cache: Tensor) -> Tensor:
         by_head = moveaxis(take(cache, numbers, axis=0), -3, -4)
         return reshape(by_head, (*batch, heads, owned * page_size, cache.node.shape[-1]))
 
-    return gathered(k), gathered(v)
+    return gathered(k), gathered(v), numbers
