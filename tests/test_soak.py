@@ -7,6 +7,7 @@ change to synchronisation, run the long soak: `HOPSACK_SOAK=200 pytest -n 16 tes
 import os
 from itertools import count
 
+import numpy as np
 import pytest
 
 import hopsack as hs
@@ -17,6 +18,7 @@ from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.runtime.checks import bind_call
 from hopsack.runtime.simulator import estimate_seconds
 from tests.support.automatic import fusion_of
+from tests.support.indirect import batched_matmul, masked, paged
 from tests.support.matmuls import ORDERS, integers, operands
 from tests.support.random_maths import Dice, RandomMaths
 from tests.support.random_schedules import Trial
@@ -129,7 +131,16 @@ def ring_that_threads_read(seed):
     return s, [x]
 
 
+def tiles_cut_at_lengths(seed):
+    """The filler of a ring zeroes the NaNs past each length, between TMA and the tensor cores."""
+    dice, lengths = Dice(seed), np.random.default_rng(seed).integers(-9, 300, 1500, np.int32)
+    case = paged(dice.pick(16, 64), lengths, 5) if seed % 2 else masked(lengths, K=280)
+    options = {"specialized": dice.chance(0.7), "pingpong": dice.chance(0.3), "stages": dice.pick(1, 2, 3)}
+    return batched_matmul(case.schedule(), depth=dice.pick(64, 128), **options), case.inputs()
+
+
 KINDS = {
+    "tiles cut at lengths": tiles_cut_at_lengths,
     "ring that threads read": ring_that_threads_read,
     **{outline: lambda seed, outline=outline: random_schedule(outline, seed) for outline in LARGE},
     "automatic fusion": automatic_fusion,

@@ -51,7 +51,6 @@ FAMILIES = {
     "block_reduction": (SUM, lambda s: row_reduction(s, 96)),
     "cluster_reduction": (SUM, lambda s: row_reduction(s, 64, cluster=2)),
     "blanks": (LENGTHS, batched_matmul),
-    "blanks_in_one_loop": (LENGTHS, lambda s: batched_matmul(s, stages=0)),
 }
 SYNCHRONISATION = (
     *(st.Barrier, st.WarpBarrier, st.ClusterArrive, st.ClusterWait, st.Fence),
