@@ -8,11 +8,14 @@ from operator import or_
 from typing import assert_never
 
 from hopsack.codegen.distribute.barriers import Barriers
+from hopsack.codegen.distribute.blanks import store_blanks
 from hopsack.codegen.distribute.compute import emit_map, emit_reduce
+from hopsack.codegen.distribute.loads import load_ahead
 from hopsack.codegen.distribute.rings import Cursor, Rings
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes, emit_transfer
 from hopsack.codegen.distribute.wgmma import emit_mma
+from hopsack.codegen.queries import with_blanks
 from hopsack.ir.dtypes import int32, uint32
 from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.kernel import statements as st
@@ -79,9 +82,8 @@ class RoleWriter:
                 for test, branch in ((ours, body), (~ours, otherwise)):
                     with builder.when(test):
                         self.body(branch)
-            case t.Fill(body, ring):
-                with self.rings.fill(ring):
-                    self.body(body)
+            case t.Fill():
+                self.fill(statement)
             case t.RingStep():
                 self.rings.step(statement)
             case t.Sync(None):
@@ -123,7 +125,24 @@ class RoleWriter:
             with self.scope.when(conditions):
                 self.body(body)
 
+    def fill(self, fill: t.Fill) -> None:
+        scope = self.scope
+        load_ahead(scope, fill, self.boxes)
+        blanked = [s for s in with_blanks(fill.body) if s.writes[0].buffer in fill.ring.buffers]
+        intact = scope.indices.test(scope.holds(c for s in blanked for c in self.boxes[s].intact))
+        is_cut = self.builder.let(~intact, "is_cut") if intact else None
+        with self.rings.fill(fill.ring, is_cut):
+            self.body(fill.body)
+            if is_cut:
+                with self.builder.when(is_cut), self.rings.after_landing(fill.ring):
+                    self.barriers.sync()
+                    for transfer in blanked:
+                        store_blanks(scope, transfer)
+                    self.builder.add(st.Fence("proxy_async"))
+                    self.barriers.sync()
+
     def loop(self, loop: t.Loop) -> None:
+        load_ahead(self.scope, loop, self.boxes)
         scope, name = self.scope, loop.symbol.name
         extent = scope.here(loop.extent)
         if loop.unrolled:

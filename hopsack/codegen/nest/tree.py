@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from math import prod
 
 from hopsack.codegen.nest.footprints import Box, Use, footprint
-from hopsack.codegen.nest.inline import Inliner
 from hopsack.codegen.nest.loops import make_loops, occupied_loops
 from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order, lacking_axes
 from hopsack.codegen.nest.placement import Placement
@@ -17,6 +17,9 @@ from hopsack.ir.tile.layouts import Digit
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.axes import Axis, made_by
 from hopsack.scheduler.primitives.decisions import At
+from hopsack.scheduler.primitives.inline import Inliner
+from hopsack.scheduler.primitives.lookups import Lookups
+from hopsack.scheduler.primitives.masks import with_loaded_masks
 from hopsack.scheduler.primitives.queries import body_of, is_reduction, lead_among, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of, schedule_of
 
@@ -40,6 +43,11 @@ class Tree:
         self._has_instruction = any(
             decisions_of(stage).instruction for stages in placement.kernels[root] for stage in stages
         )
+        self._skips = any(decisions_of(stages[0]).skipped for stages in placement.kernels[root])
+        self.lookups = Lookups(
+            lambda x: placement.is_inlined(x, root), lambda x: not placement.is_on_chip(x, root)
+        )
+        """Lifts the masks that depend on memory, in a kernel that skips tiles."""
         for stages in placement.kernels[root]:
             self._add(Nest(stages))
 
@@ -60,7 +68,8 @@ class Tree:
             self._inherit(nest)
             self._find_footprint(nest)
         make_loops(self, nest)
-        inliner = Inliner(self._is_inlined, self.knowledge.substitution, self.names)
+        bodies = partial(with_loaded_masks, self.lookups) if self._skips else body_of
+        inliner = Inliner(self._is_inlined, self.knowledge.substitution, self.names, bodies)
         nest.bodies = {stage: inliner.body(stage, nest.position_of(stage)) for stage in nest.stages}
         self.nests.append(nest)
         self.nest_of |= dict.fromkeys(nest.stages, nest)

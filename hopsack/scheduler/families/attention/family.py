@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Index, product
+from hopsack.ir.index import Index, product, symbols_in
+from hopsack.ir.loaded import arrays_in
 from hopsack.ir.tile.expressions import IndexValue
 from hopsack.scheduler.analysis.accesses import assume, assume_exactly
 from hopsack.scheduler.analysis.groups import run_online, with_results
@@ -13,13 +14,13 @@ from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.families.attention import tiling
 from hopsack.scheduler.families.attention.chain import MOST_HEAD, Chain, chain_from, number_of
 from hopsack.scheduler.families.attention.frame import Frame, Plane, plane_in, slope_of
+from hopsack.scheduler.families.attention.indirect import bounding_conditions
 from hopsack.scheduler.families.attention.merge import Merge, schedule_merge
 from hopsack.scheduler.families.attention.operands import contiguous_axis, extras_of, store_source
 from hopsack.scheduler.families.attention.results import results_of
 from hopsack.scheduler.families.attention.scheduler import Design, Kernel, schedule_chain
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
 from hopsack.scheduler.families.family import Candidate, Delegate, Family
-from hopsack.scheduler.primitives.masks import needed_conditions
 from hopsack.scheduler.primitives.queries import lead_among, nest_of, nodes_of, placed_with
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
@@ -123,8 +124,10 @@ def _design(kernel: Kernel) -> Design:
             assume(s, length <= _EXACT_LENGTH)
 
     # The edge of the keys is a mask too, but one that no loop has to be shortened for, unless it is split.
-    conditions = needed_conditions(nest_of(acc), lambda stage: stage is kernel.scores)
-    slope = 0 if kernel.is_split else slope_of(conditions, position(chain.plane.row))
+    row = position(chain.plane.row + kernel.is_split)
+    conditions = bounding_conditions(acc, [kernel.scores], row)
+    extras = [extra for extra in extras if extra.stage.name not in arrays_in(symbols_in(conditions))]
+    slope = 0 if kernel.is_split else slope_of(conditions, row)
     is_streamed = _is_streamed(chain)
     traits = tiling.Traits(
         head=None if is_streamed else int(resolve(chain.queries.width)),

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Index, product
+from hopsack.ir.index import Index, product, symbols_in
 from hopsack.ir.instructions import wgmma
+from hopsack.ir.loaded import arrays_in
 from hopsack.scheduler.analysis.accesses import assume_exactly
 from hopsack.scheduler.analysis.groups import depends_on, with_results
 from hopsack.scheduler.analysis.products import extents
@@ -21,6 +22,7 @@ from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.families.attention import tiling
 from hopsack.scheduler.families.attention.chain import Matrix
 from hopsack.scheduler.families.attention.frame import Frame, move_inside, plane_in, schedule_frame, slope_of
+from hopsack.scheduler.families.attention.indirect import bounding_conditions
 from hopsack.scheduler.families.attention.operands import (
     Extra,
     contiguous_axis,
@@ -34,7 +36,6 @@ from hopsack.scheduler.families.attention.sums import Product, WeightedSum, sums
 from hopsack.scheduler.families.common.rings import form_ring
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
 from hopsack.scheduler.families.family import Candidate, Delegate, Family
-from hopsack.scheduler.primitives.masks import needed_conditions
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
@@ -161,8 +162,9 @@ def _design(kernel: _Kernel) -> _Design:
         return [int(s.facts.knowledge.resolve(x.width)) for x in dict.fromkeys(matrices)]
 
     extras = extras_of(kernel.weights, weights_plane)
-    found = [needed_conditions([x.acc], lambda stage: stage in kernel.weights) for x in kernel.sums]
+    found = [bounding_conditions(x.acc, kernel.weights, position(plane.row)) for x in kernel.sums]
     conditions = [condition for condition in found[0] if all(condition in own for own in found)]
+    extras = [extra for extra in extras if extra.stage.name not in arrays_in(symbols_in(conditions))]
     slope = slope_of(conditions, position(plane.row))
     streamed = [*(x.streamed for x in kernel.products.values()), *(x.found.values for x in kernel.sums)]
     traits = tiling.SumTraits(
