@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hopsack.scheduler.analysis.segment import Segment
-from hopsack.scheduler.families.attention import Attention
+from hopsack.scheduler.families.attention import Attention, WeightedSums
 from hopsack.scheduler.families.family import Family
 from hopsack.scheduler.families.long_rows import LongRows
 from hopsack.scheduler.families.matmul import Matmul
