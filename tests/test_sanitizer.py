@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import hopsack as hs
+from tests.support.chained import ChainedCase, chained
 from tests.support.matmuls import biased, check, integers, operands, product
 
 
@@ -31,6 +32,9 @@ def run_each_family():
         prologue=True,
     )
     check(product, operands(137, 75, 61, dtype=hs.float32), "cuda")
+    for warpgroups in (2, 3):
+        layer = ChainedCase()
+        layer.check(chained(layer.schedule(), warpgroups=warpgroups), "cuda")
     check(lambda x: x + 1, (integers((37, 101)),), "cuda")
     check(lambda x: x.T, (integers((200, 136)),), "cuda")
     check(lambda x: hs.sum(x, axis=0), (integers((4100, 72), hs.float32),), "cuda")

@@ -17,6 +17,7 @@ from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.runtime.checks import bind_call
 from hopsack.runtime.simulator import estimate_seconds
 from tests.support.automatic import fusion_of
+from tests.support.chained import ChainedCase, chained
 from tests.support.matmuls import ORDERS, integers, operands
 from tests.support.random_maths import Dice, RandomMaths
 from tests.support.random_schedules import Trial
@@ -27,6 +28,7 @@ COUNT = int(os.environ.get("HOPSACK_SOAK", "4"))
 RUNS = 400
 LARGE = {
     "matmul": {"M": (4104, 6144), "N": (264, 520), "K": (208, 512), "B": (1, 2)},
+    "chained": {"M": (33_000, 65_536), "N": (32, 64), "K": (208, 512), "D": (32, 64)},
     "streamed": {"M": (8200, 32768), "N": (104, 128), "K": (8, 16)},
     "general": {"M": (4099, 8192), "N": (24, 37, 64), "K": (4, 9, 12)},
 }
@@ -129,7 +131,15 @@ def ring_that_threads_read(seed):
     return s, [x]
 
 
+def overlapped_products(seed):
+    """Tiles of full size, with the second product lagging and the warpgroups staggered."""
+    warpgroups, size = ((2, 128), (3, 64))[seed % 2]
+    case = ChainedCase(M=65_544, H=648, D=size, N=size)
+    return chained(case.schedule(), warpgroups=warpgroups, width=128, persistent=seed % 4 < 2), case.inputs()
+
+
 KINDS = {
+    "overlapped products": overlapped_products,
     "ring that threads read": ring_that_threads_read,
     **{outline: lambda seed, outline=outline: random_schedule(outline, seed) for outline in LARGE},
     "automatic fusion": automatic_fusion,

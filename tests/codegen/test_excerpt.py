@@ -14,7 +14,7 @@ from hopsack.ir.kernel import printer
 from hopsack.ir.kernel.statements import Module
 from hopsack.ir.launch import Argument, Launch
 from hopsack.ir.tile.layouts import Storage
-from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions
+from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Staggering
 from hopsack.scheduler.primitives.stage import decisions_of
 from tests.support.random_schedules import Trial
 from tests.test_golden import KERNELS, plan_of
@@ -78,6 +78,8 @@ def test_every_decision_is_part_of_the_key(field):
         "bindings": {axis: "block"},
         "marks": {axis: "unroll"},
         "alternation": Alternation(axis, 2),
+        "lagged": axis,
+        "staggering": Staggering(axis, axis),
         "placement": "root",
         "stored_at": At(stage, axis),
         "children": [stage],

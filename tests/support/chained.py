@@ -6,7 +6,7 @@ import hopsack as hs
 from tests.support.scheduled import Case
 
 
-def _layer(x, w, v):
+def layer(x, w, v):
     hidden = hs.relu(hs.matmul(x, w.T, dtype=hs.float32).named("first")).named("hidden")
     return hidden.astype(x.dtype).named("rounded") @ v
 
@@ -14,7 +14,7 @@ def _layer(x, w, v):
 class ChainedCase(Case):
     def __init__(self, **sizes):
         sizes = {"M": 136, "H": 104, "D": 32, "N": 32, **sizes}
-        super().__init__(_layer, "MD HD HN", hs.bfloat16, fixed="DN", **sizes)
+        super().__init__(layer, "MD HD HN", hs.bfloat16, fixed="DN", **sizes)
 
     def inputs(self, **sizes):
         """So small that the hidden layer is exact in 16 bits."""
@@ -37,7 +37,7 @@ def chained(
     """Each step takes `width` hidden units. `stages` of 0 is no ring, and `parts` cuts the sum with rfactor."""
     y = s["y"]
     acc = s.cache_write(y, "register", name="acc")
-    tiles = [s.cache_read(name, "shared", name=f"{name}_s") for name in "xwv"]
+    tiles = [s.cache_read(name, "shared", name=f"{name}_s") for name in map(str, s.inputs)]
     slot, rows = y.split(y.axes[0], 64 * warpgroups)
     wg, _ = y.split(rows, 64)
     wave = slot
@@ -58,7 +58,7 @@ def chained(
     first.tensorize((*first.axes, *first.reduce_axes), hs.wgmma())
     s["hidden"].compute_at(acc, step)
     s["rounded"].compute_at(acc, step)
-    for tile, place in zip(tiles, [(y, wave), (acc, step), (acc, step)], strict=True):
+    for tile, place in zip(tiles, [(y, wave), (acc, step), (acc, step)], strict=False):
         tile.compute_at(*place)
         if load:
             tile.tensorize(tile.axes, load())

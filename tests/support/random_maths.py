@@ -127,6 +127,13 @@ class RandomMaths:
             value = self.pointwise(value)
         self.fusion.output(value.tensor)
 
+    def chained(self):
+        """Two products, of which the first gives the second its A operand."""
+        self.fixed |= {"D", "N"}
+        x, w, v = (self.aligned(self.input(self.dice.pick(n, n[::-1])), n) for n in ("MD", "DK", "KN"))
+        hidden = hs.relu(hs.matmul(x, w, dtype=hs.float32).named("first")).named("hidden")
+        self.fusion.output((hidden.astype(self.dtype).named("rounded") @ v).named("product"))
+
     def arrays(self, sizes, seed, layouts):
         random = np.random.default_rng(seed)
         arrays = []

@@ -106,6 +106,7 @@ class RandomScheduler:
             self.attempt(stage.fuse, *dice.sample(spatial, 2))
         outer, inner = [], []
         for loop in stage.loops:
+            loop = (dice.chance(0.08) and self.attempt(stage.reverse, loop)) or loop
             wanted = 0.85 if is_root or loop.is_reduction else 0.3
             parts = dice.chance(wanted) and self.attempt(stage.split, loop, dice.choice(_FACTORS))
             outer.append(parts[0] if parts else loop)
@@ -197,6 +198,7 @@ class RandomScheduler:
             root.remap(tile, group=2)
         if dice.chance(0.6):
             wave, tile = root.split(tile, self.s.target.resident_clusters)
+            tile = root.reverse(tile, every_other=wave) if dice.chance(0.3) else tile
             root.reorder(tile, wave)
             if dice.chance(0.25):
                 root.alternate(wave)
@@ -250,10 +252,51 @@ class RandomScheduler:
             if fragment.dtype.itemsize == 2 and dice.chance(0.5):
                 fragment.tensorize(fragment.axes, hs.ldmatrix())
         self.loads(operands, rank)
+        if dice.chance(0.1):
+            acc.lag(ko)
+        if dice.chance(0.3) and not decisions_of(root).alternation:
+            root.stagger(wg, ko)
         for extra in (x for x in s.inputs[2:] if x.shape and acc is not root and dice.chance(0.5)):
             self.loads([s.cache_read(extra, "shared").compute_at(root, dice.pick(wg, piece))])
         if dice.chance(0.5):
             self.stores(root, piece, (mi, ni), may_use_stmatrix=True)
+
+    def chained(self):
+        dice, s = self.dice, self.s
+        (root,), first = s.outputs, s["first"]
+        acc = s.cache_write(root, "register")
+        x, w = (s.cache_read(source, "shared") for source in first.producers)
+        v = s.cache_read(acc.producers[1], "shared")
+        groups = dice.pick(1, 2, 2, 3)
+        mo, mi = root.split(root.axes[0], 64 * groups)
+        wg, mi = root.split(mi, 64)
+        self.grid(root.bind(wg, "warpgroup"), [root.reverse(mo) if dice.chance(0.3) else mo])
+        ko, ki = acc.split(acc.reduce_axes[0], dice.pick(16, 32))
+        ko = acc.reverse(ko) if dice.chance(0.2) else ko
+        outer = []
+        if dice.chance(0.25):
+            *outer, ko = acc.split(ko, **{dice.pick("factor", "parts"): dice.pick(2, 3)})
+        acc.compute_at(root, wg).reorder(*outer, ko, *acc.axes, ki).tensorize((*acc.axes, ki), hs.wgmma())
+        first.compute_at(acc, ko).tensorize((*first.axes, *first.reduce_axes), hs.wgmma())
+        for name in dice.pick(["rounded"], ["hidden", "rounded"]):
+            s[name].compute_at(acc, ko)
+        if dice.chance(0.15):
+            s.cache_read("rounded", "shared").compute_at(acc, ko)
+        lags = dice.chance(0.7)
+        x.compute_at(root, wg)
+        for tile in (x, w.compute_at(acc, ko), v.compute_at(acc, ko)):
+            if load := dice.pick(hs.tma_load, hs.tma_load, hs.tma_load, hs.cp_async, None):
+                tile.tensorize(tile.axes, load())
+            if not lags:
+                self.ring([tile])
+            elif load is hs.tma_load and dice.chance(0.8):
+                s.warp_specialize(s.circular_buffer([tile], stages=dice.randint(1, 3)))
+        if lags:
+            acc.lag(ko)
+        if dice.chance(0.7) and not decisions_of(root).alternation:
+            root.stagger(wg, ko)
+        if dice.chance(0.3):
+            self.stores(root, wg, (mi, root.axes[1]), may_use_stmatrix=True)
 
     def streamed(self):
         dice, s = self.dice, self.s
@@ -307,6 +350,9 @@ class RandomScheduler:
             lambda: stage.fuse(loop, second),
             lambda: stage.reorder(loop, second),
             lambda: stage.remap(loop, group=2),
+            lambda: stage.reverse(loop, every_other=dice.pick(None, second)),
+            lambda: stage.lag(loop),
+            lambda: stage.stagger(loop, theirs),
             lambda: stage.unroll(loop),
             lambda: stage.vectorize(loop),
             lambda: stage.bind(loop, dice.choice(_UNITS)),

@@ -16,6 +16,7 @@ from tests.support.scheduled import assert_same, poisoned, run_module
 _SLOWEST_SECONDS = 1
 SMALL = {
     "matmul": {"M": (16, 72, 136, 264), "N": (8, 40, 72), "K": (16, 64, 80, 208), "B": (1, 2)},
+    "chained": {"M": (16, 136, 392), "N": (16, 32), "K": (16, 40, 80, 144), "D": (16, 32)},
     "streamed": {"M": (8, 24, 40), "N": (16, 40, 104), "K": (8, 16)},
     "general": {"M": (1, 5, 8, 13, 20), "N": (2, 7, 16, 24, 37), "K": (0, 1, 3, 3, 4, 4, 9, 9, 12, 12)},
 }
@@ -60,18 +61,20 @@ class Trial:
 
     def __init__(self, seed, wandering=0.15, *, outline=None, sizes=SMALL, letters=None):
         self.dice = dice = Dice(seed)
-        self.outline = outline or dice.pick(*["general"] * 6, "matmul", "matmul", "streamed")
+        self.outline = outline or dice.pick(*["general"] * 6, "matmul", "matmul", "streamed", "chained")
         options = sizes[self.outline]
         if self.outline == "matmul":
             dtype = dice.pick(hs.bfloat16, hs.bfloat16, hs.float16, hs.float32, hs.int8, hs.float8_e4m3fn)
             options = {letter: options[letter] for letter in dice.pick("MNK", "MNK", "MNK", "MNKB")}
+        elif self.outline == "chained":
+            dtype = dice.pick(hs.bfloat16, hs.float16)
         elif self.outline == "streamed":
             dtype = dice.pick(hs.float32, hs.float32, hs.bfloat16)
         else:
             dtype = dice.pick(hs.float32, hs.float32, hs.float32, hs.bfloat16, hs.int32, hs.float64)
         sizes = {letter: dice.choice(values) for letter, values in options.items()}
         maths = RandomMaths(dice, sizes, dtype)
-        maths.matmul() if self.outline == "matmul" else maths.general(letters)
+        getattr(maths, self.outline)() if self.outline in ("matmul", "chained") else maths.general(letters)
         odd = ("fortran", "offset") * (self.outline == "general")
         layouts = [dice.pick("dense", "padded", "padded", *odd) for _ in maths.shapes]
         smaller = {

@@ -35,6 +35,7 @@ def assign_layouts(kernel: t.TileKernel) -> t.TileKernel:
     assignment = _Assignment(kernel)
     assignment.run()
     picking = {name for s in t.computes(kernel.body) for name in _register_symbols(s)}
+    picking |= {digit.name for held in assignment.registers.values() for digit in held.local}
 
     def finish(statement: t.Statement) -> t.Body:
         if isinstance(statement, t.Loop) and (statement.unrolled or statement.symbol.name in picking):

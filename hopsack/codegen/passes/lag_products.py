@@ -37,8 +37,7 @@ def lag_products(kernel: t.TileKernel) -> t.TileKernel:
 class _LaggedLoop:
     def __init__(self, kernel: t.TileKernel, loop: t.Loop, products: list[t.Mma]) -> None:
         self.kernel, self.loop, self.products = kernel, loop, products
-        picks = any(d.symbol is loop.symbol for layout in kernel.registers.values() for d in layout.digits)
-        if loop.unrolled or picks:
+        if loop.unrolled:
             raise self._refusal(
                 "the loop is unrolled, as one is that picks registers or holds nothing but wgmmas"
             )
@@ -99,9 +98,11 @@ class _LaggedLoop:
         return not is_needed_early and buffers_changed(others).isdisjoint(t.buffers_read([statement]))
 
     def _without_carried(self, statement: t.Statement) -> t.Statement:
+        """A `Produce` makes its registers anew, so it loses the carried ones. A tile's memory stays."""
         if not isinstance(statement, t.Produce):
             return statement
-        return replace(statement, buffers=tuple(b for b in statement.buffers if b not in self.carried))
+        own = (b for b in statement.buffers if b not in self.carried or b.memory == "shared")
+        return replace(statement, buffers=tuple(own))
 
     def _place_of_late(self) -> int:
         """How many early statements of the next iteration stand before the late half.

@@ -78,12 +78,13 @@ def _alternate(kernel: t.TileKernel, body: t.Body) -> t.Body:
 
 
 def _skip(statement: t.Statement) -> t.Body:
-    """Turns waits into skips, and a loop of them into one."""
+    """Turns waits into skips, and a loop of equal skips into one."""
     if isinstance(statement, t.RingStep):
         return (t.RingStep(statement.ring, "skip", ONE),)
     if isinstance(statement, t.Loop):
         steps = [s for s in statement.body if isinstance(s, t.RingStep)]
-        if len(steps) == len(statement.body):
+        is_even = all(statement.symbol.name not in step.count.symbols for step in steps)
+        if is_even and len(steps) == len(statement.body):
             return tuple(replace(step, count=step.count * statement.extent) for step in steps)
     return (statement,)
 

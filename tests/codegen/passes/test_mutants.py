@@ -10,6 +10,7 @@ import hopsack as hs
 from hopsack.codegen.lower import lower
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import constant
+from tests.support.chained import ChainedCase, chained
 from tests.support.reference import evaluate
 from tests.support.scheduled import (
     Case,
@@ -107,6 +108,27 @@ def test_no_synchronisation_can_be_removed(family):
         if found.survives(SYNCHRONISATION, at, lambda _: ())
     ]
     assert survivors == [name for name, families in KEPT.items() if family in families]
+
+
+@cache
+def overlapped(warpgroups):
+    case = ChainedCase(M=64 * warpgroups, H=128, D=16, N=16)
+    return Subject(case, lambda s: chained(s, warpgroups=warpgroups, persistent=False))
+
+
+def test_no_counted_wait_can_leave_one_more_group_running():
+    found = overlapped(2)
+    assert [wait.pending for wait in found.all_of(st.WgmmaWait)] == [0, 1, 0, 0]
+    for at in range(4):
+        assert not found.survives(st.WgmmaWait, at, lambda s: (replace(s, pending=s.pending + 1),))
+
+
+@pytest.mark.parametrize("warpgroups", [2, 3])
+def test_no_turn_can_be_left_out(warpgroups):
+    found, kinds = overlapped(warpgroups), (st.Barrier, st.BarrierArrive)
+    count = len(found.all_of(kinds))
+    # The very last only takes up the arrival that is left over, so that the block ends with none.
+    assert [at for at in range(count) if found.survives(kinds, at, lambda _: ())] == [count - 1]
 
 
 def transposed_operands():

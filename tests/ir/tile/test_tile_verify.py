@@ -164,6 +164,21 @@ FAULTS = {
         "the number of roles that use ring is 1, not 2",
     ),
     "a wgmma outside a group": ("insert_sync", each(t.MmaGroup, lambda s: s.body), "a wgmma has no group"),
+    "a turn that is never passed": (
+        "stagger_products",
+        each(t.MmaGroup, lambda s: (t.MmaTurn("take"), s)),
+        "a turn at wgmma must end in the body where it begins",
+    ),
+    "a turn that is never taken": (
+        "stagger_products",
+        each(t.MmaGroup, lambda s: (s, t.MmaTurn("pass"))),
+        "a pass of the turn is out of order",
+    ),
+    "a barrier in a turn": (
+        "stagger_products",
+        each(t.MmaGroup, lambda s: (t.MmaTurn("take"), s, t.Sync(128), t.MmaTurn("pass"))),
+        "a turn at wgmma waits for other warpgroups",
+    ),
     "a barrier in a group": ("insert_sync", each(t.Mma, lambda s: (s, t.Sync(128))), "other than wgmmas"),
 }
 

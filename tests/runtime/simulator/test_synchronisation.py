@@ -210,6 +210,9 @@ MISUSES = {
     "There is no barrier 16": lambda b: b.barrier(16),
     "Over-arrival at barrier 1: it counts 64 threads, but threads 0-127 arrive": lambda b: b.barrier(1, 64),
     "Over-arrival at barrier 1: threads 64-127 could take the place of threads 0-63": competing_warps,
+    "Over-arrival at barrier 1: threads 0-127 arrive twice in one use": lambda b: [
+        b.add(st.BarrierArrive(as_value(1), 256)) for _ in range(2)
+    ],
     "Barrier 1 is given 96 threads here, and 64 by Barrier": unequal_counts,
     "wait at the cluster barrier without having arrived": lambda b: b.add(st.ClusterWait()),
     "arrive twice with no wait between": lambda b: [b.add(st.ClusterArrive()) for _ in range(2)],
