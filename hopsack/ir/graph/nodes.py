@@ -143,7 +143,7 @@ class Check:
 
     numbers: Node
     is_wrong: Node
-    """A bool for each number."""
+    """A bool for each number. It must not be computed from the node that has this check."""
     problem: str
     """What to say of one that is wrong, which stands for `{}`."""
 

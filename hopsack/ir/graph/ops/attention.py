@@ -165,7 +165,7 @@ def _clamped(numbers: Tensor, most: Index, problem: str) -> Tensor:
         numbers = clip(numbers, max=2**63 - 1)
     numbers = astype(numbers, int64)
     clamped = clip(numbers, 0, most)
-    clamped.node.check = Check(numbers.node, (clamped != numbers).node, problem)
+    clamped.node.check = Check(numbers.node, ((numbers < 0) | (numbers > most)).node, problem)
     return clamped
 
 

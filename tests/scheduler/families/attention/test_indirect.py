@@ -49,14 +49,14 @@ def rows_loaded(simulation, size):
 def test_decoding_loads_only_the_tiles_within_each_length(owned):
     inputs = cache_for([130, 0, 1], owned)
     simulation = hs.jit(paged).lower(*inputs).simulate(*inputs, seed=1)
-    check_paged(simulation.outputs, *inputs)
+    check_paged(*simulation.outputs, *inputs)
     queries = 3 * 4 * (8 if owned == 128 else 1)
     assert rows_loaded(simulation, 16) == queries + 2 * 3 * 128
 
 
 def test_a_warpgroup_that_lags_gets_zeros_past_the_length():
     inputs = cache_for([150], 20, heads=(1, 1), queries=130)
-    check_paged(hs.jit(paged).lower(*inputs).simulate(*inputs, seed=2).outputs, *inputs)
+    check_paged(*hs.jit(paged).lower(*inputs).simulate(*inputs, seed=2).outputs, *inputs)
 
 
 @pytest.mark.parametrize(("function", "steps"), [(packed, 1 + 2 + 1 + 2), (packed_both_ways, 2 + 2 + 2 + 2)])
@@ -64,7 +64,7 @@ def test_packed_queries_load_only_the_keys_of_their_sequences(function, steps):
     q, k, v = (normal(1, 512, 80, dtype=BF16, seed=seed) for seed in range(3))
     starts = np.int32([0, 1, 1, 131, 256, 512])
     simulation = hs.jit(function).lower(q, k, v, starts).simulate(q, k, v, starts)
-    exact.forward(q, k, v, starts=starts, causal=function is packed)[0].check(simulation.outputs)
+    exact.forward(q, k, v, starts=starts, causal=function is packed)[0].check(*simulation.outputs)
     assert rows_loaded(simulation, 80) == 512 + 2 * steps * 128
 
 
