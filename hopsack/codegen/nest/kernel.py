@@ -8,6 +8,7 @@ from hopsack.codegen.nest.buffers import Buffers
 from hopsack.codegen.nest.maps import MapWriter
 from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.online import OnlineWriter
+from hopsack.codegen.nest.overlap import Overlaps
 from hopsack.codegen.nest.reductions import ReductionWriter
 from hopsack.codegen.nest.threads import count_threads
 from hopsack.codegen.nest.tree import Tree
@@ -30,8 +31,10 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
     # Consumers first, since they say where their operands must be zero.
     writers = {nest: _writer_for(nest)(nest, buffers, requirements) for nest in tree.nests}
     bodies: dict[Nest, t.Body] = {}
-    for nest in reversed(tree.nests):
-        bodies[nest] = writers[nest].write(bodies)
+    overlaps = Overlaps(tree, threads)
+    for nest, writer in reversed(writers.items()):
+        writer.innermost = overlaps.marked(nest, writer.innermost)
+        bodies[nest] = writer.write(bodies)
     return t.TileKernel(
         name=identifier(tree.root.name),
         grid=tuple((loop.symbol, loop.extent) for loop in root.loops if loop.kind == "block"),

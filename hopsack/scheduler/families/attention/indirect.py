@@ -7,6 +7,8 @@ first[m] <= n                               the loop over keys starts at its row
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Condition, Index, symbols_in
 from hopsack.ir.loaded import elements_in
@@ -36,8 +38,11 @@ def is_loaded_in_place(matrix: Matrix) -> bool:
     return tma_can_load(stage, {matrix.head: padded(width), matrix.long: padded(1)})
 
 
-def bounding_conditions(acc: Stage, scores: Stage, row: Index) -> list[Condition]:
-    """The masks of `acc` that bound its loop over the keys, for a tile of queries along the position `row`."""
+def bounding_conditions(acc: Stage, maps: Collection[Stage], row: Index) -> list[Condition]:
+    """The masks of `acc` that bound its loop over the keys, for a tile of queries along the position `row`.
+
+    They stand in `maps`.
+    """
     in_tile = {row.name, *(position(len(acc.axes) + at).name for at in range(len(acc.reduce_axes)))}
 
     def is_known_for_a_tile(element: Index) -> bool:
@@ -47,5 +52,5 @@ def bounding_conditions(acc: Stage, scores: Stage, row: Index) -> list[Condition
         return in_tile.isdisjoint(symbols_in(args[:-1] if is_bounded else args))
 
     lookups = Lookups(lambda stage: not is_stored(stage), lambda stage: True)
-    conditions = needed_conditions(nest_of(acc), lambda stage: stage is scores, lookups)
+    conditions = needed_conditions(nest_of(acc), maps.__contains__, lookups)
     return [x for x in conditions if all(map(is_known_for_a_tile, elements_in(x.index)))]
