@@ -178,9 +178,8 @@ def _splits(traits: Traits, pins: MatmulParams) -> Iterator[tuple[int, str]]:
     # Where N is the length, K is the size of a head, which is too short to split.
     free = _SPLITS[1:] if pins.split_k_through else _SPLITS[:1] if traits.length == "n" else _SPLITS
     for split in _options(pins.split_k, free):
-        ways = (
-            [""] if split == 1 else ["cluster", "workspace"] if split <= PORTABLE_CLUSTER else ["workspace"]
-        )
+        fits_cluster = split <= PORTABLE_CLUSTER and not traits.sums_several_axes
+        ways = [""] if split == 1 else ["cluster", "workspace"] if fits_cluster else ["workspace"]
         yield from ((split, through) for through in _options(pins.split_k_through, ways))
 
 

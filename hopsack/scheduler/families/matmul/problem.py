@@ -168,6 +168,7 @@ class Problem:
             workspace_fits_tma=may_split and s.holds(self.n * SUM_BYTES % VECTOR_BYTES == 0),
             length=varies,
             second="heads" if is_heads else "batched" if is_batched else "weight",
+            sums_several_axes=len(self.products[0].reduce_axes) > 1,
         )
 
     def _has_batch_of_second_operands(self) -> bool:

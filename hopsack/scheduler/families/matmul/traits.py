@@ -55,6 +55,9 @@ class Traits:
     """The size that is taken to change from call to call."""
     second: Literal["weight", "batched", "heads"]
     """What the second operand is: one matrix, one for each of a batch, or attention's keys or values."""
+    sums_several_axes: bool = False
+    """Whether K is several axes. Their tiles are fused, so a last share that runs past K's end wraps around
+    and loads no zeros. The blocks of a cluster, which must all take the same steps, cannot skip it."""
 
     @property
     def promotes(self) -> bool:

@@ -94,6 +94,12 @@ def test_a_sum_over_two_axes(device):
     check(lambda a, b: hs.einsum("mhk,nhk->mn", a, b), (integers((72, 3, 80)), integers((40, 3, 80))), device)
 
 
+@pytest.mark.parametrize("outer", [1, 2])
+def test_a_sum_over_two_axes_that_is_split_unevenly(device, outer):
+    arrays = integers((outer, 500, 72)), integers((outer, 500, 40))
+    check(lambda a, b: hs.einsum("hkm,hkn->mn", a, b), arrays, device, split_k=3)
+
+
 def test_a_product_of_an_array_with_itself(device):
     assert params_of(check(lambda x: x @ x.T, (integers((136, 72)),), device))
     assert params_of(check(lambda x: hs.linear(x, x), (integers((136, 72)),), device))
