@@ -32,10 +32,11 @@ from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.symbols import kind_of
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.ir.tile.expressions import Literal, ScalarArgument
-from hopsack.scheduler.primitives.axes import Axis, Split
+from hopsack.scheduler.primitives.axes import Axis, Reverse, Split
 from hopsack.scheduler.primitives.decisions import Decisions
 from hopsack.scheduler.primitives.definitions import Input, Map
 from hopsack.scheduler.primitives.knowledge import Knowledge
+from hopsack.scheduler.primitives.lookups import is_sorted
 from hopsack.scheduler.primitives.queries import is_input
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import (
@@ -193,6 +194,8 @@ class _Writer:
             if isinstance(step, Split):
                 parent = names.get(step.parent, "i")
                 names[step.outer], names[step.inner] = f"{parent}o", f"{parent}i"
+            elif isinstance(step, Reverse):
+                names[step.backward] = f"{names.get(step.parent, 'i')}r"
             else:
                 names[step.fused] = f"{names.get(step.outer, 'i')}_{names.get(step.inner, 'j')}"
 
@@ -201,10 +204,10 @@ class _Writer:
         definition, decisions = definition_of(stage), decisions_of(stage)
         is_computed = self._is_computed(stage)
         if not is_computed and is_passed(stage):
-            definition, decisions = Input(stage.dtype), Decisions([])
+            definition, decisions = Input(stage.dtype), Decisions([], is_sorted=is_sorted(stage))
         elif not is_computed:
             definition = Map(stage.dtype, Literal(stage.dtype, 0))
-            decisions = Decisions([], placement="root", storage=decisions.storage)
+            decisions = Decisions([], placement="root", storage=decisions.storage, is_sorted=is_sorted(stage))
         return self._value((stage.shape, is_computed and is_output(stage), definition, decisions))
 
     def _value(self, value: Any) -> Any:
@@ -326,6 +329,7 @@ class _Reader:
         for stage, described in zip(self._stages, excerpt.stages, strict=True):
             definition, decisions = map(self._value, described[-2:])
             define(stage, definition)
+            schedule.stage_list.by_name[stage.name] = stage
             for name in _fields(Decisions):
                 setattr(decisions_of(stage), name, getattr(decisions, name))
 

@@ -106,12 +106,13 @@ def describe_kernel(
         for read in reads(nest.bodies.values()):
             if isinstance(read.source, Stage) and is_input(read.source):
                 found[read.source].append((nest, read))
-    replicated, overtaken = _with_replicas(tiled), _overtaken(tiled)
+    replicated, overtaken = _with_replicas(tiled) | set(tiled.integers), _overtaken(tiled)
     sources = [x for x in found if x.name not in replicated and is_read_in_place(tree, found[x])]
     outputs = [stage for stage in tree.nest_of if is_output(stage) and is_stored_in_place(tree, stage)]
     alike = _names_by_type(sources)
     pairs = frozenset((source, output.name) for output in outputs for source in alike[_type_of(output)])
-    inputs = tuple(Array(stage.name, stage.dtype, stage.shape) for stage in found)
+    looked_up = filter(is_input, map(tree.schedule.__getitem__, tiled.integers))
+    inputs = tuple(Array(x.name, x.dtype, x.shape) for x in dict.fromkeys([*found, *looked_up]))
     return ProgramSpec(inputs, (), tuple(launches), facts=requirements.listed(), in_place=pairs - overtaken)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from hopsack.codegen.nest.footprints import Box
@@ -11,7 +11,17 @@ from hopsack.codegen.nest.threads import Threads
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, undecided
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.expressions import Apply, Choose, Expr, Literal, Mask, Read, rewrite, uncast
+from hopsack.ir.tile.expressions import (
+    Apply,
+    Choose,
+    Expr,
+    Literal,
+    Mask,
+    Read,
+    ScalarArgument,
+    rewrite,
+    uncast,
+)
 from hopsack.ir.tile.layouts import Digit, Storage
 from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.definitions import read_at
@@ -31,6 +41,7 @@ class Buffers:
     def __init__(self, tree: Tree, threads: Threads) -> None:
         self.tree, self.threads = tree, threads
         self._arrays: dict[Stage, t.Global] = {}
+        self.integers: dict[str, t.Global | ScalarArgument] = {}
         self.on_chip = {stage: self._tile(nest, stage) for nest in tree.nests[1:] for stage in nest.stages}
         self.zeroed: dict[Stage, set[int]] = {stage: set() for stage in self.on_chip}
         """The axes past whose end each stage's tile must hold zeros, because a product sums over them."""
@@ -39,6 +50,15 @@ class Buffers:
         if stage not in self._arrays:
             self._arrays[stage] = global_array(self.tree, stage)
         return self._arrays[stage]
+
+    def note_integers(self, names: Iterable[str]) -> None:
+        """Notes arrays and scalar inputs whose elements the kernel has in its indices."""
+        for stage in map(self.tree.schedule.__getitem__, names):
+            body, is_inlined = body_of(stage), self.tree.placement.is_inlined(stage, self.tree.root)
+            is_scalar = is_inlined and isinstance(body, ScalarArgument)
+            self.integers[stage.name] = (
+                ScalarArgument(stage.dtype, stage.name) if is_scalar else self.array(stage)
+            )
 
     def _tile(self, nest: Nest, stage: Stage) -> t.Registers | t.SharedTile:
         decisions = decisions_of(stage)

@@ -38,7 +38,7 @@ def _abbreviate(text: str, kernel: t.TileKernel) -> str:
         pending += [value for read in statement.reads for value in read.indices]
     atoms: set[Atom] = set()
     while pending:
-        found = {atom for product, _ in pending.pop().terms for atom in product if atom.args} - atoms
+        found = {atom for product, _ in pending.pop().terms for atom in product if atom.args[1:]} - atoms
         atoms |= found
         pending += [arg for atom in found for arg in atom.args]
     head, _, rest = text.partition("\n")
@@ -75,7 +75,7 @@ def _statement(kernel: t.TileKernel, statement: t.Statement) -> list[str]:
         case t.WhenAny(flags=flags):
             return [f"if any {flags.name} in the warp:"]
         case t.Produce(buffers=buffers):
-            return [f"produce {_list(_buffer(kernel, buffer) for buffer in buffers)}:"]
+            return [f"produce {_list(_buffer(kernel, buffer) for buffer in buffers)}:" if buffers else "do:"]
         case t.Ahead(symbol=symbol, distance=distance):
             return [f"with {symbol} + {distance} for {symbol}:"]
         case t.Turn(symbol=symbol):
@@ -92,6 +92,8 @@ def _statement(kernel: t.TileKernel, statement: t.Statement) -> list[str]:
             return ["wgmma group:"]
         case t.MmaWait(pending):
             return [f"wait for all but {pending} wgmma groups"]
+        case t.MmaTurn(action):
+            return [f"{action} turn at wgmma"]
         case t.Init(buffer, number):
             return [f"{buffer.name} = {number}"]
         case t.Combine(_, buffer, reducer):
@@ -117,6 +119,9 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
     kind = statement.instruction.name if statement.instruction else "tile"
     multicast = statement.multicast if isinstance(statement, t.Transfer) else None
     over = f", multicast over {multicast.name}" if multicast else ""
+    if isinstance(statement, t.Mma):
+        over += f", lagging in {statement.lag.symbol}" if statement.lag else ""
+        over += f", staggered over {statement.stagger.digit.name}" if statement.stagger else ""
     lines = [f"{kind} {_list(statement.tile.axes) or 'of one'}{over}:"]
     if statement.tile in kernel.layouts and statement.tile.axes and not isinstance(statement, t.Transfer):
         lines.append(f"  # {kernel.layouts[statement.tile]}")
@@ -136,6 +141,8 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
         sign = _INFIX.get(write.atomic or reducer, write.atomic or reducer)
         guards += ", atomically" * bool(write.atomic)
         lines.append(f"  {write.buffer.name}[{_list(write.indices)}] {sign}= {texts[write.value]}{guards}")
+    if isinstance(statement, t.Transfer):
+        lines += [f"  then {blank.number} where {blank.where}" for blank in statement.blanks]
     return lines
 
 

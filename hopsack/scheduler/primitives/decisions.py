@@ -38,17 +38,27 @@ class Alternation(NamedTuple):
     ways: int
 
 
+class Staggering(NamedTuple):
+    """The warpgroups along `axis` take turns at the wgmmas inside `loop`."""
+
+    axis: Axis
+    loop: Axis
+
+
 @dataclass(slots=True)
 class Decisions:
     nest: list[Axis]
     """The stage's own loops, outermost first."""
     relations: list[Relation] = field(default_factory=list)
-    """The splits and fuses that lead from its axes to those loops."""
+    """The splits, fuses and reversals that lead from its axes to those loops."""
     bindings: dict[Axis, Unit] = field(default_factory=dict)
     marks: dict[Axis, Literal["unroll", "vectorize"]] = field(default_factory=dict)
     alternation: Alternation | None = None
     skipped: tuple[Axis, ...] = ()
     """The reduction loops that run only over the tiles which a mask leaves."""
+    lagged: Axis | None = None
+    """The loop in which the stage's product is issued an iteration late."""
+    staggering: Staggering | None = None
     placement: At | With | Literal["root"] | None = None
     stored_at: At | None = None
     children: list[Stage] = field(default_factory=list)
@@ -59,6 +69,8 @@ class Decisions:
     tensorized: tuple[Axis, ...] = ()
     multicast_over: Axis | None = None
     launches_early: bool = False
+    is_sorted: bool = False
+    """Set in an excerpt for an array that another kernel computes, in place of the definition that shows it."""
     applied: set[str] = field(default_factory=set)
     """The names of the primitives that were called on the stage. Even one that changed nothing, such as a
     `reorder` into the same order, says that the stage is to have loops of its own."""
@@ -81,4 +93,4 @@ class Decisions:
     def has_own_loops(self) -> bool:
         """Whether any primitive has shaped the stage's loops, or given one of them a use."""
         shaped = self.relations or self.bindings or self.marks or self.alternation or self.tensorized
-        return bool(shaped) or "reorder" in self.applied
+        return bool(shaped or self.lagged) or "reorder" in self.applied

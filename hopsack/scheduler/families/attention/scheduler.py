@@ -1,0 +1,84 @@
+"""Schedules a chain that runs online as one kernel, with public primitives only.
+
+for step of keys, unless the mask rules it out:
+  qk = q @ k.T;  scores;  max, weights and sums;  acc += weights @ v, one step late
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hopsack.ir.instructions import wgmma
+from hopsack.scheduler.families.attention.chain import Chain, Matrix
+from hopsack.scheduler.families.attention.frame import Frame, move_inside, schedule_frame
+from hopsack.scheduler.families.attention.operands import Extra, load_extras, load_matrix
+from hopsack.scheduler.families.attention.tiling import Tiling
+from hopsack.scheduler.families.common.rings import form_ring
+from hopsack.scheduler.families.family import Delegate
+from hopsack.scheduler.primitives.stage import Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A chain once it runs online, with what its kernel stores."""
+
+    chain: Chain
+    scores: Stage
+    acc: Stage
+    """The stage whose loops the reductions share. If the keys are split, its first axis numbers the parts."""
+    frame: Frame
+    is_split: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    kernel: Kernel
+    tiling: Tiling
+    contiguous: Mapping[Matrix, int | None]
+    """The axis along which TMA loads each operand. One that has None is copied first."""
+    extras: Sequence[Extra]
+    is_streamed: bool
+    is_masked: bool
+    slope: int
+
+
+def schedule_chain(design: Design, delegate: Delegate) -> Stage:
+    kernel, tiling, chain = design.kernel, design.tiling, design.kernel.chain
+    root, acc, qk = kernel.frame.root, kernel.acc, chain.qk
+    readers = zip(chain.matrices, (qk, qk, acc), strict=False)
+    q, k, *v = (load_matrix(x, design.contiguous[x], [reader], delegate) for x, reader in readers)
+    walk = schedule_frame(kernel.frame, tiling, design.slope)
+
+    # A warpgroup's pass over the keys.
+    plane = [acc.axes[at + kernel.is_split] for at in chain.plane.axes]
+    step, keys = acc.split(acc.fuse(*(x for x in acc.loops if x.is_reduction)), tiling.keys)
+    move_inside(acc.compute_at(root, walk.warpgroup), step, *plane, keys)
+    if v:
+        acc.tensorize((*plane, keys), wgmma())
+    deep, depth = qk.split(qk.reduce_axes[0], tiling.depth)
+    plane = [qk.axes[at] for at in chain.scores_plane.axes]
+    move_inside(qk.compute_at(acc, step), deep, *plane, depth).tensorize((*plane, depth), wgmma())
+    extras, fragments = load_extras(design.extras, [kernel.scores], root, walk.warpgroup, tiling.keys)
+    for stage in (*fragments, kernel.scores):
+        stage.compute_at(acc, step)
+    if design.is_masked:
+        acc.skip(step)
+    if v and tiling.lags:
+        acc.lag(step)
+    if tiling.staggers:
+        root.stagger(walk.warpgroup, step)
+
+    # Keys and values have rings of their own, since they are released at different times.
+    if design.is_streamed:
+        form_ring([x.compute_at(qk, deep) for x in (q, k)], slots=tiling.slots, in_flight=1, specialized=True)
+        rings = [extras]
+    else:
+        form_ring([q.compute_at(root, walk.tile)], slots=tiling.query_slots, in_flight=0, specialized=True)
+        rings = [[k], v, extras]
+    for tiles in filter(None, rings):
+        form_ring([x.compute_at(acc, step) for x in tiles], slots=tiling.slots, in_flight=0, specialized=True)
+    if walk.rank:
+        for tile in (k, *v):
+            tile.multicast(walk.rank)
+    return root
