@@ -140,8 +140,6 @@ def overlapped_products(seed):
     return chained(case.schedule(), warpgroups=warpgroups, width=128, persistent=seed % 4 < 2), case.inputs()
 
 
-KINDS = {
-    "overlapped products": overlapped_products,
 def tiles_cut_at_lengths(seed):
     """The filler of a ring zeroes the NaNs past each length, between TMA and the tensor cores."""
     dice, lengths = Dice(seed), np.random.default_rng(seed).integers(-9, 300, 1500, np.int32)
@@ -151,6 +149,7 @@ def tiles_cut_at_lengths(seed):
 
 
 KINDS = {
+    "overlapped products": overlapped_products,
     "tiles cut at lengths": tiles_cut_at_lengths,
     "ring that threads read": ring_that_threads_read,
     **{outline: lambda seed, outline=outline: random_schedule(outline, seed) for outline in LARGE},
