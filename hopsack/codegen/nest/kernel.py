@@ -7,15 +7,17 @@ import re
 from hopsack.codegen.nest.buffers import Buffers
 from hopsack.codegen.nest.maps import MapWriter
 from hopsack.codegen.nest.nests import Nest
+from hopsack.codegen.nest.online import OnlineWriter
 from hopsack.codegen.nest.overlap import Overlaps
 from hopsack.codegen.nest.reductions import ReductionWriter
 from hopsack.codegen.nest.threads import count_threads
 from hopsack.codegen.nest.tree import Tree
+from hopsack.codegen.nest.writer import NestWriter
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import is_tma_load
 from hopsack.ir.tile import statements as t
-from hopsack.scheduler.primitives.queries import is_reduction, last_line, refusal
+from hopsack.scheduler.primitives.queries import is_reduction, last_line, lead_among, refusal
 from hopsack.scheduler.primitives.stage import decisions_of
 
 
@@ -23,11 +25,11 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
     _check_uses(tree)
     threads, root = count_threads(tree), tree.nests[0]
     buffers = Buffers(tree, threads)
+    buffers.note_integers(tree.lookups.arrays)
+    for need in tree.lookups.needs:
+        requirements.require(need, f"the masks of {tree.root}")
     # Consumers first, since they say where their operands must be zero.
-    writers = {
-        nest: (ReductionWriter if is_reduction(nest.leader) else MapWriter)(nest, buffers, requirements)
-        for nest in tree.nests
-    }
+    writers = {nest: _writer_for(nest)(nest, buffers, requirements) for nest in tree.nests}
     bodies: dict[Nest, t.Body] = {}
     overlaps = Overlaps(tree, threads)
     for nest, writer in reversed(writers.items()):
@@ -43,6 +45,17 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
         launches_early=any(decisions_of(stage).launches_early for stage in root.stages),
         names=tree.names,
         location=last_line(tree.root),
+        integers=buffers.integers,
+    )
+
+
+def _writer_for(nest: Nest) -> type[NestWriter]:
+    return (
+        OnlineWriter
+        if lead_among(nest.stages)
+        else ReductionWriter
+        if is_reduction(nest.leader)
+        else MapWriter
     )
 
 

@@ -90,7 +90,7 @@ class _LaggedLoop:
         return bool(inside) and all(s in self.products for s in inside)
 
     def _only_loads_operands(self, statement: t.Statement) -> bool:
-        """Whether `statement` makes shared tiles for the product alone, from nothing that the loop computes."""
+        """Whether `statement` makes shared tiles for the product alone, from nothing the loop computes."""
         if not isinstance(statement, t.Produce) or any(b.memory != "shared" for b in statement.buffers):
             return False
         others = [s for s in self.body if s is not statement and not self._is_product(s)]

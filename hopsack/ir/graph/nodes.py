@@ -134,6 +134,18 @@ class Node:
     """Whether this stands for a Python number, and so takes the type of the tensor that it meets."""
     call: Call | None = field(default=None, repr=False)
     """The public operation that returned this node. Inputs and an operation's inner nodes have none."""
+    check: Check | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """What `debug` looks at before a call: integers from memory that a node clamps, as they must be in range."""
+
+    numbers: Node
+    is_wrong: Node
+    """A bool for each number."""
+    problem: str
+    """What to say of one that is wrong, which stands for `{}`."""
 
 
 @dataclass(eq=False)
@@ -148,6 +160,23 @@ class Call:
     results: tuple[Node, ...]
     returns_tuple: bool
     location: Location | None
+
+
+@dataclass(frozen=True)
+class Local:
+    """A variable of a `Callback`. Its parameters are numbered first, and then the results of its steps."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class Callback:
+    """A function that the user passed to an operation, as it stands among the arguments of a `Call`."""
+
+    parameters: tuple[str, ...]
+    steps: tuple[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]], ...]
+    """Public operations, each with its positional and keyword arguments, which may be `Local`s."""
+    result: Any
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location, ScheduleError
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.instructions import WGMMA, Instruction, Memory, Product, TensorCopy
-from hopsack.ir.tile.expressions import Expr, Read, reads
+from hopsack.ir.tile.expressions import Choose, Expr, IndexValue, Read, ScalarArgument, in_order, reads
 from hopsack.ir.tile.layouts import Digit, Layout, RegisterLayout, SharedLayout, Storage
 
 Body: TypeAlias = "tuple[Statement, ...]"
@@ -124,6 +124,8 @@ class Write:
     guards: tuple[Condition, ...] = ()
     atomic: str | None = None
     """The reducer that folds the value into a global array, if it is not simply stored."""
+    updates: bool = False
+    """Whether it changes registers that another statement has laid out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,12 +160,21 @@ class Map(_Compute):
     instruction: Instruction | None = None
 
 
+class Blank(NamedTuple):
+    """The points at which a copy gives `number`, in place of what its array holds."""
+
+    where: Condition
+    number: float
+
+
 @dataclass(frozen=True, eq=False)
 class Transfer(_Compute):
     """A TMA copy. Its one value is a `Read`, and what lies outside the global window is zero or dropped."""
 
     instruction: TensorCopy
     multicast: Digit | None = None
+    blanks: tuple[Blank, ...] = ()
+    """What threads store, in this order, over a loaded tile once it has landed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,6 +230,8 @@ class Combine:
     reducer: str
     across: tuple[Digit, ...] = ()
     """The threads and ranks that hold parts of one result. `assign_layouts` finds them."""
+    is_within_tile: bool = False
+    """Whether it leaves out the loops that are bound, and joins only the threads that share the tile's axes."""
 
 
 # Structure
@@ -243,6 +256,13 @@ class Loop(_Block):
 @dataclass(frozen=True, eq=False)
 class Guard(_Block):
     conditions: tuple[Condition, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class WhenAny(_Block):
+    """Runs its body in each warp that holds a true element of `flags`. No barrier may stand inside."""
+
+    flags: Registers
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,7 +347,7 @@ class MmaTurn:
 
 
 Compute: TypeAlias = Map | Transfer | Reduce | Mma
-Block: TypeAlias = Loop | Guard | Produce | Ahead | Turn | Fill | MmaGroup
+Block: TypeAlias = Loop | Guard | WhenAny | Produce | Ahead | Turn | Fill | MmaGroup
 Statement: TypeAlias = Compute | Block | Init | Combine | RingStep | Sync | ProxyFence | MmaWait | MmaTurn
 """The union is closed, so mypy names every `match` that a new statement has to be added to."""
 
@@ -376,6 +396,8 @@ class TileKernel:
     launches_early: bool
     names: Names
     location: Location | None = None
+    integers: Mapping[str, Global | ScalarArgument] = field(default_factory=dict)
+    """The arrays and scalars whose elements its indices may hold, by name."""
     layouts: Mapping[Tile, Layout] = field(default_factory=dict)
     registers: Mapping[Buffer, RegisterLayout] = field(default_factory=dict)
     shared: Mapping[Buffer, SharedLayout] = field(default_factory=dict)
@@ -418,6 +440,23 @@ def walk(body: Iterable[Statement]) -> Iterator[Statement]:
 
 def computes(body: Iterable[Statement]) -> list[Compute]:
     return [statement for statement in walk(body) if isinstance(statement, _Compute)]
+
+
+def indices_in(statement: Statement) -> Iterator[Index]:
+    """The indices of a statement itself, with those of its conditions, but not those in its bodies."""
+    found: list[Index | Condition] = []
+    if isinstance(statement, _Compute):
+        for write in statement.writes:
+            found += (*write.indices, *write.guards)
+        for node in in_order(write.value for write in statement.writes):
+            found += (*node.indices, *node.guards) if isinstance(node, Read) else ()
+            found += [node.index] if isinstance(node, IndexValue) else []
+            found += node.conditions if isinstance(node, Choose) else ()
+    found += [blank.where for blank in statement.blanks] if isinstance(statement, Transfer) else []
+    found += [statement.extent] if isinstance(statement, Loop) else []
+    found += statement.conditions if isinstance(statement, Guard) else ()
+    found += [statement.count] if isinstance(statement, RingStep) else []
+    return (value.index if isinstance(value, Condition) else value for value in found)
 
 
 def buffers_read(body: Iterable[Statement]) -> list[Buffer]:

@@ -13,6 +13,7 @@ from typing import assert_never
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.index import Condition, Index, symbols_in
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.ir.tile import expressions as ex
 from hopsack.ir.tile import statements as t
@@ -52,6 +53,9 @@ class _Scope:
     has_turn: bool = False
     """Whether staggered warpgroups have taken their turn, and not yet passed it on."""
 
+    def holding(self, buffers: Iterable[t.Buffer]) -> _Scope:
+        return replace(self, readable=self.readable | set(buffers))
+
     def is_filling(self, ring: t.Ring) -> bool:
         return any(isinstance(block, t.Fill) and block.ring is ring for block in self.around)
 
@@ -70,8 +74,9 @@ class _Verifier:
         self.require(len(roles) == 1 or "split_roles" in self.passes, "there are roles before split_roles")
         self.require(all(a.end <= b.first for a, b in pairwise(roles)), "two roles share threads")
         self._bound((extent for _, extent in grid), at_launch)
+        arrays = set(map(SymbolKind.ARRAY.name_for, self.kernel.integers))
         for role in roles:
-            self._body(role.body, _Scope(at_launch | symbols_in(symbol for symbol, _ in grid)))
+            self._body(role.body, _Scope(at_launch | arrays | symbols_in(symbol for symbol, _ in grid)))
         for ring in self.kernel.rings if "form_rings" in self.passes else ():
             self._ring(ring)
 
@@ -108,9 +113,11 @@ class _Verifier:
         """Checks `s`, and gives the scope of the statement after it."""
         match s:
             case t.Map() | t.Transfer() | t.Reduce() | t.Mma():
-                self._compute(s, scope)
+                self._compute(s, scope.holding(x.buffer for x in s.writes if x.updates))
+                return scope.holding(x.buffer for x in s.writes if isinstance(x.buffer, t.Registers))
             case t.Init():
                 self._written(s.buffer, scope)
+                return scope.holding([s.buffer])
             case t.Combine():
                 self._written(s.buffer, scope)
                 self._has_layout(s.tile)
@@ -120,6 +127,11 @@ class _Verifier:
                 self._inside(s, replace(scope, uniform=scope.uniform | s.symbol.symbols))
             case t.Guard():
                 self._uniform(s.conditions, scope)
+                self._inside(s, scope)
+            case t.WhenAny():
+                is_plain = all(isinstance(inner, t.Map | t.Combine) for inner in t.walk(s.body))
+                self.require(is_plain, "a branch that warps take alone holds more than work on registers")
+                self.require(s.flags in scope.readable, f"{s.flags.name} is read before it is produced")
                 self._inside(s, scope)
             case t.Ahead() | t.Turn():
                 loops = [block.symbol for block in scope.around if isinstance(block, t.Loop)]
@@ -134,7 +146,7 @@ class _Verifier:
                 written = t.buffers_written(s.body)
                 for buffer in s.buffers:
                     self.require(buffer in written, f"{buffer.name} is produced but never written")
-                return replace(scope, readable=scope.readable | set(s.buffers))
+                return scope.holding(s.buffers)
             case t.Fill():
                 self.require(s.ring in self.kernel.rings, f"{s.ring.name} is not a ring of the kernel")
                 return replace(scope, readable=self._body(s.body, _within(s, scope)).readable)
@@ -174,19 +186,15 @@ class _Verifier:
             carried = {b for block in scope.around if isinstance(block, t.Produce) for b in block.buffers}
             scope = replace(scope, readable=scope.readable | carried)
         nodes = ex.in_order(write.value for write in s.writes)
-        used: list[Index | Condition] = []
         for write in s.writes:
             self._written(write.buffer, scope)
             self._element(write.buffer, write.indices, write.value.dtype)
-            used += (*write.indices, *write.guards)
         for node in nodes:
             if isinstance(node, ex.Read):
                 self._read(node, scope)
-                used += (*node.indices, *node.guards)
-            used += [node.index] if isinstance(node, ex.IndexValue) else []
-            used += node.conditions if isinstance(node, ex.Choose) else ()
         gathered = symbols_in(node.symbol for node in nodes if isinstance(node, ex.Define))
-        self._bound(used, scope.uniform | self.digits | gathered | {axis.name for axis in s.tile.axes})
+        axes = {axis.name for axis in s.tile.axes}
+        self._bound(t.indices_in(s), scope.uniform | self.digits | gathered | axes)
         if not isinstance(s, t.Transfer):
             self._has_layout(s.tile)
         if isinstance(s, t.Mma):

@@ -54,6 +54,8 @@ class Decisions:
     bindings: dict[Axis, Unit] = field(default_factory=dict)
     marks: dict[Axis, Literal["unroll", "vectorize"]] = field(default_factory=dict)
     alternation: Alternation | None = None
+    skipped: tuple[Axis, ...] = ()
+    """The reduction loops that run only over the tiles which a mask leaves."""
     lagged: Axis | None = None
     """The loop in which the stage's product is issued an iteration late."""
     staggering: Staggering | None = None
@@ -67,6 +69,8 @@ class Decisions:
     tensorized: tuple[Axis, ...] = ()
     multicast_over: Axis | None = None
     launches_early: bool = False
+    is_sorted: bool = False
+    """Set in an excerpt for an array that another kernel computes, in place of the definition that shows it."""
     applied: set[str] = field(default_factory=set)
     """The names of the primitives that were called on the stage. Even one that changed nothing, such as a
     `reorder` into the same order, says that the stage is to have loops of its own."""

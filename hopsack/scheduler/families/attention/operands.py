@@ -1,0 +1,124 @@
+"""Brings a chain's operands, and the arrays that its scores read, on chip."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import Index, symbols_in
+from hopsack.ir.instructions import LDMATRIX, ldmatrix, tma_load
+from hopsack.ir.target import LINE_BYTES
+from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.analysis.subgraphs import ending_with, is_view
+from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
+from hopsack.scheduler.families.attention.chain import Matrix
+from hopsack.scheduler.families.attention.frame import Plane
+from hopsack.scheduler.families.attention.indirect import is_loaded_in_place
+from hopsack.scheduler.families.common.arrays import strided
+from hopsack.scheduler.families.family import Delegate
+from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.queries import links_of
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
+from hopsack.scheduler.primitives.windows import is_stored
+
+
+def store_source(matrix: Matrix) -> None:
+    """Gives the arithmetic on an operand a kernel of its own, since every tile of the other reads it again."""
+    if is_loaded_in_place(matrix):
+        return
+    stage = matrix.stage
+    while is_view(stage) and not is_stored(stage):
+        (stage,) = stage.producers
+    if not is_stored(stage):
+        stage.compute_root()
+        schedule_of(stage).notes.append(
+            f"{stage} is stored between kernels, as attention reads it many times."
+        )
+
+
+def contiguous_axis(matrix: Matrix) -> int | None:
+    """The axis along which TMA can load an operand as it lies, or None if it must be copied first."""
+    if is_loaded_in_place(matrix):
+        return matrix.head
+    layout = strided(matrix.stage, (matrix.head, matrix.long))
+    return layout.contiguous if layout.fits_tma else None
+
+
+def load_matrix(
+    matrix: Matrix, contiguous: int | None, readers: Sequence[Stage], delegate: Delegate
+) -> Stage:
+    """Returns a shared tile of the operand, which TMA loads for `readers`."""
+    s, source = schedule_of(matrix.stage), matrix.stage
+    last = (matrix.head, matrix.long) if contiguous == matrix.long else (matrix.long, matrix.head)
+    if contiguous is None:
+        source = s.cache_read(source, "global", readers=readers)
+        source.set_layout(order=ending_with(source, *last), align=LINE_BYTES // source.dtype.itemsize)
+        delegate(Segment.around([source]))
+    tile = s.cache_read(source, "shared", readers=readers)
+    return tile.set_layout(order=ending_with(tile, *last)).tensorize(tile.axes, tma_load())
+
+
+@dataclass(frozen=True)
+class Extra:
+    """An array that the scores read, with its axes along the queries and the keys of a tile."""
+
+    stage: Stage
+    row: int | None
+    key: int | None
+
+    @property
+    def bytes_per_score(self) -> int:
+        return self.stage.dtype.itemsize * (self.row is not None and self.key is not None)
+
+
+def extras_of(maps: Sequence[Stage], plane: Plane) -> list[Extra]:
+    """The arrays worth fetching ahead for `maps`, whose axes along a tile's rows and keys are `plane`.
+
+    They are those that do not change with the key, and those along the keys that TMA can load.
+    """
+    places: dict[Stage, set[tuple[Index, ...]]] = defaultdict(set)
+    for link in (link for stage in maps for link in links_of(stage)):
+        places[link.source].add(link.indices)
+    found = []
+    for stage, (at, *others) in places.items():
+        row, key = ([n for n, x in enumerate(at) if position(axis).name in x.symbols] for axis in plane.axes)
+        is_plain = [at[n] for n in row + key] == [
+            position(plane.axes[n]) for n, x in enumerate((row, key)) if x
+        ]
+        if is_stored(stage) and is_plain and not others and symbols_in(at):
+            layout = strided(stage, key + row) if key else None
+            if layout is None or (layout.fits_tma and [layout.contiguous] == key):
+                found.append(Extra(stage, next(iter(row), None), next(iter(key), None)))
+    return found
+
+
+def load_extras(
+    extras: Sequence[Extra], maps: Sequence[Stage], root: Stage, loop: Axis, keys: int
+) -> tuple[list[Stage], list[Stage]]:
+    """Fetches the values for a row into registers, in that `loop` of the root. A step has so many `keys`.
+
+    Returns the shared tiles of the other arrays, and the registers that `maps` read some of those through.
+    """
+    s, tiles, fragments = schedule_of(root), [], []
+    for extra in extras:
+        readers = [stage for stage in maps if extra.stage in stage.producers]
+        if extra.key is None:
+            s.cache_read(extra.stage, "register", readers=readers).compute_at(root, loop)
+            continue
+        tile = s.cache_read(extra.stage, "shared", readers=readers)
+        last = [axis for axis in (extra.row, extra.key) if axis is not None]
+        tile.set_layout(
+            order=ending_with(tile, *last),
+            swizzle=0
+            if extra.row is None
+            else swizzle_for(bank_conflicts([keys], extra.stage.dtype.itemsize)),
+        )
+        tiles.append(tile.tensorize(tile.axes, tma_load()))
+        if extra.bytes_per_score == LDMATRIX.itemsize:
+            fragments.append(fragment := s.cache_read(tile, "register"))
+            fragment.tensorize(fragment.axes, ldmatrix())
+        elif len(readers) > 1:
+            fragments.append(s.cache_read(tile, "register"))
+    return tiles, fragments
