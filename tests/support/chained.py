@@ -34,7 +34,7 @@ def chained(
     specialized=True,
     parts=1,
 ):
-    """Each step takes `width` hidden units. `stages` of 0 is no ring, and `parts` cuts the sum with rfactor."""
+    """Each step takes `width` hidden units. `stages` of 0 is no ring, and `parts` is for rfactor."""
     y = s["y"]
     acc = s.cache_write(y, "register", name="acc")
     tiles = [s.cache_read(name, "shared", name=f"{name}_s") for name in map(str, s.inputs)]
