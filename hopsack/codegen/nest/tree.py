@@ -11,11 +11,12 @@ from hopsack.codegen.nest.loops import make_loops, occupied_loops
 from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order, lacking_axes
 from hopsack.codegen.nest.placement import Placement
 from hopsack.ir.index import ZERO, Condition, Index
+from hopsack.ir.instructions import WGMMA
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Read, reads
 from hopsack.ir.tile.layouts import Digit
 from hopsack.ir.tile.statements import Names
-from hopsack.scheduler.primitives.axes import Axis, made_by
+from hopsack.scheduler.primitives.axes import Axis, Split, made_by
 from hopsack.scheduler.primitives.decisions import At
 from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.lookups import Lookups
@@ -213,6 +214,8 @@ class Tree:
         needs_box |= bool(lead_among(nest.stages))
         uses = [use for _, use in nest.uses]
         found = footprint(uses, self.sizes(leader)[: len(leader.axes)], nest.inner, needs_box=needs_box)
+        if isinstance(found, Box) and any(decisions_of(stage).instruction == WGMMA for stage in nest.stages):
+            found = self._in_whole_tiles(leader, found)
         if prod(found.shape) > MAX_FOOTPRINT:
             raise refusal(
                 leader,
@@ -224,6 +227,15 @@ class Tree:
         origin = found.origin if isinstance(found, Box) else found.indices
         used = {name for value in origin for name in value.symbols if name not in nest.inner}
         nest.ranks += tuple(d for name, d in self.rank_digits.items() if name in used and d not in nest.ranks)
+
+    def _in_whole_tiles(self, stage: Stage, box: Box) -> Box:
+        """Pads the axes that a box has whole to the tiles that they are split into, as wgmma needs."""
+        steps, shape = decisions_of(stage).relations, list(box.shape)
+        for at, (axis, size) in enumerate(zip(stage.axes, self.sizes(stage), strict=False)):
+            split = next((x for x in steps if isinstance(x, Split) and x.parent is axis), None)
+            if split and not split.by_parts and box.origin[at] is ZERO and size.value == shape[at]:
+                shape[at] += -shape[at] % (split.factor.value or 1)
+        return Box(box.origin, tuple(shape))
 
     def known(self, nest: Nest) -> set[Condition]:
         """The conditions that the loops around a nest's statement already ensure."""

@@ -25,6 +25,7 @@ from hopsack.scheduler.primitives.queries import lead_among, nest_of, nodes_of, 
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
+from hopsack.scheduler.primitives.windows import window_of
 
 _EXACT_LENGTH = 2**20
 """Differences of positions up to this are exact in float32, which makes a bias such as ALiBi's cheap."""
@@ -95,7 +96,9 @@ def _claim(chain: Chain) -> list[Segment]:
         return [Segment.claimed(kernel, acc, kernel.frame.roots, {*inner, *members, *results.inner})]
 
     steps, _ = acc.split(acc.reduce_axes[0], tiling.granule(is_streamed=_is_streamed(chain)))
-    root = acc.rfactor(acc.split(steps, parts=tiling.parts_of(s.target.multiprocessors, *_sizes(chain)))[0])
+    most = s.ask(Partial(tiling.most_parts, (s.target.multiprocessors,)), *_sizes(chain)[:2])
+    parts, _ = acc.split(steps, parts=tiling.parts_of(s.target.multiprocessors, most, *_sizes(chain)))
+    root = acc.rfactor(parts)
     others = {x: _axes_in(root, x) for x in nest_of(root)[1:]}
     summing = s.cache_write(root, "register")
     plane = Plane(chain.plane.row + 1, None if chain.plane.column is None else chain.plane.column + 1)
@@ -116,7 +119,7 @@ def _axes_in(leader: Stage, member: Stage) -> list[int | None]:
 
 def _design(kernel: Kernel) -> Design:
     chain, s, acc = kernel.chain, schedule_of(kernel.acc), kernel.acc
-    resolve, (batch, queries, keys) = s.facts.knowledge.resolve, _sizes(chain)
+    resolve, (_, queries, keys) = s.facts.knowledge.resolve, _sizes(chain)
     at = chain.group.members[chain.group.parent].lead_at
     extras = extras_of([kernel.scores], Plane(number_of(at, position(chain.plane.row)), len(at) - 1))
     if any(isinstance(node, IndexValue) for node in nodes_of(kernel.scores)):
@@ -136,10 +139,11 @@ def _design(kernel: Kernel) -> Design:
         is_split=kernel.is_split,
         bytes_per_score=sum(extra.bytes_per_score for extra in extras),
         can_stage=kernel.frame.can_stage,
+        can_multicast=all(window_of(x.stage) for x in chain.matrices),
         multiprocessors=s.target.multiprocessors,
         shared_bytes=s.target.shared_bytes,
     )
-    chosen = s.ask(Partial(tiling.choose, (traits,)), batch, queries, keys)
+    chosen = s.ask(Partial(tiling.choose, (traits,)), queries, keys)
     return Design(
         kernel,
         chosen,

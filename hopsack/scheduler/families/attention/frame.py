@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Condition, Index, symbols_in
+from hopsack.ir.index import Condition, Index, index, symbols_in
 from hopsack.ir.instructions import STMATRIX, TMA_STORE, stmatrix, tma_store
 from hopsack.ir.target import WGMMA_M
 from hopsack.scheduler.analysis.segment import Position
@@ -28,6 +28,8 @@ class Plane:
 
     row: int
     column: int | None
+    period: int | None = None
+    """If the rows of several tiles share that axis, as the heads of all groups do: how many each has."""
 
     @property
     def axes(self) -> list[int]:
@@ -60,6 +62,7 @@ class Frame:
         is_narrow = all(x.dtype.itemsize == STMATRIX.itemsize for x in self.tiled)
         return (
             is_narrow
+            and not self.plane.period
             and self.plane.column is not None
             and all(x.fits_tma and x.contiguous == self.plane.column for x in layouts)
         )
@@ -73,18 +76,29 @@ def plane_in(result: Stage, at: Position, fold: Stage, plane: Plane) -> Plane | 
     resolve, rank = schedule_of(result).facts.knowledge.resolve, len(result.axes)
     numbers = {position(axis): axis for axis in range(rank)}
     row, rest = numbers.get(at[plane.row]), [resolve(x) for n, x in enumerate(at) if n not in plane.axes]
-    if row is None or position(row).name in symbols_in(rest):
+    height, period = resolve(fold.shape[plane.row]), None
+
+    def is_whole(own: Index, extent: Index, along: Index) -> bool:
+        """Whether each run of `extent` positions along the axis `own` reads just one whole axis of the fold."""
+        runs = [x.substitute({own.name: position(rank) * extent + own % extent}) for x in rest]
+        return resolve(along) is own % extent and own.name not in symbols_in(runs)
+
+    if row is None and height.value and height.value <= WGMMA_M:
+        row, period = (
+            next((numbers[x] for x in numbers if is_whole(x, height, at[plane.row])), None),
+            height.value,
+        )
+    if row is None or (not period and position(row).name in symbols_in(rest)):
         return None
     if plane.column is None:
-        return Plane(row, None)
+        return Plane(row, None, period)
     width, along = int(resolve(fold.shape[plane.column])), resolve(at[plane.column])
     if along in numbers and along.name not in symbols_in(rest):
-        return Plane(row, numbers[along])
+        return Plane(row, numbers[along], period)
     # A tile may take one of several heads that lie side by side, unless its padding would reach the next.
     for own, column in numbers.items() if padded(width) == width else ():
-        heads = [x.substitute({own.name: position(rank) * width + own % width}) for x in rest]
-        if along is own % width and own.name not in symbols_in(heads):
-            return Plane(row, column)
+        if is_whole(own, index(width), along):
+            return Plane(row, column, period)
     return None
 
 
@@ -118,10 +132,10 @@ def schedule_frame(frame: Frame, tiling: Tiling, slope: int) -> Walk:
     for other, axes in frame.others.items():
         other.compute_with(root, axes=[None if at is None else root.axes[at] for at in axes])
 
-    tiles, rows = root.split(root.axes[plane.row], tiling.rows * tiling.cluster)
+    tiles, rows = root.split(root.axes[plane.row], plane.period or tiling.rows * tiling.cluster)
     if tiling.cluster > 1:
         rank, rows = root.split(rows, tiling.rows)
-    warpgroup, rows = root.split(rows, WGMMA_M)
+    warpgroup, rows = root.split(rows, plane.period or WGMMA_M)
     inside = (
         [rows] if plane.column is None else [rows, root.split(root.axes[plane.column], tiling.columns)[1]]
     )

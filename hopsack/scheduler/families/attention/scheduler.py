@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.instructions import wgmma
+from hopsack.ir.target import WGMMA_M
 from hopsack.scheduler.families.attention.chain import Chain, Matrix
 from hopsack.scheduler.families.attention.frame import Frame, move_inside, schedule_frame
 from hopsack.scheduler.families.attention.operands import Extra, load_extras, load_matrix
@@ -52,6 +53,7 @@ def schedule_chain(design: Design, delegate: Delegate) -> Stage:
 
     # A warpgroup's pass over the keys.
     plane = [acc.axes[at + kernel.is_split] for at in chain.plane.axes]
+    plane[0] = acc.split(plane[0], WGMMA_M)[1]
     step, keys = acc.split(acc.fuse(*(x for x in acc.loops if x.is_reduction)), tiling.keys)
     move_inside(acc.compute_at(root, walk.warpgroup), step, *plane, keys)
     if v:

@@ -175,6 +175,7 @@ def _design(kernel: _Kernel) -> _Design:
         is_uneven=bool(slope),
         bytes_per_score=sum(extra.bytes_per_score for extra in extras),
         can_stage=kernel.frame.can_stage,
+        multiprocessors=s.target.multiprocessors,
         shared_bytes=s.target.shared_bytes,
     )
     keys: Index = product(axis.extent for axis in first.acc.reduce_axes)

@@ -17,11 +17,14 @@ _K_STEP = 16
 """wgmma sums this many elements of 16 bits at a time."""
 _STREAMED_DEPTH = 64
 """How much of a head a step takes if the queries are too wide to stay in shared memory."""
-_SMALL_HEAD, _USUAL_HEAD = 64, 128
+_SMALL_HEAD, _MIDDLE_HEAD, _USUAL_HEAD, _LARGE_HEAD = 64, 96, 128, 192
+_TWO_STEPS = 112
+"""Two steps of this many keys cover an image's 197 patches, with less padding than two of 128."""
 _SHORT = 4096
 """Up to this many keys, a tile of queries is over so soon that blocks must stay to take further ones."""
-_BAND_SHORT, _BAND_LONG = 64, 8
-"""How many heads' tiles are dealt out together, longest first. Their keys and values fit the L2 cache."""
+_BAND_LONG = 8
+_MANY_PARTS = 16
+"""With at most so many parts, the kernel that adds them up has no loop, and so all its loads are in flight."""
 _FEWEST_KEYS = 256
 """A part of the keys that is shorter than this is not worth a block."""
 _SPARE_BYTES = 1024
@@ -44,6 +47,7 @@ class Traits:
     """What the arrays that are loaded beside the scores, such as a bias, have for each."""
     can_stage: bool
     """Whether TMA can store the result."""
+    can_multicast: bool
     multiprocessors: int
     shared_bytes: int
 
@@ -85,29 +89,47 @@ def padded(width: int) -> int:
     return -(-width // _K_STEP) * _K_STEP
 
 
-def choose(traits: Traits, batch: int, queries: int, keys: int) -> Tiling:
+def choose(traits: Traits, queries: int, keys: int) -> Tiling:
     depth, columns = padded(traits.head) if traits.head else _STREAMED_DEPTH, padded(traits.values)
     widest = max(depth, columns)
     if not traits.head:
-        wanted = Tiling(1 if queries <= WGMMA_M else 2, 256, depth, columns, slots=4, lags=False)
-    elif queries <= WGMMA_M:
-        wanted = Tiling(
-            1, 128 if widest <= _SMALL_HEAD else 64, depth, columns, slots=3 - (widest > _USUAL_HEAD)
+        return _fitted(
+            Tiling(1 if queries <= WGMMA_M else 2, 256, depth, columns, slots=4, lags=False), traits
         )
-    else:
-        warpgroups = 3 if widest <= _SMALL_HEAD and _suits_three(queries) else 2
-        wanted = Tiling(
-            warpgroups,
-            128 if columns <= _USUAL_HEAD else 96 if columns <= 192 else 80,
-            depth,
-            columns,
-            query_slots=2,
-            store="tma" if traits.can_stage else "direct",
-            persistent=not traits.is_uneven or keys <= _SHORT,
-            band=1 if not traits.is_uneven else _BAND_SHORT if keys <= _SHORT else _BAND_LONG,
-            staggers=True,
-        )
-    return _fitted(replace(wanted, query_slots=wanted.query_slots if wanted.persistent else 1), traits)
+    if queries <= WGMMA_M:  # Memory is the limit, and small blocks let several share a multiprocessor.
+        return _fitted(Tiling(1, 128 if widest <= _SMALL_HEAD else 64, depth, columns), traits)
+    is_three = widest <= _MIDDLE_HEAD and _suits_three(queries)
+    step = 96 if (is_three and widest > _SMALL_HEAD) or columns > _USUAL_HEAD else 128
+    step = 64 if columns > _LARGE_HEAD else min(step, _TWO_STEPS) if step < keys <= 2 * _TWO_STEPS else step
+    persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys)
+    # A small head loads the most for each product, so only there does multicast pay.
+    is_pair = traits.can_multicast and widest <= _SMALL_HEAD and not traits.is_uneven and queries > _SHORT
+    wanted = Tiling(
+        3 if is_three else 2,
+        step,
+        depth,
+        columns,
+        query_slots=2 if persistent else 1,
+        store="tma" if traits.can_stage else "direct",
+        persistent=persistent,
+        band=band,
+        cluster=2 if is_pair else 1,
+        staggers=True,
+    )
+    return _fitted(wanted, traits)
+
+
+def _order(is_uneven: bool, multiprocessors: int, keys: int) -> tuple[bool, int]:
+    """Whether blocks stay to take further tiles, and how many heads' tiles are dealt out together.
+
+    Long uneven tiles get a block each, which the GPU hands out as others end. Short ones are dealt in a fixed
+    order, which is fair only if each band divides a wave. The band must also fit the L2 cache.
+    """
+    if not is_uneven:
+        return True, 1
+    if keys > _SHORT:
+        return False, _BAND_LONG
+    return True, max(multiprocessors // (1 if keys <= _SHORT // 4 else 2), 1)
 
 
 def _suits_three(queries: int) -> bool:
@@ -143,16 +165,21 @@ def splits_keys(multiprocessors: int, batch: int, queries: int, keys: int) -> bo
     return 2 * tiles <= multiprocessors and keys >= 4 * _FEWEST_KEYS
 
 
-def parts_of(multiprocessors: int, batch: Index, queries: Index, keys: Index) -> Index:
-    """How many parts the keys are split into. It is worked out at launch, so one kernel serves all sizes."""
+def most_parts(multiprocessors: int, batch: int, queries: int) -> int:
+    tiles = batch * -(-queries // (2 * WGMMA_M))
+    return _MANY_PARTS if multiprocessors // max(tiles, 1) <= _MANY_PARTS else multiprocessors
+
+
+def parts_of(multiprocessors: int, most: int, batch: Index, queries: Index, keys: Index) -> Index:
+    """How many parts the keys are split into. It is worked out at launch, so one kernel serves all lengths."""
     tiles = maximum(batch * ceil_div(queries, 2 * WGMMA_M), 1)
-    return maximum(minimum(multiprocessors // tiles, keys // _FEWEST_KEYS), 1)
+    return maximum(minimum(minimum(multiprocessors // tiles, keys // _FEWEST_KEYS), most), 1)
 
 
 # Weighted sums that compute their weights again
 
-_SUM_REGISTERS = 192
-"""How many of a thread's registers the sums and the products of one step may take."""
+_SUM_REGISTERS = 224
+"""How many of a thread's registers may go to the sums, and to the products and weights of one step."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +193,7 @@ class SumTraits:
     is_uneven: bool
     bytes_per_score: int
     can_stage: bool
+    multiprocessors: int
     shared_bytes: int
 
 
@@ -177,7 +205,9 @@ def can_pair(width: int) -> bool:
 def choose_for_sums(traits: SumTraits, keys: int) -> Tiling:
     columns, rows = padded(traits.values), 2 * WGMMA_M
     held, streamed = (sum(map(padded, widths)) * _ITEMSIZE for widths in (traits.held, traits.streamed))
-    step = min((2 * _SUM_REGISTERS - traits.sums * columns) // len(traits.held) // 32 * 32, 128)
+    # A thread has half of a float32 tile's width in registers, and a quarter of a 16-bit one's.
+    free = 4 * _SUM_REGISTERS - 2 * traits.sums * columns
+    step = min(free // (2 * len(traits.held) + traits.sums) // 32 * 32, 128)
     room = traits.shared_bytes - rows * held - _SPARE_BYTES
 
     def slot(step: int) -> int:
@@ -187,7 +217,7 @@ def choose_for_sums(traits: SumTraits, keys: int) -> Tiling:
         step //= 2
     staged = traits.sums * rows * columns * _ITEMSIZE
     stages = traits.can_stage and room - staged >= 2 * slot(step)
-    is_short = keys <= _SHORT
+    persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys)
     return Tiling(
         2,
         step // _K_STEP * _K_STEP,
@@ -195,7 +225,7 @@ def choose_for_sums(traits: SumTraits, keys: int) -> Tiling:
         columns,
         slots=min((room - staged * stages) // slot(step), 3),
         store="tma" if stages else "direct",
-        persistent=not traits.is_uneven or is_short,
-        band=1 if not traits.is_uneven else _BAND_SHORT if is_short else _BAND_LONG,
+        persistent=persistent,
+        band=band,
         lags=False,
     )
