@@ -179,7 +179,7 @@ def _check_only(clamped: Tensor, matters: Tensor) -> None:
 
 
 def _from_pages(q: Tensor, k: Tensor, v: Tensor, pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sequence's keys and values, [..., heads, length, size], from a cache, and the numbers of its pages."""
+    """Each sequence's keys and values, [..., heads, length, size], from a cache, and its page numbers."""
     if k.ndim != 4:
         raise refusal(f"with pages, k needs the axes [pages, heads, page size, size], but is {k}.")
     check_shape(v, "v", (*k.node.shape[:-1], v.node.shape[-1]), "all but the last size of k")
