@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from math import prod
 
+from hopsack.codegen.nest.loops import MAX_PADDED
 from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.ownership import is_read_in_place, is_stored_in_place
 from hopsack.codegen.nest.placement import Placement
@@ -76,9 +77,19 @@ def _reaches(stage: Stage) -> Iterator[Index]:
     """How far from zero the arithmetic on positions in a stage's body can lead."""
     sizes = tuple(axis.extent for axis in stage.axes + stage.reduce_axes)
     for node in nodes_of(stage):
-        values = [x.index for x in node.conditions] if isinstance(node, Mask) else []
-        values += [node.index] if isinstance(node, IndexValue) else []
-        yield from read_at(tuple(map(_magnitude, values)), sizes)
+        if isinstance(node, IndexValue):
+            yield from read_at((_magnitude(node.index),), sizes)
+        elif isinstance(node, Mask):
+            # Masks are bounded over whole tiles, padding included, and solving one multiplies its divisors out.
+            reaches = tuple(_magnitude(x.index) * prod(_divisors(x.index)) for x in node.conditions)
+            yield from read_at(reaches, tuple(size + MAX_PADDED for size in sizes))
+
+
+def _divisors(value: Index) -> set[int]:
+    """The numbers that parts of `value` are divided by."""
+    atoms = [atom for atoms, _ in value.terms for atom in atoms]
+    own = {atom.args[1].value or 1 for atom in atoms if atom.op == "div"}
+    return own.union(*(_divisors(arg) for atom in atoms for arg in atom.args))
 
 
 def _magnitude(value: Index) -> Index:
@@ -87,9 +98,8 @@ def _magnitude(value: Index) -> Index:
     def of_atom(atom: Atom) -> Index:
         return total(map(_magnitude, atom.args)) if atom.args else Index.term((atom,), 1)
 
-    return total(product(map(of_atom, atoms)) * abs(factor) for atoms, factor in value.terms) + abs(
-        value.constant
-    )
+    terms = (product(map(of_atom, atoms)) * abs(factor) for atoms, factor in value.terms)
+    return total(terms) + abs(value.constant)
 
 
 @remembered

@@ -149,7 +149,7 @@ def least_in_warp(points: Points, condition: Condition) -> Index | None:
 
 def _is_exact(value: Index, converted: ex.Expr) -> bool:
     """Whether an index becomes a float32 that holds it, and any part of it, with no rounding."""
-    return converted.dtype is float32 and max(-value.lo, value.hi) < _EXACT_FLOAT32 // 2
+    return converted.dtype is float32 and max(-value.lo, value.hi, abs(value.constant)) < _EXACT_FLOAT32 // 2
 
 
 def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Condition, ...]:

@@ -18,8 +18,8 @@ from hopsack.ir.bounds import Span, greatest, span
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index, minimum, symbols_in
 from hopsack.ir.loaded import is_unclamped
-from hopsack.scheduler.primitives.masks import needed_conditions, nothing_to_skip
 from hopsack.scheduler.primitives.queries import refusal
+from hopsack.scheduler.primitives.skip import needed_conditions, nothing_to_skip
 from hopsack.scheduler.primitives.stage import decisions_of
 
 if TYPE_CHECKING:

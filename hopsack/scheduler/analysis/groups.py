@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.analysis.subgraphs import is_needed
 from hopsack.scheduler.primitives.expansion import is_untouched
-from hopsack.scheduler.primitives.online import Group
+from hopsack.scheduler.primitives.followers import Group
 from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 

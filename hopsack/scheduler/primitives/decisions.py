@@ -93,4 +93,4 @@ class Decisions:
     def has_own_loops(self) -> bool:
         """Whether any primitive has shaped the stage's loops, or given one of them a use."""
         shaped = self.relations or self.bindings or self.marks or self.alternation or self.tensorized
-        return bool(shaped or self.lagged) or "reorder" in self.applied
+        return bool(shaped or self.lagged or self.skipped) or "reorder" in self.applied

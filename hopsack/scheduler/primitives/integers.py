@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from hopsack.ir.dtypes import DType, int32, uint64
+from hopsack.ir.dtypes import DType, int32, int64, uint64
 from hopsack.ir.index import Condition, Index, index, maximum, minimum, product
 from hopsack.ir.loaded import is_unclamped, loaded
 from hopsack.ir.symbols import kind_of
@@ -22,6 +24,8 @@ from hopsack.ir.tile import expressions as ex
 
 _HUGE = 2**62
 """The difference of two numbers within this bound fits 64 bits."""
+_LARGEST_NUMBER = 2**30
+"""A larger constant stays in 64-bit arithmetic, since indices may have only 32 bits."""
 _ARITHMETIC: dict[str, Callable[..., Index]] = {
     "cast": lambda value: value,
     "negative": operator.neg,
@@ -37,7 +41,8 @@ _COMPARISONS: dict[str, Callable[[Index, Index], tuple[Condition, ...]]] = {
     "less_equal": lambda a, b: (a <= b,),
     "greater": lambda a, b: (a > b,),
     "greater_equal": lambda a, b: (a >= b,),
-    "equal": lambda a, b: (a <= b, a >= b),
+    "equal": lambda a, b: (a >= b, a <= b),
+    "not_equal": lambda a, b: opposite((a >= b, a <= b)),
 }
 
 
@@ -51,6 +56,13 @@ class Selection(NamedTuple):
     conditions: tuple[Condition, ...]
     then: ex.Expr
     otherwise: ex.Expr
+
+
+class Conjuncts(NamedTuple):
+    """A test that is true just where all `conditions` hold, and all `others`, which are bools, are true."""
+
+    conditions: tuple[Condition, ...]
+    others: tuple[ex.Expr, ...]
 
 
 class Lifter:
@@ -89,15 +101,27 @@ class Lifter:
 
     def conditions(self, test: ex.Expr) -> tuple[Condition, ...]:
         """Conditions that all hold just where the bool `test` is true."""
+        conditions, others = self.conjuncts(test)
+        if others:
+            raise Opaque
+        return conditions
+
+    def conjuncts(self, test: ex.Expr, *, is_negated: bool = False) -> Conjuncts:
+        """Lifts as much as it can of the bool `test`, or of its negation. This never raises."""
         match test:
-            case ex.Apply(function="bitwise_and", parts=(a, b)):
-                return *self.conditions(a), *self.conditions(b)
             case ex.Apply(function="bitwise_invert", parts=(a,)):
-                return opposite(self.conditions(a))
+                return self.conjuncts(a, is_negated=not is_negated)
+            case ex.Apply(function="bitwise_and" | "bitwise_or" as function):
+                left, right = (self.conjuncts(arg, is_negated=is_negated) for arg in test.args)
+                if (function == "bitwise_and") != is_negated:
+                    return Conjuncts(left.conditions + right.conditions, left.others + right.others)
+                if not left.others and not right.others:
+                    return Conjuncts((maximum(_least(left.conditions), _least(right.conditions)) >= 0,), ())
             case ex.Apply(function=function, parts=(a, b)) if function in _COMPARISONS:
-                return _COMPARISONS[function](*self.comparable(a, b))
-            case _:
-                raise Opaque
+                with suppress(Opaque):
+                    conditions = _COMPARISONS[function](*self.comparable(a, b))
+                    return Conjuncts(opposite(conditions) if is_negated else conditions, ())
+        return Conjuncts((), (ex.apply("bitwise_invert", test) if is_negated else test,))
 
     def selection(self, value: ex.Expr, *, is_copied: bool = False) -> Selection:
         """Takes apart a `where`, a concatenation, or a gather with its test that the index is in range."""
@@ -139,10 +163,7 @@ class Lifter:
             case ex.Apply(function=function) if function in _ARITHMETIC:
                 return self._within(_ARITHMETIC[function](*map(self.index, value.args)), value.dtype)
             case ex.Apply(function="multiply"):
-                a, b = map(self.index, value.args)
-                # Any other product might be taken in 32 bits, whatever its type.
-                is_wide = any(x.atom and is_unclamped(x) for x in (a, b))
-                return self._within(a * b if is_wide else self._within(a * b, int32), value.dtype)
+                return self._within(self._product(*map(self.index, value.args)), value.dtype)
             case ex.Apply(function=function) if function in _DIVISIONS:
                 dividend, divisor = map(self.index, value.args)
                 if _is_huge(dividend) or divisor.lo < 1:
@@ -152,6 +173,11 @@ class Lifter:
                 conditions, *arms = self.selection(value)
                 then, otherwise = map(self.index, arms)
                 return otherwise + (then - otherwise) * _one_where(conditions)
+
+    def _product(self, a: Index, b: Index) -> Index:
+        """A kernel may multiply in 32 bits, whatever the type, unless a factor is straight from memory."""
+        is_wide = any(x.atom and is_unclamped(x) for x in (a, b))
+        return a * b if is_wide else self._within(a * b, int32)
 
     def _within(self, value: Index, dtype: DType) -> Index:
         """`value`, if `dtype` holds it. That may be asked of sizes, but not of what varies in a kernel."""
@@ -165,12 +191,45 @@ class Lifter:
         return value
 
 
+class PositionLifter(Lifter):
+    """Lifts only 64-bit arithmetic on positions and sizes, and needs nothing of them.
+
+    Its results go into a stage's definition, where `codegen/interface.py` sees how large they can get, and
+    gives the program 64-bit indices if 32 bits are too few.
+    """
+
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def _index(self, value: ex.Expr) -> Index:
+        if isinstance(value, ex.IndexValue):
+            return value.index
+        if isinstance(value, ex.Literal):
+            return self._within(index(int(value.number)), value.dtype)
+        if not isinstance(value, ex.Apply) or value.function == "where":
+            raise Opaque
+        return super()._index(value)
+
+    def _product(self, a: Index, b: Index) -> Index:
+        if a.terms and b.terms:
+            raise Opaque
+        return a * b
+
+    def _within(self, value: Index, dtype: DType) -> Index:
+        numbers = value.constant, *(coefficient for _, coefficient in value.terms)
+        if dtype is not int64 or max(map(abs, numbers)) > _LARGEST_NUMBER:
+            raise Opaque
+        return value
+
+
 def opposite(conditions: Sequence[Condition]) -> tuple[Condition, ...]:
     """A condition that holds unless all of `conditions` do."""
-    least = conditions[0].index if conditions else index(0)
-    for condition in conditions[1:]:
-        least = minimum(least, condition.index)
-    return (least < 0,)
+    return (_least(conditions) < 0,)
+
+
+def _least(conditions: Sequence[Condition]) -> Index:
+    """An index that is negative just where one of `conditions` fails."""
+    return reduce(minimum, (condition.index for condition in conditions)) if conditions else index(0)
 
 
 def is_sure(value: Index, given: Sequence[Condition]) -> bool:

@@ -388,7 +388,7 @@ class Stage:
         The other reduction loops move to the new stage, whose first axis stands for `axis`. Of reductions
         that `online` has joined, each gets partial results, and those are joined instead.
         """
-        from hopsack.scheduler.primitives.staging import rfactor
+        from hopsack.scheduler.primitives.rfactor import rfactor
 
         self._check_loop(axis)
         if not axis.is_reduction:
@@ -403,7 +403,7 @@ class Stage:
         for no < N / 64:                                =>  for no <= m / 64:
             y[m] += where(64 * no + ni <= m, x, 0)              y[m] += x, masked only on the diagonal
         """
-        from hopsack.scheduler.primitives.masks import skip
+        from hopsack.scheduler.primitives.skip import skip
 
         self._check_loop(axis)
         if not axis.is_reduction:

@@ -1,28 +1,28 @@
-"""The primitives that add a stage: `cache_read`, `cache_write`, `recompute` and `rfactor`."""
+"""The primitives that add a stage: `cache_read`, `cache_write` and `recompute`.
+
+`rfactor` and `online` add stages too, and share the steps at the end of this file.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial as partial_of
 from typing import get_args
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index
 from hopsack.ir.instructions import Memory
-from hopsack.ir.tile.expressions import Expr, Read, Weight, apply, cast, rewrite, substitute
+from hopsack.ir.tile.expressions import Expr, Read, cast, rewrite
 from hopsack.ir.tile.layouts import Storage
-from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, made_by, values_of
+from hopsack.scheduler.primitives.axes import Axis, Relation, made_by
 from hopsack.scheduler.primitives.decisions import With
-from hopsack.scheduler.primitives.definitions import Input, Lead, Map, Reduction
+from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
 from hopsack.scheduler.primitives.queries import (
     fold_conditions,
     lead_among,
     nest_of,
     placed_with,
-    reduction_of,
 )
 from hopsack.scheduler.primitives.stage import (
     Stage,
@@ -58,7 +58,7 @@ def recompute(source: Stage, readers: Sequence[Stage], name: str | None) -> Stag
     schedule, old = schedule_of(source), definition_of(source)
     if isinstance(old, Input) or lead_among(nest_of(source)) or fold_conditions(source):
         raise ScheduleError(f"Cannot recompute {source}: it is an input, a partial result, or runs online.")
-    _checked_readers(source, readers)
+    _checked_readers(source, readers, "recompute")
     name = schedule.stage_list.new_name(name, f"{source}_again")
     copy = Stage(schedule, name, source.shape, location_of(source))
     if isinstance(old, Reduction):
@@ -71,12 +71,12 @@ def recompute(source: Stage, readers: Sequence[Stage], name: str | None) -> Stag
     return copy
 
 
-def _checked_readers(source: Stage, readers: Sequence[Stage] | None) -> Sequence[Stage]:
+def _checked_readers(source: Stage, readers: Sequence[Stage] | None, verb: str = "cache") -> Sequence[Stage]:
     s = schedule_of(source)
     chosen = s.readers_of(source) if readers is None else readers
     if not chosen or not s.stage_list.readers[source].issuperset(chosen):
         actual = s.readers_of(source)
-        raise ScheduleError(f"Cannot cache {source} for {list(chosen)}; its readers are {actual}.")
+        raise ScheduleError(f"Cannot {verb} {source} for {list(chosen)}; its readers are {actual}.")
     return chosen
 
 
@@ -99,7 +99,7 @@ def cache_write(stage: Stage, memory: Memory, readers: Sequence[Stage], name: st
     _check_memory(memory)
     if isinstance(old, Input):
         raise ScheduleError(f"{stage} is an input, so it is never written. Use cache_read.")
-    group = _moving_with(stage, "cache_write") if isinstance(old, Reduction) else [stage]
+    group = moving_with(stage, "cache_write") if isinstance(old, Reduction) else [stage]
     if readers:
         _checked_readers(stage, readers)
     caches = {x: _cache_write(x, memory, name if x is stage else None) for x in group}
@@ -123,70 +123,11 @@ def _cache_write(stage: Stage, memory: Memory, name: str | None) -> Stage:
     )
     define(cache, replace(old, dtype=dtype))
     keep_in(cache, memory, memory_order(stage))
-    decisions_of(cache).relations = [step for step in decisions.relations if _is_reduction(step)]
+    decisions_of(cache).relations = reduction_steps(stage)
     hand_over(stage, cache, [axis for axis in decisions.nest if axis.is_reduction])
     define(stage, Map(stage.dtype, cast(element_of(cache), stage.dtype)))
     schedule.stage_list.insert(cache, before=stage)
     return cache
-
-
-def rfactor(stage: Stage, axis: Axis, name: str | None) -> Stage:
-    schedule, decisions, group = schedule_of(stage), decisions_of(stage), _moving_with(stage, "rfactor")
-    name = schedule.stage_list.new_name(name, f"{stage}_partial")
-    others = [loop for loop in decisions.nest if loop.is_reduction and loop is not axis]
-    relations = [step for step in decisions.relations if _is_reduction(step)]
-    extents = extents_of(relations, {root: root.extent for root in stage.reduce_axes}, lambda factor: factor)
-    roots, lead = stage.reduce_axes, lead_among(group)
-    pairs = {x: pairing.axes[: len(x.axes)] if (pairing := placed_with(x)) else x.axes for x in group}
-    partials: dict[Stage, Stage] = {}
-    for member in group:
-        rank, old = len(member.axes), reduction_of(member)
-        loops = {axis: position(0)} | {loop: position(rank + 1 + at) for at, loop in enumerate(others)}
-        values, guards = values_of(relations, extents, loops)
-        moved = {position(at).name: position(at + 1) for at in range(rank)}
-        moved |= {position(rank + at).name: values[root] for at, root in enumerate(roots)}
-        own_name = name if member is stage else schedule.stage_list.new_name(None, f"{member}_partial")
-        partial = partials[member] = Stage(
-            schedule, own_name, (axis.extent, *member.shape), location_of(member)
-        )
-        (body,) = rewrite([old.body], partial_of(substitute, values=moved))
-        conditions = (*(condition.substitute(moved) for condition in old.conditions), *guards.values())
-        if member is stage:
-            parts, *folded = axis, *others
-            define(
-                partial, replace(old, dtype=body.dtype, body=body, axes=tuple(folded), conditions=conditions)
-            )
-            hand_over(stage, partial, others)
-        else:
-            parts, *folded = schedule.new_axes(member, [x.extent for x in (axis, *others)], is_reduction=True)
-            define(
-                partial, replace(old, dtype=body.dtype, body=body, axes=tuple(folded), conditions=conditions)
-            )
-            leader = partials[stage]
-            kept = [x and leader.axes[1 + stage.axes.index(x)] for x in pairs[member]]
-            share_loops(partial, leader, [leader.axes[0], *kept, *others])
-            decisions_of(member).placement, decisions_of(member).nest = None, [*member.axes, parts]
-        part = Read(partial.dtype, partial, (position(rank), *map(position, range(rank))))
-        define(member, Reduction(member.dtype, part, old.reducer, (parts,)))
-        schedule.stage_list.insert(partial, before=member)
-    for member in group if lead else ():
-        assert lead
-        at = {axis: position(number) for number, axis in enumerate(pairs[member]) if axis}
-        _repair_parts(member, partials, lead, tuple(at.get(x, ZERO) if x else ZERO for x in pairs[lead]))
-    return partials[stage]
-
-
-def _repair_parts(
-    member: Stage, partials: Mapping[Stage, Stage], lead: Stage, row: tuple[Index, ...]
-) -> None:
-    """Has a follower bring each of its parts to the reference of the whole `row` before it adds them."""
-    maxima, merge = partials[lead], reduction_of(member)
-    found = definition_of(maxima)
-    assert isinstance(found, Lead)
-    if any(isinstance(node, Weight) for node in reduction_of(partials[member]).nodes):
-        tops = Read(maxima.dtype, maxima, (position(len(member.axes)), *row)), Read(lead.dtype, lead, row)
-        repair = found.weighting.repair(*map(found.weighting.reference, tops))
-        define(member, replace(merge, body=apply("multiply", merge.body, repair)))
 
 
 def share_loops(stage: Stage, leader: Stage, axes: Sequence[Axis | None]) -> None:
@@ -203,7 +144,7 @@ def hand_over(stage: Stage, heir: Stage, loops: Sequence[Axis]) -> None:
     new.marks = {loop: old.marks.pop(loop) for loop in loops if loop in old.marks}
     schedule_of(stage).owners |= dict.fromkeys([*heir.reduce_axes, *loops], heir)
     old.nest = [loop for loop in old.nest if loop not in loops]
-    old.relations = [step for step in old.relations if not _is_reduction(step)]
+    old.relations = [step for step in old.relations if not made_by(step)[0].is_reduction]
 
 
 def keep_in(cache: Stage, memory: Memory, order: tuple[int, ...]) -> None:
@@ -214,8 +155,9 @@ def keep_in(cache: Stage, memory: Memory, order: tuple[int, ...]) -> None:
         decisions.placement = "root"
 
 
-def _is_reduction(step: Relation) -> bool:
-    return made_by(step)[0].is_reduction
+def reduction_steps(stage: Stage) -> list[Relation]:
+    """The splits, fuses and reversals of the axes that a stage folds."""
+    return [step for step in decisions_of(stage).relations if made_by(step)[0].is_reduction]
 
 
 def _check_memory(memory: Memory) -> None:
@@ -223,7 +165,7 @@ def _check_memory(memory: Memory) -> None:
         raise ScheduleError(f"Cannot cache in {memory!r}; the memories are {get_args(Memory)}.")
 
 
-def _moving_with(stage: Stage, primitive: str) -> list[Stage]:
+def moving_with(stage: Stage, primitive: str) -> list[Stage]:
     """The stages whose reduction loops move when this one's do: itself, or all of an online group.
 
     It refuses to move them once something depends on where they are.
@@ -231,7 +173,9 @@ def _moving_with(stage: Stage, primitive: str) -> list[Stage]:
     group = nest_of(stage)
     decisions = decisions_of(stage)
     places = (at for other in decisions.children for at in decisions_of(other).places)
-    is_used = decisions.skipped or any(at.stage is stage and at.axis.is_reduction for at in places)
+    if decisions.skipped or decisions.lagged:
+        raise ScheduleError(f"Call {primitive} on {stage} before {'skip' if decisions.skipped else 'lag'}.")
+    is_used = any(at.stage is stage and at.axis.is_reduction for at in places)
     is_paired = group != [stage] and not (group[0] is stage and lead_among(group))
     if is_used or is_paired or any(decisions_of(member).instruction for member in group):
         raise ScheduleError(

@@ -21,7 +21,7 @@ from hopsack.scheduler.analysis.sizes import is_empty
 from hopsack.scheduler.families.attention.frame import Plane
 from hopsack.scheduler.primitives.definitions import read_at
 from hopsack.scheduler.primitives.expansion import is_untouched
-from hopsack.scheduler.primitives.online import Group
+from hopsack.scheduler.primitives.followers import Group
 from hopsack.scheduler.primitives.queries import is_contraction, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 

@@ -19,8 +19,8 @@ from hopsack.scheduler.families.attention.tiling import padded
 from hopsack.scheduler.families.common.arrays import tma_can_load
 from hopsack.scheduler.primitives.copies import copy_of
 from hopsack.scheduler.primitives.lookups import Lookups
-from hopsack.scheduler.primitives.masks import needed_conditions
 from hopsack.scheduler.primitives.queries import nest_of
+from hopsack.scheduler.primitives.skip import needed_conditions
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored, window_of
 
