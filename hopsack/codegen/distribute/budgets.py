@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hopsack.codegen.queries import only_issues
+from hopsack.codegen.queries import only_issues, with_blanks
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import WGMMA
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import REGISTER_STEP, ROLE_REGISTERS, WARPGROUP, starting_registers
 from hopsack.ir.tile import statements as t
 
@@ -20,6 +21,8 @@ _ISSUER_REGISTERS = 40
 _FEWEST_REGISTERS = ROLE_REGISTERS.start
 _MANY_ACCUMULATORS = 192
 """With more accumulators than this in a thread, such a producer keeps only `_FEWEST_REGISTERS`."""
+_FEW_ACCUMULATORS = 160
+"""With at most this many, even a consumer that overlaps its products can leave `_ISSUER_REGISTERS`."""
 _LOADER_REGISTERS = 88
 """What a producer keeps if its threads load or compute the tiles themselves."""
 _MOST_REGISTERS = 240
@@ -100,10 +103,19 @@ def _producer_registers(kernel: t.TileKernel, roles: Sequence[t.Role]) -> int:
         return asked[0]
     if not only_issues(roles[0].body):
         return _LOADER_REGISTERS
+    sums = t.buffers_written(s for s in t.computes(kernel.body) if isinstance(s, t.Mma | t.Reduce))
+    accumulators = sum(kernel.registers[buffer].size for buffer in sums)
+    can_spare = kernel.roles[0].end <= 2 * WARPGROUP and accumulators <= _FEW_ACCUMULATORS
+    if can_spare and any(map(_follows_memory, roles)):
+        return _ISSUER_REGISTERS
     # Overlap keeps two accumulators and an operand alive at once, so its consumer gets all that it can use.
     # A step of registers for three warpgroups costs the producer three of its own, and so it can keep one.
     if any(isinstance(s, t.Mma) and (s.lag or s.stagger) for s in t.walk(kernel.body)):
         return _FEWEST_REGISTERS + REGISTER_STEP * (kernel.roles[0].end > 2 * WARPGROUP)
-    sums = t.buffers_written(s for s in t.computes(kernel.body) if isinstance(s, t.Mma | t.Reduce))
-    is_tight = sum(kernel.registers[buffer].size for buffer in sums) > _MANY_ACCUMULATORS
-    return _FEWEST_REGISTERS if is_tight else _ISSUER_REGISTERS
+    return _FEWEST_REGISTERS if accumulators > _MANY_ACCUMULATORS else _ISSUER_REGISTERS
+
+
+def _follows_memory(role: t.Role) -> bool:
+    """Whether a producer holds the numbers of pages, or overwrites the tiles that cross a length."""
+    places = (value for s in t.computes(role.body) for value in t.indices_in(s))
+    return bool(with_blanks(role.body)) or SymbolKind.ARRAY.occurs_in(*places)

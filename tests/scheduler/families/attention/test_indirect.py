@@ -68,6 +68,13 @@ def test_packed_queries_load_only_the_keys_of_their_sequences(function, steps):
     assert rows_loaded(simulation, 80) == 512 + 2 * steps * 128
 
 
+def test_a_producer_has_the_registers_for_its_pages():
+    sizes = (4, 8, 1024, 128), (1024, 8, 16, 128), (1024, 8, 16, 128)
+    specs = [*(hs.Spec(shape, BF16) for shape in sizes), hs.Spec((4, 256), hs.int32), hs.Spec((4,), hs.int32)]
+    (kernel,) = hs.jit(paged).lower(*specs).kernels
+    assert kernel.spill_bytes == 0
+
+
 def test_debug_raises_for_a_length_or_a_used_page_out_of_range(device):
     *arrays, pages, lengths = cache_for([17], 3)
     program = hs.jit(paged, device=device, debug=True)
