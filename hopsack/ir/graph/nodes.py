@@ -139,7 +139,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """What `debug` looks at before a call: integers from memory that a node clamps, as they must be in range."""
+    """Integers from memory that a node clamps, and that `debug` expects to be in range already."""
 
     numbers: Node
     is_wrong: Node

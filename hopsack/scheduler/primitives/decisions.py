@@ -70,7 +70,7 @@ class Decisions:
     multicast_over: Axis | None = None
     launches_early: bool = False
     is_sorted: bool = False
-    """Set in an excerpt for an array that another kernel computes, in place of the definition that shows it."""
+    """An excerpt sets this for another kernel's array, since it drops the definition that shows it."""
     applied: set[str] = field(default_factory=set)
     """The names of the primitives that were called on the stage. Even one that changed nothing, such as a
     `reorder` into the same order, says that the stage is to have loops of its own."""

@@ -33,8 +33,7 @@ class Lookups:
     """Lifts comparisons through the maps that are inlined, down to the stages that are arrays."""
 
     def __init__(self, is_inlined: Callable[[Stage], bool], is_array: Callable[[Stage], bool]) -> None:
-        self._is_array = is_array
-        self._is_inlined = lambda stage: isinstance(definition_of(stage), Map) and is_inlined(stage)
+        self._follows, self._is_array = is_inlined, is_array
         self._inliner = Inliner(lambda stage, _: self._is_inlined(stage), {}, Names())
         self.expansion = Expansion(self._is_inlined)
         self.needs: list[Condition] = []
@@ -65,16 +64,22 @@ class Lookups:
         return lifted if found else None
 
     def lifter(self, stage: Stage) -> Lifter:
+        """A lifter for parts of the body of `stage`."""
         axes = stage.axes + stage.reduce_axes
         return Lifter({position(at): axis.extent for at, axis in enumerate(axes)}, self._element)
 
     def inlined(self, value: ex.Expr) -> ex.Expr:
+        """`value` written out down to arrays. Unlike an expansion, this goes through gathers."""
+
         def change(node: ex.Expr) -> ex.Expr:
             if isinstance(node, ex.Read) and self._is_inlined(source := _source(node)):
                 return self._inliner.body(source, node.indices)
             return node
 
         return ex.rewrite([value], change)[0]
+
+    def _is_inlined(self, stage: Stage) -> bool:
+        return isinstance(definition_of(stage), Map) and self._follows(stage)
 
     def _element(self, read: ex.Read, at: tuple[Index, ...]) -> Index:
         source = _source(read)

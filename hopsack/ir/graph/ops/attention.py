@@ -85,7 +85,7 @@ def attention(
     scores = Scores(q, k, v, scale)
     if lengths is not None:
         check_shape(as_integers(lengths, "lengths"), "lengths", q.node.shape[:-3], "the leading axes of q")
-        lengths = _clamped(lengths, k.node.shape[-2], "lengths holds {}; expected 0 up to the number of keys.")
+        lengths = _clamped(lengths, k.node.shape[-2], "lengths holds {}; expected 0 up to all the keys.")
         if pages is not None:  # The entries past a sequence's last page may hold anything.
             _check_only(numbers, arange(pages.node.shape[-1]) * page_size < lengths[..., None])
         # A weight of zero would not hide a NaN.
@@ -177,7 +177,7 @@ def _check_only(clamped: Tensor, matters: Tensor) -> None:
 
 
 def _from_pages(q: Tensor, k: Tensor, v: Tensor, pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sequence's keys and values, [..., heads, length, size], from a cache, and the numbers of its pages."""
+    """Each sequence's keys and values, [..., heads, length, size], and the numbers of their pages."""
     if k.ndim != 4:
         raise refusal(f"with pages, k needs the axes [pages, heads, page size, size], but is {k}.")
     check_shape(v, "v", (*k.node.shape[:-1], v.node.shape[-1]), "all but the last size of k")

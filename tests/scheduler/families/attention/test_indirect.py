@@ -24,7 +24,7 @@ def packed_both_ways(q, k, v, starts):
 
 
 def cache_for(lengths, owned, *, page=16, heads=(4, 1), queries=1, size=16, seed=0):
-    """The arguments of `paged`. The cache is [pages, page size, heads, size] in memory, and NaN where unused."""
+    """The arguments of `paged`. The cache lies as [pages, page size, heads, size], with NaN where unused."""
     count = len(lengths) * owned
     pages = np.random.default_rng(seed).permutation(count).reshape(-1, owned).astype(np.int32)
     k, v = (normal(count, page, heads[1], size, dtype=BF16, seed=seed + at) for at in (1, 2))
