@@ -89,6 +89,8 @@ def test_every_decision_is_part_of_the_key(field):
         "tensorized": (axis,),
         "multicast_over": axis,
         "launches_early": True,
+        "is_sorted": True,
+        "skipped": (axis,),
         "applied": {"set_layout"},
     }
     before = cut(stage, placement, False)[0].key
