@@ -24,7 +24,7 @@ def packed_both_ways(q, k, v, starts):
 
 
 def cache_for(lengths, owned, *, page=16, heads=(4, 1), queries=1, size=16, seed=0):
-    """The arguments of `paged`. The cache is [pages, page size, heads, size] in memory, and NaN where unused."""
+    """The arguments of `paged`. The cache lies as [pages, page size, heads, size], with NaN where unused."""
     count = len(lengths) * owned
     pages = np.random.default_rng(seed).permutation(count).reshape(-1, owned).astype(np.int32)
     k, v = (normal(count, page, heads[1], size, dtype=BF16, seed=seed + at) for at in (1, 2))
@@ -66,6 +66,13 @@ def test_packed_queries_load_only_the_keys_of_their_sequences(function, steps):
     simulation = hs.jit(function).lower(q, k, v, starts).simulate(q, k, v, starts)
     exact.forward(q, k, v, starts=starts, causal=function is packed)[0].check(*simulation.outputs)
     assert rows_loaded(simulation, 80) == 512 + 2 * steps * 128
+
+
+def test_a_producer_has_the_registers_for_its_pages():
+    sizes = (4, 8, 1024, 128), (1024, 8, 16, 128), (1024, 8, 16, 128)
+    specs = [*(hs.Spec(shape, BF16) for shape in sizes), hs.Spec((4, 256), hs.int32), hs.Spec((4,), hs.int32)]
+    (kernel,) = hs.jit(paged).lower(*specs).kernels
+    assert kernel.spill_bytes == 0
 
 
 def test_debug_raises_for_a_length_or_a_used_page_out_of_range(device):
