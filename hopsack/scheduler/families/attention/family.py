@@ -51,7 +51,7 @@ class Attention(Family[Design | Merge]):
 
     def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[Design | Merge]]:
         if isinstance(merge := segment.claim, Merge):
-            yield Candidate(merge, [f"{merge.results.main} adds up the parts, a thread for each result."])
+            yield Candidate(merge, [f"{merge.results.main} adds up the parts, a few threads for each result."])
         else:
             assert isinstance(segment.claim, Kernel)
             design = _design(segment.claim)
@@ -106,7 +106,7 @@ def _claim(chain: Chain) -> list[Segment]:
     segments = [Segment.claimed(kernel, summing, [root, *others], {*inner, *nest_of(summing)})]
     if merged := results_of(folds, parent, lambda main, at: bool(main.axes)):
         roots = [merged.main, *merged.others]
-        segments.append(Segment.claimed(Merge(members, merged), acc, roots, {*members, *merged.inner}))
+        segments.append(Segment.claimed(Merge(members, merged, most), acc, roots, {*members, *merged.inner}))
     return segments
 
 

@@ -1,7 +1,7 @@
 """Adds up the parts of reductions whose keys were split over blocks, in one small kernel.
 
-Each thread takes one result, and finds its row's maximum and sums for itself. That repeats a little
-arithmetic, but the kernel is short, and all that counts is how many loads wait for one another.
+A few lanes take a vector of results, and find their row's maximum and sums for themselves. That repeats a
+little arithmetic, but the kernel is short, and what counts is that no load waits for another.
 """
 
 from __future__ import annotations
@@ -11,23 +11,28 @@ from dataclasses import dataclass
 
 from hopsack.ir.target import WARPGROUP
 from hopsack.scheduler.families.attention.results import Results
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
-_PARTS_AT_ONCE = 16
+_PARTS_PER_LANE = 4
+_VECTOR = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Merge:
     folds: Sequence[Stage]
     results: Results
+    most_parts: int
 
 
 def schedule_merge(merge: Merge) -> Stage:
-    root = merge.results.main
+    root, lanes = merge.results.main, merge.most_parts // _PARTS_PER_LANE
     for other, axes in merge.results.others.items():
         other.compute_with(root, axes=[None if at is None else root.axes[at] for at in axes])
-    block, thread = root.split(root.fuse(*root.axes), WARPGROUP)
-    root.bind(block, "block").bind(thread, "thread")
+    is_whole = schedule_of(root).facts.knowledge.resolve(root.shape[-1]).divisor % _VECTOR == 0
+    vectors, element = root.split(root.axes[-1], _VECTOR if is_whole else 1)
+    block, thread = root.split(root.fuse(*root.axes[:-1], vectors), WARPGROUP // lanes)
+    root.bind(block, "block").bind(thread, "thread").vectorize(element)
     for fold in merge.folds:
-        fold.unroll(fold.split(fold.reduce_axes[0], _PARTS_AT_ONCE)[1]).compute_at(root, thread)
+        own, lane = fold.split(fold.reduce_axes[0], lanes)
+        fold.compute_at(root, thread).reorder(lane, own, *fold.axes).bind(lane, "thread").unroll(own)
     return root.launch_early()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, symbols_in
-from hopsack.ir.instructions import LDMATRIX, ldmatrix, tma_load
+from hopsack.ir.instructions import LDMATRIX, Eviction, ldmatrix, tma_load
 from hopsack.ir.target import LINE_BYTES
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import ending_with, is_view
@@ -47,7 +47,11 @@ def contiguous_axis(matrix: Matrix) -> int | None:
 
 
 def load_matrix(
-    matrix: Matrix, contiguous: int | None, readers: Sequence[Stage], delegate: Delegate
+    matrix: Matrix,
+    contiguous: int | None,
+    readers: Sequence[Stage],
+    delegate: Delegate,
+    eviction: Eviction = "normal",
 ) -> Stage:
     """Returns a shared tile of the operand, which TMA loads for `readers`."""
     s, source = schedule_of(matrix.stage), matrix.stage
@@ -57,7 +61,7 @@ def load_matrix(
         source.set_layout(order=ending_with(source, *last), align=LINE_BYTES // source.dtype.itemsize)
         delegate(Segment.around([source]))
     tile = s.cache_read(source, "shared", readers=readers)
-    return tile.set_layout(order=ending_with(tile, *last)).tensorize(tile.axes, tma_load())
+    return tile.set_layout(order=ending_with(tile, *last)).tensorize(tile.axes, tma_load(eviction=eviction))
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,9 @@ def schedule_chain(design: Design, delegate: Delegate) -> Stage:
     kernel, tiling, chain = design.kernel, design.tiling, design.kernel.chain
     root, acc, qk = kernel.frame.root, kernel.acc, chain.qk
     readers = zip(chain.matrices, (qk, qk, acc), strict=False)
-    q, k, *v = (load_matrix(x, design.contiguous[x], [reader], delegate) for x, reader in readers)
+    q, k, *v = (
+        load_matrix(x, design.contiguous[x], [reader], delegate, tiling.eviction) for x, reader in readers
+    )
     walk = schedule_frame(kernel.frame, tiling, design.slope)
 
     # A warpgroup's pass over the keys.

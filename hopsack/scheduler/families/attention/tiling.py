@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from hopsack.ir.index import Index, ceil_div, maximum, minimum
+from hopsack.ir.instructions import Eviction
 from hopsack.ir.target import LINE_BYTES, WGMMA_M
 
 _ITEMSIZE = 2
@@ -23,8 +24,9 @@ _TWO_STEPS = 112
 _SHORT = 4096
 """Up to this many keys, a tile of queries is over so soon that blocks must stay to take further ones."""
 _BAND_LONG = 8
-_MANY_PARTS = 16
-"""With at most so many parts, the kernel that adds them up has no loop, and so all its loads are in flight."""
+_GAIN_OF_THREE = 1.15
+_MOST_PARTS = (4, 16, 128)
+_KEYS_PER_QUERY = 8
 _FEWEST_KEYS = 256
 """A part of the keys that is shorter than this is not worth a block."""
 _SPARE_BYTES = 1024
@@ -70,6 +72,8 @@ class Tiling:
     """How many blocks, with neighbouring queries, share each load of keys and values."""
     lags: bool = True
     staggers: bool = False
+    eviction: Eviction = "normal"
+    """The priority of keys and values in the L2 cache."""
 
     @property
     def rows(self) -> int:
@@ -97,8 +101,10 @@ def choose(traits: Traits, queries: int, keys: int) -> Tiling:
             Tiling(1 if queries <= WGMMA_M else 2, 256, depth, columns, slots=4, lags=False), traits
         )
     if queries <= WGMMA_M:  # Memory is the limit, and small blocks let several share a multiprocessor.
-        return _fitted(Tiling(1, 128 if widest <= _SMALL_HEAD else 64, depth, columns), traits)
-    is_three = widest <= _MIDDLE_HEAD and _suits_three(queries)
+        return _fitted(
+            Tiling(1, 128 if widest <= _SMALL_HEAD else 64, depth, columns, eviction="first"), traits
+        )
+    is_three = widest <= _MIDDLE_HEAD and _suits_three(traits.is_uneven, queries)
     step = 96 if (is_three and widest > _SMALL_HEAD) or columns > _USUAL_HEAD else 128
     step = 64 if columns > _LARGE_HEAD else min(step, _TWO_STEPS) if step < keys <= 2 * _TWO_STEPS else step
     persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys)
@@ -129,19 +135,21 @@ def _order(is_uneven: bool, multiprocessors: int, keys: int) -> tuple[bool, int]
         return True, 1
     if keys > _SHORT:
         return False, _BAND_LONG
-    return True, max(multiprocessors // (1 if keys <= _SHORT // 4 else 2), 1)
+    return True, max(multiprocessors // (1 if keys <= _SHORT // 8 else 2 if keys <= _SHORT // 4 else 4), 1)
 
 
-def _suits_three(queries: int) -> bool:
-    """Three warpgroups hide a small head's softmax better than two, unless their tiles are mostly padding."""
-    return queries > 4 * WGMMA_M or 2 * WGMMA_M < queries <= 3 * WGMMA_M
+def _suits_three(is_uneven: bool, queries: int) -> bool:
+    """Three warpgroups hide a small head's softmax better than two, but taller tiles waste more."""
+    three, two = (-(-queries // (count * WGMMA_M)) * count for count in (3, 2))
+    return queries > _SHORT // 2 if is_uneven else three <= _GAIN_OF_THREE * two
 
 
 def _fitted(tiling: Tiling, traits: Traits) -> Tiling:
     """Gives up what matters least until a block's tiles fit in shared memory."""
-    for change in ({"query_slots": 1}, {"store": "direct"}, {"slots": 2}):
-        if tiling.shared_bytes(traits) > traits.shared_bytes:
-            tiling = replace(tiling, **change)  # type: ignore[arg-type]
+    single = replace(tiling, query_slots=1)
+    direct = replace(single, store="direct")
+    fitting = (x for x in (tiling, single, direct) if x.shared_bytes(traits) <= traits.shared_bytes)
+    tiling = next(fitting, replace(direct, slots=2))
     # Rows of arrays beside the scores must be whole cache lines, or at least whole swizzles.
     step = LINE_BYTES // _ITEMSIZE // 2 if traits.bytes_per_score else _K_STEP
     keys = tiling.keys // step * step
@@ -161,13 +169,19 @@ def granule(*, is_streamed: bool) -> int:
 
 def splits_keys(multiprocessors: int, batch: int, queries: int, keys: int) -> bool:
     """Whether there are too few tiles of queries to fill the GPU, and enough keys to share out."""
-    tiles = batch * -(-queries // (2 * WGMMA_M))
-    return 2 * tiles <= multiprocessors and keys >= 4 * _FEWEST_KEYS
+    # The parts' results go through memory, which pays only if they are far fewer than the keys.
+    is_long = keys >= max(4 * _FEWEST_KEYS, _KEYS_PER_QUERY * queries)
+    return 2 * _tiles(batch, queries) <= multiprocessors and is_long
 
 
 def most_parts(multiprocessors: int, batch: int, queries: int) -> int:
-    tiles = batch * -(-queries // (2 * WGMMA_M))
-    return _MANY_PARTS if multiprocessors // max(tiles, 1) <= _MANY_PARTS else multiprocessors
+    """A bound on the number of parts, which the kernel that adds them up is compiled for."""
+    wanted = multiprocessors // max(_tiles(batch, queries), 1)
+    return next((most for most in _MOST_PARTS if wanted <= most), _MOST_PARTS[-1])
+
+
+def _tiles(batch: int, queries: int) -> int:
+    return batch * -(-queries // (2 * WGMMA_M))
 
 
 def parts_of(multiprocessors: int, most: int, batch: Index, queries: Index, keys: Index) -> Index:
