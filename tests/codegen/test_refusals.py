@@ -177,6 +177,17 @@ def threads_past_a_warp(s):
     s["y"].bind(s["y"].axes[0], "warp").bind(s["y"].axes[1], "thread")
 
 
+@refuses(CHAIN, "leave threads over in more than one place")
+def threads_that_do_not_nest(s):
+    y = s["y"]
+    (warp, rest), (columns, lane) = y.split(y.axes[0], 8), y.split(y.axes[1], 2)
+    _, thread = y.split(rest, 3)
+    _, inner = y.split(columns, 3)
+    y.reorder(warp, thread, inner, lane).bind(warp, "warp").bind(thread, "thread")
+    s["b"].compute_at(y, thread).bind(s["b"].split(s["b"].axes[1], 2)[1], "lane")
+    y.bind(inner, "thread")
+
+
 @refuses(CHAIN, "Binding j to 'lane' takes 128 threads; a warp has 32")
 def lanes_past_a_warp(s):
     s["y"].bind(s["y"].axes[1], "lane")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
+from math import prod
 
 from hopsack.codegen.nest.nests import Loop, Nest
 from hopsack.codegen.nest.tree import Tree
+from hopsack.ir.index import symbol
 from hopsack.ir.instructions import Product, is_tma_load
 from hopsack.ir.target import MAX_CLUSTER, MAX_THREADS, WARP, WARPGROUP
-from hopsack.ir.tile.layouts import Digit
+from hopsack.ir.tile.layouts import Digit, first_replica
 from hopsack.scheduler.primitives.queries import refusal
 from hopsack.scheduler.primitives.stage import decisions_of
 from hopsack.scheduler.primitives.trace import Ring
@@ -120,5 +122,23 @@ def _needed(nest: Nest, threads: Threads) -> int:
                 f"wgmma needs a whole warpgroup, but {leader} is inside {loop.axis}, bound to {loop.unit!r}.",
                 "tensorize",
             )
+    if not _has_one_owner_each([digit for digit, _ in bound]):
+        raise refusal(
+            leader,
+            f"In {leader}, the bound loops {[loop.axis for _, loop in bound]} leave threads over in more "
+            "than one place, so some iterations would have no thread of their own. Bind powers of two.",
+            "bind",
+        )
     least = [_UNIT_THREADS[loop.unit] for loop in loops if loop.unit] + [WARPGROUP] * _uses_wgmma(nest)
     return max([0, *least, *(digit.span for digit, _ in bound)])
+
+
+def _has_one_owner_each(digits: list[Digit]) -> bool:
+    """Whether `first_replica` picks just one thread for each value of these digits, which stand in order."""
+    if sum(bool(high.stride % low.span) for low, high in pairwise(digits)) < 2:
+        return True
+    thread = symbol("thread", 0, MAX_THREADS - 1)
+    conditions = first_replica(digits, thread)
+    picked = [n for n in range(MAX_THREADS) if all(c.evaluate({thread.name: n}) for c in conditions)]
+    values = {tuple(n // digit.stride % digit.extent for digit in digits) for n in picked}
+    return len(picked) == len(values) == prod(digit.extent for digit in digits)
