@@ -147,9 +147,10 @@ def least_in_warp(points: Points, condition: Condition) -> Index | None:
     return least(points.generic(condition.index), points.numbers.keys() | points.scope.lane.symbols)
 
 
-def _is_exact(value: Index, converted: ex.Expr) -> bool:
-    """Whether an index becomes a float32 that holds it, and any part of it, with no rounding."""
-    return converted.dtype is float32 and max(-value.lo, value.hi) < _EXACT_FLOAT32 // 2
+def _is_exact(points: Points, value: Index, converted: ex.Expr) -> bool:
+    """Whether an index that varies over the points becomes a float32 that holds any part of it exactly."""
+    fits = converted.dtype is float32 and max(-value.lo, value.hi) < _EXACT_FLOAT32 // 2
+    return fits and len(set(points.each(value))) > 1
 
 
 def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Condition, ...]:
@@ -203,7 +204,9 @@ class _Evaluator:
                 return memory.load(points, node, self.worth_reading)
             case ex.Mask(conditions=conditions):
                 return reduce(lambda value, x: _mask_edge(points, x, value, args[1]), conditions, args[0])
-            case ex.Apply(parts=(ex.IndexValue(index=index),), function="cast") if _is_exact(index, node):
+            case ex.Apply(parts=(ex.IndexValue(index=index),), function="cast") if _is_exact(
+                points, index, node
+            ):
                 # One conversion serves all points, since that instruction is several times slower than a sum.
                 each = points.each(index)
                 bases = {
