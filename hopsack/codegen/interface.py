@@ -80,7 +80,7 @@ def _reaches(stage: Stage) -> Iterator[Index]:
         if isinstance(node, IndexValue):
             yield from read_at((_magnitude(node.index),), sizes)
         elif isinstance(node, Mask):
-            # Masks are bounded over whole tiles, padding included, and solving one multiplies its divisors out.
+            # A mask is bounded over whole tiles, padding included, and `span` multiplies its divisors out.
             reaches = tuple(_magnitude(x.index) * prod(_divisors(x.index)) for x in node.conditions)
             yield from read_at(reaches, tuple(size + MAX_PADDED for size in sizes))
 

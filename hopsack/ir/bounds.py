@@ -34,6 +34,7 @@ def least(value: Index, names: Set[str]) -> Index | None:
 
 
 def _extreme(atom: Atom, names: Set[str], *, is_upper: bool) -> Index | None:
+    """An upper or a lower bound of an atom that has other symbols beside `names`."""
     if atom.op in ELEMENTS:
         *others, last = atom.args
         at = (greatest if is_upper else least)(last, names)
@@ -87,7 +88,7 @@ def _joined(op: str, a: Index, b: Index) -> Index:
 
 
 def span(value: Index, counter: str, extent: Index) -> Span:
-    """Iterations of a loop outside which `value` is negative. They are all of them if nothing better is found."""
+    """A loop's iterations outside which `value` is negative: all of them, if nothing better is found."""
     whole = Span(ZERO, extent)
     varying, rest = value.partition([counter])
     for atoms, coefficient in varying.terms:

@@ -51,7 +51,7 @@ class MapWriter(NestWriter):
         return (*([t.Map(self._whole_tile(first), tuple(plain))] if first else ()), *statements)
 
     def _zeroed(self, stage: Stage) -> Expr:
-        """The stage's body, which is zero past its edges. In registers, only a tile on the edge pays for that."""
+        """The stage's body, which is zero past its edges. In registers, only edge tiles pay for that."""
         body = self.nest.bodies[stage]
         value = self.buffers.zero_unless(body, self._edges(stage))
         if value is body or not isinstance(self.buffers.on_chip.get(stage), t.Registers):

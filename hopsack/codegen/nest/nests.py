@@ -98,7 +98,7 @@ class Nest:
 
 
 def lacking_axes(stage: Stage) -> list[int]:
-    """The numbers of the leader's axes that a stage has no axis for. Only an online group has such on chip."""
+    """The numbers of the leader's axes that a stage lacks. On chip, only an online member lacks any."""
     pairing = placed_with(stage)
     return [at for at, axis in enumerate(pairing.leader.axes) if axis not in pairing.axes] if pairing else []
 

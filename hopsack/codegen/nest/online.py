@@ -39,9 +39,12 @@ from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_o
 
 
 class OnlineWriter(ReductionWriter):
+    """Writes the lead, the weights and the followers of one group, with the repairs between them."""
+
     def _statements(self) -> t.Body:
         nest, lead = self.nest, lead_among(self.nest.stages)
-        assert lead and isinstance(found := definition_of(lead), Lead)
+        found = lead and definition_of(lead)
+        assert lead and isinstance(found, Lead)
         self._check_loops()
         self.lead, self.weighting = lead, found.weighting
         score = self._score()
@@ -109,8 +112,8 @@ class OnlineWriter(ReductionWriter):
                 if loop.kind == "serial" and loop.symbol.symbols & self._lacks(stage):
                     raise refusal(
                         self.nest.leader,
-                        f"{stage} does not vary with loop {loop.axis} of {self.nest.leader}, so that loop must "
-                        "be part of the innermost tile, or bound, or a loop of the stage around this one.",
+                        f"{stage} does not vary with loop {loop.axis} of {self.nest.leader}, so that loop "
+                        "must be part of the innermost tile, or bound, or a loop of the stage around it.",
                     )
 
     def _score(self) -> Expr:
@@ -168,7 +171,7 @@ class OnlineWriter(ReductionWriter):
         return Read(total.buffer.dtype, total.buffer, total.indices)
 
     def _move(self, repair: Read, *, keeps: bool) -> t.Map:
-        """Computes the `repair` that leads to the lead's reference now. If it `keeps` that, it stores it too."""
+        """Computes the `repair` from the held reference to the lead's new one, and perhaps `keeps` that."""
         new = self.weighting.reference(self._read(self.top))
         writes = [self._write(repair, self.weighting.repair(self.reference, new))]
         writes += [self._write(held, value) for held, value in zip(self.reference, new, strict=True)] * keeps

@@ -21,6 +21,7 @@ from hopsack.scheduler.primitives.queries import is_input, is_reduction, last_li
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, leader_of
 from hopsack.scheduler.primitives.trace import Ring
+from hopsack.scheduler.primitives.windows import is_stored
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +80,12 @@ def _is_scheduled(stage: Stage) -> bool:
     """Whether a stage needs loops of its own, and so cannot be inlined.
 
     Inlining a stage that a primitive was called on would ignore that primitive. `push_view` is the
-    exception, as it only rewrites the stage's body.
+    exception, as it only rewrites the stage's body. The members of an online group are stored with their
+    leader, although no primitive was called on them.
     """
     decisions = decisions_of(stage)
-    return bool(decisions.applied - {"push_view"} or decisions.memory or is_reduction(stage))
+    is_asked = decisions.applied - {"push_view"} or decisions.memory
+    return bool(is_asked or is_reduction(stage) or is_stored(stage))
 
 
 def _root(stage: Stage, readers: Iterable[Stage], root_of: Mapping[Stage, Stage]) -> Stage:

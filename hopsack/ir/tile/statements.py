@@ -231,7 +231,7 @@ class Combine:
     across: tuple[Digit, ...] = ()
     """The threads and ranks that hold parts of one result. `assign_layouts` finds them."""
     is_within_tile: bool = False
-    """Whether it leaves out the loops that are bound, and joins only the threads that share the tile's axes."""
+    """Whether it leaves out the bound loops, and joins only the threads that share the tile's axes."""
 
 
 # Structure

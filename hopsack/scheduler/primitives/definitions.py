@@ -97,7 +97,7 @@ class Contraction(Reduction):
 
 @dataclass(frozen=True, eq=False)
 class Lead(Reduction):
-    """The maximum of the scores, as `online` makes it. The sums that share its loops have `Weight`s of them."""
+    """The maximum of the scores, as `online` makes it. The sums in its loops have `Weight`s of them."""
 
     weighting: Weighting = field(kw_only=True)
 

@@ -37,7 +37,7 @@ def _lift(node: Expr) -> Expr:
 
 
 def _as_mask(test: Expr, then: Expr, otherwise: Expr) -> Expr | None:
-    """`where(test, then, otherwise)` as a mask, if one side is constant and some of the test is on positions."""
+    """`where(test, then, otherwise)` as a mask, if one side is constant and the test compares positions."""
     is_negated = constant_of(otherwise) is None
     kept, fill = (otherwise, then) if is_negated else (then, otherwise)
     if constant_of(fill) is None:

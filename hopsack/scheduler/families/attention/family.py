@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Index, product, symbols_in
-from hopsack.ir.loaded import arrays_in
+from hopsack.ir.index import Index, product
 from hopsack.ir.tile.expressions import IndexValue
 from hopsack.scheduler.analysis.accesses import assume, assume_exactly
 from hopsack.scheduler.analysis.groups import run_online, with_results
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.families.attention import tiling
 from hopsack.scheduler.families.attention.chain import MOST_HEAD, Chain, chain_from, number_of
-from hopsack.scheduler.families.attention.frame import Frame, Plane, plane_in, slope_of
-from hopsack.scheduler.families.attention.indirect import bounding_conditions
+from hopsack.scheduler.families.attention.frame import Frame, Plane, plane_in
 from hopsack.scheduler.families.attention.merge import Merge, schedule_merge
-from hopsack.scheduler.families.attention.operands import contiguous_axis, extras_of, store_source
+from hopsack.scheduler.families.attention.operands import contiguous_axis, store_source
 from hopsack.scheduler.families.attention.results import results_of
 from hopsack.scheduler.families.attention.scheduler import Design, Kernel, schedule_chain
+from hopsack.scheduler.families.attention.scores import survey
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
 from hopsack.scheduler.families.family import Candidate, Delegate, Family
 from hopsack.scheduler.primitives.queries import lead_among, nest_of, nodes_of, placed_with
@@ -29,6 +29,8 @@ from hopsack.scheduler.primitives.windows import window_of
 
 _EXACT_LENGTH = 2**20
 """Differences of positions up to this are exact in float32, which makes a bias such as ALiBi's cheap."""
+_HELD_KEYS, _HELD_STREAMED_KEYS = 256, 1024
+"""The most keys in all slots of a ring, if the queries stay in shared memory and if they are streamed."""
 
 
 class Attention(Family[Design | Merge]):
@@ -37,7 +39,7 @@ class Attention(Family[Design | Merge]):
     def claim(self, s: Schedule, stage: Stage, is_pinned: Callable[[Stage], bool]) -> list[Segment]:
         chain = chain_from(stage)
         is_free = chain and not any(map(is_pinned, with_results([stage, *chain.group.stages])))
-        return _claim(chain) if chain and is_free else []
+        return _claim(chain) if chain and is_free and _has_room(chain) else []
 
     def accepts(self, segment: Segment) -> bool:
         return isinstance(segment.claim, Kernel | Merge)
@@ -51,7 +53,9 @@ class Attention(Family[Design | Merge]):
 
     def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[Design | Merge]]:
         if isinstance(merge := segment.claim, Merge):
-            yield Candidate(merge, [f"{merge.results.main} adds up the parts, a thread for each result."])
+            yield Candidate(
+                merge, [f"{merge.results.main} adds up the parts, a few threads for each result."]
+            )
         else:
             assert isinstance(segment.claim, Kernel)
             design = _design(segment.claim)
@@ -71,6 +75,31 @@ def _sizes(chain: Chain) -> tuple[Index, Index, Index]:
 def _is_streamed(chain: Chain) -> bool:
     """Whether the queries are too wide to stay in shared memory, and so pass through a ring with the keys."""
     return not schedule_of(chain.qk).holds(chain.queries.width <= MOST_HEAD)
+
+
+def _traits(chain: Chain) -> tiling.Traits:
+    """The traits of the plainest kernel for a chain, which has no mask and no extra arrays."""
+    s = schedule_of(chain.qk)
+    return tiling.Traits(
+        head=None if _is_streamed(chain) else s.example(chain.queries.width),
+        values=s.example(chain.values.width) if chain.values else 0,
+        is_uneven=False,
+        is_split=False,
+        bytes_per_score=0,
+        can_stage=False,
+        can_multicast=False,
+        multiprocessors=s.target.multiprocessors,
+        shared_bytes=s.target.shared_bytes,
+    )
+
+
+def _fits(traits: tiling.Traits, queries: int, keys: int) -> bool:
+    return tiling.choose(traits, queries, keys).shared_bytes(traits) <= traits.shared_bytes
+
+
+def _has_room(chain: Chain) -> bool:
+    """Whether the target's shared memory holds the smallest tiles. This must be known before the claim."""
+    return schedule_of(chain.qk).ask(Partial(_fits, (_traits(chain),)), *_sizes(chain)[1:])
 
 
 def _claim(chain: Chain) -> list[Segment]:
@@ -106,7 +135,7 @@ def _claim(chain: Chain) -> list[Segment]:
     segments = [Segment.claimed(kernel, summing, [root, *others], {*inner, *nest_of(summing)})]
     if merged := results_of(folds, parent, lambda main, at: bool(main.axes)):
         roots = [merged.main, *merged.others]
-        segments.append(Segment.claimed(Merge(members, merged), acc, roots, {*members, *merged.inner}))
+        segments.append(Segment.claimed(Merge(members, merged, most), acc, roots, {*members, *merged.inner}))
     return segments
 
 
@@ -119,38 +148,40 @@ def _axes_in(leader: Stage, member: Stage) -> list[int | None]:
 
 def _design(kernel: Kernel) -> Design:
     chain, s, acc = kernel.chain, schedule_of(kernel.acc), kernel.acc
-    resolve, (_, queries, keys) = s.facts.knowledge.resolve, _sizes(chain)
+    _, queries, keys = _sizes(chain)
     at = chain.group.members[chain.group.parent].lead_at
-    extras = extras_of([kernel.scores], Plane(number_of(at, position(chain.plane.row)), len(at) - 1))
     if any(isinstance(node, IndexValue) for node in nodes_of(kernel.scores)):
         for length in (x for x in (queries, keys) if s.holds(x <= _EXACT_LENGTH)):
             assume(s, length <= _EXACT_LENGTH)
 
-    # The edge of the keys is a mask too, but one that no loop has to be shortened for, unless it is split.
-    row = position(chain.plane.row + kernel.is_split)
-    conditions = bounding_conditions(acc, [kernel.scores], row)
-    extras = [extra for extra in extras if extra.stage.name not in arrays_in(symbols_in(conditions))]
-    slope = 0 if kernel.is_split else slope_of(conditions, row)
-    is_streamed = _is_streamed(chain)
-    traits = tiling.Traits(
-        head=None if is_streamed else int(resolve(chain.queries.width)),
-        values=int(resolve(chain.values.width)) if chain.values else 0,
+    plane = Plane(number_of(at, position(chain.plane.row)), len(at) - 1)
+    found = survey([acc], [kernel.scores], plane, chain.plane.row + kernel.is_split)
+    slope = 0 if kernel.is_split else found.slope
+    traits = replace(
+        _traits(chain),
         is_uneven=bool(slope),
         is_split=kernel.is_split,
-        bytes_per_score=sum(extra.bytes_per_score for extra in extras),
         can_stage=kernel.frame.can_stage,
         can_multicast=all(window_of(x.stage) for x in chain.matrices),
-        multiprocessors=s.target.multiprocessors,
-        shared_bytes=s.target.shared_bytes,
     )
-    chosen = s.ask(Partial(tiling.choose, (traits,)), queries, keys)
+    for extras in found.choices_of_extras():
+        held_keys = _HELD_STREAMED_KEYS if _is_streamed(chain) else _HELD_KEYS
+        traits = replace(
+            traits,
+            bytes_per_score=sum(extra.bytes_per_score for extra in extras),
+            shared_bytes=s.target.shared_bytes - held_keys * sum(extra.bytes_per_key for extra in extras),
+        )
+        chosen = s.ask(Partial(tiling.choose, (traits,)), queries, keys)
+        if chosen.shared_bytes(traits) <= traits.shared_bytes:
+            break
     return Design(
         kernel,
         chosen,
         {matrix: contiguous_axis(matrix) for matrix in chain.matrices},
         extras,
-        is_streamed=is_streamed,
-        is_masked=len(conditions) > 1 or (kernel.is_split and bool(conditions)),
+        is_streamed=_is_streamed(chain),
+        # The edge of the keys is a mask too, but one that shortens no loop unless the keys are split.
+        is_masked=len(found.conditions) > (0 if kernel.is_split else 1),
         slope=slope * (chosen.warpgroups > 1),
     )
 
@@ -158,8 +189,8 @@ def _design(kernel: Kernel) -> Design:
 def _explain(design: Design) -> Sequence[str]:
     kernel, chosen, chain = design.kernel, design.tiling, design.kernel.chain
     notes = [
-        f"{kernel.frame.root} computes {chain.qk} and folds {chain.group.stages} online, so no scores are stored. A "
-        f"block takes {chosen.rows} rows, and {chosen.keys} columns of {chain.qk} at a time."
+        f"{kernel.frame.root} computes {chain.qk} and folds {chain.group.stages} online, so no scores are "
+        f"stored. A block takes {chosen.rows} rows, and {chosen.keys} columns of {chain.qk} at a time."
     ]
     if kernel.is_split:
         notes.append("There are too few rows to fill the GPU, so blocks share out the columns too.")

@@ -79,7 +79,7 @@ def plane_in(result: Stage, at: Position, fold: Stage, plane: Plane) -> Plane | 
     height, period = resolve(fold.shape[plane.row]), None
 
     def is_whole(own: Index, extent: Index, along: Index) -> bool:
-        """Whether each run of `extent` positions along the axis `own` reads just one whole axis of the fold."""
+        """Whether each run of `extent` positions along `own` reads just one whole axis of the fold."""
         runs = [x.substitute({own.name: position(rank) * extent + own % extent}) for x in rest]
         return resolve(along) is own % extent and own.name not in symbols_in(runs)
 
@@ -112,6 +112,7 @@ def slope_of(conditions: Sequence[Condition], row: Index) -> int:
 class Walk:
     """The loops of a kernel's root."""
 
+    root: Stage
     tile: Axis
     """The innermost loop around a block's whole tile."""
     rank: Axis | None
@@ -124,7 +125,7 @@ def move_inside(stage: Stage, *loops: Axis) -> Stage:
 
 
 def schedule_frame(frame: Frame, tiling: Tiling, slope: int) -> Walk:
-    """Shapes the root's loops and stores its results. If the mask has a `slope`, the longest tiles come first."""
+    """Shapes the root's loops and stores its results. Under a `slope`, the longest tiles come first."""
     root, plane, rank, s = frame.root, frame.plane, None, schedule_of(frame.root)
     staged = [s.cache_write(result, "shared") for result in frame.tiled if tiling.store == "tma"]
     for twin in frame.tiled[1:]:
@@ -158,4 +159,4 @@ def schedule_frame(frame: Frame, tiling: Tiling, slope: int) -> Walk:
         tile.set_layout(order=ending_with(tile, *plane.axes))
         tile.compute_at(root, warpgroup).tensorize(tile.axes, stmatrix())
         result.tensorize(inside, tma_store())
-    return Walk(rank or tiles, rank, warpgroup)
+    return Walk(root, rank or tiles, rank, warpgroup)

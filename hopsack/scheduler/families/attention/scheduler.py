@@ -13,7 +13,8 @@ from hopsack.ir.instructions import wgmma
 from hopsack.ir.target import WGMMA_M
 from hopsack.scheduler.families.attention.chain import Chain, Matrix
 from hopsack.scheduler.families.attention.frame import Frame, move_inside, schedule_frame
-from hopsack.scheduler.families.attention.operands import Extra, load_extras, load_matrix
+from hopsack.scheduler.families.attention.operands import Extra, load_matrix
+from hopsack.scheduler.families.attention.scores import schedule_scores
 from hopsack.scheduler.families.attention.tiling import Tiling
 from hopsack.scheduler.families.common.rings import form_ring
 from hopsack.scheduler.families.family import Delegate
@@ -48,7 +49,9 @@ def schedule_chain(design: Design, delegate: Delegate) -> Stage:
     kernel, tiling, chain = design.kernel, design.tiling, design.kernel.chain
     root, acc, qk = kernel.frame.root, kernel.acc, chain.qk
     readers = zip(chain.matrices, (qk, qk, acc), strict=False)
-    q, k, *v = (load_matrix(x, design.contiguous[x], [reader], delegate) for x, reader in readers)
+    q, k, *v = (
+        load_matrix(x, design.contiguous[x], [reader], delegate, tiling.eviction) for x, reader in readers
+    )
     walk = schedule_frame(kernel.frame, tiling, design.slope)
 
     # A warpgroup's pass over the keys.
@@ -61,15 +64,11 @@ def schedule_chain(design: Design, delegate: Delegate) -> Stage:
     deep, depth = qk.split(qk.reduce_axes[0], tiling.depth)
     plane = [qk.axes[at] for at in chain.scores_plane.axes]
     move_inside(qk.compute_at(acc, step), deep, *plane, depth).tensorize((*plane, depth), wgmma())
-    extras, fragments = load_extras(design.extras, [kernel.scores], root, walk.warpgroup, tiling.keys)
-    for stage in (*fragments, kernel.scores):
-        stage.compute_at(acc, step)
-    if design.is_masked:
-        acc.skip(step)
+    extras = schedule_scores(
+        [kernel.scores], design.extras, tiling, walk, (acc, step), is_masked=design.is_masked
+    )
     if v and tiling.lags:
         acc.lag(step)
-    if tiling.staggers:
-        root.stagger(walk.warpgroup, step)
 
     # Keys and values have rings of their own, since they are released at different times.
     if design.is_streamed:

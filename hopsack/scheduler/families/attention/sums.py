@@ -2,7 +2,7 @@
 
     p = exp(q @ k.T - lse);  ds = p * (do @ v.T - delta)          dq = ds @ k;  dk = ds.T @ q;  dv = p.T @ do
 
-Such weights are cheaper to compute again, a tile at a time, than to store. Sums with the same rows share them.
+Such weights are cheaper to compute again, a tile at a time, than to store. Sums of equal rows share them.
 """
 
 from __future__ import annotations

@@ -8,30 +8,26 @@ Each result is summed by one warpgroup in a fixed order, so a run repeats bit fo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Index, product, symbols_in
+from hopsack.ir.index import Index, product
 from hopsack.ir.instructions import wgmma
-from hopsack.ir.loaded import arrays_in
 from hopsack.scheduler.analysis.accesses import assume_exactly
 from hopsack.scheduler.analysis.groups import depends_on, with_results
 from hopsack.scheduler.analysis.products import extents
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.families.attention import tiling
 from hopsack.scheduler.families.attention.chain import Matrix
-from hopsack.scheduler.families.attention.frame import Frame, move_inside, plane_in, schedule_frame, slope_of
-from hopsack.scheduler.families.attention.indirect import bounding_conditions
+from hopsack.scheduler.families.attention.frame import Frame, move_inside, plane_in, schedule_frame
 from hopsack.scheduler.families.attention.operands import (
     Extra,
     contiguous_axis,
-    extras_of,
-    load_extras,
     load_matrix,
     store_source,
 )
 from hopsack.scheduler.families.attention.results import Results, results_of
+from hopsack.scheduler.families.attention.scores import schedule_scores, survey
 from hopsack.scheduler.families.attention.sums import Product, WeightedSum, sums_from
 from hopsack.scheduler.families.common.rings import form_ring
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
@@ -39,6 +35,11 @@ from hopsack.scheduler.families.family import Candidate, Delegate, Family
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
+
+_HELD_KEYS = 384
+"""The most keys in all slots of the ring."""
+_SPARE_PER_KEY = 8
+"""The bytes that `tiling` leaves for each key anyway: enough for a log-sum-exp and one more float32."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +82,8 @@ class WeightedSums(Family[_Design]):
         found, inner = sums_from(stage)
         if not found or any(map(is_pinned, with_results([*inner, *(x.stage for x in found)]))):
             return []
+        if not all(_has_room([x]) for x in found):
+            return []
         for matrix in (matrix for x in found for matrix in x.matrices):
             assume_exactly(s, matrix.width)
             store_source(matrix)
@@ -108,7 +111,8 @@ class WeightedSums(Family[_Design]):
         kernel, design = segment.claim, _design(segment.claim)
         note = (
             f"{kernel.frame.root} computes the weights of {[x.found.stage for x in kernel.sums]} from "
-            f"{list(kernel.products)}, {design.tiling.rows} by {design.tiling.keys} at a time, and stores none."
+            f"{list(kernel.products)}, {design.tiling.rows} by {design.tiling.keys} at a time, and stores "
+            "none."
         )
         yield Candidate(design, [note + " Tiles that the mask rules out are skipped." * design.is_masked])
 
@@ -126,7 +130,7 @@ def _in_registers(found: WeightedSum) -> _Sum:
 
 
 def _can_share(first: _Sum, second: _Sum) -> bool:
-    """Whether two sums have the same tiles of the same weights, and their results fit the registers together."""
+    """Whether two sums have the same tiles of the same weights, and fit one block together."""
     a, b, resolve = first.found, second.found, schedule_of(first.acc).facts.knowledge.resolve
 
     def outline(own: _Sum) -> list[object]:
@@ -136,8 +140,8 @@ def _can_share(first: _Sum, second: _Sum) -> bool:
     common = a.products.keys() & b.products.keys()
     is_alike = outline(first) == outline(second) and a.weights_at == b.weights_at
     is_same = bool(common) and all(a.products[x] == b.products[x] for x in common)
-    fits = tiling.can_pair(int(resolve(a.values.width)))
-    return is_alike and is_same and fits and not depends_on(second.results.main, first.acc)
+    fits = is_alike and tiling.can_pair(int(resolve(a.values.width))) and _has_room([a, b])
+    return is_same and fits and not depends_on(second.results.main, first.acc)
 
 
 def _claim(sums: Sequence[_Sum]) -> Segment:
@@ -154,35 +158,54 @@ def _claim(sums: Sequence[_Sum]) -> Segment:
     return Segment.claimed(kernel, first.acc, kernel.frame.roots, inner)
 
 
-def _design(kernel: _Kernel) -> _Design:
-    first, s = kernel.sums[0], schedule_of(kernel.frame.root)
-    plane, weights_plane = first.found.plane, first.found.weights_plane
+def _traits(sums: Sequence[WeightedSum]) -> tiling.SumTraits:
+    """The traits of the plainest kernel for these sums, which has no mask and no extra arrays."""
+    s = schedule_of(sums[0].stage)
+    products = {stage: described for x in sums for stage, described in x.products.items()}.values()
 
-    def width(matrices: Iterator[Matrix]) -> list[int]:
-        return [int(s.facts.knowledge.resolve(x.width)) for x in dict.fromkeys(matrices)]
+    def widths(matrices: Iterable[Matrix]) -> tuple[int, ...]:
+        return tuple(s.example(x.width) for x in dict.fromkeys(matrices))
 
-    extras = extras_of(kernel.weights, weights_plane)
-    found = [bounding_conditions(x.acc, kernel.weights, position(plane.row)) for x in kernel.sums]
-    conditions = [condition for condition in found[0] if all(condition in own for own in found)]
-    extras = [extra for extra in extras if extra.stage.name not in arrays_in(symbols_in(conditions))]
-    slope = slope_of(conditions, position(plane.row))
-    streamed = [*(x.streamed for x in kernel.products.values()), *(x.found.values for x in kernel.sums)]
-    traits = tiling.SumTraits(
-        held=tuple(width(x.held for x in kernel.products.values())),
-        streamed=tuple(width(iter(streamed))),
-        sums=len(kernel.sums),
-        values=width(iter([first.found.values]))[0],
-        is_uneven=bool(slope),
-        bytes_per_score=sum(extra.bytes_per_score for extra in extras),
-        can_stage=kernel.frame.can_stage,
+    return tiling.SumTraits(
+        held=widths(x.held for x in products),
+        streamed=widths([*(x.streamed for x in products), *(x.values for x in sums)]),
+        sums=len(sums),
+        values=s.example(sums[0].values.width),
+        is_uneven=False,
+        bytes_per_score=0,
+        can_stage=False,
         multiprocessors=s.target.multiprocessors,
         shared_bytes=s.target.shared_bytes,
     )
+
+
+def _fits(chosen: tiling.Tiling) -> bool:
+    return chosen.keys > 0 and chosen.slots >= 2
+
+
+def _has_room(sums: Sequence[WeightedSum]) -> bool:
+    """Whether the target's shared memory holds the smallest tiles, which are the same for any length."""
+    return _fits(tiling.choose_for_sums(_traits(sums), 1))
+
+
+def _design(kernel: _Kernel) -> _Design:
+    first, s = kernel.sums[0], schedule_of(kernel.frame.root)
+    sums = [x.acc for x in kernel.sums]
+    found = survey(sums, kernel.weights, first.found.weights_plane, first.found.plane.row)
+    traits = _traits([x.found for x in kernel.sums])
+    traits = replace(traits, is_uneven=bool(found.slope), can_stage=kernel.frame.can_stage)
     keys: Index = product(axis.extent for axis in first.acc.reduce_axes)
-    chosen = s.ask(Partial(tiling.choose_for_sums, (traits,)), keys)
-    return _Design(
-        kernel, chosen, {x: contiguous_axis(x) for x in kernel.matrices}, extras, bool(conditions), slope
-    )
+    for extras in found.choices_of_extras():
+        beyond_spare = max(sum(extra.bytes_per_key for extra in extras) - _SPARE_PER_KEY, 0)
+        traits = replace(
+            traits,
+            bytes_per_score=sum(extra.bytes_per_score for extra in extras),
+            shared_bytes=s.target.shared_bytes - _HELD_KEYS * beyond_spare,
+        )
+        if _fits(chosen := s.ask(Partial(tiling.choose_for_sums, (traits,)), keys)):
+            break
+    contiguous = {x: contiguous_axis(x) for x in kernel.matrices}
+    return _Design(kernel, chosen, contiguous, extras, bool(found.conditions), found.slope)
 
 
 def _schedule(design: _Design, delegate: Delegate) -> Stage:
@@ -215,13 +238,9 @@ def _schedule(design: _Design, delegate: Delegate) -> Stage:
             stage.split(stage.reduce_axes[0], depth)[1],
         ]
         move_inside(stage.compute_at(acc, step), *inside).tensorize(inside, wgmma())
-    extras, fragments = load_extras(design.extras, kernel.weights, root, walk.warpgroup, chosen.keys)
-    for stage in (*fragments, *kernel.weights):
-        stage.compute_at(acc, step)
-    if design.is_masked:
-        acc.skip(step)
-    if chosen.staggers:
-        root.stagger(walk.warpgroup, step)
+    extras = schedule_scores(
+        kernel.weights, design.extras, chosen, walk, (acc, step), is_masked=design.is_masked
+    )
 
     form_ring(
         [x.compute_at(root, walk.tile) for x in held], slots=chosen.query_slots, in_flight=0, specialized=True
