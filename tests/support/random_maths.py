@@ -134,6 +134,44 @@ class RandomMaths:
         hidden = hs.relu(hs.matmul(x, w, dtype=hs.float32).named("first")).named("hidden")
         self.fusion.output((hidden.astype(self.dtype).named("rounded") @ v).named("product"))
 
+    def mask(self):
+        """A random test of the positions along M and N, for the first input."""
+        dice, (rows, columns) = self.dice, self.first.shape
+        m, n = hs.arange(rows)[:, None], hs.arange(columns)
+
+        def one():
+            k, step = dice.randint(-6, 12), dice.pick(2, 3, 8)
+            tests = n <= m + k, n > 2 * m - k, abs(n - m) < k, n // step == m // 2, (n - m) % step == 0, n < k
+            return dice.pick(*tests, n <= m + (columns - rows))
+
+        return dice.pick(one(), one(), one() & one(), one() | one(), ~one())
+
+    def masked(self):
+        """A fold in which a mask on positions leaves only some terms."""
+        self.first = self.input("MN").tensor
+        x = self.pointwise(_Value(self.first, "MN", 3)).tensor
+        fold, fill = self.dice.pick((hs.sum, 0), (hs.sum, 0), (hs.max, -math.inf), (hs.min, math.inf))
+        x = hs.where(self.mask(), x, fill)
+        total = x @ self.input("NK").tensor if fill == 0 and self.dice.chance(0.5) else fold(x, axis=1)
+        self.fusion.output(total.named("fold") + 1 if self.dice.chance(0.5) else total.named("fold"))
+
+    def online(self):
+        """Sums of positive terms that follow a maximum. They are not exact, but nothing in them cancels."""
+        dice, self.first = self.dice, self.input("MN").tensor
+        x = self.first * dice.pick(1, 0.5, 5, -9)
+        if dice.chance(0.5):
+            x = hs.where(self.mask(), x, -math.inf)
+        top = hs.max(x, axis=1).named("top")
+        powers = hs.exp(x - top[:, None])
+        total = hs.sum(powers, axis=1).named("total")
+        result = dice.pick(total * 2, weights := powers / total[:, None], None)
+        if result is None:
+            labels = dice.pick("mk", "mk", "km")
+            result = hs.einsum(f"mn,nk->{labels}", weights, abs(self.input("NK").tensor)).named("fold") * 2
+        self.fusion.output(result.astype(hs.bfloat16) if dice.chance(0.3) else result)
+        if dice.chance(0.2):
+            self.fusion.output(top + 1)
+
     def arrays(self, sizes, seed, layouts):
         random = np.random.default_rng(seed)
         arrays = []

@@ -53,11 +53,47 @@ class RandomScheduler:
         if twins and dice.chance(0.15):
             follower, leader = dice.choice(twins)
             self.attempt(follower.compute_with, leader)
+        if shared := [stage for stage in inner if s.readers_of(stage)[1:] and dice.chance(0.3)]:
+            self.attempt(s.recompute, shared[0], readers=s.readers_of(shared[0])[1:])
         self.hosts, done = [], set()
         while waiting := [stage for stage in s.stages if body_of(stage) and stage not in done]:
             done.add(stage := waiting[-1])
             if leader_of(stage) is stage and "compute_at" not in decisions_of(stage).applied:
                 self.stage(stage, [x for x in self.hosts if stage in self.upstream(x)])
+
+    def masked(self):
+        self.folded(self.s["fold"])
+
+    def online(self):
+        s = self.s
+        self.folded(s.online(s.find("fold") or "total", ["top", "total"]))
+
+    def folded(self, acc):
+        """Shapes a reduction at random, with all that share its loops, and skips what a mask rules out."""
+        dice, s, root = self.dice, self.s, self.s.outputs[0]
+        scores = [stage for stage in s.stages if stage.name.endswith("_scores")]
+        for size in (size for stage in s.inputs for size in stage.shape if size.terms):
+            s.assume(size <= s.example(size) + dice.pick(0, 3))
+        if len(s.outputs) > 1:
+            self.attempt(s.outputs[1].compute_with, root)
+        while dice.chance(0.25):
+            loop = dice.choice([loop for loop in acc.loops if loop.is_reduction])
+            parts = acc.split(loop, **{dice.pick("factor", "parts"): dice.pick(2, 3, 8)})
+            acc = acc.rfactor(dice.pick(parts[0], *parts)).compute_root()
+        if acc is not root:
+            self.nest(root, is_root=True)
+        is_root = acc is root or decisions_of(acc).placement or dice.chance(0.3)
+        if is_root and dice.chance(0.3):
+            self.nest(root := acc.compute_root(), is_root=True, leaves_sums=True)
+            acc, is_root = s.cache_write(root, "register"), False
+        acc.compute_root() if is_root else acc.compute_at(root, dice.choice(root.loops))
+        self.nest(acc, is_root)
+        sums = [loop for loop in acc.loops if loop.is_reduction]
+        for loop in sums[: dice.pick(1, 1, 2)]:
+            if loop not in decisions_of(acc).bindings:
+                self.attempt(acc.skip, loop)
+        for stage in scores if dice.chance(0.7) else ():
+            stage.compute_at(acc, dice.choice(sums))
 
     def upstream(self, stage):
         """The stages that `stage` reads, directly or through those that are inlined so far."""
@@ -99,13 +135,13 @@ class RandomScheduler:
         loops = [loop for loop in host.loops if decisions_of(host).marks.get(loop) != "vectorize"]
         return loops[-3:] if any(size.hi > 100 for size in stage.shape) else loops
 
-    def nest(self, stage, is_root):
+    def nest(self, stage, is_root, leaves_sums=False):
         dice = self.dice
         spatial = [loop for loop in stage.loops if not loop.is_reduction]
         if is_root and len(spatial) > 1 and dice.chance(0.2):
             self.attempt(stage.fuse, *dice.sample(spatial, 2))
         outer, inner = [], []
-        for loop in stage.loops:
+        for loop in (loop for loop in stage.loops if not (leaves_sums and loop.is_reduction)):
             loop = (dice.chance(0.08) and self.attempt(stage.reverse, loop)) or loop
             wanted = 0.85 if is_root or loop.is_reduction else 0.3
             parts = dice.chance(wanted) and self.attempt(stage.split, loop, dice.choice(_FACTORS))
@@ -363,6 +399,9 @@ class RandomScheduler:
             lambda: stage.compute_with(other),
             lambda: stage.set_layout(order=dice.shuffled(stage.axes), swizzle=dice.pick(None, 0, 32)),
             lambda: stage.rfactor(loop),
+            lambda: stage.skip(loop),
+            lambda: s.online(stage, [other]),
+            lambda: s.recompute(stage, readers=s.readers_of(stage)[-1:]),
             lambda: stage.multicast(theirs),
             lambda: stage.alternate(loop),
             lambda: stage.launch_early(),

@@ -14,10 +14,13 @@ from tests.support.reference import evaluate
 from tests.support.scheduled import assert_same, poisoned, run_module
 
 _SLOWEST_SECONDS = 1
+_OUTLINES = (*["general"] * 6, "matmul", "matmul", "streamed", "chained", "masked", "online", "online")
 SMALL = {
     "matmul": {"M": (16, 72, 136, 264), "N": (8, 40, 72), "K": (16, 64, 80, 208), "B": (1, 2)},
     "chained": {"M": (16, 136, 392), "N": (16, 32), "K": (16, 40, 80, 144), "D": (16, 32)},
     "streamed": {"M": (8, 24, 40), "N": (16, 40, 104), "K": (8, 16)},
+    "masked": {"M": (1, 5, 8, 13), "N": (2, 16, 24, 37), "K": (1, 3, 4)},
+    "online": {"M": (1, 5, 8, 13), "N": (2, 16, 24, 37), "K": (1, 3, 4)},
     "general": {"M": (1, 5, 8, 13, 20), "N": (2, 7, 16, 24, 37), "K": (0, 1, 3, 3, 4, 4, 9, 9, 12, 12)},
 }
 """For each outline of a schedule, the sizes that each letter is drawn from."""
@@ -61,7 +64,7 @@ class Trial:
 
     def __init__(self, seed, wandering=0.15, *, outline=None, sizes=SMALL, letters=None):
         self.dice = dice = Dice(seed)
-        self.outline = outline or dice.pick(*["general"] * 6, "matmul", "matmul", "streamed", "chained")
+        self.outline = outline or dice.choice(_OUTLINES)
         options = sizes[self.outline]
         if self.outline == "matmul":
             dtype = dice.pick(hs.bfloat16, hs.bfloat16, hs.float16, hs.float32, hs.int8, hs.float8_e4m3fn)
@@ -70,11 +73,13 @@ class Trial:
             dtype = dice.pick(hs.bfloat16, hs.float16)
         elif self.outline == "streamed":
             dtype = dice.pick(hs.float32, hs.float32, hs.bfloat16)
+        elif self.outline in ("masked", "online"):
+            dtype = dice.pick(hs.float32, hs.float32, hs.float64)
         else:
             dtype = dice.pick(hs.float32, hs.float32, hs.float32, hs.bfloat16, hs.int32, hs.float64)
         sizes = {letter: dice.choice(values) for letter, values in options.items()}
         maths = RandomMaths(dice, sizes, dtype)
-        getattr(maths, self.outline)() if self.outline in ("matmul", "chained") else maths.general(letters)
+        maths.general(letters) if self.outline in ("general", "streamed") else getattr(maths, self.outline)()
         odd = ("fortran", "offset") * (self.outline == "general")
         layouts = [dice.pick("dense", "padded", "padded", *odd) for _ in maths.shapes]
         smaller = {
@@ -129,7 +134,9 @@ class Trial:
             else:
                 out = tuple(outputs) if outputs[1:] else outputs[0]
                 hs.compile(self.schedule, device=device)(*inputs, out=out)
-            assert_same(outputs, expected)
+            for found, wanted in zip(outputs, expected, strict=True):
+                tolerance = 2**-7 if found.itemsize == 2 else 2e-5
+                assert_same([found], [wanted], tolerance * (self.outline == "online"))
         return outcome
 
     def _squeezed(self, module):

@@ -38,7 +38,7 @@ def _lift(node: Expr) -> Expr:
 
 def _as_mask(test: Expr, then: Expr, otherwise: Expr) -> Expr | None:
     """`where(test, then, otherwise)` as a mask, if one side is constant and the test compares positions."""
-    is_negated = constant_of(otherwise) is None
+    is_negated = _rank_as_fill(then) > _rank_as_fill(otherwise)
     kept, fill = (otherwise, then) if is_negated else (then, otherwise)
     if constant_of(fill) is None:
         return None
@@ -46,6 +46,12 @@ def _as_mask(test: Expr, then: Expr, otherwise: Expr) -> Expr | None:
     for other in others:
         kept = apply("where", other, kept, fill)
     return masked(kept, fill, conditions) if conditions else None
+
+
+def _rank_as_fill(value: Expr) -> tuple[bool, ...]:
+    """Of two constants, the fill is the one that is likelier to make a term count for nothing."""
+    number = constant_of(value)
+    return number is not None, number in (math.inf, -math.inf), number == 0
 
 
 def masked(value: Expr, fill: Expr, conditions: Sequence[Condition]) -> Mask:

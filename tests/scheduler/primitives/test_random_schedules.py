@@ -1,6 +1,7 @@
 """Any sequence of primitives gives the reference's answer or a `ScheduleError`.
 
-`HOPSACK_RANDOM_SCHEDULES=5000 pytest -s` tries more, and prints how many had each outcome.
+`HOPSACK_RANDOM_SCHEDULES=5000 pytest -s` tries more, and prints how many had each outcome. Every 120
+of those add a batch of `online` and of `skip`, which `-n` can run side by side.
 """
 
 import os
@@ -43,6 +44,19 @@ def outcomes(count, check):
 
 def test_a_random_schedule_is_right_or_refused():
     assert outcomes(COUNT, Trial.run)["right"] >= COUNT / 2
+
+
+@pytest.mark.parametrize("batch", range(max(COUNT // 120, 1)))
+@pytest.mark.parametrize(("outline", "primitive"), [("online", ".online("), ("masked", ".skip(")])
+def test_online_and_skip_are_reached(outline, primitive, batch):
+    right = 0
+    for number in range(20 * batch, 20 * batch + 20):
+        trial = Trial(number, wandering=0.05, outline=outline)
+        try:
+            right += trial.run() == "right" and primitive in trial.schedule.replay()
+        except Exception as error:
+            raise AssertionError(repr(trial)) from error
+    assert right >= 3
 
 
 def test_an_accepted_schedule_replays_and_assembles():
