@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 
-import hopsack as hs
 from benchmarks import results, tables, timing
 from benchmarks.attention_workloads import GROUPS, PEERS, WORKLOADS
 from benchmarks.contenders import import_inductor, tensors
@@ -35,7 +34,7 @@ def use_own_cache(name, caches):
 def compile_ours(name, caches):
     """The seconds from tracing to assembled kernels."""
     use_own_cache(name, caches)
-    program, inputs = hs.jit(WORKLOADS[name].ours, device="cuda"), WORKLOADS[name].make()
+    program, inputs = WORKLOADS[name].program(), WORKLOADS[name].make()
     start = time.perf_counter()
     binaries_of(program.lower(*inputs))
     return time.perf_counter() - start
@@ -99,8 +98,8 @@ def workspace_of(call):
 
 
 def measure(workload, peers=PEERS, quick=False, program=None):
-    """The figures of a workload. `program` takes the place of the automatically scheduled one."""
-    program, inputs = program or hs.jit(workload.ours, device="cuda"), workload.make()
+    """The figures of a workload. `program` takes the place of its own."""
+    program, inputs = program or workload.program(), workload.make()
     error_of, result = checker(workload, inputs), tensors(program(*inputs))
     errors, calls, left_out = {"ours": error_of(result)}, {"ours": [partial(program, *inputs)]}, {}
     for name in (name for name in workload.peers if name in peers):

@@ -7,8 +7,8 @@ ours, cudnn = hs.jit(workload.ours)(*inputs), workload.peers["cuDNN"](*inputs)()
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import accumulate, product
 
 import torch
@@ -17,8 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hopsack as hs
 from benchmarks.workloads import BF16
+from examples import attention_by_hand, attention_window
 
-PEERS = ("cuDNN", "Flex", "FA2")
+PEERS = ("cuDNN", "Flex", "FA2", "automatic")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,13 @@ class Workload:
     peers: dict[str, Callable]
     """Each takes a set of inputs, does all that is not timed, and returns a call without arguments."""
     flops: float
+    define: Callable | None = None
+    """Makes the same maths as a fusion, if that is to run under the examples' schedule in place of `ours`."""
+
+    def program(self, device="cuda"):
+        if self.define:
+            return hs.compile(self.define(), schedule=attention_by_hand.schedule, device=device)
+        return hs.jit(self.ours, device=device)
 
     def make(self, device="cuda"):
         with torch.device(device):
@@ -277,6 +285,13 @@ def backward(shape, causal=False):
     )
 
 
+def by_hand(workload, define):
+    """An example's fusion of the same maths as `workload`, whose automatic kernel is the only peer."""
+    automatic = cache(workload.program)
+    peers = {"automatic": lambda *inputs: partial(automatic(), *inputs)}
+    return replace(workload, title=f"{workload.title}, by hand", define=define, peers=peers)
+
+
 GROUPS = {
     "plain": {
         "full-128": forward(Shape(2, 16, 8192, 128)),
@@ -304,6 +319,13 @@ GROUPS = {
     "backward": {
         "backward-128": backward(Shape(2, 16, 8192, 128)),
         "backward-64": backward(Shape(2, 32, 8192, 64), causal=True),
+    },
+    "examples": {
+        "hand-causal": by_hand(forward(Shape(2, 16, 8192, 128), causal=True), attention_by_hand.define),
+        "hand-window": by_hand(
+            capped_window(Shape(2, 16, 8192, 128), window=4096, cap=50),
+            partial(attention_window.define, window=4096, cap=50),
+        ),
     },
 }
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -1,4 +1,4 @@
-"""Times each step of the matmul lesson beside cuBLAS: `python -m benchmarks.lessons`."""
+"""Times each step of a lesson beside cuBLAS or cuDNN: `python -m benchmarks.lessons [lesson ...]`."""
 
 import argparse
 
@@ -6,44 +6,86 @@ import torch
 
 import hopsack as hs
 from benchmarks import results, tables, timing
-from examples.lessons.lesson_4_matmul import STEPS, define
+from benchmarks.attention import checker
+from benchmarks.attention_workloads import WORKLOADS
+from examples.lessons import lesson_4_matmul, lesson_5_attention
+from hopsack.compiler import compile_log
 
 SIZE = 4096
 MAX_ERROR = 3e-3
-SLOW_STEPS = STEPS[:4]
-"""Those without tensor cores. They take milliseconds, so a cold L2 and many calls would change nothing."""
+ATTENTION = WORKLOADS["causal-128"]
+"""The lesson's first step keeps 12 GiB of scores and weights at this size."""
 
 
-def checked(step, x, w, exact):
-    program = hs.compile(define(), schedule=step, device="cuda")
-    # In reused memory, an element left unwritten would hold the right answer of the step before.
-    result = torch.full_like(exact, torch.nan, dtype=x.dtype)
-    program(x, w, out=result)
-    error = ((result.double() - exact).norm() / exact.norm()).item()
-    if not error < MAX_ERROR:
-        raise SystemExit(f"Step {step.__name__} is wrong: its relative error is {error:.2e}.")
-    return program
+def checked(lesson, inputs, shape, check):
+    """The program of each step. `check` takes a result of this shape, and raises if it is wrong."""
+    programs = {step: hs.compile(lesson.define(), schedule=step, device="cuda") for step in lesson.STEPS}
+    compile_log.assemble(lesson.__name__, (x.lower(*inputs)._compiled for x in programs.values()))
+    for step, program in programs.items():
+        # In reused memory, an element left unwritten would hold the right answer of the step before.
+        result = torch.full(shape, torch.nan, dtype=torch.bfloat16, device="cuda")
+        program(*inputs, out=result)
+        try:
+            check(result)
+        except ArithmeticError as error:
+            raise SystemExit(f"Step {step.__name__}: {error}") from error
+    return programs
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    results.add_option(parser)
-    options, machine = parser.parse_args(), results.machine()
+def timed(programs, inputs, peer, *, slow, calls):
+    """A row for each step, and the time of `peer`, which takes the number of a set of inputs.
+
+    The first `slow` steps take milliseconds, so a cold L2 and many calls would change nothing.
+    """
+    fast = {step: lambda at, program=program: program(*inputs[at]) for step, program in programs.items()}
+    times = timing.microseconds({x: fast.pop(x) for x in list(programs)[:slow]}, 1, rounds=1, calls=1)
+    times |= timing.microseconds(fast | {"peer": peer}, len(inputs), rounds=9, milliseconds=15, calls=calls)
+    return [{"step": step.__doc__, "microseconds": times[step]} for step in programs], times["peer"]
+
+
+def matmul():
     sets = timing.sets_for(3 * SIZE**2 * hs.bfloat16.itemsize)
     inputs = [torch.randn(2, SIZE, SIZE, dtype=torch.bfloat16, device="cuda").unbind() for _ in range(sets)]
     x, w = inputs[0]
     exact = x.double() @ w.double().T
-    programs = {step: checked(step, x, w, exact) for step in STEPS}
 
-    fast = {step: lambda at, program=program: program(*inputs[at]) for step, program in programs.items()}
-    slow = {step: fast.pop(step) for step in SLOW_STEPS}
-    fast["cuBLAS"] = lambda at: inputs[at][0] @ inputs[at][1].T
-    times = timing.microseconds(slow, 1, rounds=1, calls=1)
-    times |= timing.microseconds(fast, sets, rounds=9, milliseconds=15)
-    rows = [{"step": step.__doc__, "microseconds": times[step]} for step in STEPS]
-    figures = {"machine": machine, "size": SIZE, "cublas_microseconds": times["cuBLAS"], "rows": rows}
-    print(tables.lessons(figures))
-    results.record(options.out, "lessons", figures=figures)
+    def check(result):
+        if not (error := ((result.double() - exact).norm() / exact.norm()).item()) < MAX_ERROR:
+            raise ArithmeticError(f"The result is wrong: its relative error is {error:.2e}.")
+
+    programs = checked(lesson_4_matmul, inputs[0], exact.shape, check)
+    rows, cublas = timed(programs, inputs, lambda at: inputs[at][0] @ inputs[at][1].T, slow=4, calls=8)
+    return {"size": SIZE, "cublas_microseconds": cublas, "rows": rows}
+
+
+def attention():
+    inputs = [ATTENTION.make(), ATTENTION.make()]  # each set is larger than three times the L2
+    programs = checked(lesson_5_attention, inputs[0], inputs[0][0].shape, checker(ATTENTION, inputs[0]))
+    theirs = [ATTENTION.peers["cuDNN"](*arrays) for arrays in inputs]
+    rows, cudnn = timed(programs, inputs, lambda at: theirs[at](), slow=1, calls=len(inputs))
+    return {"flops": ATTENTION.flops, "cudnn_microseconds": cudnn, "rows": rows}
+
+
+LESSONS = {
+    "matmul": (matmul, "lessons", tables.lessons),
+    "attention": (attention, "attention lesson", tables.attention_lesson),
+}
+"""For each lesson, what measures it, its section of the results, and what makes its table."""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("lessons", nargs="*", metavar="lesson", help="matmul or attention; both by default")
+    results.add_option(parser)
+    options = parser.parse_args()
+    if unknown := set(options.lessons) - set(LESSONS):
+        parser.error(f"no such lesson: {', '.join(unknown)}")
+    machine = results.machine()
+    for name in options.lessons or LESSONS:
+        measure, section, table = LESSONS[name]
+        figures = {"machine": machine, **measure()}
+        print(table(figures))
+        results.record(options.out, section, figures=figures)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ TABLES = {
     "sizes": ("sizes", tables.sizes),
     "lengths": ("lengths", tables.lengths),
     "lessons": ("lessons", tables.lessons),
+    "attention lesson": ("attention lesson", tables.attention_lesson),
 }
 """For each name, the section of the results that it shows and the function that makes it."""
 START, END = re.compile(r"<!-- figures: (.*) -->\n"), "<!-- end of figures -->"

@@ -164,23 +164,25 @@ def host(parts):
 
 
 def lessons(section):
-    cublas, rows, before = section["cublas_microseconds"], [], None
+    return steps(section, 2 * section["size"] ** 3, "cuBLAS", section["cublas_microseconds"])
+
+
+def attention_lesson(section):
+    return steps(section, section["flops"], "cuDNN", section["cudnn_microseconds"])
+
+
+def steps(section, flops, peer, peer_time):
+    rows, before = [], None
 
     def cells(name, time, gain=""):
-        return (
-            name,
-            f"{time:,.1f}",
-            f"{2 * section['size'] ** 3 / time / 1e6:.1f}",
-            gain,
-            f"{cublas / time:.3f}",
-        )
+        return name, f"{time:,.1f}", f"{flops / time / 1e6:.1f}", gain, f"{peer_time / time:.3f}"
 
     for number, row in enumerate(section["rows"], 1):
         time = row["microseconds"]
         rows.append(cells(f"{number}. {row['step']}", time, f"{before / time:.2f}" if before else ""))
         before = time
-    columns = ("Step", "µs", "TFLOP/s", "Gain", "Fraction of cuBLAS's speed")
-    return with_machine(table(columns, [*rows, cells("cuBLAS", cublas)]), section)
+    columns = ("Step", "µs", "TFLOP/s", "Gain", f"Fraction of {peer}'s speed")
+    return with_machine(table(columns, [*rows, cells(peer, peer_time)]), section)
 
 
 def sizes(parts):

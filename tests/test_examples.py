@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from examples import distilgpt2_mlp, matmul_by_hand
+from examples import attention_by_hand, attention_window, distilgpt2_mlp, matmul_by_hand
+from tests.support import attention
 from tests.support.matmuls import integers
 
 
@@ -51,3 +52,23 @@ def test_matmul_by_hand_is_exact_with_ragged_edges(device):
 
 def test_matmul_by_hand_takes_under_60_lines():
     assert len(Path(matmul_by_hand.__file__).read_text().splitlines()) < 60
+
+
+@pytest.mark.parametrize(
+    ("fusion", "options"),
+    [
+        (attention_by_hand.define(), {}),
+        (attention_window.define(100, 2), {"window": 100, "score": lambda s, *_: 2 * np.tanh(s / 2)}),
+    ],
+    ids=["causal", "window"],
+)
+def test_attention_by_hand_is_right_with_ragged_edges(device, fusion, options):
+    shape = {"sim": (1, 2, 400, 128), "cuda": (3, 7, 1100, 128)}[device]
+    q, k, v = np.random.default_rng(0).standard_normal((3, *shape)).astype(hs.bfloat16.numpy)
+    program = hs.compile(fusion, schedule=attention_by_hand.schedule, device=device)
+    expected, _ = attention.forward(q, k, v, causal=True, **options)
+    expected.check(program(q, k, v))
+
+
+def test_attention_by_hand_takes_under_70_lines():
+    assert len(Path(attention_by_hand.__file__).read_text().splitlines()) < 70

@@ -6,8 +6,14 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from examples import matmul_by_hand
-from examples.lessons import lesson_1_fusion, lesson_2_loops, lesson_3_reductions, lesson_4_matmul
+from examples import attention_by_hand, matmul_by_hand
+from examples.lessons import (
+    lesson_1_fusion,
+    lesson_2_loops,
+    lesson_3_reductions,
+    lesson_4_matmul,
+    lesson_5_attention,
+)
 from hopsack.codegen.assemble import assemble
 from tests.support.matmuls import integers
 
@@ -75,3 +81,21 @@ def test_a_matmul_step_assembles_with_no_spill_and_no_complaint(step):
 
 def test_the_last_matmul_step_is_the_matmul_by_hand():
     assert large_kernel(lesson_4_matmul.STEPS[-1]).ptx == large_kernel(matmul_by_hand.schedule).ptx
+
+
+def test_the_attention_lesson_goes_from_three_kernels_to_one(device, capsys):
+    steps = printed(lesson_5_attention, device, capsys).split("\n== ")[1:]
+    assert [step.count(" blocks of ") + step.count(" block of ") for step in steps] == [3] + [1] * 9
+    assert "+wait for all but 1 wgmma groups" in steps[4] and "+take turn at wgmma" in steps[5]
+
+
+def test_the_attention_steps_assemble_cleanly_and_end_with_attention_by_hand():
+    arrays = [hs.Spec((2, 16, 8192, 128), hs.bfloat16)] * 3
+
+    def ptx(example, schedule):
+        return hs.compile(example.define(), schedule=schedule).lower(*arrays).kernels[-1].ptx
+
+    steps = [ptx(lesson_5_attention, step) for step in lesson_5_attention.STEPS[1:]]
+    assert len(set(steps)) == len(steps)
+    assert {(binary.spill_bytes, binary.messages) for binary in map(assemble, steps)} == {(0, ())}
+    assert steps[-1] == ptx(attention_by_hand, attention_by_hand.schedule)

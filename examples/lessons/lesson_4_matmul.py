@@ -1,7 +1,7 @@
 """Lesson 4: a bfloat16 matmul, from the naive schedule to the speed of cuBLAS.
 
 Each step is a whole schedule for the same maths, d = x @ w.T, and makes one change to the step before.
-Run this file to see how each step changes the loops, and `python -m benchmarks.lessons` to time them.
+Run this file to see how each step changes the loops, and `python -m benchmarks.lessons matmul` to time them.
 """
 
 import difflib

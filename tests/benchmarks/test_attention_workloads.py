@@ -45,6 +45,15 @@ def test_the_check_accepts_our_result_and_refuses_a_wrong_one(workload):
         error_of(result)
 
 
+@pytest.mark.parametrize("name", workloads.GROUPS["examples"])
+def test_an_example_launches_as_its_automatic_peer_does(name):
+    workload, arrays = workloads.WORKLOADS[name], [hs.Spec((2, 16, 8192, 128), hs.bfloat16)] * 3
+    (ours,), (theirs,) = (x.lower(*arrays).kernels for x in (workload.program("sim"), hs.jit(workload.ours)))
+    assert (ours.grid, ours.block, ours.shared_bytes) == (theirs.grid, theirs.block, theirs.shared_bytes)
+    for instruction in ("wgmma.mma_async", "wgmma.wait_group", "ex2.approx", "cp.async.bulk.tensor"):
+        assert ours.ptx.count(instruction) == theirs.ptx.count(instruction) > 0
+
+
 def test_the_table_shows_failures_spills_and_rows_without_a_peer():
     common = {"machine": {"card": "H100"}, "group": "plain", "compile_seconds": 1.5}
     alone = common | {

@@ -52,6 +52,16 @@ def test_what_was_not_measured_gets_no_figure():
     assert rows[1:] == ["| Each further kernel of a warm call | 3.5 µs |"]
 
 
+def test_a_lesson_shows_the_gain_of_each_step_over_the_one_before():
+    rows = [{"step": "Slow", "microseconds": 8}, {"step": "Fast", "microseconds": 2}]
+    section = {"machine": {"card": "H100"}, "flops": 8e8, "cudnn_microseconds": 4, "rows": rows}
+    assert tables.attention_lesson(section).splitlines()[2:5] == [
+        "| 1. Slow | 8.0 | 100.0 | | 0.500 |",
+        "| 2. Fast | 2.0 | 400.0 | 4.00 | 2.000 |",
+        "| cuDNN | 4.0 | 200.0 | | 1.000 |",
+    ]
+
+
 @pytest.mark.parametrize(
     ("page", "reason"),
     [
