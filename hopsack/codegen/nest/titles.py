@@ -4,23 +4,35 @@ from __future__ import annotations
 
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.graph.nodes import REDUCTION_NAMES
-from hopsack.ir.tile.expressions import Apply, in_order
-from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, reduction_of
+from hopsack.ir.maths import FUNCTIONS
+from hopsack.ir.tile.expressions import Apply, Expr, Weight, in_order
+from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, lead_among, reduction_of
 
 _MOST_WORDS = 4
 _COMMON = frozenset({"add", "subtract", "multiply", "divide", "negative", "fma", "where"})
 """Functions that say little of a kernel, and so name only one that does nothing else."""
+_AROUND_SOFTMAX = frozenset(
+    {"maximum", "minimum", "abs", "floor", *(name for name, x in FUNCTIONS.items() if x.gives_bool)}
+)
+"""In a kernel with a maximum and an exponential, these make masks, or the repairs that `online` adds."""
 
 
 def title_of(tree: Tree) -> str:
-    words = []
+    words: list[str] = []
     for nest in reversed(tree.nests):
-        for stage, body in nest.bodies.items():
-            words += [x.function for x in in_order([body]) if isinstance(x, Apply) and x.function != "cast"]
+        lead = lead_among(nest.stages)
+        for stage in sorted(nest.bodies, key=lambda stage: stage is not lead):
+            words += filter(None, map(_word_for, in_order([nest.bodies[stage]])))
             if is_reduction(stage):
                 words.append(
                     "matmul" if is_contraction(stage) else REDUCTION_NAMES[reduction_of(stage).reducer]
                 )
-    telling = [word for word in words if word not in _COMMON] or words or ["copy"]
+    dull = _COMMON | _AROUND_SOFTMAX if "exp" in words and {"max", "min"} & {*words} else _COMMON
+    telling = [word for word in words if word not in dull] or words or ["copy"]
     # The prefix keeps the name apart from PTX's instructions and from the C functions that LLVM knows.
     return "_".join(["hs", *list(dict.fromkeys(telling))[:_MOST_WORDS]])
+
+
+def _word_for(node: Expr) -> str | None:
+    function = node.function if isinstance(node, Apply) and node.function != "cast" else None
+    return "exp" if isinstance(node, Weight) or function == "flushed_exp2" else function

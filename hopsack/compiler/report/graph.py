@@ -22,6 +22,8 @@ _MOST_KERNELS = 24
 _MOST_ACROSS = 6
 """How many layers of boxes fit side by side. A graph with more is drawn downwards."""
 _WIDTH, _HEIGHT, _BEND = 158, 54, 14
+_LINE = 25
+"""How many characters of small print fit across a box."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,11 @@ def _draw(boxes: Sequence[_Box]) -> Element | None:
     return svg(*size, "The fusion graph", map(edge, found.routes), drawn)
 
 
+def _fitted(line: str) -> str:
+    """A line that fits a box. A long shape loses its spaces before it loses a size."""
+    return clipped(line.replace(", ", ",") if len(line) > _LINE else line, _LINE)
+
+
 def _box(box: _Box, x: float, y: float) -> Element:
     stripes = box.kernels[:8]
     width = _WIDTH / max(len(stripes), 1)
@@ -175,6 +182,6 @@ def _box(box: _Box, x: float, y: float) -> Element:
         el(f"rect.outline{outline}", width=_WIDTH, height=_HEIGHT, rx=3),
         el("text.strong", clipped(box.title, 14), x=8, y=17),
         el("text.faint.end", clipped(",".join(map(str, box.kernels)), 5), x=_WIDTH - 7, y=16),
-        (el("text.faint", clipped(line, 25), x=8, y=32 + 14 * at) for at, line in enumerate(box.lines)),
+        (el("text.faint", _fitted(line), x=8, y=32 + 14 * at) for at, line in enumerate(box.lines)),
         transform=f"translate({x:.0f} {y:.0f})",
     )

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from hopsack.compiler.report.subject import Shown, Subject
 from hopsack.ir.graph.nodes import sizes
-from hopsack.ir.index import Index
+from hopsack.ir.index import ZERO, Index
+from hopsack.ir.loaded import arrays_in
 from hopsack.ir.target import WARPGROUP
 from hopsack.ir.tile import statements as t
 from hopsack.runtime.checks import broken_fact
@@ -21,6 +23,8 @@ _STATEMENTS = 32_000
 """How many statements the simulator may run for all the kernels of one page."""
 _FEWEST_TRIPS = 10
 """A loop that is shortened for the timeline keeps at least this many iterations."""
+_LENGTH = 512
+"""What integers in memory hold if zeros would leave a ring unused, as they do when they are lengths."""
 
 
 @dataclass(frozen=True)
@@ -30,19 +34,32 @@ class Run:
     """The name and the threads of each lane, which is a row of the timeline."""
     cut: dict[str, int]
     """The sizes that were made smaller for this run, with their new values."""
+    integers: int
+    """What every integer in memory held."""
 
 
 def run(subject: Subject, shown: Shown) -> Run:
     lanes, cut = list(_lanes(shown.tiled)), _shorter_loops(subject, shown.tiled)
-    recording = record(
-        shown.kernel,
-        {**subject.values, **cut},
-        [threads for _, threads in lanes],
-        multiprocessors=subject.schedule.target.multiprocessors,
-        steps=STEPS + _SLACK,
-        statements=_STATEMENTS // max(len(subject.shown), 2),
+
+    def run_with(integers: int) -> Run:
+        recording = record(
+            shown.kernel,
+            {**subject.values, **cut},
+            [threads for _, threads in lanes],
+            multiprocessors=subject.schedule.target.multiprocessors,
+            steps=STEPS + _SLACK,
+            statements=_STATEMENTS // max(len(subject.shown), 2),
+            integers=integers,
+        )
+        return Run(recording, lanes, cut, integers)
+
+    found = run_with(0)
+    used = {name for lane in found.recording.lanes for event in lane for name in event.buffers}
+    is_idle = any(
+        arrays_in(extent.symbols) and ring.buffers[0].name not in used
+        for extent, ring in _ring_loops(shown.tiled.body, None)
     )
-    return Run(recording, lanes, cut)
+    return run_with(_LENGTH) if is_idle else found
 
 
 def _lanes(kernel: t.TileKernel) -> Iterator[tuple[str, range]]:
@@ -64,14 +81,17 @@ def _shorter_loops(subject: Subject, kernel: t.TileKernel) -> dict[str, int]:
     Only a size that is free at run time can change, and only to one that the kernels' facts allow.
     """
     free, cut = sizes(subject.schedule.graph).keys(), dict[str, int]()
+    counters = [x for x, _ in kernel.grid] + [s.symbol for s in t.walk(kernel.body) if isinstance(s, t.Loop)]
+    first_tile = {name: ZERO for counter in counters for name in counter.symbols}
     for loop_extent, ring in _ring_loops(kernel.body, None):
-        extent, values = subject.schedule.facts.knowledge.restore(loop_extent), {**subject.values, **cut}
+        extent = subject.schedule.facts.knowledge.restore(loop_extent.substitute(first_tile))
+        values = {**subject.values, **cut}
         wanted = max(ring.stages + 2, _FEWEST_TRIPS)
         is_free = extent.symbols and extent.symbols <= free
         if not is_free or (trips := int(extent.evaluate(values))) <= 2 * wanted:
             continue
-        name = max(sorted(extent.symbols), key=values.__getitem__)
-        for multiple in 64, 256, 16, 1:
+        names = sorted(extent.symbols, key=lambda name: (-values[name], name))
+        for name, multiple in product(names, (64, 256, 16, 1)):
             size = -(-values[name] * wanted // (trips * multiple)) * multiple
             smaller = {**values, name: size}
             if 0 < extent.evaluate(smaller) < trips and not broken_fact(subject.compiled.spec, smaller):

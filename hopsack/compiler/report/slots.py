@@ -42,7 +42,7 @@ def histories(shown: Shown, lanes: Sequence[Sequence[Event]]) -> Iterator[RingHi
             continue
         full, empty = pair
         events = sorted((event for lane in lanes for event in lane), key=lambda event: event.time)
-        count = full.size // MBARRIER_BYTES
+        count = empty.size // MBARRIER_BYTES  # a tile with blanks has a further full one, which is no slot's
         labels = _labels([slot % ring.stages for slot in range(count)])
         slots = {label: _loaded(events, full.name, empty.name, at) for at, label in enumerate(labels)}
         yield RingHistory(ring, slots, (full.name, empty.name))

@@ -19,6 +19,9 @@ STYLE = """
 }
 .hue0 { --c: var(--h0) } .hue1 { --c: var(--h1) } .hue2, .good { --c: var(--h2) } .hue3 { --c: var(--h3) }
 .hue4 { --c: var(--h4) } .hue5 { --c: var(--h5) } .hue6 { --c: var(--h6) } .hue7 { --c: var(--h7) }
+.second { --c: color-mix(in srgb, var(--h2) 45%, var(--ink)) }
+.third { --c: color-mix(in srgb, var(--h2) 45%, var(--h6)) }
+.fourth { --c: color-mix(in srgb, var(--h6) 45%, var(--ink)) }
 .plain { --c: var(--plain) } .bad { --c: var(--bad) }
 
 * { box-sizing: border-box }
@@ -68,6 +71,8 @@ tr:last-child td { border-bottom: 0 }
   background: var(--c);
 }
 .swatch.tick { width: 2px; background: var(--ink) }
+.swatch.turn { width: 7px; background: var(--h1); clip-path: polygon(0 0, 100% 50%, 0 100%) }
+.swatch.counted { width: 8px; height: 8px; border: 1.5px solid var(--ink); border-radius: 50% }
 .swatch.wait { width: 16px; height: 5px; border-top: 2px dotted var(--plain); border-radius: 0 }
 .pale { opacity: .6 }
 .pale.plain { opacity: .35 }
@@ -104,5 +109,7 @@ text.end { text-anchor: end }
 .edge { fill: none; stroke: var(--plain); stroke-width: 1.3 }
 .arrow { fill: var(--plain) }
 path.wait { stroke: var(--plain); stroke-width: 2; stroke-dasharray: 2 3 }
+path.turn { fill: var(--h1) }
+circle.counted { fill: var(--card); stroke: var(--ink); stroke-width: 1.3 }
 path.tick { stroke: var(--ink); stroke-width: 1.5 }
 """

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
+from hopsack.codegen.queries import stagger_of
 from hopsack.compiler.report.markup import Content, clipped, counted, el, legend, note, svg
 from hopsack.compiler.report.run import STEPS, Run, run
 from hopsack.compiler.report.slots import RingHistory, histories
 from hopsack.compiler.report.subject import Shown, Subject
 from hopsack.ir.errors import SimulationError
+from hopsack.ir.target import NAMED_BARRIERS
+from hopsack.ir.tile import statements as t
 from hopsack.runtime.simulator.recording import Event
 
 _COLOURS = {
@@ -26,6 +30,32 @@ _COLOURS = {
 _LEFT, _WIDTH, _WIDEST = 196, 910, 96
 _LANE, _SLOT = 26, 15
 _MOST_SLOTS = 48
+_SHADES = ("hue2", "hue2.second", "hue2.third", "hue2.fourth")
+"""The colours that tell apart the accumulators of a kernel's wgmmas."""
+_MARKS = {
+    "tick": "barrier",
+    "turn": "takes its turn",
+    "counted": "wait that leaves wgmmas running",
+    "wait": "waiting",
+}
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    """What all lanes of one timeline are drawn with."""
+
+    rings: Sequence[RingHistory]
+    width: float
+    steps: int
+    shades: dict[str, str]
+    """The colour of each accumulator's wgmmas, if there are several."""
+    first_turn: int
+    """The hardware barriers from this one on are those at which staggered warpgroups take turns."""
+
+    def colour_of(self, event: Event) -> str:
+        name = next(iter(event.buffers)) if event.kind == "wgmma" else ""
+        # A peeled loop declares its accumulator again, with a number after the name.
+        return self.shades.get(name) or self.shades.get(name.rpartition("_")[0]) or _COLOURS[event.kind]
 
 
 def timeline_picture(subject: Subject, shown: Shown) -> Content:
@@ -39,11 +69,15 @@ def timeline_picture(subject: Subject, shown: Shown) -> Content:
         return note("At these sizes the first block has nothing to do.")
     steps, rings = min(recorded, STEPS), list(histories(shown, lanes))
     width = min(_WIDTH / steps, _WIDEST)
+    drawn = [event for lane in lanes for event in lane if event.step < steps]
+    shades = _shades(shown.tiled)
+    stagger = stagger_of(shown.tiled.body)
+    drawing = _Drawing(rings, width, steps, shades, NAMED_BARRIERS - (stagger.digit.extent if stagger else 0))
     parts, y = [], 2
     for (name, threads), events in zip(found.lanes, lanes, strict=True):
         tip = el("title", f"{name}: threads {threads.start} to {threads.stop - 1}")
         parts.append(el("text.label", tip, clipped(name, 26), x=0, y=y + 15))
-        parts += _lane(events, rings, y, width, steps)
+        parts += _lane(events, y, drawing)
         y += _LANE
     room = _MOST_SLOTS
     for ring in rings:
@@ -56,10 +90,11 @@ def timeline_picture(subject: Subject, shown: Shown) -> Content:
         el("polygon.arrow", points=f"{end:.0f},{y + 8} {end - 7:.0f},{y + 4} {end - 7:.0f},{y + 12}"),
         el("text.faint.end", "order, not time", x=_LEFT - 8, y=y + 12),
     ]
-    drawn: set[str] = {event.kind for lane in lanes for event in lane if event.step < steps}
-    waits = any(part.get("class") == "wait" for part in parts)
-    keys = [(colour, kind) for kind, colour in _COLOURS.items() if kind in drawn]
-    keys += [("tick", "barrier")] * ("barrier" in drawn) + [("wait", "waiting")] * waits
+    kinds = {event.kind for event in drawn if not (shades and event.kind == "wgmma")}
+    classes = {part.get("class") for part in parts}
+    keys = [(colour, kind) for kind, colour in _COLOURS.items() if kind in kinds]
+    keys += [(shade, f"wgmma into {name}") for name, shade in shades.items()]
+    keys += [(mark, meaning) for mark, meaning in _MARKS.items() if mark in classes]
     states = [("hue0.pale", "slot being filled"), ("plain.pale", "full"), ("hue2.pale", "being read")]
     left_out = sum(len(ring.slots) for ring in rings) - (_MOST_SLOTS - room)
     return (
@@ -73,13 +108,19 @@ def timeline_picture(subject: Subject, shown: Shown) -> Content:
     )
 
 
+def _shades(kernel: t.TileKernel) -> dict[str, str]:
+    names = dict.fromkeys(s.writes[0].buffer.name for s in t.walk(kernel.body) if isinstance(s, t.Mma))
+    return dict(zip(names, _SHADES, strict=False)) if 1 < len(names) <= len(_SHADES) else {}
+
+
 def _provenance(subject: Subject, found: Run, *, is_whole: bool) -> str:
     cut = ", ".join(
         f"{name} cut from {subject.values[name]:,} to {size:,}" for name, size in found.cut.items()
     )
+    integers = f" and integers that are all {found.integers}" * bool(found.integers)
     conflicts = sum(found.recording.counters.bank_conflicts.values())
     return (
-        f"{'All' if is_whole else 'The start'} of block 0, recorded in the simulator on arrays of zeros"
+        f"{'All' if is_whole else 'The start'} of block 0, recorded in the simulator on arrays of zeros{integers}"
         f"{f', with {cut}' if cut else ''}. The run met {counted(conflicts, 'bank conflict')}. Each cell "
         "stands just after the last that must precede it, and is one step wide however long it takes. "
         "Arithmetic in registers is not drawn."
@@ -99,30 +140,37 @@ def _numbered(events: Sequence[Event], rings: Sequence[RingHistory]) -> Iterator
         yield event, slots.get(event.kind, "")
 
 
-def _lane(
-    events: Sequence[Event], rings: Sequence[RingHistory], y: int, width: float, steps: int
-) -> Iterator[Element]:
-    end, ticks = 0, set()
-    for event, slot in _numbered(events, rings):
+def _lane(events: Sequence[Event], y: int, drawing: _Drawing) -> Iterator[Element]:
+    width, steps, end = drawing.width, drawing.steps, 0
+    marks: dict[tuple[float, str], Element] = {}
+    for event, slot in _numbered(events, drawing.rings):
         x = _LEFT + event.step * width
+        is_turn = event.kind == "barrier" and event.buffers.get("barrier", 0) >= drawing.first_turn
         if event.step > end < steps:
             names = ", ".join(f"{name}[{at}]" for name, at in event.buffers.items())
-            tip = el("title", f"waits for {names or 'a barrier'}")
+            awaited = "its turn" if is_turn else "a barrier" if event.kind == "barrier" else names
+            tip = el("title", f"waits for {awaited or 'a barrier'}")
             stop = _LEFT + min(event.step, steps) * width
             yield el("path.wait", tip, d=f"M{_LEFT + end * width + 1:.1f},{y + 11}H{stop - 1:.1f}")
         if event.step >= steps:
             break
         end = event.end
-        if event.kind == "barrier":
-            ticks.add(x)
+        if is_turn:
+            marks[x, "turn"] = el(
+                "path.turn", el("title", _MARKS["turn"]), d=f"M{x - 6:.1f},{y + 5}l6,6l-6,6z"
+            )
+        elif event.kind == "barrier":
+            marks[x, "tick"] = el("path.tick", d=f"M{x:.1f},{y - 1}v24")
+        elif event.kind == "wgmma wait" and event.pending:
+            tip = el("title", f"waits for all but {counted(event.pending, 'wgmma group')}")
+            marks[x, "counted"] = el("circle.counted", tip, cx=x, cy=y + 20, r=3)
         if event.is_work:
             tip = el("title", f"{event.count} x {event.kind}: {', '.join(event.buffers)}".removesuffix(": "))
-            yield el(
-                f"rect.solid.{_COLOURS[event.kind]}", tip, x=x + 0.5, y=y, width=width - 1, height=22, rx=2
-            )
+            colour = drawing.colour_of(event)
+            yield el(f"rect.solid.{colour}", tip, x=x + 0.5, y=y, width=width - 1, height=22, rx=2)
             if label := f"{event.kind} {slot}".strip() if width > 84 else slot:
                 yield el("text.on", label, x=x + width / 2, y=y + 15)
-    yield from (el("path.tick", d=f"M{x:.1f},{y - 1}v24") for x in sorted(ticks))
+    yield from marks.values()
 
 
 def _ring(history: RingHistory, top: int, width: float, steps: int) -> Iterator[Element]:
@@ -130,8 +178,10 @@ def _ring(history: RingHistory, top: int, width: float, steps: int) -> Iterator[
     names = [tile.name for tile in history.ring.buffers]
     tip = el("title", f"{history.ring.name}: {', '.join(names)}")
     yield el("text.label", tip, clipped(history.ring.name, 14), x=0, y=top + 11)
-    for at, name in enumerate(names[: max(len(history.slots), 2) - 1], 1):
-        yield el("text.faint", clipped(name, 17), x=0, y=top + 11 + at * _SLOT)
+    listed = names[: max(len(history.slots), 2) - 1]
+    for at, name in enumerate(listed, 1):
+        more = f" +{len(names) - at}" * (at == len(listed) < len(names))
+        yield el("text.faint", clipped(name, 17) + more, x=0, y=top + 11 + at * _SLOT)
     for at, (label, spans) in enumerate(history.slots.items()):
         y = top + at * _SLOT
         yield el("text.faint.end", label, x=_LEFT - 8, y=y + 11)

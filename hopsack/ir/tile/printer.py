@@ -125,7 +125,7 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
     lines = [f"{kind} {_list(statement.tile.axes) or 'of one'}{over}:"]
     if statement.tile in kernel.layouts and statement.tile.axes and not isinstance(statement, t.Transfer):
         lines.append(f"  # {kernel.layouts[statement.tile]}")
-    values = [write.value for write in statement.writes]
+    values = _shared([write.value for write in statement.writes])
     nodes = ex.in_order(values)
     uses = Counter(arg for node in nodes for arg in node.args) + Counter(values)
     texts: dict[ex.Expr, str] = {}
@@ -136,14 +136,24 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
             lines.append(f"  {name} = {texts[node]}")
             texts[node] = name
     reducer = statement.reducer if isinstance(statement, t.Reduce) else "add" * isinstance(statement, t.Mma)
-    for write in statement.writes:
+    for write, value in zip(statement.writes, values, strict=True):
         guards = f" if {' and '.join(map(str, write.guards))}" * bool(write.guards)
         sign = _INFIX.get(write.atomic or reducer, write.atomic or reducer)
         guards += ", atomically" * bool(write.atomic)
-        lines.append(f"  {write.buffer.name}[{_list(write.indices)}] {sign}= {texts[write.value]}{guards}")
+        lines.append(f"  {write.buffer.name}[{_list(write.indices)}] {sign}= {texts[value]}{guards}")
     if isinstance(statement, t.Transfer):
         lines += [f"  then {blank.number} where {blank.where}" for blank in statement.blanks]
     return lines
+
+
+def _shared(values: list[ex.Expr]) -> list[ex.Expr]:
+    """`values` with one node for all that are alike. Inlining makes many such, and they are printed once."""
+    first: dict[tuple[object, ...], ex.Expr] = {}
+
+    def first_like(node: ex.Expr) -> ex.Expr:
+        return first.setdefault((node.dtype, node.args, _expression(node, ["", ""])), node)
+
+    return ex.rewrite(values, first_like)
 
 
 def _expression(node: ex.Expr, args: list[str]) -> str:

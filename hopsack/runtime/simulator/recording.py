@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import as_strided
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import SimulationError
 from hopsack.ir.kernel import statements as st
-from hopsack.ir.kernel.values import Shared, Value
+from hopsack.ir.kernel.values import Shared, Value, as_value
 from hopsack.ir.launch import Pointer, Scalar, TensorMap, address_symbol
 from hopsack.runtime.simulator.bitsets import Array, members, span
 from hopsack.runtime.simulator.clocks import ORDER, Timeline
@@ -37,13 +37,14 @@ Work: TypeAlias = Literal[
     "TMA load", "cp.async", "global load", "wgmma", "shuffle", "shared read", "shared write", "TMA store",
     "global store",
 ]  # fmt: skip
-Signal: TypeAlias = Literal["wait", "arrive", "barrier", "commit", "bulk commit", "bulk wait"]
+Signal: TypeAlias = Literal["wait", "arrive", "barrier", "commit", "wgmma wait", "bulk commit", "bulk wait"]
 
 _SIGNALS: dict[type[st.Statement], Signal] = {
     **dict.fromkeys((st.MbarrierWait, st.TimedWait), "wait"),
     **dict.fromkeys((st.MbarrierArrive, st.CpAsyncArrive), "arrive"),
     **dict.fromkeys((st.Barrier, st.ClusterWait), "barrier"),
     st.WgmmaCommit: "commit",
+    st.WgmmaWait: "wgmma wait",
     st.BulkCommit: "bulk commit",
     st.BulkWait: "bulk wait",
 }
@@ -69,9 +70,12 @@ class Event:
     time: int
     """The time at which the event began, on the simulator's clock."""
     buffers: dict[str, int]
-    """The buffers that the event touches, each with its first element or the slot of its mbarrier."""
+    """The buffers that the event touches, each with its first element or the slot of its mbarrier.
+
+    A wgmma has its accumulator here, and a hardware barrier its number, under the name "barrier".
+    """
     pending: int = 0
-    """How many groups the event leaves running, if it is a bulk wait."""
+    """How many groups the event leaves running, if it is a wait for wgmmas or for bulk copies."""
     count: int = 1
 
     @property
@@ -100,17 +104,20 @@ def record(
     multiprocessors: int,
     steps: int,
     statements: int,
+    integers: int = 0,
 ) -> Recording:
     """Runs the first cluster of `kernel` without data, and records what each lane of threads does.
 
     It stops once a lane is `steps` long or so many `statements` have run. `values` are the launch's
-    symbols.
+    symbols. Integer arrays and scalars hold `integers`, or the most that they can, and all others zeros.
     """
     recorder, counters, arguments = _Recorder(lanes, steps, statements), Counters(), kernel.launch.arguments
     program = _RecordedProgram(kernel.body, recorder)
-    memory = {a.array: _Blank(a.array, a.dtype, values) for a in arguments if isinstance(a, TensorMap)}
-    memory |= {a.name: _Blank(a.name, a.dtype, values) for a in arguments if isinstance(a, Pointer)}
-    scalars = {a.name: 0 for a in arguments if isinstance(a, Scalar)}
+    memory = {
+        a.array: _Blank(a.array, a.dtype, values, integers) for a in arguments if isinstance(a, TensorMap)
+    }
+    memory |= {a.name: _Blank(a.name, a.dtype, values, integers) for a in arguments if isinstance(a, Pointer)}
+    scalars = {a.name: _content(a.dtype, integers) for a in arguments if isinstance(a, Scalar)}
     is_whole = True
     with np.errstate(all="ignore"):
         symbols = with_residents(values, kernel, multiprocessors)
@@ -131,19 +138,23 @@ class _Enough(Exception):
     pass
 
 
-class _Blank(GlobalArray):
-    """An array of any size, which reads as zeros and forgets what is written."""
+def _content(dtype: DType, integers: int) -> int:
+    return min(integers, int(np.iinfo(dtype.numpy).max)) if dtype.is_integer else 0
 
-    def __init__(self, name: str, dtype: DType, values: Mapping[str, int]) -> None:
+
+class _Blank(GlobalArray):
+    """An array of any size, which holds one value throughout and forgets what is written."""
+
+    def __init__(self, name: str, dtype: DType, values: Mapping[str, int], integers: int) -> None:
         super().__init__(name, np.zeros(0, dtype.numpy), written=True)
         self.address = values.get(address_symbol(name).name, 0)
-        self.data = as_strided(np.zeros(1, self.data.dtype), (_ANY_POSITION,), (0,))
+        self.data = as_strided(np.full(1, _content(dtype, integers), self.data.dtype), (_ANY_POSITION,), (0,))
 
     def start_launch(self, timeline: Timeline, cell_bytes: int | None) -> None:
         """Does nothing, since a recording does not look for races."""
 
     def read(self, firsts: Array, count: int, access: Access) -> Array:
-        return np.zeros(len(firsts) * count, self.data.dtype)
+        return np.full(len(firsts) * count, self.data[0])
 
     def write(self, firsts: Array, count: int, bits: Array, access: Access) -> None:
         """Does nothing, since the array keeps no data."""
@@ -231,7 +242,7 @@ class _RecordedProgram(Program):
         kind = _kind(statement)
         places = _places(statement) if kind else {}
         locate = compile_values(list(places.values()), self._registers)
-        pending = statement.pending if isinstance(statement, st.BulkWait) else 0
+        pending = statement.pending if isinstance(statement, st.BulkWait | st.WgmmaWait) else 0
 
         def by_lane(group: Group) -> Iterator[tuple[int, dict[str, int]]]:
             found = dict(zip(places, locate(group), strict=True))
@@ -254,7 +265,11 @@ class _RecordedProgram(Program):
 
 
 def _places(statement: st.Statement) -> dict[str, Value]:
-    """The offset in the statement's buffer, and the slot of its mbarrier, by their names."""
+    """What goes into `Event.buffers` for a statement."""
+    if isinstance(statement, st.Barrier):
+        return {"barrier": statement.name}
+    if isinstance(statement, st.Wgmma):
+        return {statement.accumulator.name: as_value(statement.first)}
     fields = vars(statement)
     places = {fields["buffer"].name: fields["offset"]} if "buffer" in fields else {}
     return places | ({fields["barrier"].buffer.name: fields["barrier"].slot} if "barrier" in fields else {})

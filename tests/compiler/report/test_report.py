@@ -223,6 +223,27 @@ def test_warpgroups_in_ping_pong_take_turns_and_overlap_their_stores():
         assert filling.stop <= read.start < read.stop <= again.start < UNFINISHED
 
 
+def test_attention_shows_its_two_products_its_turns_and_its_epilogue(report):
+    plan = hs.jit(lambda q, k, v: hs.attention(q, k, v, causal=True)).lower(
+        *[hs.Spec((64, 8192, 128), hs.bfloat16)] * 3
+    )
+    page = report(plan)
+    legend = [text_of(entry) for entry in page.all("p.legend")[0]]
+    assert {"wgmma into matmul0", "wgmma into output0_online", "TMA store"} <= set(legend)
+    # In 10 steps, each of 2 warpgroups takes a turn for the last product too. The first step waits for all.
+    assert len(page.all("path.turn")) >= 2 * 11 and len(page.all("circle.counted")) == 2 * 9
+    assert "waits for its turn" in page.text and "waits for all but 1 wgmma group" in page.text
+
+
+def test_a_length_in_memory_does_not_leave_the_timeline_empty():
+    arrays = [hs.Spec((256, 1, length, 64), hs.float16) for length in (1, 1024, 1024)]
+    program = hs.jit(lambda q, k, v, lengths: hs.attention(q, k, v, lengths=lengths))
+    lanes, rings = recorded(program.lower(*arrays, hs.Spec((256,), hs.int32)))
+    assert len(steps_of(lanes["consumer"], "wgmma")) >= 8
+    assert [len(ring.slots) for ring in rings] == [ring.ring.stages for ring in rings]
+    assert all(spans for ring in rings for spans in ring.slots.values())
+
+
 def test_a_fixed_size_is_not_cut_and_the_run_is_still_bounded(report):
     f = hs.Fusion()
     f.output(linear(*(f.input(name, (65536, 65536), hs.bfloat16) for name in "xw")))
