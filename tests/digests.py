@@ -14,6 +14,7 @@ from pathlib import Path
 import hopsack as hs
 from benchmarks.workloads import GROUPS
 from examples import (
+    attention_by_hand,
     distilgpt2_mlp,
     kernel_histogram,
     kernel_layer,
@@ -74,6 +75,12 @@ def corpus():
     up, down = (specs(hs.bfloat16, (1024, k), (k, n), (n,)) for k, n in ((768, 3072), (3072, 768)))
     examples = {
         "matmul by hand": partial(of_schedule, matmul_by_hand, matmul_by_hand.schedule, squares),
+        "attention by hand": partial(
+            of_schedule,
+            attention_by_hand,
+            attention_by_hand.schedule,
+            specs(hs.bfloat16, *[(2, 16, 8192, 128)] * 3),
+        ),
         "softmax by hand": partial(
             of_schedule, softmax_by_hand, softmax_by_hand.schedule, specs(hs.float16, (4096, 1024))
         ),

@@ -117,10 +117,10 @@ def _provenance(subject: Subject, found: Run, *, is_whole: bool) -> str:
     cut = ", ".join(
         f"{name} cut from {subject.values[name]:,} to {size:,}" for name, size in found.cut.items()
     )
-    integers = f" and integers that are all {found.integers}" * bool(found.integers)
+    arrays = "arrays of zeros" + f" and integers that are all {found.integers}" * bool(found.integers)
     conflicts = sum(found.recording.counters.bank_conflicts.values())
     return (
-        f"{'All' if is_whole else 'The start'} of block 0, recorded in the simulator on arrays of zeros{integers}"
+        f"{'All' if is_whole else 'The start'} of block 0, recorded in the simulator on {arrays}"
         f"{f', with {cut}' if cut else ''}. The run met {counted(conflicts, 'bank conflict')}. Each cell "
         "stands just after the last that must precede it, and is one step wide however long it takes. "
         "Arithmetic in registers is not drawn."

@@ -230,8 +230,8 @@ def test_attention_shows_its_two_products_its_turns_and_its_epilogue(report):
     page = report(plan)
     legend = [text_of(entry) for entry in page.all("p.legend")[0]]
     assert {"wgmma into matmul0", "wgmma into output0_online", "TMA store"} <= set(legend)
-    # In 10 steps, each of 2 warpgroups takes a turn for the last product too. The first step waits for all.
-    assert len(page.all("path.turn")) >= 2 * 11 and len(page.all("circle.counted")) == 2 * 9
+    # In 11 steps, each of 2 warpgroups takes a turn for the last product too. The first step waits for all.
+    assert len(page.all("path.turn")) >= 2 * 12 and len(page.all("circle.counted")) == 2 * 10
     assert "waits for its turn" in page.text and "waits for all but 1 wgmma group" in page.text
 
 
