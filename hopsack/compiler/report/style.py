@@ -109,7 +109,7 @@ text.end { text-anchor: end }
 .edge { fill: none; stroke: var(--plain); stroke-width: 1.3 }
 .arrow { fill: var(--plain) }
 path.wait { stroke: var(--plain); stroke-width: 2; stroke-dasharray: 2 3 }
-path.turn { fill: var(--h1) }
+path.turn { fill: var(--h1); stroke: var(--card); stroke-width: .8 }
 circle.counted { fill: var(--card); stroke: var(--ink); stroke-width: 1.3 }
 path.tick { stroke: var(--ink); stroke-width: 1.5 }
 """

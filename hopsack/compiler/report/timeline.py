@@ -90,7 +90,7 @@ def timeline_picture(subject: Subject, shown: Shown) -> Content:
         el("polygon.arrow", points=f"{end:.0f},{y + 8} {end - 7:.0f},{y + 4} {end - 7:.0f},{y + 12}"),
         el("text.faint.end", "order, not time", x=_LEFT - 8, y=y + 12),
     ]
-    kinds = {event.kind for event in drawn if not (shades and event.kind == "wgmma")}
+    kinds: set[str] = {event.kind for event in drawn if not (shades and event.kind == "wgmma")}
     classes = {part.get("class") for part in parts}
     keys = [(colour, kind) for kind, colour in _COLOURS.items() if kind in kinds]
     keys += [(shade, f"wgmma into {name}") for name, shade in shades.items()]
