@@ -8,6 +8,7 @@ import pytest
 import hopsack as hs
 from hopsack.codegen.emit import emit_ptx
 from hopsack.codegen.lower import lower
+from tests.support.attention import forward
 from tests.support.scheduled import Case, matmul, matmul_case, streamed
 
 PACKAGE = Path(hs.__file__).parent
@@ -26,6 +27,10 @@ def test_nothing_below_the_scheduler_knows_which_scheduler_ran(folder):
     assert [file.name for file in files if knows.search(file.read_text())] == []
 
 
+def causal(q, k, v):
+    return hs.attention(q, k, v, causal=True)
+
+
 AUTOMATIC = {
     "matmul": matmul_case(lambda x, w: hs.gelu(x @ w.T), M=1024, N=1024, K=512),
     "deep matmul": matmul_case(M=64, N=64, K=8192),
@@ -34,6 +39,10 @@ AUTOMATIC = {
     "transpose": Case(lambda x: x.T * 2, "MN", M=300, N=1000),
     "softmax": SOFTMAX,
     "total": Case(lambda x: hs.sum(x), "N", N=1_000_000),
+    "long logsumexp": Case(lambda x: hs.logsumexp(x), "N", N=200_000),
+    "attention": Case(causal, "HMD HND HND", hs.bfloat16, fixed="D", H=2, M=200, N=200, D=32),
+    "split keys": Case(causal, "HMD HND HND", hs.bfloat16, fixed="D", H=2, M=2, N=2000, D=32),
+    "weighted sum": Case(lambda q, k: hs.exp(q @ k.T) @ k, "MD ND", hs.bfloat16, M=200, N=200, D=32),
 }
 
 
@@ -88,6 +97,18 @@ def test_the_fast_matmul_is_right_without(device, step):
     case, s = fast_matmul(**changes)
     assert mark not in ptx(s) if mark else "resident" not in s.replay()
     case.check(s, device)
+
+
+@pytest.mark.parametrize("primitive", ["skip", "lag", "stagger", "launch_early", "warp_specialize"])
+def test_automatic_attention_is_right_without(device, primitive):
+    case = Case(causal, "HMD HND HND", hs.bfloat16, fixed="D", H=1, M=72, N=136, D=16)
+    s, replayed, inputs = case.schedule(), case.schedule(), case.inputs()
+    hs.auto_schedule(s)
+    dropped = {primitive, "lag"} if primitive == "warp_specialize" else {primitive}  # which lag needs
+    lines = [line for line in s.replay().splitlines() if not any(f".{x}(" in line for x in dropped)]
+    assert f".{primitive}(" in s.replay()
+    exec("\n".join(lines), {"s": replayed, "hs": hs})
+    forward(*inputs, causal=True)[0].check(hs.compile(replayed, device=device)(*inputs))
 
 
 def assert_streams_without_a_matmul(s):

@@ -12,6 +12,10 @@ from typing import NamedTuple
 
 from hopsack.ir.index import ELEMENTS, ZERO, Atom, Index, element, index, maximum, minimum, symbols_in
 
+_FARTHEST = 2**20
+"""A term that reaches further, as the counter of a loop over a run-time size does, gives no bound. Its
+number would be of no use, and might not fit a kernel's 32-bit indices."""
+
 
 def greatest(value: Index, names: Set[str]) -> Index | None:
     """An index that `value` never exceeds as the symbols `names` run over their ranges, if one is found."""
@@ -19,6 +23,8 @@ def greatest(value: Index, names: Set[str]) -> Index | None:
     for atoms, coefficient in varying.terms:
         term = Index.term(atoms, coefficient)
         if term.symbols <= names:
+            if abs(term.hi) > _FARTHEST:
+                return None
             bound += term.hi
         elif len(atoms) == 1 and (extreme := _extreme(atoms[0], names, is_upper=coefficient > 0)) is not None:
             bound += extreme * coefficient

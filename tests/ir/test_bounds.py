@@ -15,7 +15,11 @@ POINTS = dict(zip(SIZES, np.indices(tuple(SIZES.values())), strict=True))
 def random_index(dice, depth):
     if not depth:
         return dice.choice(SYMBOLS) * dice.choice((-4, -1, 1, 1, 3)) + dice.randint(-9, 9)
-    a, b, number = random_index(dice, depth - 1), random_index(dice, dice.randrange(depth)), dice.randint(2, 5)
+    a, b, number = (
+        random_index(dice, depth - 1),
+        random_index(dice, dice.randrange(depth)),
+        dice.randint(2, 5),
+    )
     return dice.choice([a + b, a - b, a * b, minimum(a, b), maximum(a, b), a // number, a % number, -a])
 
 

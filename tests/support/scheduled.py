@@ -189,3 +189,14 @@ def row_reduction(s, threads, *, cluster=1, rows=2):
     _, rank = y.split(no, cluster)
     y.bind(mo, "block").bind(rank, "cluster_rank").bind(thread, "thread")
     return s
+
+
+def online_rows(s, threads, *, cluster=1):
+    """Each block, or each cluster, takes the `logsumexp` of two rows, each in one pass."""
+    y, acc = s["y"], s.online("y.sum", ["y.max"])
+    block, row = y.split(y.axes[0], 2)
+    rest, thread = acc.split(acc.reduce_axes[0], threads)
+    _, rank = acc.split(rest, cluster)
+    acc.compute_at(y.bind(block, "block"), row).bind(rank, "cluster_rank").bind(thread, "thread")
+    s["y.sum_scores"].compute_at(acc, thread)
+    return s

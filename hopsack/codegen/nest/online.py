@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from hopsack.codegen.nest.reductions import ReductionWriter
 from hopsack.ir.dtypes import DType, bool_
-from hopsack.ir.index import Index, undecided
+from hopsack.ir.index import Index, symbols_in, undecided
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import (
     Apply,
@@ -49,6 +49,7 @@ class OnlineWriter(ReductionWriter):
         self.lead, self.weighting = lead, found.weighting
         score = self._score()
         top = self.top = self._total(lead, score)
+        self._check_cuts()
         self.scores_tile, self.rows_tile = self._whole_tile(lead), self._results_tile(lead)
         maximum = self._fold(lead, top, self.scores_tile)
 
@@ -115,6 +116,17 @@ class OnlineWriter(ReductionWriter):
                         f"{stage} does not vary with loop {loop.axis} of {self.nest.leader}, so that loop "
                         "must be part of the innermost tile, or bound, or a loop of the stage around it.",
                     )
+
+    def _check_cuts(self) -> None:
+        """Refuses a serial loop that runs past the group's tile. Weights cannot be held along it."""
+        for loop in self.loops:
+            if loop.kind == "serial" and loop.symbol.symbols & symbols_in(self.top.guards):
+                raise refusal(
+                    self.nest.leader,
+                    f"Loop {loop.axis} of {self.nest.leader} runs past the rows that are read of it. Split "
+                    "those evenly, or make that loop part of the innermost tile.",
+                    "split",
+                )
 
     def _score(self) -> Expr:
         """One score, which is -inf wherever the nest's guards say that there is no term."""

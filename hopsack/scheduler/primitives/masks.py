@@ -20,6 +20,7 @@ from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
 from hopsack.scheduler.primitives.integers import Opaque, PositionLifter
 from hopsack.scheduler.primitives.lookups import Lookups
 from hopsack.scheduler.primitives.stage import Stage, define, definition_of
+from hopsack.scheduler.primitives.windows import is_stored
 
 
 def lifted(value: Expr) -> Expr:
@@ -97,11 +98,11 @@ def with_loaded_masks(lookups: Lookups, stage: Stage) -> Expr:
 
 
 def lift_masks(fold: Stage) -> None:
-    """Rewrites each `where` on positions among the maps that a reduction reads as a `Mask`."""
+    """Rewrites each `where` on positions as a `Mask`, in the maps that a reduction's kernel may compute."""
     expand, pending, seen = Expansion(is_untouched), list(fold.producers), set[Stage]()
     while pending:
         found = definition_of(stage := pending.pop())
-        if stage not in seen and isinstance(found, Map):
+        if stage not in seen and isinstance(found, Map) and not is_stored(stage):
             seen.add(stage)
             define(stage, replace(found, body=_with_masks(found.body, expand, lambda test: test)))
             pending += stage.producers

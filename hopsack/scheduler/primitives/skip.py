@@ -24,6 +24,7 @@ from hopsack.scheduler.primitives.lookups import Lookups
 from hopsack.scheduler.primitives.masks import after_cast, constant_of, lift_masks, lifted, with_loaded_masks
 from hopsack.scheduler.primitives.queries import nest_of, placed_with, reduction_of, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
+from hopsack.scheduler.primitives.windows import is_stored
 
 _Values: TypeAlias = dict[Condition, float]
 """For each of some conditions, the number that an expression is wherever that one fails."""
@@ -32,7 +33,11 @@ _Values: TypeAlias = dict[Condition, float]
 def skip(stage: Stage, axis: Axis) -> None:
     """The `skip` primitive. Lowering proves it again, for the stages that then share the loop."""
     stages = nest_of(stage)
-    if not needed_conditions(stages, lambda source: True, Lookups(lambda source: True, lambda source: True)):
+
+    def is_inside(source: Stage) -> bool:
+        return not is_stored(source)
+
+    if not needed_conditions(stages, is_inside, Lookups(is_inside, lambda source: True)):
         raise nothing_to_skip(stages)
     for member in stages:
         lift_masks(member)

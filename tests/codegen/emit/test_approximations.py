@@ -6,9 +6,10 @@ import struct
 import numpy as np
 import pytest
 
-from hopsack.codegen.emit.approximations import APPROXIMATIONS
+from hopsack.codegen.emit.approximations import APPROXIMATIONS, flushed_exp2
 from hopsack.codegen.emit.writer import Operand
 from hopsack.ir.graph.accuracy import APPROXIMATED
+from hopsack.runtime.simulator.functions import _flushed_exp2
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -76,3 +77,10 @@ def test_16_bits_are_kept_and_nothing_is_flushed(name):
         overflows = np.isinf(got) & (exact * (1 + 2.0**-16) > float(FLOAT32.max))
         right = near | overflows | (np.isnan(got) & np.isnan(exact))
         assert x[~right][:4].tolist() == []
+
+
+def test_flushed_exp2_is_the_bare_instruction_in_the_emitter_and_the_simulator():
+    x = np.float32([-np.inf, -150, -126.5, -126, -1e-40, 0, 3, 127, 128, np.inf, np.nan])
+    wanted = np.float32([0, 0, 0, 2.0**-126, 1, 1, 8, 2.0**127, np.inf, np.inf, np.nan])
+    np.testing.assert_array_equal(flushed_exp2(Calculator(0, 0), x), wanted)
+    np.testing.assert_array_equal(_flushed_exp2(x), wanted)

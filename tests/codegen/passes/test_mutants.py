@@ -18,6 +18,7 @@ from tests.support.scheduled import (
     Case,
     matmul,
     matmul_case,
+    online_rows,
     poisoned,
     row_reduction,
     run_module,
@@ -29,6 +30,7 @@ MATMUL = matmul_case(M=128, N=96, K=96)
 POINTWISE = Case(lambda x: x + 1, "MN", M=8, N=328)
 SUM = Case(lambda x: hs.sum(x, axis=1), "MN", M=2, N=300)
 LENGTHS = masked(np.array([128, 70, 3], np.int32), K=128)
+LOGSUMEXP = Case(lambda x: hs.logsumexp(x, axis=1).named("y"), "MN", tolerance=1e-5, M=2, N=300)
 STAGED = {"stmatrix": True, "tma_store": True, "store_stages": 2}
 
 
@@ -51,6 +53,7 @@ FAMILIES = {
     "read_in_one_loop": (POINTWISE, lambda s: streamed(s, stages=1)),
     "block_reduction": (SUM, lambda s: row_reduction(s, 96)),
     "cluster_reduction": (SUM, lambda s: row_reduction(s, 64, cluster=2)),
+    "online": (LOGSUMEXP, lambda s: online_rows(s, 64, cluster=2)),
     "blanks": (LENGTHS, batched_matmul),
 }
 SYNCHRONISATION = (
@@ -72,7 +75,7 @@ KEPT = {
 class Subject:
     def __init__(self, case, build):
         self.module, self.inputs = lower(build(case.schedule())).module, case.inputs()
-        (self.kernel,) = self.module.kernels
+        (self.kernel,), self.error = self.module.kernels, case.tolerance
         (self.expected,) = evaluate(case.fusion.graph(), *self.inputs)
         assert self.is_right(self.kernel)
 
@@ -82,7 +85,7 @@ class Subject:
             run_module(module, self.inputs, [output], multiprocessors=1)
         except hs.SimulationError:
             return False
-        return (output == self.expected).all()
+        return np.allclose(*(x.astype(np.float64) for x in (output, self.expected)), self.error, self.error)
 
     def all_of(self, kind):
         return [statement for statement in st.walk(self.kernel.body) if isinstance(statement, kind)]

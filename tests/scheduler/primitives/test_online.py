@@ -43,7 +43,10 @@ def by_rows(s, members=("top",), parent="total", unit="lane", width=8, place=Tru
     acc.reorder(step, part, *acc.axes, element).bind(part, unit, atomic=unit == "block")
     s[f"{parent}_scores"].compute_at(acc, part)
     y.bind(y.axes[0], "block")
-    acc.compute_at(y, y.axes[0]) if place else acc.compute_root()
+    if place:
+        acc.compute_at(y, y.axes[0])
+    else:
+        acc.compute_root().reorder(*acc.axes, step, part).bind(acc.axes[0], "block")
     return s
 
 
@@ -179,7 +182,7 @@ def power(x):
 
 def other_rows(x):
     top = top_of(x)
-    return total_of(hs.exp(x - top)), hs.sum(hs.exp(x[0] - top[0]))
+    return hs.sum(hs.exp(x - top), axis=1), hs.sum(hs.exp(x[0] - top[0]))
 
 
 def narrowed(terms, dtype=hs.bfloat16):
@@ -231,6 +234,16 @@ def test_a_reduction_loop_that_has_a_use_is_refused(primitive):
     s = case_of(lambda x: logsumexp(hs.where(hs.arange(x.shape[1]) < 9, x, -math.inf))).schedule()
     getattr(s["top"], primitive)(s["top"].reduce_axes[0])
     refused(s, "Call online before shaping the reduction of top", "total", ["top"])
+
+
+def test_a_serial_loop_past_the_rows_is_refused():
+    s = case_of(logsumexp).schedule()
+    y, acc = s["y"], s.online("total", ["top"])
+    acc.compute_at(y, y.split(y.axes[0], 3)[0])
+    pair, row = acc.split(acc.axes[0], 2)
+    s["total_scores"].compute_at(acc.reorder(acc.reduce_axes[0], pair, row), row)
+    with pytest.raises(hs.ScheduleError, match="runs past the rows that are read of it"):
+        lower(s)
 
 
 def test_a_member_cannot_leave_its_group():

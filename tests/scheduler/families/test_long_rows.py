@@ -1,0 +1,25 @@
+"""Rows that are too long for the chip are folded online, in parts."""
+
+import numpy as np
+import pytest
+
+import hopsack as hs
+from hopsack.codegen.lower import lower
+from tests.support.automatic import check, normal, scheduled, traffic
+
+LENGTH = 2**17 + 1
+
+
+def test_a_logsumexp_reads_its_row_once(device):
+    x = normal(LENGTH) * 30
+    x[:50_000] = -np.inf
+    plan = check(device, lambda x: hs.logsumexp(x), x, error=1e-6)
+    assert len(plan.kernels) == 2
+    assert device != "sim" or traffic(plan, x) < 1.3
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (3,)])
+@pytest.mark.parametrize("function", [hs.softmax, hs.log_softmax, hs.logsumexp])
+def test_any_number_of_rows_lowers(function, rows):
+    s = scheduled(lambda x: function(x, axis=-1), hs.Spec((*rows, LENGTH), hs.float32))
+    assert ".online(" in s.replay() and len(lower(s).module.kernels) <= 3
