@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
@@ -82,10 +82,10 @@ class Extra:
         return self.stage.dtype.itemsize * (self.row is None and self.key is not None)
 
 
-def extras_of(maps: Sequence[Stage], plane: Plane) -> list[Extra]:
+def extras_of(maps: Sequence[Stage], plane: Plane, folded: Collection[int]) -> list[Extra]:
     """The arrays worth fetching ahead for `maps`, whose axes along a tile's rows and keys are `plane`.
 
-    They are those that do not change with the key, and those along the keys that TMA can load.
+    They are those that change along none of the `folded` axes, and those along the keys that TMA can load.
     """
     places: dict[Stage, set[tuple[Index, ...]]] = defaultdict(set)
     for link in (link for stage in maps for link in links_of(stage)):
@@ -96,7 +96,8 @@ def extras_of(maps: Sequence[Stage], plane: Plane) -> list[Extra]:
         is_plain = [at[n] for n in row + key] == [
             position(plane.axes[n]) for n, x in enumerate((row, key)) if x
         ]
-        if is_stored(stage) and is_plain and not others and symbols_in(at):
+        has_place = key or symbols_in(at).isdisjoint(symbols_in(map(position, folded)))
+        if is_stored(stage) and is_plain and has_place and not others and symbols_in(at):
             layout = strided(stage, key + row) if key else None
             if layout is None or (layout.fits_tma and [layout.contiguous] == key):
                 found.append(Extra(stage, next(iter(row), None), next(iter(key), None)))

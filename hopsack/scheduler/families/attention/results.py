@@ -13,6 +13,7 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, product
 from hopsack.ir.tile.expressions import Read, reads
 from hopsack.scheduler.analysis.groups import live_readers
+from hopsack.scheduler.analysis.products import source_of
 from hopsack.scheduler.analysis.segment import Position, is_unit
 from hopsack.scheduler.analysis.subgraphs import own_positions
 from hopsack.scheduler.primitives.definitions import Map
@@ -131,7 +132,7 @@ class _Finder:
                 inner.update(outside)
                 pending += ((reader, depth + 1) for reader in outside)
             elif outside or not is_untouched(stage):
-                others[stage] = self._paired(stage, main)
+                others[stage] = self._paired(stage, main, at)
         if any(is_reduction(stage) or not self.follows(stage) for stage in inner):
             return None
         inner = self._maps_under([main, *others])
@@ -147,10 +148,22 @@ class _Finder:
             return Results(main, at, others, frozenset(inner - positions.keys()))
         return None
 
-    def _paired(self, root: Stage, main: Stage) -> list[int | None]:
-        """For each axis of `root`, the first of `main` that is as long."""
+    def _paired(self, root: Stage, main: Stage, at: Position) -> list[int | None]:
+        """For each axis of `root`, the axis of `main` along which both read a fold.
+
+        Failing that, it is the first that is as long. Sizes alone cannot tell two axes of size 1 apart.
+        """
         resolve, found = self.schedule.facts.knowledge.resolve, list[int | None]()
-        for size in root.shape:
-            alike = (at for at, other in enumerate(main.shape) if resolve(other) is resolve(size))
-            found.append(next((at for at in alike if at not in found), None))
+        numbers = {position(number): number for number in range(len(main.axes))}
+        shown = {
+            value: numbers[at[axis]]
+            for read in self._reads(root) or ()
+            for value, axis in zip(read.indices, self.folds[source_of(read)], strict=True)
+            if axis is not None and at[axis] in numbers
+        }
+        for own, size in enumerate(root.shape):
+            alike = [n for n, other in enumerate(main.shape) if resolve(other) is resolve(size)]
+            free = [n for n in alike if n not in found]
+            wanted = shown.get(position(own))
+            found.append(wanted if wanted in free else next(iter(free), None))
         return found

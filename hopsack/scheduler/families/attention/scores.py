@@ -6,7 +6,7 @@ for step of keys, unless the mask rules it out:
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
@@ -37,12 +37,17 @@ class Survey:
             yield [extra for extra in self.extras if extra not in tiles[count:]]
 
 
-def survey(sums: Sequence[Stage], maps: Sequence[Stage], plane: Plane, row: int) -> Survey:
-    """Looks at the `maps` that `sums` read. The maps are tiled along `plane`, and the sums along `row`."""
+def survey(
+    sums: Sequence[Stage], maps: Sequence[Stage], plane: Plane, row: int, folded: Collection[int] = ()
+) -> Survey:
+    """Looks at the `maps` that `sums` read. The maps are tiled along `plane`, and the sums along `row`.
+
+    If the sums fold more than the keys, `folded` has those axes of the maps.
+    """
     first, *others = (bounding_conditions(acc, maps, position(row)) for acc in sums)
     conditions = [condition for condition in first if all(condition in own for own in others)]
     bounds = arrays_in(symbols_in(conditions))
-    extras = [extra for extra in extras_of(maps, plane) if extra.stage.name not in bounds]
+    extras = [extra for extra in extras_of(maps, plane, folded) if extra.stage.name not in bounds]
     return Survey(extras, conditions, slope_of(conditions, position(row)))
 
 

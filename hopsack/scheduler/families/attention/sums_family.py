@@ -11,7 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hopsack.ir.index import Index, product
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import Index, product, symbols_in
 from hopsack.ir.instructions import wgmma
 from hopsack.scheduler.analysis.accesses import assume_exactly
 from hopsack.scheduler.analysis.groups import depends_on, with_results
@@ -191,7 +192,9 @@ def _has_room(sums: Sequence[WeightedSum]) -> bool:
 def _design(kernel: _Kernel) -> _Design:
     first, s = kernel.sums[0], schedule_of(kernel.frame.root)
     sums = [x.acc for x in kernel.sums]
-    found = survey(sums, kernel.weights, first.found.weights_plane, first.found.plane.row)
+    kept = symbols_in(map(position, range(len(first.acc.axes))))
+    folded = [axis for axis, at in enumerate(first.found.weights_at) if at.symbols - kept]
+    found = survey(sums, kernel.weights, first.found.weights_plane, first.found.plane.row, folded)
     traits = _traits([x.found for x in kernel.sums])
     traits = replace(traits, is_uneven=bool(found.slope), can_stage=kernel.frame.can_stage)
     keys: Index = product(axis.extent for axis in first.acc.reduce_axes)

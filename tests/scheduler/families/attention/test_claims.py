@@ -74,6 +74,25 @@ def test_a_chain_beside_other_work(device, name):
     assert len(program.lower(*inputs).kernels) == count
 
 
+def test_axes_of_size_one_are_told_apart(device):
+    def function(q, k, v):
+        x = scores(q, k)
+        return hs.einsum("hmn,hnd->mhd", hs.softmax(x).astype(BF16), v), hs.logsumexp(x, axis=-1)
+
+    inputs = qkv(1, size=64, heads=(1,))
+    wanted = evaluate(fusion_of(function, *inputs).graph(), *inputs)
+    assert_near(hs.jit(function, device=device)(*inputs), wanted)
+
+
+def test_weights_may_read_an_array_along_a_second_folded_axis(device):
+    def function(q, k, v, gain):
+        return hs.einsum("hmn,hnd->md", hs.exp(scores(q, k) + gain[:, None, None]).astype(BF16), v)
+
+    inputs = qkv()[0], *qkv(heads=(3,))[1:], normal(3)
+    wanted = evaluate(fusion_of(function, *inputs).graph(), *inputs)
+    assert_near(hs.jit(function, device=device)(*inputs), wanted)
+
+
 def backward(grad, q, k, v, out, lse):
     return hs.attention_backward(grad, q, k, v, out, lse, causal=True)
 
