@@ -59,8 +59,8 @@ class Segment:
         return segment
 
     def copy(self) -> Segment:
-        members = map(dict, (self.roots, self.reductions, self.products))
-        return Segment(self.schedule, dict(self.sizes), self.folded, *members)
+        roots, reductions, products = map(dict, (self.roots, self.reductions, self.products))
+        return Segment(self.schedule, dict(self.sizes), self.folded, roots, reductions, products)
 
     def fix_rows(self, reduction: Stage, at: Position) -> None:
         """Unless the rows are settled, makes them the axes in `at`, where `reduction` is read."""

@@ -58,7 +58,7 @@ def _rank_as_fill(value: Expr) -> tuple[bool, ...]:
 def masked(value: Expr, fill: Expr, conditions: Sequence[Condition]) -> Mask:
     """`value` where all `conditions` hold and `fill` elsewhere. A mask of a mask becomes one."""
     if isinstance(value, Mask) and constant_of(value.args[1]) == constant_of(fill):
-        value, conditions = value.args[0], (*value.conditions, *conditions)
+        conditions, value = (*value.conditions, *conditions), value.args[0]
     return Mask(value.dtype, (value, fill), tuple(dict.fromkeys(conditions)))
 
 

@@ -62,7 +62,7 @@ def online(parent: Stage, lead: Stage, others: Sequence[Stage]) -> Stage:
         if key not in by_terms:
             heirs[stage] = by_terms[key] = _heir(stage, replace(old, dtype=term.dtype, body=term))
             group.schedule.stage_list.insert(heirs[stage], before=stage)
-        value = element_of(by_terms[key])
+        value: Expr = element_of(by_terms[key])
         if member.shift:
             greatest = Read(top.dtype, top, member.lead_at[: len(lead.axes)])
             factor = weighting.rebased(greatest, _signed(group, member.shift))

@@ -1,4 +1,4 @@
-"""`online` on kernels that are not attention: what it computes wherever its loops run, and what it refuses."""
+"""`online` on kernels that are not attention: what it computes on any units, and what it refuses."""
 
 import math
 import re

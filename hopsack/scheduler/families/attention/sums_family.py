@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, product, symbols_in
 from hopsack.ir.instructions import wgmma
+from hopsack.ir.target import WGMMA_M
 from hopsack.scheduler.analysis.accesses import assume_exactly
 from hopsack.scheduler.analysis.groups import depends_on, with_results
 from hopsack.scheduler.analysis.products import extents
@@ -229,6 +230,7 @@ def _schedule(design: _Design, delegate: Delegate) -> Stage:
     for other in kernel.sums[1:]:
         other.acc.compute_with(acc, axes=acc.axes + acc.reduce_axes)
     plane = [acc.axes[at] for at in first.found.plane.axes]
+    plane[0] = acc.split(plane[0], WGMMA_M)[1]
     step, keys = acc.split(acc.reduce_axes[first.found.key], chosen.keys)
     outer = [axis for axis in acc.reduce_axes if axis in acc.loops]
     move_inside(acc.compute_at(root, walk.warpgroup), *outer, step, *plane, keys)

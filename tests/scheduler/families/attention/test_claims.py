@@ -10,7 +10,7 @@ from hopsack.codegen.lower import lower
 from tests.support import attention as exact
 from tests.support.automatic import fusion_of, normal, region_holds, scheduled
 from tests.support.reference import evaluate
-from tests.support.scheduled import poisoned, run_module
+from tests.support.scheduled import Case, poisoned, run_module
 from tests.test_linear_cost import assert_linear, schedule_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -91,6 +91,12 @@ def test_weights_may_read_an_array_along_a_second_folded_axis(device):
     inputs = qkv()[0], *qkv(heads=(3,))[1:], normal(3)
     wanted = evaluate(fusion_of(function, *inputs).graph(), *inputs)
     assert_near(hs.jit(function, device=device)(*inputs), wanted)
+
+
+def test_a_weighted_sum_of_one_row(device):
+    case = Case(lambda q, k: (hs.exp(q @ k.T / 64) @ k).T, "MD ND", BF16, fixed="MND", M=1, N=65, D=8)
+    hs.auto_schedule(s := case.schedule())
+    assert_near(hs.compile(s, device=device)(*case.inputs()), evaluate(s.graph, *case.inputs()))
 
 
 def backward(grad, q, k, v, out, lse):
