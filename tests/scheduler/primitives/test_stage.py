@@ -27,7 +27,7 @@ PRIMITIVES = {
     ),
     *("compute_root", "compute_at", "compute_with", "store_at", "set_layout"),
     *("multicast", "alternate", "launch_early"),
-    *("reverse", "lag", "stagger"),
+    *("reverse", "lag", "stagger", "skip"),
 }
 
 

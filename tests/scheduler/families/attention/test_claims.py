@@ -8,7 +8,7 @@ import pytest
 import hopsack as hs
 from hopsack.codegen.lower import lower
 from tests.support import attention as exact
-from tests.support.automatic import fusion_of, normal, region_holds, scheduled
+from tests.support.automatic import fusion_of, normal, scheduled
 from tests.support.reference import evaluate
 from tests.support.scheduled import Case, poisoned, run_module
 from tests.test_linear_cost import assert_linear, schedule_of
@@ -173,6 +173,25 @@ def test_pins_leave_the_products_to_the_matmul_family():
         assert len(lower(scheduled(named, *qkv(), params=params)).module.kernels) == 3
 
 
+def projected(q, k, v):
+    return attend(q @ k.T @ k, k, v) @ v.T
+
+
+def test_tuned_products_leave_the_chain_alone():
+    s = scheduled(projected, *qkv())
+    pins = {name: tunable.best(2)[-1] for name, tunable in s.tunable.items()}
+    assert len(pins) == 3 and ".online(" in scheduled(projected, *qkv(), params=pins).replay()
+
+
+@pytest.mark.gpu
+def test_tuning_a_function_with_attention():
+    q, k, v = qkv()
+    inputs = (q.astype(np.float32) / 32).astype(q.dtype), k, v
+    for function in (attend, projected):
+        wanted = evaluate(fusion_of(function, *inputs).graph(), *inputs)
+        assert_near(hs.jit(function, device="cuda", tune=True)(*inputs), wanted)
+
+
 def test_out_debug_and_saving(device, tmp_path):
     inputs = qkv(heads=(2,))
     wanted, _ = exact.forward(*inputs, causal=True)
@@ -184,19 +203,11 @@ def test_out_debug_and_saving(device, tmp_path):
 
 
 def test_a_growing_length_needs_few_schedules():
-    def schedule_for(length):
-        x = hs.Spec((1, 8, length, 64), BF16)
-        hs.auto_schedule(s := hs.Schedule(fusion, x, x, x))
-        return s
-
-    fusion, known = hs.Fusion(), []
-    fusion.output(causal(*(fusion.input(name, (1, 8, "N", 64), BF16) for name in "qkv")))
-    for length in [*range(1, 300), *range(300, 8193, 37)]:
-        strides = {f"{x}.strides[1]": 64 * length for x in (*"qkv", "output0")}
-        values = known[-1].facts.values | strides | {"N": length} if known else {}
-        if not any(region_holds(s, values) for s in known):
-            known.append(schedule_for(length))
-    assert len(known) <= 12
+    program, variants = hs.jit(causal), []
+    for length in [*range(1, 300, 3), *range(300, 8193, 97)]:
+        specs = (hs.Spec((1, 8, length, 64), BF16),) * 3
+        variants.append(program._variant(program._signature(specs, {}, None)))
+    assert len(set(map(id, variants))) <= 10
 
 
 def test_scheduling_is_linear_in_the_layers():
