@@ -44,8 +44,10 @@ from hopsack.scheduler.primitives.stage import (
     decisions_of,
     define,
     definition_of,
-    is_output,
+    home_of,
     schedule_of,
+    share,
+    sharing_of,
 )
 from hopsack.scheduler.primitives.trace import Ring
 from hopsack.scheduler.primitives.windows import address_of, is_passed, strides_of
@@ -63,7 +65,8 @@ class Excerpt:
     """One kernel. Each value is None, a number, a string, or a tuple that starts with its kind."""
 
     stages: tuple[Any, ...]
-    """For each stage, from the root on: its shape, whether it is an output, its definition and decisions."""
+    """For each stage, from the root on: its shape, whether it is an output, its definition and decisions,
+    and the destination of a scatter stage."""
     records: tuple[Any, ...]
     """The records that values refer to by number, each after those that it holds."""
     placement: Any
@@ -150,6 +153,8 @@ class _Writer:
             if self._is_computed(stage):
                 self._name_axes(stage)
                 self._value(stage.producers)
+                if destination := sharing_of(stage).destination:
+                    self._value((destination.array, *destination.sources))
         # Arrays come first because their sizes are mostly lone symbols. Those in a sum are ordered by name.
         for stage in sorted(self._stages, key=self._is_computed):
             self._value(stage.shape)
@@ -163,9 +168,9 @@ class _Writer:
             for nest in self._placement.kernels[self._root]
             for stage in nest
         }
-        elsewhere = [stage for stage in self._stages if not self._is_computed(stage) and not is_passed(stage)]
+        elsewhere = [stage for stage in self._stages if not self._is_computed(stage) and not _is_given(stage)]
         layouts = {
-            stage: (strides_of(stage), address_of(stage)) for stage in self._stages if is_passed(stage)
+            stage: (strides_of(stage), address_of(stage)) for stage in self._stages if _is_given(stage)
         }
         layout_data = self._value(layouts)
         placement = nests, self._value(own_readers), self._value(elsewhere)
@@ -179,7 +184,9 @@ class _Writer:
             schedule.target.shared_bytes,
             wide,
         )
-        return excerpt, Naming(tuple(stage.name for stage in self._stages), dict(self._symbols.values()))
+        return excerpt, Naming(
+            tuple(home_of(stage).name for stage in self._stages), dict(self._symbols.values())
+        )
 
     def _is_computed(self, stage: Stage) -> bool:
         """Whether this kernel computes the stage, in a nest or inlined. If not, it reads an array."""
@@ -203,12 +210,15 @@ class _Writer:
         """An array that another kernel computes is an input here, or a constant if it is a temporary."""
         definition, decisions = definition_of(stage), decisions_of(stage)
         is_computed = self._is_computed(stage)
-        if not is_computed and is_passed(stage):
+        if not is_computed and _is_given(stage):
             definition, decisions = Input(stage.dtype), Decisions([], is_sorted=is_sorted(stage))
         elif not is_computed:
             definition = Map(stage.dtype, Literal(stage.dtype, 0))
             decisions = Decisions([], placement="root", storage=decisions.storage, is_sorted=is_sorted(stage))
-        return self._value((stage.shape, is_computed and is_output(stage), definition, decisions))
+        destination = [found for found in [sharing_of(stage).destination] if found]
+        return self._value(
+            (stage.shape, is_computed and _is_given(stage), definition, decisions, *destination)
+        )
 
     def _value(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -291,6 +301,11 @@ class _Writer:
         return ["symbol", name, atom.lo, atom.hi]
 
 
+def _is_given(stage: Stage) -> bool:
+    """Whether the layout of a stage's array is the caller's or another stage's, so that the data must hold it."""
+    return is_passed(stage) or home_of(stage) is not stage
+
+
 def _ordered(items: Iterable[Any]) -> list[Any]:
     listed = list(items)
     return sorted(listed, key=repr) if len(listed) > 1 else listed
@@ -320,14 +335,16 @@ class _Reader:
 
     def kernel(self) -> tuple[Stage, Placement]:
         excerpt, schedule = self._excerpt, self._schedule
-        for number, (_, shape, is_result, _, _) in enumerate(excerpt.stages):
+        for number, (_, shape, is_result, *_) in enumerate(excerpt.stages):
             self._stages.append(
                 Stage(schedule, f"stage{number}", self._value(shape), None, is_output=is_result)
             )
         for kind, *values in excerpt.records:
             self._records.append(kind(**dict(zip(_fields(kind), map(self._value, values), strict=True))))
         for stage, described in zip(self._stages, excerpt.stages, strict=True):
-            definition, decisions = map(self._value, described[-2:])
+            definition, decisions, *destination = map(self._value, described[3:])
+            if destination:
+                share(stage, destination=destination[0])
             define(stage, definition)
             schedule.stage_list.by_name[stage.name] = stage
             for name in _fields(Decisions):

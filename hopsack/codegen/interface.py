@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import repeat
 from math import prod
 
@@ -35,9 +36,9 @@ from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import IndexValue, Mask, Read, reads
 from hopsack.ir.tile.layouts import Layout
 from hopsack.scheduler.primitives.definitions import read_at
-from hopsack.scheduler.primitives.queries import body_of, is_input, links_of, nodes_of
+from hopsack.scheduler.primitives.queries import body_of, is_input, links_of, nodes_of, updated_input
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, home_of, is_output, sharing_of
 from hopsack.scheduler.primitives.windows import is_passed, is_stored, strides_of
 
 _NARROW_COUNT = 2**30
@@ -106,12 +107,14 @@ def describe_kernel(
         for read in reads(nest.bodies.values()):
             if isinstance(read.source, Stage) and is_input(read.source):
                 found[read.source].append((nest, read))
-    replicated, overtaken = _with_replicas(tiled) | set(tiled.integers), _overtaken(tiled)
+    destinations = filter(None, (sharing_of(stage).destination for stage in tree.nests[0].stages))
+    integers = [*tiled.integers, *(source.name for found in destinations for source in found.sources)]
+    replicated, overtaken = _with_replicas(tiled) | set(integers), _overtaken(tiled)
     sources = [x for x in found if x.name not in replicated and is_read_in_place(tree, found[x])]
-    outputs = [stage for stage in tree.nest_of if is_output(stage) and is_stored_in_place(tree, stage)]
+    outputs = [home_of(x) for x in tree.nest_of if is_output(home_of(x)) and is_stored_in_place(tree, x)]
     alike = _names_by_type(sources)
     pairs = frozenset((source, output.name) for output in outputs for source in alike[_type_of(output)])
-    looked_up = filter(is_input, map(tree.schedule.__getitem__, tiled.integers))
+    looked_up = filter(is_input, map(tree.schedule.__getitem__, integers))
     inputs = tuple(Array(x.name, x.dtype, x.shape) for x in dict.fromkeys([*found, *looked_up]))
     return ProgramSpec(inputs, (), tuple(launches), facts=requirements.listed(), in_place=pairs - overtaken)
 
@@ -131,17 +134,26 @@ def link(schedule: Schedule, placement: Placement, kernels: Sequence[ProgramSpec
     narrow = [
         Fact(condition, "32-bit indices") for condition in (() if wide else narrow_conditions(schedule))
     ]
+    in_place = frozenset(_in_place(schedule, placement, kernels))
+    launches: list[Launch] = []
+    for (root, nests), kernel in zip(placement.kernels.items(), kernels, strict=True):
+        source = updated_input(root) if nests == ((root,),) else None
+        pair = source and (source.name, home_of(root).name)
+        launches += (replace(x, copies=pair) if pair in in_place else x for x in kernel.launches)
+    stored = (
+        home_of(x) for nests in placement.kernels.values() for x in nests[0] if not sharing_of(x).destination
+    )
     return ProgramSpec(
         tuple(
             Scalar(stage.name, stage.dtype) if body_of(stage) else array(stage) for stage in schedule.inputs
         ),
         tuple(map(array, schedule.outputs)),
-        tuple(launch for kernel in kernels for launch in kernel.launches),
-        tuple(array(x) for nests in placement.kernels.values() for x in nests[0] if not is_output(x)),
+        tuple(launches),
+        tuple(array(x) for x in stored if not is_output(x)),
         tuple(
             dict.fromkeys((*schedule.graph.requirements, *schedule.facts.listed(), *added.values(), *narrow))
         ),
-        frozenset(_in_place(schedule, placement, kernels)),
+        in_place,
     )
 
 
@@ -153,7 +165,7 @@ def _in_place(
     last_read = {array.name: at for at, kernel in enumerate(kernels) for array in kernel.inputs}
     finished = _names_by_type(stage for name, stage in inputs.items() if name not in last_read)
     for at, (nests, kernel) in enumerate(zip(placement.kernels.values(), kernels, strict=True)):
-        for output in (stage for nest in nests for stage in nest if is_output(stage)):
+        for output in filter(is_output, (home_of(stage) for nest in nests for stage in nest)):
             yield from zip(finished[_type_of(output)], repeat(output.name))
         last = {array.name for array in kernel.inputs if array.name in inputs and last_read[array.name] == at}
         yield from (pair for pair in kernel.in_place if pair[0] in last)

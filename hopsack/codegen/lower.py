@@ -63,8 +63,9 @@ def lower(schedule: Schedule, *, wide: bool = False, dump: Dump | None = None) -
         parts.append(_lower_tree(tree, wide, dump, count))
         count += len(parts[-1].roots)
     spec = link(schedule, placement, [part.module.spec for part in parts], wide)
+    kernels = zip((kernel for part in parts for kernel in part.module.kernels), spec.launches, strict=True)
     return Lowered(
-        Module(spec, tuple(kernel for part in parts for kernel in part.module.kernels)),
+        Module(spec, tuple(replace(kernel, launch=launch) for kernel, launch in kernels)),
         tuple(root for part in parts for root in part.roots),
         tuple(tiled for part in parts for tiled in part.tiled),
         frozenset(name for part in parts for name in part.clears),

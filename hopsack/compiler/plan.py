@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from hopsack.runtime.call import Arguments, Choice
 from hopsack.runtime.dispatch import finished, host_outputs
 from hopsack.runtime.host import run_in_simulator
 from hopsack.runtime.workspace import arrays_used
+from hopsack.scheduler.primitives.queries import is_shared, nest_of
 from hopsack.scheduler.primitives.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -40,12 +41,16 @@ class Plan:
         compiled: Compiled,
         values: Mapping[str, int],
         accept: Callable[..., tuple[Arguments, Choice]],
+        same: Container[tuple[str, str]] = (),
     ) -> None:
-        """`accept` checks a call's args, kwargs and out against these kernels."""
+        """`accept` checks a call's args, kwargs and out against these kernels.
+
+        `same` has the pairs of an input and an output that were given as one array.
+        """
         self._schedule, self._compiled, self._accept = schedule, compiled, accept
         self._values = values
-        count = len(compiled.spec.launches)
-        self.kernels = tuple(PlannedKernel(compiled, number, schedule, values) for number in range(count))
+        self._numbers = [at for at, launch in enumerate(compiled.spec.launches) if launch.copies not in same]
+        self.kernels = tuple(PlannedKernel(compiled, number, schedule, values) for number in self._numbers)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -66,7 +71,10 @@ class Plan:
         for fact in self._compiled.spec.facts:
             facts.setdefault(fact.reason, []).append(str(fact.condition))
         sections = {
-            "Kernels": "\n".join(f"{kernel}\n  {self._fused(at)}" for at, kernel in enumerate(self.kernels)),
+            "Kernels": "\n".join(
+                f"{kernel}\n  {self._fused(at)}"
+                for at, kernel in zip(self._numbers, self.kernels, strict=True)
+            ),
             "Choices": "\n".join(f"- {note}" for note in schedule.notes),
             "Facts that each launch checks": "\n".join(
                 f"- For {reason}: {'; '.join(conditions)}" for reason, conditions in facts.items()
@@ -121,10 +129,14 @@ class Plan:
         lowered = self._compiled.lowered()
         if self._compiled.is_clearing(number):
             return f"clears {', '.join(arrays_used(spec.launches[number]))} for atomics"
+        if pair := spec.launches[number].copies:
+            return "copies {} to {}, unless they are one array".format(*pair)
         before = (at for at in range(number) if lowered.roots[at] and not self._compiled.is_clearing(at))
         earlier = [spec.launches[at] for at in before]
         ready = {parameter.name for parameter in spec.inputs}.union(*map(arrays_used, earlier))
         pending = [schedule[name] for name in arrays_used(spec.launches[number]) - ready]
+        if lowered.roots[number]:  # A scatter stage has no array of its own.
+            pending += (x for x in nest_of(schedule[lowered.roots[number]]) if is_shared(x))
         inside = set(pending)
         while pending:
             producers = {stage for stage in pending.pop().producers if stage.name not in ready} - inside

@@ -98,7 +98,14 @@ class Program(Dispatcher):
             with self._named_in_errors():
                 return self._accept(request.definition, kernels, self._describe(*call))
 
-        return Plan(schedule, kernels, request.values, accept)
+        given = [x for x in (*args, *kwargs.values()) if not self._is_constant(x)]
+        same = {
+            (source.name, target.name)
+            for source, x in zip(kernels.spec.inputs, given, strict=True)
+            for target, y in zip(kernels.spec.outputs, entries(out), strict=False)
+            if x is y
+        }
+        return Plan(schedule, kernels, request.values, accept, same)
 
     def prepare(self, /, *specs: Any, out: Any = None, **kwargs: Any) -> None:
         """Compiles for these arguments, whose sizes may be `Dim`s, so that no such call has to.

@@ -23,6 +23,7 @@ from hopsack.ir.graph.nodes import (
     Node,
     Reduce,
     ScalarInput,
+    Scatter,
     View,
     position,
 )
@@ -62,8 +63,8 @@ class Placements:
                 return axis - sum(reduced < axis for reduced in axes)
             case Contract(left, right):
                 return self._of_product(node, (left, right))
-            case Reduce() | Concat() | Gather() | Input() | ScalarInput() | Fill() | Count():
-                pass  # the first three need the whole axis, and the others have no operand
+            case Reduce() | Concat() | Gather() | Scatter() | Input() | ScalarInput() | Fill() | Count():
+                pass  # these need the whole axis, or have no operand
         raise LaunchError(
             f"An operation needs all of axis {axis} of its operand, which is sharded. "
             "Redistribute the input so that this axis is whole.",
@@ -96,6 +97,7 @@ class Placements:
                 | Convert()
                 | Concat()
                 | Gather()
+                | Scatter()
                 | Reduce()
                 | Contract()
             ):

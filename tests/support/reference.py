@@ -96,6 +96,8 @@ def _compute(node, stored, shape, sizes):
             return np.concatenate(operands, axis)
         case ir.Gather(indices):
             return _gather(*operands, [index if index is None else index.evaluate(at) for index in indices])
+        case ir.Scatter():
+            return _scatter(node, stored, sizes)
         case ir.Reduce(reducer, axes):
             return _reduce(reducer, operands[0], axes)
         case ir.Contract(left, right, precision):
@@ -125,6 +127,20 @@ def _gather(x, numbers, indices):
     inside = (numbers >= -size) & (numbers < size)
     indices[axis] = np.where(inside, numbers, 0).astype(np.int64) % size
     return np.where(inside, _pick(x, indices, numbers.shape), missing)
+
+
+def _scatter(node, stored, sizes):
+    """Applies the updates as they were stated, one after another."""
+    x, values, places = _widen(cast(stored[0], node.dtype)), _widen(stored[1]), iter(stored[2:])
+    at = sizes | {f"@{axis}": grid for axis, grid in enumerate(np.indices(values.shape, sparse=True))}
+    indices = [next(places) if index is None else index.evaluate(at) for index in node.operation.indices]
+    indices = [np.broadcast_to(index, values.shape).ravel() for index in indices]
+    result = x.astype(np.float64 if x.dtype.kind == "f" else x.dtype)
+    combine = {None: lambda old, new: new, "add": np.add, "maximum": np.maximum}[node.operation.reducer]
+    for value, *place in zip(values.ravel(), *indices, strict=True):
+        if all(number < size for number, size in zip(place, x.shape, strict=True)):
+            result[*place] = combine(result[*place], value)
+    return cast(result.astype(x.dtype), node.dtype)
 
 
 def _reduce(reducer, x, axes):

@@ -11,12 +11,14 @@ from hopsack.codegen.distribute.points import Points, points_of
 from hopsack.codegen.distribute.registers import find_registers, read_registers, written_registers
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.ir.bounds import least
-from hopsack.ir.dtypes import float32, int32
+from hopsack.ir.dtypes import bool_, float32, int32
 from hopsack.ir.index import Condition, Index, symbols_in
 from hopsack.ir.instructions import CP_ASYNC, LDMATRIX, STMATRIX
+from hopsack.ir.kernel.statements import InlinePtx
 from hopsack.ir.kernel.values import Call, Value, call, constant, join, pick
 from hopsack.ir.launch import Scalar
 from hopsack.ir.maths import identity
+from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile import expressions as ex
 from hopsack.ir.tile import statements as t
 
@@ -33,6 +35,8 @@ def emit_map(scope: Scope, statement: t.Map) -> None:
             return
         values = _Evaluator(points, statement, guards).run([write.value for write in statement.writes])
         for write, value, own in zip(statement.writes, values, guards, strict=True):
+            if write.expects:
+                _trap_unless_expected(points, write)
             if isinstance(write.buffer, t.Registers):
                 _assign(points, statement.tile, write, value)
             elif statement.instruction == STMATRIX:
@@ -41,6 +45,21 @@ def emit_map(scope: Scope, statement: t.Map) -> None:
                 memory.fold(points, write, value, own)
             else:
                 memory.store(points, write, value, own)
+
+
+def _trap_unless_expected(points: Points, write: t.Write) -> None:
+    indices, builder = points.scope.indices, points.scope.builder
+    exists = [guard for guard in write.guards if not SymbolKind.UNKNOWN.occurs_in(guard.index)]
+    for condition in write.expects:
+        rows = list(dict.fromkeys(points.guards([*exists, ~condition])))
+        fails = indices.mask(rows) or constant(bool_, True)
+        with builder.when(reduce(Value.__or__, (pick(fails, [at]) for at in range(fails.width)))):
+            builder.add(InlinePtx((), "trap;", (), _raise_index_error))
+
+
+def _raise_index_error() -> None:
+    """What the simulator does in place of a trap."""
+    raise IndexError("An index of a scatter is out of range.")
 
 
 def emit_reduce(scope: Scope, statement: t.Reduce) -> None:
@@ -157,7 +176,7 @@ def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Conditi
     if isinstance(write.buffer, t.Registers):
         return write.guards
     layout = points.layout
-    places = (*write.indices, *(guard.index for guard in write.guards))
+    places = (*write.indices, *write.origin, *(guard.index for guard in write.guards))
     used = symbols_in(value.substitute(layout.axes) for value in places)
     used |= {digit.name for digit in getattr(write.buffer, "private_to", ())}
     digits = [digit for digit in (*tile.digits, *layout.digits) if digit.name in used]
@@ -170,7 +189,8 @@ class _Evaluator:
 
     def __init__(self, points: Points, statement: t.Compute, guards: Sequence[Sequence[Condition]]) -> None:
         self.points, self.statement, self.scope = points, statement, points.scope
-        self.matters = [guard for guard in guards[0] if all(guard in others for others in guards)]
+        shared = (guard for guard in guards[0] if all(guard in others for others in guards))
+        self.matters = [guard for guard in shared if not SymbolKind.UNKNOWN.occurs_in(guard.index)]
         """The guards that all writes share. Where one of them fails, nothing is kept of a point."""
         # Replicas need not read what they will not store, and must not where an output overwrites it.
         keeps = any(isinstance(write.buffer, t.Registers) for write in statement.writes)
@@ -215,8 +235,8 @@ class _Evaluator:
             case ex.Choose(conditions=conditions):
                 mask = indices.mask(points.guards(conditions))
                 return builder.let(call("where", mask, *args)) if mask else args[0]
-            case ex.Define(symbol=symbol):
-                self._define(symbol, args[0])
+            case ex.Define():
+                self._define(node, args[0])
                 return args[0]
             case ex.Given():
                 return args[1]
@@ -226,7 +246,15 @@ class _Evaluator:
             case _:
                 raise TypeError(f"A {type(node).__name__} cannot be lowered to kernel IR.")
 
-    def _define(self, symbol: Index, value: Value) -> None:
-        indices = self.scope.indices
-        own = [indices.bind("at", pick(value, [element]), symbol.hi) for element in range(value.width)]
-        self.points.defined[symbol.name] = own * (self.points.count // value.width)
+    def _define(self, node: ex.Define, value: Value) -> None:
+        """Points at which the value is sure to be equal share a symbol, so that their accesses can be vectors."""
+        points, indices = self.points, self.scope.indices
+        inputs = dict.fromkeys([*ex.indices_of([node]), *self.worth_reading] if value.width > 1 else ())
+        columns = [points.each(x) if isinstance(x, Index) else points.guards([x]) for x in inputs]
+        bound: dict[object, Index] = {}
+        own = []
+        for element in range(value.width):
+            if (key := tuple(column[element] for column in columns)) not in bound:
+                bound[key] = indices.bind("at", pick(value, [element]), node.symbol.hi)
+            own.append(bound[key])
+        points.defined[node.symbol.name] = own * (points.count // value.width)

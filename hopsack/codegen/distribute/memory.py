@@ -159,7 +159,11 @@ def fold(points: Points, write: t.Write, value: Value, guards: Sequence[Conditio
     scope, builder = points.scope, points.scope.builder
     access = locate(points, write.buffer, write.indices, guards)
     operation = cast(st.AtomicOperation, write.atomic)
-    for point in dict.fromkeys(_distinct(access).values()):
+    distinct = _distinct(access)
+    if write.origin:  # Updates of one element all count.
+        origins = list(zip(*map(points.each, write.origin), strict=True))
+        distinct = {point: origins.index(origins[point]) for point in distinct}
+    for point in dict.fromkeys(distinct.values()):
         at, old = _Batch.of(scope, access, [[point]]), builder.register("old", value.dtype)
         part = pick(value, [point % value.width])
         builder.add(st.Atomic(old, access.buffer, at.offset, operation, part, mask=at.mask))

@@ -26,13 +26,13 @@ from hopsack.ir.tile.layouts import Digit, Storage
 from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.definitions import read_at
 from hopsack.scheduler.primitives.queries import body_of, last_line, placed_with, refusal
-from hopsack.scheduler.primitives.stage import Stage, decisions_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, home_of
 from hopsack.scheduler.primitives.windows import address_of, strides_of
 
 
 def global_array(tree: Tree, stage: Stage) -> t.Global:
     shape = tuple(tree.sizes(stage)[: len(stage.axes)])
-    return t.Global(stage.name, stage.dtype, shape, strides_of(stage), address_of(stage))
+    return t.Global(home_of(stage).name, stage.dtype, shape, strides_of(stage), address_of(stage))
 
 
 class Buffers:

@@ -11,15 +11,23 @@ own if they are in several.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.primitives.decisions import At, With
-from hopsack.scheduler.primitives.queries import is_input, is_reduction, last_line, placed_at, refusal
+from hopsack.scheduler.primitives.queries import (
+    is_input,
+    is_reduction,
+    is_shared,
+    last_line,
+    placed_at,
+    refusal,
+    waits_for,
+)
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, leader_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, leader_of, sharing_of
 from hopsack.scheduler.primitives.trace import Ring
 
 
@@ -52,16 +60,23 @@ def place(schedule: Schedule) -> Placement:
     parents = {leader_of(at.stage) for stage in stages if (at := placed_at(stage))}
     readers: dict[Stage, dict[Stage, None]] = defaultdict(dict)
     root_of: dict[Stage, Stage] = {}
+    awaited: set[Stage] = set()
     for stage in reversed(stages):
-        decisions, is_used = decisions_of(stage), readers[stage] or is_output(stage)
+        decisions, is_used = decisions_of(stage), readers[stage] or is_output(stage) or stage in awaited
         if not is_used and (decisions.applied or decisions.memory):
             raise refusal(stage, f"Nothing reads {stage}, so scheduling it would have no effect.")
         if is_input(stage) or not is_used:
             continue
         passed_on = readers[stage]
+        awaited.update(waits_for(stage), filter(None, [sharing_of(stage).updates]))
         if is_output(stage) or stage in parents or _is_scheduled(stage):
             root = root_of[stage] = _root(stage, readers[stage], root_of)
             inside = [reader for reader in readers[stage] if root_of[reader] is root]
+            if leader_of(stage) is not root and (is_shared(stage) or stage in awaited):
+                raise refusal(
+                    stage,
+                    f"A scatter needs {stage} in global memory, so it cannot be computed inside {root}.",
+                )
             _check_place(stage, root, inside, readers[stage])
             passed_on = dict.fromkeys([stage, *(inside if leader_of(stage) is root else ())])
         for producer in stage.producers:
@@ -70,7 +85,7 @@ def place(schedule: Schedule) -> Placement:
     kernels = _ordered(stages, root_of, found)
     rings: dict[Stage, tuple[Ring, ...]] = dict.fromkeys(kernels, ())
     for ring in schedule.rings:
-        for root in {root_of[member] for member in ring.members if member in root_of}:
+        for root in {root_of[member] for member in ring.members if member in root_of} & rings.keys():
             rings[root] += (ring,)
     return Placement(kernels, root_of, found, rings)
 
@@ -82,7 +97,9 @@ def _is_scheduled(stage: Stage) -> bool:
     exception, as it only rewrites the stage's body.
     """
     decisions = decisions_of(stage)
-    return bool(decisions.applied - {"push_view"} or decisions.memory or is_reduction(stage))
+    return bool(
+        decisions.applied - {"push_view"} or decisions.placement or decisions.memory or is_reduction(stage)
+    )
 
 
 def _root(stage: Stage, readers: Iterable[Stage], root_of: Mapping[Stage, Stage]) -> Stage:
@@ -140,6 +157,28 @@ def _check_place(stage: Stage, root: Stage, inside: list[Stage], readers: Iterab
         )
 
 
+def _scatter_order(stage: Stage, readers: Iterable[Stage]) -> Iterator[tuple[Stage, Stage]]:
+    """The pairs of stages that scatters put in order, beyond what reads say."""
+    for earlier in waits_for(stage):
+        if not is_input(earlier):
+            yield sharing_of(earlier).updates or earlier, stage
+    if updates := sharing_of(stage).updates:
+        yield stage, updates
+        yield from ((updates, reader) for reader in readers)
+    if later := sharing_of(stage).overwritten_by:
+        yield from ((reader, later) for reader in readers)
+
+
+def _is_done_already(results: Sequence[Stage]) -> bool:
+    """Whether a kernel would only copy an array onto itself, as one scatter takes over that of another."""
+    inherited = [stage for stage in results if sharing_of(stage).is_inherited]
+    if inherited and len(results) > 1:
+        raise refusal(
+            inherited[0], f"{inherited[0]} needs no kernel, so it cannot share one.", "compute_with"
+        )
+    return bool(inherited)
+
+
 def _ordered(
     stages: Iterable[Stage], root_of: Mapping[Stage, Stage], readers: Mapping[Stage, tuple[Stage, ...]]
 ) -> dict[Stage, tuple[tuple[Stage, ...], ...]]:
@@ -157,10 +196,17 @@ def _ordered(
                 launches.add(root_of[reader], root)
             elif leader is not root:
                 nests[root].add(leader, leader_of(reader))
+        for earlier, later in _scatter_order(stage, readers[stage]):
+            if root_of[earlier] is root_of[later]:
+                raise refusal(
+                    later, f"A scatter needs {earlier} to be done before the kernel of {later} starts."
+                )
+            launches.add(root_of[later], root_of[earlier])
     try:
         return {
             root: tuple(tuple(members[leader]) for leader in nests[root].static_order())
             for root in launches.static_order()
+            if not _is_done_already(members[root])
         }
     except CycleError as error:
         cycle = error.args[1]

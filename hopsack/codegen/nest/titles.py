@@ -6,6 +6,7 @@ from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.graph.nodes import REDUCTION_NAMES
 from hopsack.ir.tile.expressions import Apply, in_order
 from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, reduction_of
+from hopsack.scheduler.primitives.stage import sharing_of
 
 _MOST_WORDS = 4
 _COMMON = frozenset({"add", "subtract", "multiply", "divide", "negative", "fma", "where"})
@@ -21,6 +22,7 @@ def title_of(tree: Tree) -> str:
                 words.append(
                     "matmul" if is_contraction(stage) else REDUCTION_NAMES[reduction_of(stage).reducer]
                 )
+    words += ["scatter" for stage in tree.nests[0].stages if sharing_of(stage).destination]
     telling = [word for word in words if word not in _COMMON] or words or ["copy"]
     # The prefix keeps the name apart from PTX's instructions and from the C functions that LLVM knows.
     return "_".join(["hs", *list(dict.fromkeys(telling))[:_MOST_WORDS]])

@@ -10,6 +10,7 @@ from hopsack.codegen.nest import tensorize
 from hopsack.codegen.nest.buffers import Buffers
 from hopsack.codegen.nest.nests import Bound, Loop, Nest, lacking_axes
 from hopsack.codegen.nest.ownership import ownership
+from hopsack.codegen.nest.scatters import scattered
 from hopsack.codegen.nest.threads import producer_of
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.index import Condition, symbols_in, undecided
@@ -24,7 +25,7 @@ from hopsack.scheduler.primitives.queries import (
     reduction_of,
     refusal,
 )
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, location_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, location_of, sharing_of
 
 _MAX_GROUP = 32
 """A loop of nothing but wgmmas is unrolled into one group if it has at most this many iterations."""
@@ -154,6 +155,10 @@ class NestWriter(ABC):
         if is_output(stage) or not nest.parent:
             guards = undecided([*skipped, *(bound.condition for bound in spatial), *self._stored_once(stage)])
             at = nest.position_of(stage)[: len(stage.axes)]
+            if destination := sharing_of(stage).destination:
+                if decisions_of(stage).instruction:
+                    raise tensorize.refusal(stage, "a scatter stage is stored by threads.")
+                return [scattered(self.buffers, destination, at, value, guards, self._resolve)]
             atomic = reduction_of(stage).reducer if is_atomic(stage) else None
             writes.append(t.Write(self.buffers.array(stage), at, value, guards, atomic))
         return writes

@@ -232,6 +232,8 @@ class Trace:
                 return total
             case g.Gather():
                 raise DefinitionError("A vector takes only compile-time indices. Use hs.local for others.")
+            case g.Scatter():
+                raise DefinitionError("A vector has no `at`. Use hs.local for an array that changes.")
             case g.Contract():
                 raise DefinitionError("A kernel has no matrix product. For vectors, use hs.sum(a * b).")
             case g.Input() | g.ScalarInput():

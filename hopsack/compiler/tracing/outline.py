@@ -21,14 +21,14 @@ import numpy as np
 from hopsack.ir.dtypes import DType
 from hopsack.ir.graph.nodes import Call, Callback, Graph, Local, Node
 from hopsack.ir.graph.ops.arguments import Shape, as_tuple
-from hopsack.ir.graph.ops.indexing import expand_key
+from hopsack.ir.graph.ops.selection import expand_key
 from hopsack.ir.graph.ops.shapes import regroup
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import ONE, ZERO, Index, index, symbol
 from hopsack.ir.symbols import SymbolKind
 
 _signature = cache(inspect.signature)
-_TAKE_SIZES = frozenset({"reshape", "broadcast_to", "full", "zeros", "ones", "arange", "subscript"})
+_TAKE_SIZES = frozenset({"reshape", "broadcast_to", "full", "zeros", "ones", "arange"})
 _PLAIN = (bool, int, str, NoneType, EllipsisType, Index, DType, np.dtype, type, Local)
 """The arguments that never change, and that an operation takes alike if they are equal and of one type."""
 
@@ -113,10 +113,10 @@ class Outline:
         name = call.function.__name__
         if name in ("attention", "attention_backward"):
             return Step(call, fixed=_sizes_of_heads(call))
+        if name in ("subscript", "at_set", "at_add"):
+            return self._subscript(call)
         if name not in _TAKE_SIZES:
             return Step(call)
-        if name == "subscript":
-            return self._subscript(call)
         bound = _signature(call.function).bind(*call.args, **call.kwargs)
         given, shape = bound.arguments, call.results[0].shape
         runs = self._runs(given["x"].shape, shape, as_tuple(given["shape"])) if name == "reshape" else ()
@@ -141,16 +141,22 @@ class Outline:
         return self._kinds.setdefault(tuple(shape[axis] for axis in axes), len(self._kinds))
 
     def _subscript(self, call: Call) -> Step:
-        x, key = call.args
-        if any(isinstance(item, Node) for item in as_tuple(key)):
+        x, key, *values = call.args
+        has_tensors = any(isinstance(item, Node) for item in as_tuple(key))
+        if has_tensors and not any(isinstance(item, slice) for item in as_tuple(key)):
             return Step(call)
         items = expand_key(Tensor(x), key)
         for axis, at in enumerate([at for at, item in enumerate(items) if item is not None]):
             if isinstance(item := items[at], slice):
                 items[at] = self._slice(item, x.shape[axis].constant)
-        return Step(replace(call, args=(x, tuple(items))))
+        # Even an ellipsis that stands for no axis parts the tensors around it.
+        if has_tensors and len(items) < len(as_tuple(key)):
+            items.insert(as_tuple(key).index(Ellipsis), Ellipsis)
+        return Step(replace(call, args=(x, tuple(items), *values)))
 
     def _slice(self, item: slice, size: int) -> slice:
+        if isinstance(item.start, Node):
+            return slice(item.start, (self._symbol_for(index(item.stop[0])),))
         taken = range(size)[item]
         if taken.step < 0 or not taken:
             return item

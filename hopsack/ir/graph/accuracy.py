@@ -23,6 +23,7 @@ from hopsack.ir.graph.nodes import (
     Node,
     Reduce,
     ScalarInput,
+    Scatter,
     View,
 )
 
@@ -95,6 +96,8 @@ def _function(node: Node) -> str | None:
             return function
         case Reduce(reducer):  # a product adds up any number of errors
             return None if reducer == "multiply" else reducer
+        case Scatter(reducer=reducer):
+            return None if reducer else "copy"
         case View() | Concat() | Gather() | Convert():
             return "copy"
         case Input() | ScalarInput() | Fill() | Count() | Contract():

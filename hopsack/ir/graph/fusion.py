@@ -124,7 +124,7 @@ def _indices(node: Node) -> Iterator[Index]:
     match node.operation:
         case g.Count(value):
             yield value
-        case g.View(indices) | g.Gather(indices):
+        case g.View(indices) | g.Gather(indices) | g.Scatter(indices):
             yield from (value for value in indices if value is not None)
         case Input() | ScalarInput() | g.Fill() | g.Elementwise() | g.Convert():
             pass

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeAlias, assert_never
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location
-from hopsack.ir.index import Index
+from hopsack.ir.index import Condition, Index
 from hopsack.ir.launch import Fact
 from hopsack.ir.order import operands_first
 from hopsack.ir.symbols import SymbolKind
@@ -90,6 +90,35 @@ class Gather:
     indices: tuple[Index | None, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Repeats:
+    """How the updates of a `Scatter` may name an element more than once."""
+
+    axes: tuple[int, ...]
+    """Two updates of one element differ only along these axes of the values."""
+    distinct_if: tuple[Condition, ...] | None
+    """Conditions on the sizes under which none do, if any are known."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """The first operand, with each element of the second stored at `indices`, or folded in by `reducer`.
+
+    Each None in `indices` stands for the element of a further operand, an int64 of the values' shape. That is
+    a position from the front, or the size of the axis for an update that is dropped. Of the updates that
+    are stored to one element, the last wins. The first operand is rounded to the node's type, as is the result.
+
+    With `repeats`, more operands state the same updates with no element named twice: values, a bool for
+    whether each is kept, and their positions. A schedule may use either form.
+    """
+
+    indices: tuple[Index | None, ...]
+    reducer: Literal["add", "maximum"] | None = None
+    repeats: Repeats | None = None
+    traps: bool = False
+    """Whether a position that is out of range stops the kernel, as it does in PyTorch."""
+
+
 @dataclass(frozen=True)
 class Reduce:
     """Folds `axes` away with one of `maths.REDUCERS`, in the computed type of both node and operand."""
@@ -115,7 +144,18 @@ class Contract:
 
 
 Operation: TypeAlias = (
-    Input | ScalarInput | Fill | Count | Elementwise | Convert | View | Concat | Gather | Reduce | Contract
+    Input
+    | ScalarInput
+    | Fill
+    | Count
+    | Elementwise
+    | Convert
+    | View
+    | Concat
+    | Gather
+    | Reduce
+    | Contract
+    | Scatter
 )
 
 
@@ -248,6 +288,8 @@ def _stem(operation: Operation) -> str:
             return REDUCTION_NAMES[reducer]
         case Contract():
             return "matmul"
+        case Scatter():
+            return "scatter"
         case Input() | ScalarInput() | Fill() | Count() | Convert() | View() | Concat() | Gather():
             return type(operation).__name__.lower()
         case _:

@@ -84,6 +84,9 @@ class _Source:
     def _expression(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         if function.__name__ == "subscript":
             return self._subscript(*args)
+        if function.__name__ in ("at_set", "at_add"):
+            x, key, values = args
+            return f"{self._subscript(x, key, '.at')}.{function.__name__[3:]}({self._literal(values)})"
         arguments = [self._literal(value) for value in args]
         arguments += [f"{name}={self._literal(value)}" for name, value in kwargs.items()]
         return f"hs.{function.__name__}({', '.join(arguments)})"
@@ -105,10 +108,10 @@ class _Source:
         naming = [f'{self.variable(node)}.named("{node.name}")' for node in call.results if node.name]
         return [f"{self._literal(call.results)} = {expression}", *naming]
 
-    def _subscript(self, x: Node, key: Any) -> str:
+    def _subscript(self, x: Node, key: Any, attribute: str = "") -> str:
         if not isinstance(key, tuple):
-            return f"{self.variable(x)}[{self._literal(key)}]"
-        return f"{self.variable(x)}[{', '.join(map(self._literal, key)) or '()'}]"
+            return f"{self.variable(x)}{attribute}[{self._literal(key)}]"
+        return f"{self.variable(x)}{attribute}[{', '.join(map(self._literal, key)) or '()'}]"
 
     def _literal(self, value: Any) -> str:
         match value:
@@ -124,6 +127,8 @@ class _Source:
                 )
             case tuple():
                 return f"({', '.join(map(self._literal, value))}{',' if len(value) == 1 else ''})"
+            case slice(start=Node() as start, stop=(length,)):
+                return f"{self.variable(start)} : {self.variable(start)} + ({self._literal(length)})"
             case slice():
                 parts = [value.start, value.stop] + ([] if value.step is None else [value.step])
                 return ":".join("" if part is None else self._literal(part) for part in parts)

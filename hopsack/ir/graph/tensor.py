@@ -78,6 +78,11 @@ class Tensor:
         """This tensor with its last two axes swapped."""
         return ops.matrix_transpose(self)
 
+    @property
+    def at(self) -> ops.updating.Indexer:
+        """`x.at[key].set(values)` and `.add(values)` give a tensor like this, with some elements updated."""
+        return ops.updating.Indexer(self)
+
     def astype(self, dtype: DType, *, copy: bool = True) -> Tensor:
         """This tensor rounded to `dtype`. `copy` makes no difference, as a tensor never changes."""
         return ops.astype(self, dtype)
@@ -132,11 +137,12 @@ class Tensor:
         return ops.bitwise_invert(self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        # To NumPy a list is one index, not a tuple of them.
-        return ops.indexing.subscript(self, (key,) if isinstance(key, list | range) else key)
+        return ops.indexing.subscript(self, ops.selection.as_key(key))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise DefinitionError(f"{self} cannot be changed in place. Make a new one with `where` or `concat`.")
+        raise DefinitionError(
+            f"{self} cannot be changed in place. Make a new one with `x.at[key].set(values)`."
+        )
 
     def __len__(self) -> int:
         if not self.ndim:

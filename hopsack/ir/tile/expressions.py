@@ -128,6 +128,16 @@ def reads(roots: Iterable[Expr]) -> list[Read]:
     return [node for node in in_order(roots) if isinstance(node, Read)]
 
 
+def indices_of(roots: Iterable[Expr]) -> list[Index | Condition]:
+    """Every index and condition under `roots`. Where all of them are equal, so are the values."""
+    found: list[Index | Condition] = []
+    for node in in_order(roots):
+        found += (*node.indices, *node.guards) if isinstance(node, Read) else ()
+        found += [node.index] if isinstance(node, IndexValue) else []
+        found += node.conditions if isinstance(node, Choose) else ()
+    return found
+
+
 def rewrite(roots: Iterable[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
     """`roots` with `change` applied to every node, from the leaves up."""
     roots = list(roots)

@@ -15,7 +15,13 @@ from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location, ScheduleError
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.instructions import WGMMA, Instruction, Memory, Product, TensorCopy
-from hopsack.ir.tile.expressions import Choose, Expr, IndexValue, Read, ScalarArgument, in_order, reads
+from hopsack.ir.tile.expressions import (
+    Expr,
+    Read,
+    ScalarArgument,
+    indices_of,
+    reads,
+)
 from hopsack.ir.tile.layouts import Digit, Layout, RegisterLayout, SharedLayout, Storage
 
 Body: TypeAlias = "tuple[Statement, ...]"
@@ -126,6 +132,10 @@ class Write:
     """The reducer that folds the value into a global array, if it is not simply stored."""
     updates: bool = False
     """Whether it changes registers that another statement has laid out."""
+    origin: tuple[Index, ...] = ()
+    """For a scatter, the element's position among the updates, which tells it from others with its indices."""
+    expects: tuple[Condition, ...] = ()
+    """Those of `guards` that stop the kernel if they fail while all others that the loops decide hold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -447,11 +457,8 @@ def indices_in(statement: Statement) -> Iterator[Index]:
     found: list[Index | Condition] = []
     if isinstance(statement, _Compute):
         for write in statement.writes:
-            found += (*write.indices, *write.guards)
-        for node in in_order(write.value for write in statement.writes):
-            found += (*node.indices, *node.guards) if isinstance(node, Read) else ()
-            found += [node.index] if isinstance(node, IndexValue) else []
-            found += node.conditions if isinstance(node, Choose) else ()
+            found += (*write.indices, *write.guards, *write.origin)
+        found += indices_of(write.value for write in statement.writes)
     found += [blank.where for blank in statement.blanks] if isinstance(statement, Transfer) else []
     found += [statement.extent] if isinstance(statement, Loop) else []
     found += statement.conditions if isinstance(statement, Guard) else ()

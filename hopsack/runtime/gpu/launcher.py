@@ -58,6 +58,12 @@ class Launcher:
                 _pack_grid(self._memory, config, grid)
                 self._launched.append(kernel)
                 self.kernels.append((_pointer(start + config), function, _pointer(start + table), None))
+        self._copies = [
+            (at, loaded.numbers[pair[0]], loaded.numbers[pair[1]])
+            for at, kernel in enumerate(self._launched)
+            if (pair := kernel.launch.copies)
+        ]
+        """The position of each kernel that only copies, with the words of its two arrays."""
         self._pack_computed(computed)
         loaded.tables.pack_into(self._memory, loaded.tables_at, *[start + at for at in loaded.offsets])
         if loaded.has_log:
@@ -94,10 +100,14 @@ class Launcher:
         with self.lock:
             self.pack_words(*words)
             self.aim(words, stream)
+            kernels = self.kernels
+            if self._copies:
+                idle = [at for at, source, target in self._copies if words[source] == words[target]]
+                kernels = [kernel for at, kernel in enumerate(kernels) if at not in idle]
             if self.needs_care:
-                self._launch_with_care(stream)
+                self._launch_with_care(kernels, stream)
                 return
-            for kernel in self.kernels:
+            for kernel in kernels:
                 if status := launch(*kernel):
                     raise self.failure(kernel, status)
 
@@ -124,8 +134,9 @@ class Launcher:
         self._loaded.temporaries.pack_into(self._memory, self._loaded.temporaries_at, *addresses)
         self._workspace = workspace
 
-    def _launch_with_care(self, stream: int) -> None:
-        for kernel, (launch, *_) in zip(self.kernels, self._launched, strict=True):
+    def _launch_with_care(self, kernels: Sequence[tuple[Any, ...]], stream: int) -> None:
+        for kernel in kernels:
+            launch = self._launched[self.kernels.index(kernel)].launch
             with watching(launch, self.device.log, stream) if LOG in launch.arguments else nullcontext():
                 if GRID_BARRIER in launch.arguments:
                     address = self._workspace + self._place(GRID_BARRIER.name)[1]

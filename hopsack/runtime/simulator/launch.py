@@ -75,6 +75,8 @@ def simulate(
     counters, random = Counters(), Random(seed)
     with np.errstate(all="ignore"):
         for kernel in module.kernels:
+            if (pair := kernel.launch.copies) and memory[pair[0]] is memory[pair[1]]:
+                continue
             if kernel not in _programs:
                 _programs[kernel] = Program(kernel.body)
             program = _programs[kernel]

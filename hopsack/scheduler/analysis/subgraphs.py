@@ -12,7 +12,14 @@ from hopsack.ir.index import ZERO, Index
 from hopsack.ir.tile.expressions import Choose, Given, Read
 from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, links_of, nodes_of
+from hopsack.scheduler.primitives.queries import (
+    body_of,
+    is_input,
+    is_reduction,
+    links_of,
+    nodes_of,
+    prerequisites,
+)
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
@@ -28,7 +35,7 @@ def live_stages(s: Schedule) -> list[Stage]:
     live = set(s.outputs)
     for stage in reversed(s.stages):
         if stage in live:
-            live.update(stage.producers)
+            live.update(prerequisites(stage))
     return [stage for stage in s.stages if stage in live]
 
 

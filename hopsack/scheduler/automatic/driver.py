@@ -19,13 +19,14 @@ from hopsack.scheduler.automatic.rules import check_segments
 from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
 from hopsack.scheduler.automatic.unflatten import unflatten
+from hopsack.scheduler.automatic.updates import prepare_scatters
 from hopsack.scheduler.families.common.temporaries import pad_rows
 from hopsack.scheduler.families.family import Candidate, Family, Pins
 from hopsack.scheduler.primitives.queries import is_input, is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule, Tunable
 from hopsack.scheduler.primitives.stage import decisions_of
 
-_ALLOWED_BEFORE = frozenset({"compute_root", "set_layout"})
+_ALLOWED_BEFORE = frozenset({"compute_root", "set_layout", "resolve_duplicates"})
 
 
 @collector_paused()
@@ -43,6 +44,7 @@ def auto_schedule(s: Schedule, params: Pinning = None) -> None:
 
 
 def _schedule(s: Schedule, params: Pinning) -> None:
+    prepare_scatters(s)
     unflatten(s, params if isinstance(params, Mapping) else ())
     for family in FAMILIES:
         family.rewrite(s)
@@ -117,8 +119,8 @@ def _check(s: Schedule, params: object) -> None:
         decided = decisions_of(stage)
         if decided.applied - _ALLOWED_BEFORE or decided.memory in ("register", "shared"):
             raise ScheduleError(
-                f"{stage} is already scheduled. Before auto_schedule, use only assume, compute_root and "
-                "set_layout."
+                f"{stage} is already scheduled. Before auto_schedule, use only assume, compute_root, "
+                "set_layout and resolve_duplicates."
             )
     if not is_pinning(params):
         raise ScheduleError(

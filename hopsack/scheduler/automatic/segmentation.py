@@ -30,10 +30,17 @@ from hopsack.scheduler.automatic.kernel_graph import KernelGraph
 from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
 from hopsack.scheduler.automatic.rules import MOST_ROOTS, objection
 from hopsack.scheduler.automatic.stage_costs import BYTE_COST, FREE_COST, LAUNCH_COST, Cost, StageCosts
-from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, links_of
+from hopsack.scheduler.primitives.queries import (
+    body_of,
+    is_input,
+    is_reduction,
+    links_of,
+    updated_input,
+    waits_for,
+)
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage, is_output
+from hopsack.scheduler.primitives.stage import Stage, is_output, sharing_of
 from hopsack.scheduler.primitives.windows import is_stored
 
 # Limits on one kernel, which keep its code small and every step of the pass short.
@@ -72,6 +79,10 @@ class _Segmenter:
         self.merged_into: dict[Segment, tuple[Segment, dict[Index, Index]]] = {}
         """What became of a segment, and of its axes."""
         self.visited: set[Stage] = set()
+        self.followers: dict[Stage, list[Segment]] = defaultdict(list)
+        """The kernels that must run after the one that stores a stage, although they do not load it."""
+        self.fillers: dict[Stage, Segment] = {}
+        """For a scatter stage, the kernel that fills its array before it."""
         self.claimed = {stage: segment for segment in claims for stage in (*segment.roots, *segment.inner)}
 
     def visit(self, stage: Stage) -> None:
@@ -79,7 +90,7 @@ class _Segmenter:
         if stage in self.claimed:
             self._visit_claimed(stage, uses)
             return
-        if not uses and not is_output(stage):
+        if not uses and not is_output(stage) and stage not in self.followers:
             return
         uses = self._merge_readers(stage, uses)
         self.visited.add(stage)
@@ -98,9 +109,29 @@ class _Segmenter:
         """What a claimed kernel reads from outside is treated like the operand of a product."""
         segment = self.claimed[stage]
         self.visited.add(stage)
-        self.graph.add(segment, [use.segment for use in uses])
+        self._order(stage, segment, [use.segment for use in uses])
         for source in stage.producers:
             self.uses[source][Use(segment, own_positions(source), "operand")] = None
+
+    def _order(self, stage: Stage, storer: Segment, readers: Sequence[Segment]) -> None:
+        """Puts the kernel that stores `stage` before its readers, and notes what a scatter adds to that."""
+        readers = [*readers, *self._followers(stage)]
+        self.graph.add(storer, readers)
+        for earlier in waits_for(stage):
+            self.followers[earlier].append(storer)
+        if updates := sharing_of(stage).updates:
+            self.followers[updates] += readers
+            self.fillers[updates] = storer
+        if stage in self.fillers:
+            self.graph.add(self._merged(self.fillers[stage]), [storer])
+
+    def _followers(self, stage: Stage) -> list[Segment]:
+        return list(map(self._merged, self.followers.get(stage, ())))
+
+    def _merged(self, segment: Segment) -> Segment:
+        while segment in self.merged_into:
+            segment, _ = self.merged_into[segment]
+        return segment
 
     def _current(self, uses: Sequence[Use]) -> list[Use]:
         found: dict[Use, None] = {}
@@ -196,7 +227,7 @@ class _Segmenter:
         elif (fold := self.costs.fold_of.get(stage)) and not storer.segment.is_filled_by(stage, storer.at):
             storer.segment.fix_rows(fold, storer.at)
         storer.segment.roots[stage] = storer.at
-        self.graph.add(storer.segment, readers)
+        self._order(stage, storer.segment, readers)
         return storer
 
     def _can_join(self, stage: Stage, use: Use, readers: Sequence[Segment]) -> bool:
@@ -205,7 +236,9 @@ class _Segmenter:
         was_cut_from_it = not is_output(stage) and not others
         if was_cut_from_it or not self._is_open(use.segment):
             return False
-        if any(self.graph.leads_to(other, use.segment) for other in others):
+        if sharing_of(stage).updates:  # which must run between this stage and its readers
+            return False
+        if any(self.graph.leads_to(other, use.segment) for other in (*others, *self._followers(stage))):
             return False
         trial = use.segment.copy()
         trial.roots[stage] = use.at
@@ -213,6 +246,8 @@ class _Segmenter:
 
     def _is_open(self, segment: Segment) -> bool:
         """Whether to give a kernel more results. A product's tiles are too dear to spend on other work."""
+        if any(updated_input(x) or sharing_of(x).is_inherited for x in segment.roots):  # it may never run
+            return False
         return self.operations[segment] < MOST_OPERATIONS and not segment.products
 
     # Merging kernels

@@ -29,7 +29,9 @@ def moved(value: Expr, indices: Sequence[Index]) -> Expr:
 def is_untouched(stage: Stage) -> bool:
     """Whether the schedule has asked nothing of a stage, so that a copy of its body can stand in for it."""
     decisions = decisions_of(stage)
-    return not (decisions.applied - {"push_view"} or decisions.memory or is_output(stage))
+    return not (
+        decisions.applied - {"push_view"} or decisions.placement or decisions.memory or is_output(stage)
+    )
 
 
 class Expansion:

@@ -27,6 +27,7 @@ from hopsack.ir.tile.expressions import (
 )
 from hopsack.scheduler.primitives.definitions import Contraction, Input, Map, Reduction
 from hopsack.scheduler.primitives.queries import body_of, is_reduction
+from hopsack.scheduler.primitives.scatters import define_scatter
 from hopsack.scheduler.primitives.stage import (
     Stage,
     decisions_of,
@@ -36,6 +37,7 @@ from hopsack.scheduler.primitives.stage import (
     schedule_of,
 )
 from hopsack.scheduler.primitives.staging import element_of
+from hopsack.scheduler.primitives.windows import is_stored
 
 if TYPE_CHECKING:
     from hopsack.scheduler.primitives.schedule import Schedule
@@ -68,6 +70,8 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
                 define(stage, _reduction(stage, node, node.operation, operands[0]))
             case g.Contract():
                 define(stage, _contraction(stage, node, node.operation, operands, rounding))
+            case g.Scatter():
+                define_scatter(stage, node, stages)
             case operation:
                 body = _element(stage, node, operation, operands, fast=node in approximate)
                 body = cast(body, node.dtype) if is_output(stage) else body
@@ -162,7 +166,7 @@ class _Rounding:
             return operand
         views: list[tuple[Stage, Read]] = []
         while isinstance(read := body_of(operand), Read) and not (
-            is_reduction(operand) or is_output(operand)
+            is_reduction(operand) or is_stored(operand)
         ):
             assert isinstance(read.source, Stage)
             views.append((operand, read))

@@ -22,7 +22,7 @@ from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
 from hopsack.scheduler.primitives.expansion import Expansion
 from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.integers import Lifter, Opaque
-from hopsack.scheduler.primitives.queries import fold_conditions
+from hopsack.scheduler.primitives.queries import fold_conditions, is_shared
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of
 from hopsack.scheduler.primitives.windows import is_stored
 
@@ -101,6 +101,8 @@ def is_sorted(stage: Stage) -> bool:
     found = definition_of(stage)
     if decisions_of(stage).is_sorted or isinstance(found, Input) or not stage.dtype.is_integer:
         return decisions_of(stage).is_sorted
+    if is_shared(stage):
+        return False
     is_extreme = isinstance(found, Reduction) and found.reducer in ("maximum", "minimum")
     if not stage.axes or fold_conditions(stage) or not (is_extreme or isinstance(found, Map)):
         return False

@@ -10,7 +10,13 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
 from hopsack.ir.tile.expressions import Choose, Expr, Given, Read, cast, rewrite, substitute
 from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
-from hopsack.scheduler.primitives.queries import body_of, copied_read, fold_conditions, is_reduction
+from hopsack.scheduler.primitives.queries import (
+    body_of,
+    copied_read,
+    fold_conditions,
+    is_reduction,
+    is_shared,
+)
 from hopsack.scheduler.primitives.stage import (
     Stage,
     decisions_of,
@@ -30,6 +36,8 @@ def push_view(view: Stage) -> list[Stage]:
     if (
         isinstance(old, Input)
         or is_output(source)
+        or is_shared(source)
+        or is_shared(view)
         or fold_conditions(source)
         or any(isinstance(node, Choose | Given) for node in old.nodes)
     ):
@@ -81,7 +89,9 @@ def push_view(view: Stage) -> list[Stage]:
 def _is_same(stage: Stage, shape: Sequence[Index], read: Expr) -> bool:
     """Whether `stage` is this view, and nothing has been asked of it yet."""
     own = body_of(stage)
-    is_untouched = not (decisions_of(stage).applied or is_output(stage) or is_reduction(stage))
+    is_untouched = not (
+        decisions_of(stage).applied or is_output(stage) or is_reduction(stage) or is_shared(stage)
+    )
     if not (is_untouched and isinstance(own, Read) and isinstance(read, Read)):
         return False
     ours, theirs = (*own.indices, *stage.shape), (*read.indices, *shape)

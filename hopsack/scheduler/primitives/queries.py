@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hopsack.ir.errors import Location, ScheduleError, caller
+from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Condition
 from hopsack.ir.tile.expressions import Expr, Read, uncast
 from hopsack.scheduler.primitives.decisions import At, With
 from hopsack.scheduler.primitives.definitions import Contraction, Input, Lead, Link, Map, Reduction
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of, leader_of, schedule_of
+from hopsack.scheduler.primitives.stage import (
+    Stage,
+    decisions_of,
+    definition_of,
+    leader_of,
+    schedule_of,
+    sharing_of,
+)
 
 
 def is_input(stage: Stage) -> bool:
@@ -61,6 +69,33 @@ def reduction_of(stage: Stage) -> Reduction:
 def fold_conditions(stage: Stage) -> tuple[Condition, ...]:
     """Which positions a partial reduction folds. Any other stage has no such conditions."""
     return found.conditions if isinstance(found := definition_of(stage), Reduction) else ()
+
+
+def prerequisites(stage: Stage) -> list[Stage]:
+    """The stages that must be done before anything can read this one: its producers, and those of a scatter."""
+    sharing = sharing_of(stage)
+    return [*stage.producers, *waits_for(stage), *([sharing.updates] if sharing.updates else ())]
+
+
+def waits_for(stage: Stage) -> tuple[Stage, ...]:
+    """The stages that earlier kernels than this stage's must store, although its body does not read them."""
+    sharing = sharing_of(stage)
+    return sharing.destination.sources if sharing.destination else sharing.after
+
+
+def is_shared(stage: Stage) -> bool:
+    """Whether the stage is a scatter's updates or its result, whose body does not tell what its array holds."""
+    return bool(sharing_of(stage).destination or sharing_of(stage).updates)
+
+
+def updated_input(stage: Stage) -> Stage | None:
+    """The input that a scatter's result starts as an exact copy of, if it does."""
+    read = body_of(stage) if sharing_of(stage).updates else None
+    if isinstance(read, Read) and isinstance(read.source, Stage) and is_input(read.source):
+        own = tuple(map(position, range(len(stage.shape))))
+        is_whole = read.source.shape == stage.shape and read.indices == own
+        return read.source if is_whole else None
+    return None
 
 
 def placed_at(stage: Stage) -> At | None:

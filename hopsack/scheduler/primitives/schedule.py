@@ -31,6 +31,7 @@ from hopsack.scheduler.primitives.queries import is_input
 from hopsack.scheduler.primitives.region import Observation, exactly, is_not_negative, is_zero
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 from hopsack.scheduler.primitives.stage_list import Order, StageList
+from hopsack.scheduler.primitives.takeover import settle_scatters
 from hopsack.scheduler.primitives.trace import Ring, Trace, primitive
 
 StageLike: TypeAlias = Stage | Tensor | str
@@ -106,6 +107,7 @@ class Schedule:
         self._examples = self._describe(examples, out)
         described = [(Array(t.name, t.dtype, t.shape), spec) for t, spec in self._examples.items()]
         self.facts = Facts(described, self.region)
+        settle_scatters(self.stages)
 
     def _describe(self, examples: Sequence[Any], out: Sequence[Any] | None) -> dict[Stage, Spec | None]:
         if not examples and out is None and any(is_input(stage) for stage in self.inputs):

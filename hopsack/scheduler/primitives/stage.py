@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location, ScheduleError
@@ -17,6 +17,7 @@ from hopsack.ir.instructions import Instruction
 from hopsack.ir.target import RESIDENT_CLUSTERS, SWIZZLES
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.arguments import check_count, check_distinct, check_list
+from hopsack.scheduler.primitives.arrays import NOT_SHARED, Sharing
 from hopsack.scheduler.primitives.axes import Axis, Fuse, Reverse, Split, split_extents
 from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Staggering, Unit, With
 from hopsack.scheduler.primitives.definitions import Definition, Input, Lead, Reduction
@@ -45,7 +46,7 @@ class _Identity:
 class Stage:
     """One operation of the fusion, as `s[tensor]` gives it. Only its primitives can change it."""
 
-    __slots__ = ("_decisions", "_definition", "_identity", "_schedule")
+    __slots__ = ("_decisions", "_definition", "_identity", "_schedule", "_sharing")
     _definition: Definition
 
     def __init__(
@@ -62,6 +63,7 @@ class Stage:
         axes = schedule.new_axes(self, shape, is_reduction=False)
         self._identity = _Identity(name, tuple(shape), axes, location, is_output)
         self._decisions = Decisions(list(axes))
+        self._sharing = NOT_SHARED
 
     @property
     def name(self) -> str:
@@ -500,6 +502,20 @@ class Stage:
         self._decisions.launches_early = True
         return self
 
+    @primitive
+    def resolve_duplicates(self, method: Literal["distinct", "compare", "atomic"]) -> Stage:
+        """Chooses how a scatter stage treats indices that may repeat, in place of kernels that run ahead of it.
+
+        for j: if is_last[j]: y[i[j]] = v[j]  =>  for j: if i[j] not in i[j + 1 :]: y[i[j]] = v[j]
+
+        "compare", as above, takes at most 16 indices. "distinct" takes those that are proven to differ, and
+        records what that needs of the sizes. "atomic" adds with atomics, in an order that changes between runs.
+        """
+        from hopsack.scheduler.primitives.scatters import resolve_duplicates
+
+        resolve_duplicates(self, method)
+        return self
+
     # Checks
 
     def _at(self, consumer: StageLike, axis: Axis) -> At:
@@ -585,6 +601,20 @@ def define(stage: Stage, definition: Definition) -> Stage:
 
 def decisions_of(stage: Stage) -> Decisions:
     return stage._decisions
+
+
+def sharing_of(stage: Stage) -> Sharing:
+    return stage._sharing
+
+
+def share(stage: Stage, **changes: Any) -> None:
+    """Sets fields of the stage's `Sharing`."""
+    stage._sharing = replace(stage._sharing, **changes)
+
+
+def home_of(stage: Stage) -> Stage:
+    """The stage that names the array in which this one is kept. That is itself, but for chains of scatters."""
+    return stage._sharing.home or stage
 
 
 def leader_of(stage: Stage) -> Stage:

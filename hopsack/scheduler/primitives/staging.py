@@ -19,6 +19,7 @@ from hopsack.scheduler.primitives.definitions import Input, Lead, Map, Reduction
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
 from hopsack.scheduler.primitives.queries import (
     fold_conditions,
+    is_shared,
     lead_among,
     nest_of,
     placed_with,
@@ -58,6 +59,8 @@ def recompute(source: Stage, readers: Sequence[Stage], name: str | None) -> Stag
     schedule, old = schedule_of(source), definition_of(source)
     if isinstance(old, Input) or lead_among(nest_of(source)) or fold_conditions(source):
         raise ScheduleError(f"Cannot recompute {source}: it is an input, a partial result, or runs online.")
+    if is_shared(source):
+        raise ScheduleError(f"Cannot recompute {source}, which is part of a scatter.")
     _checked_readers(source, readers)
     name = schedule.stage_list.new_name(name, f"{source}_again")
     copy = Stage(schedule, name, source.shape, location_of(source))
@@ -99,6 +102,8 @@ def cache_write(stage: Stage, memory: Memory, readers: Sequence[Stage], name: st
     _check_memory(memory)
     if isinstance(old, Input):
         raise ScheduleError(f"{stage} is an input, so it is never written. Use cache_read.")
+    if readers and is_shared(stage):
+        raise ScheduleError(f"The readers of {stage} need its array, which a scatter goes on to update.")
     group = _moving_with(stage, "cache_write") if isinstance(old, Reduction) else [stage]
     if readers:
         _checked_readers(stage, readers)

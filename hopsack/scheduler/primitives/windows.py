@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hopsack.ir.index import ONE, ZERO, Index, ceil_div, remembered
+from hopsack.ir.index import ONE, ZERO, Index, ceil_div, remembered, symbols_in
 from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.symbols import SymbolKind
-from hopsack.ir.tile.expressions import Apply, Expr, Read
+from hopsack.ir.tile.expressions import Apply, Expr, Read, indices_of
 from hopsack.ir.tile.layouts import Storage, dot
+from hopsack.scheduler.primitives.arrays import Destination
 from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.definitions import read_at
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
+from hopsack.scheduler.primitives.stage import (
+    Stage,
+    decisions_of,
+    home_of,
+    is_output,
+    schedule_of,
+    sharing_of,
+)
 
 
 @dataclass(frozen=True)
@@ -46,17 +54,42 @@ def is_stored(stage: Stage) -> bool:
 def address_of(stage: Stage) -> Index:
     """The address of a stage's array modulo 16. A temporary is always aligned."""
     resolve = schedule_of(stage).facts.knowledge.resolve
+    if destination := sharing_of(stage).destination:
+        return address_of(destination.array)
+    stage = home_of(stage)
     return resolve(address_symbol(stage.name)) if is_passed(stage) else ZERO
 
 
 def strides_of(stage: Stage) -> tuple[Index, ...]:
     """The strides that `stage` has, or would have, in global memory."""
     resolve = schedule_of(stage).facts.knowledge.resolve
-    if is_passed(stage):
+    if destination := sharing_of(stage).destination:
+        return _scattered_strides(stage, destination)
+    if is_passed(stage := home_of(stage)):
         # A tile may reach past an axis of size 1, whose unknown stride would then hide its alignment.
         sizes = enumerate(map(resolve, stage.shape))
         return tuple(ZERO if size is ONE else resolve(stride_symbol(stage.name, at)) for at, size in sizes)
     return _packed_strides(tuple(map(resolve, stage.shape)), decisions_of(stage).storage)
+
+
+def _scattered_strides(stage: Stage, destination: Destination) -> tuple[Index, ...]:
+    """How far apart neighbours of a scatter stage land, as a guide for schedulers. Lowering never uses it.
+
+    Positions from memory are taken to be consecutive, and the ends of rows are ignored.
+    """
+    places, strides = iter(destination.places), strides_of(destination.array)
+    steps: dict[str, Index] = {}
+    for at, stride in zip(destination.indices, strides, strict=True):
+        if at is None:
+            for name in symbols_in(indices_of([next(places)])):
+                steps.setdefault(name, stride)
+        for atoms, factor in () if at is None else at.terms:
+            inner = atoms[0].args[0] if atoms[0].op == "mod" else Index.term(atoms, 1)
+            for parts, own in inner.terms:
+                if len(parts) == 1 and not parts[0].args:
+                    steps[parts[0].text] = stride * factor * own
+    far = max(strides, key=lambda stride: stride is not ONE and stride is not ZERO, default=ZERO)
+    return tuple(steps.get(SymbolKind.POSITION.name_for(axis), far) for axis in range(len(stage.shape)))
 
 
 @remembered

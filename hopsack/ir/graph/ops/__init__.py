@@ -1,6 +1,8 @@
 """The public operations on tensors. Their names and signatures follow the Python array API standard."""
 
 from hopsack.ir.graph.ops import indexing as indexing
+from hopsack.ir.graph.ops import selection as selection
+from hopsack.ir.graph.ops import updating as updating
 from hopsack.ir.graph.ops.attention import attention, attention_backward
 from hopsack.ir.graph.ops.creation import (
     arange,
@@ -87,6 +89,7 @@ from hopsack.ir.graph.ops.elementwise import (
 )
 from hopsack.ir.graph.ops.indexing import split, take, take_along_axis
 from hopsack.ir.graph.ops.joining import concat, pad, stack
+from hopsack.ir.graph.ops.limits import finfo, iinfo
 from hopsack.ir.graph.ops.linear_algebra import einsum, linear, matmul
 from hopsack.ir.graph.ops.neural import (
     gelu,
@@ -99,6 +102,7 @@ from hopsack.ir.graph.ops.neural import (
     softmax,
 )
 from hopsack.ir.graph.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from hopsack.ir.graph.ops.repeating import repeat, roll, tile
 from hopsack.ir.graph.ops.shapes import (
     broadcast_to,
     expand_dims,
@@ -149,6 +153,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "finfo",
     "flip",
     "floor",
     "floor_divide",
@@ -158,6 +163,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "hypot",
+    "iinfo",
     "isfinite",
     "isinf",
     "isnan",
@@ -198,8 +204,10 @@ __all__ = [
     "reciprocal",
     "relu",
     "remainder",
+    "repeat",
     "reshape",
     "rms_norm",
+    "roll",
     "round",
     "rsqrt",
     "sigmoid",
@@ -221,6 +229,7 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tile",
     "tril",
     "triu",
     "trunc",

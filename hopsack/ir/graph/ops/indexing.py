@@ -15,41 +15,25 @@ from hopsack.ir.dtypes import int64
 from hopsack.ir.graph.nodes import Gather, position
 from hopsack.ir.graph.ops.arguments import (
     as_axis,
-    as_index,
     as_int,
     as_tensor,
     as_tuple,
-    describe,
     is_int,
     refusal,
     require,
 )
-from hopsack.ir.graph.ops.creation import steps
 from hopsack.ir.graph.ops.elementwise import add, astype, bitwise_and, where
 from hopsack.ir.graph.ops.nodes import broadcast_shapes, make, positions, spread, stretch, type_of, view
 from hopsack.ir.graph.ops.recording import operation
-from hopsack.ir.graph.ops.shapes import reshape
+from hopsack.ir.graph.ops.selection import Selection, check_indices, flattened, select
+from hopsack.ir.graph.ops.shapes import permute_dims, reshape
 from hopsack.ir.graph.tensor import Tensor
-from hopsack.ir.index import ONE, ZERO, Index, index, product
-from hopsack.ir.launch import Fact
-
-
-def expand_key(x: Tensor, key: Any) -> list[Any]:
-    """The items of `key` with its ellipsis, stated or not, written out as whole slices."""
-    items = list(as_tuple(key))
-    ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
-    if len(ellipses) > 1:
-        raise refusal("an index may hold only one ellipsis.")
-    used = sum(item is not None and item is not Ellipsis for item in items)
-    if used > x.ndim:
-        raise refusal(f"{used} axes are indexed, but {x} has {x.ndim}.")
-    at = ellipses[0] if ellipses else len(items)
-    return [*items[:at], *[slice(None)] * (x.ndim - used), *items[at + 1 :]]
+from hopsack.ir.index import ONE, ZERO, Index, product
 
 
 @operation
 def subscript(x: Tensor, key: Any, /) -> Tensor:
-    """`x[key]`, for ints, slices, None and an ellipsis, or for tensors that number the leading axes."""
+    """`x[key]`, for ints, slices, None, an ellipsis and integer tensors, which combine as in NumPy."""
     if isinstance(key, Tensor):
         return take(x, key, axis=0)
     items = as_tuple(key)
@@ -57,30 +41,24 @@ def subscript(x: Tensor, key: Any, /) -> Tensor:
         isinstance(i, Tensor) or is_int(i) for i in items
     ):
         return _look_up(x, items)
-    indices: list[Index] = []
-    shape: list[Index] = []
-    requirements: tuple[Fact, ...] = ()
-    for item in expand_key(x, key):
-        if item is None:
-            shape.append(ONE)
-            continue
-        size = x.node.shape[len(indices)]
-        if isinstance(item, slice):
-            start, step, length, needed = _slice(item, size)
-            indices.append(start + position(len(shape)) * step)
-            shape.append(length)
-        elif is_int(item) or isinstance(item, Index):
-            problem = f"{item} is out of range for axis {len(indices)} of {x}, which has size {size}."
-            element, needed = _from_front(index(item), size, problem)
-            needed += require(element < size, problem)
-            indices.append(element)
-        else:
-            raise refusal(
-                f"{describe(item)} is not an int, a slice, None or an ellipsis. "
-                "To pick elements by number, use `take` or `take_along_axis`."
-            )
-        requirements += needed
-    return view(x, indices, shape, requirements)
+    found = select(x, key)
+    if found.picks:
+        return _gather(x, found)
+    return view(x, [at for at in found.indices if at is not None], found.shape, found.requirements)
+
+
+def _gather(x: Tensor, found: Selection) -> Tensor:
+    """The selected elements as one gather, from the picked axes merged if there are several."""
+    picks, indices = found.picks, found.indices
+    if len(picks) == 1:
+        numbers = spread(picks[0].numbers, picks[0].along, found.shape)
+    else:
+        rest = [axis for axis, at in enumerate(indices) if at is not None]
+        merged = (product(pick.size for pick in picks), *(x.node.shape[axis] for axis in rest))
+        x = reshape(permute_dims(x, [*(pick.axis for pick in picks), *rest]), merged)
+        numbers = flattened([pick.places(found.shape) for pick in picks], [pick.size for pick in picks])
+        indices = (None, *(indices[axis] for axis in rest))
+    return make(Gather(indices), [x, numbers], found.shape, x.dtype, found.requirements)
 
 
 def _look_up(x: Tensor, numbers: Sequence[Tensor | int]) -> Tensor:
@@ -91,7 +69,7 @@ def _look_up(x: Tensor, numbers: Sequence[Tensor | int]) -> Tensor:
     terms, inside = [], []
     for axis, number in enumerate(numbers):
         if isinstance(number, Tensor):
-            _check_indices(number)
+            check_indices(number)
         at = astype(number, int64)
         if type_of(number).kind == "int":
             at = where(at < 0, at + sizes[axis], at)
@@ -99,38 +77,6 @@ def _look_up(x: Tensor, numbers: Sequence[Tensor | int]) -> Tensor:
         inside += [at >= 0, at < sizes[axis]]
     flat = where(reduce(bitwise_and, inside), reduce(add, terms), product(sizes))
     return take(reshape(x, (product(sizes), *rest)), flat, axis=0)
-
-
-def _slice(item: slice, size: Index) -> tuple[Index, int, Index, tuple[Fact, ...]]:
-    """The start, step and length of a slice, and the facts that they need of run-time sizes."""
-    step = 1 if item.step is None else as_int(item.step, "the step of a slice")
-    if step == 0:
-        raise refusal("the step of a slice must not be 0.")
-    given = [None if n is None else as_index(n, "a bound of a slice") for n in (item.start, item.stop)]
-    if not size.terms and not any(bound is not None and bound.terms for bound in given):
-        fixed = range(size.constant)[item]
-        return index(fixed.start if fixed else 0), step, index(len(fixed)), ()
-
-    problem = f"the slice {item.start}:{item.stop} does not lie within an axis of size {size}."
-    bounds = [ZERO, size] if step > 0 else [size - 1, index(-1)]
-    last = bounds[step > 0]
-    needed: tuple[Fact, ...] = ()
-    for at, bound in enumerate(given):
-        if bound is not None:
-            bounds[at], facts = _from_front(bound, size, problem)
-            needed += facts + require(bounds[at] <= last, problem)
-    length = steps(bounds[0], bounds[1], step)
-    return bounds[0], step, length, needed + require(length >= 0, problem)
-
-
-def _from_front(number: Index, size: Index, problem: str) -> tuple[Index, tuple[Fact, ...]]:
-    """Counts a position from the front, given one that counts from the end if it is negative.
-
-    Also returns the facts that keep it from being below 0.
-    """
-    if number.hi <= 0 and number is not ZERO:
-        return size + number, require(number < 0, problem) + require(size + number >= 0, problem)
-    return number, require(number >= 0, problem)
 
 
 @operation
@@ -159,7 +105,7 @@ def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
 
     Negative indices count from the end. Those out of range give NaN, or 0 in a type without it.
     """
-    _check_indices(indices)
+    check_indices(indices)
     if axis is None:
         x, axis = reshape(x, -1), 0
     axis = as_axis(axis, as_tensor(x).ndim)
@@ -172,17 +118,10 @@ def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
 @operation
 def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     """For each element of `indices`, the element of `x` that it numbers along `axis`, as in `take`."""
-    _check_indices(indices)
+    check_indices(indices)
     axis = as_axis(axis, as_tensor(x).ndim)
     if indices.ndim != x.ndim:
         raise refusal(f"the indices have rank {indices.ndim}; they need the rank of {x}, {x.ndim}.")
     shape = broadcast_shapes((*x.node.shape[:axis], ONE, *x.node.shape[axis + 1 :]), indices.node.shape)
     at = [position(i) if size is shape[i] else ZERO for i, size in enumerate(x.node.shape)]
     return make(Gather((*at[:axis], None, *at[axis + 1 :])), [x, stretch(indices, shape)], shape, x.dtype)
-
-
-def _check_indices(indices: Tensor) -> None:
-    if not as_tensor(indices).dtype.is_integer:
-        raise refusal(
-            f"the indices have type {indices.dtype}; they must be integers. For a mask, use `where`."
-        )

@@ -118,11 +118,11 @@ def reshape(x: Tensor, /, shape: Size | Sequence[Size], *, copy: bool | None = N
         if not condition.always:
             problem = f"{x} has {product(old)} elements, and the shape {new} has {product(new)}."
             requirements += require(condition, problem)
-    return view(x, _reshaped_indices(old, new), new, requirements)
+    return view(x, reshaped_indices(old, new), new, requirements)
 
 
 @remembered
-def _reshaped_indices(old: Shape, new: Shape) -> Shape:
+def reshaped_indices(old: Shape, new: Shape) -> Shape:
     indices = [ZERO] * len(old)
     for before, after, _ in regroup(old, new):
         flat = flat_position(after, new)

@@ -15,7 +15,7 @@ from hopsack.ir.tile.boxes import longest_run, throughout
 from hopsack.ir.tile.layouts import SWIZZLE_ROWS, Digit
 from hopsack.scheduler.analysis.sizes import is_length, is_one
 from hopsack.scheduler.primitives.copies import copy_of
-from hopsack.scheduler.primitives.stage import Stage, schedule_of
+from hopsack.scheduler.primitives.stage import Stage, schedule_of, sharing_of
 from hopsack.scheduler.primitives.windows import window_of
 
 Side: TypeAlias = Literal["m", "n"]
@@ -131,7 +131,7 @@ def describe_result(stage: Stage, axes: tuple[int, ...], *, m: int, n: int) -> R
     if not is_length(s, row):
         alignment = s.ask(gcd, alignment, row * stage.dtype.itemsize)
     side: Side = "n" if layout.contiguous == n else "m"
-    return Result(stage, axes, along, side, alignment, layout.fits_tma)
+    return Result(stage, axes, along, side, alignment, layout.fits_tma and not sharing_of(stage).destination)
 
 
 @dataclass(frozen=True, eq=False)
