@@ -49,8 +49,10 @@ class Plan:
         """
         self._schedule, self._compiled, self._accept = schedule, compiled, accept
         self._values = values
-        self._numbers = [at for at, launch in enumerate(compiled.spec.launches) if launch.copies not in same]
-        self.kernels = tuple(PlannedKernel(compiled, number, schedule, values) for number in self._numbers)
+        launches = compiled.spec.launches
+        self._launches = [PlannedKernel(compiled, at, schedule, values) for at in range(len(launches))]
+        self._numbers = [at for at, launch in enumerate(launches) if launch.copies not in same]
+        self.kernels = tuple(self._launches[at] for at in self._numbers)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -72,8 +74,8 @@ class Plan:
             facts.setdefault(fact.reason, []).append(str(fact.condition))
         sections = {
             "Kernels": "\n".join(
-                f"{kernel}\n  {self._fused(at)}"
-                for at, kernel in zip(self._numbers, self.kernels, strict=True)
+                f"{self._launches[at]}\n  {self._fused(at)}"
+                for at in self._numbers
             ),
             "Choices": "\n".join(f"- {note}" for note in schedule.notes),
             "Facts that each launch checks": "\n".join(
@@ -121,7 +123,7 @@ class Plan:
     def _subject(self) -> Subject:
         from hopsack.compiler.report import Subject
 
-        return Subject(self._schedule, self._compiled, self._values, self.kernels)
+        return Subject(self._schedule, self._compiled, self._values, self._launches)
 
     def _fused(self, number: int) -> str:
         """The stages of one kernel: the arrays that it is first to touch, and all that goes into them."""

@@ -68,6 +68,7 @@ def backend(
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
         decompositions=decompositions(),
+        keep_inference_input_mutations=True,
         partition_fn=min_cut_rematerialization_partition,
     )(module, inputs)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from hopsack.ir.dtypes import DTYPES, DType
 
@@ -28,3 +29,15 @@ def hinted_shape(tensor: Any) -> tuple[Any, ...]:
 
 def element_type(dtype: Any) -> DType | None:
     return DTYPES.get(str(dtype).removeprefix("torch."))
+
+
+def storage_of(node: Node) -> StorageWeakRef | None:
+    """What a traced tensor has in common with its views."""
+    value = example(node)
+    is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return StorageWeakRef(value.untyped_storage()) if is_strided else None
+
+
+def is_mutation(node: Node) -> bool:
+    """Whether the node writes to one of its arguments."""
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

@@ -7,7 +7,7 @@ Views of its values are read through inside it, and made again by PyTorch for re
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from hopsack.ir.graph import printer
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.ahead import Ahead
 from hopsack.torch.cuts import Members, parts
-from hopsack.torch.examples import example
+from hopsack.torch.examples import example, is_mutation
 from hopsack.torch.inputs import Inputs, Ruler, make_ruler
+from hopsack.torch.mutations import Mutations, in_place
 from hopsack.torch.numbers import converted_on_host, is_host_scalar
 from hopsack.torch.operations import PRODUCTS
 from hopsack.torch.report import Entry
@@ -52,17 +53,22 @@ class Partition:
         self._copies: dict[Node, Node] = {}
         self._open: dict[Node, None] = {}
         self._fusions = 0
+        self._mutations = Mutations(source)
         for node in source.nodes:
             reason = obstacle(node, device, self._integers)
             reads_fusion = any(x in self._open for x in node.all_input_nodes)
-            if reason is None and (reads_fusion or node.target not in VIEWS):
+            # A fusion that writes to an input must see which of its own inputs are views of that.
+            if reason is None and (reads_fusion or node.target not in VIEWS or self._mutations.is_changed(node)):
                 self._open[node] = None
                 if len(self._open) == MAX_NODES:
                     self._close()
             else:
-                if reads_fusion or node.op == "output":
+                if reads_fusion or node.op == "output" or is_mutation(node):
                     self._close()
-                self._leave(node, reason)
+                if self._mutations.is_done(node):
+                    self._copies[node] = self._copies[node.all_input_nodes[-1]]
+                else:
+                    self._leave(node, reason)
         if self._fusions:
             sizes = tuple(self._copies[x] for x in self._ahead.arguments)
             with self.graph.inserting_before(next(x for x in self.graph.nodes if x.op != "placeholder")):
@@ -87,13 +93,14 @@ class Partition:
                 needed.add(node)
         results = [node for node in members if node in needed and node.target not in VIEWS]
         read = dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in members)
+        targets = self._mutations.targets(results, read, lambda x: x in members or x in self._copies)
         try:
             if not results or not any(map(self._is_array, read)):
                 raise hs.DefinitionError("made of constants")
             if self._is_bookkeeping(members, read):
                 raise hs.DefinitionError("masks and positions of changing size")
             inputs = Inputs(read, self._device, self._integers)
-            program = self._program(list(members), inputs, results)
+            program = self._program(list(members), inputs, results, targets)
         except hs.DefinitionError as error:
             for node in members:
                 self._leave(node, error.message)
@@ -104,12 +111,14 @@ class Partition:
         def run_fusion(*args: Any) -> Any:
             return program(*args)
 
-        call = self.graph.call_function(run_fusion, tuple(map(self._argument, inputs.arguments)))
+        self._mutations.note_written(targets)
+        run = in_place(program, list(map(results.index, targets)), len(results)) if targets else run_fusion
+        call = self.graph.call_function(run, tuple(map(self._argument, (*targets.values(), *inputs.arguments))))
         for at, node in enumerate(results):
             self._copies[node] = (
                 call if len(results) == 1 else self.graph.call_function(operator.getitem, (call, at))
             )
-            if not (layout := layout_of(example(node))).is_row_major:
+            if node not in targets and not (layout := layout_of(example(node))).is_row_major:
                 self._copies[node] = self.graph.call_function(layout.restore, (self._copies[node],))
         for node in members:
             if node.target not in VIEWS:
@@ -128,7 +137,7 @@ class Partition:
         )
 
     def _program(
-        self, members: Sequence[Node], inputs: Inputs, results: Sequence[Node]
+        self, members: Sequence[Node], inputs: Inputs, results: Sequence[Node], in_inputs: Container[Node]
     ) -> Callable[..., Any]:
         """The program for a fusion. Equal fusions get the same one, so that a new size is paid for once."""
         values: dict[Node, Any] = {}
@@ -137,7 +146,8 @@ class Partition:
                 node, lambda x: values[x] if x in values else inputs.value(x), inputs, self._precision
             )
         for node in results:
-            inputs.fusion.output(hs.permute_dims(values[node], layout_of(example(node)).order))
+            order = range(values[node].ndim) if node in in_inputs else layout_of(example(node)).order
+            inputs.fusion.output(hs.permute_dims(values[node], order))
         if (key := printer.key(inputs.fusion.graph())) not in self._programs:
             options = self._options
             self._programs[key] = (

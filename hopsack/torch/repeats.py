@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Graph, Node
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from hopsack.torch.examples import example
+from hopsack.torch.examples import is_mutation, storage_of
 from hopsack.torch.operations import TRANSLATIONS
 from hopsack.torch.views import VIEWS
 
@@ -19,12 +18,12 @@ _PURE = {*TRANSLATIONS, *VIEWS, aten.arange.default, aten.constant_pad_nd.defaul
 
 def drop_repeats(graph: Graph, source: Graph) -> None:
     """`graph` is `source` with its fusions as calls. What a caller may write to stays its own tensor."""
-    returned = set(map(_storage, source.output_node().all_input_nodes))
+    returned = set(map(storage_of, source.output_node().all_input_nodes))
     first: dict[tuple[object, str], Node] = {}
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if is_mutation(node):
             first.clear()
-        elif node.target in _PURE and (storage := _storage(node)) and storage not in returned:
+        elif node.target in _PURE and (storage := storage_of(node)) and storage not in returned:
             # As text, since 0.0 equals -0.0 and 1 equals True.
             earlier = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
             if earlier is not node:
@@ -32,7 +31,3 @@ def drop_repeats(graph: Graph, source: Graph) -> None:
                 graph.erase_node(node)
 
 
-def _storage(node: Node) -> StorageWeakRef | None:
-    value = example(node)
-    is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
-    return StorageWeakRef(value.untyped_storage()) if is_strided else None

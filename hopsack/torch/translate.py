@@ -19,6 +19,7 @@ from hopsack.torch.numbers import check_numbers, converted, is_host_scalar, oper
 from hopsack.torch.operations import ARITHMETIC, COMPARISONS, FILLS, PRODUCTS, TRANSLATIONS
 from hopsack.torch.sizes import Expression
 from hopsack.torch.strides import layout_of
+from hopsack.torch.updates import UPDATES, updated
 from hopsack.torch.views import VIEWS, Traced, along
 
 
@@ -30,6 +31,8 @@ def translate(node: Node, value_of: Callable[[Node], Any], inputs: Inputs, preci
         result = VIEWS[node.target](
             traced, value_of(source), *map_arg(args, example), **map_arg(node.kwargs, example)
         )
+    elif node.target in UPDATES:
+        result = updated(node, value_of, inputs.sizes)
     else:
         result = _computed(node, value_of, inputs, precision)
     if not isinstance(example(node), torch.Tensor):
@@ -78,7 +81,7 @@ def obstacle(node: Node, device: Any, integers: Mapping[Expression, Node]) -> st
 
     `integers` are the `integer_arguments` of its graph.
     """
-    if node.op != "call_function" or not (node.target in TRANSLATIONS or node.target in VIEWS):
+    if node.op != "call_function" or not any(node.target in x for x in (TRANSLATIONS, VIEWS, UPDATES)):
         return "no translation"
     result, operands = example(node), [example(x) for x in node.all_input_nodes]
     takes_numbers = node.target in ARITHMETIC or node.target in COMPARISONS
@@ -93,7 +96,10 @@ def obstacle(node: Node, device: Any, integers: Mapping[Expression, Node]) -> st
         return None
     inputs = Inputs(node.all_input_nodes, device, integers)
     try:
-        if node.target not in VIEWS:
+        if node.target in UPDATES:  # It has the strides of what it updates, which matter only if it is stored.
+            if any(x.target not in (*UPDATES, *VIEWS, torch.ops.aten.copy_.default) for x in node.users):
+                layout_of(result)
+        elif node.target not in VIEWS:
             layout_of(result)
             check_numbers(node)
         translate(node, inputs.value, inputs, None)

@@ -31,11 +31,11 @@ def tuned(inputs: Inputs, options: Mapping[str, Any]) -> Callable[..., Any]:
 
     program = hs.jit(fusion, **options)
 
-    def call(*args: Any) -> Any:
+    def call(*args: Any, out: Any = None) -> Any:
         placed: list[Any] = [None] * count
         for (at, node), given in zip(nodes.items(), args, strict=True):
             placed[at] = tuple(given.shape) if at in rulers else _at_run_time(node, given)
-        return program(*placed)
+        return program(*placed, out=out)
 
     return call
 

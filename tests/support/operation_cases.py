@@ -272,6 +272,9 @@ same(
     lambda xp, x: (xp.pad(x, 1), xp.pad(x, (0, 2)), xp.pad(x, ((1, 0), (2, 3)), constant_values=-1.5)),
     [X[0]],
 )
+same("repeat", lambda xp, x: (xp.repeat(x, 2, axis=1), xp.repeat(x, 3), xp.repeat(x, 0, axis=-1)), [X])
+same("tile", lambda xp, x: (xp.tile(x, (2,)), xp.tile(x, (2, 1, 3, 1))), [X])
+same("roll", lambda xp, x: (xp.roll(x, 7), xp.roll(x, (-1, 9), axis=(0, 2)), xp.roll(x, 2, axis=(0, 1))), [X])
 same("take", lambda xp, x, i: (xp.take(x, i, axis=1), xp.take(x, i)), [X, whole(2, 5, high=4)])
 same("take-rows", lambda _, x, i: x[i], [X[0], whole(7, dtype="uint8", low=0, high=4)])
 case(

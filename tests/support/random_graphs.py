@@ -138,6 +138,17 @@ class RandomGraph:
             for ours, theirs in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
                 assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
                 np.testing.assert_array_equal(ours.astype(np.float64), theirs.astype(np.float64))
+            if pair := self.updated_input():
+                source, target = function.__code__.co_varnames.index(pair[0]), pair[1]
+                out = [arrays[source] if name == target else None for name in self.outputs]
+                again = program(*arrays, out=out)
+                np.testing.assert_equal(*([y.astype(np.float64) for y in (x if isinstance(x, tuple) else [x])] for x in (again, found)))
+
+    def updated_input(self):
+        """An input that one scatter alone updates, and that scatter, if it is an output."""
+        bases = {name: text.split(".at[")[0] for name, text in self.lines.items() if ".at[" in text}
+        pairs = [(base, name) for name, base in bases.items() if base in self.specs and name in self.outputs]
+        return next((pair for pair in pairs if list(bases.values()).count(pair[0]) == 1), None)
 
     # Making and finding values
 
@@ -263,6 +274,25 @@ class RandomGraph:
         elif a.tensor.dtype is hs.float32 and self.random.random() < 0.2:
             text = f'hs.matmul({a}, {b}, precision="tf32")'
         return text, 1.01 * a.shape[-1] * a.bound * b.bound
+
+    def step_update(self, x):
+        """A scatter. Its indices are few or many, repeat, and may be out of range."""
+        if not x.shape:
+            return self.step_combine(x)
+        y, axis = self.pick(*self.values.values()), self.random.randrange(len(x.shape))
+        count = self.pick(*self.sizes, *y.shape[:1])
+        numbers = self.other(lambda shape: shape == (count,), (count,), reuse=0.5)
+        start = f"{numbers}.astype(hs.int32)"
+        item, length = self.pick(
+            (start, count),
+            (f"{start}[0] + hs.arange({count})", count),
+            (f"(start := {start}[0]) : start + {count}", count),
+            ("1::2", x.shape[axis] // 2),
+        )
+        shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+        values, method = self.other(lambda found: found == shape, shape), self.pick("set", "add")
+        text = f"{x}.at[{':, ' * axis}{item}].{method}({values}.astype(hs.{x.tensor.dtype.name}))"
+        return text, x.bound + length * values.bound
 
     def step_transpose(self, x):
         return f"{x}.mT", x.bound

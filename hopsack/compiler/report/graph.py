@@ -15,7 +15,7 @@ from hopsack.compiler.report.subject import Subject
 from hopsack.ir.graph.nodes import Call, Node, in_order, names
 from hopsack.ir.order import operands_first
 from hopsack.scheduler.primitives.queries import is_reduction
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, sharing_of
 
 MOST_BOXES = 60
 _MOST_KERNELS = 24
@@ -89,7 +89,8 @@ def _kernels(subject: Subject) -> dict[Node, set[int]]:
         placed = (
             x for part in parts for x in ([part] if part in placement.root_of else placement.readers[part])
         )
-        return {number[placement.root_of[x]] for x in placed}
+        roots = (placement.root_of.get(x) for x in (*placed, sharing_of(stage).updates) if x)
+        return {number[root] for root in roots if root in number}
 
     kernels: dict[Node, set[int]] = {}
     readers: dict[Node, set[int]] = defaultdict(set)

@@ -18,7 +18,7 @@ from hopsack.ir.graph.ops.nodes import count, make, positions, promoted, spread,
 from hopsack.ir.graph.ops.reductions import fold
 from hopsack.ir.graph.ops.selection import Selection, flattened
 from hopsack.ir.graph.ops.shapes import reshape
-from hopsack.ir.graph.ops.sorting import argsort
+from hopsack.ir.graph.ops.scans import argsort
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import Index, ceil_div, index, maximum, minimum, product
 

@@ -1,0 +1,122 @@
+"""Has a fusion write straight into an input that the graph changes.
+
+    y = index_put(x, i, v); ...; copy_(x, y)      =>      fusion(x, i, v, out=x)
+
+The tracer leaves each such `copy_` at the end of its graph. The write may move up to the fusion that computes
+`y` if nothing after that fusion reads the old `x`, and if nobody is given `y` as a tensor of their own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+import hopsack as hs
+from hopsack.torch.examples import example, storage_of
+from hopsack.torch.updates import SCATTERS
+from hopsack.torch.views import VIEWS
+
+COPY = torch.ops.aten.copy_.default
+
+
+class Mutations:
+    """The inputs that a graph changes, and which of its values can be kept in them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._readers: dict[object, list[Node]] = defaultdict(list)
+        """For each storage, the nodes that read its elements as they are before any `copy_` into it."""
+        self._versions: dict[Node, tuple[Node, ...]] = {}
+        """For a changed input's last value, and for the scatters that lead to it: all of those, in order."""
+        self._copies: dict[Node, Node] = {}
+        """The `copy_` into each input."""
+        self._written: set[Node] = set()
+        self._changed: set[object] = set()
+        for node in graph.nodes:
+            reads = node.args[1:2] if node.target is COPY else node.all_input_nodes
+            for storage in () if node.target in VIEWS else {storage_of(x) for x in reads if isinstance(x, Node)}:
+                if storage not in self._changed:
+                    self._readers[storage].append(node)
+            if node.target is COPY:
+                self._add(node)
+
+    def _add(self, copy: Node) -> None:
+        target, value = copy.all_input_nodes[0], copy.all_input_nodes[-1]
+        self._changed.add(storage_of(target))
+        chain = [value]
+        while chain[0].target in SCATTERS and (base := chain[0].all_input_nodes[0]).target in SCATTERS:
+            chain.insert(0, base)
+        if target.op == "placeholder":
+            self._copies[target] = copy
+            self._versions |= dict.fromkeys(chain, (target, *chain))
+
+    def is_changed(self, node: Node) -> bool:
+        """Whether the node is an input that the graph changes, or a view of one."""
+        return storage_of(node) in self._changed
+
+    def targets(
+        self, results: Sequence[Node], read: Collection[Node], has_run: Callable[[Node], bool]
+    ) -> dict[Node, Node]:
+        """The input into which to write each of a fusion's results that can be, given the nodes it reads."""
+        found = {}
+        for node in results:
+            versions = self._versions.get(node, ())
+            if versions and sum(x in versions for x in results) == 1 and self._fits(node, read, has_run):
+                found[node] = versions[0]
+        return found
+
+    def note_written(self, nodes: Collection[Node]) -> None:
+        self._written.update(nodes)
+
+    def is_done(self, node: Node) -> bool:
+        """Whether the node is a `copy_` of a value that is in its input already."""
+        value = node.all_input_nodes[-1] if node.target is COPY else None
+        return value in self._written and self._copies[self._versions[value][0]] is node
+
+    def _fits(self, node: Node, read: Collection[Node], has_run: Callable[[Node], bool]) -> bool:
+        target, *versions = self._versions[node]
+        old = {storage_of(x) for x in (target, *self._written.intersection(versions))}
+        aliases = [x for x in read if storage_of(x) in old]
+        if len(aliases) > 1 or any(x is not target and x not in versions for x in aliases):
+            return False
+        if not all(has_run(reader) for storage in old for reader in self._readers[storage]):
+            return False
+        later = [x for x in self._readers[storage_of(node)] if not has_run(x) and x is not self._copies[target]]
+        if any(x.op == "output" or x.target is COPY for x in later):
+            return False
+        ours, theirs = example(node), example(target)
+        pairs = [*zip(ours.shape, theirs.shape, strict=False)]
+        if later:  # Their views rely on the traced strides, and `as_strided` on the offset too.
+            pairs += zip(ours.stride(), theirs.stride(), strict=False)
+            if any("as_strided" in str(x.target) for x in later):
+                return False
+        is_alike = (ours.dtype, ours.device, ours.ndim) == (theirs.dtype, theirs.device, theirs.ndim)
+        return is_alike and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def in_place(program: Callable[..., Any], places: Sequence[int], count: int) -> Callable[..., Any]:
+    """A function of arrays and then of the program's inputs, which writes to the arrays.
+
+    They are for the results at `places`, of `count`. If the kernels cannot write there, the results are copied.
+    """
+    is_refused = False
+
+    def run_fusion(*args: Any) -> Any:
+        nonlocal is_refused
+        out: list[Any] = [None] * count
+        for at, array in zip(places, args, strict=False):
+            out[at] = array
+        if not is_refused:
+            try:
+                return program(*args[len(places) :], out=out)
+            except hs.LaunchError:  # which comes before any write; any other cause of it recurs below
+                is_refused = True
+        found = program(*args[len(places) :])
+        results = [x if array is None else array.copy_(x) for x, array in zip([found] if count == 1 else found, out, strict=True)]
+        return results[0] if count == 1 else results
+
+    return run_fusion
