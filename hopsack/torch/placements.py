@@ -23,6 +23,8 @@ from hopsack.ir.graph.nodes import (
     Node,
     Reduce,
     ScalarInput,
+    Scan,
+    Sort,
     View,
     position,
 )
@@ -60,6 +62,9 @@ class Placements:
                         return at
             case Reduce(_, axes) if axis not in axes:
                 return axis - sum(reduced < axis for reduced in axes)
+            case Scan(along) | Sort(along):
+                if axis != along:
+                    return axis
             case Contract(left, right):
                 return self._of_product(node, (left, right))
             case Reduce() | Concat() | Gather() | Input() | ScalarInput() | Fill() | Count():
@@ -83,6 +88,8 @@ class Placements:
     def _is_uniform(self, node: Node, axis: int) -> bool:
         """Whether a replicated node is the same all along `axis`, and so fits any shard."""
         match node.operation:
+            case Scan() | Sort():
+                return False
             case Fill():
                 return True
             case Count(value):

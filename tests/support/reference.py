@@ -98,6 +98,15 @@ def _compute(node, stored, shape, sizes):
             return _gather(*operands, [index if index is None else index.evaluate(at) for index in indices])
         case ir.Reduce(reducer, axes):
             return _reduce(reducer, operands[0], axes)
+        case ir.Scan(axis):
+            wide = np.float64 if node.dtype.is_float else computed
+            return np.cumsum(operands[0], axis, dtype=wide).astype(computed)
+        case ir.Sort(axis, descending):
+            if not descending:
+                return np.argsort(operands[0], axis, kind="stable")
+            return (
+                shape[axis] - 1 - np.flip(np.argsort(np.flip(operands[0], axis), axis, kind="stable"), axis)
+            )
         case ir.Contract(left, right, precision):
             a, b = (_widen(cast(x, operand.dtype)) for x, operand in zip(stored, node.operands, strict=True))
             if precision == "tf32":

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 from hopsack.codegen.distribute import matrices, memory
 from hopsack.codegen.distribute.points import Points, points_of
 from hopsack.codegen.distribute.registers import find_registers, read_registers, written_registers
+from hopsack.codegen.distribute.scans import scanned
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.ir.bounds import least
 from hopsack.ir.dtypes import float32, int32
@@ -25,13 +26,16 @@ _FEW_POINTS = 8
 _EXACT_FLOAT32 = 2**24
 
 
-def emit_map(scope: Scope, statement: t.Map) -> None:
+def emit_map(scope: Scope, statement: t.Map, barrier: Callable[[], None]) -> None:
+    """`barrier` emits one over the role, which a scan needs."""
     with points_of(scope, statement) as points:
         guards = [_store_guards(points, statement.tile, write) for write in statement.writes]
         if statement.instruction == CP_ASYNC:
             memory.copy_async(points, statement, guards[0])
             return
-        values = _Evaluator(points, statement, guards).run([write.value for write in statement.writes])
+        values = _Evaluator(points, statement, guards, barrier).run(
+            [write.value for write in statement.writes]
+        )
         for write, value, own in zip(statement.writes, values, guards, strict=True):
             if isinstance(write.buffer, t.Registers):
                 _assign(points, statement.tile, write, value)
@@ -168,7 +172,14 @@ def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Conditi
 class _Evaluator:
     """Turns a statement's expressions into values with an element for every point, or one for all."""
 
-    def __init__(self, points: Points, statement: t.Compute, guards: Sequence[Sequence[Condition]]) -> None:
+    def __init__(
+        self,
+        points: Points,
+        statement: t.Compute,
+        guards: Sequence[Sequence[Condition]],
+        barrier: Callable[[], None] | None = None,
+    ) -> None:
+        self.barrier = barrier
         self.points, self.statement, self.scope = points, statement, points.scope
         self.matters = [guard for guard in guards[0] if all(guard in others for others in guards)]
         """The guards that all writes share. Where one of them fails, nothing is kept of a point."""
@@ -218,6 +229,9 @@ class _Evaluator:
             case ex.Define(symbol=symbol):
                 self._define(symbol, args[0])
                 return args[0]
+            case ex.Scanned():
+                assert self.barrier
+                return scanned(points, self.statement.tile, node, args[0], self.barrier)
             case ex.Given():
                 return args[1]
             case ex.Apply():

@@ -19,7 +19,7 @@ from hopsack.codegen.queries import with_blanks
 from hopsack.ir.dtypes import int32, uint32
 from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.kernel import statements as st
-from hopsack.ir.kernel.collectives import Team, all_reduce
+from hopsack.ir.kernel.collectives import all_reduce
 from hopsack.ir.kernel.values import BLOCK, pick
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Define, in_order
@@ -108,7 +108,7 @@ class RoleWriter:
             case t.Combine():
                 self.combine(statement)
             case t.Map():
-                emit_map(scope, statement)
+                emit_map(scope, statement, self.barriers.sync)
             case t.Reduce():
                 emit_reduce(scope, statement)
             case t.Mma():
@@ -179,10 +179,7 @@ class RoleWriter:
             register,
             combine.reducer,
             [(digit.stride, digit.extent) for digit in threads if digit in combine.across],
-            team=Team(
-                scope.indices.value(scope.way * scope.role.threads + scope.thread),
-                scope.role.threads * scope.role.ways,
-            ),
+            team=scope.team,
             barrier=self.barriers.sync,
             others=[(d.stride, d.extent) for d in threads if d not in combine.across]
             + [(scope.role.threads, scope.role.ways)],

@@ -9,6 +9,7 @@ from hopsack.codegen.distribute.indices import Indices
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.index import ZERO, Condition, Index, undecided
 from hopsack.ir.kernel.builder import KernelBuilder
+from hopsack.ir.kernel.collectives import Team
 from hopsack.ir.kernel.values import CLUSTER_RANK, LANE, WARP_INDEX, Register, Shared
 from hopsack.ir.target import WARP
 from hopsack.ir.tile import statements as t
@@ -43,6 +44,12 @@ class Scope:
         """Whether only the role's first thread is running."""
         self.elements = 0
         """How many tile elements have been written out, as a measure of code size."""
+
+    @property
+    def team(self) -> Team:
+        """All the role's threads, with those of the sets that take turns."""
+        role = self.role
+        return Team(self.indices.value(self.way * role.threads + self.thread), role.threads * role.ways)
 
     def of_digits(self, digits: Iterable[Digit]) -> dict[str, Index]:
         who = {"thread": self.thread, "rank": self.rank}

@@ -10,6 +10,7 @@ from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.online import OnlineWriter
 from hopsack.codegen.nest.overlap import Overlaps
 from hopsack.codegen.nest.reductions import ReductionWriter
+from hopsack.codegen.nest.scans import ScanWriter
 from hopsack.codegen.nest.threads import count_threads
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.nest.writer import NestWriter
@@ -17,7 +18,7 @@ from hopsack.codegen.requirements import Requirements
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import is_tma_load
 from hopsack.ir.tile import statements as t
-from hopsack.scheduler.primitives.queries import is_reduction, last_line, lead_among, refusal
+from hopsack.scheduler.primitives.queries import is_reduction, is_scan, last_line, lead_among, refusal
 from hopsack.scheduler.primitives.stage import decisions_of
 
 
@@ -50,6 +51,8 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
 
 
 def _writer_for(nest: Nest) -> type[NestWriter]:
+    if is_scan(nest.leader):
+        return ScanWriter
     return (
         OnlineWriter
         if lead_among(nest.stages)

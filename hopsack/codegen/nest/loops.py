@@ -13,7 +13,7 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Condition, Index, index, maximum, symbol, undecided
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.axes import Axis, Fuse, Split, extents_of, values_of
-from hopsack.scheduler.primitives.queries import fold_conditions, refusal
+from hopsack.scheduler.primitives.queries import fold_conditions, is_scan, refusal, scan_of
 from hopsack.scheduler.primitives.stage import MAX_FACTOR, Stage, decisions_of
 
 if TYPE_CHECKING:
@@ -105,12 +105,15 @@ def _kinds(nest: Nest, axes: Sequence[Axis], extents: dict[Axis, Index]) -> dict
     occupied = occupied_loops(leader)
     tensorized = {axis for stage in nest.stages for axis in decisions_of(stage).tensorized}
     is_open = not {"thread", "lane"} & set(decisions.bindings.values())
+    # A thread holds a scan's tile all at once, so that takes in no whole axis of rows unasked.
+    rows = set(leader.axes) - {leader.axes[scan_of(leader).axis]} if is_scan(leader) else set()
     kinds: dict[Axis, LoopKind] = {}
     may_tile = True
     for axis in reversed(axes):
         extent, unit, mark = extents[axis], decisions.bindings.get(axis), decisions.marks.get(axis)
         fixed = 0 < extent.hi <= (MAX_PADDED if extent.terms else MAX_FACTOR)
         may_tile = may_tile and axis not in occupied and axis is not decisions.lagged
+        may_tile = may_tile and not (axis in rows and not unit and not mark and extent.value != 1)
         if ((unit and unit != "block") or mark or axis in tensorized) and not fixed and extent.hi:
             raise refusal(
                 leader,

@@ -5,7 +5,7 @@
 
 An output or a `compute_root` stage starts a kernel. A placed stage is in the kernel of its parent.
 An unplaced one is inlined if it is a plain map; otherwise it joins its readers' kernel, or has its
-own if they are in several.
+own if they are in several. An unplaced scan has its own too.
 """
 
 from __future__ import annotations
@@ -16,8 +16,15 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.scheduler.primitives.decisions import At, With
-from hopsack.scheduler.primitives.queries import is_input, is_reduction, last_line, placed_at, refusal
+from hopsack.scheduler.primitives.decisions import REWRITES, At, With
+from hopsack.scheduler.primitives.queries import (
+    is_input,
+    is_reduction,
+    is_scan,
+    last_line,
+    placed_at,
+    refusal,
+)
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, leader_of
 from hopsack.scheduler.primitives.trace import Ring
@@ -78,11 +85,11 @@ def place(schedule: Schedule) -> Placement:
 def _is_scheduled(stage: Stage) -> bool:
     """Whether a stage needs loops of its own, and so cannot be inlined.
 
-    Inlining a stage that a primitive was called on would ignore that primitive. `push_view` is the
-    exception, as it only rewrites the stage's body.
+    Inlining a stage that a primitive was called on would ignore that primitive. The `REWRITES` are the
+    exceptions.
     """
     decisions = decisions_of(stage)
-    return bool(decisions.applied - {"push_view"} or decisions.memory or is_reduction(stage))
+    return bool(decisions.applied - REWRITES or decisions.memory or is_reduction(stage) or is_scan(stage))
 
 
 def _root(stage: Stage, readers: Iterable[Stage], root_of: Mapping[Stage, Stage]) -> Stage:
@@ -104,7 +111,8 @@ def _root(stage: Stage, readers: Iterable[Stage], root_of: Mapping[Stage, Stage]
             raise refusal(stage, f"{stage} is placed in {outer}, which does not read it.", "compute_at")
         return root_of[outer]
     roots = list(dict.fromkeys(root_of[reader] for reader in readers))
-    return roots[0] if len(roots) == 1 else stage
+    is_apart = is_scan(stage) and not decisions_of(stage).memory
+    return roots[0] if len(roots) == 1 and not is_apart else stage
 
 
 def _check_place(stage: Stage, root: Stage, inside: list[Stage], readers: Iterable[Stage]) -> None:

@@ -114,7 +114,11 @@ class ReductionWriter(NestWriter):
         first = None
         # Where `skip` makes one loop's extent depend on another, the first product may be any iteration's.
         is_box = symbols_in(x.extent for x in serial).isdisjoint(symbols_in(x.symbol for x in serial))
-        if is_box and self._skips_last(serial) and all(loop.is_reduction or loop.extent.value == 1 for loop in serial):
+        if (
+            is_box
+            and self._skips_last(serial)
+            and all(loop.is_reduction or loop.extent.value == 1 for loop in serial)
+        ):
             # The first product overwrites, so zeros are needed only if there is none.
             first = total(loop.symbol for loop in serial) <= 0
             at_first = {name: 0 for loop in serial for name in loop.symbol.symbols}

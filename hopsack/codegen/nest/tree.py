@@ -20,7 +20,7 @@ from hopsack.scheduler.primitives.decisions import At
 from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.lookups import Lookups
 from hopsack.scheduler.primitives.masks import with_loaded_masks
-from hopsack.scheduler.primitives.queries import body_of, is_reduction, lead_among, refusal
+from hopsack.scheduler.primitives.queries import body_of, is_reduction, is_scan, lead_among, refusal, scan_of
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of, schedule_of
 
 MAX_FOOTPRINT = 2**21
@@ -210,9 +210,12 @@ class Tree:
         shaped = [*decisions.bindings, *decisions.marks, *(made_by(step)[0] for step in decisions.relations)]
         needs_box = any(not axis.is_reduction for axis in (*shaped, *occupied_loops(leader)))
         needs_box |= any(own.instruction or own.has_layout for own in map(decisions_of, nest.stages))
-        needs_box |= bool(lead_among(nest.stages))
+        needs_box |= bool(lead_among(nest.stages)) or is_scan(leader)
         uses = [use for _, use in nest.uses]
         found = footprint(uses, self.sizes(leader)[: len(leader.axes)], nest.inner, needs_box=needs_box)
+        if is_scan(leader):
+            assert isinstance(found, Box)
+            found = self._whole_sequences(leader, found)
         if prod(found.shape) > MAX_FOOTPRINT:
             raise refusal(
                 leader,
@@ -224,6 +227,16 @@ class Tree:
         origin = found.origin if isinstance(found, Box) else found.indices
         used = {name for value in origin for name in value.symbols if name not in nest.inner}
         nest.ranks += tuple(d for name, d in self.rank_digits.items() if name in used and d not in nest.ranks)
+
+    def _whole_sequences(self, scan: Stage, box: Box) -> Box:
+        """`box`, widened along a scan's axis to the one run that it lies in, or else to the whole axis."""
+        axis, run = scan_of(scan).axis, scan_of(scan).run
+        origin, shape = list(box.origin), list(box.shape)
+        if run and origin[axis].divisor % run == 0 and shape[axis] <= run:
+            shape[axis] = run
+        else:
+            origin[axis], shape[axis] = ZERO, max(self.sizes(scan)[axis].hi, 1)
+        return Box(tuple(origin), tuple(shape))
 
     def known(self, nest: Nest) -> set[Condition]:
         """The conditions that the loops around a nest's statement already ensure."""

@@ -232,6 +232,10 @@ class Trace:
                 return total
             case g.Gather():
                 raise DefinitionError("A vector takes only compile-time indices. Use hs.local for others.")
+            case g.Scan() | g.Sort():
+                raise DefinitionError(
+                    "A kernel cannot scan or sort a vector. Its groups of threads can scan."
+                )
             case g.Contract():
                 raise DefinitionError("A kernel has no matrix product. For vectors, use hs.sum(a * b).")
             case g.Input() | g.ScalarInput():

@@ -23,6 +23,8 @@ from hopsack.ir.graph.nodes import (
     Node,
     Reduce,
     ScalarInput,
+    Scan,
+    Sort,
     View,
 )
 
@@ -95,6 +97,10 @@ def _function(node: Node) -> str | None:
             return function
         case Reduce(reducer):  # a product adds up any number of errors
             return None if reducer == "multiply" else reducer
+        case Scan():
+            return "add"
+        case Sort():
+            return None
         case View() | Concat() | Gather() | Convert():
             return "copy"
         case Input() | ScalarInput() | Fill() | Count() | Contract():

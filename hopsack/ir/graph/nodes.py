@@ -114,9 +114,31 @@ class Contract:
     precision: Literal["tf32"] | None = None
 
 
+@dataclass(frozen=True)
+class Scan:
+    """The running sum along `axis`, in the computed type. With a `run`, it restarts after so many elements."""
+
+    axis: int
+    run: int | None = None
+
+
+@dataclass(frozen=True)
+class Sort:
+    """The positions that sort the operand along `axis`, stably. NaN is the greatest, and the zeros are equal.
+
+    With a `run`, each stretch of so many elements is sorted by itself, and positions count from its start.
+    With a `count`, only so many of the first positions may be read.
+    """
+
+    axis: int
+    descending: bool = False
+    count: int | None = None
+    run: int | None = None
+
+
 Operation: TypeAlias = (
     Input | ScalarInput | Fill | Count | Elementwise | Convert | View | Concat | Gather | Reduce | Contract
-)
+) | (Scan | Sort)
 
 
 @dataclass(eq=False)
@@ -226,11 +248,11 @@ def names(graph: Graph) -> dict[Node, str]:
     counts = Counter[str]()
     found: dict[Node, str] = {}
     for node in (*graph.outputs, *(node for node in nodes if node not in outputs)):
-        stem = "output" if node in outputs else _stem(node.operation)
+        word = "output" if node in outputs else stem(node.operation)
         name = node.name
         while name is None or (node.name is None and name in taken):
-            name = f"{stem}{counts[stem]}"
-            counts[stem] += 1
+            name = f"{word}{counts[word]}"
+            counts[word] += 1
         taken.add(name)
         found[node] = name
     return {node: found[node] for node in nodes}
@@ -240,7 +262,8 @@ REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum"
 """What stages and kernels call a reduction, by its reducer."""
 
 
-def _stem(operation: Operation) -> str:
+def stem(operation: Operation) -> str:
+    """The word that stages of this kind are named with."""
     match operation:
         case Elementwise(function):
             return f"{function}_" if function[-1].isdigit() else function
@@ -248,6 +271,8 @@ def _stem(operation: Operation) -> str:
             return REDUCTION_NAMES[reducer]
         case Contract():
             return "matmul"
+        case Scan() | Sort():
+            return type(operation).__name__.lower()
         case Input() | ScalarInput() | Fill() | Count() | Convert() | View() | Concat() | Gather():
             return type(operation).__name__.lower()
         case _:

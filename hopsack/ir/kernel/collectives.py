@@ -42,7 +42,7 @@ class Team:
     size: int
 
 
-class _Digit(NamedTuple):
+class ThreadDigit(NamedTuple):
     stride: int
     extent: int
 
@@ -50,14 +50,14 @@ class _Digit(NamedTuple):
     def span(self) -> int:
         return self.stride * self.extent
 
-    def split(self, low: int) -> tuple[_Digit, _Digit]:
-        return _Digit(self.stride, low), _Digit(self.stride * low, self.extent // low)
+    def split(self, low: int) -> tuple[ThreadDigit, ThreadDigit]:
+        return ThreadDigit(self.stride, low), ThreadDigit(self.stride * low, self.extent // low)
 
     def of(self, position: Value) -> Value:
         return call("unsigned_remainder", call("unsigned_divide", position, self.stride), self.extent)
 
 
-_NO_DIGIT = _Digit(1, 1)
+_NO_DIGIT = ThreadDigit(1, 1)
 
 
 def all_reduce(
@@ -127,10 +127,10 @@ class _Reduction:
     def exchange(
         self,
         value: Value,
-        digit: _Digit,
-        kept: list[_Digit],
-        done: list[_Digit],
-        peers: list[_Digit],
+        digit: ThreadDigit,
+        kept: list[ThreadDigit],
+        done: list[ThreadDigit],
+        peers: list[ThreadDigit],
         sync: Callable[[], None],
     ) -> Value:
         """One round: folds over `digit` and `peers`, for each value of the digits `kept`."""
@@ -140,7 +140,7 @@ class _Reduction:
         for each in sorted({digit, *kept}):
             pitches[each], slots = slots, slots * each.extent
         buffer = b.shared("scratch", value.dtype, slots * value.width)
-        scratch = _Scratch(b, buffer, slots, value.width)
+        scratch = Scratch(b, buffer, slots, value.width)
         group = b.let(_total(each.of(thread) * pitches[each] for each in kept), "group")
         writes = [each.of(thread).equals(0) for each in done]
         writes += [] if self.primary is None else [self.primary]
@@ -153,13 +153,13 @@ class _Reduction:
             return self.fold(scratch.load_all(group, entries, pitches[digit]))
         masks = self.masks[: (entries - 1).bit_length()]
         lanes = 1 << len(masks)
-        lane = _total(_Digit(mask, 2).of(thread) * (1 << bit) for bit, mask in enumerate(masks))
+        lane = _total(ThreadDigit(mask, 2).of(thread) * (1 << bit) for bit, mask in enumerate(masks))
         loaded: list[Value] = []
         for first in range(0, entries, lanes):
             entry = b.let(lane + first, "entry")
             exists = entry < entries if first + lanes > entries else None
-            rank = _rank(_Digit(digit.extent, _size(peers)).of(entry), peers) if peers else None
-            part = scratch.load(group + _Digit(1, digit.extent).of(entry) * pitches[digit], rank)
+            rank = _rank(ThreadDigit(digit.extent, _size(peers)).of(entry), peers) if peers else None
+            part = scratch.load(group + ThreadDigit(1, digit.extent).of(entry) * pitches[digit], rank)
             loaded.append(part if exists is None else call("where", exists, part, self._neutral(value)))
         return self.butterfly(self.fold(loaded), masks)
 
@@ -169,7 +169,7 @@ class _Reduction:
 
 
 @dataclass(frozen=True)
-class _Scratch:
+class Scratch:
     """`slots` values of `width` elements, stored as [piece][slot][vector]."""
 
     builder: KernelBuilder
@@ -200,11 +200,11 @@ class _Scratch:
         return slot * vector + constant(int32, *range(0, self.slots * self.width, self.slots * vector))
 
 
-def _digits(pairs: Iterable[tuple[int, int]]) -> list[_Digit]:
-    return sorted(_Digit(*pair) for pair in pairs if pair[1] > 1)
+def _digits(pairs: Iterable[tuple[int, int]]) -> list[ThreadDigit]:
+    return sorted(ThreadDigit(*pair) for pair in pairs if pair[1] > 1)
 
 
-def _size(digits: Iterable[_Digit]) -> int:
+def _size(digits: Iterable[ThreadDigit]) -> int:
     return math.prod(digit.extent for digit in digits)
 
 
@@ -212,7 +212,7 @@ def _total(terms: Iterable[Value]) -> Value:
     return reduce(Value.__add__, [*terms] or [constant(int32, 0)])
 
 
-def _shuffled_extent(digit: _Digit, digits: Sequence[_Digit]) -> int:
+def _shuffled_extent(digit: ThreadDigit, digits: Sequence[ThreadDigit]) -> int:
     """How much of a digit's low end is bits of the lane number that no other digit depends on."""
     if WARP % digit.stride or any(digit.stride % each.span for each in digits if each.stride < digit.stride):
         return 1
@@ -220,17 +220,19 @@ def _shuffled_extent(digit: _Digit, digits: Sequence[_Digit]) -> int:
     return max(math.gcd(digit.span, WARP, *spans) // digit.stride, 1)
 
 
-def _merged(digits: Sequence[_Digit]) -> list[_Digit]:
-    result: list[_Digit] = []
+def _merged(digits: Sequence[ThreadDigit]) -> list[ThreadDigit]:
+    result: list[ThreadDigit] = []
     for digit in digits:
         if result and result[-1].span == digit.stride:
-            result[-1] = _Digit(result[-1].stride, result[-1].extent * digit.extent)
+            result[-1] = ThreadDigit(result[-1].stride, result[-1].extent * digit.extent)
         else:
             result.append(digit)
     return result
 
 
-def _rounds(digits: Sequence[_Digit], peers: Sequence[_Digit], most_entries: int) -> list[_Digit]:
+def _rounds(
+    digits: Sequence[ThreadDigit], peers: Sequence[ThreadDigit], most_entries: int
+) -> list[ThreadDigit]:
     """The digit that each round folds. The last round folds the peers as well."""
     rounds = []
     for digit in digits:
@@ -246,11 +248,11 @@ def _rounds(digits: Sequence[_Digit], peers: Sequence[_Digit], most_entries: int
     return rounds
 
 
-def _rank(peer: Value, peers: Sequence[_Digit]) -> Value:
+def _rank(peer: Value, peers: Sequence[ThreadDigit]) -> Value:
     """This block's rank, with the digits `peers` replaced by those of the number `peer`."""
     rank: Value = CLUSTER_RANK
     for i, digit in enumerate(peers):
-        wanted = _Digit(_size(peers[:i]), digit.extent).of(peer)
+        wanted = ThreadDigit(_size(peers[:i]), digit.extent).of(peer)
         rank = rank + (wanted - digit.of(CLUSTER_RANK)) * digit.stride
     return rank
 
@@ -258,9 +260,9 @@ def _rank(peer: Value, peers: Sequence[_Digit]) -> Value:
 def _check(
     value: Value,
     reducer: str,
-    digits: Sequence[_Digit],
+    digits: Sequence[ThreadDigit],
     team: Team,
-    peers: Sequence[_Digit],
+    peers: Sequence[ThreadDigit],
     cluster_sync: Callable[[], None] | None,
 ) -> None:
     if reducer not in REDUCERS:

@@ -13,6 +13,7 @@ from typing import TypeAlias
 from hopsack.ir.dtypes import DType, int32
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
+from hopsack.ir.kernel.collectives import ThreadDigit
 from hopsack.ir.kernel.values import (
     BLOCK,
     BLOCKS,
@@ -57,11 +58,13 @@ def warp_broadcast(b: KernelBuilder, record: Record, lane: ValueLike) -> Record:
     return [b.shuffle(value, "idx", lane) for value in record]
 
 
-def warp_scan(b: KernelBuilder, record: Record, combine: Combine) -> Record:
-    held = _Held(b, record)
-    for step in (1 << bit for bit in range((min(b.block, WARP) - 1).bit_length())):
-        earlier = warp_broadcast(b, held.registers, (LANE - step) & (WARP - 1))
-        with b.when(call("greater_equal", LANE, step)):
+def warp_scan(b: KernelBuilder, record: Record, combine: Combine, digit: ThreadDigit | None = None) -> Record:
+    """Scans the lanes that differ only in `digit`, or else the whole warp."""
+    held, own = _Held(b, record), digit.of(LANE) if digit else LANE
+    stride, extent = digit or (1, min(b.block, WARP))
+    for step in (1 << bit for bit in range((extent - 1).bit_length())):
+        earlier = warp_broadcast(b, held.registers, (LANE - step * stride) & (WARP - 1))
+        with b.when(call("greater_equal", own, step)):
             held.set(combine(earlier, held.get()))
     return held.registers
 

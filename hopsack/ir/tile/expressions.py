@@ -91,6 +91,27 @@ class Weight(Compound):
 
 
 @dataclass(frozen=True, eq=False)
+class Scanned(Compound):
+    """A function of its one part at all the points that differ only in `along`, which form a sequence."""
+
+    along: Index
+    """The point's position in its sequence."""
+
+
+@dataclass(frozen=True, eq=False)
+class RunningSum(Scanned):
+    """The sum of the sequence up to and including the point."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking(Scanned):
+    """The position of the unsigned key that a stable sort of the sequence would put at the point."""
+
+    count: int | None = None
+    """If there is one, the value is unspecified past so many positions."""
+
+
+@dataclass(frozen=True, eq=False)
 class Define(Compound):
     """Makes its one part, an integer that is not negative, the value of `symbol`."""
 
@@ -150,6 +171,8 @@ def substitute(node: Expr, values: Mapping[str, Index]) -> Expr:
             return replace(node, indices=indices, guards=tuple(g.substitute(values) for g in node.guards))
         case Choose():
             return replace(node, conditions=tuple(c.substitute(values) for c in node.conditions))
+        case Scanned():
+            return replace(node, along=node.along.substitute(values))
         case Literal() | ScalarArgument() | Apply() | Weight() | Define() | Given():
             return node
         case _:

@@ -160,6 +160,8 @@ def _expression(node: ex.Expr, args: list[str]) -> str:
             return f"({args[0]} if {' and '.join(map(str, conditions))} else {args[1]})"
         case ex.Define(symbol=symbol):
             return f"{symbol} = {args[0]}"
+        case ex.Scanned(along=along):
+            return f"{'argsort' if isinstance(node, ex.Ranking) else 'running_sum'}({args[0]} along {along})"
         case ex.Given():
             return f"({args[1]} where {args[0]})"
         case ex.Apply(function=function) if function in _INFIX:

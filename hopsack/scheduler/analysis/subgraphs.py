@@ -12,7 +12,7 @@ from hopsack.ir.index import ZERO, Index
 from hopsack.ir.tile.expressions import Choose, Given, Read
 from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, links_of, nodes_of
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, is_scan, links_of, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
@@ -131,7 +131,12 @@ def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Sta
         seen[top].add(indices)
     inside, sources, stages = [], {}, Backwards(tops)
     for stage in stages:
-        if is_reduction(stage) or is_input(stage) or (is_stored(stage) and stage not in through):
+        if (
+            is_reduction(stage)
+            or is_scan(stage)
+            or is_input(stage)
+            or (is_stored(stage) and stage not in through)
+        ):
             sources[stage] = seen[stage]
             continue
         inside.append(stage)

@@ -21,7 +21,7 @@ from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
 from hopsack.scheduler.automatic.unflatten import unflatten
 from hopsack.scheduler.families.common.temporaries import pad_rows
 from hopsack.scheduler.families.family import Candidate, Family, Pins
-from hopsack.scheduler.primitives.queries import is_input, is_reduction
+from hopsack.scheduler.primitives.queries import is_input, is_reduction, is_scan
 from hopsack.scheduler.primitives.schedule import Schedule, Tunable
 from hopsack.scheduler.primitives.stage import decisions_of
 
@@ -77,6 +77,12 @@ def _claims(s: Schedule, params: Pinning) -> list[Segment]:
             claims += next(
                 filter(None, (family.claim(s, stage, partial(is_pinned, params)) for family in FAMILIES)), ()
             )
+    # Scans come last, and take in only what the others have left.
+    taken = {stage for segment in claims for stage in (*segment.roots, *segment.inner)}
+    for stage in filter(is_scan, live_stages(s)):
+        for segment in next(filter(None, (family.claim_scan(stage, taken) for family in FAMILIES))):
+            claims.append(segment)
+            taken.update(segment.roots, segment.inner)
     return claims
 
 

@@ -13,6 +13,7 @@ from hopsack.scheduler.families.matmul import Matmul
 from hopsack.scheduler.families.plain_matmul import PlainMatmul
 from hopsack.scheduler.families.pointwise import Pointwise
 from hopsack.scheduler.families.rows import Rows
+from hopsack.scheduler.families.scans import Scans
 from hopsack.scheduler.families.transpose import Transpose
 from hopsack.scheduler.primitives.stage import Stage
 
@@ -20,6 +21,7 @@ FAMILIES: list[Family[Any]] = [
     Attention(),
     WeightedSums(),
     LongRows(),
+    Scans(),
     Matmul(),
     PlainMatmul(),
     Rows(),

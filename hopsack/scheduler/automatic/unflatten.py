@@ -14,7 +14,7 @@ from typing import Any
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import flat_position
 from hopsack.ir.index import ONE, ZERO
-from hopsack.ir.tile.expressions import Choose, Given
+from hopsack.ir.tile.expressions import Choose, Given, Scanned
 from hopsack.scheduler.analysis.subgraphs import Backwards, is_view, live_stages
 from hopsack.scheduler.automatic.registry import tiling_family
 from hopsack.scheduler.families.family import Family
@@ -100,7 +100,7 @@ def _chain(view: Stage, pinned: Container[str], dead: Container[Stage]) -> list[
             family = tiling_family(stage)
             return family is not None and s.ask(Partial(_is_taken, (family,)), *sizes)
         # Kernels without tiles see past axes of size 1.
-        is_piecewise = any(isinstance(node, Choose | Given) for node in nodes_of(stage))
+        is_piecewise = any(isinstance(node, Choose | Given | Scanned) for node in nodes_of(stage))
         return not is_piecewise and not (is_reduction(stage) and s.ask(_only_adds_units, *sizes))
 
     def reads_by_row(reader: Stage, stage: Stage) -> bool:

@@ -1,7 +1,7 @@
 """The one interface through which the automatic scheduler knows a family of kernels.
 
     rewrite                      once for the fusion
-    claim                        for each reduction, in order
+    claim, claim_scan            for each reduction, and then for each scan, in order
     tiles, spread, ...           for each reduction and product, before and while the fusion is cut
     accepts, objection           for each segment that segmentation tries
     arrange                      for each segment that it made, before any is scheduled
@@ -17,7 +17,7 @@ so that all sizes which get one schedule lie in one region.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
@@ -98,6 +98,10 @@ class Family(ABC, Generic[P]):
         It may rewrite the fusion for them. Segmentation then cuts only what is left. It must leave a
         product or a result that `is_pinned` to the family that the pins are meant for.
         """
+        return []
+
+    def claim_scan(self, scan: Stage, taken: Container[Stage]) -> list[Segment]:
+        """As `claim`, for a scan or a sort, which one family must take. Other kernels have `taken` stages."""
         return []
 
     def tiles(self, fold: Stage) -> bool:

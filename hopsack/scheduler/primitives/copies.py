@@ -20,7 +20,7 @@ from hopsack.ir.tile.expressions import Apply, Expr, Literal, Read, uncast
 from hopsack.ir.tile.statements import Blank, Names
 from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.integers import Lifter, Opaque, opposite
-from hopsack.scheduler.primitives.queries import is_input, is_reduction
+from hopsack.scheduler.primitives.queries import is_input, is_reduction, is_scan
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored, probes
 
@@ -51,7 +51,7 @@ class Copy:
 
 def copy_of(stage: Stage, is_inlined: Callable[[Stage], bool] | None = None) -> Copy | None:
     """`stage` as a copy, or None if it is none. By default it is followed back to stages that are stored."""
-    if is_input(stage) or is_reduction(stage):
+    if is_input(stage) or is_reduction(stage) or is_scan(stage):
         return None
     knowledge, follows = schedule_of(stage).facts.knowledge, is_inlined or _is_unstored_map
     inliner = Inliner(lambda source, _: follows(source), knowledge.substitution, Names())
@@ -82,7 +82,7 @@ def copy_of(stage: Stage, is_inlined: Callable[[Stage], bool] | None = None) -> 
 
 
 def _is_unstored_map(stage: Stage) -> bool:
-    return not is_stored(stage) and not is_reduction(stage)
+    return not (is_stored(stage) or is_reduction(stage) or is_scan(stage))
 
 
 def _blank_number(value: Expr) -> float | None:

@@ -5,6 +5,7 @@
     Reduction     y[i]    = reducer over j of body
     Contraction   y[i, j] = sum over k of a * b        a reduction that wgmma may carry out
     Lead          y[i]    = maximum over j of body      a reduction that others follow in one pass
+    Scan          y[i, j] = body, of all j at once      a running sum, or the positions that sort
 
 In a body, `position(i)` stands for axis i of the stage's axes followed by its reduction axes. A primitive
 that changes what a stage reads, such as `cache_read`, gives the stage a new definition.
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 from hopsack.ir.dtypes import DType
 from hopsack.ir.index import Condition, Index, remembered
 from hopsack.ir.symbols import SymbolKind
-from hopsack.ir.tile.expressions import Choose, Expr, Read, in_order
+from hopsack.ir.tile.expressions import Choose, Expr, Read, Scanned, in_order
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.weights import Weighting
 
@@ -102,4 +103,17 @@ class Lead(Reduction):
     weighting: Weighting = field(kw_only=True)
 
 
-Definition: TypeAlias = Input | Map | Reduction
+@dataclass(frozen=True, eq=False)
+class Scan(_Computed):
+    """A stage whose body has one `Scanned` expression. It is never inlined, as it needs whole sequences."""
+
+    axis: int
+    run: int | None = None
+    """The length of a sequence, if the axis is cut into several."""
+
+    @property
+    def scanned(self) -> Scanned:
+        return next(node for node in self.nodes if isinstance(node, Scanned))
+
+
+Definition: TypeAlias = Input | Map | Reduction | Scan

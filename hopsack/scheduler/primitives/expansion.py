@@ -13,7 +13,9 @@ from dataclasses import replace
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
 from hopsack.ir.tile.expressions import Choose, Expr, Given, Literal, Mask, Read, rewrite, substitute
+from hopsack.scheduler.primitives.decisions import REWRITES
 from hopsack.scheduler.primitives.definitions import Map
+from hopsack.scheduler.primitives.queries import is_scan
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of, is_output
 
 _DEEPEST = 100
@@ -29,7 +31,7 @@ def moved(value: Expr, indices: Sequence[Index]) -> Expr:
 def is_untouched(stage: Stage) -> bool:
     """Whether the schedule has asked nothing of a stage, so that a copy of its body can stand in for it."""
     decisions = decisions_of(stage)
-    return not (decisions.applied - {"push_view"} or decisions.memory or is_output(stage))
+    return not (decisions.applied - REWRITES or decisions.memory or is_output(stage) or is_scan(stage))
 
 
 class Expansion:

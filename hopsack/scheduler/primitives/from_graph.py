@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, TypeAlias, assert_never
 
-from hopsack.ir.dtypes import DType, bool_, float32, int64, uint32, uint64
+from hopsack.ir.dtypes import DTYPES, DType, bool_, float32, int64, uint32, uint64
 from hopsack.ir.graph import nodes as g
 from hopsack.ir.graph.accuracy import approximable
 from hopsack.ir.graph.nodes import position
@@ -20,12 +20,14 @@ from hopsack.ir.tile.expressions import (
     Given,
     IndexValue,
     Literal,
+    Ranking,
     Read,
+    RunningSum,
     ScalarArgument,
     apply,
     cast,
 )
-from hopsack.scheduler.primitives.definitions import Contraction, Input, Map, Reduction
+from hopsack.scheduler.primitives.definitions import Contraction, Input, Map, Reduction, Scan
 from hopsack.scheduler.primitives.queries import body_of, is_reduction
 from hopsack.scheduler.primitives.stage import (
     Stage,
@@ -57,24 +59,78 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
     approximate = approximable(graph)
     stages: dict[g.Node, Stage] = {}
     rounding = _Rounding()
+    sorts: dict[tuple[object, ...], Stage] = {}
     for node in graph.nodes():
         stage = Stage(schedule, names[node], node.shape, node.location, is_output=node in outputs)
         stages[node] = stage
         operands = [stages[operand] for operand in node.operands]
-        match node.operation:
-            case g.Input():
-                define(stage, Input(node.dtype))
-            case g.Reduce():
-                define(stage, _reduction(stage, node, node.operation, operands[0]))
-            case g.Contract():
-                define(stage, _contraction(stage, node, node.operation, operands, rounding))
-            case operation:
-                body = _element(stage, node, operation, operands, fast=node in approximate)
-                body = cast(body, node.dtype) if is_output(stage) else body
-                define(stage, Map(body.dtype, body))
-        decisions_of(stage).nest += stage.reduce_axes
+        # `sort` and `argsort` of one tensor share their work.
+        first = (
+            sorts.setdefault((node.operation, *operands), stage) if type(node.operation) is g.Sort else stage
+        )
+        if first is stage:
+            define_node(stage, node, operands, rounding, fast=node in approximate)
+        else:
+            define(stage, Map(first.dtype, element_of(first)))
         schedule.stage_list.insert(stage)
     return stages
+
+
+def define_node(
+    stage: Stage,
+    node: g.Node,
+    operands: list[Stage],
+    rounding: _Rounding | None = None,
+    *,
+    fast: bool = False,
+) -> None:
+    """Gives a new stage the definition of `node`. `fast` allows the hardware's approximations."""
+    match node.operation:
+        case g.Input():
+            define(stage, Input(node.dtype))
+        case g.Reduce():
+            define(stage, _reduction(stage, node, node.operation, operands[0]))
+        case g.Contract():
+            define(stage, _contraction(stage, node, node.operation, operands, rounding or _Rounding()))
+        case g.Scan(axis) | g.Sort(axis):
+            define(stage, _scan(stage, node, node.operation, operands[0]))
+            decisions_of(stage).nest.sort(key=lambda loop: loop is stage.axes[axis])
+        case operation:
+            body = _element(stage, node, operation, operands, fast=fast)
+            body = cast(body, node.dtype) if is_output(stage) else body
+            define(stage, Map(body.dtype, body))
+    decisions_of(stage).nest += stage.reduce_axes
+
+
+def _scan(stage: Stage, node: g.Node, operation: g.Scan | g.Sort, source: Stage) -> Scan:
+    along = position(operation.axis) % operation.run if operation.run else position(operation.axis)
+    body: Expr
+    if isinstance(operation, g.Sort):
+        body = Ranking(
+            node.dtype, (_sort_key(element_of(source), operation.descending),), along, operation.count
+        )
+    else:
+        body = RunningSum(node.dtype.computed, (cast(element_of(source), node.dtype.computed),), along)
+    body = cast(body, _stored_type(stage, node))
+    return Scan(body.dtype, body, operation.axis, operation.run)
+
+
+def _sort_key(value: Expr, descending: bool) -> Expr:
+    """An unsigned integer of the same width, which is less where `value` comes first."""
+    dtype = DTYPES[f"uint{value.dtype.bits}"]
+    sign, ones = Literal(dtype, 1 << dtype.bits - 1), Literal(dtype, (1 << dtype.bits) - 1)
+    if value.dtype.is_float:
+        bits = Apply(dtype, (value,), "bitcast")
+        # A negative number lies its magnitude below the middle, so both zeros meet there.
+        key = apply("where", apply("less", bits, sign), apply("add", bits, sign), apply("negative", bits))
+        key = apply("where", apply("isnan", cast(value, value.dtype.computed)), ones, key)
+    else:
+        key = (
+            apply("bitwise_xor", cast(value, dtype), sign)
+            if value.dtype.kind == "int"
+            else cast(value, dtype)
+        )
+    return apply("bitwise_invert", key) if descending else key
 
 
 def _stored_type(stage: Stage, node: g.Node) -> DType:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.queries import is_reduction
+from hopsack.scheduler.primitives.queries import is_reduction, is_scan
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 
 def pair_axes(stage: Stage, leader: Stage, given: Sequence[Axis | None] | None) -> tuple[Axis | None, ...]:
     """The leader's axis for each of the stage's: those `given`, or else the first that fits."""
+    for scan in filter(is_scan, (stage, leader)):
+        raise ScheduleError(f"{scan} is a scan or a sort, which shares no loops. Pair a cache_write's copy.")
     mine, theirs = stage.axes + stage.reduce_axes, leader.axes + leader.reduce_axes
     resolve = schedule_of(stage).facts.knowledge.resolve
 

@@ -9,7 +9,7 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
 from hopsack.ir.tile.expressions import Choose, Expr, Given, Read, cast, rewrite, substitute
-from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
+from hopsack.scheduler.primitives.definitions import Input, Map, Reduction, Scan
 from hopsack.scheduler.primitives.queries import body_of, copied_read, fold_conditions, is_reduction
 from hopsack.scheduler.primitives.stage import (
     Stage,
@@ -28,7 +28,7 @@ def push_view(view: Stage) -> list[Stage]:
         raise ScheduleError(f"{view} is not a view of another stage, so there is nothing to push.")
     old = definition_of(source)
     if (
-        isinstance(old, Input)
+        isinstance(old, Input | Scan)
         or is_output(source)
         or fold_conditions(source)
         or any(isinstance(node, Choose | Given) for node in old.nodes)

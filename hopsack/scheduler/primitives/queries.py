@@ -8,7 +8,7 @@ from hopsack.ir.errors import Location, ScheduleError, caller
 from hopsack.ir.index import Condition
 from hopsack.ir.tile.expressions import Expr, Read, uncast
 from hopsack.scheduler.primitives.decisions import At, With
-from hopsack.scheduler.primitives.definitions import Contraction, Input, Lead, Link, Map, Reduction
+from hopsack.scheduler.primitives.definitions import Contraction, Input, Lead, Link, Map, Reduction, Scan
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of, leader_of, schedule_of
 
 
@@ -24,6 +24,18 @@ def is_reduction(stage: Stage) -> bool:
 
 def is_contraction(stage: Stage) -> bool:
     return isinstance(definition_of(stage), Contraction)
+
+
+def is_scan(stage: Stage) -> bool:
+    """Whether the stage is a running sum or a sort."""
+    return isinstance(definition_of(stage), Scan)
+
+
+def scan_of(stage: Stage) -> Scan:
+    """The definition of a stage that is known to be a scan."""
+    found = definition_of(stage)
+    assert isinstance(found, Scan)
+    return found
 
 
 def is_tf32(stage: Stage) -> bool:

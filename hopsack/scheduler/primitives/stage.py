@@ -397,6 +397,20 @@ class Stage:
         return rfactor(self, axis, name)
 
     @primitive
+    def decompose(self, run: int) -> list[Stage]:
+        """Rewrites a scan or a sort with ones that stay within runs of its axis, and returns all the new ones.
+
+        y[j] = sum(x[:j + 1])  =>  t[o] = sum(run o of x); c[o] = sum(t[:o])
+                                   y[j] = c[j // run] + sum(x[j // run * run : j + 1])
+
+        Blocks can take runs side by side. This stage becomes a map of the results.
+        """
+        from hopsack.scheduler.primitives.decompose import decompose
+
+        check_count(run, "run", MAX_FACTOR, least=2)
+        return decompose(self, run)
+
+    @primitive
     def skip(self, axis: Axis) -> Stage:
         """Runs a reduction's loop only over the tiles that a mask on positions does not rule out.
 

@@ -15,7 +15,7 @@ from hopsack.ir.tile.expressions import Expr, Read, Weight, apply, cast, rewrite
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, made_by, values_of
 from hopsack.scheduler.primitives.decisions import With
-from hopsack.scheduler.primitives.definitions import Input, Lead, Map, Reduction
+from hopsack.scheduler.primitives.definitions import Input, Lead, Map, Reduction, Scan
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
 from hopsack.scheduler.primitives.queries import (
     fold_conditions,
@@ -64,6 +64,8 @@ def recompute(source: Stage, readers: Sequence[Stage], name: str | None) -> Stag
     if isinstance(old, Reduction):
         axes = schedule.new_axes(copy, [axis.extent for axis in old.axes], is_reduction=True)
         decisions_of(define(copy, replace(old, axes=axes))).nest += axes
+    elif isinstance(old, Scan):
+        define(copy, old)
     else:
         define(copy, Map(old.dtype, Expansion(is_untouched)(old.body)))
     _redirect(readers, source, copy)

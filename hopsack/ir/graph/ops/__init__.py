@@ -99,6 +99,7 @@ from hopsack.ir.graph.ops.neural import (
     softmax,
 )
 from hopsack.ir.graph.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from hopsack.ir.graph.ops.scans import argsort, cumulative_sum, sort, top_k
 from hopsack.ir.graph.ops.shapes import (
     broadcast_to,
     expand_dims,
@@ -120,6 +121,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "asinh",
     "astype",
@@ -142,6 +144,7 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "cumulative_sum",
     "divide",
     "einsum",
     "equal",
@@ -209,6 +212,7 @@ __all__ = [
     "sin",
     "sinh",
     "softmax",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -221,6 +225,7 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "top_k",
     "tril",
     "triu",
     "trunc",

@@ -85,7 +85,9 @@ def attention(
     scores = Scores(q, k, v, scale)
     if lengths is not None:
         check_shape(as_integers(lengths, "lengths"), "lengths", q.node.shape[:-3], "the leading axes of q")
-        lengths = _clamped(lengths, k.node.shape[-2], "lengths holds {}; expected 0 up to the number of keys.")
+        lengths = _clamped(
+            lengths, k.node.shape[-2], "lengths holds {}; expected 0 up to the number of keys."
+        )
         if pages is not None:  # The entries past a sequence's last page may hold anything.
             _check_only(numbers, arange(pages.node.shape[-1]) * page_size < lengths[..., None])
         # A weight of zero would not hide a NaN.

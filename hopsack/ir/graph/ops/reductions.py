@@ -20,18 +20,18 @@ from hopsack.ir.maths import identity
 @operation
 def sum(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
     """The sum over `axis`, by default all. Integers and bools give int64, and uint64 itself."""
-    axes, dtype = _axes(x, axis), _total_type(x, dtype)
+    axes, dtype = _axes(x, axis), total_type(x, dtype)
     result = None if dtype.is_narrow and dtype is not x.dtype else as_matrix_product(x, axes, dtype)
     if result is None:
-        result = fold("maximum" if dtype is bool_ else "add", _as_total(x, dtype), axes)
+        result = fold("maximum" if dtype is bool_ else "add", as_total(x, dtype), axes)
     return finish(result, x, axes, keepdims, "sum")
 
 
 @operation
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
     """The product over `axis`, by default all, in the type that `sum` would give."""
-    axes, dtype = _axes(x, axis), _total_type(x, dtype)
-    result = fold("minimum" if dtype is bool_ else "multiply", _as_total(x, dtype), axes)
+    axes, dtype = _axes(x, axis), total_type(x, dtype)
+    result = fold("minimum" if dtype is bool_ else "multiply", as_total(x, dtype), axes)
     return finish(result, x, axes, keepdims, "prod")
 
 
@@ -150,13 +150,13 @@ def _axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
     return tuple(sorted(as_axes(axis, as_tensor(x).ndim)))
 
 
-def _total_type(x: Tensor, dtype: DType | None) -> DType:
+def total_type(x: Tensor, dtype: DType | None) -> DType:
     if dtype is not None:
         return as_dtype(dtype)
     return x.dtype if x.dtype.is_float or x.dtype is uint64 else int64
 
 
-def _as_total(x: Tensor, dtype: DType) -> Tensor:
+def as_total(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else astype(x, dtype)
 
 

@@ -1,0 +1,50 @@
+"""Scans and sorts within a tile: finds which threads and elements hold each sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+
+from hopsack.codegen.distribute.points import Points
+from hopsack.ir.dtypes import uint32
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.kernel.sequences import Crew, Place, running_sums, sorted_positions
+from hopsack.ir.kernel.values import Value, pick
+from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.expressions import Ranking, Scanned
+
+
+def scanned(points: Points, tile: t.Tile, node: Scanned, terms: Value, barrier: Callable[[], None]) -> Value:
+    scope, places = points.scope, _places(points, tile, node)
+    crew = Crew(scope.builder, scope.team, barrier)
+    terms = pick(terms, [point % terms.width for point in range(points.count)])
+    if not isinstance(node, Ranking):
+        return running_sums(crew, terms, places)
+    counts = [x.extent for x in places[:-1]] + [x.stride * x.extent for x in places if x.is_thread]
+    if any(count & count - 1 for count in counts):
+        raise ScheduleError(
+            f"A sort needs powers of two, but the loops of {tile.stage} along its axis have the extents "
+            f"{[x.extent for x in reversed(places)]}. Only the outermost, if it is not bound, may be another.",
+            tile.location,
+        )
+    positions = scope.indices.numbers(points.each(node.along), uint32)
+    return scope.builder.let(sorted_positions(crew, terms, positions, places, node.count).astype(node.dtype))
+
+
+def _places(points: Points, tile: t.Tile, node: Scanned) -> list[Place]:
+    along, local = node.along.substitute(points.layout.axes), points.local
+    places = {
+        d: Place(prod(x.extent for x in local[at + 1 :]), d.extent, False) for at, d in enumerate(local)
+    }
+    places |= {d: Place(d.stride, d.extent, True) for d in tile.digits if d.unit == "thread"}
+    digits = sorted(
+        (d for d in places if d.name in along.symbols), key=lambda d: along.partition([d.name])[0].divisor
+    )
+    for digit in digits:
+        if digit.unit == "thread" and tile.threads % digit.span:
+            raise ScheduleError(
+                f"{tile.stage} spreads its axis over {digit.span} threads, which must divide the {tile.threads} "
+                "that run it.",
+                tile.location,
+            )
+    return [places[digit] for digit in digits]

@@ -1,0 +1,260 @@
+"""Schedules running sums and sorts, with the maps and the reductions over rows around them.
+
+    for block, row:                              a row is a whole sequence, or one run of a long one
+      for each reduction, the scan, and then the results:
+        for thread, step (unrolled), element (a vector): ...
+
+Every stage deals a row out in the same way, so each thread finds its elements in its own registers. Where
+memory runs across the rows, the lanes and vectors of a running sum lie across them too. An axis that is too
+long for one block is first decomposed into runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from hopsack.ir.index import ZERO, Index
+from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES, WARP
+from hopsack.ir.tile.expressions import Ranking
+from hopsack.scheduler.analysis.accesses import Access, assume, assume_multiple, largest_accesses
+from hopsack.scheduler.analysis.powers import ceil_div, power_above
+from hopsack.scheduler.analysis.segment import Position, Segment, loops_along
+from hopsack.scheduler.analysis.sizes import is_empty, is_length
+from hopsack.scheduler.analysis.subgraphs import live_stages
+from hopsack.scheduler.families.family import Candidate, Delegate, Family
+from hopsack.scheduler.families.scans.members import Members, members_of
+from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.queries import is_reduction, is_scan, scan_of
+from hopsack.scheduler.primitives.region import Partial
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage, schedule_of
+
+BLOCK_THREADS = 128
+"""Short rows share a block of this many threads."""
+MOST_THREADS = 512
+WORDS = 32
+"""How many registers a thread gives to its part of a row."""
+FEW_ELEMENTS = 4
+"""How much of a row a thread takes if there are too few rows to fill the GPU."""
+WIDEST = 8
+LONGEST_SUM, SUM_RUN = 16_384, 4096
+LONGEST_SORT, SORT_RUN = 4096, 2048
+"""An axis up to the longest stays in one block. A longer one is cut into runs."""
+COLUMN_THREADS = 256
+COLUMN_RUN = 128
+"""The longest sequence that a block sums across the rows."""
+_BUSY_ELEMENTS = 4096
+"""With fewer elements than this for each multiprocessor, rows get more threads."""
+_SHORT, _SHORT_FACTOR = 128, 16
+"""Sizes up to these share a kernel: that of an axis, and one that is only a part of an axis's size."""
+_LOOK_AHEAD = 64
+"""How many stages to search for the array that a scan mostly reads."""
+
+
+@dataclass(frozen=True)
+class Deal:
+    """How a kernel deals out its rows, and each row."""
+
+    rows: int
+    """How many threads of a block lie side by side across the rows."""
+    threads: int
+    """How many threads share a row."""
+    steps: int
+    width: int
+    is_across: bool
+    """Whether vectors lie across the rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class ScanKernel:
+    scan: Stage
+    members: Members
+    rows: Sequence[Index]
+    """The axes that number the rows, from the longest stride to the shortest."""
+    along: Index
+    deal: Deal
+
+
+class Scans(Family[ScanKernel]):
+    stores_operands = True
+
+    def rewrite(self, s: Schedule) -> None:
+        """Bounds each scanned axis, and decomposes those that a block cannot hold, the last first."""
+        pending = list(filter(is_scan, live_stages(s)))
+        for scan in pending:
+            size = scan.shape[scan_of(scan).axis]
+            least = _SHORT if (size - size.constant).atom and len(size.leaves()) == 1 else _SHORT_FACTOR
+            for leaf in sorted(size.leaves().values(), key=str):
+                assume(s, leaf <= s.ask(Partial(_bound, (least,)), leaf))
+        while pending:
+            scan = pending.pop()
+            longest, run = _limits(scan)
+            if _length(scan) > longest and not scan_of(scan).run:
+                s.notes.append(f"{scan} is too long for a block, so it is decomposed into runs of {run:,}.")
+                pending += scan.decompose(run)
+
+    def claim_scan(self, scan: Stage, taken: Container[Stage]) -> list[Segment]:
+        s, frame, main = schedule_of(scan), *_frame(scan)
+        along, is_across = frame.roots[scan][scan_of(scan).axis], _is_across(scan, frame, main)
+        may_fold = not (is_across or scan_of(scan).run or along is ZERO or is_empty(s, scan.shape))
+        members = members_of(scan, frame, taken, may_fold=may_fold)
+        rows = main.order(axis for axis in frame.sizes if axis is not along)
+        widest = max(root.dtype.itemsize for root in members.roots)
+        width = min(VECTOR_BYTES // main.array.dtype.itemsize, 2 * VECTOR_BYTES // widest, WIDEST)
+        contiguous = frame.sizes[rows[-1]] if is_across else scan.shape[scan_of(scan).axis]
+        if rows and not is_length(s, contiguous) and s.holds(contiguous % WIDEST == 0):
+            assume_multiple(s, contiguous, WIDEST)
+        if is_across:
+            deal = s.ask(Partial(_across, (_length(scan), _elements(scan), width)), contiguous)
+        else:
+            settings = _length(scan), _elements(scan), width, _is_sort(scan), s.target.multiprocessors
+            deal = s.ask(Partial(_along, settings), frame.count(frame.sizes))
+        if not rows and not scan_of(scan).run:
+            deal = replace(deal, rows=1)
+
+        located, inner = dict(members.located), set(members.stages) - set(members.roots)
+        for root in (root for root in members.roots if root is scan or is_reduction(root)):
+            held = s.cache_write(root, "register")
+            located[held], located[root] = located[root], located[root][: len(root.axes)]
+            scan = held if root is scan else scan
+            inner.add(held)
+        kernel = ScanKernel(scan, Members(located, members.roots, members.stages), rows, along, deal)
+        return [Segment.claimed(kernel, scan, members.roots, inner)]
+
+    def accepts(self, segment: Segment) -> bool:
+        return isinstance(segment.claim, ScanKernel)
+
+    def prepare(self, segment: Segment) -> None:
+        assert isinstance(segment.claim, ScanKernel)
+        located, (leader, *others) = segment.claim.members.located, segment.claim.members.roots
+        theirs = dict(zip(located[leader], leader.axes, strict=True))
+        for root in others:
+            root.compute_with(leader, axes=[None if at is ZERO else theirs[at] for at in located[root]])
+
+    def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[ScanKernel]]:
+        assert isinstance(kernel := segment.claim, ScanKernel)
+        deal, scan = kernel.deal, kernel.scan
+        note = (
+            f"{kernel.members.roots[0]} {'sorts' if _is_sort(scan) else 'scans'} {scan} in its own kernel. "
+            f"{deal.threads} threads hold a sequence of up to {_length(scan):,} in their registers, with vectors "
+            f"of {deal.width} {'across' if deal.is_across else 'along'} it."
+        )
+        yield Candidate(kernel, [note])
+
+    def schedule(self, segment: Segment, params: ScanKernel, delegate: Delegate) -> Stage:
+        located, roots = params.members.located, params.members.roots
+        place = _deal(roots[0], located[roots[0]], params, is_leader=True)
+        for stage in (stage for stage in located if stage not in roots):
+            _deal(stage, located[stage], params, is_leader=False)
+            if place:
+                stage.compute_at(roots[0], place)
+        return roots[0].launch_early()
+
+
+def _is_sort(scan: Stage) -> bool:
+    return isinstance(scan_of(scan).scanned, Ranking)
+
+
+def _length(scan: Stage) -> int:
+    """The most elements that one of a scan's sequences can have."""
+    found = scan_of(scan)
+    return found.run or max(schedule_of(scan).facts.knowledge.resolve(scan.shape[found.axis]).hi, 1)
+
+
+def _bound(least: int, size: int) -> int:
+    return max(power_above(size), least)
+
+
+def _limits(scan: Stage) -> tuple[int, int]:
+    """The longest axis that a block takes whole, and the run for a longer one."""
+    scanned = scan_of(scan).scanned
+    if isinstance(scanned, Ranking):
+        return LONGEST_SORT, LONGEST_SORT if SORT_RUN < 4 * (scanned.count or 0) <= LONGEST_SORT else SORT_RUN
+    if _runs_across(scan, *_frame(scan)):
+        return COLUMN_RUN, COLUMN_RUN
+    return LONGEST_SUM * _elements(scan) // WORDS, SUM_RUN
+
+
+def _elements(scan: Stage) -> int:
+    """How much of a row a thread can hold. A sort keeps a position with each key."""
+    bits = scan_of(scan).scanned.parts[0].dtype.bits + _is_sort(scan) * (_length(scan) - 1).bit_length()
+    return WORDS // power_above(ceil_div(bits, 8 * BANK_BYTES))
+
+
+def _frame(scan: Stage) -> tuple[Segment, Access]:
+    """The segment around a scan alone, and the array that it mostly reads."""
+    frame = Segment.around([scan])
+    visits = islice(frame.reach(), 1, _LOOK_AHEAD)
+    read = [(x, at) for x, at in visits if frame.loads(x) or is_reduction(x) or is_scan(x)]
+    return frame, largest_accesses(frame, [Access.of(frame, *x) for x in read or frame.roots.items()])[0]
+
+
+def _runs_across(scan: Stage, frame: Segment, main: Access) -> bool:
+    """Whether a running sum's memory is contiguous along another axis than its own."""
+    others = [axis for axis in frame.sizes if axis is not frame.roots[scan][scan_of(scan).axis]]
+    return not _is_sort(scan) and bool(others) and main.order(frame.sizes)[-1] in set(others)
+
+
+def _is_across(scan: Stage, frame: Segment, main: Access) -> bool:
+    return _length(scan) <= COLUMN_RUN and _runs_across(scan, frame, main)
+
+
+def _along(length: int, elements: int, width: int, is_sort: bool, multiprocessors: int, total: int) -> Deal:
+    if total < _BUSY_ELEMENTS * multiprocessors:
+        elements = FEW_ELEMENTS
+    elements = min(elements, max(power_above(length) // WIDEST, FEW_ELEMENTS))
+    threads = min(power_above(ceil_div(length, elements)), MOST_THREADS)
+    width = min(width, power_above(ceil_div(length, threads)))
+    steps = ceil_div(length, threads * width)
+    return Deal(max(BLOCK_THREADS // threads, 1), threads, steps, width, is_across=False)
+
+
+def _across(length: int, elements: int, width: int, columns: int) -> Deal:
+    width = min(width, power_above(columns), elements * WARP // COLUMN_RUN)
+    threads = min(power_above(ceil_div(length, min(elements // width, WIDEST))), WARP)
+    lanes = min(COLUMN_THREADS // threads, max(power_above(ceil_div(columns, width)), WARP // threads))
+    return Deal(lanes, threads, ceil_div(length, threads), width, is_across=True)
+
+
+def _deal(stage: Stage, at: Position, kernel: ScanKernel, *, is_leader: bool) -> Axis | None:
+    """Shapes one stage's loops. For the leader, returns the loop in which the other stages stand."""
+    deal, rows = kernel.deal, loops_along(stage, at, kernel.rows)
+    outer: list[Axis] = []
+    threads: list[Axis] = []
+    steps: list[Axis] = []
+    vector: list[Axis] = []
+    for loop in loops_along(stage, at, [kernel.along] if kernel.along is not ZERO else []):
+        if deal.is_across:
+            loop, step = stage.split(loop, deal.steps)
+            run, thread = stage.split(loop, deal.threads)
+        else:
+            loop, element = stage.split(loop, deal.width)
+            loop, thread = stage.split(loop, deal.threads)
+            run, step = stage.split(loop, deal.steps)
+            vector = [element]
+        threads, steps = [thread], [step]
+        if scan_of(kernel.scan).run or not rows:  # a lone vector is a row too
+            rows.insert(len(rows) - deal.is_across, run)
+    blocks: list[Axis] = []
+    if deal.is_across:
+        vectors, element = stage.split(rows[-1], deal.width)
+        block, lane = stage.split(vectors, deal.rows)
+        blocks, threads, vector = [*rows[:-1], block], [*threads, lane], [element]
+    elif rows and is_leader:
+        block, row = stage.split(stage.fuse(*rows), deal.rows)
+        blocks, outer = [block], [row]
+
+    shaped = [*blocks, *outer, *threads, *steps, *vector]
+    rest = [loop for loop in stage.loops if loop not in shaped]
+    stage.reorder(*blocks, *outer, *rest, *threads, *steps, *vector)
+    for loop in blocks if is_leader else ():
+        stage.bind(loop, "block")
+    for loop in (*outer, *threads):
+        stage.bind(loop, "thread")
+    for loop in steps:
+        stage.unroll(loop)
+    for loop in vector:
+        stage.vectorize(loop)
+    return next(reversed([*blocks, *outer]), None)
