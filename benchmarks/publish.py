@@ -16,6 +16,7 @@ TABLES = {
     "groups": ("run", tables.groups),
     "workloads": ("run", tables.workloads),
     "attention": ("attention", tables.attention),
+    "indices": ("indices", tables.indices),
     "tuned": ("tuned", tables.tuned),
     "calibrate": ("calibrate", tables.calibrate),
     "llama": ("llama", tables.llama),

@@ -15,6 +15,7 @@ HEADLINES = {
 """The groups that the README shows, with its words for them."""
 WORKLOAD_COLUMNS = ("Workload", "Hopsack, µs", "Peers, µs", "Rate", "Speed-up")
 ATTENTION_COLUMNS = (*WORKLOAD_COLUMNS, "Error (over cuDNN's)", "Kernels", "Workspace, MiB", "Compile, s")
+INDICES_COLUMNS = (*WORKLOAD_COLUMNS, "Error", "Kernels")
 
 
 def line(*cells):
@@ -257,7 +258,7 @@ def attention_cells(row):
     return *workload_cells(row), f"{errors['ours']:.1e}{ratio}", *costs
 
 
-def attention_notes(parts):
+def suite_notes(parts):
     """The mean of the plain workloads, and all that went wrong."""
     rows, notes = [row for row in parts.values() if "failure" not in row], []
     if plain := [row["speedup"] for row in rows if row["group"] == "plain" and "speedup" in row]:
@@ -269,11 +270,22 @@ def attention_notes(parts):
         problems += [f"{row['spill_bytes']} bytes spill"] if row.get("spill_bytes") else []
         problems += [f"ptxas says {warning}" for warning in row.get("ptxas_warnings", ())]
         notes += [f"{row['name']}: {problem.rstrip('.')}." for problem in problems]
-    if rows and not any(row["spill_bytes"] or row["ptxas_warnings"] for row in rows):
+    if rows and not any(row.get("spill_bytes") or row.get("ptxas_warnings") for row in rows):
         notes.append("No kernel spills or has its wgmmas serialised.")
     return "\n".join(notes)
 
 
 def attention(parts):
     rows = table(ATTENTION_COLUMNS, map(attention_cells, parts.values()))
-    return f"{rows}\n\n{attention_notes(parts)}\n\n{machines(parts)}"
+    return f"{rows}\n\n{suite_notes(parts)}\n\n{machines(parts)}"
+
+
+def indices_cells(row):
+    if "failure" in row:
+        return *workload_cells(row), "", ""
+    return *workload_cells(row), f"{row['errors']['ours']:.1e}", row.get("kernels", "")
+
+
+def indices(parts):
+    rows = table(INDICES_COLUMNS, map(indices_cells, parts.values()))
+    return f"{rows}\n\n{suite_notes(parts)}\n\n{machines(parts)}"
