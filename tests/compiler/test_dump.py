@@ -14,10 +14,12 @@ PASSES = [
     "build_nest",
     "assign_layouts",
     "lay_out_shared",
+    "lag_products",
     "form_rings",
     "plan_shared",
     "split_roles",
     "insert_sync",
+    "stagger_products",
     "check_unrolling",
     "distribute",
 ]
@@ -95,7 +97,7 @@ def test_a_refused_schedule_leaves_the_passes_before_the_refusal(folder):
     with pytest.raises(hs.ScheduleError, match=r"400,\d+ bytes of shared memory") as refusal:
         hs.compile(s)
     found = files(folder / "0000-fusion")
-    assert list(found)[2:] == [*(f"y-{name}.txt" for name in PASSES[:4]), "refused.txt"]
+    assert list(found)[2:] == [*(f"y-{name}.txt" for name in PASSES[:5]), "refused.txt"]
     assert found["refused.txt"].strip() == str(refusal.value)
 
 
@@ -124,7 +126,7 @@ def test_names_are_safe_in_any_file_system(folder, monkeypatch):
     hs.kernel(fill).lower(hs.Spec((32,), hs.int32), grid=1, block=32)
     hs.jit(lambda x: (x + 1).named("y" * 300)).lower(X)
     paths = list(folder.parent.rglob("*/*"))
-    assert len(paths) == 2 + 4 + 14
+    assert len(paths) == 2 + 4 + 16
     assert all(re.fullmatch(r"\d{4}-[\w-]{1,80}(\.[a-z]+)?", path.name, re.ASCII) for path in paths)
 
 
