@@ -5,8 +5,15 @@ from __future__ import annotations
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.graph.nodes import REDUCTION_NAMES
 from hopsack.ir.maths import FUNCTIONS
-from hopsack.ir.tile.expressions import Apply, Expr, Weight, in_order
-from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, lead_among, reduction_of
+from hopsack.ir.tile.expressions import Apply, Expr, Ranking, Weight, in_order
+from hopsack.scheduler.primitives.queries import (
+    is_contraction,
+    is_reduction,
+    is_scan,
+    lead_among,
+    reduction_of,
+    scan_of,
+)
 from hopsack.scheduler.primitives.stage import sharing_of
 
 _MOST_WORDS = 4
@@ -24,6 +31,8 @@ def title_of(tree: Tree) -> str:
         lead = lead_among(nest.stages)
         for stage in sorted(nest.bodies, key=lambda stage: stage is not lead):
             words += filter(None, map(_word_for, in_order([nest.bodies[stage]])))
+            if is_scan(stage):
+                words.insert(0, "sort" if isinstance(scan_of(stage).scanned, Ranking) else "scan")
             if is_reduction(stage):
                 words.append(
                     "matmul" if is_contraction(stage) else REDUCTION_NAMES[reduction_of(stage).reducer]

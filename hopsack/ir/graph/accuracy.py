@@ -23,7 +23,9 @@ from hopsack.ir.graph.nodes import (
     Node,
     Reduce,
     ScalarInput,
+    Scan,
     Scatter,
+    Sort,
     View,
 )
 
@@ -98,6 +100,10 @@ def _function(node: Node) -> str | None:
             return None if reducer == "multiply" else reducer
         case Scatter(reducer=reducer):
             return None if reducer else "copy"
+        case Scan():
+            return "add"
+        case Sort():
+            return None
         case View() | Concat() | Gather() | Convert():
             return "copy"
         case Input() | ScalarInput() | Fill() | Count() | Contract():

@@ -16,6 +16,7 @@ from hopsack.scheduler.primitives.queries import (
     body_of,
     is_input,
     is_reduction,
+    is_scan,
     links_of,
     nodes_of,
     prerequisites,
@@ -138,7 +139,12 @@ def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Sta
         seen[top].add(indices)
     inside, sources, stages = [], {}, Backwards(tops)
     for stage in stages:
-        if is_reduction(stage) or is_input(stage) or (is_stored(stage) and stage not in through):
+        if (
+            is_reduction(stage)
+            or is_scan(stage)
+            or is_input(stage)
+            or (is_stored(stage) and stage not in through)
+        ):
             sources[stage] = seen[stage]
             continue
         inside.append(stage)

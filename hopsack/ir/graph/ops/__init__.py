@@ -103,6 +103,7 @@ from hopsack.ir.graph.ops.neural import (
 )
 from hopsack.ir.graph.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from hopsack.ir.graph.ops.repeating import repeat, roll, tile
+from hopsack.ir.graph.ops.scans import argsort, cumulative_sum, sort, top_k
 from hopsack.ir.graph.ops.shapes import (
     broadcast_to,
     expand_dims,
@@ -124,6 +125,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "asinh",
     "astype",
@@ -146,6 +148,7 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "cumulative_sum",
     "divide",
     "einsum",
     "equal",
@@ -217,6 +220,7 @@ __all__ = [
     "sin",
     "sinh",
     "softmax",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -230,6 +234,7 @@ __all__ = [
     "tan",
     "tanh",
     "tile",
+    "top_k",
     "tril",
     "triu",
     "trunc",
