@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import hopsack as hs
+import hopsack.torch
 from benchmarks.workloads import BF16
 
 PEERS = ("eager", "Inductor")
@@ -77,7 +78,51 @@ def grouped(rows, experts, n, k):
     )
 
 
+def cache_update():
+    """One token for each sequence, assigned in PyTorch. Returning the cache costs neither compiler a kernel."""
+
+    def inputs():
+        cache, token = (torch.randn(16, 8, length, 128, dtype=BF16) for length in (4096, 1))
+        return cache, token, torch.tensor([1000])
+
+    def assign(cache, token, at):
+        cache[:, :, at] = token
+        return cache
+
+    return Workload(
+        "One token into a cache [16, 8, 4096, 128], under torch.compile",
+        inputs,
+        torch.compile(assign, backend=hopsack.torch.backend, dynamic=False, fullgraph=True),
+        lambda cache, token, at: cache.index_copy(2, at, token),
+        {"eager": eager(assign), "Inductor": inductor(assign)},
+        moved=2 * 16 * 8 * 128 * 2,
+        max_error=0,
+        is_jit=False,
+    )
+
+
+def embedding_gradient(count, rows, width):
+    """Float32 rows, at indices that follow Zipf's law. PyTorch's `index_put` also sums in a fixed order."""
+
+    def inputs():
+        at = (rows ** torch.rand(count)).long() - 1
+        return torch.zeros(rows, width), at, torch.randn(count, width)
+
+    def accumulate(table, at, values):
+        return table.index_put((at,), values, accumulate=True)
+
+    return Workload(
+        f"Repeatable scatter-add of {count:,} rows of {width} into {rows:,}",
+        inputs,
+        lambda table, at, values: table.at[at].add(values),
+        lambda table, at, values: table.double().index_add(0, at, values.double()),
+        {"eager": eager(accumulate)},
+        max_error=1e-5,
+    )
+
+
 GROUPS = {
+    "scatter": {"cache-update": cache_update(), "scatter-add": embedding_gradient(2**20, 32768, 128)},
     "grouped": {
         "grouped-65536": grouped(65536, 128, 1536, 2048),
         "grouped-1024": grouped(1024, 128, 1536, 2048),

@@ -8,7 +8,7 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.analysis.subgraphs import is_needed
 from hopsack.scheduler.primitives.expansion import is_untouched
 from hopsack.scheduler.primitives.online import Group
-from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, reduction_of
+from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, prerequisites, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 _MOST_STAGES = 512
@@ -42,7 +42,7 @@ def with_results(stages: Sequence[Stage]) -> set[Stage]:
 def depends_on(stage: Stage, source: Stage) -> bool:
     s, seen, pending = schedule_of(stage), set[Stage](), [stage]
     while pending and source not in seen:
-        found = {x for x in pending.pop().producers if s.order_of(x) >= s.order_of(source)} - seen
+        found = {x for x in prerequisites(pending.pop()) if s.order_of(x) >= s.order_of(source)} - seen
         seen |= found
         pending += found
     return source in seen

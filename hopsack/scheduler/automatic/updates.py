@@ -14,7 +14,7 @@ from hopsack.scheduler.primitives.windows import strides_of
 
 def prepare_scatters(s: Schedule) -> None:
     """Spares the kernels that resolve duplicates where it can, and records that rows are whole vectors."""
-    for stage in s.stages:
+    for stage in reversed(s.scatter_stages):
         if stated := sharing_of(stage).stated:
             conditions = stated.repeats.distinct_if
             if conditions is not None and all(map(s.holds, conditions)):

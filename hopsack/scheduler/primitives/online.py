@@ -39,7 +39,7 @@ from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.definitions import Lead, Map, Reduction
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched, moved
 from hopsack.scheduler.primitives.masks import lifted, masked
-from hopsack.scheduler.primitives.queries import fold_conditions, is_reduction, reduction_of
+from hopsack.scheduler.primitives.queries import dependents_of, fold_conditions, is_reduction, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, define, location_of, schedule_of
 from hopsack.scheduler.primitives.staging import element_of, hand_over, keep_in, share_loops
 from hopsack.scheduler.primitives.weights import SnappedWeighting, Weighting
@@ -115,7 +115,7 @@ class Group:
         """The members, and the stages up to the last of them that are computed from one."""
         s, found, pending = self.schedule, set(self.stages), list(self.stages)
         while pending:
-            for reader in s.readers_of(pending.pop()):
+            for reader in dependents_of(pending.pop()):
                 if reader not in found and s.order_of(reader) < s.order_of(self.stages[-1]):
                     found.add(reader)
                     pending.append(reader)

@@ -89,6 +89,12 @@ def prerequisites(stage: Stage) -> list[Stage]:
     return [*stage.producers, *waits_for(stage), *([sharing.updates] if sharing.updates else ())]
 
 
+def dependents_of(stage: Stage) -> list[Stage]:
+    """The stages that have this one among their `prerequisites`."""
+    s = schedule_of(stage)
+    return [*s.readers_of(stage), *(x for x in s.scatter_stages if stage in prerequisites(x))]
+
+
 def waits_for(stage: Stage) -> tuple[Stage, ...]:
     """The stages that earlier kernels than this stage's must store, although its body does not read them."""
     sharing = sharing_of(stage)

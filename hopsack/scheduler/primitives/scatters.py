@@ -13,12 +13,13 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import reshaped_indices
 from hopsack.ir.index import ONE, ZERO, Condition, Index, index, product, total
 from hopsack.ir.kernel.verify import ATOMIC_TYPES
+from hopsack.ir.order import operands_first
 from hopsack.ir.tile.expressions import Choose, Expr, Literal, Read, apply, cast
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.primitives.arrays import Destination, Stated
 from hopsack.scheduler.primitives.definitions import Map, Reduction, read_at
 from hopsack.scheduler.primitives.inline import Inliner
-from hopsack.scheduler.primitives.queries import body_of
+from hopsack.scheduler.primitives.queries import body_of, prerequisites
 from hopsack.scheduler.primitives.stage import (
     Stage,
     decisions_of,
@@ -160,6 +161,7 @@ def resolve_duplicates(stage: Stage, method: str) -> None:
     for need in needs or ():
         s.facts.add(need, f"the indices of {stage}")
 
+    needed = operands_first([stage], prerequisites)
     places = tuple(Read(int64, x, stated.position) for x in stated.places)
     is_kept = _is_last(stated) if method == "compare" else None
     if destination.reducer:
@@ -169,6 +171,9 @@ def resolve_duplicates(stage: Stage, method: str) -> None:
     expand_destination(
         stage, replace(destination, places=places, is_kept=is_kept, is_atomic=method == "atomic")
     )
+    live = set(operands_first([*s.outputs, stage], prerequisites))
+    for unused in (x for x in needed if x not in live and not decisions_of(x).applied):
+        decisions_of(unused).placement = None
 
 
 def _has_atomics(array: Stage) -> bool:

@@ -27,7 +27,7 @@ from hopsack.scheduler.primitives.facts import Answer as Answer
 from hopsack.scheduler.primitives.facts import Facts
 from hopsack.scheduler.primitives.from_graph import define_stages
 from hopsack.scheduler.primitives.online import online
-from hopsack.scheduler.primitives.queries import is_input
+from hopsack.scheduler.primitives.queries import is_input, is_shared
 from hopsack.scheduler.primitives.region import Observation, exactly, is_not_negative, is_zero
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 from hopsack.scheduler.primitives.stage_list import Order, StageList
@@ -107,7 +107,9 @@ class Schedule:
         self._examples = self._describe(examples, out)
         described = [(Array(t.name, t.dtype, t.shape), spec) for t, spec in self._examples.items()]
         self.facts = Facts(described, self.region)
-        settle_scatters(self.stages)
+        self.scatter_stages = list(filter(is_shared, self.stages))
+        """The result and the updates of each scatter."""
+        settle_scatters(self.scatter_stages)
 
     def _describe(self, examples: Sequence[Any], out: Sequence[Any] | None) -> dict[Stage, Spec | None]:
         if not examples and out is None and any(is_input(stage) for stage in self.inputs):

@@ -30,7 +30,7 @@ from hopsack.scheduler.primitives.windows import is_stored
 
 
 def settle_scatters(stages: Sequence[Stage]) -> None:
-    """Finishes the definition of the scatters among a new schedule's stages."""
+    """Finishes the definition of a new schedule's scatters, given their results and updates in order."""
     if results := [stage for stage in stages if sharing_of(stage).updates]:
         _plan_takeovers(results)
     for stage in stages:

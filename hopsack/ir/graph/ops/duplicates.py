@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hopsack.ir.dtypes import int32
+from hopsack.ir.dtypes import int32, uint16, uint32, uint64
 from hopsack.ir.graph.nodes import Scatter, position
 from hopsack.ir.graph.ops.arguments import require
 from hopsack.ir.graph.ops.creation import zeros
@@ -39,7 +39,8 @@ def last_of_each(found: Selection, values: Tensor, places: Sequence[Tensor]) -> 
 
 def sum_of_each(found: Selection, values: Tensor, places: Sequence[Tensor]) -> list[Tensor]:
     """Sorts the updates by their elements. The first of each run is kept, and becomes the run's sum."""
-    keys, _ = _keys(found)
+    keys, limit = _keys(found)
+    keys = astype(keys, next(x for x in (uint16, uint32, uint64) if limit.hi < 2**x.bits or x is uint64))
     (total,), axes = keys.node.shape, found.tensor_axes
     order = argsort(keys)
     keys = take(keys, order)

@@ -22,7 +22,9 @@ from hopsack.scheduler.primitives.queries import (
     is_input,
     is_reduction,
     is_scan,
+    is_shared,
     links_of,
+    prerequisites,
     scan_of,
 )
 from hopsack.scheduler.primitives.stage import Stage, is_output, schedule_of
@@ -67,13 +69,14 @@ class _Search:
     def _is_free(self, stage: Stage) -> bool:
         if is_reduction(stage) and (is_contraction(stage) or fold_conditions(stage) or not self.may_fold):
             return False
-        return not (stage in self.taken or is_scan(stage) or is_input(stage))
+        return not (stage in self.taken or is_scan(stage) or is_input(stage) or is_shared(stage))
 
     def after(self) -> dict[Stage, Position]:
         """The scan and what follows from it, in order, as far as each thread finds its operands at hand."""
         found, beyond = {self.scan: self.frame.roots[self.scan]}, set[Stage]()
         for stage in self.s.stages[self.s.stages.index(self.scan) + 1 :]:
-            if not beyond.isdisjoint(stage.producers):
+            is_later = is_shared(stage) and not found.keys().isdisjoint(prerequisites(stage))
+            if is_later or not beyond.isdisjoint(prerequisites(stage)):
                 beyond.add(stage)
             elif not found.keys().isdisjoint(stage.producers) and is_needed(stage):
                 at = self._locate(stage, found) if len(found) < _MOST_AFTER and self._is_free(stage) else None
