@@ -324,3 +324,5 @@ def test_a_schedule_that_would_miss_the_updates_is_refused(steps, message):
 
     with pytest.raises(hs.ScheduleError, match=message):
         hs.jit(function, schedule=steps).lower(numbers(4, 2), ints(1, 3))
+
+

@@ -186,6 +186,7 @@ class Steps:
             lambda: hs.broadcast_to(hs.expand_dims(t, 0), (pick(SIZES), *x.shape)),
             lambda: hs.squeeze(t, axis),
             lambda: hs.flip(t, axis=axis),
+            lambda: pick([hs.roll, hs.repeat])(t, 2, axis=axis),
             lambda: pick(hs.split(t, 2, axis=axis)),
             lambda: hs.pad(t, [(pick([0, 1, 8]), pick([0, 2])) for _ in x.shape]),
             lambda: pick([hs.tril, hs.triu])(t),
@@ -210,6 +211,18 @@ class Steps:
         return Value(
             self.random.choice([hs.take, hs.take_along_axis])(x.tensor, indices, axis=axis), x.bound, x.error
         )
+
+    def step_scatter(self, x):
+        """Updates at indices that may repeat, or lie out of range, with elements of the array itself."""
+        y, axis = self.partner(x), self.axis(x)
+        if y.error or x.error or not x.shape or not y.shape or not 0 < y.shape[-1] * x.shape[axis] <= 4096:
+            return None
+        indices = hs.reshape(y.tensor, (-1, y.shape[-1]))[0].astype(hs.int32)
+        values = hs.take(x.tensor, (indices + 1) % x.shape[axis], axis=axis)
+        elements = x.tensor.at[(*[slice(None)] * (axis % len(x.shape)), indices)]
+        if self.random.random() < 0.5:
+            return Value(elements.set(values), x.bound, x.error)
+        return Value(elements.add(values), x.bound * (1 + y.shape[-1]), x.error)
 
     def step_reduce(self, x):
         (axes, length), keepdims = self.axes(x), self.random.random() < 0.6

@@ -366,6 +366,7 @@ class RandomScheduler:
             lambda: stage.multicast(theirs),
             lambda: stage.alternate(loop),
             lambda: stage.launch_early(),
+            lambda: stage.resolve_duplicates(dice.pick("distinct", "compare", "atomic")),
             lambda: s.cache_read(stage, memory),
             lambda: s.cache_write(stage, memory),
             lambda: s.circular_buffer([stage], stages=2, in_flight=dice.pick(0, 1)),
