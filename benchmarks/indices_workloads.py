@@ -79,7 +79,7 @@ def grouped(rows, experts, n, k):
 
 
 def cache_update():
-    """One token for each sequence, assigned in PyTorch. Returning the cache costs neither compiler a kernel."""
+    """One token for each sequence, assigned in PyTorch. Returning the cache costs no kernel."""
 
     def inputs():
         cache, token = (torch.randn(16, 8, length, 128, dtype=BF16) for length in (4096, 1))

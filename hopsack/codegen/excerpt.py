@@ -302,7 +302,7 @@ class _Writer:
 
 
 def _is_given(stage: Stage) -> bool:
-    """Whether the layout of a stage's array is the caller's or another stage's, so that the data must hold it."""
+    """Whether a stage's array has the caller's layout or another stage's, which the data must then hold."""
     return is_passed(stage) or home_of(stage) is not stage
 
 

@@ -73,10 +73,7 @@ class Plan:
         for fact in self._compiled.spec.facts:
             facts.setdefault(fact.reason, []).append(str(fact.condition))
         sections = {
-            "Kernels": "\n".join(
-                f"{self._launches[at]}\n  {self._fused(at)}"
-                for at in self._numbers
-            ),
+            "Kernels": "\n".join(f"{self._launches[at]}\n  {self._fused(at)}" for at in self._numbers),
             "Choices": "\n".join(f"- {note}" for note in schedule.notes),
             "Facts that each launch checks": "\n".join(
                 f"- For {reason}: {'; '.join(conditions)}" for reason, conditions in facts.items()

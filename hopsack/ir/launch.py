@@ -230,7 +230,7 @@ class Launch:
     """Whether all the blocks must run at once. A grid too large for that is refused."""
     messages: tuple[Message, ...] = ()
     copies: tuple[str, str] | None = None
-    """An input and an output, if the kernel only copies one to the other. It is skipped if they are one array."""
+    """The input and the output of a kernel that only copies, and so is skipped if they are one array."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ class Mutations:
         self._changed: set[object] = set()
         for node in graph.nodes:
             reads = node.args[1:2] if node.target is COPY else node.all_input_nodes
-            for storage in () if node.target in VIEWS else {storage_of(x) for x in reads if isinstance(x, Node)}:
+            for storage in (
+                () if node.target in VIEWS else {storage_of(x) for x in reads if isinstance(x, Node)}
+            ):
                 if storage not in self._changed:
                     self._readers[storage].append(node)
             if node.target is COPY:
@@ -85,7 +87,9 @@ class Mutations:
             return False
         if not all(has_run(reader) for storage in old for reader in self._readers[storage]):
             return False
-        later = [x for x in self._readers[storage_of(node)] if not has_run(x) and x is not self._copies[target]]
+        later = [
+            x for x in self._readers[storage_of(node)] if not has_run(x) and x is not self._copies[target]
+        ]
         if any(x.op == "output" or x.target is COPY for x in later):
             return False
         ours, theirs = example(node), example(target)
@@ -101,7 +105,7 @@ class Mutations:
 def in_place(program: Callable[..., Any], places: Sequence[int], count: int) -> Callable[..., Any]:
     """A function of arrays and then of the program's inputs, which writes to the arrays.
 
-    They are for the results at `places`, of `count`. If the kernels cannot write there, the results are copied.
+    They are for the results at `places`, of `count`. If the kernels cannot write there, it copies.
     """
     is_refused = False
 
@@ -116,7 +120,10 @@ def in_place(program: Callable[..., Any], places: Sequence[int], count: int) -> 
             except hs.LaunchError:  # which comes before any write; any other cause of it recurs below
                 is_refused = True
         found = program(*args[len(places) :])
-        results = [x if array is None else array.copy_(x) for x, array in zip([found] if count == 1 else found, out, strict=True)]
+        results = [
+            x if array is None else array.copy_(x)
+            for x, array in zip([found] if count == 1 else found, out, strict=True)
+        ]
         return results[0] if count == 1 else results
 
     return run_fusion

@@ -58,7 +58,9 @@ class Partition:
             reason = obstacle(node, device, self._integers)
             reads_fusion = any(x in self._open for x in node.all_input_nodes)
             # A fusion that writes to an input must see which of its own inputs are views of that.
-            if reason is None and (reads_fusion or node.target not in VIEWS or self._mutations.is_changed(node)):
+            if reason is None and (
+                reads_fusion or node.target not in VIEWS or self._mutations.is_changed(node)
+            ):
                 self._open[node] = None
                 if len(self._open) == MAX_NODES:
                     self._close()
@@ -113,7 +115,9 @@ class Partition:
 
         self._mutations.note_written(targets)
         run = in_place(program, list(map(results.index, targets)), len(results)) if targets else run_fusion
-        call = self.graph.call_function(run, tuple(map(self._argument, (*targets.values(), *inputs.arguments))))
+        call = self.graph.call_function(
+            run, tuple(map(self._argument, (*targets.values(), *inputs.arguments)))
+        )
         for at, node in enumerate(results):
             self._copies[node] = (
                 call if len(results) == 1 else self.graph.call_function(operator.getitem, (call, at))

@@ -29,5 +29,3 @@ def drop_repeats(graph: Graph, source: Graph) -> None:
             if earlier is not node:
                 node.replace_all_uses_with(earlier)
                 graph.erase_node(node)
-
-

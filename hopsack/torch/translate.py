@@ -96,7 +96,9 @@ def obstacle(node: Node, device: Any, integers: Mapping[Expression, Node]) -> st
         return None
     inputs = Inputs(node.all_input_nodes, device, integers)
     try:
-        if node.target in UPDATES:  # It has the strides of what it updates, which matter only if it is stored.
+        if (
+            node.target in UPDATES
+        ):  # It has the strides of what it updates, which matter only if it is stored.
             if any(x.target not in (*UPDATES, *VIEWS, torch.ops.aten.copy_.default) for x in node.users):
                 layout_of(result)
         elif node.target not in VIEWS:

@@ -1,6 +1,6 @@
 """What ATen's scatters are in Hopsack's terms. PyTorch's tracer makes them of assignments to a tensor.
 
-    x[1, :, 3] = v      =>      select_scatter(x, select_scatter(x[1], v, 1, 3), 0, 1)      =>      x.at[1:2, :, 3:4].set(v)
+    select_scatter(x, select_scatter(x[1], v, 1, 3), 0, 1)      =>      x.at[1:2, :, 3:4].set(v)
 
 A scatter into a view, which is then put back, becomes one scatter. Its key has an item for each axis, and
 keeps every axis that no tensor indexes. An index that is out of range stops the kernel, as in PyTorch.
@@ -73,7 +73,9 @@ def _into_view(node: Node, value_of: Callable[[Node], Any], sizes: Sizes) -> hs.
     key: list[Any] = [slice(0, size, 1) for size in values.shape]
     call = values.node.call
     if call and call.function.__name__ in ("at_set", "at_add") and _updates_view(source, node):
-        _, inner, own = map_leaves(lambda x: hs.Tensor(x, values.fusion) if isinstance(x, g.Node) else x, call.args)
+        _, inner, own = map_leaves(
+            lambda x: hs.Tensor(x, values.fusion) if isinstance(x, g.Node) else x, call.args
+        )
         picked = [at for at, item in enumerate(inner) if isinstance(item, hs.Tensor)]
         if is_select:  # A new axis between two tensors would move the axes that they span.
             fits = not picked or not picked[0] < axis <= picked[-1]

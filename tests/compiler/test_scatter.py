@@ -75,7 +75,9 @@ def test_a_key_names_the_elements_that_it_does_in_numpy(key):
 @pytest.mark.parametrize("count", [0, 16, 75])
 def test_duplicates_count_in_order_and_indices_out_of_range_are_dropped(method, count, device):
     x, values = numbers(6, 4, dtype=BF16), numbers(count, 4, dtype=BF16)
-    at = np.random.default_rng(count).choice([0, 0, 0, 0, 3, -3, -6, 6, -7, 2**32, -(2**63), 2**63 - 1], count)
+    at = np.random.default_rng(count).choice(
+        [0, 0, 0, 0, 3, -3, -6, 6, -7, 2**32, -(2**63), 2**63 - 1], count
+    )
     inside = (at >= -6) & (at < 6)
     found = both_ways(lambda x, i, v: getattr(x.at[i], method)(v), x, at, values, device=device)
     np.testing.assert_array_equal(found, assigned(x, at[inside], values[inside], method))
@@ -99,7 +101,8 @@ def test_a_narrow_sum_is_rounded_once():
 
 
 @pytest.mark.parametrize(
-    ("start", "places"), [(2, [2, 3, 4]), (-3, [5, 6, 7]), (6, [6, 7, None]), (-9, [None, 0, 1]), (2**63 - 1, [None] * 3)]
+    ("start", "places"),
+    [(2, [2, 3, 4]), (-3, [5, 6, 7]), (6, [6, 7, None]), (-9, [None, 0, 1]), (2**63 - 1, [None] * 3)],
 )
 @pytest.mark.parametrize("kind", [np.int64, np.array, lambda n: np.array([n])], ids=["scalar", "0-d", "1-d"])
 def test_a_slice_may_start_at_a_run_time_number(start, places, kind):
@@ -194,7 +197,11 @@ def test_the_kernel_that_computes_the_values_writes_them_into_a_cache(writer, to
         start = lengths[0]
         return cache.at[:, :, start : start + x.shape[1]].set(writer(hs, x, w))
 
-    cache, x, w = numbers(2, 2, 12, 16, dtype=BF16), numbers(2, tokens, 32, dtype=BF16), numbers(32, 32, dtype=BF16)
+    cache, x, w = (
+        numbers(2, 2, 12, 16, dtype=BF16),
+        numbers(2, tokens, 32, dtype=BF16),
+        numbers(32, 32, dtype=BF16),
+    )
     values, lengths = writer(np, x.astype(np.float32), w.astype(np.float32)), ints(3, 6)
     chosen, starts = (function, lengths) if tokens == 1 else (from_one_start, [3, 3])
     wanted = cache.copy()
@@ -210,7 +217,9 @@ def test_a_projection_into_a_cache_is_one_kernel_on_tensor_cores(batch, tokens):
         k = hs.permute_dims(hs.reshape(x @ w.T, (batch, tokens, 8, 128)), (0, 2, 1, 3))
         return cache.at[:, :, start : start + tokens].set(k)
 
-    specs = [hs.Spec(shape, hs.bfloat16) for shape in ((batch, 8, 4096, 128), (batch, tokens, 2048), (1024, 2048))]
+    specs = [
+        hs.Spec(shape, hs.bfloat16) for shape in ((batch, 8, 4096, 128), (batch, tokens, 2048), (1024, 2048))
+    ]
     (kernel,) = kernels_in_place(function, *specs, hs.Spec((), hs.int64))
     assert "wgmma" in kernel.ptx
 
@@ -220,7 +229,9 @@ def test_attention_reads_the_updated_cache_by_tma():
         keys, values = keys.at[:, :, at : at + 1].set(k), values.at[:, :, at : at + 1].set(v)
         return keys, values, hs.attention(q, keys, values)
 
-    keys, values, q, k = (hs.Spec((16, heads, n, 128), hs.bfloat16) for heads, n in ((8, 4096), (8, 4096), (32, 1), (8, 1)))
+    keys, values, q, k = (
+        hs.Spec((16, heads, n, 128), hs.bfloat16) for heads, n in ((8, 4096), (8, 4096), (32, 1), (8, 1))
+    )
     plan = hs.jit(step).lower(keys, values, q, k, k, hs.Spec((), hs.int32), out=(keys, values, None))
     alone = hs.jit(lambda q, k, v: hs.attention(q, k, v)).lower(q, keys, values)
     assert len(plan.kernels) <= len(alone.kernels) + 2
@@ -228,7 +239,11 @@ def test_attention_reads_the_updated_cache_by_tma():
 
 
 def test_rows_are_stored_as_whole_vectors():
-    x, at, values = hs.Spec((4096, 128), hs.bfloat16), hs.Spec((16,), hs.int64), hs.Spec((16, 128), hs.bfloat16)
+    x, at, values = (
+        hs.Spec((4096, 128), hs.bfloat16),
+        hs.Spec((16,), hs.int64),
+        hs.Spec((16, 128), hs.bfloat16),
+    )
     (kernel,) = kernels_in_place(lambda x, i, v: x.at[i].set(v), x, at, values)
     assert set(re.findall(r"st\.global\.(\w+)", kernel.ptx)) == {"v4"}
 
@@ -251,7 +266,9 @@ def test_consecutive_indices_that_wrap_around_the_array_are_not_taken_for_distin
 def test_a_changing_length_compiles_no_new_kernels():
     program = hs.jit(lambda cache, v, s: cache.at[:, s : s + v.shape[1]].set(v))
     cache = hs.Spec((4, 64, 32), hs.float32)
-    plans = (program.lower(cache, hs.Spec((4, n, 32), hs.float32), np.int32(0), out=cache) for n in (3, 7, 20))
+    plans = (
+        program.lower(cache, hs.Spec((4, n, 32), hs.float32), np.int32(0), out=cache) for n in (3, 7, 20)
+    )
     assert len({plan.kernels[0].ptx for plan in plans}) == 1
 
 
@@ -324,5 +341,3 @@ def test_a_schedule_that_would_miss_the_updates_is_refused(steps, message):
 
     with pytest.raises(hs.ScheduleError, match=message):
         hs.jit(function, schedule=steps).lower(numbers(4, 2), ints(1, 3))
-
-

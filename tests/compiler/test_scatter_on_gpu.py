@@ -43,7 +43,9 @@ def test_many_duplicates_give_the_same_bits_on_every_run():
     added, replaced = program(table, at, values)
     exact = table.double().index_add(0, at, values.double())
     assert (added - exact).norm() < 1e-6 * exact.norm()
-    last = torch.full((rows,), -1, device="cuda").scatter_reduce(0, at, torch.arange(count, device="cuda"), "amax")
+    last = torch.full((rows,), -1, device="cuda").scatter_reduce(
+        0, at, torch.arange(count, device="cuda"), "amax"
+    )
     assert torch.equal(replaced, torch.where(last[:, None] < 0, table, values[last]))
     for _ in range(5):
         assert torch.equal(program(table, at, values)[0], added)

@@ -142,7 +142,12 @@ class RandomGraph:
                 source, target = function.__code__.co_varnames.index(pair[0]), pair[1]
                 out = [arrays[source] if name == target else None for name in self.outputs]
                 again = program(*arrays, out=out)
-                np.testing.assert_equal(*([y.astype(np.float64) for y in (x if isinstance(x, tuple) else [x])] for x in (again, found)))
+                np.testing.assert_equal(
+                    *(
+                        [y.astype(np.float64) for y in (x if isinstance(x, tuple) else [x])]
+                        for x in (again, found)
+                    )
+                )
 
     def updated_input(self):
         """An input that one scatter alone updates, and that scatter, if it is an output."""

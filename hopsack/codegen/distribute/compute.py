@@ -264,7 +264,7 @@ class _Evaluator:
                 raise TypeError(f"A {type(node).__name__} cannot be lowered to kernel IR.")
 
     def _define(self, node: ex.Define, value: Value) -> None:
-        """Points at which the value is sure to be equal share a symbol, so that their accesses can be vectors."""
+        """Points that are sure to have one value share a symbol, so that their accesses can be vectors."""
         points, indices = self.points, self.scope.indices
         inputs = dict.fromkeys([*ex.indices_of([node]), *self.worth_reading] if value.width > 1 else ())
         columns = [points.each(x) if isinstance(x, Index) else points.guards([x]) for x in inputs]

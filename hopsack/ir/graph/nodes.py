@@ -106,7 +106,7 @@ class Scatter:
 
     Each None in `indices` stands for the element of a further operand, an int64 of the values' shape. That is
     a position from the front, or the size of the axis for an update that is dropped. Of the updates that
-    are stored to one element, the last wins. The first operand is rounded to the node's type, as is the result.
+    are stored to one element, the last wins. The first operand and the result are rounded to their type.
 
     With `repeats`, more operands state the same updates with no element named twice: values, a bool for
     whether each is kept, and their positions. A schedule may use either form.

@@ -133,7 +133,7 @@ class Write:
     updates: bool = False
     """Whether it changes registers that another statement has laid out."""
     origin: tuple[Index, ...] = ()
-    """For a scatter, the element's position among the updates, which tells it from others with its indices."""
+    """For a scatter, the element's position among the updates. Others may have the same `indices`."""
     expects: tuple[Condition, ...] = ()
     """Those of `guards` that stop the kernel if they fail while all others that the loops decide hold."""
 

@@ -84,7 +84,7 @@ def fold_conditions(stage: Stage) -> tuple[Condition, ...]:
 
 
 def prerequisites(stage: Stage) -> list[Stage]:
-    """The stages that must be done before anything can read this one: its producers, and those of a scatter."""
+    """The stages that must be done before this one can be read: its producers, and those of a scatter."""
     sharing = sharing_of(stage)
     return [*stage.producers, *waits_for(stage), *([sharing.updates] if sharing.updates else ())]
 
@@ -102,7 +102,7 @@ def waits_for(stage: Stage) -> tuple[Stage, ...]:
 
 
 def is_shared(stage: Stage) -> bool:
-    """Whether the stage is a scatter's updates or its result, whose body does not tell what its array holds."""
+    """Whether the stage is a scatter's updates or its result, whose body does not tell what is stored."""
     return bool(sharing_of(stage).destination or sharing_of(stage).updates)
 
 

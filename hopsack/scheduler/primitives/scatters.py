@@ -46,8 +46,8 @@ def define_scatter(array: Stage, node: g.Node, stages: dict[g.Node, Stage]) -> N
     assert isinstance(scatter, g.Scatter)
     count = sum(at is None for at in scatter.indices)
     old, values, *places = node.operands[: 2 + count]
-    used, is_kept, *used_places = node.operands[2 + count :] or (values, None, *places)
-    assert used
+    resolved = node.operands[2 + count :]
+    used, used_places = (resolved[0], list(resolved[2:])) if resolved else (values, places)
     define(array, Map(node.dtype, cast(element_of(stages[old]), node.dtype)))
 
     source, at = _before_views(values) if used is values else (used, _own(used.shape))
@@ -59,8 +59,8 @@ def define_scatter(array: Stage, node: g.Node, stages: dict[g.Node, Stage]) -> N
     destination = Destination(
         array,
         indices,
-        places=tuple(Read(int64, stages[x], at) for x in used_places if x),
-        is_kept=is_kept and Read(bool_, stages[is_kept], at),
+        places=tuple(Read(int64, stages[x], at) for x in used_places),
+        is_kept=Read(bool_, stages[resolved[1]], at) if resolved else None,
         reducer=scatter.reducer,
         is_atomic=scatter.reducer == "maximum",
         traps=scatter.traps,

@@ -518,12 +518,12 @@ class Stage:
 
     @primitive
     def resolve_duplicates(self, method: Literal["distinct", "compare", "atomic"]) -> Stage:
-        """Chooses how a scatter stage treats indices that may repeat, in place of kernels that run ahead of it.
+        """Has a scatter stage deal with repeated indices itself, in place of kernels that run ahead of it.
 
         for j: if is_last[j]: y[i[j]] = v[j]  =>  for j: if i[j] not in i[j + 1 :]: y[i[j]] = v[j]
 
         "compare", as above, takes at most 16 indices. "distinct" takes those that are proven to differ, and
-        records what that needs of the sizes. "atomic" adds with atomics, in an order that changes between runs.
+        records what that needs of the sizes. "atomic" adds in an order that changes between runs.
         """
         from hopsack.scheduler.primitives.scatters import resolve_duplicates
 
@@ -627,7 +627,7 @@ def share(stage: Stage, **changes: Any) -> None:
 
 
 def home_of(stage: Stage) -> Stage:
-    """The stage that names the array in which this one is kept. That is itself, but for chains of scatters."""
+    """The stage that names the array in which this one is kept. Only chained scatters share one."""
     return stage._sharing.home or stage
 
 

@@ -65,7 +65,7 @@ def _sources(stage: Stage) -> list[Stage]:
 
 
 def _dependences(stages: Sequence[Stage]) -> nx.DiGraph[Stage]:
-    """An edge from each stage to those that need it. A scatter's result counts as coming after its updates."""
+    """An edge from each stage to those that need it. A scatter's result comes after its updates."""
     order: nx.DiGraph[Stage] = nx.DiGraph()
     order.add_nodes_from(stages)
     order.add_edges_from((source, stage) for stage in stages for source in _sources(stage))

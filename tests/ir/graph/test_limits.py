@@ -6,7 +6,9 @@ import pytest
 import hopsack as hs
 
 
-@pytest.mark.parametrize(("function", "dtype"), [("finfo", "float16"), ("finfo", "float64"), ("iinfo", "int8")])
+@pytest.mark.parametrize(
+    ("function", "dtype"), [("finfo", "float16"), ("finfo", "float64"), ("iinfo", "int8")]
+)
 def test_the_limits_of_a_type_are_numpys(function, dtype):
     ours, theirs = getattr(hs, function)(getattr(hs, dtype)), getattr(np, function)(dtype)
     assert all(value == getattr(theirs, name) for name, value in vars(ours).items() if name != "dtype")

@@ -65,7 +65,7 @@ def _sums_to_ends(keys: Tensor, rows: Tensor, axis: int, chunks: Sequence[int]) 
     shape, rank = rows.node.shape, rows.ndim
     total, own = shape[axis], position(axis)
     chunk = chunks[0] if chunks else total
-    start = own // chunk * chunk if chunks else 0
+    start = own // chunk * chunk if chunks else index(0)
 
     def moved(x: Tensor, to: Index, shape: Sequence[Index]) -> Tensor:
         indices = [to] if x is keys else [to if at is own else at for at in positions(rank)]

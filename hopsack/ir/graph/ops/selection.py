@@ -1,6 +1,6 @@
 """Works out which elements a key names, for both `x[key]` and `x.at[key]`.
 
-    x[2, start : start + 4, i]      =>      shape (*i.shape, 4); axis 0 at 2, axes 1 and 2 at numbers from memory
+    x[2, start : start + 4, i]      =>      shape (*i.shape, 4), with axes 1 and 2 at numbers from memory
 
 A slice that starts at a tensor is recorded as `slice(start, (length,))`, since its stop only says its length.
 """
