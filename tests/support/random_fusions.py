@@ -215,7 +215,9 @@ class Steps:
     def step_scatter(self, x):
         """Updates at indices that may repeat, or lie out of range, with elements of the array itself."""
         y, axis = self.partner(x), self.axis(x)
-        if y.error or x.error or not x.shape or not y.shape or not 0 < y.shape[-1] * x.shape[axis] <= 4096:
+        if y.error or x.error or not x.shape or not y.shape or 0 in (*x.shape, *y.shape):
+            return None
+        if y.shape[-1] * math.prod(x.shape) > MOST_ELEMENTS:
             return None
         indices = hs.reshape(y.tensor, (-1, y.shape[-1]))[0].astype(hs.int32)
         values = hs.take(x.tensor, (indices + 1) % x.shape[axis], axis=axis)

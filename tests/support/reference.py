@@ -29,14 +29,21 @@ def evaluate(graph, *inputs):
 
     outputs = set(graph.outputs)
     with np.errstate(all="ignore"):
-        for node in graph.nodes():
+        for node in ir.in_order(graph.outputs, _operands):
             if node not in values:
                 shape = tuple(size.evaluate(sizes) for size in node.shape)
-                value = np.asarray(_compute(node, [values[x] for x in node.operands], shape, sizes))
+                value = np.asarray(_compute(node, [values[x] for x in _operands(node)], shape, sizes))
                 assert value.shape == shape, f"{node} came out with shape {value.shape}"
                 assert value.dtype in (node.dtype.numpy, node.dtype.computed.numpy), f"{node}: {value.dtype}"
                 values[node] = cast(value, node.dtype) if node in outputs else value
     return tuple(np.array(values[node]) for node in graph.outputs)
+
+
+def _operands(node):
+    """A scatter is evaluated as it was stated, without the operands that resolve its duplicates."""
+    if isinstance(node.operation, ir.Scatter):
+        return node.operands[: 2 + sum(index is None for index in node.operation.indices)]
+    return node.operands
 
 
 def cast(x, dtype):

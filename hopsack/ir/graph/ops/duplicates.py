@@ -64,6 +64,7 @@ def _sums_to_ends(keys: Tensor, rows: Tensor, axis: int, chunks: Sequence[int]) 
     """
     shape, rank = rows.node.shape, rows.ndim
     total, own = shape[axis], position(axis)
+    chunks = chunks if chunks and total.hi > chunks[0] else ()
     chunk = chunks[0] if chunks else total
     start = own // chunk * chunk if chunks else index(0)
 

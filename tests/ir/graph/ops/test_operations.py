@@ -30,7 +30,7 @@ def test_an_operation_agrees_with_numpy(case):
 
 def test_the_cases_call_every_public_operation():
     called = {call.function.__name__ for case in CASES for call in case.fusion().graph().calls()}
-    assert set(hs.__all__) - called == set()
+    assert set(hs.__all__) - called == {"finfo", "iinfo"}  # which give no tensors
 
 
 def test_activations_and_norms_agree_with_pytorch():
