@@ -285,7 +285,7 @@ class RandomGraph:
         if not x.shape:
             return self.step_combine(x)
         y, axis = self.pick(*self.values.values()), self.random.randrange(len(x.shape))
-        count = self.pick(*self.sizes, *y.shape[:1])
+        count = min(self.pick(*self.sizes, *y.shape[:1]), 1024)  # a longer sort takes seconds to lower
         numbers = self.other(lambda shape: shape == (count,), (count,), reuse=0.5)
         start = f"{numbers}.astype(hs.int32)"
         item, length = self.pick(
