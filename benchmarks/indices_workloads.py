@@ -77,11 +77,107 @@ def grouped(rows, experts, n, k):
     )
 
 
+def running_sum(shape, axis, dtype=BF16):
+    """The terms are mostly zeros, since eager PyTorch rounds each partial sum to bfloat16."""
+
+    def inputs():
+        return (torch.randint(-1, 2, shape, dtype=dtype) * (torch.rand(shape) < 256 / shape[axis]),)
+
+    return Workload(
+        f"`cumulative_sum` of {list(shape)} along axis {axis}{_unless_bfloat16(dtype)}",
+        inputs,
+        lambda x: hs.cumulative_sum(x, axis=axis),
+        lambda x: x.double().cumsum(axis),
+        {"eager": eager(lambda x: x.cumsum(axis))},
+    )
+
+
+def sorting(shape, dtype=BF16):
+    """Both the values and the indices, as PyTorch returns."""
+    return Workload(
+        f"`sort` of {list(shape)}{_unless_bfloat16(dtype)}",
+        lambda: ((torch.randn(shape) * 1000).to(dtype),),
+        lambda x: (hs.sort(x), hs.argsort(x)),
+        lambda x: tuple(x.sort(stable=True)),
+        {"eager": eager(lambda x: tuple(x.sort(stable=True)))},
+        max_error=0,
+    )
+
+
+def top(shape, k, dtype=BF16):
+    """The greatest elements differ, since PyTorch takes any of equals."""
+
+    def inputs():
+        places = torch.rand(shape).topk(k).indices
+        return (torch.randn(shape, dtype=dtype).scatter(-1, places, 8 + torch.arange(k).to(dtype).expand_as(places)),)
+
+    return Workload(
+        f"`top_k` {k} of {list(shape)}{_unless_bfloat16(dtype)}",
+        inputs,
+        lambda x: hs.top_k(x, k),
+        lambda x: tuple(x.topk(k)),
+        {"eager": eager(lambda x: tuple(x.topk(k)))},
+        max_error=0,
+    )
+
+
+def router(tokens, experts=128, k=8):
+    def ours(logits):
+        weights, chosen = hs.top_k(hs.softmax(logits, axis=-1), k)
+        return weights / hs.sum(weights, axis=-1, keepdims=True), chosen
+
+    def theirs(logits):
+        weights, chosen = logits.softmax(-1).topk(k)
+        return weights / weights.sum(-1, keepdim=True), chosen
+
+    return Workload(
+        f"Router, top {k} of {experts}, {tokens:,} tokens, float32",
+        lambda: (torch.rand(tokens, experts).argsort() / 16,),
+        ours,
+        theirs,
+        {"eager": eager(theirs), "Inductor": inductor(theirs)},
+    )
+
+
+def by_expert(count, experts=128):
+    return Workload(
+        f"`argsort` of {count:,} numbers of {experts} experts, int64",
+        lambda: (torch.randint(experts, (count,)),),
+        lambda x: hs.argsort(x & experts - 1),
+        lambda x: x.argsort(stable=True),
+        {"eager": eager(lambda x: x.argsort(stable=True))},
+        max_error=0,
+    )
+
+
+def _unless_bfloat16(dtype):
+    return "" if dtype is BF16 else f", {str(dtype).removeprefix('torch.')}"
+
+
 GROUPS = {
     "grouped": {
         "grouped-65536": grouped(65536, 128, 1536, 2048),
         "grouped-1024": grouped(1024, 128, 1536, 2048),
         "grouped-8192": grouped(8192, 8, 14336, 4096),
+    },
+    "scans": {
+        "scan-rows": running_sum((8192, 8192), 1),
+        "scan-rows-float32": running_sum((8192, 8192), 1, torch.float32),
+        "scan-rows-int32": running_sum((8192, 8192), 1, torch.int32),
+        "scan-columns": running_sum((8192, 8192), 0),
+        "scan-long": running_sum((2**26,), 0),
+        "scan-long-float32": running_sum((2**26,), 0, torch.float32),
+        "scan-long-int64": running_sum((2**26,), 0, torch.int64),
+        "top-k": top((16, 128256), 50),
+        "top-k-float32": top((16, 128256), 50, torch.float32),
+        "sort-rows": sorting((4096, 1024)),
+        "sort-rows-float32": sorting((4096, 1024), torch.float32),
+        "sort-rows-int64": sorting((4096, 1024), torch.int64),
+        "sort-long-float32": sorting((2**22,), torch.float32),
+        "router-16": router(16),
+        "router-8192": router(8192),
+        "by-expert-128": by_expert(128),
+        "by-expert-65536": by_expert(65536),
     },
 }
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

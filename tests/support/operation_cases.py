@@ -211,6 +211,10 @@ for name in ("argmax", "argmin"):
             [whole(3, 4, 6)],
             "int64",
         )
+same("cumulative_sum", lambda xp, x: xp.cumulative_sum(x, axis=1, include_initial=True), [X], scale=4)
+same("sort", lambda xp, x: xp.sort(x, axis=1), [X])
+same("argsort", lambda xp, x: xp.argsort(x, stable=True), [X], "int64")
+case("top_k", lambda x: hs.top_k(x, 2)[0], lambda x: np.sort(x)[..., :-3:-1], [X])
 NANS = array([[np.nan, 6, 8], [1, np.nan, np.nan], [-np.inf, -np.inf, -np.inf], [2, np.inf, np.inf]])
 same("extremes-of-nan", lambda xp, x: (xp.max(x, axis=1), xp.min(x, axis=1)), [NANS])
 same("arg-of-nan", lambda xp, x: (xp.argmax(x, axis=1), xp.argmin(x, axis=1), xp.argmax(x)), [NANS], "int64")

@@ -237,6 +237,18 @@ class Steps:
         bound = math.prod(x.shape) + 1 if function in (hs.argmax, hs.argmin) else 1
         return None if x.error else Value(function(source, axis=axis, keepdims=keepdims), bound)
 
+    def step_scan(self, x):
+        axis, kind = self.axis(x), self.random.randrange(4)
+        if not x.shape or x.error:
+            return None
+        length, descending = x.shape[axis], self.random.random() < 0.5
+        if kind == 0:
+            return Value(hs.cumulative_sum(x.tensor, axis=axis, include_initial=descending), x.bound * length)
+        if kind == 1:
+            return Value(hs.top_k(x.tensor, min(length, 5), axis=axis)[descending], max(x.bound, length))
+        function = hs.sort if kind == 2 else hs.argsort
+        return Value(function(x.tensor, axis=axis, descending=descending), max(x.bound, length))
+
     def step_normalise(self, x):
         (axes, length), kind = self.axes(x), self.random.randrange(4)
         if not math.prod(x.shape):

@@ -234,6 +234,15 @@ class RandomGraph:
         smooth = [f"hs.softmax({x}, {axes})", f"hs.{self.pick('rms', 'layer')}_norm({x}, eps=1e-5)"]
         return self.pick(*options, *(() if self.small else ((text, 1) for text in smooth)))
 
+    def step_scan(self, x):
+        axis, length = self.pick(-1, -1, 0), max(x.shape, default=1)
+        return self.pick(
+            (f"hs.cumulative_sum({x}, axis={axis})", x.bound * length),
+            (f"hs.cumulative_sum({x}, axis={axis})", x.bound * length),
+            (f"hs.{self.pick('sort', 'argsort')}({x}, axis={axis})", max(x.bound, length)),
+            (f"hs.top_k({x}, {self.pick(1, 3, 8)}, axis={axis})[{self.pick(0, 1)}]", max(x.bound, length)),
+        )
+
     def step_product(self, x):
         if len(x.shape) < 2:
             return self.step_combine(x)

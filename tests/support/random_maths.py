@@ -114,6 +114,21 @@ class RandomMaths:
         for tensor in {id(value.tensor): value.tensor for value in (*extra, values[-1])}.values():
             self.fusion.output(tensor)
 
+    def scanned(self):
+        """A running sum or a sort, with pointwise work around it and perhaps a reduction after."""
+        dice = self.dice
+        value = self.input("".join(dice.sample(list(self.sizes), dice.pick(1, 2, 2, 3))))
+        value = self.pointwise(value) if dice.chance(0.5) else value
+        axis, kind = dice.randrange(len(value.letters)), dice.pick("sum", "sum", "sort", "argsort", "top")
+        if kind == "sum":
+            tensor = hs.cumulative_sum(value.tensor, axis=axis)
+        elif kind == "top":
+            tensor = hs.top_k(value.tensor, value.tensor.shape[axis], axis=axis)[0]
+        else:
+            tensor = getattr(hs, kind)(value.tensor, axis=axis, descending=dice.chance(0.5))
+        value = _Value(tensor.astype(hs.float32) if dice.chance(0.3) else tensor, value.letters, 2**10)
+        self.fusion.output(dice.pick(self.pointwise, self.reduced, self.moved, lambda x: x)(value).tensor)
+
     def matmul(self):
         dice, batch = self.dice, "B" * ("B" in self.sizes)
         wide = self.dtype.itemsize == 2

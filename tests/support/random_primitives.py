@@ -6,7 +6,7 @@ every choice drawn at random, and blind steps come after that.
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
-from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, is_scan, scan_of
 from hopsack.scheduler.primitives.stage import decisions_of, definition_of, is_output, leader_of
 from hopsack.scheduler.primitives.windows import window_of
 
@@ -59,6 +59,27 @@ class RandomScheduler:
             if leader_of(stage) is stage and "compute_at" not in decisions_of(stage).applied:
                 self.stage(stage, [x for x in self.hosts if stage in self.upstream(x)])
 
+    def scanned(self):
+        for symbol in (size for stage in self.s.inputs for size in stage.shape if size.terms):
+            self.s.assume(symbol <= self.s.example(symbol) + self.dice.pick(0, 0, 3))
+        for scan in filter(is_scan, self.s.stages):
+            if self.dice.chance(0.2):
+                scan.decompose(self.dice.pick(4, 8, 32))
+        self.general()
+
+    def sequences(self, stage, is_root):
+        """Cuts a scan's axis into parts, in any order, of which some go to threads."""
+        dice, along = self.dice, stage.axes[scan_of(stage).axis]
+        rows, parts = [loop for loop in stage.loops if loop is not along], [along]
+        for _ in range(dice.pick(0, 1, 2, 2)):
+            parts[:1] = stage.split(parts[0], dice.pick(2, 2, 4, 8, 3))
+        bound = dice.sample(parts[1:], dice.randint(0, len(parts) - 1))
+        stage.reorder(*rows, *bound, *dice.shuffled([loop for loop in parts if loop not in bound]))
+        for loop, unit in zip(bound, dice.pick(("thread", "thread"), ("warp", "lane")), strict=False):
+            stage.bind(loop, unit)
+        if rows and is_root and dice.chance(0.7):
+            stage.bind(rows[0], dice.pick("block", "block", "thread"))
+
     def upstream(self, stage):
         """The stages that `stage` reads, directly or through those that are inlined so far."""
         inlined = [x for x in stage.producers if x not in self.hosts]
@@ -67,7 +88,7 @@ class RandomScheduler:
     def stage(self, stage, readers):
         dice, s = self.dice, self.s
         leads = any(leader_of(other) is stage for other in s.stages if other is not stage)
-        if not (
+        if not is_scan(stage) and not (
             is_output(stage) or is_reduction(stage) or decisions_of(stage).memory or leads or dice.chance(0.4)
         ):
             return
@@ -90,7 +111,9 @@ class RandomScheduler:
             self.attempt(stage.rfactor, parts[0])
         if dice.chance(0.25):
             self.attempt(s.cache_write, stage, dice.pick("register", "shared", "shared", "global"))
-        if is_root or is_reduction(stage) or dice.chance(0.25):
+        if is_scan(stage):
+            self.sequences(stage, is_root)
+        elif is_root or is_reduction(stage) or dice.chance(0.25):
             self.nest(stage, is_root)
         self.hosts.append(stage)
         self.stage_inputs(stage)

@@ -7,6 +7,7 @@ from hopsack.ir.graph.printer import replay
 from hopsack.ir.tile import statements as t
 from hopsack.runtime.checks import bind_call, broken_fact
 from hopsack.runtime.simulator import estimate_seconds
+from hopsack.scheduler.primitives.decisions import REWRITES
 from hopsack.scheduler.primitives.stage import decisions_of
 from tests.support.random_maths import Dice, RandomMaths
 from tests.support.random_primitives import RandomScheduler
@@ -18,6 +19,7 @@ SMALL = {
     "matmul": {"M": (16, 72, 136, 264), "N": (8, 40, 72), "K": (16, 64, 80, 208), "B": (1, 2)},
     "chained": {"M": (16, 136, 392), "N": (16, 32), "K": (16, 40, 80, 144), "D": (16, 32)},
     "streamed": {"M": (8, 24, 40), "N": (16, 40, 104), "K": (8, 16)},
+    "scanned": {"M": (1, 3, 8), "N": (2, 16, 37, 64), "K": (4, 9)},
     "general": {"M": (1, 5, 8, 13, 20), "N": (2, 7, 16, 24, 37), "K": (0, 1, 3, 3, 4, 4, 9, 9, 12, 12)},
 }
 """For each outline of a schedule, the sizes that each letter is drawn from."""
@@ -33,7 +35,7 @@ def _check_honoured(schedule, lowered):
         for x in statements
     }
     for stage in schedule.stages:
-        assert not (decisions_of(stage).applied or decisions_of(stage).memory) or stage.name in written, (
+        assert not (decisions_of(stage).applied - REWRITES or decisions_of(stage).memory) or stage.name in written, (
             f"{stage} was inlined."
         )
         assert not decisions_of(stage).instruction or (stage.name, decisions_of(stage).instruction) in used, (
@@ -74,7 +76,7 @@ class Trial:
             dtype = dice.pick(hs.float32, hs.float32, hs.float32, hs.bfloat16, hs.int32, hs.float64)
         sizes = {letter: dice.choice(values) for letter, values in options.items()}
         maths = RandomMaths(dice, sizes, dtype)
-        getattr(maths, self.outline)() if self.outline in ("matmul", "chained") else maths.general(letters)
+        getattr(maths, self.outline)() if self.outline not in ("general", "streamed") else maths.general(letters)
         odd = ("fortran", "offset") * (self.outline == "general")
         layouts = [dice.pick("dense", "padded", "padded", *odd) for _ in maths.shapes]
         smaller = {
