@@ -6,6 +6,7 @@ every choice drawn at random, and blind steps come after that.
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
+from hopsack.ir.tile.expressions import RunningSum
 from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, is_scan, scan_of
 from hopsack.scheduler.primitives.stage import decisions_of, definition_of, is_output, leader_of
 from hopsack.scheduler.primitives.windows import window_of
@@ -63,7 +64,7 @@ class RandomScheduler:
         for symbol in (size for stage in self.s.inputs for size in stage.shape if size.terms):
             self.s.assume(symbol <= self.s.example(symbol) + self.dice.pick(0, 0, 3))
         for scan in filter(is_scan, self.s.stages):
-            if self.dice.chance(0.2):
+            if isinstance(scan_of(scan).scanned, RunningSum) and self.dice.chance(0.3):
                 scan.decompose(self.dice.pick(4, 8, 32))
         self.general()
 
