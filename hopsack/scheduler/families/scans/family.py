@@ -134,7 +134,8 @@ class Scans(Family[ScanKernel]):
             root.compute_with(leader, axes=[None if at is ZERO else theirs[at] for at in located[root]])
 
     def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[ScanKernel]]:
-        assert isinstance(kernel := segment.claim, ScanKernel)
+        kernel = segment.claim
+        assert isinstance(kernel, ScanKernel)
         deal, scan = kernel.deal, kernel.scan
         note = (
             f"{kernel.members.roots[0]} {'sorts' if _is_sort(scan) else 'scans'} {scan} in its own kernel. "
