@@ -40,11 +40,15 @@ def _places(points: Points, tile: t.Tile, node: Scanned) -> list[Place]:
     digits = sorted(
         (d for d in places if d.name in along.symbols), key=lambda d: along.partition([d.name])[0].divisor
     )
-    for digit in digits:
-        if digit.unit == "thread" and tile.threads % digit.span:
+    spans = [d.span for d in places if d.unit == "thread"]
+    strides = [tile.threads, *(d.stride for d in places if d.unit == "thread")]
+    for digit in (d for d in digits if d.unit == "thread"):
+        # Otherwise a step along this digit would change another one too.
+        is_even = all(digit.stride % span == 0 for span in spans if span <= digit.stride)
+        if not is_even or any(stride % digit.span for stride in strides if stride > digit.stride):
             raise ScheduleError(
-                f"{tile.stage} spreads its axis over {digit.span} threads, which must divide the {tile.threads} "
-                "that run it.",
+                f"The loops of {tile.stage} take {sorted(spans)} threads. For a scan, each must divide the "
+                f"threads that the next gives an iteration, and the last must divide the {tile.threads}.",
                 tile.location,
             )
     return [places[digit] for digit in digits]

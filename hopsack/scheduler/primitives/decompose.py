@@ -117,10 +117,10 @@ class _Sorter:
     def by_digits(self, keys: Tensor, bits: int) -> Tensor:
         order = None
         for shift in range(0, max(bits, 1), _DIGIT_BITS):
-            if order is not None:
-                self._stored.append(order)
             values = 1 << min(bits - shift, _DIGIT_BITS)
             digits = ops.astype((keys if order is None else _take(keys, order)) >> shift, uint8) & values - 1
+            if order is not None:
+                self._stored += [order, digits]
             local = self._within_runs(digits, None)
             order = self._merged(
                 local if order is None else _take(order, local), _take(digits, local), values

@@ -155,6 +155,13 @@ def test_a_changing_length_needs_no_new_kernel(device):
     assert len({kernel.ptx for n in (5, 64, 77, 128) for kernel in program.lower(whole(n)).kernels}) == 2
 
 
+def test_a_router_runs_under_debug_and_shows_itself(device):
+    x = normal(5, 128)
+    program = hs.jit(router, device=device, debug=True)
+    np.testing.assert_array_equal(program(x)[1], descending_order(x)[:, :8])
+    assert "argsort(" in program.lower(x).explain()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),

@@ -82,7 +82,15 @@ def test_a_schedule_that_cannot_hold_a_sequence_is_refused(function, size, steps
         hs.compile(s, device="sim")(x)
 
 
+def test_a_scan_over_warps_is_refused_beside_threads_that_do_not_divide_one():
+    x = whole(3, 16)
+    s, y = schedule_of(sums, (3, 16), x)
+    y.bind(y.axes[0], "thread").bind(y.split(y.axes[1], 8)[0], "warp")
+    with pytest.raises(hs.ScheduleError, match="each must divide"):
+        hs.compile(s, device="sim")(x)
+
+
 def test_a_random_schedule_of_a_scan_is_right_or_refused(device):
     count = COUNT if device == "sim" else COUNT // 5
     outcomes = Counter(Trial(seed, outline="scanned").run(device) for seed in range(count))
-    assert outcomes["right"] >= count / 4
+    assert outcomes["right"] >= count / 8

@@ -2,7 +2,7 @@
 
     for block, row:                              a row is a whole sequence, or one run of a long one
       for each reduction, the scan, and then the results:
-        for thread, step (unrolled), element (a vector): ...
+        for warp, step (unrolled), lane, element (a vector): ...
 
 Every stage deals a row out in the same way, so each thread finds its elements in its own registers. Where
 memory runs across the rows, the lanes and vectors of a running sum lie across them too. An axis that is too
@@ -15,7 +15,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from hopsack.ir.index import ZERO, Index
+from hopsack.ir.index import ZERO, Index, product
 from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES, WARP
 from hopsack.ir.tile.expressions import Ranking
 from hopsack.scheduler.analysis.accesses import Access, assume, assume_multiple, largest_accesses
@@ -34,21 +34,26 @@ from hopsack.scheduler.primitives.stage import Stage, schedule_of
 BLOCK_THREADS = 128
 """Short rows share a block of this many threads."""
 MOST_THREADS = 512
+COLUMN_THREADS = 256
 WORDS = 32
 """How many registers a thread gives to its part of a row."""
+MOST_KEYS = 16
+"""A thread sorts no more than this, since its code grows faster than its work."""
 FEW_ELEMENTS = 4
 """How much of a row a thread takes if there are too few rows to fill the GPU."""
-WIDEST = 8
-LONGEST_SUM, SUM_RUN = 16_384, 4096
+WIDEST, STORE_BYTES = 8, 32
+"""A thread takes so many neighbours, as far as it then stores no more bytes in a row than this."""
+LONGEST_SUM, SUM_RUN = 16_384, 8192
 LONGEST_SORT, SORT_RUN = 4096, 2048
 """An axis up to the longest stays in one block. A longer one is cut into runs."""
-COLUMN_THREADS = 256
-COLUMN_RUN = 128
-"""The longest sequence that a block sums across the rows."""
+LONGEST_COLUMN, COLUMN_RUN = 128, 64
+"""The same for a running sum across the rows."""
 _BUSY_ELEMENTS = 4096
 """With fewer elements than this for each multiprocessor, rows get more threads."""
 _SHORT, _SHORT_FACTOR = 128, 16
 """Sizes up to these share a kernel: that of an axis, and one that is only a part of an axis's size."""
+_FEW_ROWS = 256
+"""With more rows than this, threads that idle would cost too much, so short sizes share no kernel."""
 _LOOK_AHEAD = 64
 """How many stages to search for the array that a scan mostly reads."""
 
@@ -81,13 +86,14 @@ class Scans(Family[ScanKernel]):
     stores_operands = True
 
     def rewrite(self, s: Schedule) -> None:
-        """Bounds each scanned axis, and decomposes those that a block cannot hold, the last first."""
+        """Bounds each scanned axis, and decomposes those that a block cannot hold."""
         pending = list(filter(is_scan, live_stages(s)))
         for scan in pending:
             size = scan.shape[scan_of(scan).axis]
             least = _SHORT if (size - size.constant).atom and len(size.leaves()) == 1 else _SHORT_FACTOR
+            rows = product(x for at, x in enumerate(scan.shape) if at != scan_of(scan).axis)
             for leaf in sorted(size.leaves().values(), key=str):
-                assume(s, leaf <= s.ask(Partial(_bound, (least,)), leaf))
+                assume(s, leaf <= s.ask(Partial(_bound, (least,)), rows, leaf))
         while pending:
             scan = pending.pop()
             longest, run = _limits(scan)
@@ -102,7 +108,7 @@ class Scans(Family[ScanKernel]):
         members = members_of(scan, frame, taken, may_fold=may_fold)
         rows = main.order(axis for axis in frame.sizes if axis is not along)
         widest = max(root.dtype.itemsize for root in members.roots)
-        width = min(VECTOR_BYTES // main.array.dtype.itemsize, 2 * VECTOR_BYTES // widest, WIDEST)
+        width = min(VECTOR_BYTES // main.array.dtype.itemsize, STORE_BYTES // widest, WIDEST)
         contiguous = frame.sizes[rows[-1]] if is_across else scan.shape[scan_of(scan).axis]
         if rows and not is_length(s, contiguous) and s.holds(contiguous % WIDEST == 0):
             assume_multiple(s, contiguous, WIDEST)
@@ -151,7 +157,8 @@ class Scans(Family[ScanKernel]):
             _deal(stage, located[stage], params, is_leader=False)
             if place:
                 stage.compute_at(roots[0], place)
-        return roots[0].launch_early()
+        # A few large blocks that start early crowd onto whichever multiprocessors are free first.
+        return roots[0] if params.deal.threads == MOST_THREADS else roots[0].launch_early()
 
 
 def _is_sort(scan: Stage) -> bool:
@@ -164,8 +171,8 @@ def _length(scan: Stage) -> int:
     return found.run or max(schedule_of(scan).facts.knowledge.resolve(scan.shape[found.axis]).hi, 1)
 
 
-def _bound(least: int, size: int) -> int:
-    return max(power_above(size), least)
+def _bound(least: int, rows: int, size: int) -> int:
+    return max(power_above(size), least if rows <= _FEW_ROWS else FEW_ELEMENTS)
 
 
 def _limits(scan: Stage) -> tuple[int, int]:
@@ -174,14 +181,14 @@ def _limits(scan: Stage) -> tuple[int, int]:
     if isinstance(scanned, Ranking):
         return LONGEST_SORT, LONGEST_SORT if SORT_RUN < 4 * (scanned.count or 0) <= LONGEST_SORT else SORT_RUN
     if _runs_across(scan, *_frame(scan)):
-        return COLUMN_RUN, COLUMN_RUN
+        return LONGEST_COLUMN, COLUMN_RUN
     return LONGEST_SUM * _elements(scan) // WORDS, SUM_RUN
 
 
 def _elements(scan: Stage) -> int:
     """How much of a row a thread can hold. A sort keeps a position with each key."""
     bits = scan_of(scan).scanned.parts[0].dtype.bits + _is_sort(scan) * (_length(scan) - 1).bit_length()
-    return WORDS // power_above(ceil_div(bits, 8 * BANK_BYTES))
+    return min(WORDS // power_above(ceil_div(bits, 8 * BANK_BYTES)), MOST_KEYS if _is_sort(scan) else WORDS)
 
 
 def _frame(scan: Stage) -> tuple[Segment, Access]:
@@ -199,7 +206,7 @@ def _runs_across(scan: Stage, frame: Segment, main: Access) -> bool:
 
 
 def _is_across(scan: Stage, frame: Segment, main: Access) -> bool:
-    return _length(scan) <= COLUMN_RUN and _runs_across(scan, frame, main)
+    return _length(scan) <= LONGEST_COLUMN and _runs_across(scan, frame, main)
 
 
 def _along(length: int, elements: int, width: int, is_sort: bool, multiprocessors: int, total: int) -> Deal:
@@ -209,11 +216,12 @@ def _along(length: int, elements: int, width: int, is_sort: bool, multiprocessor
     threads = min(power_above(ceil_div(length, elements)), MOST_THREADS)
     width = min(width, power_above(ceil_div(length, threads)))
     steps = ceil_div(length, threads * width)
+    steps = power_above(steps) if is_sort and threads > WARP else steps
     return Deal(max(BLOCK_THREADS // threads, 1), threads, steps, width, is_across=False)
 
 
 def _across(length: int, elements: int, width: int, columns: int) -> Deal:
-    width = min(width, power_above(columns), elements * WARP // COLUMN_RUN)
+    width = min(width, power_above(columns), elements * WARP // LONGEST_COLUMN)
     threads = min(power_above(ceil_div(length, min(elements // width, WIDEST))), WARP)
     lanes = min(COLUMN_THREADS // threads, max(power_above(ceil_div(columns, width)), WARP // threads))
     return Deal(lanes, threads, ceil_div(length, threads), width, is_across=True)
@@ -229,13 +237,14 @@ def _deal(stage: Stage, at: Position, kernel: ScanKernel, *, is_leader: bool) ->
     for loop in loops_along(stage, at, [kernel.along] if kernel.along is not ZERO else []):
         if deal.is_across:
             loop, step = stage.split(loop, deal.steps)
-            run, thread = stage.split(loop, deal.threads)
+            run, *threads = stage.split(loop, deal.threads)
         else:
             loop, element = stage.split(loop, deal.width)
-            loop, thread = stage.split(loop, deal.threads)
-            run, step = stage.split(loop, deal.steps)
-            vector = [element]
-        threads, steps = [thread], [step]
+            loop, lane = stage.split(loop, min(deal.threads, WARP))
+            loop, step = stage.split(loop, deal.steps)
+            run, warp = stage.split(loop, ceil_div(deal.threads, WARP))
+            threads, vector = [warp, lane], [element]
+        steps = [step]
         if scan_of(kernel.scan).run or not rows:  # a lone vector is a row too
             rows.insert(len(rows) - deal.is_across, run)
     blocks: list[Axis] = []
@@ -245,7 +254,9 @@ def _deal(stage: Stage, at: Position, kernel: ScanKernel, *, is_leader: bool) ->
         blocks, threads, vector = [*rows[:-1], block], [*threads, lane], [element]
     elif rows and is_leader:
         block, row = stage.split(stage.fuse(*rows), deal.rows)
-        blocks, outer = [block], [row]
+        # The totals of the runs were read from first to last, so the L2 cache still has the last.
+        is_read_again = scan_of(kernel.scan).run and not _is_sort(kernel.scan)
+        blocks, outer = [stage.reverse(block) if is_read_again else block], [row]
 
     shaped = [*blocks, *outer, *threads, *steps, *vector]
     rest = [loop for loop in stage.loops if loop not in shaped]

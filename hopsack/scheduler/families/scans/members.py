@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index
+from hopsack.ir.symbols import SymbolKind
 from hopsack.scheduler.analysis.groups import live_readers
 from hopsack.scheduler.analysis.segment import Position, Segment, is_unit
 from hopsack.scheduler.analysis.subgraphs import Backwards, is_needed
@@ -92,6 +93,8 @@ class _Search:
         own = {position(number): size for number, size in enumerate(sizes) if not is_unit(self.s, size)}
         labels: dict[Index, Index] = {}
         for link in (link for link in links_of(stage) if link.source in found):
+            if SymbolKind.UNKNOWN.occurs_in(*link.indices):
+                return None
             for value, label in zip(link.indices, found[link.source], strict=False):
                 if label is not ZERO and (
                     link.is_conditional or value not in own or labels.setdefault(value, label) is not label
