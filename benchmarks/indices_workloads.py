@@ -109,7 +109,11 @@ def top(shape, k, dtype=BF16):
 
     def inputs():
         places = torch.rand(shape).topk(k).indices
-        return (torch.randn(shape, dtype=dtype).scatter(-1, places, 8 + torch.arange(k).to(dtype).expand_as(places)),)
+        return (
+            torch.randn(shape, dtype=dtype).scatter(
+                -1, places, 8 + torch.arange(k).to(dtype).expand_as(places)
+            ),
+        )
 
     return Workload(
         f"`top_k` {k} of {list(shape)}{_unless_bfloat16(dtype)}",

@@ -35,9 +35,10 @@ def _check_honoured(schedule, lowered):
         for x in statements
     }
     for stage in schedule.stages:
-        assert not (decisions_of(stage).applied - REWRITES or decisions_of(stage).memory) or stage.name in written, (
-            f"{stage} was inlined."
-        )
+        assert (
+            not (decisions_of(stage).applied - REWRITES or decisions_of(stage).memory)
+            or stage.name in written
+        ), f"{stage} was inlined."
         assert not decisions_of(stage).instruction or (stage.name, decisions_of(stage).instruction) in used, (
             f"{stage} is not tensorized."
         )
@@ -76,7 +77,9 @@ class Trial:
             dtype = dice.pick(hs.float32, hs.float32, hs.float32, hs.bfloat16, hs.int32, hs.float64)
         sizes = {letter: dice.choice(values) for letter, values in options.items()}
         maths = RandomMaths(dice, sizes, dtype)
-        getattr(maths, self.outline)() if self.outline not in ("general", "streamed") else maths.general(letters)
+        getattr(maths, self.outline)() if self.outline not in ("general", "streamed") else maths.general(
+            letters
+        )
         odd = ("fortran", "offset") * (self.outline == "general")
         layouts = [dice.pick("dense", "padded", "padded", *odd) for _ in maths.shapes]
         smaller = {

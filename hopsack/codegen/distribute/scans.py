@@ -24,7 +24,7 @@ def scanned(points: Points, tile: t.Tile, node: Scanned, terms: Value, barrier: 
     if any(count & count - 1 for count in counts):
         raise ScheduleError(
             f"A sort needs powers of two, but the loops of {tile.stage} along its axis have the extents "
-            f"{[x.extent for x in reversed(places)]}. Only the outermost, if it is not bound, may be another.",
+            f"{[x.extent for x in reversed(places)]}. Only an outermost that is not bound may differ.",
             tile.location,
         )
     positions = scope.indices.numbers(points.each(node.along), uint32)

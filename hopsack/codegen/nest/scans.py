@@ -47,7 +47,7 @@ class ScanWriter(NestWriter):
             axis = stage.axes[scan_of(stage).axis]
             raise refusal(
                 stage,
-                f"One block must hold all of axis {axis} of {stage} at once, but is at {node.along} along it. "
+                f"One block must hold all of axis {axis} of {stage} at once, but is at {node.along}. "
                 "Bound its size with assume, and only split it, evenly, into loops that are innermost or "
                 "bound to threads. For a longer axis, use decompose.",
             )

@@ -6,7 +6,14 @@ from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.graph.nodes import REDUCTION_NAMES
 from hopsack.ir.maths import FUNCTIONS
 from hopsack.ir.tile.expressions import Apply, Expr, Ranking, Weight, in_order
-from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, is_scan, lead_among, reduction_of, scan_of
+from hopsack.scheduler.primitives.queries import (
+    is_contraction,
+    is_reduction,
+    is_scan,
+    lead_among,
+    reduction_of,
+    scan_of,
+)
 
 _MOST_WORDS = 4
 _COMMON = frozenset({"add", "subtract", "multiply", "divide", "negative", "fma", "where"})

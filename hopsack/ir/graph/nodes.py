@@ -116,7 +116,7 @@ class Contract:
 
 @dataclass(frozen=True)
 class Scan:
-    """The running sum along `axis`, in the computed type. With a `run`, it restarts after so many elements."""
+    """The running sum along `axis`, in the computed type. With a `run`, it restarts at each multiple."""
 
     axis: int
     run: int | None = None

@@ -135,7 +135,7 @@ class _Sorter:
         return local + self._numbers(keys, lambda at: at // self._run * self._run, shape[-1])
 
     def _merged(self, items: Tensor, digits: Tensor, values: int) -> Tensor:
-        """`items` by their `digits`, which rise within each run. A *piece* is one run's items of one digit."""
+        """`items` by their `digits`, which rise in each run. A *piece* is a run's items of one digit."""
         run, size = self._run, items.node.shape[-1]
         runs = ceil_div(size, run)
         divisor, pieces, marks = runs.max(1), runs * values, runs * (values + 1)
@@ -171,7 +171,7 @@ def _take(x: Tensor, at: Tensor) -> Tensor:
 
 
 def _search(rising: Tensor, wanted: Tensor, first: Tensor, end: Tensor, most: int) -> Tensor:
-    """The first position before `end`, at `most` past `first`, where `rising` reaches `wanted`; else `end`."""
+    """The position from `first` to `end` where `rising` reaches `wanted`, which is at `most` steps on."""
     for bit in reversed(range(most.bit_length())):
         probe = first + ((1 << bit) - 1)
         first = ops.where((probe < end) & (_take(rising, probe) < wanted), probe + 1, first)

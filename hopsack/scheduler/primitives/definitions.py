@@ -105,7 +105,7 @@ class Lead(Reduction):
 
 @dataclass(frozen=True, eq=False)
 class Scan(_Computed):
-    """A stage whose body has one `Scanned` expression. It is never inlined, as it needs whole sequences."""
+    """A stage whose body has one `Scanned` expression. It needs whole sequences, so is never inlined."""
 
     axis: int
     run: int | None = None

@@ -398,7 +398,7 @@ class Stage:
 
     @primitive
     def decompose(self, run: int) -> list[Stage]:
-        """Rewrites a scan or a sort with ones that stay within runs of its axis, and returns all the new ones.
+        """Rewrites a scan or a sort with ones that stay within runs of its axis, and returns the new ones.
 
         y[j] = sum(x[:j + 1])  =>  t[o] = sum(run o of x); c[o] = sum(t[:o])
                                    y[j] = c[j // run] + sum(x[j // run * run : j + 1])

@@ -60,7 +60,9 @@ def test_a_sort_is_stable_for_every_type(device, dtype):
 
 
 @pytest.mark.parametrize("descending", [False, True])
-@pytest.mark.parametrize(("shape", "axis"), [((300,), 0), ((9, 5), 0), ((2, 6, 3), 1), ((3, 1), 1), ((3, 0), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((300,), 0), ((9, 5), 0), ((2, 6, 3), 1), ((3, 1), 1), ((3, 0), 1)]
+)
 def test_a_sort_takes_any_axis(device, shape, axis, descending):
     check_sort(device, awkward(hs.float32, *shape), axis, descending)
 
@@ -79,10 +81,13 @@ def test_a_long_sort_of_known_small_numbers_takes_one_pass(device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "k", "axis"), [((3, 37), 37, 1), ((3, 700), 5, 1), ((40, 3), 1, 0), ((9,), 0, 0), ((2, 4200), 50, 1)]
+    ("shape", "k", "axis"),
+    [((3, 37), 37, 1), ((3, 700), 5, 1), ((40, 3), 1, 0), ((9,), 0, 0), ((2, 4200), 50, 1)],
 )
 def test_top_k_takes_the_first_of_equals(device, shape, k, axis):
-    assert check_top(device, awkward(hs.float32, *shape), k, axis) <= (3 if shape[axis] > 4096 else 1 + (k == 0))
+    assert check_top(device, awkward(hs.float32, *shape), k, axis) <= (
+        3 if shape[axis] > 4096 else 1 + (k == 0)
+    )
 
 
 def test_top_k_refuses_more_than_there_are(device):
@@ -185,7 +190,12 @@ def test_running_sums_of_floats_repeat_bit_for_bit():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((4096, 1024), hs.bfloat16), ((600, 4000), hs.float32), ((2048, 300), hs.int64), ((300_001,), hs.float32)],
+    [
+        ((4096, 1024), hs.bfloat16),
+        ((600, 4000), hs.float32),
+        ((2048, 300), hs.int64),
+        ((300_001,), hs.float32),
+    ],
 )
 def test_large_sorts_are_stable(shape, dtype):
     x = normal(*shape) * 1000

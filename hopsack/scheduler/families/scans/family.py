@@ -145,8 +145,8 @@ class Scans(Family[ScanKernel]):
         deal, scan = kernel.deal, kernel.scan
         note = (
             f"{kernel.members.roots[0]} {'sorts' if _is_sort(scan) else 'scans'} {scan} in its own kernel. "
-            f"{deal.threads} threads hold a sequence of up to {_length(scan):,} in their registers, with vectors "
-            f"of {deal.width} {'across' if deal.is_across else 'along'} it."
+            f"{deal.threads} threads hold a sequence of up to {_length(scan):,} in their registers, "
+            f"with vectors of {deal.width} {'across' if deal.is_across else 'along'} it."
         )
         yield Candidate(kernel, [note])
 

@@ -90,17 +90,20 @@ class _Search:
 
     def _locate(self, stage: Stage, found: dict[Stage, Position]) -> Position | None:
         sizes = [axis.extent for axis in stage.axes + stage.reduce_axes]
-        own = {position(number): size for number, size in enumerate(sizes) if not is_unit(self.s, size)}
+        every = {position(number): size for number, size in enumerate(sizes)}
+        own = {at: size for at, size in every.items() if not is_unit(self.s, size)}
         labels: dict[Index, Index] = {}
         for link in (link for link in links_of(stage) if link.source in found):
             if SymbolKind.UNKNOWN.occurs_in(*link.indices):
                 return None
             for value, label in zip(link.indices, found[link.source], strict=False):
+                if label is self.along and label is not ZERO and value in every:
+                    own[value] = every[value]  # the first 1 of a sort still lies along its axis
                 if label is not ZERO and (
                     link.is_conditional or value not in own or labels.setdefault(value, label) is not label
                 ):
                     return None
-        at = tuple(labels.get(x, self.along) if x in own else ZERO for x in map(position, range(len(sizes))))
+        at = tuple(labels.get(x, self.along) if x in own else ZERO for x in every)
         named = {label: size for label, size in zip(at, sizes, strict=True) if label is not ZERO}
         if len(named) < len(own) or any(named.get(row) is not self.frame.sizes[row] for row in self.rows):
             return None
