@@ -26,13 +26,12 @@ _AROUND_SOFTMAX = frozenset(
 
 
 def title_of(tree: Tree) -> str:
-    words: list[str] = []
+    scans = [scan_of(nest.leader) for nest in tree.nests if is_scan(nest.leader)]
+    words = ["sort" if isinstance(scan.scanned, Ranking) else "scan" for scan in scans]
     for nest in reversed(tree.nests):
         lead = lead_among(nest.stages)
         for stage in sorted(nest.bodies, key=lambda stage: stage is not lead):
             words += filter(None, map(_word_for, in_order([nest.bodies[stage]])))
-            if is_scan(stage):
-                words.insert(0, "sort" if isinstance(scan_of(stage).scanned, Ranking) else "scan")
             if is_reduction(stage):
                 words.append(
                     "matmul" if is_contraction(stage) else REDUCTION_NAMES[reduction_of(stage).reducer]
