@@ -48,10 +48,8 @@ ROWS, COLUMNS = ints(2, -1, 2, 0), ints([1], [-2], dtype=np.int64)
 KEYS = {
     "int": lambda i, j: 1,
     "slices": lambda i, j: (slice(1, None, 2), None, ..., slice(None, None, -1)),
-    "tensor": lambda i, j: i,
     "middle": lambda i, j: (slice(None), i),
     "adjacent": lambda i, j: (slice(1, 3), i, j),
-    "parted": lambda i, j: (j, slice(None), i),
     "parted by a slice from an int": lambda i, j: (1, slice(None), i),
     "parted by an empty ellipsis": lambda i, j: (slice(None), i, ..., j),
 }

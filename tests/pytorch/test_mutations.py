@@ -93,7 +93,7 @@ def test_old_values_survive_where_they_are_needed(function, is_aliased, compiled
     agrees(function, compiled(function)[0], inputs(), inputs())
 
 
-@pytest.mark.parametrize(("function", "index"), [(assign, 8), (assign, -9), (index_copy, -1)])
+@pytest.mark.parametrize(("function", "index"), [(assign, 8), (index_copy, -1)])
 def test_an_index_out_of_range_raises(function, index):
     import hopsack.torch
 

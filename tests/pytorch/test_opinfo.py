@@ -40,7 +40,7 @@ OTHERS = """
     triu trunc var var_mean where nn.functional.elu nn.functional.gelu nn.functional.hardsigmoid
     nn.functional.hardswish nn.functional.hardtanh nn.functional.layer_norm nn.functional.leaky_relu
     nn.functional.linear nn.functional.mse_loss nn.functional.relu nn.functional.rms_norm nn.functional.silu
-    nn.functional.softplus
+    nn.functional.softplus index_copy select_scatter slice_scatter
 """
 INFOS = {name: next(info for info in op_db if info.full_name == name) for name in (VIEWS + OTHERS).split()}
 

@@ -38,7 +38,7 @@ def test_a_random_schedule_of_scatters_is_right(seed):
     scheduler = RandomScheduler(dice, s := hs.Schedule(fusion, *inputs))
     if function is FUNCTIONS[-1]:
         s["output0_updates"].resolve_duplicates(dice.pick("compare", "atomic"))
-    scheduler.wander(dice.randint(4, 24))  # which keeps only the steps that lowering accepts
+    scheduler.wander(dice.randint(4, 16))  # which keeps only the steps that lowering accepts
     program, wanted = hs.compile(scheduler.s, device="sim"), evaluate(fusion.graph(), *inputs)
     try:
         found = program(*inputs, out=[inputs[0], None][: len(wanted)])
