@@ -229,6 +229,8 @@ class Launch:
     cooperative: bool = False
     """Whether all the blocks must run at once. A grid too large for that is refused."""
     messages: tuple[Message, ...] = ()
+    copies: tuple[str, str] | None = None
+    """The input and the output of a kernel that only copies, and so is skipped if they are one array."""
 
 
 @dataclass(frozen=True)

@@ -211,6 +211,10 @@ for name in ("argmax", "argmin"):
             [whole(3, 4, 6)],
             "int64",
         )
+same("cumulative_sum", lambda xp, x: xp.cumulative_sum(x, axis=1, include_initial=True), [X], scale=4)
+same("sort", lambda xp, x: xp.sort(x, axis=1), [X])
+same("argsort", lambda xp, x: xp.argsort(x, stable=True), [X], "int64")
+case("top_k", lambda x: hs.top_k(x, 2)[0], lambda x: np.sort(x)[..., :-3:-1], [X])
 NANS = array([[np.nan, 6, 8], [1, np.nan, np.nan], [-np.inf, -np.inf, -np.inf], [2, np.inf, np.inf]])
 same("extremes-of-nan", lambda xp, x: (xp.max(x, axis=1), xp.min(x, axis=1)), [NANS])
 same("arg-of-nan", lambda xp, x: (xp.argmax(x, axis=1), xp.argmin(x, axis=1), xp.argmax(x)), [NANS], "int64")
@@ -272,6 +276,9 @@ same(
     lambda xp, x: (xp.pad(x, 1), xp.pad(x, (0, 2)), xp.pad(x, ((1, 0), (2, 3)), constant_values=-1.5)),
     [X[0]],
 )
+same("repeat", lambda xp, x: (xp.repeat(x, 2, axis=1), xp.repeat(x, 3), xp.repeat(x, 0, axis=-1)), [X])
+same("tile", lambda xp, x: (xp.tile(x, (2,)), xp.tile(x, (2, 1, 3, 1))), [X])
+same("roll", lambda xp, x: (xp.roll(x, 7), xp.roll(x, (-1, 9), axis=(0, 2)), xp.roll(x, 2, axis=(0, 1))), [X])
 same("take", lambda xp, x, i: (xp.take(x, i, axis=1), xp.take(x, i)), [X, whole(2, 5, high=4)])
 same("take-rows", lambda _, x, i: x[i], [X[0], whole(7, dtype="uint8", low=0, high=4)])
 case(

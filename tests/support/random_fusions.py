@@ -186,6 +186,7 @@ class Steps:
             lambda: hs.broadcast_to(hs.expand_dims(t, 0), (pick(SIZES), *x.shape)),
             lambda: hs.squeeze(t, axis),
             lambda: hs.flip(t, axis=axis),
+            lambda: pick([hs.roll, hs.repeat])(t, 2, axis=axis),
             lambda: pick(hs.split(t, 2, axis=axis)),
             lambda: hs.pad(t, [(pick([0, 1, 8]), pick([0, 2])) for _ in x.shape]),
             lambda: pick([hs.tril, hs.triu])(t),
@@ -210,6 +211,20 @@ class Steps:
         return Value(
             self.random.choice([hs.take, hs.take_along_axis])(x.tensor, indices, axis=axis), x.bound, x.error
         )
+
+    def step_scatter(self, x):
+        """Updates at indices that may repeat, or lie out of range, with elements of the array itself."""
+        y, axis = self.partner(x), self.axis(x)
+        if y.error or x.error or not x.shape or not y.shape or 0 in (*x.shape, *y.shape):
+            return None
+        if y.shape[-1] * math.prod(x.shape) > MOST_ELEMENTS:
+            return None
+        indices = hs.reshape(y.tensor, (-1, y.shape[-1]))[0].astype(hs.int32)
+        values = hs.take(x.tensor, (indices + 1) % x.shape[axis], axis=axis)
+        elements = x.tensor.at[(*[slice(None)] * (axis % len(x.shape)), indices)]
+        if self.random.random() < 0.5:
+            return Value(elements.set(values), x.bound, x.error)
+        return Value(elements.add(values), x.bound * (1 + y.shape[-1]), x.error)
 
     def step_reduce(self, x):
         (axes, length), keepdims = self.axes(x), self.random.random() < 0.6
@@ -236,6 +251,18 @@ class Steps:
         source = hs.sign(x.tensor) if function is hs.prod else x.tensor
         bound = math.prod(x.shape) + 1 if function in (hs.argmax, hs.argmin) else 1
         return None if x.error else Value(function(source, axis=axis, keepdims=keepdims), bound)
+
+    def step_scan(self, x):
+        axis, kind = self.axis(x), self.random.randrange(4)
+        if not x.shape or x.error:
+            return None
+        length, descending = x.shape[axis], self.random.random() < 0.5
+        if kind == 0:
+            return Value(hs.cumulative_sum(x.tensor, axis=axis, include_initial=descending), x.bound * length)
+        if kind == 1:
+            return Value(hs.top_k(x.tensor, min(length, 5), axis=axis)[descending], max(x.bound, length))
+        function = hs.sort if kind == 2 else hs.argsort
+        return Value(function(x.tensor, axis=axis, descending=descending), max(x.bound, length))
 
     def step_normalise(self, x):
         (axes, length), kind = self.axes(x), self.random.randrange(4)

@@ -7,6 +7,7 @@ from hopsack.ir.graph.printer import replay
 from hopsack.ir.tile import statements as t
 from hopsack.runtime.checks import bind_call, broken_fact
 from hopsack.runtime.simulator import estimate_seconds
+from hopsack.scheduler.primitives.decisions import REWRITES
 from hopsack.scheduler.primitives.stage import decisions_of
 from tests.support.random_maths import Dice, RandomMaths
 from tests.support.random_primitives import RandomScheduler
@@ -21,6 +22,7 @@ SMALL = {
     "streamed": {"M": (8, 24, 40), "N": (16, 40, 104), "K": (8, 16)},
     "masked": {"M": (1, 5, 8, 13), "N": (2, 16, 24, 37), "K": (1, 3, 4)},
     "online": {"M": (1, 5, 8, 13), "N": (2, 16, 24, 37), "K": (1, 3, 4)},
+    "scanned": {"M": (1, 3, 8), "N": (2, 16, 37, 64), "K": (4, 9)},
     "general": {"M": (1, 5, 8, 13, 20), "N": (2, 7, 16, 24, 37), "K": (0, 1, 3, 3, 4, 4, 9, 9, 12, 12)},
 }
 """For each outline of a schedule, the sizes that each letter is drawn from."""
@@ -36,9 +38,10 @@ def _check_honoured(schedule, lowered):
         for x in statements
     }
     for stage in schedule.stages:
-        assert not (decisions_of(stage).applied or decisions_of(stage).memory) or stage.name in written, (
-            f"{stage} was inlined."
-        )
+        assert (
+            not (decisions_of(stage).applied - REWRITES or decisions_of(stage).memory)
+            or stage.name in written
+        ), f"{stage} was inlined."
         assert not decisions_of(stage).instruction or (stage.name, decisions_of(stage).instruction) in used, (
             f"{stage} is not tensorized."
         )

@@ -29,14 +29,21 @@ def evaluate(graph, *inputs):
 
     outputs = set(graph.outputs)
     with np.errstate(all="ignore"):
-        for node in graph.nodes():
+        for node in ir.in_order(graph.outputs, _operands):
             if node not in values:
                 shape = tuple(size.evaluate(sizes) for size in node.shape)
-                value = np.asarray(_compute(node, [values[x] for x in node.operands], shape, sizes))
+                value = np.asarray(_compute(node, [values[x] for x in _operands(node)], shape, sizes))
                 assert value.shape == shape, f"{node} came out with shape {value.shape}"
                 assert value.dtype in (node.dtype.numpy, node.dtype.computed.numpy), f"{node}: {value.dtype}"
                 values[node] = cast(value, node.dtype) if node in outputs else value
     return tuple(np.array(values[node]) for node in graph.outputs)
+
+
+def _operands(node):
+    """A scatter is evaluated as it was stated, without the operands that resolve its duplicates."""
+    if isinstance(node.operation, ir.Scatter):
+        return node.operands[: 2 + sum(index is None for index in node.operation.indices)]
+    return node.operands
 
 
 def cast(x, dtype):
@@ -96,8 +103,19 @@ def _compute(node, stored, shape, sizes):
             return np.concatenate(operands, axis)
         case ir.Gather(indices):
             return _gather(*operands, [index if index is None else index.evaluate(at) for index in indices])
+        case ir.Scatter():
+            return _scatter(node, stored, sizes)
         case ir.Reduce(reducer, axes):
             return _reduce(reducer, operands[0], axes)
+        case ir.Scan(axis):
+            wide = np.float64 if node.dtype.is_float else computed
+            return np.cumsum(operands[0], axis, dtype=wide).astype(computed)
+        case ir.Sort(axis, descending):
+            if not descending:
+                return np.argsort(operands[0], axis, kind="stable")
+            return (
+                shape[axis] - 1 - np.flip(np.argsort(np.flip(operands[0], axis), axis, kind="stable"), axis)
+            )
         case ir.Contract(left, right, precision):
             a, b = (_widen(cast(x, operand.dtype)) for x, operand in zip(stored, node.operands, strict=True))
             if precision == "tf32":
@@ -125,6 +143,20 @@ def _gather(x, numbers, indices):
     inside = (numbers >= -size) & (numbers < size)
     indices[axis] = np.where(inside, numbers, 0).astype(np.int64) % size
     return np.where(inside, _pick(x, indices, numbers.shape), missing)
+
+
+def _scatter(node, stored, sizes):
+    """Applies the updates as they were stated, one after another."""
+    x, values, places = _widen(cast(stored[0], node.dtype)), _widen(stored[1]), iter(stored[2:])
+    at = sizes | {f"@{axis}": grid for axis, grid in enumerate(np.indices(values.shape, sparse=True))}
+    indices = [next(places) if index is None else index.evaluate(at) for index in node.operation.indices]
+    indices = [np.broadcast_to(index, values.shape).ravel() for index in indices]
+    result = x.astype(np.float64 if x.dtype.kind == "f" else x.dtype)
+    combine = {None: lambda old, new: new, "add": np.add, "maximum": np.maximum}[node.operation.reducer]
+    for value, *place in zip(values.ravel(), *indices, strict=True):
+        if all(number < size for number, size in zip(place, x.shape, strict=True)):
+            result[*place] = combine(result[*place], value)
+    return cast(result.astype(x.dtype), node.dtype)
 
 
 def _reduce(reducer, x, axes):

@@ -5,8 +5,16 @@ from __future__ import annotations
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.graph.nodes import REDUCTION_NAMES
 from hopsack.ir.maths import FUNCTIONS
-from hopsack.ir.tile.expressions import Apply, Expr, Weight, in_order
-from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, lead_among, reduction_of
+from hopsack.ir.tile.expressions import Apply, Expr, Ranking, Weight, in_order
+from hopsack.scheduler.primitives.queries import (
+    is_contraction,
+    is_reduction,
+    is_scan,
+    lead_among,
+    reduction_of,
+    scan_of,
+)
+from hopsack.scheduler.primitives.stage import sharing_of
 
 _MOST_WORDS = 4
 _COMMON = frozenset({"add", "subtract", "multiply", "divide", "negative", "fma", "where"})
@@ -18,7 +26,8 @@ _AROUND_SOFTMAX = frozenset(
 
 
 def title_of(tree: Tree) -> str:
-    words: list[str] = []
+    scans = [scan_of(nest.leader) for nest in tree.nests if is_scan(nest.leader)]
+    words = ["sort" if isinstance(scan.scanned, Ranking) else "scan" for scan in scans]
     for nest in reversed(tree.nests):
         lead = lead_among(nest.stages)
         for stage in sorted(nest.bodies, key=lambda stage: stage is not lead):
@@ -27,6 +36,7 @@ def title_of(tree: Tree) -> str:
                 words.append(
                     "matmul" if is_contraction(stage) else REDUCTION_NAMES[reduction_of(stage).reducer]
                 )
+    words += ["scatter" for stage in tree.nests[0].stages if sharing_of(stage).destination]
     dull = _COMMON | _AROUND_SOFTMAX if "exp" in words and {"max", "min"} & {*words} else _COMMON
     telling = [word for word in words if word not in dull] or words or ["copy"]
     # The prefix keeps the name apart from PTX's instructions and from the C functions that LLVM knows.

@@ -23,6 +23,9 @@ from hopsack.ir.graph.nodes import (
     Node,
     Reduce,
     ScalarInput,
+    Scan,
+    Scatter,
+    Sort,
     View,
 )
 
@@ -95,6 +98,12 @@ def _function(node: Node) -> str | None:
             return function
         case Reduce(reducer):  # a product adds up any number of errors
             return None if reducer == "multiply" else reducer
+        case Scatter(reducer=reducer):
+            return None if reducer else "copy"
+        case Scan():
+            return "add"
+        case Sort():
+            return None
         case View() | Concat() | Gather() | Convert():
             return "copy"
         case Input() | ScalarInput() | Fill() | Count() | Contract():

@@ -32,7 +32,7 @@ from hopsack.ir.tile.expressions import (
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched, moved
-from hopsack.scheduler.primitives.queries import fold_conditions, is_reduction, reduction_of
+from hopsack.scheduler.primitives.queries import dependents_of, fold_conditions, is_reduction, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 
 
@@ -105,7 +105,7 @@ class Group:
         """The members, and the stages up to the last of them that are computed from one."""
         s, found, pending = self.schedule, set(self.stages), list(self.stages)
         while pending:
-            for reader in s.readers_of(pending.pop()):
+            for reader in dependents_of(pending.pop()):
                 if reader not in found and s.order_of(reader) < s.order_of(self.stages[-1]):
                     found.add(reader)
                     pending.append(reader)
