@@ -182,7 +182,7 @@ def _limits(scan: Stage) -> tuple[int, int]:
         return LONGEST_SORT, LONGEST_SORT if SORT_RUN < 4 * (scanned.count or 0) <= LONGEST_SORT else SORT_RUN
     if _runs_across(scan, *_frame(scan)):
         return LONGEST_COLUMN, COLUMN_RUN
-    return LONGEST_SUM * _elements(scan) // WORDS, SUM_RUN
+    return LONGEST_SUM * _elements(scan) // WORDS, SUM_RUN * _elements(scan) // WORDS
 
 
 def _elements(scan: Stage) -> int:
