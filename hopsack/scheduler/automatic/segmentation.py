@@ -30,7 +30,7 @@ from hopsack.scheduler.automatic.kernel_graph import KernelGraph
 from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
 from hopsack.scheduler.automatic.rules import MOST_ROOTS, objection
 from hopsack.scheduler.automatic.stage_costs import BYTE_COST, FREE_COST, LAUNCH_COST, Cost, StageCosts
-from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, links_of
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, is_scan, links_of
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, is_output
@@ -99,8 +99,10 @@ class _Segmenter:
         segment = self.claimed[stage]
         self.visited.add(stage)
         self.graph.add(segment, [use.segment for use in uses])
+        # A scan reads each element about once, though never from another stage's place on chip.
+        kind: ReadKind = "conditional" if any(map(is_scan, segment.products)) else "operand"
         for source in stage.producers:
-            self.uses[source][Use(segment, own_positions(source), "operand")] = None
+            self.uses[source][Use(segment, own_positions(source), kind)] = None
 
     def _current(self, uses: Sequence[Use]) -> list[Use]:
         found: dict[Use, None] = {}

@@ -151,6 +151,16 @@ def test_scans_that_feed_each_other_are_right(device):
     check(device, function, whole(6, 20), whole(6, 20, seed=1))
 
 
+def test_attention_keeps_its_kernel_between_scans(device):
+    def function(q, k, v, starts):
+        document = hs.cumulative_sum(starts)
+        heads = hs.attention(q, k, v, mask=lambda b, h, i, j: document[i] == document[j])
+        return hs.cumulative_sum(heads, axis=-1)
+
+    q, k, v = (normal(1, 1, 70, 64, dtype=hs.bfloat16, seed=seed) for seed in range(3))
+    assert len(check(device, function, q, k, v, np.arange(70) % 20 == 0, error=1e-2).kernels) <= 4
+
+
 def test_a_changing_length_needs_no_new_kernel(device):
     program = hs.jit(lambda x: (hs.cumulative_sum(x), hs.argsort(x)), device=device)
     for x in map(whole, (5, 64, 77, 128)):

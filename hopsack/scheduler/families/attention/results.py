@@ -17,7 +17,7 @@ from hopsack.scheduler.analysis.segment import Position, is_unit
 from hopsack.scheduler.analysis.subgraphs import own_positions
 from hopsack.scheduler.primitives.definitions import Map
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
-from hopsack.scheduler.primitives.queries import is_input, is_reduction
+from hopsack.scheduler.primitives.queries import is_input, is_reduction, is_scan
 from hopsack.scheduler.primitives.stage import Stage, definition_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
@@ -69,7 +69,7 @@ class _Finder:
         if stage not in self._follows:
             if is_input(stage) or self.schedule.order_of(stage) < self.start:
                 return False
-            if is_reduction(stage) or depth > 2 * _MOST_STEPS:
+            if is_reduction(stage) or is_scan(stage) or depth > 2 * _MOST_STEPS:
                 return None
             found = {self.follows(source, depth + 1) for source in stage.producers}
             self._follows[stage] = None if None in found else True in found

@@ -83,8 +83,6 @@ class ScanKernel:
 
 
 class Scans(Family[ScanKernel]):
-    stores_operands = True
-
     def rewrite(self, s: Schedule) -> None:
         """Bounds each scanned axis, and decomposes those that a block cannot hold."""
         pending = list(filter(is_scan, live_stages(s)))
