@@ -34,6 +34,7 @@ from hopsack.scheduler.primitives.queries import (
     body_of,
     is_input,
     is_reduction,
+    is_scan,
     links_of,
     updated_input,
     waits_for,
@@ -110,8 +111,10 @@ class _Segmenter:
         segment = self.claimed[stage]
         self.visited.add(stage)
         self._order(stage, segment, [use.segment for use in uses])
+        # A scan reads each element about once, though never from another stage's place on chip.
+        kind: ReadKind = "conditional" if any(map(is_scan, segment.products)) else "operand"
         for source in stage.producers:
-            self.uses[source][Use(segment, own_positions(source), "operand")] = None
+            self.uses[source][Use(segment, own_positions(source), kind)] = None
 
     def _order(self, stage: Stage, storer: Segment, readers: Sequence[Segment]) -> None:
         """Puts the kernel that stores `stage` before its readers, and notes what a scatter adds to that."""
