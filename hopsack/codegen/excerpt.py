@@ -32,7 +32,7 @@ from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.symbols import kind_of
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.ir.tile.expressions import Literal, ScalarArgument
-from hopsack.scheduler.primitives.axes import Axis, Reverse, Split
+from hopsack.scheduler.primitives.axes import Axis, GroupSplit, Reverse, Split
 from hopsack.scheduler.primitives.decisions import Decisions
 from hopsack.scheduler.primitives.definitions import Input, Map
 from hopsack.scheduler.primitives.knowledge import Knowledge
@@ -191,7 +191,7 @@ class _Writer:
         for axes, letters in ((stage.axes, "ijklpq"), (stage.reduce_axes, "rstuvw")):
             names |= {axis: letters[at % len(letters)] for at, axis in enumerate(axes)}
         for step in decisions_of(stage).relations:
-            if isinstance(step, Split):
+            if isinstance(step, Split | GroupSplit):
                 parent = names.get(step.parent, "i")
                 names[step.outer], names[step.inner] = f"{parent}o", f"{parent}i"
             elif isinstance(step, Reverse):

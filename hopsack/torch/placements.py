@@ -19,6 +19,7 @@ from hopsack.ir.graph.nodes import (
     Fill,
     Gather,
     Graph,
+    GroupOfRow,
     Input,
     Node,
     Reduce,
@@ -60,6 +61,8 @@ class Placements:
                         return at
             case Reduce(_, axes) if axis not in axes:
                 return axis - sum(reduced < axis for reduced in axes)
+            case GroupOfRow():
+                pass  # it needs all the ends
             case Contract(left, right):
                 return self._of_product(node, (left, right))
             case Reduce() | Concat() | Gather() | Input() | ScalarInput() | Fill() | Count():
@@ -96,6 +99,7 @@ class Placements:
                 | Convert()
                 | Concat()
                 | Gather()
+                | GroupOfRow()
                 | Reduce()
                 | Contract()
             ):

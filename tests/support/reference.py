@@ -96,6 +96,9 @@ def _compute(node, stored, shape, sizes):
             return np.concatenate(operands, axis)
         case ir.Gather(indices):
             return _gather(*operands, [index if index is None else index.evaluate(at) for index in indices])
+        case ir.GroupOfRow():
+            ends = np.maximum.accumulate([min(max(int(end), 0), shape[0]) for end in operands[0]])
+            return np.searchsorted(ends, np.arange(shape[0]), side="right").astype(np.int32)
         case ir.Reduce(reducer, axes):
             return _reduce(reducer, operands[0], axes)
         case ir.Contract(left, right, precision):

@@ -7,7 +7,7 @@ A multicast tile's boxes are shared out among the blocks that receive it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
@@ -15,12 +15,12 @@ from hopsack.codegen.distribute.indices import tightest
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.dtypes import int32
-from hopsack.ir.index import ZERO, Condition, Index, index, maximum, symbols_in, total
+from hopsack.ir.index import ZERO, Condition, Index, index, maximum, minimum, symbols_in, total
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.launch import TensorMap
 from hopsack.ir.target import TMA_MAX_BOX, TMA_MAX_RANK, VECTOR_BYTES
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.boxes import longest_run, throughout
+from hopsack.ir.tile.boxes import limited_axis, longest_run, throughout
 from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import Digit
 
@@ -104,6 +104,10 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
             box.setdefault(axis, 1)
     if len(box) > TMA_MAX_RANK:
         raise transfer.refusal(f"{array.name} has {len(box)} axes, and a tensor map at most {TMA_MAX_RANK}")
+    limit = transfer.limit
+    cut = None if limit is None else limited_axis(position, limit, set(names))
+    if cut is not None and (cut == next(iter(box)) or box[cut] == 1):
+        raise transfer.refusal(f"it can clip only between the rows of a box, and not to {limit}")
     corners = []
     for start in (dict(zip(steps, starts, strict=True)) for starts in product(*steps.values())):
         corner = tuple(value.substitute(start) for value in local)
@@ -117,10 +121,38 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
             raise transfer.refusal(
                 f"a box would start at column {coordinates[0]}, which is no multiple of {VECTOR_BYTES} bytes"
             )
+        if limit is not None and cut is not None:
+            end, place = minimum(limit.index + 1 + position[cut], array.shape[cut]), list(box).index(cut)
+            kept = minimum(maximum(end - coordinates[place], 0), box[cut])
+            last = minimum(coordinates[place] + box[cut], maximum(end, 0))
+            coordinates = (*coordinates[:place], box[cut] - kept, *coordinates[place + 1 :], last)
         corners.append((corner, coordinates))
     tensor_map = _tensor_map(kernel, transfer, array, box, layout.swizzle, requirements)
+    if cut is not None:
+        tensor_map = _sliding(tensor_map, list(box).index(cut))
     arriving = prod(axis.extent for axis in transfer.tile.axes) * itemsize
     return Boxes(tensor_map, tile, tuple(corners), arriving, tuple(tightest(intact)))
+
+
+def _sliding(whole: TensorMap, axis: int) -> TensorMap:
+    """A map whose `axis` is one box long, and ends just before the row that a further coordinate names.
+
+    A box that starts `n` rows before the end of that axis moves those rows alone, so TMA clips at any row.
+    The map begins one box ahead of the array, where no such box reaches.
+    """
+    height, stride = whole.box[axis], whole.strides[axis - 1]
+    return replace(
+        whole,
+        shape=(
+            *whole.shape[:axis],
+            index(height),
+            *whole.shape[axis + 1 :],
+            whole.shape[axis] + minimum(whole.shape[axis], 1),
+        ),
+        strides=(*whole.strides, stride),
+        box=(*whole.box, 1),
+        offset=whole.offset - stride * height,
+    )
 
 
 def _tensor_map(

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from hopsack.codegen.nest.footprints import Box, Gathering
 from hopsack.codegen.nest.nests import Bound, Loop, LoopKind, Nest
-from hopsack.codegen.nest.skipping import needed_spans
+from hopsack.codegen.nest.skipping import needed_ranges, needed_spans
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Condition, Index, index, maximum, symbol, undecided
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.axes import Axis, Fuse, Split, extents_of, values_of
+from hopsack.scheduler.primitives.axes import Axis, Fuse, Split, extents_of, group_split_in, values_of
 from hopsack.scheduler.primitives.queries import fold_conditions, refusal
 from hopsack.scheduler.primitives.stage import MAX_FACTOR, Stage, decisions_of
 
@@ -40,25 +40,53 @@ def make_loops(tree: Tree, nest: Nest) -> None:
     for loop in nest.loops:
         tree.symbols |= {name: loop for name in loop.symbol.symbols if name not in tree.symbols}
 
-    guards = _locate(tree, nest, extents, {})
+    if group_split_in(decisions.relations):
+        extents = _shorten(tree, nest, roots)
+    guards = _locate(tree, nest, extents, {}, {})
+    starts = {}
+    if ranges := needed_ranges(tree, nest):
+        starts = {axis: needed.first for axis, needed in ranges.items()}
+        extents = _shorten(
+            tree, nest, roots | {axis: maximum(x.end - x.first, 0) for axis, x in ranges.items()}
+        )
+        guards = _locate(tree, nest, extents, {}, starts)
     if spans := needed_spans(tree, nest):
-        guards = _locate(tree, nest, extents, {loop: needed.first for loop, needed in spans.items()})
+        guards = _locate(tree, nest, extents, {loop: needed.first for loop, needed in spans.items()}, starts)
         for loop, (first, end) in spans.items():
             shortened = replace(loop, extent=maximum(end - first, 0))
             nest.loops[nest.loops.index(loop)] = tree.symbols[loop.symbol.name] = shortened
     nest.bounds = _bounds(tree, nest, guards)
 
 
+def _shorten(tree: Tree, nest: Nest, roots: dict[Axis, Index]) -> dict[Axis, Index]:
+    """Gives the loops the extents that the kernel finds for them. Those on blocks keep the host's bounds."""
+    extents = extents_of(decisions_of(nest.leader).relations, roots, tree.knowledge.resolve, on_device=True)
+    for at, loop in enumerate(nest.loops):
+        if loop.axis and loop.kind == "serial":
+            nest.loops[at] = replace(loop, extent=extents[loop.axis])
+            tree.symbols |= dict.fromkeys(loop.symbol.symbols, nest.loops[at])
+    return extents
+
+
 def _locate(
-    tree: Tree, nest: Nest, extents: dict[Axis, Index], firsts: dict[Loop, Index]
+    tree: Tree, nest: Nest, extents: dict[Axis, Index], firsts: dict[Loop, Index], starts: dict[Axis, Index]
 ) -> dict[Axis, Condition]:
-    """Sets the position of a nest whose loops start at `firsts`, or else at 0. Returns its splits' guards."""
+    """Sets the position of a nest, and returns its splits' guards.
+
+    Its loops start at `firsts`, and the stage's own axes at `starts`, or else at 0.
+    """
     leader, found, loops = nest.leader, nest.footprint, [loop for loop in nest.loops if loop.axis]
     leaves = dict.fromkeys(leader.axes, ZERO) | {x.axis: x.symbol + firsts.get(x, 0) for x in loops if x.axis}
     padded = [x.axis for x in loops if x.axis and x.kind not in ("block", "serial") and not x.extent.value]
+    padded += [x.axis for x in loops if x.axis and x.extent is not extents[x.axis]]
     values, guards = values_of(
         decisions_of(leader).relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest)
     )
+    for axis, start in starts.items():  # a term past the needed ones counts for nothing, if it exists
+        values[axis] += start
+        guards[axis] = values[axis] < tree.knowledge.resolve(axis.extent)
+    if split := group_split_in(decisions_of(leader).relations):
+        tree.enter_tile(nest, split, values[split.outer], extents[split.parent])
     local = tuple(values[axis] for axis in leader.axes)
     if isinstance(found, Gathering):
         nest.coordinates, spatial = found.symbols, found.indices
@@ -165,6 +193,8 @@ def occupied_loops(stage: Stage) -> set[Axis]:
 
 def _is_edge(stage: Stage, axis: Axis) -> bool:
     """Whether `axis` passing its extent means that one of the stage's own axes passes its end."""
+    if (split := group_split_in(decisions_of(stage).relations)) and axis is split.parent:
+        return False
     for step in reversed(decisions_of(stage).relations):
         if isinstance(step, Fuse) and step.fused is axis and step.group == 1:
             axis = step.outer

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from itertools import pairwise
 
 from hopsack.codegen.nest import tensorize
 from hopsack.codegen.nest.writer import NestWriter
-from hopsack.ir.index import symbols_in
-from hopsack.ir.instructions import TensorCopy, is_tma_load
+from hopsack.ir.index import Condition, symbols_in, undecided
+from hopsack.ir.instructions import CP_ASYNC, TensorCopy, is_tma_load
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.expressions import Choose, Expr, Mask, Read
+from hopsack.ir.tile.expressions import Choose, Expr, Literal, Mask, Read
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.copies import Copy, copy_of
-from hopsack.scheduler.primitives.integers import is_sure
+from hopsack.scheduler.primitives.integers import is_sure, opposite
 from hopsack.scheduler.primitives.queries import line_of, placed_with, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
@@ -30,7 +32,10 @@ class MapWriter(NestWriter):
             if (instruction := decisions_of(stage).instruction) is None:
                 plain += writes
                 continue
-            copy = self._indirect_copy(stage) if is_tma_load(instruction) else None
+            copy = self._indirect_copy(stage) if instruction.source == "global" else None
+            if copy and not is_tma_load(instruction):
+                statements += self._copy_async(stage, copy, writes)
+                continue
             if copy:
                 read = Read(stage.dtype, self.buffers.array(copy.base), copy.indices)
                 writes = [replace(write, value=read) for write in writes]
@@ -44,11 +49,35 @@ class MapWriter(NestWriter):
                 if instruction.is_load and not copy:
                     write = tensorize.through_window(stage, write, nest.position_of(stage))
                 blanks = copy.blanks if copy else ()
-                statements.append(tensorize.transfer(stage, tile, write, cuts, multicast, blanks))
+                statements.append(
+                    tensorize.transfer(stage, tile, write, cuts, multicast, blanks, self._limits(stage))
+                )
             else:
                 statements.append(t.Map(tile, tuple(writes), instruction))
         first = next((stage for stage in nest.stages if not decisions_of(stage).instruction), None)
         return (*([t.Map(self._whole_tile(first), tuple(plain))] if first else ()), *statements)
+
+    def _limits(self, stage: Stage) -> list[Condition]:
+        """Conditions outside which nothing that is stored depends on the stage."""
+        tile = self.tree.group_tile
+        return tile.limits(self.nest.position_of(stage)) if tile else []
+
+    def _copy_async(self, stage: Stage, copy: Copy, writes: list[t.Write]) -> list[t.Statement]:
+        """cp.async gives zeros where it reads nothing. Plain stores supply the NaNs of a gather."""
+        edges = [*(bound.condition for bound in self.masks), *self._limits(stage)]
+        zeros = [~blank.where for blank in copy.blanks if blank.number == 0]
+        found = [~blank.where for blank in copy.blanks if blank.number != 0]
+        if any(a.number == 0 and b.number != 0 for a, b in pairwise(copy.blanks)):
+            raise tensorize.refusal(stage, "it gathers from a masked array. Store that, or mask the gather.")
+        read = Read(stage.dtype, self.buffers.array(copy.base), copy.indices, undecided([*edges, *zeros]))
+        tensorize.check_copy(stage, [replace(write, value=read) for write in writes])
+        (write,), tile = writes, self._whole_tile(stage)
+        copied = t.Map(tile, (replace(write, value=read, guards=(*write.guards, *found)),), CP_ASYNC)
+        if not found:
+            return [copied]
+        number = Choose(stage.dtype, (Literal(stage.dtype, math.nan), Literal(stage.dtype, 0)), tuple(zeros))
+        missing = replace(write, value=number, guards=(*write.guards, *opposite(found)))
+        return [t.Map(self._whole_tile(stage), (missing,)), copied]
 
     def _zeroed(self, stage: Stage) -> Expr:
         """The stage's body, which is zero past its edges. In registers, only a tile on the edge pays for that."""
@@ -60,7 +89,7 @@ class MapWriter(NestWriter):
         return Mask(value.dtype, value.parts, value.conditions)
 
     def _indirect_copy(self, stage: Stage) -> Copy | None:
-        """What TMA is to load for a stage that gathers or masks the elements of an array, if it does."""
+        """What is to be copied for a stage that gathers or masks the elements of an array, if it does."""
         tree, placement = self.tree, self.tree.placement
         if isinstance(self.nest.bodies[stage], Read):
             return None
@@ -69,16 +98,20 @@ class MapWriter(NestWriter):
         if copy is None or any(placement.is_on_chip(source, tree.root) for source in sources):
             return None
         copy = copy.at(self.nest.position_of(stage))
+        copy = replace(copy, blanks=tuple(x for x in copy.blanks if not is_sure((~x.where).index, ())))
+        is_tma = is_tma_load(decisions_of(stage).instruction)
         clipped = {at < size for at, size in zip(copy.indices, tree.sizes(copy.base), strict=False)}
-        edges = [edge for edge in self._edges(stage) if edge not in clipped]
+        edges = [edge for edge in self._edges(stage) if not (is_tma and edge in clipped)]
         for last in (blank for blank in copy.blanks[-1:] if blank.number == 0):  # it may take in an edge
             edges = [edge for edge in edges if not is_sure(edge.index - (~last.where).index, ())]
         copy = replace(copy, blanks=(*copy.blanks, *(t.Blank(~edge, 0) for edge in edges)))
-        if copy.blanks and any(loop.kind == "serial" and loop.symbol.terms for loop in self.loops):
+        if is_tma and copy.blanks and any(loop.kind == "serial" and loop.symbol.terms for loop in self.loops):
             raise tensorize.refusal(stage, "parts of its tile are overwritten, so tensorize all its loops.")
         self.buffers.note_integers(copy.integers)
         for need in copy.needs:
-            self.requirements.require(need, f"TMA to load {stage}", line_of(stage, "tensorize"))
+            self.requirements.require(
+                need, f"{'TMA' if is_tma else 'cp.async'} to load {stage}", line_of(stage, "tensorize")
+            )
         return copy
 
     def _check_paired(self, stage: Stage) -> None:

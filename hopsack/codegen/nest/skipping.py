@@ -18,6 +18,8 @@ from hopsack.ir.bounds import Span, greatest, span
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index, minimum, symbols_in
 from hopsack.ir.loaded import is_unclamped
+from hopsack.ir.symbols import SymbolKind
+from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.masks import needed_conditions, nothing_to_skip
 from hopsack.scheduler.primitives.queries import refusal
 from hopsack.scheduler.primitives.stage import decisions_of
@@ -26,20 +28,40 @@ if TYPE_CHECKING:
     from hopsack.codegen.nest.tree import Tree
 
 
-def needed_spans(tree: Tree, nest: Nest) -> dict[Loop, Span]:
-    """The iterations that each skipped loop needs, for a nest whose position is still that of whole loops."""
-    skipped = decisions_of(nest.leader).skipped
-    if not skipped:
-        return {}
+def _excesses(tree: Tree, nest: Nest, where: Sequence[Index]) -> list[Index]:
+    """Indices that are not negative at the position `where` of the nest, if its term there counts."""
     root_of = tree.placement.root_of
     conditions = needed_conditions(
         nest.stages, lambda stage: root_of.get(stage, tree.root) is tree.root, tree.lookups
     )
     if not conditions:
         raise nothing_to_skip(nest.stages)
-    at = {position(axis).name: value for axis, value in enumerate(nest.position)}
-    excesses = [tree.knowledge.resolve(condition.index).substitute(at) for condition in conditions]
-    spans = {}
+    at = {position(axis).name: value for axis, value in enumerate(where)}
+    return [tree.knowledge.resolve(condition.index).substitute(at) for condition in conditions]
+
+
+def needed_ranges(tree: Tree, nest: Nest) -> dict[Axis, Span]:
+    """The terms that are needed along each axis that was split only after `skip`."""
+    leader, decisions, ranges = nest.leader, decisions_of(nest.leader), {}
+    for axis in (axis for axis in decisions.skipped if axis not in decisions.nest):
+        number, size = (leader.axes + leader.reduce_axes).index(axis), tree.knowledge.resolve(axis.extent)
+        own = symbols_in([nest.position[number]])
+        level = next((at for at, x in enumerate(nest.loops) if x.symbol.symbols & own), 0)
+        inner = _varying(tree, nest, [x for x in nest.loops[:level] if not x.is_reduction])
+        where, term = list(nest.position), SymbolKind.PROBE.symbol("term")
+        where[number], ranges[axis] = term, Span(ZERO, size)
+        for excess in _excesses(tree, nest, where):
+            if (most := greatest(excess, inner)) is not None:
+                ranges[axis] = ranges[axis].within(span(most, term.name, size))
+    return ranges
+
+
+def needed_spans(tree: Tree, nest: Nest) -> dict[Loop, Span]:
+    """The iterations that each skipped loop needs, for a nest whose position is still that of whole loops."""
+    skipped = decisions_of(nest.leader).skipped
+    if not any(loop.axis in skipped for loop in nest.loops):
+        return {}
+    excesses, spans = _excesses(tree, nest, nest.position), {}
     for level, loop in enumerate(nest.loops):
         if loop.axis in skipped and loop.kind != "serial":
             message = f"Loop {loop.axis} of {nest.leader} is bound to {loop.unit!r}, so it cannot skip tiles."

@@ -8,7 +8,10 @@ from dataclasses import replace
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import Condition, Index, symbols_in
 from hopsack.ir.instructions import WGMMA, Instruction, Product, TensorCopy
+from hopsack.ir.symbols import SymbolKind
+from hopsack.ir.target import TMA_MAX_RANK
 from hopsack.ir.tile import statements as t
+from hopsack.ir.tile.boxes import limited_axis
 from hopsack.ir.tile.expressions import Apply, Read, uncast
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives import queries
@@ -55,17 +58,38 @@ def transfer(
     cuts: Sequence[Condition],
     multicast: Digit | None,
     blanks: tuple[t.Blank, ...],
+    unused: Sequence[Condition],
 ) -> t.Transfer:
-    """`cuts` are the guards that are not the tensor's edge, where TMA clips by itself."""
+    """`cuts` are the guards that are not the tensor's edge, where TMA clips by itself.
+
+    Where one of `unused` fails, a load may bring anything.
+    """
     instruction = _instruction(stage)
     assert isinstance(instruction, TensorCopy) and isinstance(write.value, Read)
     inside = {axis.name for axis in tile.axes}
+    array, at = (
+        (write.value.source, write.value.indices) if instruction.is_load else (write.buffer, write.indices)
+    )
+    assert isinstance(array, t.Global)
+    limits = [*(~x.where for x in blanks[-1:] if x.number == 0), *unused] if instruction.is_load else cuts
+    limit = next((x for x in limits if _can_clip(array, at, x, inside)), None)
+    cuts = [cut for cut in cuts if cut != limit]
+    blanks = tuple(blank for blank in blanks if ~blank.where != limit)
     ragged = [cut for cut in cuts if instruction.is_load or cut.symbols & inside]
     if ragged:
         raise refusal(
             stage, f"TMA clips only at the tensor's edge, but the tile is cut short by {ragged[0]}."
         )
-    return t.Transfer(tile, (replace(write, guards=tuple(cuts)),), instruction, multicast, blanks)
+    return t.Transfer(tile, (replace(write, guards=tuple(cuts)),), instruction, multicast, blanks, limit)
+
+
+def _can_clip(array: t.Global, at: Sequence[Index], limit: Condition, inside: set[str]) -> bool:
+    """Whether `limit` ends a run of rows that starts where memory says. Clipping there takes a further axis."""
+    axis = limited_axis(at, limit, inside)
+    if axis is None or not SymbolKind.ARRAY.occurs_in(at[axis].partition(inside)[1]):
+        return False
+    is_strided = array.strides[axis].value not in (0, 1)
+    return is_strided and sum(size.value != 1 for size in array.shape) < TMA_MAX_RANK
 
 
 def through_window(stage: Stage, write: t.Write, position: tuple[Index, ...]) -> t.Write:

@@ -7,6 +7,7 @@ from functools import partial
 from math import prod
 
 from hopsack.codegen.nest.footprints import Box, Use, footprint
+from hopsack.codegen.nest.group_tiles import GroupTile
 from hopsack.codegen.nest.loops import make_loops, occupied_loops
 from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order, lacking_axes
 from hopsack.codegen.nest.placement import Placement
@@ -15,12 +16,13 @@ from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Read, reads
 from hopsack.ir.tile.layouts import Digit
 from hopsack.ir.tile.statements import Names
-from hopsack.scheduler.primitives.axes import Axis, made_by
+from hopsack.scheduler.primitives.axes import Axis, GroupSplit, made_by
 from hopsack.scheduler.primitives.decisions import At
 from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.lookups import Lookups
 from hopsack.scheduler.primitives.masks import with_loaded_masks
 from hopsack.scheduler.primitives.queries import body_of, is_reduction, lead_among, refusal
+from hopsack.scheduler.primitives.row_groups import steady_axes
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of, schedule_of
 
 MAX_FOOTPRINT = 2**21
@@ -48,6 +50,8 @@ class Tree:
             lambda x: placement.is_inlined(x, root), lambda x: not placement.is_on_chip(x, root)
         )
         """Lifts the masks that depend on memory, in a kernel that skips tiles."""
+        self.group_tile: GroupTile | None = None
+        """The root's tile, if `split_groups` cut it."""
         for stages in placement.kernels[root]:
             self._add(Nest(stages))
 
@@ -60,6 +64,21 @@ class Tree:
         loops = (own.get(name) or self.symbols.get(name) for name in condition.symbols)
         return all(loop is None or loop.kind in ("block", "serial") for loop in loops)
 
+    def enter_tile(self, nest: Nest, split: GroupSplit, number: Index, rows: Index) -> None:
+        """Notes which of the tiles of `split` the kernel is in."""
+        tables = split.tiles, split.firsts
+        if nest.parent or any(self.placement.is_on_chip(table, self.root) for table in tables):
+            message = f"split_groups is for a kernel's root, with {list(tables)} in kernels of their own."
+            raise refusal(nest.leader, message, "split_groups")
+        self.lookups.arrays |= dict.fromkeys(table.name for table in tables)
+        steady = steady_axes(
+            [stage for stages in self.placement.kernels[self.root] for x in stages for stage in x.producers],
+            split.group,
+            lambda stage: self.placement.root_of.get(stage, self.root) is self.root,
+        )
+        first, end = (split.first_row(number + step, rows) for step in (0, 1))
+        self.group_tile = GroupTile(first, end, int(split.inner.extent), steady)
+
     def _add(self, nest: Nest) -> None:
         if nest.leader is not self.root:
             self._find_uses(nest)
@@ -69,10 +88,13 @@ class Tree:
             self._find_footprint(nest)
         make_loops(self, nest)
         bodies = partial(with_loaded_masks, self.lookups) if self._skips else body_of
-        inliner = Inliner(self._is_inlined, self.knowledge.substitution, self.names, bodies)
+        inliner = Inliner(self._is_inlined, self.knowledge.substitution, self.names, bodies, self._located)
         nest.bodies = {stage: inliner.body(stage, nest.position_of(stage)) for stage in nest.stages}
         self.nests.append(nest)
         self.nest_of |= dict.fromkeys(nest.stages, nest)
+
+    def _located(self, stage: Stage, indices: tuple[Index, ...]) -> tuple[Index, ...]:
+        return self.group_tile.located(stage, indices) if self.group_tile else indices
 
     def _is_inlined(self, stage: Stage, indices: tuple[Index, ...]) -> bool:
         """Whether a read of `stage` is replaced by its body.

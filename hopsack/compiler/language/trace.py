@@ -232,7 +232,7 @@ class Trace:
                 return total
             case g.Gather():
                 raise DefinitionError("A vector takes only compile-time indices. Use hs.local for others.")
-            case g.Contract():
+            case g.Contract() | g.GroupOfRow():
                 raise DefinitionError("A kernel has no matrix product. For vectors, use hs.sum(a * b).")
             case g.Input() | g.ScalarInput():
                 raise DefinitionError(f"{Tensor(node)} belongs to a fusion or to another kernel.")

@@ -19,6 +19,7 @@ from hopsack.ir.graph.nodes import (
     Fill,
     Gather,
     Graph,
+    GroupOfRow,
     Input,
     Node,
     Reduce,
@@ -95,6 +96,8 @@ def _function(node: Node) -> str | None:
             return function
         case Reduce(reducer):  # a product adds up any number of errors
             return None if reducer == "multiply" else reducer
+        case GroupOfRow():
+            return None
         case View() | Concat() | Gather() | Convert():
             return "copy"
         case Input() | ScalarInput() | Fill() | Count() | Contract():

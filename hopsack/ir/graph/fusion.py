@@ -128,6 +128,8 @@ def _indices(node: Node) -> Iterator[Index]:
             yield from (value for value in indices if value is not None)
         case Input() | ScalarInput() | g.Fill() | g.Elementwise() | g.Convert():
             pass
+        case g.GroupOfRow():
+            pass
         case g.Concat() | g.Reduce() | g.Contract():
             pass
         case _:

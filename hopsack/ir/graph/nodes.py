@@ -91,6 +91,14 @@ class Gather:
 
 
 @dataclass(frozen=True)
+class GroupOfRow:
+    """For each position along the node's one axis, the number of the first end that lies past it, as int32.
+
+    The operand is a vector of integers, the ends. Where none lies past a position, this is their count.
+    """
+
+
+@dataclass(frozen=True)
 class Reduce:
     """Folds `axes` away with one of `maths.REDUCERS`, in the computed type of both node and operand."""
 
@@ -115,7 +123,18 @@ class Contract:
 
 
 Operation: TypeAlias = (
-    Input | ScalarInput | Fill | Count | Elementwise | Convert | View | Concat | Gather | Reduce | Contract
+    Input
+    | ScalarInput
+    | Fill
+    | Count
+    | Elementwise
+    | Convert
+    | View
+    | Concat
+    | Gather
+    | Reduce
+    | Contract
+    | GroupOfRow
 )
 
 
@@ -248,6 +267,8 @@ def _stem(operation: Operation) -> str:
             return REDUCTION_NAMES[reducer]
         case Contract():
             return "matmul"
+        case GroupOfRow():
+            return "group"
         case Input() | ScalarInput() | Fill() | Count() | Convert() | View() | Concat() | Gather():
             return type(operation).__name__.lower()
         case _:

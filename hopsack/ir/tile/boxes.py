@@ -5,7 +5,7 @@ pages[table[n // 16], n % 16], for n < 128      =>      8 boxes of 16 rows
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import product
 
 from hopsack.ir.index import Condition, Index, symbols_in
@@ -25,6 +25,15 @@ def longest_run(position: Sequence[Index], digit: Digit) -> tuple[int, int] | No
         moving = [axis for axis, part in enumerate(parts) if part]
         if len(moving) == 1 and parts[moving[0]] is within:
             return length, moving[0]
+    return None
+
+
+def limited_axis(position: Sequence[Index], limit: Condition, inside: Set[str]) -> int | None:
+    """The axis along which `limit` says `position < end`, for one end all through the tile's axes `inside`."""
+    for axis, value in enumerate(position):
+        part = value.partition(inside)[0]
+        if part.atom and not part.atom.args and inside.isdisjoint((limit.index + value).symbols):
+            return axis
     return None
 
 

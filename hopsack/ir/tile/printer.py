@@ -142,6 +142,7 @@ def _compute(kernel: t.TileKernel, statement: t.Compute) -> list[str]:
         guards += ", atomically" * bool(write.atomic)
         lines.append(f"  {write.buffer.name}[{_list(write.indices)}] {sign}= {texts[write.value]}{guards}")
     if isinstance(statement, t.Transfer):
+        lines += [f"  clipped to {statement.limit}"] * (statement.limit is not None)
         lines += [f"  then {blank.number} where {blank.where}" for blank in statement.blanks]
     return lines
 

@@ -175,6 +175,8 @@ class Transfer(_Compute):
     multicast: Digit | None = None
     blanks: tuple[Blank, ...] = ()
     """What threads store, in this order, over a loaded tile once it has landed."""
+    limit: Condition | None = None
+    """An upper bound on the position along one axis of the array, past which TMA clips as at its edge."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -453,6 +455,7 @@ def indices_in(statement: Statement) -> Iterator[Index]:
             found += [node.index] if isinstance(node, IndexValue) else []
             found += node.conditions if isinstance(node, Choose) else ()
     found += [blank.where for blank in statement.blanks] if isinstance(statement, Transfer) else []
+    found += [statement.limit] if isinstance(statement, Transfer) and statement.limit is not None else []
     found += [statement.extent] if isinstance(statement, Loop) else []
     found += statement.conditions if isinstance(statement, Guard) else ()
     found += [statement.count] if isinstance(statement, RingStep) else []

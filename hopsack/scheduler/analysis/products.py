@@ -10,7 +10,9 @@ from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Read, uncast
 from hopsack.scheduler.analysis.segment import Position
 from hopsack.scheduler.primitives.queries import body_of, is_contraction, is_reduction, reduction_of
+from hopsack.scheduler.primitives.row_groups import RowGroups, steady_axes
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
+from hopsack.scheduler.primitives.windows import is_stored
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Dimensions:
     m: int
     n: int
     k: int
+    groups: RowGroups | None = None
+    """The groups of rows, if the second operand has a matrix for each."""
 
 
 def dimensions_of(stage: Stage) -> Dimensions | None:
@@ -41,9 +45,22 @@ def dimensions_of(stage: Stage) -> Dimensions | None:
         return found[s.ask(last_longest, *(sizes[at] for at in found))]
 
     m, n, k = map(longest, _options(left.indices, right.indices, len(stage.axes), len(sizes)))
+    m, groups = (m, None) if m is not None else _grouped_rows(stage)
     if m is None or n is None or k is None or s.ask(_is_trivial, sizes[k], *sizes):
         return None
-    return Dimensions(m, n, k)
+    return Dimensions(m, n, k, groups)
+
+
+def _grouped_rows(product: Stage) -> tuple[int | None, RowGroups | None]:
+    """An axis that both operands have, but along which the second changes only from group to group."""
+    (left, right), s = factors(product), schedule_of(product)
+    for groups in s.row_groups:
+        for at in (at for at, size in enumerate(product.shape) if size is groups.rows):
+            if len(_axes(left.indices, at)) == len(axes := _axes(right.indices, at)) == 1:
+                steady = steady_axes([source_of(right)], groups.group, lambda stage: not is_stored(stage))
+                if groups.group in steady and axes[0] in steady[source_of(right)]:
+                    return at, groups
+    return None, None
 
 
 @remembered

@@ -124,14 +124,21 @@ class Subgraph:
         return readers if exposed.isdisjoint(readers) else None
 
 
-def subgraph_of(tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Stage] = ()) -> Subgraph:
-    """Follows `tops`, at the given indices, down to reductions and to stored stages other than `through`."""
+def subgraph_of(
+    tops: Mapping[Stage, tuple[Index, ...]], through: Collection[Stage] = (), until: Collection[Stage] = ()
+) -> Subgraph:
+    """Follows `tops`, at the given indices, down to reductions, `until`, and stored stages but `through`."""
     seen: dict[Stage, set[tuple[Index, ...] | None]] = defaultdict(set)
     for top, indices in tops.items():
         seen[top].add(indices)
     inside, sources, stages = [], {}, Backwards(tops)
     for stage in stages:
-        if is_reduction(stage) or is_input(stage) or (is_stored(stage) and stage not in through):
+        if (
+            is_reduction(stage)
+            or is_input(stage)
+            or stage in until
+            or (is_stored(stage) and stage not in through)
+        ):
             sources[stage] = seen[stage]
             continue
         inside.append(stage)

@@ -10,6 +10,7 @@ from typing import Any
 from hopsack.ir.collector import collector_paused
 from hopsack.ir.errors import ScheduleError, caller
 from hopsack.scheduler.analysis.accesses import assume_exactly
+from hopsack.scheduler.analysis.indirect import behind_views, repeating_operands, store_sources
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.sizes import is_one
 from hopsack.scheduler.analysis.subgraphs import live_stages
@@ -21,9 +22,10 @@ from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
 from hopsack.scheduler.automatic.unflatten import unflatten
 from hopsack.scheduler.families.common.temporaries import pad_rows
 from hopsack.scheduler.families.family import Candidate, Family, Pins
-from hopsack.scheduler.primitives.queries import is_input, is_reduction
+from hopsack.scheduler.primitives.queries import is_contraction, is_input, is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule, Tunable
 from hopsack.scheduler.primitives.stage import decisions_of
+from hopsack.scheduler.primitives.windows import is_stored
 
 _ALLOWED_BEFORE = frozenset({"compute_root", "set_layout"})
 
@@ -50,12 +52,18 @@ def _schedule(s: Schedule, params: Pinning) -> None:
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if is_one(s, size):
             assume_exactly(s, size)
+    for groups in s.row_groups:  # other kernels will read these too
+        for stage in (behind_views(groups.ends), groups.group):
+            if stage.producers and not is_stored(stage):
+                stage.compute_root()
+    for stage in filter(is_contraction, live_stages(s)):
+        store_sources(stage)
     claims = _claims(s, params)
     claimed = {stage for segment in claims for stage in (*segment.roots, *segment.inner)}
     stages = live_stages(s)
     normalising = normalisations(stages)
     for stage in filter(is_reduction, stages):
-        if stage not in claimed:
+        if stage not in claimed and not repeating_operands(stage):
             split_sum(stage, is_normalising=stage in normalising)
 
     segments = segments_of(s, claims)

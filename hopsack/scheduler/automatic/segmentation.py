@@ -24,8 +24,9 @@ from itertools import combinations
 import networkx as nx
 
 from hopsack.ir.index import ONE, ZERO, Index
+from hopsack.scheduler.analysis.indirect import repeating_operands
 from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, is_unit, renamed, terms_of
-from hopsack.scheduler.analysis.subgraphs import is_view, own_positions
+from hopsack.scheduler.analysis.subgraphs import is_view, own_positions, subgraph_of
 from hopsack.scheduler.automatic.kernel_graph import KernelGraph
 from hopsack.scheduler.automatic.registry import accepting_family, tiling_family
 from hopsack.scheduler.automatic.rules import MOST_ROOTS, objection
@@ -72,6 +73,8 @@ class _Segmenter:
         self.merged_into: dict[Segment, tuple[Segment, dict[Index, Index]]] = {}
         """What became of a segment, and of its axes."""
         self.visited: set[Stage] = set()
+        self.repeating: set[Stage] = set()
+        """The stages that repeat an array for each row or group of a product, and so are too large to store."""
         self.claimed = {stage: segment for segment in claims for stage in (*segment.roots, *segment.inner)}
 
     def visit(self, stage: Stage) -> None:
@@ -116,6 +119,9 @@ class _Segmenter:
         self.operations[segment] += bool(links_of(stage))
         if is_reduction(stage):
             _add_fold(segment, stage, use.at)
+            self.repeating.update(
+                subgraph_of({x: own_positions(x) for x in repeating_operands(stage)}).inside
+            )
         for source, at, kind in segment.reads_of(stage, use.at, use.kind):
             self.uses[source][Use(segment, at, kind)] = None
 
@@ -123,7 +129,7 @@ class _Segmenter:
 
     def _reason_to_store(self, stage: Stage, uses: Sequence[Use]) -> str | None:
         costs = self.costs
-        if is_stored(stage):
+        if is_stored(stage) or stage in self.repeating:
             return None
         fold = stage if is_reduction(stage) else costs.exits.get(stage)
         if fold and not self._can_take(uses, stage, fold):

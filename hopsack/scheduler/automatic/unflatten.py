@@ -15,6 +15,7 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import flat_position
 from hopsack.ir.index import ONE, ZERO
 from hopsack.ir.tile.expressions import Choose, Given
+from hopsack.scheduler.analysis.indirect import repeating_operands
 from hopsack.scheduler.analysis.subgraphs import Backwards, is_view, live_stages
 from hopsack.scheduler.automatic.registry import tiling_family
 from hopsack.scheduler.families.family import Family
@@ -97,7 +98,7 @@ def _chain(view: Stage, pinned: Container[str], dead: Container[Stage]) -> list[
         if is_input(stage) or is_stored(stage) or decisions_of(stage).applied or stage.name in pinned:
             return False
         if is_contraction(stage):
-            family = tiling_family(stage)
+            family = None if repeating_operands(stage) else tiling_family(stage)
             return family is not None and s.ask(Partial(_is_taken, (family,)), *sizes)
         # Kernels without tiles see past axes of size 1.
         is_piecewise = any(isinstance(node, Choose | Given) for node in nodes_of(stage))

@@ -19,6 +19,7 @@ from hopsack.ir.index import ONE, Index
 from hopsack.ir.instructions import cp_async
 from hopsack.ir.target import BANK_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 from hopsack.scheduler.analysis.accesses import assume_multiple, assume_whole
+from hopsack.scheduler.analysis.indirect import is_grouped_along_k
 from hopsack.scheduler.analysis.powers import ceil_div
 from hopsack.scheduler.analysis.products import (
     Dimensions,
@@ -30,6 +31,7 @@ from hopsack.scheduler.analysis.products import (
 )
 from hopsack.scheduler.analysis.segment import Segment, loops_along
 from hopsack.scheduler.analysis.sizes import is_length
+from hopsack.scheduler.families.common.tile_walk import schedule_tables
 from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread, chunk_for
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.region import Partial, Result
@@ -146,10 +148,14 @@ class PlainMatmul(Family[PlainParams]):
         parts = []
         for side, number in enumerate((dimensions.m, dimensions.n)):
             (axis,) = loops_along(leader, segment.roots[leader], [at[number]])
+            groups, extent = dimensions.groups if side == 0 else None, tiling.tile[side]
+            block, axis = leader.split_groups(axis, extent, groups.ends) if groups else (None, axis)
             rest, element = leader.split(axis, RUN)
             rest, lane = leader.split(rest, LANES[side])
             rest, run = leader.split(rest, tiling.runs[side])
-            parts.append((*leader.split(rest, tiling.warps[side]), lane, run, element))
+            warp = (block, rest) if block else leader.split(rest, tiling.warps[side])
+            parts.append((*warp, lane, run, element))
+        schedule_tables(leader, delegate)
         blocks, warps, lanes, (m_run, n_run), (m_element, n_element) = zip(*parts, strict=True)
         inside = [*blocks, *warps, *lanes, m_run, m_element, n_run, n_element]
         batch = [loop for loop in leader.loops if loop not in inside]
@@ -161,6 +167,8 @@ class PlainMatmul(Family[PlainParams]):
         leader.unroll(m_run).unroll(m_element).unroll(n_run).vectorize(n_element)
 
         k = (product.axes + product.reduce_axes)[dimensions.k]
+        if is_grouped_along_k(product):
+            product.skip(k)
         k_slice, term = product.split(k, DEPTH)
         outer = [axis for axis in product.reduce_axes if axis is not k]
         product.compute_at(leader, lanes[1]).reorder(*outer, k_slice, term, *product.axes).unroll(term)

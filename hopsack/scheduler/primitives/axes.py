@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from hopsack.ir.index import ONE, ZERO, Condition, Index, ceil_div, maximum, minimum, undecided
+from hopsack.ir.loaded import loaded
+
+if TYPE_CHECKING:
+    from hopsack.scheduler.primitives.stage import Stage
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,12 +56,36 @@ class Reverse:
     """If there is one, `backward` runs backwards only where this axis is odd."""
 
 
-Relation: TypeAlias = Split | Fuse | Reverse
+@dataclass(frozen=True)
+class GroupSplit:
+    """A split into tiles that lie where arrays in memory say. `row_groups.py` describes those."""
+
+    parent: Axis
+    outer: Axis
+    inner: Axis
+    group: Stage
+    tiles: Stage
+    firsts: Stage
+
+    def first_row(self, tile: Index, rows: Index) -> Index:
+        """It is clamped only so that its range shows what the array holds."""
+        return minimum(maximum(loaded(self.firsts.name, self.firsts.dtype, [tile]), 0), rows)
+
+    def tiles_in_use(self, resolve: Callable[[Index], Index]) -> Index:
+        count = loaded(self.tiles.name, self.tiles.dtype, [resolve(self.tiles.shape[0] - 1)])
+        return minimum(maximum(count, 1), resolve(self.outer.extent))
+
+
+Relation: TypeAlias = Split | Fuse | Reverse | GroupSplit
+
+
+def group_split_in(relations: Sequence[Relation]) -> GroupSplit | None:
+    return next((step for step in relations if isinstance(step, GroupSplit)), None)
 
 
 def made_by(step: Relation) -> tuple[Axis, ...]:
     """The axes that a relation makes."""
-    if isinstance(step, Split):
+    if isinstance(step, Split | GroupSplit):
         return step.outer, step.inner
     return (step.fused if isinstance(step, Fuse) else step.backward,)
 
@@ -80,14 +108,24 @@ def split_extents(extent: Index, factor: Index, by_parts: bool) -> tuple[Index, 
 
 
 def extents_of(
-    relations: Sequence[Relation], roots: Mapping[Axis, Index], resolve: Callable[[Index], Index]
+    relations: Sequence[Relation],
+    roots: Mapping[Axis, Index],
+    resolve: Callable[[Index], Index],
+    *,
+    on_device: bool = False,
 ) -> dict[Axis, Index]:
-    """The extent of every axis, given those of the roots. `resolve` simplifies run-time factors."""
+    """The extent of every axis, given those of the roots. `resolve` simplifies run-time factors.
+
+    Extents `on_device` may be read from memory. Otherwise they are bounds that the host can work out.
+    """
     extents = dict(roots)
     for step in relations:
         if isinstance(step, Split):
             parts = split_extents(extents[step.parent], resolve(step.factor), step.by_parts)
             extents[step.outer], extents[step.inner] = parts
+        elif isinstance(step, GroupSplit):
+            extents[step.outer] = step.tiles_in_use(resolve) if on_device else resolve(step.outer.extent)
+            extents[step.inner] = step.inner.extent
         elif isinstance(step, Reverse):
             extents[step.backward] = extents[step.parent]
         else:
@@ -107,7 +145,7 @@ def values_of(
     `padded` loops run past their extents. An outer axis leaves its guard to its parent, whose own
     implies it, unless `can_skip` says that a whole iteration can be skipped on it.
     """
-    values, overflows = dict(loops), set(padded)
+    values, overflows, ends = dict(loops), set(padded), dict(extents)
     for step in reversed(relations):
         if isinstance(step, Split):
             inner = extents[step.inner]
@@ -117,11 +155,17 @@ def values_of(
                 overflows.add(step.parent)
             if extents[step.outer] * inner is not extents[step.parent]:
                 overflows.add(step.parent)
+        elif isinstance(step, GroupSplit):
+            first, ends[step.parent] = (
+                step.first_row(values[step.outer] + n, extents[step.parent]) for n in (0, 1)
+            )
+            values[step.parent] = first + values[step.inner]
+            overflows.add(step.parent)
         elif isinstance(step, Reverse):
             values[step.parent] = _mirrored(step, values, extents[step.parent])
         else:
             values[step.outer], values[step.inner] = _unfuse(step, values[step.fused], extents)
-    guards = {axis: values[axis] < extents[axis] for axis in values if axis in overflows}
+    guards = {axis: values[axis] < ends[axis] for axis in values if axis in overflows}
     return values, {axis: guard for axis, guard in guards.items() if undecided([guard])}
 
 

@@ -27,6 +27,7 @@ from hopsack.ir.tile.expressions import (
 )
 from hopsack.scheduler.primitives.definitions import Contraction, Input, Map, Reduction
 from hopsack.scheduler.primitives.queries import body_of, is_reduction
+from hopsack.scheduler.primitives.row_groups import RowGroups, first_end_past
 from hopsack.scheduler.primitives.stage import (
     Stage,
     decisions_of,
@@ -57,7 +58,13 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
     approximate = approximable(graph)
     stages: dict[g.Node, Stage] = {}
     rounding = _Rounding()
+    groups: dict[tuple[g.Node, Index], Stage] = {}
     for node in graph.nodes():
+        if isinstance(node.operation, g.GroupOfRow) and (
+            same := groups.get((node.operands[0], node.shape[0]))
+        ):
+            stages[node] = same  # so that products with the same ends can share their tiles
+            continue
         stage = Stage(schedule, names[node], node.shape, node.location, is_output=node in outputs)
         stages[node] = stage
         operands = [stages[operand] for operand in node.operands]
@@ -66,6 +73,9 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
                 define(stage, Input(node.dtype))
             case g.Reduce():
                 define(stage, _reduction(stage, node, node.operation, operands[0]))
+            case g.GroupOfRow():
+                groups[node.operands[0], node.shape[0]] = define(stage, first_end_past(stage, operands[0]))
+                schedule.row_groups.append(RowGroups(operands[0], stage))
             case g.Contract():
                 define(stage, _contraction(stage, node, node.operation, operands, rounding))
             case operation:

@@ -43,7 +43,10 @@ class Inliner:
         facts: Mapping[str, Index],
         names: Names,
         bodies: Callable[[Stage], Expr | None] = body_of,
+        located: Callable[[Stage, tuple[Index, ...]], tuple[Index, ...]] = lambda stage, indices: indices,
     ) -> None:
+        """`located` may move a read to another element that has the same value."""
+        self._located = located
         self._is_inlined, self._facts, self._names, self._bodies = is_inlined, facts, names, bodies
         self._done: dict[Request, Expr] = {}
 
@@ -77,7 +80,7 @@ class Inliner:
         node = substitute(node, values)
         match node:
             case Read(source=Stage() as source):
-                return (yield source, node.indices, undecided(guards + node.guards))
+                return (yield source, self._located(source, node.indices), undecided(guards + node.guards))
             case Choose(parts=(then, otherwise), conditions=(condition,)) if not isinstance(node, Mask):
                 if condition.always or condition.never:
                     return (yield from self._node(then if condition.always else otherwise, values, guards))

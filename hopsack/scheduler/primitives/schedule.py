@@ -29,6 +29,7 @@ from hopsack.scheduler.primitives.from_graph import define_stages
 from hopsack.scheduler.primitives.online import online
 from hopsack.scheduler.primitives.queries import is_input
 from hopsack.scheduler.primitives.region import Observation, exactly, is_not_negative, is_zero
+from hopsack.scheduler.primitives.row_groups import RowGroups
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 from hopsack.scheduler.primitives.stage_list import Order, StageList
 from hopsack.scheduler.primitives.trace import Ring, Trace, primitive
@@ -85,6 +86,7 @@ class Schedule:
         self._in_rings: set[Stage] = set()
         self.specialized: dict[Ring, RegisterBudget | None] = {}
         """The rings that warps of their own fill, each with the registers that the schedule asks for."""
+        self.row_groups: list[RowGroups] = []
         self.all_axes: list[Axis] = []
         self.owners: dict[Axis, Stage] = {}
         self.trace = Trace(self)

@@ -17,7 +17,7 @@ from hopsack.ir.instructions import Instruction
 from hopsack.ir.target import RESIDENT_CLUSTERS, SWIZZLES
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.arguments import check_count, check_distinct, check_list
-from hopsack.scheduler.primitives.axes import Axis, Fuse, Reverse, Split, split_extents
+from hopsack.scheduler.primitives.axes import Axis, Fuse, Reverse, Split, group_split_in, split_extents
 from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Staggering, Unit, With
 from hopsack.scheduler.primitives.definitions import Definition, Input, Lead, Reduction
 from hopsack.scheduler.primitives.trace import Trace, primitive
@@ -79,7 +79,10 @@ class Stage:
     @property
     def producers(self) -> list[Stage]:
         """The stages that this one reads."""
-        return [] if isinstance(self._definition, Input) else list(self._definition.producers)
+        if isinstance(self._definition, Input):
+            return []
+        split = group_split_in(self._decisions.relations)
+        return [*self._definition.producers, *((split.tiles, split.firsts) if split else ())]
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -114,7 +117,7 @@ class Stage:
 
         With `parts`, that is the extent of the outer loop instead.
         """
-        self._check_free(axis)
+        self._check_free(axis, may_skip=axis in self.reduce_axes)
         given = factor if parts is None else parts
         if given is None or (factor is not None and parts is not None):
             raise ScheduleError(f"split of {axis} takes either a factor or parts=.")
@@ -135,6 +138,21 @@ class Stage:
         at = self._decisions.nest.index(axis)
         self._decisions.nest[at : at + 1] = outer, inner
         return outer, inner
+
+    @primitive
+    def split_groups(self, axis: Axis, factor: int, ends: StageLike) -> tuple[Axis, Axis]:
+        """Cuts the rows of a grouped product into tiles of at most `factor`, none of which crosses an end.
+
+        for t < T: f(t, group[t])  =>  for to < tiles: for ti < factor:
+                                           if first[to] + ti < first[to + 1]: f(first[to] + ti, group[first[to]])
+
+        Small kernels ahead of this one work out the number of tiles and their first rows.
+        """
+        from hopsack.scheduler.primitives.row_groups import split_groups
+
+        self._check_free(axis)
+        check_count(factor, f"The split of {axis}", MAX_FACTOR // 2)
+        return split_groups(self, axis, factor, self._schedule[ends])
 
     @primitive
     def fuse(self, *axes: Axis) -> Axis:
@@ -402,6 +420,8 @@ class Stage:
 
         for no < N / 64:                                =>  for no <= m / 64:
             y[m] += where(64 * no + ni <= m, x, 0)              y[m] += x, masked only on the diagonal
+
+        An axis that is split only afterwards has its first tile start at the first term that is left.
         """
         from hopsack.scheduler.primitives.masks import skip
 
@@ -555,10 +575,10 @@ class Stage:
                 "fused before it gets that."
             )
 
-    def _check_free(self, axis: Axis) -> None:
+    def _check_free(self, axis: Axis, *, may_skip: bool = False) -> None:
         """Refuses a loop that cannot be replaced by others, because it has a use or holds a stage."""
         self._check_unassigned(axis)
-        if axis in self._decisions.skipped:
+        if axis in self._decisions.skipped and not may_skip:
             raise ScheduleError(f"Loop {axis} of {self} skips masked tiles; shape the nest before that.")
         for stage in self._decisions.children:
             if At(self, axis) in stage._decisions.places:

@@ -85,6 +85,7 @@ from hopsack.ir.graph.ops.elementwise import (
     trunc,
     where,
 )
+from hopsack.ir.graph.ops.grouped import grouped_matmul
 from hopsack.ir.graph.ops.indexing import split, take, take_along_axis
 from hopsack.ir.graph.ops.joining import concat, pad, stack
 from hopsack.ir.graph.ops.linear_algebra import einsum, linear, matmul
@@ -157,6 +158,7 @@ __all__ = [
     "gelu",
     "greater",
     "greater_equal",
+    "grouped_matmul",
     "hypot",
     "isfinite",
     "isinf",

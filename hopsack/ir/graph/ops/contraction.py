@@ -91,6 +91,15 @@ def product_type(*operands: Tensor) -> DType:
     return float32 if dtype.is_float and all(x.dtype.bits == 8 for x in operands) else dtype
 
 
+def rounded_operands(a: Tensor, b: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:
+    """The operands as a product of type `dtype` sees them, for a caller that moves their elements first."""
+    a, b = (
+        cast(x, x.dtype) if x.dtype.is_narrow and not _is_rounded(x.node) else x
+        for x in _operands(a, b, dtype)[:2]
+    )
+    return a, b
+
+
 def _operands(a: Tensor, b: Tensor, dtype: DType) -> tuple[Tensor, Tensor, DType]:
     """The operands of a product whose result has type `dtype`, and the type to accumulate in."""
     common, natural = common_type(a, b), product_type(a, b).computed

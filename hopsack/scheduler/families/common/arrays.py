@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Literal, TypeAlias
 
-from hopsack.ir.index import ONE, ZERO
+from hopsack.ir.index import ONE, ZERO, symbols_in
 from hopsack.ir.instructions import TMA_LOAD, TMA_STORE, TensorCopy
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES
@@ -16,7 +16,7 @@ from hopsack.ir.tile.layouts import SWIZZLE_ROWS, Digit
 from hopsack.scheduler.analysis.sizes import is_length, is_one
 from hopsack.scheduler.primitives.copies import copy_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
-from hopsack.scheduler.primitives.windows import window_of
+from hopsack.scheduler.primitives.windows import probes, window_of
 
 Side: TypeAlias = Literal["m", "n"]
 """One of the two dimensions that a tile of results extends along."""
@@ -102,6 +102,41 @@ def tma_can_load(stage: Stage, tile: Mapping[int, int]) -> bool:
     return layout.fits_tma and layout.contiguous == axes[0] and all(map(schedule_of(stage).holds, copy.needs))
 
 
+@dataclass(frozen=True)
+class Indirect:
+    """How a stage lies in global memory, if integers there pick or mask its elements."""
+
+    layout: Strided
+    """That of the array, along the stage's axes. TMA fits only if all of a tile lies in one piece."""
+    gathers_rows: bool
+    has_blanks: bool
+    """Whether threads may have to overwrite a tile that TMA has loaded."""
+
+
+def indirect(stage: Stage, axes: Sequence[int], *, shifted: int | None = None) -> Indirect | None:
+    """`axes` are as for `strided`. Tiles start at any place along the axis `shifted`, and TMA clips them."""
+    s, copy = schedule_of(stage), copy_of(stage)
+    if copy is None or not copy.integers or not all(map(s.holds, copy.needs)):
+        return None
+    own, along = probes(tuple(map(s.facts.knowledge.resolve, stage.shape))), {}
+    for axis in axes:
+        moving = [at for at, value in enumerate(copy.indices) if value.symbols & own[axis].symbols]
+        if len(moving) == 1 and own[axis].symbols.isdisjoint((copy.indices[moving[0]] - own[axis]).symbols):
+            along[moving[0]] = axis
+    base = strided(copy.base, list(along))
+    if base.contiguous is None or (contiguous := along[base.contiguous]) == shifted:
+        return None
+    start = copy.indices[base.contiguous] - own[contiguous]
+    alignment = gcd(base.alignment, start.divisor * stage.dtype.itemsize)
+    gathers_rows, tiled = len(along) < len(axes), symbols_in(own[axis] for axis in axes if axis != shifted)
+    fits = base.fits_tma and alignment == VECTOR_BYTES and not gathers_rows
+    fits = fits and tiled.isdisjoint(symbols_in(blank.where for blank in copy.blanks))
+    summed = [at for at, axis in along.items() if axis == axes[0]]
+    is_cut = any(copy.base.shape[at] is not stage.shape[axes[0]] for at in summed)
+    has_blanks = is_cut or any(shifted is None or blank.number != 0 for blank in copy.blanks)
+    return Indirect(Strided(contiguous, alignment, fits, base.line_alignment), gathers_rows, has_blanks)
+
+
 @dataclass(frozen=True, eq=False)
 class Result:
     """An array that the kernel stores. `axes` has its axis for each of the product's."""
@@ -121,9 +156,13 @@ class Result:
         return self.contiguous or "n"
 
 
-def describe_result(stage: Stage, axes: tuple[int, ...], *, m: int, n: int) -> Result:
-    """`m` and `n` are the axes of `stage` that tiles extend along."""
+def describe_result(
+    stage: Stage, axes: tuple[int, ...], *, m: int, n: int, is_grouped: bool = False
+) -> Result:
+    """`m` and `n` are the axes of `stage` that tiles extend along. Grouped tiles start anywhere along M."""
     layout = strided(stage, (n, m), TMA_STORE)
+    if is_grouped and layout.contiguous == m:
+        return Result(stage, axes, {"m": m, "n": n}, "m", stage.dtype.itemsize, False)
     along: dict[Side, int] = {"m": m, "n": n}
     if layout.contiguous is None:
         return Result(stage, axes, along, None, stage.dtype.itemsize, False)

@@ -30,12 +30,11 @@ def load_with_threads(tile: Stage, layout: Strided, order: Sequence[Axis]) -> No
     assert contiguous is not None
     for at in layout.units:
         s.assume(tile.shape[at] == 1)
-    window = window_of(tile)
-    assert window
-    steps = [stride for at, stride in enumerate(window.strides) if at != contiguous] + [window.offset]
-    width = 1
-    if window.strides[contiguous].value == 1:
-        width = gcd(min(layout.alignment, VECTOR_BYTES) // itemsize, *(step.divisor for step in steps))
+    width = min(layout.alignment, VECTOR_BYTES) // itemsize
+    if window := window_of(tile):
+        steps = [stride for at, stride in enumerate(window.strides) if at != contiguous] + [window.offset]
+        is_dense = window.strides[contiguous].value == 1
+        width = gcd(width, *(step.divisor for step in steps)) if is_dense else 1
     if layout.row_multiple % width == 0:
         s.assume(tile.shape[contiguous] % width == 0)
     runs, run = tile.reorder(*order).split(order[-1], width)

@@ -10,9 +10,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.families.common.arrays import Result, Side
-from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import Stage, schedule_of
+from hopsack.scheduler.families.family import Delegate
+from hopsack.scheduler.primitives.axes import Axis, group_split_in
+from hopsack.scheduler.primitives.row_groups import RowGroups
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +49,15 @@ def walk_tiles(
     group: int,
     persistent: bool,
     pingpong: bool,
+    row_groups: RowGroups | None = None,
 ) -> TileWalk:
     """Tiles two `axes` of the root, in bands of `group` tiles along the first. Its other axes are a batch."""
     outer, ranks, inside = {}, {}, {}
     for side, axis in axes.items():
-        outer[side], inside[side] = root.split(axis, tile[side] * cluster[side])
+        extent, cut = tile[side] * cluster[side], row_groups if side == "m" else None
+        outer[side], inside[side] = (
+            root.split_groups(axis, extent, cut.ends) if cut else root.split(axis, extent)
+        )
         if cluster[side] > 1:
             ranks[side], inside[side] = root.split(inside[side], parts=cluster[side])
     batch = [axis for axis in root.axes if axis in root.loops]
@@ -66,6 +73,16 @@ def walk_tiles(
     if pingpong:
         root.alternate(tiles)
     return TileWalk(root, [tiles, *ranks.values()][-1], ranks, inside)
+
+
+def schedule_tables(root: Stage, delegate: Delegate) -> None:
+    """Schedules the small kernels that `split_groups` has put ahead of the root's, unless they are already."""
+    if split := group_split_in(decisions_of(root).relations):
+        for table in (*split.tiles.producers, split.tiles, split.firsts):
+            if not decisions_of(table).applied:
+                segment = Segment.around([table])
+                segment.add_reduction(table, segment.roots[table])
+                delegate(segment)
 
 
 def deal_to_warpgroups(

@@ -205,7 +205,10 @@ class Model:
         sizes = Sizes(*(np.asarray(size, np.float32) for size in sizes))
         left, right = self._loads("m", sizes.m, r), self._loads("n", sizes.n, r)
         blocks = left.tiles * (right.tiles * sizes.batch * self.split)
-        waves, steps = np.ceil(blocks / self.resident), np.ceil(np.ceil(sizes.k / self.k) / self.split)
+        waves, steps = (
+            np.ceil(blocks / self.resident),
+            np.ceil(self._count("k", sizes.k / self.k) / self.split),
+        )
 
         busy = blocks / waves / traits.target.multiprocessors
         # A kernel for every K has as many slots as a long sum can use.
@@ -226,7 +229,7 @@ class Model:
         shared, power = self.with_ideal_multicast().usual_step(r)
         step, ending = np.minimum(alone, shared), self._ending(r)
         steps = np.ceil(np.ceil(sizes.k / self.k) / self.split)
-        blocks = np.ceil(sizes.m / self.m) * (np.ceil(sizes.n / self.n) * (sizes.batch * self.split))
+        blocks = self._count("m", sizes.m / self.m) * (np.ceil(sizes.n / self.n) * (sizes.batch * self.split))
         waves = np.ceil(blocks / self.resident)
         in_waves = self._in_waves(steps * step, ending, waves, r)
         power = power * steps * blocks
@@ -239,6 +242,12 @@ class Model:
         left, right = self._loads("m", self.m * self.down, r), self._loads("n", self.n * self.across, r)
         step = self._step(left, right, np.float32(1), _USUALLY_BUSY, self.stages, r)
         return step, self._power(left, right, r)
+
+    def _count(self, dimension: str, tiles: Any) -> Any:
+        """How many whole tiles cover so many. The last tile of an uneven group is half empty on average."""
+        if not (self.traits.is_grouped and dimension == self.traits.length):
+            return np.ceil(tiles)
+        return np.where(tiles < 1, 1 + tiles * tiles / 2, tiles + 0.5)
 
     def _in_waves(self, summing: Any, ending: Any, waves: Any, r: Rates) -> Any:
         """The time of a block's tiles. Under ping-pong, each epilogue but the last lies beside a sum."""
@@ -290,7 +299,7 @@ class Model:
         extent, blocks, receivers = (
             (self.m, self.down, self.m_receivers) if side == "m" else (self.n, self.across, self.n_receivers)
         )
-        tiles = np.ceil(size / extent / blocks) * blocks
+        tiles = self._count(side, size / extent / blocks) * blocks
         whole_bytes = extent * self.k * operand.number * operand.itemsize
         rows, filled = whole_bytes / strip, size / (tiles * extent)
         straddling = np.maximum(strip - operand.line_alignment, 0) / LINE_BYTES

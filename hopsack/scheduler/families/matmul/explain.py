@@ -42,11 +42,16 @@ def explain(
     notes += [f"pinned: {', '.join(pins.pinned())}"] * bool(pins.pinned())
     for operand, path in loads.paths.items():
         how = _PATHS[path].partition(", since")[0] if pins.load else _PATHS[path]
+        if path == "threads" and operand.stays_in_place:
+            how = "is loaded by threads from where it lies"
         notes.append(
             f"{operand.stage} {how}, with {'K' if is_k_major(operand, path) else operand.side.upper()} "
             "contiguous"
         )
     reasons = {
+        f"the batch is of groups, and {(problem.grouped or '').upper()} is their average length": bool(
+            problem.grouped
+        ),
         "the operands are swapped, so M lies on wgmma's N and can be as narrow as 8": geometry.swap,
         f"K is split {geometry.split_k} ways through the {geometry.split_k_through}, to put idle "
         "multiprocessors to "

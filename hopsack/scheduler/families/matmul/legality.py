@@ -140,6 +140,16 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
     )
     yield g.in_cluster & (g.store != "direct"), 'a split of K across the cluster needs store="direct"'
 
+    yield (
+        any(operand.has_blanks for operand in g.traits.operands) & (g.down * g.across > 1),
+        "an operand that is NaN where its index is out of range cannot be multicast. Clip the indices",
+    )
+    if g.traits.is_grouped:
+        yield (
+            g.in_workspace | ((g.split_k > 1) & (g.traits.length == "k")),
+            "a grouped product can split K only across a cluster, and only if its groups lie along M",
+        )
+
     def cannot_multicast(side: Side, at: int) -> str:
         return (
             f"to be multicast to {g.receivers(side)[at]} blocks, a tile must come by TMA in parts of "

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import WGMMA, tma_load
 from hopsack.ir.target import LINE_BYTES
+from hopsack.scheduler.analysis.indirect import repeating_operands
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
@@ -52,6 +53,7 @@ class Loads:
                 "registers" in paths.values(),
                 LINE_BYTES if "copy" in paths.values() else min(tile.layout.line_alignment for tile in tiles),
                 is_mixed=len(k_major) > 1,
+                has_blanks=any(operand.has_blanks and path == "tma" for operand, path in paths.items()),
             )
 
         return of_side("m"), of_side("n")
@@ -103,10 +105,25 @@ def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
             'bytes, with K contiguous (or M or N, for 16-bit types). Use load="threads" or load="copy".'
         )
     by_threads = not pins.load and all(
-        (x.layout.alignment >= 8 and s.holds(problem.k <= _SHORT_K)) or has_few_reads(x) for x in awkward
+        x.stays_in_place or (x.layout.alignment >= 8 and s.holds(problem.k <= _SHORT_K)) or has_few_reads(x)
+        for x in awkward
     )
     load = pins.load or ("tma" if not awkward else "threads" if by_threads else "copy")
     paths: dict[Operand, Path] = {x: load if x in (awkward or rest) else "tma" for x in rest}
+    repeating = {stage for product in problem.products for stage in repeating_operands(product)}
+    for x in (x for x, path in paths.items() if path == "copy" and x.stays_in_place):
+        if (
+            pins.load
+            and x.stage in repeating
+            and not (x.fits_tma and any(y.stage not in repeating for y in rest))
+        ):
+            raise ScheduleError(
+                f'{x.stage} repeats an array for each group, so it is too large for load="copy".'
+            )
+        if not pins.load or x.stage in repeating:
+            paths[x] = "tma" if x.fits_tma else "threads"
+    if "threads" in paths.values():  # a ring with blanks holds nothing but TMA's tiles
+        paths |= {x: "threads" for x, path in paths.items() if x.has_blanks and path == "tma"}
     paths |= dict.fromkeys(converted, "registers")
     return Loads({x: paths[x] for x in problem.operands}, load, bool(converted) if has_arithmetic else None)
 

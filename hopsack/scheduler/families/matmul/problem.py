@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index, product
+from hopsack.ir.index import ZERO, Index, ceil_div, product
 from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
 from hopsack.ir.tile.expressions import Read
+from hopsack.scheduler.analysis.indirect import is_gather, is_grouped_along_k, repeating_operands
 from hopsack.scheduler.analysis.products import (
     Dimensions,
     axis_in,
@@ -21,12 +22,13 @@ from hopsack.scheduler.analysis.products import (
 )
 from hopsack.scheduler.analysis.sizes import for_notes, is_length
 from hopsack.scheduler.analysis.subgraphs import Subgraph, own_positions, subgraph_of
-from hopsack.scheduler.families.common.arrays import Extra, Side, Strided, describe_result, strided
+from hopsack.scheduler.families.common.arrays import Extra, Side, Strided, describe_result, indirect, strided
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.rules import orientation
 from hopsack.scheduler.families.matmul.traits import OperandTraits, Sizes, Traits
 from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.row_groups import steady_axes
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored, window_of
 
@@ -46,6 +48,10 @@ class Operand:
     """The arithmetic that makes it, if it is not a view of an array."""
     raw: Operand | None = None
     """The one array of its own shape that this arithmetic reads, if TMA can load that."""
+    has_blanks: bool = False
+    """Whether threads may have to overwrite a tile of it that TMA has loaded."""
+    stays_in_place: bool = False
+    """Whether it must not be copied unasked: it gathers the rows of a grouped product, or repeats an array."""
 
     @property
     def fits_tma(self) -> bool:
@@ -59,9 +65,23 @@ def _operand(
     read: Read, side: Side, dimension: int, dimensions: Dimensions, products: Sequence[Stage]
 ) -> Operand:
     stage, long, k = source_of(read), axis_in(read, dimension), axis_in(read, dimensions.k)
-    window = window_of(stage)
+    window, grouped = window_of(stage), _grouped_along(products[0], dimensions)
+    shifted = k if grouped == "k" else long if grouped == side else None
     if is_stored(stage) or (window and window.base.dtype is stage.dtype):
-        return Operand(stage, side, long, k, strided(stage, (k, long)), None)
+        layout = strided(stage, (k, long))
+        is_aligned = shifted is None or layout.contiguous != shifted
+        return Operand(
+            stage, side, long, k, layout if is_aligned else Strided(None, stage.dtype.itemsize, False), None
+        )
+    repeats = any(stage in repeating_operands(product) for product in products)
+    if found := indirect(stage, (k, long), shifted=shifted if grouped == "k" else None):
+        if found.layout.contiguous != shifted:
+            stays = repeats or (found.gathers_rows and bool(grouped))
+            return Operand(stage, side, long, k, found.layout, None, None, found.has_blanks, stays)
+    if repeats:
+        return Operand(
+            stage, side, long, k, Strided(None, stage.dtype.itemsize, False), None, stays_in_place=True
+        )
     subgraph = subgraph_of({stage: own_positions(stage)})
     full = []
     for source, uses in subgraph.sources.items():
@@ -80,9 +100,13 @@ def _operand(
             stage.shape[at] is size for at, size in zip(axes, full[0].shape, strict=True) if at is not None
         )
         layout = strided(full[0], (axes.index(k), axes.index(long)))
-        if layout.fits_tma and whole:
+        if layout.fits_tma and whole and (shifted is None or layout.contiguous != axes.index(shifted)):
             raw = Operand(full[0], side, axes.index(long), axes.index(k), layout, None)
     return Operand(stage, side, long, k, Strided(None, stage.dtype.itemsize, False), subgraph, raw)
+
+
+def _grouped_along(product: Stage, dimensions: Dimensions) -> Literal["m", "k"] | None:
+    return "m" if dimensions.groups else "k" if is_grouped_along_k(product) else None
 
 
 def _symbols(indices: Sequence[Index]) -> set[str]:
@@ -94,11 +118,19 @@ class Problem:
         self.products, self.schedule = list(products), schedule_of(products[0])
         dimensions = dimensions_of(products[0])
         assert dimensions
-        self.dimensions = dimensions
+        self.dimensions, self.grouped = dimensions, _grouped_along(products[0], dimensions)
         sizes, rank = extents(products[0]), len(products[0].axes)
         self._batch_axes = [at for at in range(rank) if at not in (dimensions.m, dimensions.n)]
         self.m, self.n = sizes[dimensions.m], sizes[dimensions.n]
         self.k, self.batch = product(sizes[rank:]), product(sizes[at] for at in self._batch_axes)
+        # A grouped product is priced as a batch, in which each member has the average size.
+        if dimensions.groups:
+            self.m, self.batch = (
+                ceil_div(self.m, dimensions.groups.count),
+                self.batch * dimensions.groups.count,
+            )
+        elif self.grouped:
+            self.k = ceil_div(self.k, self.batch)
         left, right = (
             {read.source: read for read in side} for side in zip(*map(factors, products), strict=True)
         )
@@ -109,9 +141,16 @@ class Problem:
         for root in roots:
             axes = orientation(products, roots, root)
             assert axes is not None
-            self.results.append(describe_result(root, axes, m=axes[dimensions.m], n=axes[dimensions.n]))
+            m, n = axes[dimensions.m], axes[dimensions.n]
+            self.results.append(describe_result(root, axes, m=m, n=n, is_grouped=self.grouped == "m"))
         tops = {r.stage: tuple(position(r.axes.index(at)) for at in range(rank)) for r in self.results}
         self.epilogue = subgraph_of(tops, roots)
+        self._steady: Mapping[Stage, set[int]] = {}
+        if dimensions.groups:  # such as a bias for each group
+            gathers = list(filter(is_gather, self.epilogue.inside))
+            group = dimensions.groups.group
+            self._steady = steady_axes([*gathers, group], group, lambda stage: not is_stored(stage))
+            self.epilogue = subgraph_of(tops, roots, [x for x in gathers if self._steady.get(x)])
         self.extras = [extra for source in self.epilogue.sources if (extra := self._extra(source, roots))]
 
     def positions_in(self, stage: Stage) -> dict[Side, int]:
@@ -124,7 +163,7 @@ class Problem:
 
     def _extra(self, source: Stage, roots: Sequence[Stage]) -> Extra | None:
         axes = self.epilogue.axes_of(source)
-        if source in self.products or not is_stored(source) or not axes:
+        if source in self.products or not (is_stored(source) or self._steady.get(source)) or not axes:
             return None
         shape = self.products[0].shape
         if any(at is not None and shape[at] is not size for at, size in zip(axes, source.shape, strict=True)):
@@ -133,11 +172,15 @@ class Problem:
         along = {side: axes.index(at) for side, at in sides.items() if at in axes}
         if not along or not self.epilogue.private_readers(source, roots):
             return None
+        if along.get("m") in self._steady.get(source, ()):
+            del along["m"]
         layout = strided(source, list(along.values()))
+        if along and not is_stored(source) and (found := indirect(source, list(along.values()))):
+            layout = layout if found.has_blanks else found.layout
         contiguous = next(
             (side for side, at in along.items() if at == layout.contiguous and layout.fits_tma), None
         )
-        return Extra(source, along, contiguous)
+        return Extra(source, along, None if contiguous == self.grouped else contiguous)
 
     def example_sizes(self) -> Sizes:
         """For notes and for tuning. They do not join the region, so no choice may depend on them."""
@@ -153,6 +196,8 @@ class Problem:
         varies: Literal["m", "n", "k"] = "m" if left.k_major else "k"  # as in a weight's gradient
         if is_heads:
             varies = "n" if right.k_major else "k"
+        if self.grouped:
+            is_heads, is_batched, varies = False, True, self.grouped
         may_split = varies != "n" or bool(pins.split_k or pins.split_k_through)
         return Traits(
             target=s.target,
@@ -168,6 +213,7 @@ class Problem:
             workspace_fits_tma=may_split and s.holds(self.n * SUM_BYTES % VECTOR_BYTES == 0),
             length=varies,
             second="heads" if is_heads else "batched" if is_batched else "weight",
+            is_grouped=bool(self.grouped),
             sums_several_axes=len(self.products[0].reduce_axes) > 1,
         )
 

@@ -10,7 +10,13 @@ from hopsack.ir.target import WGMMA_M
 from hopsack.scheduler.families.common import epilogue
 from hopsack.scheduler.families.common.arrays import Extra, Side, other_side
 from hopsack.scheduler.families.common.rings import form_ring
-from hopsack.scheduler.families.common.tile_walk import TileWalk, deal_to_warpgroups, pair_results, walk_tiles
+from hopsack.scheduler.families.common.tile_walk import (
+    TileWalk,
+    deal_to_warpgroups,
+    pair_results,
+    schedule_tables,
+    walk_tiles,
+)
 from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.families.matmul import split_k
 from hopsack.scheduler.families.matmul.geometry import EXTRA_SLOTS, Geometry, is_loadable
@@ -88,7 +94,9 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
         group=params.tile_group,
         persistent=geometry.persistent,
         pingpong=geometry.pingpong,
+        row_groups=problem.dimensions.groups,
     )
+    schedule_tables(root, delegate)
     if params.launch_early:
         root.launch_early()
     parent, tile = (

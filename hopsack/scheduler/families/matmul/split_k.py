@@ -37,6 +37,8 @@ def split_sums(problem: Problem, geometry: Geometry) -> Sums:
     shares, partials = [], []
     for stage in totals:
         if stage is totals[0] or geometry.split_k > 1 or geometry.promotes:
+            if problem.grouped == "k" and not geometry.promotes:
+                stage.skip(stage.reduce_axes[k])
             steps, depth = stage.split(stage.reduce_axes[k], geometry.tile[2])
             steps = stage.fuse(*(axis for axis in stage.reduce_axes if axis in stage.loops), steps)
             stage.reorder(steps, depth)

@@ -32,6 +32,8 @@ class OperandTraits(NamedTuple):
     line_alignment: int
     is_mixed: bool = False
     """Whether K is contiguous in only some, so that a tile must suit both orders."""
+    has_blanks: bool = False
+    """Whether threads may have to overwrite what TMA has loaded, which rules out multicast."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,8 @@ class Traits:
     """The size that is taken to change from call to call."""
     second: Literal["weight", "batched", "heads"]
     """What the second operand is: one matrix, one for each of a batch, or attention's keys or values."""
+    is_grouped: bool = False
+    """Whether the members of the batch are groups, so that the length is only their average."""
     sums_several_axes: bool = False
     """Whether K is several axes. Their tiles are fused, so a last share that runs past K's end wraps around
     and loads no zeros. The blocks of a cluster, which must all take the same steps, cannot skip it."""
