@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.instructions import wgmma
+from hopsack.ir.target import WGMMA_M
 from hopsack.scheduler.families.attention.chain import Chain, Matrix
 from hopsack.scheduler.families.attention.frame import Frame, move_inside, schedule_frame
 from hopsack.scheduler.families.attention.operands import Extra, load_extras, load_matrix
@@ -47,11 +48,14 @@ def schedule_chain(design: Design, delegate: Delegate) -> Stage:
     kernel, tiling, chain = design.kernel, design.tiling, design.kernel.chain
     root, acc, qk = kernel.frame.root, kernel.acc, chain.qk
     readers = zip(chain.matrices, (qk, qk, acc), strict=False)
-    q, k, *v = (load_matrix(x, design.contiguous[x], [reader], delegate) for x, reader in readers)
+    q, k, *v = (
+        load_matrix(x, design.contiguous[x], [reader], delegate, tiling.eviction) for x, reader in readers
+    )
     walk = schedule_frame(kernel.frame, tiling, design.slope)
 
     # A warpgroup's pass over the keys.
     plane = [acc.axes[at + kernel.is_split] for at in chain.plane.axes]
+    plane[0] = acc.split(plane[0], WGMMA_M)[1]
     step, keys = acc.split(acc.fuse(*(x for x in acc.loops if x.is_reduction)), tiling.keys)
     move_inside(acc.compute_at(root, walk.warpgroup), step, *plane, keys)
     if v:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from hopsack.ir.index import Index, ceil_div, maximum, minimum
+from hopsack.ir.instructions import Eviction
 from hopsack.ir.target import LINE_BYTES, WGMMA_M
 
 _ITEMSIZE = 2
@@ -17,11 +18,15 @@ _K_STEP = 16
 """wgmma sums this many elements of 16 bits at a time."""
 _STREAMED_DEPTH = 64
 """How much of a head a step takes if the queries are too wide to stay in shared memory."""
-_SMALL_HEAD, _USUAL_HEAD = 64, 128
+_SMALL_HEAD, _MIDDLE_HEAD, _USUAL_HEAD, _LARGE_HEAD = 64, 96, 128, 192
+_TWO_STEPS = 112
+"""Two steps of this many keys cover an image's 197 patches, with less padding than two of 128."""
 _SHORT = 4096
 """Up to this many keys, a tile of queries is over so soon that blocks must stay to take further ones."""
-_BAND_SHORT, _BAND_LONG = 64, 8
-"""How many heads' tiles are dealt out together, longest first. Their keys and values fit the L2 cache."""
+_BAND_LONG = 8
+_GAIN_OF_THREE = 1.15
+_MOST_PARTS = (4, 16, 128)
+_KEYS_PER_QUERY = 8
 _FEWEST_KEYS = 256
 """A part of the keys that is shorter than this is not worth a block."""
 _SPARE_BYTES = 1024
@@ -44,6 +49,7 @@ class Traits:
     """What the arrays that are loaded beside the scores, such as a bias, have for each."""
     can_stage: bool
     """Whether TMA can store the result."""
+    can_multicast: bool
     multiprocessors: int
     shared_bytes: int
 
@@ -66,6 +72,8 @@ class Tiling:
     """How many blocks, with neighbouring queries, share each load of keys and values."""
     lags: bool = True
     staggers: bool = False
+    eviction: Eviction = "normal"
+    """The priority of keys and values in the L2 cache."""
 
     @property
     def rows(self) -> int:
@@ -85,41 +93,63 @@ def padded(width: int) -> int:
     return -(-width // _K_STEP) * _K_STEP
 
 
-def choose(traits: Traits, batch: int, queries: int, keys: int) -> Tiling:
+def choose(traits: Traits, queries: int, keys: int) -> Tiling:
     depth, columns = padded(traits.head) if traits.head else _STREAMED_DEPTH, padded(traits.values)
     widest = max(depth, columns)
     if not traits.head:
-        wanted = Tiling(1 if queries <= WGMMA_M else 2, 256, depth, columns, slots=4, lags=False)
-    elif queries <= WGMMA_M:
-        wanted = Tiling(
-            1, 128 if widest <= _SMALL_HEAD else 64, depth, columns, slots=3 - (widest > _USUAL_HEAD)
+        return _fitted(
+            Tiling(1 if queries <= WGMMA_M else 2, 256, depth, columns, slots=4, lags=False), traits
         )
-    else:
-        warpgroups = 3 if widest <= _SMALL_HEAD and _suits_three(queries) else 2
-        wanted = Tiling(
-            warpgroups,
-            128 if columns <= _USUAL_HEAD else 96 if columns <= 192 else 80,
-            depth,
-            columns,
-            query_slots=2,
-            store="tma" if traits.can_stage else "direct",
-            persistent=not traits.is_uneven or keys <= _SHORT,
-            band=1 if not traits.is_uneven else _BAND_SHORT if keys <= _SHORT else _BAND_LONG,
-            staggers=True,
+    if queries <= WGMMA_M:  # Memory is the limit, and small blocks let several share a multiprocessor.
+        return _fitted(
+            Tiling(1, 128 if widest <= _SMALL_HEAD else 64, depth, columns, eviction="first"), traits
         )
-    return _fitted(replace(wanted, query_slots=wanted.query_slots if wanted.persistent else 1), traits)
+    is_three = widest <= _MIDDLE_HEAD and _suits_three(traits.is_uneven, queries)
+    step = 96 if (is_three and widest > _SMALL_HEAD) or columns > _USUAL_HEAD else 128
+    step = 64 if columns > _LARGE_HEAD else min(step, _TWO_STEPS) if step < keys <= 2 * _TWO_STEPS else step
+    persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys)
+    # A small head loads the most for each product, so only there does multicast pay.
+    is_pair = traits.can_multicast and widest <= _SMALL_HEAD and not traits.is_uneven and queries > _SHORT
+    wanted = Tiling(
+        3 if is_three else 2,
+        step,
+        depth,
+        columns,
+        query_slots=2 if persistent else 1,
+        store="tma" if traits.can_stage else "direct",
+        persistent=persistent,
+        band=band,
+        cluster=2 if is_pair else 1,
+        staggers=True,
+    )
+    return _fitted(wanted, traits)
 
 
-def _suits_three(queries: int) -> bool:
-    """Three warpgroups hide a small head's softmax better than two, unless their tiles are mostly padding."""
-    return queries > 4 * WGMMA_M or 2 * WGMMA_M < queries <= 3 * WGMMA_M
+def _order(is_uneven: bool, multiprocessors: int, keys: int) -> tuple[bool, int]:
+    """Whether blocks stay to take further tiles, and how many heads' tiles are dealt out together.
+
+    Long uneven tiles get a block each, which the GPU hands out as others end. Short ones are dealt in a fixed
+    order, which is fair only if each band divides a wave. The band must also fit the L2 cache.
+    """
+    if not is_uneven:
+        return True, 1
+    if keys > _SHORT:
+        return False, _BAND_LONG
+    return True, max(multiprocessors // (1 if keys <= _SHORT // 8 else 2 if keys <= _SHORT // 4 else 4), 1)
+
+
+def _suits_three(is_uneven: bool, queries: int) -> bool:
+    """Three warpgroups hide a small head's softmax better than two, but taller tiles waste more."""
+    three, two = (-(-queries // (count * WGMMA_M)) * count for count in (3, 2))
+    return queries > _SHORT // 2 if is_uneven else three <= _GAIN_OF_THREE * two
 
 
 def _fitted(tiling: Tiling, traits: Traits) -> Tiling:
     """Gives up what matters least until a block's tiles fit in shared memory."""
-    for change in ({"query_slots": 1}, {"store": "direct"}, {"slots": 2}):
-        if tiling.shared_bytes(traits) > traits.shared_bytes:
-            tiling = replace(tiling, **change)  # type: ignore[arg-type]
+    single = replace(tiling, query_slots=1)
+    direct = replace(single, store="direct")
+    fitting = (x for x in (tiling, single, direct) if x.shared_bytes(traits) <= traits.shared_bytes)
+    tiling = next(fitting, replace(direct, slots=2))
     # Rows of arrays beside the scores must be whole cache lines, or at least whole swizzles.
     step = LINE_BYTES // _ITEMSIZE // 2 if traits.bytes_per_score else _K_STEP
     keys = tiling.keys // step * step
@@ -139,20 +169,31 @@ def granule(*, is_streamed: bool) -> int:
 
 def splits_keys(multiprocessors: int, batch: int, queries: int, keys: int) -> bool:
     """Whether there are too few tiles of queries to fill the GPU, and enough keys to share out."""
-    tiles = batch * -(-queries // (2 * WGMMA_M))
-    return 2 * tiles <= multiprocessors and keys >= 4 * _FEWEST_KEYS
+    # The parts' results go through memory, which pays only if they are far fewer than the keys.
+    is_long = keys >= max(4 * _FEWEST_KEYS, _KEYS_PER_QUERY * queries)
+    return 2 * _tiles(batch, queries) <= multiprocessors and is_long
 
 
-def parts_of(multiprocessors: int, batch: Index, queries: Index, keys: Index) -> Index:
-    """How many parts the keys are split into. It is worked out at launch, so one kernel serves all sizes."""
+def most_parts(multiprocessors: int, batch: int, queries: int) -> int:
+    """A bound on the number of parts, which the kernel that adds them up is compiled for."""
+    wanted = multiprocessors // max(_tiles(batch, queries), 1)
+    return next((most for most in _MOST_PARTS if wanted <= most), _MOST_PARTS[-1])
+
+
+def _tiles(batch: int, queries: int) -> int:
+    return batch * -(-queries // (2 * WGMMA_M))
+
+
+def parts_of(multiprocessors: int, most: int, batch: Index, queries: Index, keys: Index) -> Index:
+    """How many parts the keys are split into. It is worked out at launch, so one kernel serves all lengths."""
     tiles = maximum(batch * ceil_div(queries, 2 * WGMMA_M), 1)
-    return maximum(minimum(multiprocessors // tiles, keys // _FEWEST_KEYS), 1)
+    return maximum(minimum(minimum(multiprocessors // tiles, keys // _FEWEST_KEYS), most), 1)
 
 
 # Weighted sums that compute their weights again
 
-_SUM_REGISTERS = 192
-"""How many of a thread's registers the sums and the products of one step may take."""
+_SUM_REGISTERS = 224
+"""How many of a thread's registers may go to the sums, and to the products and weights of one step."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +207,7 @@ class SumTraits:
     is_uneven: bool
     bytes_per_score: int
     can_stage: bool
+    multiprocessors: int
     shared_bytes: int
 
 
@@ -177,7 +219,9 @@ def can_pair(width: int) -> bool:
 def choose_for_sums(traits: SumTraits, keys: int) -> Tiling:
     columns, rows = padded(traits.values), 2 * WGMMA_M
     held, streamed = (sum(map(padded, widths)) * _ITEMSIZE for widths in (traits.held, traits.streamed))
-    step = min((2 * _SUM_REGISTERS - traits.sums * columns) // len(traits.held) // 32 * 32, 128)
+    # A thread has half of a float32 tile's width in registers, and a quarter of a 16-bit one's.
+    free = 4 * _SUM_REGISTERS - 2 * traits.sums * columns
+    step = min(free // (2 * len(traits.held) + traits.sums) // 32 * 32, 128)
     room = traits.shared_bytes - rows * held - _SPARE_BYTES
 
     def slot(step: int) -> int:
@@ -187,7 +231,7 @@ def choose_for_sums(traits: SumTraits, keys: int) -> Tiling:
         step //= 2
     staged = traits.sums * rows * columns * _ITEMSIZE
     stages = traits.can_stage and room - staged >= 2 * slot(step)
-    is_short = keys <= _SHORT
+    persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys)
     return Tiling(
         2,
         step // _K_STEP * _K_STEP,
@@ -195,7 +239,7 @@ def choose_for_sums(traits: SumTraits, keys: int) -> Tiling:
         columns,
         slots=min((room - staged * stages) // slot(step), 3),
         store="tma" if stages else "direct",
-        persistent=not traits.is_uneven or is_short,
-        band=1 if not traits.is_uneven else _BAND_SHORT if is_short else _BAND_LONG,
+        persistent=persistent,
+        band=band,
         lags=False,
     )
