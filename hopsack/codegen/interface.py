@@ -18,6 +18,7 @@ from hopsack.codegen.nest.placement import Placement
 from hopsack.codegen.nest.tree import Tree
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.dtypes import DType
+from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import (
     Atom,
     Condition,
@@ -68,8 +69,9 @@ def _is_numbered(stage: Stage) -> bool:
 
     Attention's scores are not, and there are often more of them than 32 bits can count.
     """
-    indices = (value for link in links_of(stage) for value in link.indices)
-    return is_stored(stage) or any(value.terms and (not value.atom or value.atom.args) for value in indices)
+    positions = symbols_in(map(position, range(len(stage.axes + stage.reduce_axes))))
+    steps = (value.partition(positions)[0] for link in links_of(stage) for value in link.indices)
+    return is_stored(stage) or any(value.terms and (not value.atom or value.atom.args) for value in steps)
 
 
 def _reaches(stage: Stage) -> Iterator[Index]:

@@ -15,6 +15,7 @@ from hopsack.codegen.distribute.points import Points
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.distribute.tma import Boxes
 from hopsack.ir.index import Index
+from hopsack.ir.instructions import CP_ASYNC
 from hopsack.ir.loaded import elements_in
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile import statements as t
@@ -32,10 +33,15 @@ def load_ahead(scope: Scope, block: t.Block, boxes: Mapping[t.Transfer, Boxes]) 
 
 
 def _needed(scope: Scope, statement: t.Statement, boxes: Mapping[t.Transfer, Boxes]) -> Iterator[Index]:
-    """The statement's own indices, the corners of its boxes, and what tells if its masks cut a tile."""
+    """The statement's own indices, its boxes' corners or its thread's rows, and what tells if its masks cut a tile."""
     yield from t.indices_in(statement)
     if isinstance(statement, t.Transfer):
         yield from (value for _, coordinates in boxes[statement].corners for value in coordinates)
+    elif isinstance(statement, t.Map) and statement.instruction == CP_ASYNC:
+        layout = scope.kernel.layouts[statement.tile]
+        points = Points(scope, layout, layout.of_unit("local"), {})
+        gathered = (at for read in statement.reads for at in read.indices if SymbolKind.ARRAY.occurs_in(at))
+        yield from (value for at in gathered for value in points.each(at))
     elif isinstance(statement, t.Compute):
         masks = [x for x in in_order(write.value for write in statement.writes) if isinstance(x, Mask)]
         for condition in (condition for mask in masks for condition in mask.conditions):

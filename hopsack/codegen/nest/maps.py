@@ -64,9 +64,11 @@ class MapWriter(NestWriter):
 
     def _copy_async(self, stage: Stage, copy: Copy, writes: list[t.Write]) -> list[t.Statement]:
         """cp.async gives zeros where it reads nothing. Plain stores supply the NaNs of a gather."""
-        edges = [*(bound.condition for bound in self.masks), *self._limits(stage)]
         zeros = [~blank.where for blank in copy.blanks if blank.number == 0]
         found = [~blank.where for blank in copy.blanks if blank.number != 0]
+        sizes = zip(copy.indices, self.tree.sizes(copy.base), strict=False)
+        inside = (x for at, size in sizes for x in (at >= 0, at < size))
+        edges = [x for x in inside if not is_sure(x.index, [*found, *copy.needs])]
         if any(a.number == 0 and b.number != 0 for a, b in pairwise(copy.blanks)):
             raise tensorize.refusal(stage, "it gathers from a masked array. Store that, or mask the gather.")
         read = Read(stage.dtype, self.buffers.array(copy.base), copy.indices, undecided([*edges, *zeros]))
@@ -101,7 +103,7 @@ class MapWriter(NestWriter):
         copy = replace(copy, blanks=tuple(x for x in copy.blanks if not is_sure((~x.where).index, ())))
         is_tma = is_tma_load(decisions_of(stage).instruction)
         clipped = {at < size for at, size in zip(copy.indices, tree.sizes(copy.base), strict=False)}
-        edges = [edge for edge in self._edges(stage) if not (is_tma and edge in clipped)]
+        edges = [edge for edge in self._edges(stage) if edge not in clipped]
         for last in (blank for blank in copy.blanks[-1:] if blank.number == 0):  # it may take in an edge
             edges = [edge for edge in edges if not is_sure(edge.index - (~last.where).index, ())]
         copy = replace(copy, blanks=(*copy.blanks, *(t.Blank(~edge, 0) for edge in edges)))

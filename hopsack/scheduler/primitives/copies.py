@@ -20,6 +20,7 @@ from hopsack.ir.tile.expressions import Apply, Expr, Literal, Read, uncast
 from hopsack.ir.tile.statements import Blank, Names
 from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.integers import Lifter, Opaque, opposite
+from hopsack.scheduler.primitives.lookups import element_at
 from hopsack.scheduler.primitives.queries import is_input, is_reduction
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored, probes
@@ -57,7 +58,7 @@ def copy_of(stage: Stage, is_inlined: Callable[[Stage], bool] | None = None) -> 
     inliner = Inliner(lambda source, _: follows(source), knowledge.substitution, Names())
     shape = tuple(map(knowledge.resolve, stage.shape))
     value, blanks = inliner.body(stage, probes(shape)), list[Blank]()
-    lifter = Lifter({at: size for at, size in zip(probes(shape), shape, strict=True) if at.terms})
+    lifter = Lifter({at: size for at, size in zip(probes(shape), shape, strict=True) if at.terms}, element_at)
     try:
         while not isinstance(value, Read):
             if isinstance(value, Apply) and value.function == "cast":

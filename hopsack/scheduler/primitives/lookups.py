@@ -23,7 +23,7 @@ from hopsack.scheduler.primitives.expansion import Expansion
 from hopsack.scheduler.primitives.inline import Inliner
 from hopsack.scheduler.primitives.integers import Lifter, Opaque
 from hopsack.scheduler.primitives.queries import fold_conditions
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, definition_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
 _TESTS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -85,11 +85,17 @@ class Lookups:
         source = _source(read)
         if not self._is_array(source):
             raise Opaque
-        if not is_sorted(source):
-            return loaded(source.name, read.dtype, at)
-        # Past its ends the array would read as zero, and so no longer be sorted.
-        last = maximum(minimum(at[-1], source.shape[-1] - 1), 0)
-        return loaded(source.name, read.dtype, (*at[:-1], last), is_sorted=True)
+        return element_at(read, at)
+
+
+def element_at(read: ex.Read, at: tuple[Index, ...]) -> Index:
+    """The element at `at` of the array that `read` reads."""
+    source = _source(read)
+    if not is_sorted(source):
+        return loaded(source.name, read.dtype, at)
+    # Past its ends the array would read as zero, and so no longer be sorted.
+    last = maximum(minimum(at[-1], schedule_of(source).facts.knowledge.resolve(source.shape[-1]) - 1), 0)
+    return loaded(source.name, read.dtype, (*at[:-1], last), is_sorted=True)
 
 
 def _source(read: ex.Read) -> Stage:

@@ -41,6 +41,8 @@ def load_with_threads(tile: Stage, layout: Strided, order: Sequence[Axis]) -> No
     step, thread = tile.split(tile.fuse(order[-2], runs), WARPGROUP)
     tile.bind(thread, "thread")
     if width * itemsize >= BANK_BYTES:
+        if not window:  # so that the places of a thread's rows stay in registers
+            tile.unroll(step).vectorize(run)
         tile.tensorize((step, run), cp_async())
     else:
         tile.vectorize(run)

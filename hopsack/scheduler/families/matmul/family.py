@@ -7,7 +7,8 @@ from dataclasses import replace
 from math import gcd, prod
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.target import VECTOR_BYTES
+from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
+from hopsack.scheduler.analysis.accesses import assume_multiple
 from hopsack.scheduler.analysis.products import extents
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import live_stages
@@ -88,6 +89,9 @@ class Matmul(Family[Design]):
         problem = Problem(list(segment.products), list(segment.roots))
         loads = choose_loads(problem, given)
         s, traits = segment.schedule, problem.traits(loads.traits(), given)
+        for operand in (x for x, path in loads.paths.items() if path == "threads" and x.stays_in_place):
+            if operand.layout.contiguous == operand.k:  # whole tiles spare each cp.async its bounds check
+                assume_multiple(s, operand.stage.shape[operand.k], LINE_BYTES // operand.stage.dtype.itemsize)
         base = replace(
             given, load=loads.load, prologue=loads.prologue, launch_early=given.launch_early is not False
         )
