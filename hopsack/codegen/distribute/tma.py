@@ -24,6 +24,9 @@ from hopsack.ir.tile.boxes import limited_axis, longest_run, throughout
 from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import Digit
 
+_FAR, _WRAPPING_STRIDE = 2**30, 2**35
+"""A coordinate and a stride whose product is a multiple of 2**64. See `_sliding`."""
+
 
 @dataclass(frozen=True, eq=False)
 class Boxes:
@@ -122,36 +125,32 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
                 f"a box would start at column {coordinates[0]}, which is no multiple of {VECTOR_BYTES} bytes"
             )
         if limit is not None and cut is not None:
-            end, place = minimum(limit.index + 1 + position[cut], array.shape[cut]), list(box).index(cut)
-            kept = minimum(maximum(end - coordinates[place], 0), box[cut])
-            last = minimum(coordinates[place] + box[cut], maximum(end, 0))
-            coordinates = (*coordinates[:place], box[cut] - kept, *coordinates[place + 1 :], last)
+            end, place = minimum(maximum(limit.index + 1 + position[cut], 0), array.shape[cut]), list(box).index(cut)
+            row = coordinates[place] - end + _FAR
+            coordinates = (*coordinates[:place], row, *coordinates[place + 1 :], end, index(_FAR))
         corners.append((corner, coordinates))
     tensor_map = _tensor_map(kernel, transfer, array, box, layout.swizzle, requirements)
     if cut is not None:
+        for need in (array.shape[cut] <= _FAR // 2, array.strides[cut] * itemsize < _WRAPPING_STRIDE):
+            requirements.require(need, f"TMA to clip {array.name} at any row", transfer.tile.location)
         tensor_map = _sliding(tensor_map, list(box).index(cut))
     arriving = prod(axis.extent for axis in transfer.tile.axes) * itemsize
     return Boxes(tensor_map, tile, tuple(corners), arriving, tuple(tightest(intact)))
 
 
 def _sliding(whole: TensorMap, axis: int) -> TensorMap:
-    """A map whose `axis` is one box long, and ends just before the row that a further coordinate names.
+    """A map whose `axis` ends just before the row that a further coordinate names, so TMA clips at any row.
 
-    A box that starts `n` rows before the end of that axis moves those rows alone, so TMA clips at any row.
-    The map begins one box ahead of the array, where no such box reaches.
+    That axis is `_FAR` long, so row `r` is at `_FAR - end + r`. The further axis adds `end` rows, and a last
+    one takes `_FAR` rows away again, since addresses wrap around at 2**64. Starting the map that far ahead of
+    the array would be simpler, but the GPU faults on a map whose own address is not valid.
     """
-    height, stride = whole.box[axis], whole.strides[axis - 1]
+    stride, rows = whole.strides[axis - 1], whole.shape[axis]
     return replace(
         whole,
-        shape=(
-            *whole.shape[:axis],
-            index(height),
-            *whole.shape[axis + 1 :],
-            whole.shape[axis] + minimum(whole.shape[axis], 1),
-        ),
-        strides=(*whole.strides, stride),
-        box=(*whole.box, 1),
-        offset=whole.offset - stride * height,
+        shape=(*whole.shape[:axis], index(_FAR), *whole.shape[axis + 1 :], rows + minimum(rows, 1), index(_FAR + 1)),
+        strides=(*whole.strides, stride, _WRAPPING_STRIDE - stride),
+        box=(*whole.box, 1, 1),
     )
 
 

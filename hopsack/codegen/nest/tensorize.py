@@ -84,12 +84,12 @@ def transfer(
 
 
 def _can_clip(array: t.Global, at: Sequence[Index], limit: Condition, inside: set[str]) -> bool:
-    """Whether `limit` ends a run of rows that starts where memory says. Clipping there takes a further axis."""
+    """Whether `limit` ends a run of rows that starts where memory says. Clipping there takes two axes."""
     axis = limited_axis(at, limit, inside)
     if axis is None or not SymbolKind.ARRAY.occurs_in(at[axis].partition(inside)[1]):
         return False
     is_strided = array.strides[axis].value not in (0, 1)
-    return is_strided and sum(size.value != 1 for size in array.shape) < TMA_MAX_RANK
+    return is_strided and sum(size.value != 1 for size in array.shape) + 2 <= TMA_MAX_RANK
 
 
 def through_window(stage: Stage, write: t.Write, position: tuple[Index, ...]) -> t.Write:

@@ -111,6 +111,7 @@ class EncodedMap:
             (at + part.start) * stride
             for at, part, stride in zip(coordinates, slices, self.strides, strict=True)
         )
+        first = (first + 2**63) % 2**64 - 2**63  # addresses wrap around
         rows = np.array([first // itemsize + self.array.origin])
         for part, stride in zip(slices[:0:-1], self.strides[:0:-1], strict=True):
             rows = (rows[:, None] + np.arange(part.stop - part.start) * (stride // itemsize)).ravel()

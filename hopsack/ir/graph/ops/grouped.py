@@ -16,8 +16,8 @@ from hopsack.ir.graph.ops.scores import as_integers, check_shape
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import Index
 
-_MOST_ROWS = 2**30
-"""Rows are numbered in 32 bits."""
+_MOST_ROWS = 2**29
+"""Rows, and the coordinates by which TMA clips them, must fit 32 bits."""
 
 
 @operation

@@ -31,6 +31,8 @@ from hopsack.scheduler.primitives.stage import Stage
 _MANY_ROWS = 128
 """A product's tiles run along one axis, which must be this long. A cut that came and went with its remainder
 would double the kernels that a changing length needs."""
+_CACHED_WEIGHTS = 6
+"""If the L2 holds the weights of this many groups, tiles are visited row by row, and so group by group."""
 
 
 class Matmul(Family[Design]):
@@ -95,6 +97,9 @@ class Matmul(Family[Design]):
         base = replace(
             given, load=loads.load, prologue=loads.prologue, launch_early=given.launch_early is not False
         )
+        if problem.grouped == "m" and not given.tile_group:
+            weight_bytes = problem.n * problem.k * traits.itemsize * traits.products
+            base = replace(base, tile_group=1 if s.holds(weight_bytes <= s.target.l2_bytes // _CACHED_WEIGHTS) else None)
         choice, sizes = Choice(traits, given), problem.example_sizes()
         first = s.ask(choice, problem.m, problem.n, problem.k, problem.batch)
         has_workspace = first.split_k_through == "workspace"
