@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-import hopsack as hs
 from benchmarks import suite, tables
 from benchmarks.attention_workloads import PEERS
 from benchmarks.contenders import tensors
@@ -15,7 +14,7 @@ MAX_ERROR = 6e-3
 
 
 def plan_of(workload, inputs):
-    return hs.jit(workload.ours, device="cuda").lower(*inputs)
+    return workload.program().lower(*inputs)
 
 
 def distance(found, wanted):
@@ -47,8 +46,8 @@ def workspace_of(call):
 
 
 def measure(workload, peers=PEERS, quick=False, program=None):
-    """The figures of a workload. `program` takes the place of the automatically scheduled one."""
-    program, inputs = program or hs.jit(workload.ours, device="cuda"), workload.make()
+    """The figures of a workload. `program` takes the place of its own."""
+    program, inputs = program or workload.program(), workload.make()
     error_of, result = checker(workload, inputs), tensors(program(*inputs))
     errors, calls, left_out = {"ours": error_of(result)}, {"ours": partial(program, *inputs)}, {}
     for name in (name for name in workload.peers if name in peers):

@@ -13,7 +13,9 @@ import numpy as np
 import torch
 
 import hopsack as hs
+import hopsack.torch
 from benchmarks.workloads import BF16
+from examples.expert_layer import CHOSEN, expert_layer
 
 PEERS = ("eager", "Inductor")
 
@@ -56,6 +58,11 @@ def uneven_ends(rows, groups):
     return torch.tensor(np.rint(totals / totals[-1] * rows), dtype=torch.int32)
 
 
+def exact_grouped(x, w, ends):
+    groups = x.tensor_split(ends[:-1].tolist())
+    return torch.cat([group.double() @ own.double() for group, own in zip(groups, w, strict=True)])
+
+
 def grouped(rows, experts, n, k):
     """The weights lie as [experts, N, K], as those of linear layers do."""
 
@@ -63,25 +70,100 @@ def grouped(rows, experts, n, k):
         x, w = torch.randn(rows, k, dtype=BF16), torch.randn(experts, n, k, dtype=BF16)
         return x, w.mT, uneven_ends(rows, experts)
 
-    def exact(x, w, ends):
-        groups = x.tensor_split(ends[:-1].tolist())
-        return torch.cat([group.double() @ own.double() for group, own in zip(groups, w, strict=True)])
-
     return Workload(
         f"Grouped, {rows:,} rows, {experts} experts, N {n}, K {k}",
         inputs,
         lambda x, w, ends: hs.grouped_matmul(x, w, ends),
-        exact,
+        exact_grouped,
         {"eager": eager(lambda x, w, ends: torch._grouped_mm(x, w, offs=ends))},
         2 * rows * n * k,
     )
 
 
+def cache_update():
+    """One token for each sequence, assigned in PyTorch. Returning the cache costs neither compiler a kernel."""
+
+    def inputs():
+        cache, token = (torch.randn(16, 8, length, 128, dtype=BF16) for length in (4096, 1))
+        return cache, token, torch.tensor([1000])
+
+    def assign(cache, token, at):
+        cache[:, :, at] = token
+        return cache
+
+    return Workload(
+        "One token into a cache [16, 8, 4096, 128], under torch.compile",
+        inputs,
+        torch.compile(assign, backend=hopsack.torch.backend, dynamic=False, fullgraph=True),
+        lambda cache, token, at: cache.index_copy(2, at, token),
+        {"eager": eager(assign), "Inductor": inductor(assign)},
+        moved=2 * 16 * 8 * 128 * 2,
+        max_error=0,
+        is_jit=False,
+    )
+
+
+def embedding_gradient(count, rows, width):
+    """Float32 rows, at indices that follow Zipf's law. PyTorch's `index_put` also sums in a fixed order."""
+
+    def inputs():
+        at = (rows ** torch.rand(count)).long() - 1
+        return torch.zeros(rows, width), at, torch.randn(count, width)
+
+    def accumulate(table, at, values):
+        return table.index_put((at,), values, accumulate=True)
+
+    return Workload(
+        f"Repeatable scatter-add of {count:,} rows of {width} into {rows:,}",
+        inputs,
+        lambda table, at, values: table.at[at].add(values),
+        lambda table, at, values: table.double().index_add(0, at, values.double()),
+        {"eager": eager(accumulate)},
+        max_error=1e-5,
+    )
+
+
+def layer_in_torch(x, router, gate_up, down, product=lambda x, w, ends: torch._grouped_mm(x, w, offs=ends)):
+    """The layer of examples/expert_layer.py. It routes in float32, so that all choose the same experts."""
+    shares, chosen = torch.mm(x, router.T, out_dtype=torch.float32).softmax(-1).topk(CHOSEN)
+    shares = shares / shares.sum(-1, keepdim=True)
+    experts, order = chosen.flatten().int().sort(stable=True)
+    numbers = torch.arange(len(router), device=x.device, dtype=torch.int32)
+    ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+    gate, up = product(x[order // CHOSEN], gate_up.mT, ends).chunk(2, dim=1)
+    rows = product(torch.nn.functional.silu(gate) * up, down.mT, ends)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    return (rows[places.view_as(chosen)] * shares[:, :, None]).sum(1).to(rows.dtype)
+
+
+def layer(tokens, experts=128, width=2048, hidden=768):
+    def inputs():
+        shapes = (experts, 2 * hidden, width), (experts, width, hidden)
+        weights = (torch.randn(shape, dtype=BF16) * shape[-1] ** -0.5 for shape in shapes)
+        # Small whole numbers make the router's sums exact, so that no two contenders break a tie differently.
+        x, router = (torch.randint(-2, 3, [rows, width]).to(BF16) for rows in (tokens, experts))
+        return x, router / 64, *weights
+
+    used = experts * (1 - (1 - CHOSEN / experts) ** tokens)
+    return Workload(
+        f"Expert layer, {tokens:,} tokens",
+        inputs,
+        expert_layer,
+        partial(layer_in_torch, product=exact_grouped),
+        {"Inductor": inductor(layer_in_torch)},
+        2 * tokens * CHOSEN * 3 * width * hidden,
+        moved=round(used * 3 * width * hidden + 2 * tokens * width) * BF16.itemsize,
+        max_error=8e-3,
+    )
+
+
 GROUPS = {
+    "scatter": {"cache-update": cache_update(), "scatter-add": embedding_gradient(2**20, 32768, 128)},
     "grouped": {
         "grouped-65536": grouped(65536, 128, 1536, 2048),
         "grouped-1024": grouped(1024, 128, 1536, 2048),
         "grouped-8192": grouped(8192, 8, 14336, 4096),
     },
+    "layer": {"layer-16": layer(16), "layer-8192": layer(8192)},
 }
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -24,6 +24,9 @@ from hopsack.ir.graph.nodes import (
     Node,
     Reduce,
     ScalarInput,
+    Scan,
+    Scatter,
+    Sort,
     View,
     position,
 )
@@ -63,10 +66,13 @@ class Placements:
                 return axis - sum(reduced < axis for reduced in axes)
             case GroupOfRow():
                 pass  # it needs all the ends
+            case Scan(along) | Sort(along):
+                if axis != along:
+                    return axis
             case Contract(left, right):
                 return self._of_product(node, (left, right))
-            case Reduce() | Concat() | Gather() | Input() | ScalarInput() | Fill() | Count():
-                pass  # the first three need the whole axis, and the others have no operand
+            case Reduce() | Concat() | Gather() | Scatter() | Input() | ScalarInput() | Fill() | Count():
+                pass  # these need the whole axis, or have no operand
         raise LaunchError(
             f"An operation needs all of axis {axis} of its operand, which is sharded. "
             "Redistribute the input so that this axis is whole.",
@@ -86,6 +92,8 @@ class Placements:
     def _is_uniform(self, node: Node, axis: int) -> bool:
         """Whether a replicated node is the same all along `axis`, and so fits any shard."""
         match node.operation:
+            case Scan() | Sort():
+                return False
             case Fill():
                 return True
             case Count(value):
@@ -100,6 +108,7 @@ class Placements:
                 | Concat()
                 | Gather()
                 | GroupOfRow()
+                | Scatter()
                 | Reduce()
                 | Contract()
             ):

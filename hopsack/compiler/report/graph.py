@@ -15,13 +15,15 @@ from hopsack.compiler.report.subject import Subject
 from hopsack.ir.graph.nodes import Call, Node, in_order, names
 from hopsack.ir.order import operands_first
 from hopsack.scheduler.primitives.queries import is_reduction
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, sharing_of
 
 MOST_BOXES = 60
 _MOST_KERNELS = 24
 _MOST_ACROSS = 6
 """How many layers of boxes fit side by side. A graph with more is drawn downwards."""
 _WIDTH, _HEIGHT, _BEND = 158, 54, 14
+_LINE = 25
+"""How many characters of small print fit across a box."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,8 @@ def _kernels(subject: Subject) -> dict[Node, set[int]]:
         placed = (
             x for part in parts for x in ([part] if part in placement.root_of else placement.readers[part])
         )
-        return {number[placement.root_of[x]] for x in placed}
+        roots = (placement.root_of.get(x) for x in (*placed, sharing_of(stage).updates) if x)
+        return {number[root] for root in roots if root in number}
 
     kernels: dict[Node, set[int]] = {}
     readers: dict[Node, set[int]] = defaultdict(set)
@@ -160,6 +163,11 @@ def _draw(boxes: Sequence[_Box]) -> Element | None:
     return svg(*size, "The fusion graph", map(edge, found.routes), drawn)
 
 
+def _fitted(line: str) -> str:
+    """A line that fits a box. A long shape loses its spaces before it loses a size."""
+    return clipped(line.replace(", ", ",") if len(line) > _LINE else line, _LINE)
+
+
 def _box(box: _Box, x: float, y: float) -> Element:
     stripes = box.kernels[:8]
     width = _WIDTH / max(len(stripes), 1)
@@ -175,6 +183,6 @@ def _box(box: _Box, x: float, y: float) -> Element:
         el(f"rect.outline{outline}", width=_WIDTH, height=_HEIGHT, rx=3),
         el("text.strong", clipped(box.title, 14), x=8, y=17),
         el("text.faint.end", clipped(",".join(map(str, box.kernels)), 5), x=_WIDTH - 7, y=16),
-        (el("text.faint", clipped(line, 25), x=8, y=32 + 14 * at) for at, line in enumerate(box.lines)),
+        (el("text.faint", _fitted(line), x=8, y=32 + 14 * at) for at, line in enumerate(box.lines)),
         transform=f"translate({x:.0f} {y:.0f})",
     )

@@ -24,6 +24,9 @@ from hopsack.ir.graph.nodes import (
     Node,
     Reduce,
     ScalarInput,
+    Scan,
+    Scatter,
+    Sort,
     View,
 )
 
@@ -96,7 +99,11 @@ def _function(node: Node) -> str | None:
             return function
         case Reduce(reducer):  # a product adds up any number of errors
             return None if reducer == "multiply" else reducer
-        case GroupOfRow():
+        case Scatter(reducer=reducer):
+            return None if reducer else "copy"
+        case Scan():
+            return "add"
+        case Sort() | GroupOfRow():
             return None
         case View() | Concat() | Gather() | Convert():
             return "copy"

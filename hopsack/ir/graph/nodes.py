@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeAlias, assert_never
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import Location
-from hopsack.ir.index import Index
+from hopsack.ir.index import Condition, Index
 from hopsack.ir.launch import Fact
 from hopsack.ir.order import operands_first
 from hopsack.ir.symbols import SymbolKind
@@ -90,6 +90,35 @@ class Gather:
     indices: tuple[Index | None, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Repeats:
+    """How the updates of a `Scatter` may name an element more than once."""
+
+    axes: tuple[int, ...]
+    """Two updates of one element differ only along these axes of the values."""
+    distinct_if: tuple[Condition, ...] | None
+    """Conditions on the sizes under which none do, if any are known."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """The first operand, with each element of the second stored at `indices`, or folded in by `reducer`.
+
+    Each None in `indices` stands for the element of a further operand, an int64 of the values' shape. That is
+    a position from the front, or the size of the axis for an update that is dropped. Of the updates that
+    are stored to one element, the last wins. The first operand is rounded to the node's type, as is the result.
+
+    With `repeats`, more operands state the same updates with no element named twice: values, a bool for
+    whether each is kept, and their positions. A schedule may use either form.
+    """
+
+    indices: tuple[Index | None, ...]
+    reducer: Literal["add", "maximum"] | None = None
+    repeats: Repeats | None = None
+    traps: bool = False
+    """Whether a position that is out of range stops the kernel, as it does in PyTorch."""
+
+
 @dataclass(frozen=True)
 class GroupOfRow:
     """For each position along the node's one axis, the number of the first end that lies past it, as int32.
@@ -122,20 +151,31 @@ class Contract:
     precision: Literal["tf32"] | None = None
 
 
+@dataclass(frozen=True)
+class Scan:
+    """The running sum along `axis`, in the computed type. With a `run`, it restarts after so many elements."""
+
+    axis: int
+    run: int | None = None
+
+
+@dataclass(frozen=True)
+class Sort:
+    """The positions that sort the operand along `axis`, stably. NaN is the greatest, and the zeros are equal.
+
+    With a `run`, each stretch of so many elements is sorted by itself, and positions count from its start.
+    With a `count`, only so many of the first positions may be read.
+    """
+
+    axis: int
+    descending: bool = False
+    count: int | None = None
+    run: int | None = None
+
+
 Operation: TypeAlias = (
-    Input
-    | ScalarInput
-    | Fill
-    | Count
-    | Elementwise
-    | Convert
-    | View
-    | Concat
-    | Gather
-    | Reduce
-    | Contract
-    | GroupOfRow
-)
+    Input | ScalarInput | Fill | Count | Elementwise | Convert | View | Concat | Gather | Reduce | Contract
+) | (Scan | Sort | Scatter | GroupOfRow)
 
 
 @dataclass(eq=False)
@@ -245,11 +285,11 @@ def names(graph: Graph) -> dict[Node, str]:
     counts = Counter[str]()
     found: dict[Node, str] = {}
     for node in (*graph.outputs, *(node for node in nodes if node not in outputs)):
-        stem = "output" if node in outputs else _stem(node.operation)
+        word = "output" if node in outputs else stem(node.operation)
         name = node.name
         while name is None or (node.name is None and name in taken):
-            name = f"{stem}{counts[stem]}"
-            counts[stem] += 1
+            name = f"{word}{counts[word]}"
+            counts[word] += 1
         taken.add(name)
         found[node] = name
     return {node: found[node] for node in nodes}
@@ -259,7 +299,8 @@ REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum"
 """What stages and kernels call a reduction, by its reducer."""
 
 
-def _stem(operation: Operation) -> str:
+def stem(operation: Operation) -> str:
+    """The word that stages of this kind are named with."""
     match operation:
         case Elementwise(function):
             return f"{function}_" if function[-1].isdigit() else function
@@ -269,6 +310,10 @@ def _stem(operation: Operation) -> str:
             return "matmul"
         case GroupOfRow():
             return "group"
+        case Scatter():
+            return "scatter"
+        case Scan() | Sort():
+            return type(operation).__name__.lower()
         case Input() | ScalarInput() | Fill() | Count() | Convert() | View() | Concat() | Gather():
             return type(operation).__name__.lower()
         case _:

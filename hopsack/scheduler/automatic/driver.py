@@ -20,14 +20,15 @@ from hopsack.scheduler.automatic.rules import check_segments
 from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
 from hopsack.scheduler.automatic.unflatten import unflatten
+from hopsack.scheduler.automatic.updates import prepare_scatters
 from hopsack.scheduler.families.common.temporaries import pad_rows
 from hopsack.scheduler.families.family import Candidate, Family, Pins
-from hopsack.scheduler.primitives.queries import is_contraction, is_input, is_reduction
+from hopsack.scheduler.primitives.queries import is_contraction, is_input, is_reduction, is_scan
 from hopsack.scheduler.primitives.schedule import Schedule, Tunable
 from hopsack.scheduler.primitives.stage import decisions_of
 from hopsack.scheduler.primitives.windows import is_stored
 
-_ALLOWED_BEFORE = frozenset({"compute_root", "set_layout"})
+_ALLOWED_BEFORE = frozenset({"compute_root", "set_layout", "resolve_duplicates"})
 
 
 @collector_paused()
@@ -45,6 +46,7 @@ def auto_schedule(s: Schedule, params: Pinning = None) -> None:
 
 
 def _schedule(s: Schedule, params: Pinning) -> None:
+    prepare_scatters(s)
     unflatten(s, params if isinstance(params, Mapping) else ())
     for family in FAMILIES:
         family.rewrite(s)
@@ -85,6 +87,12 @@ def _claims(s: Schedule, params: Pinning) -> list[Segment]:
             claims += next(
                 filter(None, (family.claim(s, stage, partial(is_pinned, params)) for family in FAMILIES)), ()
             )
+    # Scans come last, and take in only what the others have left.
+    taken = {stage for segment in claims for stage in (*segment.roots, *segment.inner)}
+    for stage in filter(is_scan, live_stages(s)):
+        for segment in next(filter(None, (family.claim_scan(stage, taken) for family in FAMILIES))):
+            claims.append(segment)
+            taken.update(segment.roots, segment.inner)
     return claims
 
 
@@ -125,8 +133,8 @@ def _check(s: Schedule, params: object) -> None:
         decided = decisions_of(stage)
         if decided.applied - _ALLOWED_BEFORE or decided.memory in ("register", "shared"):
             raise ScheduleError(
-                f"{stage} is already scheduled. Before auto_schedule, use only assume, compute_root and "
-                "set_layout."
+                f"{stage} is already scheduled. Before auto_schedule, use only assume, compute_root, "
+                "set_layout and resolve_duplicates."
             )
     if not is_pinning(params):
         raise ScheduleError(

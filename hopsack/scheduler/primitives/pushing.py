@@ -9,8 +9,14 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
 from hopsack.ir.tile.expressions import Choose, Expr, Given, Read, cast, rewrite, substitute
-from hopsack.scheduler.primitives.definitions import Input, Map, Reduction
-from hopsack.scheduler.primitives.queries import body_of, copied_read, fold_conditions, is_reduction
+from hopsack.scheduler.primitives.definitions import Input, Map, Reduction, Scan
+from hopsack.scheduler.primitives.queries import (
+    body_of,
+    copied_read,
+    fold_conditions,
+    is_reduction,
+    is_shared,
+)
 from hopsack.scheduler.primitives.stage import (
     Stage,
     decisions_of,
@@ -28,8 +34,10 @@ def push_view(view: Stage) -> list[Stage]:
         raise ScheduleError(f"{view} is not a view of another stage, so there is nothing to push.")
     old = definition_of(source)
     if (
-        isinstance(old, Input)
+        isinstance(old, Input | Scan)
         or is_output(source)
+        or is_shared(source)
+        or is_shared(view)
         or fold_conditions(source)
         or any(isinstance(node, Choose | Given) for node in old.nodes)
     ):
@@ -81,7 +89,9 @@ def push_view(view: Stage) -> list[Stage]:
 def _is_same(stage: Stage, shape: Sequence[Index], read: Expr) -> bool:
     """Whether `stage` is this view, and nothing has been asked of it yet."""
     own = body_of(stage)
-    is_untouched = not (decisions_of(stage).applied or is_output(stage) or is_reduction(stage))
+    is_untouched = not (
+        decisions_of(stage).applied or is_output(stage) or is_reduction(stage) or is_shared(stage)
+    )
     if not (is_untouched and isinstance(own, Read) and isinstance(read, Read)):
         return False
     ours, theirs = (*own.indices, *stage.shape), (*read.indices, *shape)

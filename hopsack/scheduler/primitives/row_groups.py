@@ -52,8 +52,12 @@ class RowGroups:
         return self.ends.shape[0]
 
 
+def groups_of(ends: Stage, rows: Index) -> RowGroups | None:
+    return next((x for x in schedule_of(ends).row_groups if x.ends is ends and x.rows is rows), None)
+
+
 def first_end_past(stage: Stage, ends: Stage) -> Reduction:
-    """Defines the group of each row."""
+    """Defines `stage` as the group of each row: the number of the first end that lies past it."""
     axes = schedule_of(stage).new_axes(stage, ends.shape, is_reduction=True)
     is_past = apply("less", IndexValue(int64, position(0)), _end(ends, position(1)))
     term = apply("where", is_past, IndexValue(int32, position(1)), IndexValue(int32, ends.shape[0]))
@@ -67,7 +71,7 @@ def _end(ends: Stage, at: Index) -> Expr:
 
 def split_groups(stage: Stage, axis: Axis, factor: int, ends: Stage) -> tuple[Axis, Axis]:
     s, decisions = schedule_of(stage), decisions_of(stage)
-    groups = next((x for x in s.row_groups if x.ends is ends and x.rows is axis.extent), None)
+    groups = groups_of(ends, axis.extent)
     if groups is None or axis not in stage.axes or s.order_of(groups.group) >= s.order_of(stage):
         raise ScheduleError(
             f"split_groups takes a whole axis of a stage that follows a grouped_matmul, and the ends that cut "

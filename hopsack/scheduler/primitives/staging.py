@@ -15,10 +15,11 @@ from hopsack.ir.tile.expressions import Expr, Read, Weight, apply, cast, rewrite
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.axes import Axis, Relation, extents_of, made_by, values_of
 from hopsack.scheduler.primitives.decisions import With
-from hopsack.scheduler.primitives.definitions import Input, Lead, Map, Reduction
+from hopsack.scheduler.primitives.definitions import Input, Lead, Map, Reduction, Scan
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
 from hopsack.scheduler.primitives.queries import (
     fold_conditions,
+    is_shared,
     lead_among,
     nest_of,
     placed_with,
@@ -58,12 +59,16 @@ def recompute(source: Stage, readers: Sequence[Stage], name: str | None) -> Stag
     schedule, old = schedule_of(source), definition_of(source)
     if isinstance(old, Input) or lead_among(nest_of(source)) or fold_conditions(source):
         raise ScheduleError(f"Cannot recompute {source}: it is an input, a partial result, or runs online.")
+    if is_shared(source):
+        raise ScheduleError(f"Cannot recompute {source}, which is part of a scatter.")
     _checked_readers(source, readers)
     name = schedule.stage_list.new_name(name, f"{source}_again")
     copy = Stage(schedule, name, source.shape, location_of(source))
     if isinstance(old, Reduction):
         axes = schedule.new_axes(copy, [axis.extent for axis in old.axes], is_reduction=True)
         decisions_of(define(copy, replace(old, axes=axes))).nest += axes
+    elif isinstance(old, Scan):
+        define(copy, old)
     else:
         define(copy, Map(old.dtype, Expansion(is_untouched)(old.body)))
     _redirect(readers, source, copy)
@@ -99,6 +104,8 @@ def cache_write(stage: Stage, memory: Memory, readers: Sequence[Stage], name: st
     _check_memory(memory)
     if isinstance(old, Input):
         raise ScheduleError(f"{stage} is an input, so it is never written. Use cache_read.")
+    if readers and is_shared(stage):
+        raise ScheduleError(f"The readers of {stage} need its array, which a scatter goes on to update.")
     group = _moving_with(stage, "cache_write") if isinstance(old, Reduction) else [stage]
     if readers:
         _checked_readers(stage, readers)

@@ -1,6 +1,8 @@
 """The public operations on tensors. Their names and signatures follow the Python array API standard."""
 
 from hopsack.ir.graph.ops import indexing as indexing
+from hopsack.ir.graph.ops import selection as selection
+from hopsack.ir.graph.ops import updating as updating
 from hopsack.ir.graph.ops.attention import attention, attention_backward
 from hopsack.ir.graph.ops.creation import (
     arange,
@@ -88,6 +90,7 @@ from hopsack.ir.graph.ops.elementwise import (
 from hopsack.ir.graph.ops.grouped import grouped_matmul
 from hopsack.ir.graph.ops.indexing import split, take, take_along_axis
 from hopsack.ir.graph.ops.joining import concat, pad, stack
+from hopsack.ir.graph.ops.limits import finfo, iinfo
 from hopsack.ir.graph.ops.linear_algebra import einsum, linear, matmul
 from hopsack.ir.graph.ops.neural import (
     gelu,
@@ -100,6 +103,8 @@ from hopsack.ir.graph.ops.neural import (
     softmax,
 )
 from hopsack.ir.graph.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from hopsack.ir.graph.ops.repeating import repeat, roll, tile
+from hopsack.ir.graph.ops.scans import argsort, cumulative_sum, sort, top_k
 from hopsack.ir.graph.ops.shapes import (
     broadcast_to,
     expand_dims,
@@ -121,6 +126,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "asinh",
     "astype",
@@ -143,6 +149,7 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "cumulative_sum",
     "divide",
     "einsum",
     "equal",
@@ -150,6 +157,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "finfo",
     "flip",
     "floor",
     "floor_divide",
@@ -160,6 +168,7 @@ __all__ = [
     "greater_equal",
     "grouped_matmul",
     "hypot",
+    "iinfo",
     "isfinite",
     "isinf",
     "isnan",
@@ -200,8 +209,10 @@ __all__ = [
     "reciprocal",
     "relu",
     "remainder",
+    "repeat",
     "reshape",
     "rms_norm",
+    "roll",
     "round",
     "rsqrt",
     "sigmoid",
@@ -211,6 +222,7 @@ __all__ = [
     "sin",
     "sinh",
     "softmax",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -223,6 +235,8 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tile",
+    "top_k",
     "tril",
     "triu",
     "trunc",
