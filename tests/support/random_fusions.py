@@ -267,6 +267,25 @@ class Steps:
 
     step_product_again = step_product
 
+    def step_grouped(self, x):
+        """The ends come from another value, so they may go backwards or overshoot."""
+        y, numbers = self.random.choice(self.values), self.random.choice(self.values)
+        if len(x.shape) != 2 or x.error or y.error or numbers.error or x.tensor.dtype.bits == 8:
+            return None
+        groups, columns, by_rows = self.random.randint(1, 4), self.random.choice(SIZES), self.random.random() < 0.6
+        shape = (groups, x.shape[1], columns) if by_rows else (x.shape[1], columns)
+        if not 0 < math.prod(x.shape) * columns <= 8 * MOST_ELEMENTS or 0 in (*y.shape, *numbers.shape):
+            return None
+
+        def filled(value, shape):
+            places = hs.reshape(hs.arange(math.prod(shape)) % math.prod(value.shape), shape)
+            return hs.take(value.tensor, places)
+
+        rows = x.shape[not by_rows]
+        ends = (hs.arange(groups) + 1) * rows // groups + filled(numbers, (groups,)).astype(hs.int32) * 3
+        result = hs.grouped_matmul(x.tensor, filled(y, shape).astype(x.tensor.dtype), ends)
+        return Value(result, 1.02 * x.shape[1] * x.bound * (255 if result.dtype.is_integer else y.bound))
+
 
 def strided(chance, shape, dtype, *, writable=False):
     """Random numbers in a view of a buffer: often dense, else permuted, padded, reversed or repeated."""

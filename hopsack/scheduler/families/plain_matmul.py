@@ -155,7 +155,7 @@ class PlainMatmul(Family[PlainParams]):
             rest, run = leader.split(rest, tiling.runs[side])
             warp = (block, rest) if block else leader.split(rest, tiling.warps[side])
             parts.append((*warp, lane, run, element))
-        schedule_tables(leader, delegate)
+        schedule_tables(leader)
         blocks, warps, lanes, (m_run, n_run), (m_element, n_element) = zip(*parts, strict=True)
         inside = [*blocks, *warps, *lanes, m_run, m_element, n_run, n_element]
         batch = [loop for loop in leader.loops if loop not in inside]

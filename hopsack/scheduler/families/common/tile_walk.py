@@ -10,12 +10,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hopsack.scheduler.analysis.segment import Segment
+from hopsack.ir.target import WARP, WARPGROUP
 from hopsack.scheduler.families.common.arrays import Result, Side
-from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.primitives.axes import Axis, group_split_in
 from hopsack.scheduler.primitives.row_groups import RowGroups
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
+
+_LOADS_IN_FLIGHT = 8
+"""How many terms of a table's entry each lane loads at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +77,15 @@ def walk_tiles(
     return TileWalk(root, [tiles, *ranks.values()][-1], ranks, inside)
 
 
-def schedule_tables(root: Stage, delegate: Delegate) -> None:
-    """Schedules the small kernels that `split_groups` has put ahead of the root's, unless they are already."""
+def schedule_tables(root: Stage) -> None:
+    """Gives a warp to each entry of the tables that `split_groups` has made for the root, if it is the first."""
     if split := group_split_in(decisions_of(root).relations):
         for table in (*split.tiles.producers, split.tiles, split.firsts):
             if not decisions_of(table).applied:
-                segment = Segment.around([table])
-                segment.add_reduction(table, segment.roots[table])
-                delegate(segment)
+                block, warp = table.split(table.axes[0], WARPGROUP // WARP)
+                steps, lane = table.split(table.reduce_axes[0], WARP)
+                _, step = table.split(steps, _LOADS_IN_FLIGHT)
+                table.bind(block, "block").bind(warp, "warp").bind(lane, "lane").unroll(step).launch_early()
 
 
 def deal_to_warpgroups(

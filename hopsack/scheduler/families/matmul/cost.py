@@ -29,6 +29,10 @@ _STORE_SLOWNESS = {"tma": 1, "staged": 4, "direct": 6}
 """How many times as long as with TMA each way of storing holds a warpgroup up, for one element."""
 _DIRECT_LOAD_SLOWNESS = 2
 """What plain loads of the epilogue's inputs add to that."""
+_GROUPED_PINGPONG = 0.15
+"""The fraction by which ping-pong is slower than modelled if each group of rows has weights of its own."""
+_GATHER_MICROSECONDS, _GATHER_ROW_MICROSECONDS = 0.3, 0.003
+"""The time that a warpgroup takes to issue one step's gathered rows, and what each of them adds."""
 
 
 @dataclass(frozen=True)
@@ -213,7 +217,7 @@ class Model:
         busy = blocks / waves / traits.target.multiprocessors
         # A kernel for every K has as many slots as a long sum can use.
         slots = useful_slots(self.stages, steps, self.persistent) if traits.length == "k" else self.stages
-        summing = steps * self._step(left, right, waves, busy, slots, r)
+        summing = steps * self._if_grouped(self._step(left, right, waves, busy, slots, r))
         in_waves = self._in_waves(summing, self._ending(r), waves, r)
 
         power = self._power(left, right, r) * steps * blocks
@@ -231,7 +235,7 @@ class Model:
         steps = np.ceil(np.ceil(sizes.k / self.k) / self.split)
         blocks = self._count("m", sizes.m / self.m) * (np.ceil(sizes.n / self.n) * (sizes.batch * self.split))
         waves = np.ceil(blocks / self.resident)
-        in_waves = self._in_waves(steps * step, ending, waves, r)
+        in_waves = self._in_waves(steps * self._if_grouped(step), ending, waves, r)
         power = power * steps * blocks
         squares = [np.square(time) for time in (in_waves, power, self._dram(sizes, r))]
         working = np.sqrt(np.sqrt(sum(map(np.square, squares))))
@@ -248,6 +252,14 @@ class Model:
         if not (self.traits.is_grouped and dimension == self.traits.length):
             return np.ceil(tiles)
         return np.where(tiles < 1, 1 + tiles * tiles / 2, tiles + 0.5)
+
+    def _if_grouped(self, step: Any) -> Any:
+        """Corrects the time of a step for what was measured of products that are grouped along M."""
+        if not (self.traits.is_grouped and self.traits.length == "m"):
+            return step
+        gathering = _GATHER_MICROSECONDS + self.m * _GATHER_ROW_MICROSECONDS
+        step = step * (1 + self.pingpong * _GROUPED_PINGPONG)
+        return step if self.traits.operand("m").by_tma else np.maximum(step, gathering)
 
     def _in_waves(self, summing: Any, ending: Any, waves: Any, r: Rates) -> Any:
         """The time of a block's tiles. Under ping-pong, each epilogue but the last lies beside a sum."""

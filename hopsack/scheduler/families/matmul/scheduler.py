@@ -96,7 +96,7 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
         pingpong=geometry.pingpong,
         row_groups=problem.dimensions.groups,
     )
-    schedule_tables(root, delegate)
+    schedule_tables(root)
     if params.launch_early:
         root.launch_early()
     parent, tile = (
