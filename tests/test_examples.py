@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hopsack as hs
-from examples import attention_by_hand, attention_window, distilgpt2_mlp, matmul_by_hand
+from examples import attention_by_hand, attention_window, distilgpt2_mlp, expert_layer, matmul_by_hand
 from tests.support import attention
 from tests.support.matmuls import integers
 
@@ -40,6 +40,32 @@ def test_distilgpt2_says_what_is_wrong_with_a_folder(tmp_path):
     distilgpt2_mlp.save(dict.fromkeys(distilgpt2_mlp.SHAPES, np.zeros(3)), tmp_path)
     with pytest.raises(SystemExit, match=re.escape("c_fc.weight.npy has shape (3,); expected (768, 3072)")):
         distilgpt2_mlp.main(["--weights", str(tmp_path)])
+
+
+def distance(found, exact):
+    return np.linalg.norm(found.astype(np.float64) - exact) / np.linalg.norm(exact)
+
+
+def test_the_expert_layer_matches_numpy(device):
+    inputs = expert_layer.random_inputs(*{"sim": (3, 10, 64, 64), "cuda": (700, 32, 512, 192)}[device])
+    found = hs.jit(expert_layer.expert_layer, device=device)(*inputs)
+    assert distance(found, expert_layer.in_numpy(*inputs)) < 5e-3
+
+
+@pytest.mark.gpu
+def test_the_expert_layer_routes_anew_in_each_replay_of_a_cuda_graph():
+    torch = pytest.importorskip("torch")
+    first, *others = (expert_layer.random_inputs(700, 32, 512, 192, seed) for seed in range(3))
+    tensors = [torch.from_numpy(x.astype(np.float32)).cuda().bfloat16() for x in first]
+    program, graph = hs.jit(expert_layer.expert_layer), torch.cuda.CUDAGraph()
+    program(*tensors)
+    with torch.cuda.graph(graph):
+        found = program(*tensors)
+    for inputs in others:
+        for tensor, values in zip(tensors, inputs, strict=True):
+            tensor.copy_(torch.from_numpy(values.astype(np.float32)))
+        graph.replay()
+        assert distance(found.float().cpu().numpy(), expert_layer.in_numpy(*inputs)) < 5e-3
 
 
 def test_matmul_by_hand_is_exact_with_ragged_edges(device):

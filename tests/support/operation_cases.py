@@ -16,6 +16,7 @@ from hopsack.ir import dtypes as types
 from hopsack.ir.graph import ops as hs
 from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.launch import Spec
+from tests.support.grouped import by_rows, by_terms
 
 ULPS = 8
 """How far a float32 or float64 result may be from the exact one. A narrow float may be one step off."""
@@ -440,6 +441,9 @@ def attention_gradients(grad, q, k, v):
     return ds @ k, ds.swapaxes(-1, -2) @ q, p.swapaxes(-1, -2) @ grad
 
 
+GROUP_ENDS = array([2, 1, 6], "int32")
+case("grouped_matmul", hs.grouped_matmul, by_rows, [floats(7, 3), floats(3, 3, 4), GROUP_ENDS], scale=4)
+case("grouped_matmul-terms", hs.grouped_matmul, by_terms, [floats(3, 7), floats(7, 4), GROUP_ENDS], scale=4)
 QKV = floats(2, 3, 4), floats(2, 5, 4), floats(2, 5, 6)
 case("attention", hs.attention, attend, QKV, scale=2)
 case(

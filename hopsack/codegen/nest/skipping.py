@@ -11,6 +11,7 @@ for all threads of the cluster, since control flow may not depend on a digit.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from hopsack.codegen.nest.nests import Loop, Nest
@@ -45,9 +46,7 @@ def needed_ranges(tree: Tree, nest: Nest) -> dict[Axis, Span]:
     leader, decisions, ranges = nest.leader, decisions_of(nest.leader), {}
     for axis in (axis for axis in decisions.skipped if axis not in decisions.nest):
         number, size = (leader.axes + leader.reduce_axes).index(axis), tree.knowledge.resolve(axis.extent)
-        own = symbols_in([nest.position[number]])
-        level = next((at for at, x in enumerate(nest.loops) if x.symbol.symbols & own), 0)
-        inner = _varying(tree, nest, [x for x in nest.loops[:level] if not x.is_reduction])
+        inner = _varying(tree, nest, list(takewhile(lambda loop: not loop.is_reduction, nest.loops)))
         where, term = list(nest.position), SymbolKind.PROBE.symbol("term")
         where[number], ranges[axis] = term, Span(ZERO, size)
         for excess in _excesses(tree, nest, where):

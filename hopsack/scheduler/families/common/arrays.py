@@ -170,7 +170,9 @@ def describe_result(
     if not is_length(s, row):
         alignment = s.ask(gcd, alignment, row * stage.dtype.itemsize)
     side: Side = "n" if layout.contiguous == n else "m"
-    return Result(stage, axes, along, side, alignment, layout.fits_tma and not sharing_of(stage).destination)
+    is_lone_row = is_grouped and is_one(s, stage.shape[m])  # its tensor map would have no axis to clip
+    fits = layout.fits_tma and not sharing_of(stage).destination and not is_lone_row
+    return Result(stage, axes, along, side, alignment, fits)
 
 
 @dataclass(frozen=True, eq=False)

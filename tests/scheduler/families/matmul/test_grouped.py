@@ -112,6 +112,17 @@ def test_gathered_rows_come_in_16_bytes_and_are_nan_out_of_range(index_type, dev
     assert len(plan.kernels) == 5 and "cp.async.cg.shared.global" in plan.kernels[-1].ptx
 
 
+def test_rows_can_be_scattered_back_from_the_epilogue(device):
+    x, w, ends = problem(device)
+    order = np.random.default_rng(0).permutation(len(x)).astype(np.int32)
+
+    def function(x, w, ends, order):
+        y = hs.grouped_matmul(x, w, ends)
+        return hs.zeros_like(y).at[order].set(y)
+
+    equal(hs.jit(function, device=device)(x, w, ends, order)[order], by_rows(x, w, ends))
+
+
 @pytest.mark.parametrize("pins", [{}, {"tile": (64, 64, 64), "pingpong": True, "cluster": (1, 2)}], ids=str)
 def test_the_gradients(pins, device):
     x, w, ends = problem(device)
