@@ -19,6 +19,7 @@ from hopsack.ir.graph.nodes import (
     Fill,
     Gather,
     Graph,
+    GroupOfRow,
     Input,
     Node,
     Reduce,
@@ -63,6 +64,8 @@ class Placements:
                         return at
             case Reduce(_, axes) if axis not in axes:
                 return axis - sum(reduced < axis for reduced in axes)
+            case GroupOfRow():
+                pass  # it needs all the ends
             case Scan(along) | Sort(along):
                 if axis != along:
                     return axis
@@ -104,6 +107,7 @@ class Placements:
                 | Convert()
                 | Concat()
                 | Gather()
+                | GroupOfRow()
                 | Scatter()
                 | Reduce()
                 | Contract()

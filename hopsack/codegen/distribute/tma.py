@@ -7,7 +7,7 @@ A multicast tile's boxes are shared out among the blocks that receive it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
@@ -15,14 +15,17 @@ from hopsack.codegen.distribute.indices import tightest
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.requirements import Requirements
 from hopsack.ir.dtypes import int32
-from hopsack.ir.index import ZERO, Condition, Index, index, maximum, symbols_in, total
+from hopsack.ir.index import ZERO, Condition, Index, index, maximum, minimum, symbols_in, total
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.launch import TensorMap
 from hopsack.ir.target import TMA_MAX_BOX, TMA_MAX_RANK, VECTOR_BYTES
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.boxes import longest_run, throughout
+from hopsack.ir.tile.boxes import limited_axis, longest_run, throughout
 from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import Digit
+
+_FAR, _WRAPPING_STRIDE = 2**30, 2**35
+"""A coordinate and a stride whose product is a multiple of 2**64. See `_sliding`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +107,10 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
             box.setdefault(axis, 1)
     if len(box) > TMA_MAX_RANK:
         raise transfer.refusal(f"{array.name} has {len(box)} axes, and a tensor map at most {TMA_MAX_RANK}")
+    limit = transfer.limit
+    cut = None if limit is None else limited_axis(position, limit, set(names))
+    if cut is not None and (cut == next(iter(box)) or box[cut] == 1):
+        raise transfer.refusal(f"it can clip only between the rows of a box, and not to {limit}")
     corners = []
     for start in (dict(zip(steps, starts, strict=True)) for starts in product(*steps.values())):
         corner = tuple(value.substitute(start) for value in local)
@@ -117,10 +124,34 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
             raise transfer.refusal(
                 f"a box would start at column {coordinates[0]}, which is no multiple of {VECTOR_BYTES} bytes"
             )
+        if limit is not None and cut is not None:
+            end, place = minimum(maximum(limit.index + 1 + position[cut], 0), array.shape[cut]), list(box).index(cut)
+            row = coordinates[place] - end + _FAR
+            coordinates = (*coordinates[:place], row, *coordinates[place + 1 :], end, index(_FAR))
         corners.append((corner, coordinates))
     tensor_map = _tensor_map(kernel, transfer, array, box, layout.swizzle, requirements)
+    if cut is not None:
+        for need in (array.shape[cut] <= _FAR // 2, array.strides[cut] * itemsize < _WRAPPING_STRIDE):
+            requirements.require(need, f"TMA to clip {array.name} at any row", transfer.tile.location)
+        tensor_map = _sliding(tensor_map, list(box).index(cut))
     arriving = prod(axis.extent for axis in transfer.tile.axes) * itemsize
     return Boxes(tensor_map, tile, tuple(corners), arriving, tuple(tightest(intact)))
+
+
+def _sliding(whole: TensorMap, axis: int) -> TensorMap:
+    """A map whose `axis` ends just before the row that a further coordinate names, so TMA clips at any row.
+
+    That axis is `_FAR` long, so row `r` is at `_FAR - end + r`. The further axis adds `end` rows, and a last
+    one takes `_FAR` rows away again, since addresses wrap around at 2**64. Starting the map that far ahead of
+    the array would be simpler, but the GPU faults on a map whose own address is not valid.
+    """
+    stride, rows = whole.strides[axis - 1], whole.shape[axis]
+    return replace(
+        whole,
+        shape=(*whole.shape[:axis], index(_FAR), *whole.shape[axis + 1 :], rows + minimum(rows, 1), index(_FAR + 1)),
+        strides=(*whole.strides, stride, _WRAPPING_STRIDE - stride),
+        box=(*whole.box, 1, 1),
+    )
 
 
 def _tensor_map(

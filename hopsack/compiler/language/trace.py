@@ -238,7 +238,7 @@ class Trace:
                 raise DefinitionError(
                     "A kernel cannot scan or sort a vector. Its groups of threads can scan."
                 )
-            case g.Contract():
+            case g.Contract() | g.GroupOfRow():
                 raise DefinitionError("A kernel has no matrix product. For vectors, use hs.sum(a * b).")
             case g.Input() | g.ScalarInput():
                 raise DefinitionError(f"{Tensor(node)} belongs to a fusion or to another kernel.")

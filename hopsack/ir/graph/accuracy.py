@@ -19,6 +19,7 @@ from hopsack.ir.graph.nodes import (
     Fill,
     Gather,
     Graph,
+    GroupOfRow,
     Input,
     Node,
     Reduce,
@@ -102,7 +103,7 @@ def _function(node: Node) -> str | None:
             return None if reducer else "copy"
         case Scan():
             return "add"
-        case Sort():
+        case Sort() | GroupOfRow():
             return None
         case View() | Concat() | Gather() | Convert():
             return "copy"

@@ -128,7 +128,7 @@ def _indices(node: Node) -> Iterator[Index]:
             yield from (value for value in indices if value is not None)
         case Input() | ScalarInput() | g.Fill() | g.Elementwise() | g.Convert():
             pass
-        case g.Scan() | g.Sort():
+        case g.Scan() | g.Sort() | g.GroupOfRow():
             pass
         case g.Concat() | g.Reduce() | g.Contract():
             pass

@@ -120,6 +120,14 @@ class Scatter:
 
 
 @dataclass(frozen=True)
+class GroupOfRow:
+    """For each position along the node's one axis, the number of the first end that lies past it, as int32.
+
+    The operand is a vector of integers, the ends. Where none lies past a position, this is their count.
+    """
+
+
+@dataclass(frozen=True)
 class Reduce:
     """Folds `axes` away with one of `maths.REDUCERS`, in the computed type of both node and operand."""
 
@@ -167,7 +175,7 @@ class Sort:
 
 Operation: TypeAlias = (
     Input | ScalarInput | Fill | Count | Elementwise | Convert | View | Concat | Gather | Reduce | Contract
-) | (Scan | Sort | Scatter)
+) | (Scan | Sort | Scatter | GroupOfRow)
 
 
 @dataclass(eq=False)
@@ -300,6 +308,8 @@ def stem(operation: Operation) -> str:
             return REDUCTION_NAMES[reducer]
         case Contract():
             return "matmul"
+        case GroupOfRow():
+            return "group"
         case Scatter():
             return "scatter"
         case Scan() | Sort():

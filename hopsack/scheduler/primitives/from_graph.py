@@ -29,6 +29,7 @@ from hopsack.ir.tile.expressions import (
 )
 from hopsack.scheduler.primitives.definitions import Contraction, Input, Map, Reduction, Scan
 from hopsack.scheduler.primitives.queries import body_of, is_reduction
+from hopsack.scheduler.primitives.row_groups import RowGroups, first_end_past, groups_of
 from hopsack.scheduler.primitives.scatters import define_scatter
 from hopsack.scheduler.primitives.stage import (
     Stage,
@@ -63,6 +64,10 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
     rounding = _Rounding()
     sorts: dict[tuple[object, ...], Stage] = {}
     for node in graph.nodes():
+        if isinstance(node.operation, g.GroupOfRow):  # products with the same ends can share their tiles
+            if same := groups_of(stages[node.operands[0]], node.shape[0]):
+                stages[node] = same.group
+                continue
         stage = Stage(schedule, names[node], node.shape, node.location, is_output=node in outputs)
         stages[node] = stage
         operands = [stages[operand] for operand in node.operands]
@@ -99,6 +104,9 @@ def define_node(
         case g.Scan(axis) | g.Sort(axis):
             define(stage, _scan(stage, node, node.operation, operands[0]))
             decisions_of(stage).nest.sort(key=lambda loop: loop is stage.axes[axis])
+        case g.GroupOfRow():
+            define(stage, first_end_past(stage, operands[0]))
+            schedule_of(stage).row_groups.append(RowGroups(operands[0], stage))
         case g.Scatter():
             raise AssertionError("A scatter takes two stages, which `define_scatter` makes.")
         case operation:

@@ -10,9 +10,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from hopsack.ir.target import WARP, WARPGROUP
 from hopsack.scheduler.families.common.arrays import Result, Side
-from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import Stage, schedule_of
+from hopsack.scheduler.primitives.axes import Axis, group_split_in
+from hopsack.scheduler.primitives.row_groups import RowGroups
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
+
+_LOADS_IN_FLIGHT = 8
+"""How many terms of a table's entry each lane loads at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +51,15 @@ def walk_tiles(
     group: int,
     persistent: bool,
     pingpong: bool,
+    row_groups: RowGroups | None = None,
 ) -> TileWalk:
     """Tiles two `axes` of the root, in bands of `group` tiles along the first. Its other axes are a batch."""
     outer, ranks, inside = {}, {}, {}
     for side, axis in axes.items():
-        outer[side], inside[side] = root.split(axis, tile[side] * cluster[side])
+        extent, cut = tile[side] * cluster[side], row_groups if side == "m" else None
+        outer[side], inside[side] = (
+            root.split_groups(axis, extent, cut.ends) if cut else root.split(axis, extent)
+        )
         if cluster[side] > 1:
             ranks[side], inside[side] = root.split(inside[side], parts=cluster[side])
     batch = [axis for axis in root.axes if axis in root.loops]
@@ -66,6 +75,17 @@ def walk_tiles(
     if pingpong:
         root.alternate(tiles)
     return TileWalk(root, [tiles, *ranks.values()][-1], ranks, inside)
+
+
+def schedule_tables(root: Stage) -> None:
+    """Gives a warp to each entry of the tables that `split_groups` has made for the root, if it is the first."""
+    if split := group_split_in(decisions_of(root).relations):
+        for table in (*split.tiles.producers, split.tiles, split.firsts):
+            if not decisions_of(table).applied:
+                block, warp = table.split(table.axes[0], WARPGROUP // WARP)
+                steps, lane = table.split(table.reduce_axes[0], WARP)
+                _, step = table.split(steps, _LOADS_IN_FLIGHT)
+                table.bind(block, "block").bind(warp, "warp").bind(lane, "lane").unroll(step).launch_early()
 
 
 def deal_to_warpgroups(

@@ -29,6 +29,10 @@ _STORE_SLOWNESS = {"tma": 1, "staged": 4, "direct": 6}
 """How many times as long as with TMA each way of storing holds a warpgroup up, for one element."""
 _DIRECT_LOAD_SLOWNESS = 2
 """What plain loads of the epilogue's inputs add to that."""
+_GROUPED_PINGPONG = 0.15
+"""The fraction by which ping-pong is slower than modelled if each group of rows has weights of its own."""
+_GATHER_MICROSECONDS, _GATHER_ROW_MICROSECONDS = 0.3, 0.003
+"""The time that a warpgroup takes to issue one step's gathered rows, and what each of them adds."""
 
 
 @dataclass(frozen=True)
@@ -205,12 +209,15 @@ class Model:
         sizes = Sizes(*(np.asarray(size, np.float32) for size in sizes))
         left, right = self._loads("m", sizes.m, r), self._loads("n", sizes.n, r)
         blocks = left.tiles * (right.tiles * sizes.batch * self.split)
-        waves, steps = np.ceil(blocks / self.resident), np.ceil(np.ceil(sizes.k / self.k) / self.split)
+        waves, steps = (
+            np.ceil(blocks / self.resident),
+            np.ceil(self._count("k", sizes.k / self.k) / self.split),
+        )
 
         busy = blocks / waves / traits.target.multiprocessors
         # A kernel for every K has as many slots as a long sum can use.
         slots = useful_slots(self.stages, steps, self.persistent) if traits.length == "k" else self.stages
-        summing = steps * self._step(left, right, waves, busy, slots, r)
+        summing = steps * self._if_grouped(self._step(left, right, waves, busy, slots, r))
         in_waves = self._in_waves(summing, self._ending(r), waves, r)
 
         power = self._power(left, right, r) * steps * blocks
@@ -226,9 +233,9 @@ class Model:
         shared, power = self.with_ideal_multicast().usual_step(r)
         step, ending = np.minimum(alone, shared), self._ending(r)
         steps = np.ceil(np.ceil(sizes.k / self.k) / self.split)
-        blocks = np.ceil(sizes.m / self.m) * (np.ceil(sizes.n / self.n) * (sizes.batch * self.split))
+        blocks = self._count("m", sizes.m / self.m) * (np.ceil(sizes.n / self.n) * (sizes.batch * self.split))
         waves = np.ceil(blocks / self.resident)
-        in_waves = self._in_waves(steps * step, ending, waves, r)
+        in_waves = self._in_waves(steps * self._if_grouped(step), ending, waves, r)
         power = power * steps * blocks
         squares = [np.square(time) for time in (in_waves, power, self._dram(sizes, r))]
         working = np.sqrt(np.sqrt(sum(map(np.square, squares))))
@@ -239,6 +246,20 @@ class Model:
         left, right = self._loads("m", self.m * self.down, r), self._loads("n", self.n * self.across, r)
         step = self._step(left, right, np.float32(1), _USUALLY_BUSY, self.stages, r)
         return step, self._power(left, right, r)
+
+    def _count(self, dimension: str, tiles: Any) -> Any:
+        """How many whole tiles cover so many. The last tile of an uneven group is half empty on average."""
+        if not (self.traits.is_grouped and dimension == self.traits.length):
+            return np.ceil(tiles)
+        return np.where(tiles < 1, 1 + tiles * tiles / 2, tiles + 0.5)
+
+    def _if_grouped(self, step: Any) -> Any:
+        """Corrects the time of a step for what was measured of products that are grouped along M."""
+        if not (self.traits.is_grouped and self.traits.length == "m"):
+            return step
+        gathering = _GATHER_MICROSECONDS + self.m * _GATHER_ROW_MICROSECONDS
+        step = step * (1 + self.pingpong * _GROUPED_PINGPONG)
+        return step if self.traits.operand("m").by_tma else np.maximum(step, gathering)
 
     def _in_waves(self, summing: Any, ending: Any, waves: Any, r: Rates) -> Any:
         """The time of a block's tiles. Under ping-pong, each epilogue but the last lies beside a sum."""
@@ -290,7 +311,7 @@ class Model:
         extent, blocks, receivers = (
             (self.m, self.down, self.m_receivers) if side == "m" else (self.n, self.across, self.n_receivers)
         )
-        tiles = np.ceil(size / extent / blocks) * blocks
+        tiles = self._count(side, size / extent / blocks) * blocks
         whole_bytes = extent * self.k * operand.number * operand.itemsize
         rows, filled = whole_bytes / strip, size / (tiles * extent)
         straddling = np.maximum(strip - operand.line_alignment, 0) / LINE_BYTES

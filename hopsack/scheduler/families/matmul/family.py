@@ -7,7 +7,8 @@ from dataclasses import replace
 from math import gcd, prod
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.target import VECTOR_BYTES
+from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
+from hopsack.scheduler.analysis.accesses import assume_multiple
 from hopsack.scheduler.analysis.products import extents
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import live_stages
@@ -30,6 +31,8 @@ from hopsack.scheduler.primitives.stage import Stage
 _MANY_ROWS = 128
 """A product's tiles run along one axis, which must be this long. A cut that came and went with its remainder
 would double the kernels that a changing length needs."""
+_CACHED_WEIGHTS = 6
+"""If the L2 holds the weights of this many groups, tiles are visited row by row, and so group by group."""
 
 
 class Matmul(Family[Design]):
@@ -88,9 +91,15 @@ class Matmul(Family[Design]):
         problem = Problem(list(segment.products), list(segment.roots))
         loads = choose_loads(problem, given)
         s, traits = segment.schedule, problem.traits(loads.traits(), given)
+        for operand in (x for x, path in loads.paths.items() if path == "threads" and x.stays_in_place):
+            if operand.layout.contiguous == operand.k:  # whole tiles spare each cp.async its bounds check
+                assume_multiple(s, operand.stage.shape[operand.k], LINE_BYTES // operand.stage.dtype.itemsize)
         base = replace(
             given, load=loads.load, prologue=loads.prologue, launch_early=given.launch_early is not False
         )
+        if problem.grouped == "m" and not given.tile_group:
+            weight_bytes = problem.n * problem.k * traits.itemsize * traits.products
+            base = replace(base, tile_group=1 if s.holds(weight_bytes <= s.target.l2_bytes // _CACHED_WEIGHTS) else None)
         choice, sizes = Choice(traits, given), problem.example_sizes()
         first = s.ask(choice, problem.m, problem.n, problem.k, problem.batch)
         has_workspace = first.split_k_through == "workspace"
