@@ -35,4 +35,6 @@ def by_rows(x, w, ends):
 
 
 def by_terms(a, b, ends):
-    return np.stack([a[:, rows].astype(np.float64) @ b[rows].astype(np.float64) for rows in _groups(ends, len(b))])
+    return np.stack(
+        [a[:, rows].astype(np.float64) @ b[rows].astype(np.float64) for rows in _groups(ends, len(b))]
+    )

@@ -299,7 +299,11 @@ class Steps:
         y, numbers = self.random.choice(self.values), self.random.choice(self.values)
         if len(x.shape) != 2 or x.error or y.error or numbers.error or x.tensor.dtype.bits == 8:
             return None
-        groups, columns, by_rows = self.random.randint(1, 4), self.random.choice(SIZES), self.random.random() < 0.6
+        groups, columns, by_rows = (
+            self.random.randint(1, 4),
+            self.random.choice(SIZES),
+            self.random.random() < 0.6,
+        )
         shape = (groups, x.shape[1], columns) if by_rows else (x.shape[1], columns)
         if not 0 < math.prod(x.shape) * columns <= 8 * MOST_ELEMENTS or 0 in (*y.shape, *numbers.shape):
             return None

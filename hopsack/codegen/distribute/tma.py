@@ -125,7 +125,10 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
                 f"a box would start at column {coordinates[0]}, which is no multiple of {VECTOR_BYTES} bytes"
             )
         if limit is not None and cut is not None:
-            end, place = minimum(maximum(limit.index + 1 + position[cut], 0), array.shape[cut]), list(box).index(cut)
+            end, place = (
+                minimum(maximum(limit.index + 1 + position[cut], 0), array.shape[cut]),
+                list(box).index(cut),
+            )
             row = coordinates[place] - end + _FAR
             coordinates = (*coordinates[:place], row, *coordinates[place + 1 :], end, index(_FAR))
         corners.append((corner, coordinates))
@@ -148,7 +151,13 @@ def _sliding(whole: TensorMap, axis: int) -> TensorMap:
     stride, rows = whole.strides[axis - 1], whole.shape[axis]
     return replace(
         whole,
-        shape=(*whole.shape[:axis], index(_FAR), *whole.shape[axis + 1 :], rows + minimum(rows, 1), index(_FAR + 1)),
+        shape=(
+            *whole.shape[:axis],
+            index(_FAR),
+            *whole.shape[axis + 1 :],
+            rows + minimum(rows, 1),
+            index(_FAR + 1),
+        ),
         strides=(*whole.strides, stride, _WRAPPING_STRIDE - stride),
         box=(*whole.box, 1, 1),
     )

@@ -37,7 +37,9 @@ def test_a_tile_has_one_matrix_and_the_schedule_replays():
 
 
 def test_a_read_of_another_row_keeps_that_rows_group():
-    s = schedule_of(lambda x, w, ends: hs.pad(hs.grouped_matmul(x, w, ends).named("rows")[1:], [(0, 1), (0, 0)]))
+    s = schedule_of(
+        lambda x, w, ends: hs.pad(hs.grouped_matmul(x, w, ends).named("rows")[1:], [(0, 1), (0, 0)])
+    )
     tile, _ = s["y"].split_groups(s["y"].axes[0], 4, "ends")
     s.cache_write("rows", "shared").compute_at(s["y"].bind(tile, "block"), tile)
     np.testing.assert_array_equal(hs.compile(s)(X, ENDS, W)[:-1], by_rows(X, W, ENDS)[1:])

@@ -99,7 +99,9 @@ class Matmul(Family[Design]):
         )
         if problem.grouped == "m" and not given.tile_group:
             weight_bytes = problem.n * problem.k * traits.itemsize * traits.products
-            base = replace(base, tile_group=1 if s.holds(weight_bytes <= s.target.l2_bytes // _CACHED_WEIGHTS) else None)
+            base = replace(
+                base, tile_group=1 if s.holds(weight_bytes <= s.target.l2_bytes // _CACHED_WEIGHTS) else None
+            )
         choice, sizes = Choice(traits, given), problem.example_sizes()
         first = s.ask(choice, problem.m, problem.n, problem.k, problem.batch)
         has_workspace = first.split_k_through == "workspace"

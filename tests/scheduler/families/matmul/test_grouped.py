@@ -170,7 +170,8 @@ def test_one_row_or_none(rows, device):
 def test_lengths_share_their_kernels():
     program, w = hs.jit(grouped), hs.Spec((16, 512, 512), hs.bfloat16)
     plans = [
-        program.lower(hs.Spec((rows, 512), hs.bfloat16), w, hs.Spec((16,), hs.int32)) for rows in (40_001, 40_130)
+        program.lower(hs.Spec((rows, 512), hs.bfloat16), w, hs.Spec((16,), hs.int32))
+        for rows in (40_001, 40_130)
     ]
     first, second = ([kernel.ptx for kernel in plan.kernels] for plan in plans)
     assert first == second
@@ -195,4 +196,6 @@ def test_an_expert_for_each_token_or_tile_is_loaded_in_place(rows, device):
 def test_pins_that_groups_rule_out_are_refused(function, pins, reason):
     x, w, ends = problem("sim")
     with pytest.raises(hs.ScheduleError, match=reason):
-        hs.jit(function, schedule=hs.MatmulParams(**pins)).lower(x, w if function is grouped else x.copy(), ends)
+        hs.jit(function, schedule=hs.MatmulParams(**pins)).lower(
+            x, w if function is grouped else x.copy(), ends
+        )
