@@ -33,7 +33,7 @@ def load_ahead(scope: Scope, block: t.Block, boxes: Mapping[t.Transfer, Boxes]) 
 
 
 def _needed(scope: Scope, statement: t.Statement, boxes: Mapping[t.Transfer, Boxes]) -> Iterator[Index]:
-    """The statement's own indices, its boxes' corners or its thread's rows, and what tells if its masks cut a tile."""
+    """A statement's indices, its boxes' corners or its thread's rows, and what tells if masks cut a tile."""
     yield from t.indices_in(statement)
     if isinstance(statement, t.Transfer):
         yield from (value for _, coordinates in boxes[statement].corners for value in coordinates)

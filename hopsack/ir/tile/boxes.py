@@ -29,7 +29,7 @@ def longest_run(position: Sequence[Index], digit: Digit) -> tuple[int, int] | No
 
 
 def limited_axis(position: Sequence[Index], limit: Condition, inside: Set[str]) -> int | None:
-    """The axis along which `limit` says `position < end`, for one end all through the tile's axes `inside`."""
+    """The axis along which `limit` says `position < end`, with one end all through the axes `inside`."""
     for axis, value in enumerate(position):
         part = value.partition(inside)[0]
         if part.atom and not part.atom.args and inside.isdisjoint((limit.index + value).symbols):

@@ -30,9 +30,9 @@ def behind_views(stage: Stage) -> Stage:
 
 
 def masked_array(operand: Stage) -> Stage | None:
-    """What `operand` repeats, under another mask each time, if that is what it does and integers make those."""
-    if not is_stored(operand) and (read := copied_read(operand)):
-        operand = source_of(read)
+    """The array that `operand` repeats, if it does so under a new mask each time, made from integers."""
+    if not is_stored(operand) and (copied := copied_read(operand)):
+        operand = source_of(copied)
     body = body_of(operand := behind_views(operand))
     if is_stored(operand) or not (isinstance(body, Apply) and body.function == "where") or is_gather(operand):
         return None
@@ -72,7 +72,7 @@ def is_grouped_along_k(product: Stage) -> bool:
 
 
 def store_sources(product: Stage) -> None:
-    """Gives arrays to what a product's gathers and masks read, where that lets TMA or cp.async follow them."""
+    """Gives arrays to what a product's gathers and masks read, so that TMA or cp.async can follow them."""
     repeating = repeating_operands(product)
     for operand in map(source_of, factors(product)):
         inner = behind_views(operand)

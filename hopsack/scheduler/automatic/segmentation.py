@@ -82,7 +82,7 @@ class _Segmenter:
         """What became of a segment, and of its axes."""
         self.visited: set[Stage] = set()
         self.repeating: set[Stage] = set()
-        """The stages that repeat an array for each row or group of a product, and so are too large to store."""
+        """Stages that repeat an array for each row or group of a product, and so are too large to store."""
         self.followers: dict[Stage, list[Segment]] = defaultdict(list)
         """The kernels that must run after the one that stores a stage, although they do not load it."""
         self.fillers: dict[Stage, Segment] = {}

@@ -64,10 +64,10 @@ def define_stages(schedule: Schedule) -> dict[g.Node, Stage]:
     rounding = _Rounding()
     sorts: dict[tuple[object, ...], Stage] = {}
     for node in graph.nodes():
-        if isinstance(node.operation, g.GroupOfRow):  # products with the same ends can share their tiles
-            if same := groups_of(stages[node.operands[0]], node.shape[0]):
-                stages[node] = same.group
-                continue
+        is_group = isinstance(node.operation, g.GroupOfRow)
+        if is_group and (same := groups_of(stages[node.operands[0]], node.shape[0])):
+            stages[node] = same.group  # products with the same ends can share their tiles
+            continue
         stage = Stage(schedule, names[node], node.shape, node.location, is_output=node in outputs)
         stages[node] = stage
         operands = [stages[operand] for operand in node.operands]

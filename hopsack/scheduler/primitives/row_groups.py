@@ -74,8 +74,8 @@ def split_groups(stage: Stage, axis: Axis, factor: int, ends: Stage) -> tuple[Ax
     groups = groups_of(ends, axis.extent)
     if groups is None or axis not in stage.axes or s.order_of(groups.group) >= s.order_of(stage):
         raise ScheduleError(
-            f"split_groups takes a whole axis of a stage that follows a grouped_matmul, and the ends that cut "
-            f"that many rows there. {ends} does not cut {axis} of {stage}."
+            f"split_groups takes a whole axis of a stage that follows a grouped_matmul, and the ends that "
+            f"cut that many rows there. {ends} does not cut {axis} of {stage}."
         )
     if any(isinstance(step, GroupSplit) for step in decisions.relations):
         raise ScheduleError(f"{stage} is already split into groups.")

@@ -1,4 +1,4 @@
-"""`split_groups` tiles rows within their groups, and `skip` before a split starts at the first needed term."""
+"""`split_groups` tiles rows within their groups, and `skip` before a split starts at a needed term."""
 
 import os
 from collections import Counter

@@ -185,7 +185,7 @@ def _tiles(batch: int, queries: int) -> int:
 
 
 def parts_of(multiprocessors: int, most: int, batch: Index, queries: Index, keys: Index) -> Index:
-    """How many parts the keys are split into. It is worked out at launch, so one kernel serves all lengths."""
+    """How many parts the keys are split into. The launch works it out, so one kernel serves all lengths."""
     tiles = maximum(batch * ceil_div(queries, 2 * WGMMA_M), 1)
     return maximum(minimum(minimum(multiprocessors // tiles, keys // _FEWEST_KEYS), most), 1)
 

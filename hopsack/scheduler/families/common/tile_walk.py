@@ -78,7 +78,7 @@ def walk_tiles(
 
 
 def schedule_tables(root: Stage) -> None:
-    """Gives a warp to each entry of the tables that `split_groups` has made for the root, if it is the first."""
+    """Gives a warp to each entry of the tables of the root's `split_groups`, unless they are scheduled."""
     if split := group_split_in(decisions_of(root).relations):
         for table in (*split.tiles.producers, split.tiles, split.firsts):
             if not decisions_of(table).applied:

@@ -51,7 +51,7 @@ class Operand:
     has_blanks: bool = False
     """Whether threads may have to overwrite a tile of it that TMA has loaded."""
     stays_in_place: bool = False
-    """Whether it must not be copied unasked: it gathers the rows of a grouped product, or repeats an array."""
+    """Whether it must not be copied unasked: it gathers a grouped product's rows, or repeats an array."""
 
     @property
     def fits_tma(self) -> bool:
@@ -74,10 +74,10 @@ def _operand(
             stage, side, long, k, layout if is_aligned else Strided(None, stage.dtype.itemsize, False), None
         )
     repeats = any(stage in repeating_operands(product) for product in products)
-    if found := indirect(stage, (k, long), shifted=shifted if grouped == "k" else None):
-        if found.layout.contiguous != shifted:
-            stays = repeats or (found.gathers_rows and bool(grouped))
-            return Operand(stage, side, long, k, found.layout, None, None, found.has_blanks, stays)
+    found = indirect(stage, (k, long), shifted=shifted if grouped == "k" else None)
+    if found and found.layout.contiguous != shifted:
+        stays = repeats or (found.gathers_rows and bool(grouped))
+        return Operand(stage, side, long, k, found.layout, None, None, found.has_blanks, stays)
     if repeats:
         return Operand(
             stage, side, long, k, Strided(None, stage.dtype.itemsize, False), None, stays_in_place=True
