@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 import hopsack as hs
-from tests.support import attention as exact
-from tests.support.automatic import normal
 from tests.support.chained import ChainedCase, chained
+from tests.support.checked_programs import CASES, run_checked
 from tests.support.matmuls import biased, check, integers, operands, product
 
 
@@ -40,20 +39,25 @@ def run_each_family():
     check(lambda x: x + 1, (integers((37, 101)),), "cuda")
     check(lambda x: x.T, (integers((200, 136)),), "cuda")
     check(lambda x: hs.sum(x, axis=0), (integers((4100, 72), hs.float32),), "cuda")
-    for queries, keys in ((200, 300), (3, 1100)):  # the second splits its keys over blocks
-        q, k, v = (normal(2, length, 64, dtype=hs.float16) for length in (queries, keys, keys))
-        program = hs.jit(lambda q, k, v: hs.attention(q, k, v, causal=True), device="cuda")
-        exact.forward(q, k, v, causal=True)[0].check(program(q, k, v))
     for length in (1000, 70_000, 140_000):
         check(lambda x: hs.softmax(x, axis=-1), (integers((3, length), hs.float32),), "cuda", tolerance=1e-5)
 
 
+def run_case(number):
+    for seed in range(4):
+        run_checked(CASES[number], seed, scale=1)
+
+
+CALLS = {"families": "run_each_family()"} | {x.__name__: f"run_case({at})" for at, x in enumerate(CASES)}
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("kernels", CALLS)
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
-def test_the_sanitizer_is_silent(tool):
+def test_the_sanitizer_is_silent(tool, kernels):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
-    code = "from tests.test_sanitizer import run_each_family; run_each_family()"
+    code = f"from tests import test_sanitizer; test_sanitizer.{CALLS[kernels]}"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-c", code]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     if "Device not supported" in result.stdout:

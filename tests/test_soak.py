@@ -17,9 +17,9 @@ from hopsack.ir.kernel import statements as st
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.runtime.checks import bind_call
 from hopsack.runtime.simulator import estimate_seconds
-from tests.support import attention as exact
-from tests.support.automatic import fusion_of, normal
+from tests.support.automatic import fusion_of
 from tests.support.chained import ChainedCase, chained
+from tests.support.checked_programs import CASES, run_checked
 from tests.support.indirect import batched_matmul, masked, paged
 from tests.support.matmuls import ORDERS, integers, operands
 from tests.support.random_maths import Dice, RandomMaths
@@ -182,16 +182,10 @@ def test_hundreds_of_runs_are_exact(kind, seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("seed", range(COUNT))
-def test_hundreds_of_runs_of_attention_give_the_same_bits(seed):
-    """Its weights are not exact, so the first run is checked against float64, and the others against that."""
+def test_hundreds_of_runs_give_the_same_bits_as_a_checked_one(case, seed):
     pytest.importorskip("torch")
     from tests.support.soak import wrong_elements
 
-    heads, queries, keys = ((96, 520, 520), (24, 3, 4100))[seed % 4 == 3]
-    size, causal = (64, 128, 256)[seed % 3], seed % 2 == 0
-    lengths = enumerate((queries, keys, keys))
-    inputs = [normal(heads, length, size, dtype=hs.bfloat16, seed=3 * seed + at) for at, length in lengths]
-    program = hs.jit(lambda q, k, v: hs.attention(q, k, v, causal=causal), device="cuda")
-    exact.forward(*inputs, causal=causal)[0].check(first := program(*inputs))
-    assert wrong_elements(program, inputs, [first], RUNS) == 0
+    assert wrong_elements(*run_checked(case, seed, scale=16), RUNS) == 0

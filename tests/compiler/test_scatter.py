@@ -256,6 +256,26 @@ def test_indices_that_are_sure_to_differ_need_no_other_kernel():
     assert len(kernels_in_place(lambda x, i: x.at[i, hs.arange(64) // 2].set(1.0), cache, lengths)) > 1
 
 
+@pytest.mark.parametrize(
+    ("key", "is_distinct"),
+    [
+        (lambda xp, order: order[0], True),
+        (lambda xp, order: (order, xp.arange(20)[:, None]), True),
+        (lambda xp, order: order[:, 0], False),
+        (lambda xp, order: order, False),
+        (lambda xp, order: order[0] + order[1] - xp.arange(20), False),
+    ],
+)
+def test_the_positions_of_a_sort_are_distinct_only_along_its_axis(key, is_distinct):
+    def count(x, ranks):
+        return x.at[key(hs, hs.argsort(ranks))].add(1.0)
+
+    x, ranks = np.zeros((40, 20), np.float32), numbers(20, 20)
+    wanted = assigned(x, key(np, np.argsort(ranks, kind="stable")), 1, "add")
+    np.testing.assert_array_equal(both_ways(count, x, ranks), wanted)
+    assert (len(kernels_in_place(count, x, ranks)) == 2) == is_distinct
+
+
 def test_consecutive_indices_that_wrap_around_the_array_are_not_taken_for_distinct():
     found = both_ways(lambda x, s: x.at[s + hs.arange(6)].add(1.0), np.zeros(4, np.float32), ints(-3))
     np.testing.assert_array_equal(found, [1, 2, 2, 1])

@@ -4,6 +4,7 @@
 
 Two elements of a selection differ along some axis. If a tensor steps by one along it, and otherwise varies
 only along axes in which they agree, its two numbers differ by less than the size of the array's axis.
+The positions that a sort gives differ along its axis too, but not once anything is added to them.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ class _Form(NamedTuple):
 
     known: Index
     others: frozenset[str] = frozenset()
+    is_permuted: bool = False
+    """Whether it is not that sum, but a permutation of `known` that varies only along `others`."""
 
 
 def distinct_if(found: Selection) -> tuple[Condition, ...] | None:
@@ -57,8 +60,11 @@ def _form(node: g.Node, at: tuple[Index, ...], depth: int) -> _Form:
             return _form(node.operands[0], tuple(x.substitute(here) for x in indices), depth - 1)
         case g.Convert():
             return _form(node.operands[0], at, depth - 1)
+        case g.Sort(axis, run=None):
+            return _Form(at[axis], frozenset(symbols_in(at[:axis] + at[axis + 1 :])), is_permuted=True)
         case g.Elementwise("add" | "subtract" as function):
             a, b = (_form(operand, at, depth - 1) for operand in node.operands)
-            return _Form(a.known + b.known if function == "add" else a.known - b.known, a.others | b.others)
-        case _:
-            return _Form(ZERO, frozenset(symbols_in(at)))
+            if not (a.is_permuted or b.is_permuted):
+                known = a.known + b.known if function == "add" else a.known - b.known
+                return _Form(known, a.others | b.others)
+    return _Form(ZERO, frozenset(symbols_in(at)))

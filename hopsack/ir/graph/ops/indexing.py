@@ -7,23 +7,18 @@ within the axis, which keeps the size of the result a plain difference.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import pairwise
 from typing import Any
 
-from hopsack.ir.dtypes import int64
 from hopsack.ir.graph.nodes import Gather, position
 from hopsack.ir.graph.ops.arguments import (
     as_axis,
     as_int,
     as_tensor,
-    as_tuple,
-    is_int,
     refusal,
     require,
 )
-from hopsack.ir.graph.ops.elementwise import add, astype, bitwise_and, where
-from hopsack.ir.graph.ops.nodes import broadcast_shapes, make, positions, spread, stretch, type_of, view
+from hopsack.ir.graph.ops.nodes import broadcast_shapes, make, positions, spread, stretch, view
 from hopsack.ir.graph.ops.recording import operation
 from hopsack.ir.graph.ops.selection import Selection, check_indices, flattened, select
 from hopsack.ir.graph.ops.shapes import permute_dims, reshape
@@ -36,11 +31,6 @@ def subscript(x: Tensor, key: Any, /) -> Tensor:
     """`x[key]`, for ints, slices, None, an ellipsis and integer tensors, which combine as in NumPy."""
     if isinstance(key, Tensor):
         return take(x, key, axis=0)
-    items = as_tuple(key)
-    if any(isinstance(item, Tensor) for item in items) and all(
-        isinstance(i, Tensor) or is_int(i) for i in items
-    ):
-        return _look_up(x, items)
     found = select(x, key)
     if found.picks:
         return _gather(x, found)
@@ -59,24 +49,6 @@ def _gather(x: Tensor, found: Selection) -> Tensor:
         numbers = flattened([pick.places(found.shape) for pick in picks], [pick.size for pick in picks])
         indices = (None, *(indices[axis] for axis in rest))
     return make(Gather(indices), [x, numbers], found.shape, x.dtype, found.requirements)
-
-
-def _look_up(x: Tensor, numbers: Sequence[Tensor | int]) -> Tensor:
-    """`x[i, j, ...]` as one gather from the leading axes merged. The numbers broadcast together."""
-    if len(numbers) > x.ndim:
-        raise refusal(f"{len(numbers)} axes are indexed, but {x} has {x.ndim}.")
-    sizes, rest = x.node.shape[: len(numbers)], x.node.shape[len(numbers) :]
-    terms, inside = [], []
-    for axis, number in enumerate(numbers):
-        if isinstance(number, Tensor):
-            check_indices(number)
-        at = astype(number, int64)
-        if type_of(number).kind == "int":
-            at = where(at < 0, at + sizes[axis], at)
-        terms.append(at * product(sizes[axis + 1 :]))
-        inside += [at >= 0, at < sizes[axis]]
-    flat = where(reduce(bitwise_and, inside), reduce(add, terms), product(sizes))
-    return take(reshape(x, (product(sizes), *rest)), flat, axis=0)
 
 
 @operation
