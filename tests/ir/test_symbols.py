@@ -8,7 +8,7 @@ from hopsack.ir.symbols import SymbolKind, kind_of
 
 
 def test_the_names_of_symbols_stay_as_they_were_released():
-    assert [str(kind.symbol(0)) for kind in SymbolKind] == ["@0", "~0", "#0", "?0"]
+    assert [str(kind.symbol(0)) for kind in SymbolKind] == ["@0", "~0", "#0", "?0", "&0"]
     assert SymbolKind.POSITION.symbol(2) is symbol("@2")
 
 

@@ -145,8 +145,7 @@ class Stage:
     def split_groups(self, axis: Axis, factor: int, ends: StageLike) -> tuple[Axis, Axis]:
         """Cuts the rows of a grouped product into tiles of at most `factor`, none of which crosses an end.
 
-        for t < T: f(t, group[t])  =>
-        for to < tiles: for ti < factor:
+        for t < T: f(t, group[t])  =>  for to < tiles: for ti < factor:
             if first[to] + ti < first[to + 1]: f(first[to] + ti, group[first[to]])
 
         Small kernels ahead of this one work out the number of tiles and their first rows.

@@ -32,6 +32,7 @@ ROUNDED = {
     "erf": np.vectorize(math.erf),
     "erfc": np.vectorize(math.erfc),
     "sigmoid": sigmoid,
+    "flushed_exp2": lambda x: np.where(x < -126, 0, np.exp2(x)),
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "pow")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot")},
     **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
@@ -72,7 +73,7 @@ def faults(got, expected, allowed, *inputs, signed_zeros=True):
 def test_float_functions_follow_numpy(device, dtype):
     random = np.random.default_rng(0).normal(0, 3, (2, 300)).astype(dtype.numpy)
     x, y = np.concatenate([all_pairs(special_floats(dtype)), random], axis=1)
-    names = functions_for(dtype, 1, 2)
+    names = [name for name in functions_for(dtype, 1, 2) if dtype is float32 or name != "flushed_exp2"]
     wrong = {}
     for name, got in elementwise(device, {n: partial(applied, n) for n in names}, x, y, vector=1).items():
         args, allowed = (x, y)[: FUNCTIONS[name].arity], 0

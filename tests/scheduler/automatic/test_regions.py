@@ -98,7 +98,7 @@ def test_all_lengths_through_a_decoder_layer_need_few_kernels(name, batch):
 
 def test_all_lengths_of_a_cache_need_few_kernels():
     products, others = count_kernels(layers.attention, partial(layers.of_decode, 1))
-    assert max(products.values()) <= 24, products
+    assert not products
     assert max(others.values()) <= 4, others
 
 

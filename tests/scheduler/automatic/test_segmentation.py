@@ -80,8 +80,9 @@ def test_the_results_of_one_kernel_are_all_right(device):
     check(device, cross_entropy, x, np.arange(37) * 5, error=1e-5)
 
 
-def test_a_softmax_of_one_long_row_is_right_in_one_kernel(device):
-    assert len(check(device, hs.softmax, normal(1, 151_936), error=1e-5).kernels) == 1
+@pytest.mark.parametrize(("length", "count"), [(128_256, 1), (151_936, 3)])
+def test_a_softmax_of_one_long_row_is_one_kernel_if_the_chip_holds_it(length, count, device):
+    assert len(check(device, hs.softmax, normal(1, length), error=1e-5).kernels) == count
 
 
 def test_an_operand_crosses_kernels_rounded_and_anything_else_in_float32():

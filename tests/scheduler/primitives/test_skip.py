@@ -155,7 +155,7 @@ def test_a_loop_that_skips_stays_where_it_is():
     y, (n,) = s["y"], s["y"].reduce_axes
     y.skip(n)
     for message, step in {
-        "shape the nest before that": lambda: y.split(n, 2),
+        "shape the nest before that": lambda: y.fuse(y.axes[0], n),
         "Call rfactor on y before skip": lambda: y.rfactor(n),
         "Call cache_write on y before skip": lambda: s.cache_write(y, "register"),
         "already has loops of its own": lambda: y.compute_with("z"),

@@ -28,6 +28,7 @@ PRIMITIVES = {
     *("compute_root", "compute_at", "compute_with", "store_at", "set_layout"),
     *("multicast", "alternate", "launch_early"),
     *("reverse", "lag", "stagger", "skip"),
+    *("split_groups", "resolve_duplicates", "decompose"),
 }
 
 

@@ -7,12 +7,12 @@ Such weights are cheaper to compute again, a tile at a time, than to store. Sums
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, symbols_in
-from hopsack.ir.tile.expressions import Apply, Read, in_order, reads
+from hopsack.ir.tile.expressions import Apply, Expr, Read, in_order, reads
 from hopsack.scheduler.analysis.groups import maps_after
 from hopsack.scheduler.analysis.products import extents, factors, last_longest, source_of
 from hopsack.scheduler.analysis.segment import is_unit
@@ -28,7 +28,7 @@ from hopsack.scheduler.families.attention.chain import (
 from hopsack.scheduler.families.attention.frame import Plane
 from hopsack.scheduler.primitives.definitions import read_at
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
-from hopsack.scheduler.primitives.queries import is_contraction
+from hopsack.scheduler.primitives.queries import is_contraction, nodes_of
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 
 _MOST_PRODUCTS = 2
@@ -68,6 +68,8 @@ def sums_from(product: Stage) -> tuple[list[WeightedSum], set[Stage]]:
     products = [product]
     while len(products) <= _MOST_PRODUCTS and all(map(_can_repeat, products)):
         maps, ends = maps_after(products)
+        if not any(_has_exponential(nodes_of(stage)) for stage in maps):
+            break
         sums = [found for end in ends if (found := _weighted_sum(end, maps))]
         if not sums or len(sums) < len(ends):
             break
@@ -76,6 +78,10 @@ def sums_from(product: Stage) -> tuple[list[WeightedSum], set[Stage]]:
             return sums, {*products, *maps}
         products = needed
     return [], set()
+
+
+def _has_exponential(nodes: Iterable[Expr]) -> bool:
+    return any(isinstance(x, Apply) and x.function in ("exp", "exp2") for x in nodes)
 
 
 def _can_repeat(stage: Stage) -> bool:
@@ -88,8 +94,7 @@ def _weighted_sum(stage: Stage, maps: set[Stage]) -> WeightedSum | None:
         return None
     other, weights = sorted(factors(stage), key=lambda read: read.source in maps)
     term = Expansion(is_untouched)(weights)
-    has_exponential = any(isinstance(x, Apply) and x.function in ("exp", "exp2") for x in in_order([term]))
-    if other.source in maps or not has_exponential or is_empty(s, sizes := extents(stage)):
+    if other.source in maps or not _has_exponential(in_order([term])) or is_empty(s, sizes := extents(stage)):
         return None
 
     def longest(axes: Sequence[int]) -> Index | None:

@@ -23,7 +23,8 @@ def fusion(function, **shapes):
 
 
 def attention(q, k, v):
-    return (hs.softmax((q @ k.mT).named("scores"), axis=-1) @ v).named("mixed")
+    """With a softmax, the products would not be this family's."""
+    return (hs.relu(q @ k.mT).named("scores") @ v).named("mixed")
 
 
 PROGRAMS = {
