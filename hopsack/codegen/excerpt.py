@@ -31,10 +31,10 @@ from hopsack.ir.index import Atom, Condition, Index, from_data, index, symbol
 from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.symbols import kind_of
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
-from hopsack.ir.tile.expressions import Literal, ScalarArgument
+from hopsack.ir.tile.expressions import ScalarArgument
 from hopsack.scheduler.primitives.axes import Axis, GroupSplit, Reverse, Split
 from hopsack.scheduler.primitives.decisions import Decisions
-from hopsack.scheduler.primitives.definitions import Input, Map
+from hopsack.scheduler.primitives.definitions import Input, Temporary
 from hopsack.scheduler.primitives.knowledge import Knowledge
 from hopsack.scheduler.primitives.lookups import is_sorted
 from hopsack.scheduler.primitives.queries import is_input
@@ -207,13 +207,13 @@ class _Writer:
                 names[step.fused] = f"{names.get(step.outer, 'i')}_{names.get(step.inner, 'j')}"
 
     def _stage(self, stage: Stage) -> Any:
-        """An array that another kernel computes is an input here, or a constant if it is a temporary."""
+        """An array that another kernel computes has no body here. Only whether it is sorted is kept."""
         definition, decisions = definition_of(stage), decisions_of(stage)
         is_computed = self._is_computed(stage)
         if not is_computed and _is_given(stage):
             definition, decisions = Input(stage.dtype), Decisions([], is_sorted=is_sorted(stage))
         elif not is_computed:
-            definition = Map(stage.dtype, Literal(stage.dtype, 0))
+            definition = Temporary(stage.dtype)
             decisions = Decisions([], placement="root", storage=decisions.storage, is_sorted=is_sorted(stage))
         destination = [found for found in [sharing_of(stage).destination] if found]
         return self._value(

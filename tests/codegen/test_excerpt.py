@@ -1,21 +1,19 @@
 """Kernels have one key exactly if they are alike, and an excerpt computes what its kernel does."""
 
 import os
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, replace
 
 import pytest
 
 import hopsack as hs
 from hopsack.codegen.excerpt import cut
-from hopsack.codegen.interface import link
 from hopsack.codegen.lower import lower, lower_excerpt
 from hopsack.codegen.nest.placement import place
 from hopsack.ir.kernel import printer
-from hopsack.ir.kernel.statements import Module
-from hopsack.ir.launch import Argument, Launch
 from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Staggering
 from hopsack.scheduler.primitives.stage import decisions_of
+from tests.support.excerpts import lower_by_excerpts
 from tests.support.random_schedules import Trial
 from tests.test_golden import KERNELS, plan_of
 
@@ -117,20 +115,6 @@ def test_a_copy_of_a_schedule_has_its_keys(name):
     assert keys(plan.schedule) == [unit.key for unit in plan._compiled.units]
 
 
-def renamed(value, naming, done):
-    """Kernel IR that takes the arrays and the sizes of the whole program."""
-    if isinstance(value, Argument | Launch):
-        return naming.applied(value)
-    if type(value) is tuple:
-        return tuple(renamed(item, naming, done) for item in value)
-    if not is_dataclass(value) or isinstance(value, hs.DType):
-        return value
-    if id(value) not in done:
-        parts = {field.name: renamed(getattr(value, field.name), naming, done) for field in fields(value)}
-        done[id(value)] = replace(value, **parts)
-    return done[id(value)]
-
-
 class SharedTrial(Trial):
     """Simulates the kernels that a GPU would get, in place of those with the user's names."""
 
@@ -142,17 +126,12 @@ class SharedTrial(Trial):
             with pytest.raises(hs.ScheduleError):
                 hs.compile(s)
             return None
-        placement, specs, kernels = place(s), [], []
-        for root in placement.kernels:
-            excerpt, naming = cut(root, placement, wide)
-            module = lower_excerpt(excerpt)
-            specs.append(naming.applied(module.spec))
-            kernels += renamed(module.kernels, naming, {})
-        spec = link(s, placement, specs, wide)
+        module = lower_by_excerpts(s, wide)
+        spec = module.spec
         assert (spec.in_place, spec.temporaries) == (named.in_place, named.temporaries)
         assert {fact.reason for fact in spec.facts} == {fact.reason for fact in named.facts}
         assert keys(s.copy(), wide) == keys(s, wide)
-        return Module(spec, tuple(kernels))
+        return module
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

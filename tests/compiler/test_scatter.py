@@ -81,6 +81,16 @@ def test_duplicates_count_in_order_and_indices_out_of_range_are_dropped(method, 
     np.testing.assert_array_equal(found, assigned(x, at[inside], values[inside], method))
 
 
+def test_a_long_sum_sorts_only_as_many_digits_as_its_array_needs(device):
+    program = hs.jit(lambda x, i, v: x.at[i].add(v), device=device)
+    for rows, passes in ((255, 1), (256, 2)):
+        x, values = numbers(rows), numbers(5000)
+        at = np.random.default_rng(0).integers(0, rows + 1, len(values))
+        wanted = assigned(x, at[at < rows], values[at < rows], "add")
+        np.testing.assert_array_equal(program(x, at, values), wanted)
+        assert sum("sort" in kernel.name for kernel in program.lower(x, at, values).kernels) == passes
+
+
 def test_many_duplicates_of_several_tensors_beside_a_slice_at_a_run_time_start():
     x, start = numbers(3, 4, 6, dtype=np.int16), np.int32(2)
     i, j = numbers(5, 1, dtype=np.int8) % 3, (numbers(4, dtype=np.int8) % 4).astype(np.uint8)

@@ -21,7 +21,7 @@ from hopsack.ir.graph.ops.recording import perform
 from hopsack.ir.graph.ops.scans import resized
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import Index, ceil_div, index, minimum
-from hopsack.ir.tile.expressions import Apply, Expr, Given, Literal, Ranking, Read, cast, reads
+from hopsack.ir.tile.expressions import Apply, Expr, Given, IndexValue, Literal, Ranking, Read, cast, reads
 from hopsack.scheduler.primitives.definitions import Map
 from hopsack.scheduler.primitives.from_graph import define_node
 from hopsack.scheduler.primitives.queries import body_of, is_reduction, is_scan, scan_of
@@ -179,7 +179,7 @@ def _search(rising: Tensor, wanted: Tensor, first: Tensor, end: Tensor, most: in
 
 
 def _bits(value: Expr, depth: int = 0) -> int:
-    """How many of an integer's low bits may be set. Sorts' positions, masks and remainders have few."""
+    """How many of an integer's low bits may be set. Positions, sizes, masks and remainders have few."""
     whole = value.dtype.bits
     if not value.dtype.is_integer or depth >= _DEEPEST:
         return whole
@@ -191,6 +191,9 @@ def _bits(value: Expr, depth: int = 0) -> int:
                 found = scan_of(source)
                 longest = schedule_of(source).facts.knowledge.resolve(source.shape[found.axis]).hi
                 return min((longest - 1).bit_length(), whole) if isinstance(found.scanned, Ranking) else whole
+            if isinstance(body, IndexValue):
+                known = schedule_of(source).facts.knowledge.resolve(body.index)
+                return min(known.hi.bit_length(), whole) if known.lo >= 0 else whole
             return _bits(body, depth + 1)
         case Given(parts=(_, read)):
             return _bits(read, depth + 1)
@@ -199,7 +202,9 @@ def _bits(value: Expr, depth: int = 0) -> int:
             return min(bits, whole) if bits < inner.dtype.bits or inner.dtype.kind == "uint" else whole
         case Apply(function="remainder", parts=(_, divisor)):
             return _bits(divisor, depth + 1)
-        case Apply(function="bitwise_and", parts=parts):
+        case Apply(function=function, parts=parts) if function == "bitwise_and" or (
+            function == "minimum" and value.dtype.kind == "uint"
+        ):
             return min(_bits(part, depth + 4) for part in parts)
         case Apply(function="where", parts=(_, then, Literal() as otherwise)):
             return max(_bits(then, depth + 1), _bits(otherwise))

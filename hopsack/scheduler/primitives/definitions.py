@@ -53,6 +53,11 @@ class Input:
 
 
 @dataclass(frozen=True, eq=False)
+class Temporary(Input):
+    """In an excerpt, an array that another kernel fills. It has no body, so nothing can be read off one."""
+
+
+@dataclass(frozen=True, eq=False)
 class _Computed:
     dtype: DType
     """The type that the stage is stored in. A reduction's body may have a wider one."""

@@ -79,14 +79,17 @@ class Lifter:
         self.needs: list[Condition] = []
         """What must hold of the sizes for the results to be right."""
         self._gathered: dict[str, Index] = {}
-        self._done: dict[ex.Expr, Index] = {}
+        self._done: dict[ex.Expr, Index | None] = {}
+        """None for what is opaque, which many paths may reach too."""
 
     def index(self, value: ex.Expr) -> Index:
         if value not in self._done:
-            if not value.dtype.is_integer or value.dtype is uint64:
-                raise Opaque
-            self._done[value] = self._index(value)
-        return self._done[value]
+            self._done[value] = None
+            if value.dtype.is_integer and value.dtype is not uint64:
+                self._done[value] = self._index(value)
+        if (found := self._done[value]) is None:
+            raise Opaque
+        return found
 
     def indices_of(self, read: ex.Read) -> tuple[Index, ...]:
         """Where `read` reads, once `selection` has seen the gathers around it."""

@@ -22,7 +22,7 @@ from hopsack.scheduler.primitives.stage import (
 
 def is_input(stage: Stage) -> bool:
     """Whether the stage is an array that the caller passes. A scalar input is a map."""
-    return isinstance(definition_of(stage), Input)
+    return type(definition_of(stage)) is Input
 
 
 def is_reduction(stage: Stage) -> bool:

@@ -6,6 +6,7 @@ import pytest
 import hopsack as hs
 from hopsack.codegen.lower import lower
 from hopsack.runtime.simulator import simulate
+from tests.support.excerpts import lower_by_excerpts
 from tests.support.reference import evaluate
 from tests.support.scheduled import assert_same, poisoned
 
@@ -14,7 +15,7 @@ ROWS, STEP = 4, 32
 
 
 def masked_sum(mask, **integers):
-    """The sums of x [B, M, N] where `mask(m, n, ...)`,. A block takes `ROWS` rows in steps."""
+    """The sums of x [B, M, N] where `mask(m, n, ...)`. A block takes `ROWS` rows in steps."""
     f = hs.Fusion()
     x = f.input("x", ("B", "M", "N"), hs.float32)
     given = [
@@ -41,7 +42,9 @@ def check(device, mask, steps, **integers):
     expected = evaluate(s.graph, *inputs)
     assert_same([hs.compile(s, device=device)(*inputs)], expected)
     if device == "sim":
-        arrays = {"x": X, "y": poisoned(expected[0]), **integers}
+        arrays, shared = ({"x": X, "y": poisoned(expected[0]), **integers} for _ in range(2))
+        simulate(lower_by_excerpts(s), shared, integers)  # which cannot see how the bounds were computed
+        assert_same([shared["y"]], expected)
         sectors = simulate(lower(s).module, arrays, integers).sectors
         loaded = sum(count for label, count in sectors.items() if label.startswith("Load x "))
         assert loaded * 32 == steps * ROWS * STEP * X.itemsize

@@ -67,4 +67,6 @@ def _form(node: g.Node, at: tuple[Index, ...], depth: int) -> _Form:
             if not (a.is_permuted or b.is_permuted):
                 known = a.known + b.known if function == "add" else a.known - b.known
                 return _Form(known, a.others | b.others)
+        case _:
+            pass
     return _Form(ZERO, frozenset(symbols_in(at)))

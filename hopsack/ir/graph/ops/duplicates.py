@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from hopsack.ir.dtypes import int32, uint16, uint32, uint64
 from hopsack.ir.graph.nodes import Scatter, position
+from hopsack.ir.graph.ops import elementwise
 from hopsack.ir.graph.ops.arguments import require
 from hopsack.ir.graph.ops.creation import zeros
 from hopsack.ir.graph.ops.elementwise import astype, where
@@ -40,7 +41,9 @@ def last_of_each(found: Selection, values: Tensor, places: Sequence[Tensor]) -> 
 def sum_of_each(found: Selection, values: Tensor, places: Sequence[Tensor]) -> list[Tensor]:
     """Sorts the updates by their elements. The first of each run is kept, and becomes the run's sum."""
     keys, limit = _keys(found)
-    keys = astype(keys, next(x for x in (uint16, uint32, uint64) if limit.hi < 2**x.bits or x is uint64))
+    dtype = next(x for x in (uint16, uint32, uint64) if limit.hi < 2**x.bits or x is uint64)
+    # No key is over the limit. Saying so shows a radix sort how few digits it has to look at.
+    keys = elementwise.minimum(astype(keys, dtype), astype(count(limit, keys.node.shape), dtype))
     (total,), axes = keys.node.shape, found.tensor_axes
     order = argsort(keys)
     keys = take(keys, order)
