@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, product
-from hopsack.ir.tile.expressions import IndexValue
+from hopsack.ir.tile.expressions import Apply, IndexValue
 from hopsack.scheduler.analysis.accesses import assume, assume_exactly
 from hopsack.scheduler.analysis.groups import run_online, with_results
 from hopsack.scheduler.analysis.segment import Segment
@@ -86,6 +86,7 @@ def _traits(chain: Chain) -> tiling.Traits:
         is_uneven=False,
         is_split=False,
         bytes_per_score=0,
+        is_capped=False,
         can_stage=False,
         can_multicast=False,
         multiprocessors=s.target.multiprocessors,
@@ -161,6 +162,7 @@ def _design(kernel: Kernel) -> Design:
         _traits(chain),
         is_uneven=bool(slope),
         is_split=kernel.is_split,
+        is_capped=any(isinstance(x, Apply) and x.function == "tanh" for x in nodes_of(kernel.scores)),
         can_stage=kernel.frame.can_stage,
         can_multicast=all(window_of(x.stage) for x in chain.matrices),
     )

@@ -47,6 +47,8 @@ class Traits:
     """Whether blocks share out the keys."""
     bytes_per_score: int
     """What the arrays that are loaded beside the scores, such as a bias, have for each."""
+    is_capped: bool
+    """Whether the scores pass through a `tanh`, whose temporaries take registers."""
     can_stage: bool
     """Whether TMA can store the result."""
     can_multicast: bool
@@ -104,10 +106,14 @@ def choose(traits: Traits, queries: int, keys: int) -> Tiling:
         return _fitted(
             Tiling(1, 128 if widest <= _SMALL_HEAD else 64, depth, columns, eviction="first"), traits
         )
-    is_three = widest <= _MIDDLE_HEAD and _suits_three(traits.is_uneven, queries)
+    # A third warpgroup leaves each too few registers for a tile of a bias.
+    is_three = (
+        widest <= _MIDDLE_HEAD and not traits.bytes_per_score and _suits_three(traits.is_uneven, queries)
+    )
     step = 96 if (is_three and widest > _SMALL_HEAD) or columns > _USUAL_HEAD else 128
     step = 64 if columns > _LARGE_HEAD else min(step, _TWO_STEPS) if step < keys <= 2 * _TWO_STEPS else step
-    persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys)
+    is_full = columns > _LARGE_HEAD
+    persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys, is_full=is_full)
     # A small head loads the most for each product, so only there does multicast pay.
     is_pair = traits.can_multicast and widest <= _SMALL_HEAD and not traits.is_uneven and queries > _SHORT
     wanted = Tiling(
@@ -120,20 +126,22 @@ def choose(traits: Traits, queries: int, keys: int) -> Tiling:
         persistent=persistent,
         band=band,
         cluster=2 if is_pair else 1,
+        lags=not (is_full and (traits.is_capped or traits.bytes_per_score)),
         staggers=True,
     )
     return _fitted(wanted, traits)
 
 
-def _order(is_uneven: bool, multiprocessors: int, keys: int) -> tuple[bool, int]:
+def _order(is_uneven: bool, multiprocessors: int, keys: int, *, is_full: bool) -> tuple[bool, int]:
     """Whether blocks stay to take further tiles, and how many heads' tiles are dealt out together.
 
     Long uneven tiles get a block each, which the GPU hands out as others end. Short ones are dealt in a fixed
     order, which is fair only if each band divides a wave. The band must also fit the L2 cache.
+    That order takes registers, which are lacking if a thread `is_full` of sums.
     """
     if not is_uneven:
         return True, 1
-    if keys > _SHORT:
+    if keys > _SHORT or is_full:
         return False, _BAND_LONG
     return True, max(multiprocessors // (1 if keys <= _SHORT // 8 else 2 if keys <= _SHORT // 4 else 4), 1)
 
@@ -231,7 +239,8 @@ def choose_for_sums(traits: SumTraits, keys: int) -> Tiling:
         step //= 2
     staged = traits.sums * rows * columns * _ITEMSIZE
     stages = traits.can_stage and room - staged >= 2 * slot(step)
-    persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys)
+    is_full = traits.sums * columns > _LARGE_HEAD
+    persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys, is_full=is_full)
     return Tiling(
         2,
         step // _K_STEP * _K_STEP,

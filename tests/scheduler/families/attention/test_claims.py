@@ -210,6 +210,27 @@ def test_a_growing_length_needs_few_schedules():
     assert len(set(map(id, variants))) <= 10
 
 
+def capped(q, k, v):
+    return hs.attention(q, k, v, causal=True, score=lambda x, *_: 50 * hs.tanh(x / 50))
+
+
+def biased(q, k, v, bias):
+    return hs.attention(q, k, v, bias=bias)
+
+
+def gradients(grad, q, k, v, out, lse):
+    return hs.attention_backward(grad, q, k, v, out, lse, causal=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "size"), [(causal, 256), (capped, 256), (biased, 256), (biased, 64), (gradients, 128)]
+)
+def test_the_tightest_kernels_do_not_spill(function, size):
+    x, lse = hs.Spec((2, 16, 576, size), BF16), hs.Spec((2, 16, 576), hs.float32)
+    others = {biased: [hs.Spec((16, 576, 576), BF16)], gradients: [x, x, lse]}.get(function, [])
+    assert {kernel.spill_bytes for kernel in hs.jit(function).lower(x, x, x, *others).kernels} == {0}
+
+
 def test_scheduling_is_linear_in_the_layers():
     def work(count):
         def layers(x):
