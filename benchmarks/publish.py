@@ -12,22 +12,22 @@ from benchmarks import results, tables
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/lessons.md"]
 TABLES = {
-    "headlines": ("run", tables.headlines),
-    "groups": ("run", tables.groups),
-    "workloads": ("run", tables.workloads),
-    "attention": ("attention", tables.attention),
-    "indices": ("indices", tables.indices),
-    "tuned": ("tuned", tables.tuned),
-    "calibrate": ("calibrate", tables.calibrate),
-    "llama": ("llama", tables.llama),
-    "kernels": ("kernels", tables.kernels),
-    "host": ("host", tables.host),
-    "sizes": ("sizes", tables.sizes),
-    "lengths": ("lengths", tables.lengths),
-    "lessons": ("lessons", tables.lessons),
-    "attention lesson": ("attention lesson", tables.attention_lesson),
+    "headlines": (tables.headlines, "run", "attention", "indices"),
+    "groups": (tables.groups, "run"),
+    "workloads": (tables.workloads, "run"),
+    "attention": (tables.attention, "attention"),
+    "indices": (tables.indices, "indices"),
+    "tuned": (tables.tuned, "tuned"),
+    "calibrate": (tables.calibrate, "calibrate"),
+    "llama": (tables.llama, "llama"),
+    "kernels": (tables.kernels, "kernels"),
+    "host": (tables.host, "host"),
+    "sizes": (tables.sizes, "sizes"),
+    "lengths": (tables.lengths, "lengths"),
+    "lessons": (tables.lessons, "lessons"),
+    "attention lesson": (tables.attention_lesson, "attention lesson"),
 }
-"""For each name, the section of the results that it shows and the function that makes it."""
+"""For each name, the function that makes the table, and the sections of the results that it takes."""
 START, END = re.compile(r"<!-- figures: (.*) -->\n"), "<!-- end of figures -->"
 
 
@@ -39,8 +39,9 @@ def with_tables(page, recorded):
             raise SystemExit(f"There is no table named {name}; there are {', '.join(TABLES)}.")
         if rest.count(END) != 1:
             raise SystemExit(f"The table {name} must be closed by one line {END}.")
-        section, make = TABLES[name]
-        figures = make(recorded[section]) if section in recorded else "This has not been measured yet."
+        make, *sections = TABLES[name]
+        is_measured = all(section in recorded for section in sections)
+        figures = make(*map(recorded.get, sections)) if is_measured else "This has not been measured yet."
         text += f"<!-- figures: {name} -->\n\n{figures}\n\n{rest[rest.index(END) :]}"
     return text
 

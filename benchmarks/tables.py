@@ -13,6 +13,13 @@ HEADLINES = {
     "float32": "A float32 matmul",
 }
 """The groups that the README shows, with its words for them."""
+ATTENTION_HEADLINES = {
+    "plain": "Attention, full and causal",
+    "variants": "Attention with windows, biases, odd sizes or packed sequences",
+    "decode": "Decode attention, dense and paged",
+    "backward": "Attention's backward pass",
+}
+INDICES_HEADLINES = {"grouped": "Grouped matmuls", "layer": "Whole expert layers"}
 WORKLOAD_COLUMNS = ("Workload", "Hopsack, µs", "Peers, µs", "Rate", "Speed-up")
 ATTENTION_COLUMNS = (*WORKLOAD_COLUMNS, "Error (over cuDNN's)", "Kernels", "Workspace, MiB", "Compile, s")
 INDICES_COLUMNS = (*WORKLOAD_COLUMNS, "Error", "Kernels")
@@ -62,11 +69,16 @@ def summary_cells(group):
     return (count, f"{geometric_mean(found):.2f}", f"{min(found):.2f}") if found else (count, "", "")
 
 
-def headlines(run):
-    rows = [(title, *summary_cells(run[name])) for name, title in HEADLINES.items()]
-    cards = " and an ".join(dict.fromkeys(run[name]["machine"]["card"] for name in HEADLINES))
-    columns = ("Workloads", "Count", "Speed-up, geometric mean", "Least")
-    return f"{table(columns, rows)}\n\nMeasured on an {cards}."
+def headlines(run, attention, indices):
+    def group_of(parts, name):
+        rows = [row for row in parts.values() if row["group"] == name]
+        return {"rows": rows, "machine": rows[0]["machine"]}
+
+    shown = {title: run[name] for name, title in HEADLINES.items()}
+    shown |= {title: group_of(attention, name) for name, title in ATTENTION_HEADLINES.items()}
+    shown |= {title: group_of(indices, name) for name, title in INDICES_HEADLINES.items()}
+    rows = [(title, *summary_cells(group), group["machine"]["card"]) for title, group in shown.items()]
+    return table(("Workloads", "Count", "Speed-up, geometric mean", "Least", "Measured on"), rows)
 
 
 def groups(run):

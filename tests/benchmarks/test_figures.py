@@ -1,5 +1,7 @@
 """The published tables are made from the recorded results, and recording one section keeps the rest."""
 
+from importlib import import_module
+
 import pytest
 
 from benchmarks import compare, publish, results, tables
@@ -35,6 +37,14 @@ def test_the_results_list_the_workloads():
 
     recorded = {name: [x["name"] for x in group["rows"]] for name, group in results.load()["run"].items()}
     assert recorded == {name: [x.name for x in group] for name, group in WORKLOADS.items()}
+
+
+@pytest.mark.parametrize("suite", ["attention", "indices"])
+def test_the_results_list_a_suites_workloads(suite):
+    pytest.importorskip("torch")
+    workloads = import_module(f"benchmarks.{suite}_workloads").WORKLOADS
+    recorded = {name: row["name"] for name, row in results.load()[suite].items()}
+    assert recorded == {name: workload.title for name, workload in workloads.items()}
 
 
 def test_publishing_replaces_a_table_and_keeps_the_prose():
