@@ -7,13 +7,12 @@ returns the function, its inputs, and a check that takes the results.
 from functools import partial
 
 import numpy as np
-from numpy.testing import assert_array_equal
 
 import hopsack as hs
 from tests.support import attention as exact
 from tests.support.automatic import normal, whole
 from tests.support.grouped import by_rows, by_terms, ends_of
-from tests.support.matmuls import integers
+from tests.support.matmuls import equal, integers
 
 BF16 = hs.bfloat16
 
@@ -25,7 +24,7 @@ def _within(*bounds):
 def _equal(*wanted):
     def check(*found):
         for x, y in zip(found, wanted, strict=True):
-            assert_array_equal(x.astype(np.float64), y.astype(x.dtype).astype(np.float64))
+            equal(x, y)
 
     return check
 
@@ -112,9 +111,9 @@ CASES = (
 )
 
 
-def run_checked(case, seed, scale, device="cuda"):
+def run_checked(case, seed, scale):
     """Returns the program, its inputs, and its results, which have passed their check."""
     function, inputs, check = case(seed, scale)
-    found = (program := hs.jit(function, device=device))(*inputs)
+    found = (program := hs.jit(function, device="cuda"))(*inputs)
     check(*(results := found if isinstance(found, tuple) else (found,)))
     return program, inputs, results

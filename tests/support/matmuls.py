@@ -46,6 +46,11 @@ def check(function, inputs, device, *, tolerance=0, **pins):
     return plan
 
 
+def equal(found, wanted):
+    """Checks that `found` is `wanted`, rounded once."""
+    np.testing.assert_array_equal(found.astype(np.float64), wanted.astype(found.dtype).astype(np.float64))
+
+
 def params_of(plan):
     (params,) = (kernel.params for kernel in plan.kernels if kernel.params)
     return params

@@ -111,8 +111,8 @@ def choose(traits: Traits, queries: int, keys: int) -> Tiling:
         widest <= _MIDDLE_HEAD and not traits.bytes_per_score and _suits_three(traits.is_uneven, queries)
     )
     step = 96 if (is_three and widest > _SMALL_HEAD) or columns > _USUAL_HEAD else 128
-    step = 64 if columns > _LARGE_HEAD else min(step, _TWO_STEPS) if step < keys <= 2 * _TWO_STEPS else step
     is_full = columns > _LARGE_HEAD
+    step = 64 if is_full else min(step, _TWO_STEPS) if step < keys <= 2 * _TWO_STEPS else step
     persistent, band = _order(traits.is_uneven, traits.multiprocessors, keys, is_full=is_full)
     # A small head loads the most for each product, so only there does multicast pay.
     is_pair = traits.can_multicast and widest <= _SMALL_HEAD and not traits.is_uneven and queries > _SHORT

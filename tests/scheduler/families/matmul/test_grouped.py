@@ -5,7 +5,7 @@ import pytest
 
 import hopsack as hs
 from tests.support.grouped import ENDS, by_rows, by_terms, ends_of
-from tests.support.matmuls import check, integers, params_of
+from tests.support.matmuls import check, equal, integers, params_of
 
 T, E = 150, 4
 
@@ -40,10 +40,6 @@ def problem(device, k=72, n=80, dtype=hs.bfloat16):
     """On the GPU, every block takes several tiles."""
     rows, groups, n = (T, E, n) if device == "sim" else (6000, 11, 8 * n)
     return integers((rows, k), dtype), integers((groups, n, k), dtype).mT, ends_of(rows, groups)
-
-
-def equal(found, wanted):
-    np.testing.assert_array_equal(found.astype(np.float64), wanted.astype(found.dtype).astype(np.float64))
 
 
 def products(plan):
