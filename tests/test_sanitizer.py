@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import hopsack as hs
+from tests.support import attention as exact
+from tests.support.automatic import normal
 from tests.support.chained import ChainedCase, chained
 from tests.support.checked_programs import CASES, run_checked
 from tests.support.matmuls import biased, check, integers, operands, product
@@ -39,6 +41,10 @@ def run_each_family():
     check(lambda x: x + 1, (integers((37, 101)),), "cuda")
     check(lambda x: x.T, (integers((200, 136)),), "cuda")
     check(lambda x: hs.sum(x, axis=0), (integers((4100, 72), hs.float32),), "cuda")
+    for queries, keys in ((200, 300), (3, 1100)):  # the second splits its keys over blocks
+        q, k, v = (normal(2, length, 64, dtype=hs.float16) for length in (queries, keys, keys))
+        program = hs.jit(lambda q, k, v: hs.attention(q, k, v, causal=True), device="cuda")
+        exact.forward(q, k, v, causal=True)[0].check(program(q, k, v))
     for length in (1000, 70_000, 140_000):
         check(lambda x: hs.softmax(x, axis=-1), (integers((3, length), hs.float32),), "cuda", tolerance=1e-5)
 
