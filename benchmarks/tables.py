@@ -72,7 +72,8 @@ def summary_cells(group):
 def headlines(run, attention, indices):
     def group_of(parts, name):
         rows = [row for row in parts.values() if row["group"] == name]
-        return {"rows": rows, "machine": rows[0]["machine"]}
+        cards = dict.fromkeys(row["machine"]["card"] for row in rows)  # each may have been measured alone
+        return {"rows": rows, "machine": {"card": " and ".join(cards)}}
 
     shown = {title: run[name] for name, title in HEADLINES.items()}
     shown |= {title: group_of(attention, name) for name, title in ATTENTION_HEADLINES.items()}

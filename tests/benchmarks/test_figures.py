@@ -47,6 +47,14 @@ def test_the_results_list_a_suites_workloads(suite):
     assert recorded == {name: workload.title for name, workload in workloads.items()}
 
 
+def test_a_headline_names_every_card_of_its_workloads():
+    recorded = results.load()
+    recorded["indices"]["layer-8192"]["machine"] = {"card": "another"}
+    card = recorded["indices"]["layer-16"]["machine"]["card"]
+    text = tables.headlines(recorded["run"], recorded["attention"], recorded["indices"])
+    assert text.endswith(f"| {card} and another |")
+
+
 def test_publishing_replaces_a_table_and_keeps_the_prose():
     recorded = {"tuned": {"machine": {"card": "H200"}, "workloads": 3, "geometric_mean": 1.5, "worst": 2}}
     text = publish.with_tables(f"Before\n<!-- figures: tuned -->\nstale\n{publish.END}\nAfter\n", recorded)
