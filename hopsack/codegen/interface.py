@@ -124,8 +124,7 @@ def describe_kernel(
     replicated, overtaken = _with_replicas(tiled) | set(integers), _overtaken(tiled)
     sources = [x for x in found if x.name not in replicated and is_read_in_place(tree, found[x])]
     outputs = [home_of(x) for x in tree.nest_of if is_output(home_of(x)) and is_stored_in_place(tree, x)]
-    alike = _names_by_type(sources)
-    pairs = frozenset((source, output.name) for output in outputs for source in alike[_type_of(output)])
+    pairs = frozenset((x.name, output.name) for output in outputs for x in sources if x.dtype is output.dtype)
     looked_up = filter(is_input, map(tree.schedule.__getitem__, integers))
     inputs = tuple(Array(x.name, x.dtype, x.shape) for x in dict.fromkeys([*found, *looked_up]))
     return ProgramSpec(inputs, (), tuple(launches), facts=requirements.listed(), in_place=pairs - overtaken)
@@ -180,7 +179,8 @@ def _in_place(
         for output in filter(is_output, (home_of(stage) for nest in nests for stage in nest)):
             yield from zip(finished[_type_of(output)], repeat(output.name))
         last = {array.name for array in kernel.inputs if array.name in inputs and last_read[array.name] == at}
-        yield from (pair for pair in kernel.in_place if pair[0] in last)
+        pairs = (pair for pair in kernel.in_place if pair[0] in last)
+        yield from (pair for pair in pairs if len({_type_of(schedule[name]) for name in pair}) == 1)
         for name in last:
             finished[_type_of(inputs[name])].append(name)
 

@@ -627,11 +627,14 @@ def _recombine(x: Index) -> Index:
                 y, divisor = atom.args
                 others = atoms[:at] + atoms[at + 1 :]
                 scale = _sum(0, {others: coefficient}) if others else index(coefficient)
-                partner = y // divisor * divisor * scale
-                if partner.terms and all(present.get(p) == c for p, c in partner.terms):
-                    gone = {atoms, *(p for p, _ in partner.terms)}
-                    rest = {p: c for p, c in x.terms if p not in gone}
-                    return _sum(x.constant - partner.constant, rest) + y * scale
+                quotients = [y // divisor]
+                if y.atom and y.atom.op == "div":  # a middle digit, whose partner may be divided at once
+                    quotients.append(y.atom.args[0] // (y.atom.args[1] * divisor))
+                for partner in (quotient * divisor * scale for quotient in quotients):
+                    if partner.terms and all(present.get(p) == c for p, c in partner.terms):
+                        gone = {atoms, *(p for p, _ in partner.terms)}
+                        rest = {p: c for p, c in x.terms if p not in gone}
+                        return _sum(x.constant - partner.constant, rest) + y * scale
     return x
 
 

@@ -63,6 +63,11 @@ FUNCTIONS: dict[str, Function] = {
     **_each("where", Function(3, _ANY)),
 }
 
+WORD_FUNCTIONS = ("byte_permute", "and_xor")
+"""Functions of three uint32s that only kernel IR has: `prmt` with no sign replicated, and `a & b ^ c`."""
+PAIR_FUNCTIONS = ("add", "subtract", "multiply")
+"""Kernel IR also applies these to an even number of 16-bit floats. They round once, as float32's would."""
+
 REDUCERS = ("add", "multiply", "maximum", "minimum")
 """The functions that a reduction may fold with. On bools, the last two are `any` and `all`."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from hopsack.codegen.distribute import matrices, memory
+from hopsack.codegen.distribute.pairs import Pairs
 from hopsack.codegen.distribute.points import Points, points_of
 from hopsack.codegen.distribute.registers import find_registers, read_registers, written_registers
 from hopsack.codegen.distribute.scans import scanned
@@ -19,6 +20,7 @@ from hopsack.ir.kernel.statements import InlinePtx
 from hopsack.ir.kernel.values import Call, Value, call, constant, join, pick
 from hopsack.ir.launch import Scalar
 from hopsack.ir.maths import identity
+from hopsack.ir.order import operands_first
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile import expressions as ex
 from hopsack.ir.tile import statements as t
@@ -35,9 +37,12 @@ def emit_map(scope: Scope, statement: t.Map, barrier: Callable[[], None]) -> Non
         if statement.instruction == CP_ASYNC:
             memory.copy_async(points, statement, guards[0])
             return
-        values = _Evaluator(points, statement, guards, barrier).run(
-            [write.value for write in statement.writes]
-        )
+        evaluator = _Evaluator(points, statement, guards, barrier)
+        if any(
+            isinstance(s, t.Mma) and s.a.source is statement.writes[0].buffer for s in t.walk(scope.role.body)
+        ):
+            evaluator.pairs = Pairs.of(points, statement.writes[0].buffer.dtype, evaluator.value)
+        values = evaluator.run([write.value for write in statement.writes])
         for write, value, own in zip(statement.writes, values, guards, strict=True):
             if write.expects:
                 _trap_unless_expected(points, write)
@@ -208,12 +213,25 @@ class _Evaluator:
         keeps = any(isinstance(write.buffer, t.Registers) for write in statement.writes)
         own = {guard for write in statement.writes for guard in write.guards}
         self.worth_reading = [] if keeps else [guard for guard in self.matters if guard not in own]
+        self.pairs: Pairs | None = None
+        """If it is set, it computes what it can for two points at once."""
+        self._values: dict[ex.Expr, Value] = {}
 
     def run(self, roots: Sequence[ex.Expr]) -> list[Value]:
-        values: dict[ex.Expr, Value] = {}
-        for node in ex.in_order(roots):
-            values[node] = self._node(node, [values[arg] for arg in node.args])
+        values, pairs = self._values, self.pairs
+
+        def needed(node: ex.Expr) -> Sequence[ex.Expr]:
+            return () if node in values or (pairs and pairs.takes(node)) else node.args
+
+        for node in operands_first(roots, needed):
+            if node not in values and pairs and pairs.takes(node):
+                values[node] = pairs.value(node)
+            elif node not in values:
+                values[node] = self._node(node, [values[arg] for arg in node.args])
         return [values[root] for root in roots]
+
+    def value(self, node: ex.Expr) -> Value:
+        return self.run([node])[0]
 
     def _node(self, node: ex.Expr, args: list[Value]) -> Value:
         points, builder, indices = self.points, self.scope.builder, self.scope.indices

@@ -17,6 +17,7 @@ from hopsack.codegen.emit.elements import (
     permute,
     round_pair,
     to_scalar,
+    to_words,
 )
 from hopsack.codegen.emit.literals import literal, real
 from hopsack.codegen.emit.writer import Operand, Writer, integer, mangled
@@ -49,12 +50,20 @@ def cast(w: Writer, elements: Sequence[Element], source: DType, target: DType) -
 
 
 def bitcast(w: Writer, elements: Sequence[Element], source: DType, target: DType) -> list[Element]:
+    if source.itemsize != target.itemsize:
+        count = len(elements) * source.itemsize // target.itemsize
+        return from_words(w, to_words(w, elements, source), target, count)
     if source is bool_:
         return bitcast(w, cast(w, elements, bool_, uint8), uint8, target)
     if not is_packed(source):
         return [w.convert("bitcast", to_scalar(w, each, source), llvm_type(target)) for each in elements]
     parts: list[Element] = [as_part(each)._replace(rounded_from=None) for each in elements]
     return cast(w, parts, uint8, bool_) if target is bool_ else parts
+
+
+def and_xor(w: Writer, a: Operand, b: Operand, c: Operand) -> Operand:
+    """`a & b ^ c` in one instruction. Left to itself, ptxas takes two if both `b` and `c` are numbers."""
+    return w.pure_ptx("i32", f"lop3.b32 $0, $1, $2, $3, {_A_AND_B_XOR_C:#x};", a, b, c)
 
 
 def _convert(w: Writer, element: Element, source: DType, target: DType) -> Operand:
@@ -119,8 +128,7 @@ def _bytes_to_halves(w: Writer, pair: Sequence[Part], source: DType, target: DTy
 
     def under(exponent: int, mask: int) -> Operand:
         """`spread & mask ^ exponent`, in both halves."""
-        constants = integer(mask * _BOTH_HALVES), integer(exponent * _BOTH_HALVES)
-        return w.pure_ptx("i32", f"lop3.b32 $0, $1, $2, $3, {_A_AND_B_XOR_C:#x};", spread, *constants)
+        return and_xor(w, spread, integer(mask * _BOTH_HALVES), integer(exponent * _BOTH_HALVES))
 
     if target is bfloat16:  # only seven bits fit: (128 + those) - (128 + the sign bit's weight)
         biased, bias = under(_BFLOAT16_128, 0x7F), under(_BFLOAT16_128, 0x80)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from hopsack.codegen.emit import casts, floats, integers
 from hopsack.codegen.emit.approximations import APPROXIMATIONS
 from hopsack.codegen.emit.elements import (
+    PTX_NAMES,
     WORD_BYTES,
     Element,
     Part,
@@ -85,7 +86,7 @@ class Evaluator:
             case v.Call():
                 width = max(map(len, args))
                 result = _call(w, value, [arg * width if len(arg) == 1 else arg for arg in args])
-                return result * (value.width // width)
+                return result * (value.width // len(result))
             case _:
                 raise TypeError(f"{type(value).__name__} is not a value of kernel IR.")
 
@@ -134,6 +135,10 @@ def _call(w: Writer, call: v.Call, args: list[list[Element]]) -> list[Element]:
         return from_registers(
             [w.binary(integers.BITWISE[function], a, b) for a, b in pairs], dtype, len(args[0])
         )
+    if dtype.is_narrow:
+        text = f"{function[:3]}.rn.{PTX_NAMES[dtype]}x2 $0, $1, $2;"
+        pairs = zip(*(to_registers(w, arg, dtype) for arg in args), strict=True)
+        return from_registers([w.pure_ptx("i32", text, a, b) for a, b in pairs], dtype, len(args[0]))
     rows = ([to_scalar(w, element, dtype) for element in row] for row in zip(*args, strict=True))
     return [from_scalar(w, _apply(w, call, row), call.dtype) for row in rows]
 
@@ -142,6 +147,10 @@ def _apply(w: Writer, call: v.Call, args: list[Operand]) -> Operand:
     dtype = call.args[-1].dtype
     if call.function == "where":
         return w.select(*args)
+    if call.function == "byte_permute":
+        return w.pure_ptx("i32", "prmt.b32 $0, $1, $2, $3;", *args)
+    if call.function == "and_xor":
+        return casts.and_xor(w, *args)
     if call.fast and dtype is float32 and call.function in APPROXIMATIONS:
         return APPROXIMATIONS[call.function](w, *args)
     if dtype.is_float:

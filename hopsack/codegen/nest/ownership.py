@@ -14,6 +14,7 @@ from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
 from hopsack.ir.tile.expressions import Read
+from hopsack.ir.tile.layouts import flatten
 from hopsack.scheduler.primitives.axes import reversed_axes
 from hopsack.scheduler.primitives.queries import fold_conditions, is_atomic, is_reduction
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
@@ -95,10 +96,14 @@ def is_read_in_place(tree: Tree, found: Sequence[tuple[Nest, Read]]) -> bool:
     root, (nest, read) = tree.nests[0], found[0]
     if len(found) > 1 or (nest is root and len(root.stages) > 1 and _is_split(root)):
         return False
-    rank = len(read.indices)
-    return (
-        read.indices == nest.position[:rank] and len(nest.leader.axes) == rank and _is_same_tile(tree, nest)
-    )
+    assert isinstance(read.source, Stage)
+    rank = len(nest.leader.axes)
+    if len(read.indices) == rank:
+        is_same = read.indices == nest.position[:rank]
+    else:  # a root that `reshape` made numbers its elements as its array does
+        own = flatten(nest.position[:rank], tree.sizes(nest.leader)[:rank])
+        is_same = flatten(read.indices, tree.sizes(read.source)) is own
+    return is_same and _is_same_tile(tree, nest)
 
 
 def is_stored_in_place(tree: Tree, output: Stage) -> bool:

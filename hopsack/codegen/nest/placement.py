@@ -20,6 +20,7 @@ from hopsack.scheduler.primitives.decisions import REWRITES, At, With
 from hopsack.scheduler.primitives.queries import (
     is_input,
     is_reduction,
+    is_reshaped,
     is_scan,
     is_shared,
     last_line,
@@ -64,8 +65,9 @@ def place(schedule: Schedule) -> Placement:
     root_of: dict[Stage, Stage] = {}
     awaited: set[Stage] = set()
     for stage in reversed(stages):
-        decisions, is_used = decisions_of(stage), readers[stage] or is_output(stage) or stage in awaited
-        if not is_used and (decisions.applied or decisions.memory):
+        decisions = decisions_of(stage)
+        is_used = readers[stage] or is_output(stage) or stage in awaited or is_reshaped(stage)
+        if not is_used and (decisions.applied - REWRITES or decisions.memory):
             raise refusal(stage, f"Nothing reads {stage}, so scheduling it would have no effect.")
         if is_input(stage) or not is_used:
             continue
@@ -79,6 +81,8 @@ def place(schedule: Schedule) -> Placement:
                     stage,
                     f"A scatter needs {stage} in global memory, so it cannot be computed inside {root}.",
                 )
+            if leader_of(stage) is not root and (is_reshaped(stage) or sharing_of(stage).home):
+                raise refusal(stage, f"{stage} is part of a reshape, so it cannot be computed inside {root}.")
             _check_place(stage, root, inside, readers[stage])
             passed_on = dict.fromkeys([stage, *(inside if leader_of(stage) is root else ())])
         for producer in stage.producers:
@@ -173,7 +177,7 @@ def _scatter_order(stage: Stage, readers: Iterable[Stage]) -> Iterator[tuple[Sta
 
 
 def _is_done_already(results: Sequence[Stage]) -> bool:
-    """Whether a kernel would only copy an array onto itself, as one scatter takes over that of another."""
+    """Whether a kernel would only copy an array onto itself, as after a scatter or a reshape."""
     inherited = [stage for stage in results if sharing_of(stage).is_inherited]
     if inherited and len(results) > 1:
         raise refusal(

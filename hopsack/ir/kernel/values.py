@@ -123,7 +123,7 @@ class SharedAddress(Value):
 
 @dataclass(frozen=True, eq=False)
 class Call(Value):
-    """One of `maths.FUNCTIONS`, element by element. Arguments of width 1 are repeated."""
+    """One of the functions of `ir.maths`, element by element. Arguments of width 1 are repeated."""
 
     function: str
     args: tuple[Value, ...]
@@ -169,8 +169,15 @@ def call(function: str, *args: ValueLike, fast: bool = False) -> Value:
     typed = args[1:] if function == "where" else args
     dtype = next((arg.dtype for arg in typed if isinstance(arg, Value)), int32)
     values = tuple(as_value(arg, dtype) for arg in args)
-    result = bool_ if FUNCTIONS[function].gives_bool else dtype
+    result = bool_ if function in FUNCTIONS and FUNCTIONS[function].gives_bool else dtype
     return Call(result, max(value.width for value in values), function, values, fast)
+
+
+def bitcast(value: Value, dtype: DType) -> Value:
+    """The same bits as another type. A word is two 16-bit elements, the low half first."""
+    if dtype is value.dtype:
+        return value
+    return Call(dtype, value.width * value.dtype.itemsize // dtype.itemsize, "bitcast", (value,))
 
 
 def pick(source: Value, elements: tuple[int, ...] | list[int] | range) -> Value:

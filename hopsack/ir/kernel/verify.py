@@ -20,7 +20,7 @@ from hopsack.ir.kernel import values as v
 from hopsack.ir.kernel.printer import show_statement, type_name
 from hopsack.ir.kernel.traversal import in_order, values_in
 from hopsack.ir.launch import GRID_BARRIER, Argument, Pointer, TensorMap
-from hopsack.ir.maths import FUNCTIONS
+from hopsack.ir.maths import FUNCTIONS, PAIR_FUNCTIONS, WORD_FUNCTIONS
 
 _WORDS = (int32, dtypes.uint32, int64, uint64)
 _WIDE_FLOATS = (dtypes.float32, dtypes.float64)
@@ -240,6 +240,15 @@ def _check_elements(elements: tuple[int, ...], source: v.Value) -> None:
 
 def _check_call(call: v.Call) -> None:
     name, args = call.function, call.args
+    if name in WORD_FUNCTIONS:
+        _one_of(f"the number of arguments of {name}", len(args), [3])
+        for value in (call, *args):
+            _expect(f"a word of {name}", value, [dtypes.uint32], (1, call.width))
+        return
+    if name == "bitcast" and {call.dtype.itemsize, args[0].dtype.itemsize} == {2, 4}:
+        sizes = [x.dtype.itemsize * x.width for x in (call, *args)]
+        _one_of("the bytes of a bitcast between words and their halves", sizes[0], sizes[1:])
+        return
     if name not in FUNCTIONS:
         raise _Fault(f"{name} is not a function of kernel IR")
     function = FUNCTIONS[name]
@@ -251,7 +260,8 @@ def _check_call(call: v.Call) -> None:
         _one_of(f"the size of a bitcast from {dtype}", call.dtype.itemsize, [dtype.itemsize])
     elif name != "cast":
         _one_of(f"the kind of type given to {name}", dtype.kind, sorted(function.kinds))
-        if dtype.is_narrow and name != "where":
+        is_paired = name in PAIR_FUNCTIONS and dtype.itemsize == 2 and call.width % 2 == 0
+        if dtype.is_narrow and name != "where" and not is_paired:
             raise _Fault(f"{name} is applied to {dtype}, which must be cast to float32 first")
         _expect(f"the result of {name}", call, [bool_ if function.gives_bool else dtype], [call.width])
 

@@ -22,6 +22,8 @@ _LOST_BITS = 64 - _FLOAT64_DIGITS
 def implementation(function: str, argument: DType, result: DType) -> Callable[..., Array]:
     if function == "cast":
         return partial(cast, source=argument, target=result)
+    if function == "bitcast" and argument.itemsize != result.itemsize:  # a thread's elements are a column
+        return lambda x: np.ascontiguousarray(x.T).view(result.numpy).T
     if function == "bitcast":
         return lambda x: x.view(np.uint8) != 0 if result.kind == "bool" else x.view(result.numpy)
     if function in _OWN:
@@ -126,6 +128,12 @@ def _unsigned(function: np.ufunc) -> Callable[[Array, Array], Array]:
     return lambda a, b: function(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")).view(a.dtype)
 
 
+def _byte_permute(low: Array, high: Array, selector: Array) -> Array:
+    both = high.astype(np.uint64) << 32 | low
+    picked = [(both >> 8 * (selector >> 4 * at & 7) & 0xFF) << 8 * at for at in range(4)]
+    return np.asarray(sum(picked)).astype(np.uint32)
+
+
 _OWN: dict[str, Callable[..., Array]] = {
     "round": np.rint,
     "rsqrt": _in_float64(lambda x: 1 / np.sqrt(x)),
@@ -135,6 +143,8 @@ _OWN: dict[str, Callable[..., Array]] = {
     "flushed_exp2": _flushed_exp2,
     "pow": _pow,
     "fma": _fma,
+    "byte_permute": _byte_permute,
+    "and_xor": lambda a, b, c: a & b ^ c,
     "unsigned_divide": _unsigned(np.floor_divide),
     "unsigned_remainder": _unsigned(np.remainder),
 }

@@ -10,9 +10,11 @@ from __future__ import annotations
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import symbols_in
-from hopsack.ir.tile.expressions import Apply, Given, Read
+from hopsack.ir.tile.expressions import Apply, Given, Read, reads
 from hopsack.scheduler.analysis.products import dimensions_of, factors, source_of
+from hopsack.scheduler.analysis.scaled import scaled_sum
 from hopsack.scheduler.analysis.subgraphs import is_view, own_positions, subgraph_of
+from hopsack.scheduler.primitives.absorb import Gather, written_out
 from hopsack.scheduler.primitives.copies import copy_of
 from hopsack.scheduler.primitives.queries import body_of, copied_read, is_contraction, is_reduction, nodes_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
@@ -46,7 +48,7 @@ def masked_array(operand: Stage) -> Stage | None:
 
 def repeating_operands(product: Stage) -> list[Stage]:
     """The operands of a grouped product that have a copy of an array for each row, or for each group."""
-    if not is_contraction(product):
+    if not (is_contraction(product) or scaled_sum(product)):
         return []
     operands = list(map(source_of, factors(product)))
     if schedule_of(product).row_groups and (found := dimensions_of(product)) and found.groups:
@@ -77,6 +79,8 @@ def store_sources(product: Stage) -> None:
     for operand in map(source_of, factors(product)):
         inner = behind_views(operand)
         gathers = is_gather(inner) and not is_stored(inner)
+        if gathers and _unpacks(operand):
+            continue
         if operand in repeating and (array := inner.producers[-1] if gathers else masked_array(operand)):
             _store(behind_views(array))
         if gathers or operand in repeating:
@@ -84,6 +88,16 @@ def store_sources(product: Stage) -> None:
                 _store(behind_views(inner.producers[0]))  # its arithmetic could wrap around
             for name in copy.integers if copy else ():
                 _store(schedule_of(product)[name])
+
+
+def _unpacks(operand: Stage) -> bool:
+    """Whether it gathers from arithmetic that widens integers or bytes, which the product can do itself."""
+    gather = Gather.of(written_out(operand))
+    if gather is None or isinstance(gather.value, Read) or gather.needs_to_be_inside() is None:
+        return False
+    arrays = {source_of(read) for read in reads([gather.value])}
+    is_narrow = any(x.dtype.is_integer or x.dtype.itemsize == 1 for x in arrays)
+    return is_narrow and operand.dtype.itemsize == 2 and all(map(is_stored, arrays))
 
 
 def _store(stage: Stage) -> None:

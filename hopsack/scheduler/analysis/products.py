@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, remembered
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Read, uncast
+from hopsack.scheduler.analysis.scaled import scaled_sum
 from hopsack.scheduler.analysis.segment import Position
+from hopsack.scheduler.primitives.expansion import moved
 from hopsack.scheduler.primitives.queries import body_of, is_contraction, is_reduction, reduction_of
 from hopsack.scheduler.primitives.row_groups import RowGroups, steady_axes
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
@@ -31,8 +34,11 @@ def dimensions_of(stage: Stage) -> Dimensions | None:
 
     Returns None if the stage is no product of two matrices, is empty, or has only one term to add.
     """
-    body = body_of(stage)
-    multiplies = is_contraction(stage) or (isinstance(body, Apply) and body.function == "bitwise_and")
+    scaled = scaled_sum(stage)
+    body = body_of(scaled.product if scaled else stage)
+    multiplies = (
+        scaled or is_contraction(stage) or (isinstance(body, Apply) and body.function == "bitwise_and")
+    )
     if not (
         is_reduction(stage) and multiplies and body and all(isinstance(uncast(x), Read) for x in body.args)
     ):
@@ -45,6 +51,7 @@ def dimensions_of(stage: Stage) -> Dimensions | None:
         return found[s.ask(last_longest, *(sizes[at] for at in found))]
 
     m, n, k = map(longest, _options(left.indices, right.indices, len(stage.axes), len(sizes)))
+    k = len(sizes) - 1 if scaled else k
     m, groups = (m, None) if m is not None else _grouped_rows(stage)
     if m is None or n is None or k is None or s.ask(_is_trivial, sizes[k], *sizes):
         return None
@@ -71,6 +78,12 @@ def _options(left: Position, right: Position, kept: int, rank: int) -> tuple[Seq
     return tuple([at for at in among if moving[at] == counts] for among, counts in wanted)
 
 
+def axes_of_one_operand(product: Stage, side: int) -> Sequence[int]:
+    """The axes of the result that only the first operand has, or only the second."""
+    left, right = factors(product)
+    return _options(left.indices, right.indices, len(product.axes), len(extents(product)))[side]
+
+
 def last_longest(*sizes: int) -> int:
     return max(range(len(sizes)), key=lambda at: (sizes[at], at))
 
@@ -80,11 +93,18 @@ def _is_trivial(terms: int, *sizes: int) -> bool:
 
 
 def extents(product: Stage) -> list[Index]:
-    return [axis.extent for axis in product.axes + product.reduce_axes]
+    """The sizes of its axes and of its sums. A scaled sum has that of its blocks last."""
+    inner = scaled.product.reduce_axes if (scaled := scaled_sum(product)) else ()
+    return [axis.extent for axis in product.axes + product.reduce_axes + inner]
 
 
 def factors(product: Stage) -> tuple[Read, Read]:
-    left, right = map(uncast, reduction_of(product).body.args)
+    """What it multiplies, at positions that number its `extents`."""
+    if scaled := scaled_sum(product):
+        body = moved(reduction_of(scaled.product).body, (*scaled.at, position(len(scaled.at))))
+    else:
+        body = reduction_of(product).body
+    left, right = map(uncast, body.args)
     assert isinstance(left, Read) and isinstance(right, Read)
     return left, right
 

@@ -16,6 +16,7 @@ from hopsack.scheduler.analysis.sizes import is_one
 from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.automatic.pins import Pinning, is_pinned, is_pinning, pins_by_segment, pins_types
 from hopsack.scheduler.automatic.registry import FAMILIES, accepting_family, scheduling_family
+from hopsack.scheduler.automatic.reshaped_outputs import reshape_outputs
 from hopsack.scheduler.automatic.rules import check_segments
 from hopsack.scheduler.automatic.segmentation import segments_of
 from hopsack.scheduler.automatic.split_sums import normalisations, split_sum
@@ -23,7 +24,7 @@ from hopsack.scheduler.automatic.unflatten import unflatten
 from hopsack.scheduler.automatic.updates import prepare_scatters
 from hopsack.scheduler.families.common.temporaries import pad_rows
 from hopsack.scheduler.families.family import Candidate, Family, Pins
-from hopsack.scheduler.primitives.queries import is_contraction, is_input, is_reduction, is_scan
+from hopsack.scheduler.primitives.queries import is_contraction, is_input, is_reduction, is_reshaped, is_scan
 from hopsack.scheduler.primitives.schedule import Schedule, Tunable
 from hopsack.scheduler.primitives.stage import decisions_of
 from hopsack.scheduler.primitives.windows import is_stored
@@ -54,6 +55,7 @@ def _schedule(s: Schedule, params: Pinning) -> None:
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if is_one(s, size):
             assume_exactly(s, size)
+    reshape_outputs(s)
     for groups in s.row_groups:  # other kernels will read these too
         for stage in (behind_views(groups.ends), groups.group):
             if stage.producers and not is_stored(stage):
@@ -70,6 +72,7 @@ def _schedule(s: Schedule, params: Pinning) -> None:
 
     segments = segments_of(s, claims)
     check_segments(segments)
+    segments = [segment for segment in segments if not is_reshaped(segment.leader)]
     for segment in segments:
         accepting_family(segment).arrange(segment)
     for root in (root for segment in segments for root in segment.roots):

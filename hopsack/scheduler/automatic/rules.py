@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from hopsack.ir.errors import ScheduleError
+from hopsack.scheduler.analysis.scaled import nested_in
 from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment
 from hopsack.scheduler.automatic.registry import accepting_family
 from hopsack.scheduler.primitives.queries import body_of, is_reduction
@@ -59,7 +60,7 @@ def _of_reads(segment: Segment, decided: Container[Stage]) -> str | None:
     """A thread has only its own element of a root or a fold at hand, so no other may be read."""
     own = segment.reductions | segment.products | segment.roots
     pending: list[tuple[Stage, Position, ReadKind]] = [(x, at, "plain") for x, at in segment.roots.items()]
-    seen = set()
+    seen, tiled = set(), {x for product in segment.products for x in (product, *nested_in(product))}
     while pending:
         stage, at, kind = read = pending.pop()
         if read in seen or stage not in decided or segment.loads(stage):
@@ -67,7 +68,7 @@ def _of_reads(segment: Segment, decided: Container[Stage]) -> str | None:
         seen.add(read)
         if stage in own and (kind != "plain" or at != own[stage][: len(stage.axes)]):
             return f"it needs other elements of {stage} than the one at hand"
-        if is_reduction(stage) and stage not in segment.reductions and stage not in segment.products:
+        if is_reduction(stage) and stage not in segment.reductions and stage not in tiled:
             return f"it needs {stage}, which it neither folds nor loads"
         pending += segment.reads_of(stage, at, kind)
     return None

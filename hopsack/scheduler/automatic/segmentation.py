@@ -25,6 +25,7 @@ import networkx as nx
 
 from hopsack.ir.index import ONE, ZERO, Index
 from hopsack.scheduler.analysis.indirect import repeating_operands
+from hopsack.scheduler.analysis.scaled import nested_in
 from hopsack.scheduler.analysis.segment import Position, ReadKind, Segment, is_unit, renamed, terms_of
 from hopsack.scheduler.analysis.subgraphs import is_view, own_positions, subgraph_of
 from hopsack.scheduler.automatic.kernel_graph import KernelGraph
@@ -35,6 +36,7 @@ from hopsack.scheduler.primitives.queries import (
     body_of,
     is_input,
     is_reduction,
+    is_reshaped,
     is_scan,
     links_of,
     updated_input,
@@ -83,6 +85,8 @@ class _Segmenter:
         self.visited: set[Stage] = set()
         self.repeating: set[Stage] = set()
         """Stages that repeat an array for each row or group of a product, and so are too large to store."""
+        self.nested: set[Stage] = set()
+        """The products inside scaled sums, and the maps that lead from there to the sums."""
         self.followers: dict[Stage, list[Segment]] = defaultdict(list)
         """The kernels that must run after the one that stores a stage, although they do not load it."""
         self.fillers: dict[Stage, Segment] = {}
@@ -151,8 +155,9 @@ class _Segmenter:
     def _compute(self, stage: Stage, use: Use) -> None:
         segment = use.segment
         self.operations[segment] += bool(links_of(stage))
-        if is_reduction(stage):
+        if is_reduction(stage) and stage not in self.nested:
             _add_fold(segment, stage, use.at)
+            self.nested.update(nested_in(stage) if stage in segment.products else ())
             self.repeating.update(
                 subgraph_of({x: own_positions(x) for x in repeating_operands(stage)}).inside
             )
@@ -163,7 +168,7 @@ class _Segmenter:
 
     def _reason_to_store(self, stage: Stage, uses: Sequence[Use]) -> str | None:
         costs = self.costs
-        if is_stored(stage) or stage in self.repeating:
+        if is_stored(stage) or stage in self.repeating or stage in self.nested:
             return None
         fold = stage if is_reduction(stage) else costs.exits.get(stage)
         if fold and not self._can_take(uses, stage, fold):
@@ -245,7 +250,7 @@ class _Segmenter:
         was_cut_from_it = not is_output(stage) and not others
         if was_cut_from_it or not self._is_open(use.segment):
             return False
-        if sharing_of(stage).updates:  # which must run between this stage and its readers
+        if sharing_of(stage).updates or is_reshaped(stage):  # a scatter must run before the readers
             return False
         if any(self.graph.leads_to(other, use.segment) for other in (*others, *self._followers(stage))):
             return False

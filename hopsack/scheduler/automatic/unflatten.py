@@ -9,16 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Container
 from math import prod
-from typing import Any
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import flat_position
 from hopsack.ir.index import ONE, ZERO
 from hopsack.ir.tile.expressions import Choose, Given, Scanned
 from hopsack.scheduler.analysis.indirect import repeating_operands
+from hopsack.scheduler.analysis.scaled import scaled_sum
 from hopsack.scheduler.analysis.subgraphs import Backwards, is_view, live_stages
 from hopsack.scheduler.automatic.registry import tiling_family
-from hopsack.scheduler.families.family import Family
 from hopsack.scheduler.primitives.queries import (
     body_of,
     copied_read,
@@ -28,7 +27,6 @@ from hopsack.scheduler.primitives.queries import (
     links_of,
     nodes_of,
 )
-from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
@@ -77,10 +75,6 @@ def _only_adds_units(*parts: int) -> bool:
     return max(parts) == prod(parts)
 
 
-def _is_taken(family: Family[Any], *parts: int) -> bool:
-    return family.takes_leading_axes(parts)
-
-
 def _chain(view: Stage, pinned: Container[str], dead: Container[Stage]) -> list[Stage]:
     """The stages to move `view` through, last first: those between it and folds that only it needs."""
     s, source = schedule_of(view), _flat_source(view)
@@ -97,9 +91,11 @@ def _chain(view: Stage, pinned: Container[str], dead: Container[Stage]) -> list[
     def can_move(stage: Stage) -> bool:
         if is_input(stage) or is_stored(stage) or decisions_of(stage).applied or stage.name in pinned:
             return False
+        if scaled_sum(stage):
+            return False
         if is_contraction(stage):
             family = None if repeating_operands(stage) else tiling_family(stage)
-            return family is not None and s.ask(Partial(_is_taken, (family,)), *sizes)
+            return family is not None and family.takes_leading_axes
         # Kernels without tiles see past axes of size 1.
         is_piecewise = any(isinstance(node, Choose | Given | Scanned) for node in nodes_of(stage))
         return not is_piecewise and not (is_reduction(stage) and s.ask(_only_adds_units, *sizes))

@@ -85,6 +85,8 @@ class Family(ABC, Generic[P]):
     """Whether segmentation should try to merge its kernels whose products have an operand in common."""
     stores_operands: ClassVar[bool] = False
     """Whether it decides by itself if arithmetic on an operand is worth storing first."""
+    takes_leading_axes: ClassVar[bool] = False
+    """Whether a product that it tiles stays as fast with its first axis split into several."""
 
     # Before and during segmentation
 
@@ -106,10 +108,6 @@ class Family(ABC, Generic[P]):
 
     def tiles(self, fold: Stage) -> bool:
         """Whether it computes this reduction in tiles, which makes that one of a segment's `products`."""
-        return False
-
-    def takes_leading_axes(self, sizes: Sequence[int]) -> bool:
-        """Whether a product that it tiles stays as fast with its first axis split into these `sizes`."""
         return False
 
     def spread(self, segment: Segment, *, is_normalising: bool) -> Spread | None:

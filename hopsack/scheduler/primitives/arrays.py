@@ -1,9 +1,9 @@
-"""How the stages of a scatter share an array, and the order that this imposes on their kernels.
+"""How the stages of a scatter or a reshape share an array, and the order that this imposes on kernels.
 
     y = x.at[i].set(v)      y[n] = x[n]                     fills the array, unless that is x's already
                             y_updates[j] = v[j], at y[i[j]]      runs after y, and before all that reads y
 
-No primitive changes which stages share an array, so a stage keeps this beside its definition.
+This is no choice about a stage's loops or place, so a stage keeps it beside its definition.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class Stated:
 
 @dataclass(frozen=True, eq=False)
 class Sharing:
-    """A stage's part in a scatter. Most stages have none."""
+    """A stage's part in a scatter or a reshape. Most stages have none."""
 
     destination: Destination | None = None
     """Is set for a scatter stage, which has no array of its own."""
@@ -67,7 +67,7 @@ class Sharing:
     after: tuple[Stage, ...] = ()
     """The stages that read the old array, and so must be done before this stage takes it over."""
     home: Stage | None = None
-    """The later stage whose array this one is kept in, since that takes it over."""
+    """The later stage whose array this one is kept in, since that takes it over or only reshapes it."""
     overwritten_by: Stage | None = None
     """If it has a `home`, the first scatter stage that changes the array again."""
     is_inherited: bool = False

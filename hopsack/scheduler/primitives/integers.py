@@ -150,7 +150,7 @@ class Lifter:
             self._gathered[symbol.name] = at
             return ()
         at = maximum(minimum(at, size), -size - 1)
-        at = self._gathered[symbol.name] = at + size * _one_where([at < 0])
+        at = self._gathered[symbol.name] = at + size * one_where([at < 0])
         return at >= 0, at < size
 
     def _index(self, value: ex.Expr) -> Index:
@@ -175,7 +175,7 @@ class Lifter:
             case _:
                 conditions, *arms = self.selection(value)
                 then, otherwise = map(self.index, arms)
-                return otherwise + (then - otherwise) * _one_where(conditions)
+                return otherwise + (then - otherwise) * one_where(conditions)
 
     def _product(self, a: Index, b: Index) -> Index:
         """A kernel may multiply in 32 bits, whatever the type, unless a factor is straight from memory."""
@@ -247,7 +247,7 @@ def is_sure(value: Index, given: Sequence[Condition]) -> bool:
     return False
 
 
-def _one_where(conditions: Iterable[Condition]) -> Index:
+def one_where(conditions: Iterable[Condition]) -> Index:
     """1 where all `conditions` hold, and else 0."""
     return product(minimum(maximum(condition.index + 1, 0), 1) for condition in conditions)
 

@@ -1,7 +1,7 @@
 """Facts as a change of symbols, so that the index simplifier uses them without knowing of them.
 
 With `n % 8 == 0` and `n <= 64`, `n` becomes `8*(n/8)`, where the symbol `(n/8)` lies in 0..8.
-Facts about several symbols are used only if they equate two sizes, or a stride and sizes.
+Facts about several symbols are used only if they equate two sizes, or a stride and what follows it.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ class Knowledge:
                 self._merge(pair)
 
     def _equate(self, condition: Condition, leaves: Mapping[str, Index]) -> None:
-        """Uses an equation of two sizes, or of a stride and an expression of sizes."""
+        """Uses an equation of two sizes, or of a stride and an expression of sizes and later strides."""
         left, right = condition.sides()
         strides = [name for name in leaves if ".strides[" in name]
         if all(x.atom and not x.atom.args and x.name.isidentifier() for x in (left, right)):
@@ -97,8 +97,10 @@ class Knowledge:
             self._equal_sizes.append(pair)
             self._paired.update(pair)
             self._merge(pair)
-        elif len(strides) == 1:
-            leaf, (part, rest) = leaves[strides[0]], condition.index.partition(strides)
+        elif (
+            len({name.partition(".")[0] for name in strides}) == 1
+        ):  # the outermost gives way, so no cycle forms
+            leaf, (part, rest) = leaves[min(strides)], condition.index.partition([min(strides)])
             if part is leaf or part is -leaf:
                 self._stride_values.setdefault(leaf.name, []).append(-rest if part is leaf else rest)
 

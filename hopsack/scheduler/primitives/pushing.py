@@ -9,12 +9,13 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index
 from hopsack.ir.tile.expressions import Choose, Expr, Given, Read, cast, rewrite, substitute
-from hopsack.scheduler.primitives.definitions import Input, Map, Reduction, Scan
+from hopsack.scheduler.primitives.definitions import Input, Map, Reduction, Scan, read_at
 from hopsack.scheduler.primitives.queries import (
     body_of,
     copied_read,
     fold_conditions,
     is_reduction,
+    is_reshaped,
     is_shared,
 )
 from hopsack.scheduler.primitives.stage import (
@@ -29,34 +30,42 @@ from hopsack.scheduler.primitives.stage import (
 
 
 def push_view(view: Stage) -> list[Stage]:
-    s, read = schedule_of(view), copied_read(view)
+    read = copied_read(view)
     if read is None or not isinstance(source := read.source, Stage):
         raise ScheduleError(f"{view} is not a view of another stage, so there is nothing to push.")
     old = definition_of(source)
-    if (
-        isinstance(old, Input | Scan)
-        or is_output(source)
-        or is_shared(source)
-        or is_shared(view)
-        or fold_conditions(source)
-        or any(isinstance(node, Choose | Given) for node in old.nodes)
-    ):
+    if not can_be_pushed_through(source) or is_output(source) or is_shared(view):
         raise ScheduleError(
             f"Cannot push {view} through {source}; it takes a map or a whole reduction that is not an output."
         )
     is_plain_view = is_output(view) or body_of(view) is read
     if isinstance(old, Reduction) and (decisions_of(view).applied or not is_plain_view):
         raise ScheduleError(f"Call push_view on {view} before scheduling it, and on the view, not on a cast.")
+    return compute_from_views(view, source, read.indices)
 
-    rank, made = len(view.shape), []
+
+def can_be_pushed_through(source: Stage) -> bool:
+    old = definition_of(source)
+    if isinstance(old, Input | Scan) or is_shared(source) or fold_conditions(source):
+        return False
+    return not any(isinstance(node, Choose | Given) for node in old.nodes)
+
+
+def compute_from_views(view: Stage, source: Stage, indices: Sequence[Index]) -> list[Stage]:
+    """Defines `view` as what `source` computes at `indices`, and returns the new views of its operands."""
+    s, old, rank, made = schedule_of(view), definition_of(source), len(view.shape), []
+    assert not isinstance(old, Input)
     sizes = [*view.shape, *(axis.extent for axis in source.reduce_axes)]
-    values = {position(at).name: value for at, value in enumerate(read.indices)}
+    values = {position(at).name: value for at, value in enumerate(indices)}
     values |= {position(len(source.shape) + at).name: position(rank + at) for at in range(len(sizes) - rank)}
 
     def moved(node: Expr) -> Expr:
         node = substitute(node, values)
         if not isinstance(node, Read) or not isinstance(operand := node.source, Stage):
             return node
+        if is_reshaped(operand) and isinstance(inner := body_of(operand), Read):
+            node = replace(node, source=inner.source, indices=read_at(inner.indices, node.indices))
+            (operand,) = operand.producers
         whole = {position(at): size for at, size in enumerate(sizes)}
         if all(whole.get(value) is size for value, size in zip(node.indices, operand.shape, strict=True)):
             return node

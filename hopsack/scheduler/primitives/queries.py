@@ -106,6 +106,11 @@ def is_shared(stage: Stage) -> bool:
     return bool(sharing_of(stage).destination or sharing_of(stage).updates)
 
 
+def is_reshaped(stage: Stage) -> bool:
+    """Whether `reshape` has left the stage a view of one that fills its array."""
+    return sharing_of(stage).is_inherited and not sharing_of(stage).updates
+
+
 def updated_input(stage: Stage) -> Stage | None:
     """The input that a scatter's result starts as an exact copy of, if it does."""
     read = body_of(stage) if sharing_of(stage).updates else None

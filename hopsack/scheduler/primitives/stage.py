@@ -386,6 +386,8 @@ class Stage:
         self._check_placeable()
         if is_output(self):
             raise ScheduleError(f"{self} is an output, so the caller sets its layout. Use cache_write.")
+        if len(home_of(self).shape) != len(self.shape):
+            raise ScheduleError(f"{self} is kept in the array of {home_of(self)}, and so has its layout.")
         check_list(order, "order")
         if order is not None and (len(order) != len(self.axes) or any(x not in order for x in self.axes)):
             raise ScheduleError(f"order is {list(order)}; it must list each of {list(self.axes)} once.")
@@ -456,6 +458,33 @@ class Stage:
         from hopsack.scheduler.primitives.pushing import push_view
 
         return push_view(self)
+
+    @primitive
+    def reshape(self, shape: Sequence[int | Index]) -> list[Stage]:
+        """Has a new stage of another shape fill this one's array. Returns that, and the views that it reads.
+
+        y[b, s] = x[b, s] + 1  =>  flat[m] = x_part[m] + 1, where x_part[m] = x[m // S, m % S]
+        """
+        from hopsack.scheduler.primitives.reshaping import reshape
+
+        if not isinstance(shape, list | tuple):
+            raise ScheduleError(f"reshape takes a sequence of sizes, not {shape!r}.")
+        for size in shape:
+            if isinstance(size, Index) and size.terms:
+                self._schedule.check_symbols(size)
+            else:
+                check_count(size.value if isinstance(size, Index) else size, "A size", MAX_FACTOR)
+        return reshape(self, [index(size) for size in shape])
+
+    @primitive
+    def absorb(self) -> list[Stage]:
+        """Writes the maps that would be inlined into this one into its body. Returns the gathers it adds.
+
+        d = w * 2; y = d[e] + 1  =>  g = w[e]; y = g * 2 + 1
+        """
+        from hopsack.scheduler.primitives.absorb import absorb
+
+        return absorb(self)
 
     # Sharing work
 
@@ -647,7 +676,7 @@ def share(stage: Stage, **changes: Any) -> None:
 
 
 def home_of(stage: Stage) -> Stage:
-    """The stage that names the array in which this one is kept. Only chained scatters share one."""
+    """The stage that names the array in which this one is kept. Only scatters and reshapes share one."""
     return stage._sharing.home or stage
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 
+from hopsack.ir.graph.ops.shapes import regroup
 from hopsack.ir.index import ONE, ZERO, Index, ceil_div, remembered, symbols_in
 from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.symbols import SymbolKind
@@ -12,7 +14,7 @@ from hopsack.ir.tile.layouts import Storage, dot
 from hopsack.scheduler.primitives.arrays import Destination
 from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.definitions import read_at
-from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction
+from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, refusal
 from hopsack.scheduler.primitives.stage import (
     Stage,
     decisions_of,
@@ -65,11 +67,33 @@ def strides_of(stage: Stage) -> tuple[Index, ...]:
     resolve = schedule_of(stage).facts.knowledge.resolve
     if destination := sharing_of(stage).destination:
         return _scattered_strides(stage, destination)
-    if is_passed(stage := home_of(stage)):
+    if len((home := home_of(stage)).shape) != len(stage.shape):
+        if (strides := reshaped_strides(home, strides_of(home), stage.shape)) is None:
+            raise refusal(
+                home, f"{stage} is kept in the array of {home}, whose layout has gaps.", "set_layout"
+            )
+        return strides
+    if is_passed(stage := home):
         # A tile may reach past an axis of size 1, whose unknown stride would then hide its alignment.
         sizes = enumerate(map(resolve, stage.shape))
         return tuple(ZERO if size is ONE else resolve(stride_symbol(stage.name, at)) for at, size in sizes)
     return _packed_strides(tuple(map(resolve, stage.shape)), decisions_of(stage).storage)
+
+
+def reshaped_strides(
+    array: Stage, strides: tuple[Index, ...], shape: tuple[Index, ...]
+) -> tuple[Index, ...] | None:
+    """The strides of an array that is seen in another shape, or None if a temporary's gaps forbid that."""
+    resolve, found = schedule_of(array).facts.knowledge.resolve, [ZERO] * len(shape)
+    for before, after, _ in regroup(array.shape, shape):
+        long = [axis for axis in before if resolve(array.shape[axis]) is not ONE]
+        has_gap = any(strides[a] is not strides[b] * resolve(array.shape[b]) for a, b in pairwise(long))
+        if has_gap and not is_passed(array):  # of the caller's array, a fact says that it has none
+            return None
+        step = strides[long[-1]] if long else ZERO
+        for axis in reversed(after):
+            found[axis], step = step, step * resolve(shape[axis])
+    return tuple(found)
 
 
 def _scattered_strides(stage: Stage, destination: Destination) -> tuple[Index, ...]:

@@ -55,9 +55,9 @@ def test_an_mlp_of_flattened_rows_is_three_kernels(device, shape):
     assert len(check(device, mlp, half(*shape), w, w, w, error=2**-7).kernels) == 3
 
 
-def test_short_runs_of_rows_and_pinned_products_stay_flat():
+def test_short_runs_of_rows_need_no_copy_and_pinned_products_stay_flat():
     product = flattened(lambda x, w: (x @ w.T).named("p"))
     w, params = hs.Spec((256, 256), hs.bfloat16), hs.MatmulParams(stages=2)
-    assert len(kernels(product, hs.Spec((64, 32, 256), hs.bfloat16), w)) == 2
+    assert len(kernels(product, hs.Spec((64, 32, 256), hs.bfloat16), w)) == 1
     pinned = hs.jit(product, schedule={"p": params}).lower(hs.Spec((4, 512, 256), hs.bfloat16), w)
     assert pinned.kernels[0].params.stages == 2

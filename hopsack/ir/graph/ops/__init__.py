@@ -102,8 +102,10 @@ from hopsack.ir.graph.ops.neural import (
     silu,
     softmax,
 )
+from hopsack.ir.graph.ops.packed import dequantize, repack
 from hopsack.ir.graph.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from hopsack.ir.graph.ops.repeating import repeat, roll, tile
+from hopsack.ir.graph.ops.scaled import scaled_matmul
 from hopsack.ir.graph.ops.scans import argsort, cumulative_sum, sort, top_k
 from hopsack.ir.graph.ops.shapes import (
     broadcast_to,
@@ -150,6 +152,7 @@ __all__ = [
     "cos",
     "cosh",
     "cumulative_sum",
+    "dequantize",
     "divide",
     "einsum",
     "equal",
@@ -209,12 +212,14 @@ __all__ = [
     "reciprocal",
     "relu",
     "remainder",
+    "repack",
     "repeat",
     "reshape",
     "rms_norm",
     "roll",
     "round",
     "rsqrt",
+    "scaled_matmul",
     "sigmoid",
     "sign",
     "signbit",

@@ -52,20 +52,31 @@ def _by_rows(
 ) -> Tensor:
     (rows, k), (groups,), n = x.node.shape, ends.node.shape, w.node.shape[2]
     check_shape(w, "w", (groups, k, n), "a matrix for each end, with a row for each column of x")
-    group = make(
-        GroupOfRow(), [ends], [rows], int32, require(groups >= 1, "there must be at least one group.")
-    )
-    _check_ends(group.node, ends, rows)
-
-    def own(values: Tensor) -> Tensor:
-        return take(values, clip(astype(group, int64), 0, groups - 1), axis=0)
-
-    factors = Factor(x, ("t", "k")), Factor(own(w), ("t", "k", "n"))
+    grouping = Grouping(ends, rows)
+    factors = Factor(x, ("t", "k")), Factor(grouping.own(w), ("t", "k", "n"))
     total = product = contract(*factors, "tn", {"t": rows, "k": k, "n": n}, dtype, precision)
     if bias is not None:
         check_shape(bias, "bias", (groups, n), "a vector for each group")
-        total = product + own(bias)
-    return with_parts(where((group < groups)[:, None], total, 0), matmul=product)
+        total = product + grouping.own(bias)
+    return with_parts(grouping.inside(total), matmul=product)
+
+
+class Grouping:
+    """The groups into which `ends` cuts so many rows."""
+
+    def __init__(self, ends: Tensor, rows: Index) -> None:
+        (self._count,) = ends.node.shape
+        needs = require(self._count >= 1, "there must be at least one group.")
+        self._group = make(GroupOfRow(), [ends], [rows], int32, needs)
+        _check_ends(self._group.node, ends, rows)
+
+    def own(self, values: Tensor) -> Tensor:
+        """For each row, its group's entry of `values`."""
+        return take(values, clip(astype(self._group, int64), 0, self._count - 1), axis=0)
+
+    def inside(self, matrix: Tensor) -> Tensor:
+        """`matrix` with zeros in the rows past the last end."""
+        return where((self._group < self._count)[:, None], matrix, 0)
 
 
 def _by_terms(a: Tensor, b: Tensor, ends: Tensor, dtype: DType, precision: Precision) -> Tensor:

@@ -13,7 +13,7 @@ from hopsack.scheduler.analysis.accesses import assume_multiple
 from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.analysis.subgraphs import is_view, own_positions
 from hopsack.scheduler.primitives.queries import is_shared, links_of
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of, sharing_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, home_of, schedule_of, sharing_of
 from hopsack.scheduler.primitives.windows import is_passed, is_stored
 
 _LITTLE_PADDING = 2**25
@@ -23,7 +23,12 @@ _LITTLE_PADDING = 2**25
 def pad_rows(array: Stage) -> None:
     """Pads a temporary whose rows are a length, so that they are aligned whatever that length is."""
     s, itemsize = schedule_of(array), array.dtype.itemsize
-    if is_passed(array) or is_shared(array) or len(array.shape) < 2 or decisions_of(array).has_layout:
+    if (
+        is_passed(home_of(array))
+        or is_shared(array)
+        or len(array.shape) < 2
+        or decisions_of(array).has_layout
+    ):
         return
     if is_length(s, array.shape[-1]):
         alignment = s.ask(_row_alignment, product(array.shape[:-1]), array.shape[-1] * itemsize)

@@ -312,7 +312,7 @@ class Model:
             (self.m, self.down, self.m_receivers) if side == "m" else (self.n, self.across, self.n_receivers)
         )
         tiles = self._count(side, size / extent / blocks) * blocks
-        whole_bytes = extent * self.k * operand.number * operand.itemsize
+        whole_bytes = extent * self.k * operand.number * operand.array.bytes
         rows, filled = whole_bytes / strip, size / (tiles * extent)
         straddling = np.maximum(strip - operand.line_alignment, 0) / LINE_BYTES
         usual = rows / receivers * (r.row + straddling * r.straddle)
@@ -338,7 +338,7 @@ class Model:
 
     def _dram(self, sizes: Sizes, r: Rates) -> Any:
         traits, (m, n, k, batch) = self.traits, sizes
-        left, right = (operand.number * operand.itemsize for operand in traits.operands)
+        left, right = (operand.bytes for operand in traits.operands)
         written = sum(itemsize for itemsize, _, _ in traits.results) * (
             1 + r.partial_line * self.partial_lines
         )

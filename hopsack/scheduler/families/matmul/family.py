@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from math import gcd, prod
+from math import gcd
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
 from hopsack.scheduler.analysis.accesses import assume_multiple
-from hopsack.scheduler.analysis.products import extents
+from hopsack.scheduler.analysis.products import extents, factors, source_of
+from hopsack.scheduler.analysis.scaled import nested_in
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
@@ -17,7 +18,8 @@ from hopsack.scheduler.families.family import Candidate, Delegate, Family
 from hopsack.scheduler.families.matmul.choose import Choice, as_params
 from hopsack.scheduler.families.matmul.explain import explain
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
-from hopsack.scheduler.families.matmul.operands import choose_loads
+from hopsack.scheduler.families.matmul.leading import merge_leading_axes
+from hopsack.scheduler.families.matmul.operands import Loads, choose_loads
 from hopsack.scheduler.families.matmul.packed import unpack_products
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Problem
@@ -28,9 +30,6 @@ from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage
 
-_MANY_ROWS = 128
-"""A product's tiles run along one axis, which must be this long. A cut that came and went with its remainder
-would double the kernels that a changing length needs."""
 _CACHED_WEIGHTS = 6
 """If the L2 holds the weights of this many groups, tiles are visited row by row, and so group by group."""
 
@@ -45,15 +44,13 @@ class Matmul(Family[Design]):
     )
     shares_operands = True
     stores_operands = True
+    takes_leading_axes = True
 
     def rewrite(self, s: Schedule) -> None:
         unpack_products(s)
 
     def tiles(self, fold: Stage) -> bool:
         return uses_tensor_cores(fold)
-
-    def takes_leading_axes(self, sizes: Sequence[int]) -> bool:
-        return max(sizes) == prod(sizes) or max(sizes) >= _MANY_ROWS
 
     def accepts(self, segment: Segment) -> bool:
         return any(map(uses_tensor_cores, segment.products))
@@ -71,25 +68,28 @@ class Matmul(Family[Design]):
     def arrange(self, segment: Segment) -> None:
         """Lays out the operands for TMA, and makes the fusion's earliest product and result the leaders."""
         for product in segment.products:
-            for operand in product.producers:
-                lay_out_operand(operand)
+            for read in factors(product):
+                lay_out_operand(source_of(read))
         segment.products, segment.roots = (
             {stage: members[stage] for stage in sorted(members, key=segment.schedule.order_of)}
             for members in (segment.products, segment.roots)
         )
 
     def prepare(self, segment: Segment) -> None:
-        """Records that the products have one shape."""
+        """Records that the products have one shape, and merges their leading axes."""
         first, *others = map(extents, segment.products)
         for sizes in others:
             for own, wanted in zip(sizes, first, strict=True):
                 if own is not wanted:
                     segment.schedule.assume(own == wanted)
+        merge_leading_axes(segment)
 
     def candidates(self, segment: Segment, pins: MatmulParams | None) -> Iterator[Candidate[Design]]:
         given = pins or MatmulParams()
         problem = Problem(list(segment.products), list(segment.roots))
         loads = choose_loads(problem, given)
+        if loads.prologue and given.prologue is None and not _suits_pins(problem, loads, given):
+            loads = choose_loads(problem, given, may_convert=False)
         s, traits = segment.schedule, problem.traits(loads.traits(), given)
         for operand in (x for x, path in loads.paths.items() if path == "threads" and x.stays_in_place):
             if operand.layout.contiguous == operand.k:  # whole tiles spare each cp.async its bounds check
@@ -125,9 +125,20 @@ class Matmul(Family[Design]):
         return schedule_products(params, delegate)
 
 
+def _suits_pins(problem: Problem, loads: Loads, pins: MatmulParams) -> bool:
+    if not pins.pinned():
+        return True
+    try:
+        Choice(problem.traits(loads.traits(), pins), pins)(*problem.example_sizes())
+    except ScheduleError:
+        return False
+    return True
+
+
 def whole_fusion(s: Schedule) -> Segment:
     """All of a fusion as one segment, for `schedule_matmul`. This family needs no positions in it."""
-    products = [stage for stage in live_stages(s) if is_reduction(stage)]
+    folds = [stage for stage in live_stages(s) if is_reduction(stage)]
+    products = [stage for stage in folds if not any(stage in nested_in(total) for total in folds)]
     awkward = [stage for stage in products if not uses_tensor_cores(stage)]
     if awkward or not products:
         found = f"{awkward[0]} is not one" if awkward else "this fusion has none"

@@ -36,6 +36,7 @@ PARTIAL_PADDING = 4
 """Elements that keep a warp's stores of float32 partial sums off each other's banks."""
 SUM_BYTES = 4
 """Sums are float32 or int32."""
+_FEW_SUMS = 32
 _ENOUGH_SLOTS = 4
 """A ring is not made shorter than this for the sake of fitting twice."""
 _LIGHT_ACCUMULATORS = 64
@@ -64,6 +65,7 @@ class Geometry:
     promotes: bool
     share: tuple[int, int]
     chunk: int
+    fragment_depth: int
     piece: int
     store_slots: int
     partial_padding: int
@@ -150,6 +152,7 @@ class Geometries:
             promotes=self.traits.promotes,
             share=of(*self.share),
             chunk=of(self.chunk),
+            fragment_depth=of(self.fragment_depth),
             piece=of(self.piece),
             store_slots=of(self.store_slots),
             partial_padding=of(self.partial_padding),
@@ -173,14 +176,22 @@ class Geometries:
     def row_bytes(self, side: Side) -> Column:
         """The length of an operand's tile along its contiguous axis."""
         operand = self.traits.operand(side)
-        return (self.k if operand.k_major else self.extent(side)) * operand.itemsize
+        itemsize, long, k = operand.array
+        return (self.k // k if operand.k_major else self.extent(side) // long) * itemsize
+
+    def lines(self, side: Side) -> Column:
+        """How many such rows the tile has."""
+        operand = self.traits.operand(side)
+        return self.extent(side) // operand.array.long if operand.k_major else self.k // operand.array.k
 
     def read_bytes(self, side: Side) -> Column:
         """How much of such a row one wgmma's operand may span. Warpgroups share out the columns."""
         operand, row = self.traits.operand(side), self.row_bytes(side)
         if operand.k_major:
             return row
-        return np.where(self.along_columns(side), np.gcd(self.share[1], self.chunk) * operand.itemsize, row)
+        return np.where(
+            self.along_columns(side), np.gcd(self.share[1], self.chunk) * operand.array.itemsize, row
+        )
 
     def strip(self, side: Side) -> Column:
         """The bytes of a strip of an operand's tile."""
@@ -219,9 +230,18 @@ class Geometries:
     def accumulators(self) -> Column:
         """How many registers of one thread hold sums, or fragments of A."""
         traits, (rows, columns) = self.traits, self.share
-        sums = rows * (columns + self.chunk * traits.promotes) * traits.products
-        in_registers = np.where(self.swap, traits.operand("n").in_registers, traits.operand("m").in_registers)
-        return (sums + rows * self.k * traits.itemsize // 4 * in_registers) // WARPGROUP
+        sums = (rows * columns + WGMMA.m * self.chunk * traits.promotes) * traits.products
+        computed = np.where(self.swap, *(x.number * x.in_registers for x in traits.operands[::-1]))
+        rows = WGMMA.m if traits.promotes else rows
+        return (sums + rows * self.fragment_depth * traits.itemsize // 4 * computed) // WARPGROUP
+
+    @cached_property
+    def fragment_depth(self) -> Column:
+        """How much of K a prologue computes at a time. Few sums leave room for more."""
+        traits, (rows, columns) = self.traits, self.share
+        is_light = rows * columns * traits.products <= _FEW_SUMS * WARPGROUP
+        depth = SWIZZLES[-1] // traits.itemsize * (1 + (is_light & (rows * traits.products == WGMMA.m)))
+        return np.where((self.k % depth > 0) | traits.promotes, self.k, depth)
 
     # The epilogue
 
@@ -287,8 +307,13 @@ class Geometries:
     @cached_property
     def stage_bytes(self) -> Column:
         """The bytes of one slot of the operands' ring. Tiles of whole groups of 8 rows need no padding."""
-        left, right = (operand.number * operand.itemsize for operand in self.traits.operands)
-        return (self.m * left + self.n * right) * self.k
+        total = 0
+        for side in SIDES:
+            operand = self.traits.operand(side)
+            total += operand.number * self.lines(side) * self.row_bytes(side)
+            for itemsize, long, k in operand.scales:
+                total += padded_bytes(self.extent(side) // long * np.maximum(self.k // k, 1) * itemsize)
+        return total
 
     @cached_property
     def epilogue_bytes(self) -> Column:

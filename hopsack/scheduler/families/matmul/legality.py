@@ -83,8 +83,16 @@ def _of_tile(g: Geometries) -> Iterator[Rule]:
         g.k * traits.itemsize % WGMMA.k_bytes > 0,
         f"the tile's K must be a multiple of {WGMMA.k_bytes // traits.itemsize}",
     )
+    period = max(operand.period for operand in traits.operands)
+    yield g.k % period > 0, f"these packed weights need the tile's K to be a multiple of {period}"
+    for group in {scale.k for operand in traits.operands for scale in operand.scales}:
+        yield (
+            (g.k % group > 0) & (group % g.k > 0),
+            f"the tile's K must suit groups of {group} with one scale",
+        )
+    yield g.k != (traits.block or g.k), f"the tile's K must be the {traits.block} terms that have one scale"
     yield (
-        traits.promotes & (g.k > PROMOTION_DEPTH),
+        (traits.promotes and not traits.block) & (g.k > PROMOTION_DEPTH),
         f"fp8 sums drift unless they are added in float32 at least every {PROMOTION_DEPTH} of K",
     )
     yield (
@@ -158,7 +166,7 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
 
     for side in SIDES:
         operand, receivers = g.traits.operand(side), g.receivers(side)
-        rows = g.extent(side) if operand.k_major else g.k
+        rows = g.lines(side)
         is_ragged = (np.gcd(rows, g.extent(side)) if operand.is_mixed else rows) % (
             receivers * SWIZZLE_ROWS
         ) > 0
@@ -170,7 +178,7 @@ def _of_memory(g: Geometries) -> Iterator[Rule]:
 
     def shortest_row(side: Side) -> Column:
         operand, row = g.traits.operand(side), g.row_bytes(side)
-        return np.gcd(row, g.k * operand.itemsize) if operand.is_mixed else row
+        return np.gcd(row, g.k * operand.array.itemsize) if operand.is_mixed else row
 
     def ragged_rows(side: Side, at: int) -> str:
         rows = f"{shortest_row(side)[at]}-byte rows"

@@ -141,7 +141,10 @@ def _tiles(
     traits: Traits, pins: MatmulParams, least_n: int, most_n: int, k: int, promising: bool
 ) -> Iterator[tuple[bool, int, int, int]]:
     """Yields whether the operands are swapped, and the tile's rows, columns and depth."""
-    depth = SWIZZLES[-1] // traits.itemsize
+    period, is_converted = (
+        max(column) for column in zip(*((x.period, x.in_registers) for x in traits.operands), strict=True)
+    )
+    depth = traits.block or max(SWIZZLES[-1] // traits.itemsize, period)
     for swap in _options(pins.swap, (False, True)):
         if pins.tile:
             yield swap, pins.tile[swap], pins.tile[not swap], pins.tile[2]
@@ -155,8 +158,10 @@ def _tiles(
             spills = traits.promotes and columns == _SPILLING_COLUMNS
             if not promising or not (in_strips or oversized or needless or spills):
                 yield swap, rows, columns, depth
-                if rows + columns <= _SMALL_TILE and k > depth:
+                if (rows + columns <= _SMALL_TILE or is_converted) and k > depth:
                     yield swap, rows, columns, 2 * depth
+                if is_converted and period > 1 and columns <= WGMMA_M and k > 2 * depth:
+                    yield swap, rows, columns, 4 * depth
 
 
 def _teams(
@@ -166,6 +171,8 @@ def _teams(
         usual = [1] if pingpong or rows <= WGMMA_M else [3, 2] if rows == 3 * WGMMA_M else [2]
         if rows == WGMMA_M and columns >= WGMMA_MAX_N // 2 and not pingpong:
             usual = [2, 1]
+        if rows == 4 * WGMMA_M and not pingpong and any(x.in_registers for x in traits.operands):
+            usual = [4, 2]  # more warps hide more of each other's arithmetic
         for warpgroups in _options(pins.warpgroups, usual if promising else [*usual, 1, 2, 3, 4]):
             if (
                 not promising

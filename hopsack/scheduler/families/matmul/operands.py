@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import WGMMA, tma_load
 from hopsack.ir.target import LINE_BYTES
+from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
 from hopsack.scheduler.analysis.indirect import repeating_operands
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import ending_with
@@ -19,7 +20,8 @@ from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.families.matmul.geometry import Geometry
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Operand, Problem
-from hopsack.scheduler.families.matmul.traits import OperandTraits, Side
+from hopsack.scheduler.families.matmul.prologue import Boxed, Scale
+from hopsack.scheduler.families.matmul.traits import OperandTraits, Shrunk, Side
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
@@ -32,6 +34,10 @@ _SHORT_K = 128
 """With at most this many terms, a copy of an operand with 8-byte rows does not repay its launch."""
 _CHEAP_PROLOGUE = 4
 """Every tile may repeat this many operations on each element of its operand."""
+_UNPACKING = 4
+"""About how many instructions it takes to make two floats of two small integers."""
+_CHEAP_UNPACKING = 12
+"""An operand that is stored narrower than it is multiplied is never expanded if a pair takes at most this."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,55 +45,74 @@ class Loads:
     paths: dict[Operand, Path]
     load: Literal["tma", "threads", "copy"]
     prologue: bool | None
+    scales: Sequence[Scale]
 
     def traits(self) -> tuple[OperandTraits, OperandTraits]:
         def of_side(side: Side) -> OperandTraits:
             paths = {operand: path for operand, path in self.paths.items() if operand.side == side}
-            tiles = [_tiled(operand, path) for operand, path in paths.items()]
+            prologues = [x.prologue for x, path in paths.items() if path == "registers" and x.prologue]
+            layouts = [x.raw.layout for x in prologues] or [x.layout for x in paths]
             k_major = {is_k_major(operand, path) for operand, path in paths.items()}
+            scales = [box.shrunk for x in prologues for box in x.scales]
+            scales += [x.shrunk for x in self.scales if x.box and x.side == side]
             return OperandTraits(
                 len(paths),
-                max(tile.stage.dtype.itemsize for tile in tiles),
+                prologues[0].raw.shrunk if prologues else Shrunk(max(x.stage.dtype.itemsize for x in paths)),
                 all(k_major),
                 "threads" not in paths.values(),
-                "registers" in paths.values(),
-                LINE_BYTES if "copy" in paths.values() else min(tile.layout.line_alignment for tile in tiles),
+                bool(prologues),
+                LINE_BYTES if "copy" in paths.values() else min(x.line_alignment for x in layouts),
                 is_mixed=len(k_major) > 1,
                 has_blanks=any(operand.has_blanks and path == "tma" for operand, path in paths.items()),
+                scales=tuple(scales),
+                period=max((x.period for x in prologues), default=1),
+                operations=max(map(_pair_operations, paths)) if prologues else 0,
             )
 
         return of_side("m"), of_side("n")
 
 
-def _tiled(operand: Operand, path: Path) -> Operand:
-    """What lies in shared memory on the operand's behalf."""
-    return operand.raw if path == "registers" and operand.raw else operand
+def _pair_operations(operand: Operand) -> int:
+    """Unpacking takes about the same whatever shifts and masks state it, so those are not counted."""
+    assert operand.prologue and operand.subgraph
+    on_floats = [x for x in operand.subgraph.inside if x.dtype.is_float]
+    return _UNPACKING + sum(arithmetic_cost(stage, AROUND_TILES) for stage in on_floats)
 
 
 def is_k_major(operand: Operand, path: Path) -> bool:
-    tile = _tiled(operand, path)
-    return tile.layout.contiguous != tile.long or (
-        path != "registers" and tile.stage.dtype.itemsize != WGMMA.transposed_itemsize
-    )
+    if path == "registers" and operand.prologue:
+        return operand.prologue.raw.is_k_major
+    is_transposed = operand.layout.contiguous == operand.long
+    return not is_transposed or operand.stage.dtype.itemsize != WGMMA.transposed_itemsize
 
 
-def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
+def choose_loads(problem: Problem, pins: MatmulParams, *, may_convert: bool = True) -> Loads:
+    """Unless it `may_convert`, no operand is computed in registers."""
     s = problem.schedule
 
     def has_few_reads(operand: Operand) -> bool:
         return s.holds((problem.n if operand.side == "m" else problem.m) <= _FEW_READS * _TYPICAL_TILE)
 
     def is_worth_a_prologue(operand: Operand) -> bool:
-        assert operand.raw and operand.subgraph
-        shrinks = operand.raw.stage.dtype.itemsize <= operand.stage.dtype.itemsize
-        return (shrinks and operand.subgraph.operations <= _CHEAP_PROLOGUE) or has_few_reads(operand)
+        assert operand.prologue and operand.subgraph
+        size, own = operand.prologue.raw.shrunk.bytes, operand.stage.dtype.itemsize
+        is_cheap = operand.subgraph.operations <= _CHEAP_PROLOGUE if size == own else size < own
+        is_cheap &= _pair_operations(operand) <= _CHEAP_UNPACKING and not operand.prologue.gathers_scales
+        return is_cheap or operand.stays_in_place or has_few_reads(operand)
 
-    sides = [[x for x in problem.operands if x.side == side] for side in ("n", "m")]
-    sides = [side for side in sides if all(x.raw for x in side) and pins.swap in (None, side[0].side == "n")]
+    def can_convert(side: Sequence[Operand]) -> bool:
+        kinds = {x.prologue and (x.prologue.raw.shrunk, x.prologue.raw.is_k_major) for x in side}
+        return (
+            may_convert and len(kinds) == 1 and None not in kinds and pins.swap in (None, side[0].side == "n")
+        )
+
+    sides = list(
+        filter(can_convert, ([x for x in problem.operands if x.side == side] for side in ("n", "m")))
+    )
     if pins.prologue and not sides:
         raise ScheduleError(
-            "prologue=True needs wgmma's A to be a pointwise function of one array of its own shape that "
-            "TMA can load."
+            "prologue=True needs wgmma's A to be a pointwise function of one array that TMA can load, which "
+            "may be packed, and of vectors and scales."
         )
     if pins.prologue is None:
         sides = [side for side in sides if all(map(is_worth_a_prologue, side))]
@@ -125,7 +150,8 @@ def choose_loads(problem: Problem, pins: MatmulParams) -> Loads:
     if "threads" in paths.values():  # a ring with blanks holds nothing but TMA's tiles
         paths |= {x: "threads" for x, path in paths.items() if x.has_blanks and path == "tma"}
     paths |= dict.fromkeys(converted, "registers")
-    return Loads({x: paths[x] for x in problem.operands}, load, bool(converted) if has_arithmetic else None)
+    in_order = {x: paths[x] for x in problem.operands}
+    return Loads(in_order, load, bool(converted) if has_arithmetic else None, problem.scales)
 
 
 def copy_operands(problem: Problem, loads: Loads, delegate: Delegate) -> dict[Operand, Stage]:
@@ -145,8 +171,7 @@ def _readers(stage: Stage, among: Sequence[Stage]) -> list[Stage]:
 
 
 def _order(cache: Stage, operand: Operand, path: Path) -> list[Axis]:
-    tile = _tiled(operand, path)
-    last = (tile.long, tile.k) if is_k_major(operand, path) else (tile.k, tile.long)
+    last = (operand.long, operand.k) if is_k_major(operand, path) else (operand.k, operand.long)
     return ending_with(cache, *last)
 
 
@@ -156,19 +181,41 @@ class CachedOperand:
     path: Path
     tile: Stage
     """Its tile in shared memory, or that of its source if a prologue computes it."""
-    fragments: Stage | None
+    order: Sequence[Axis]
+    """The tile's axes, the contiguous one last."""
+    fragments: Stage | None = None
     """The registers that a prologue computes it into."""
+    scales: Sequence[Stage] = ()
+    """The tiles of the prologue's other arrays."""
 
 
 def cache_operand(operand: Operand, stage: Stage, path: Path, products: Sequence[Stage]) -> CachedOperand:
     """`stage` is what the products read for the operand, which may be a copy of it."""
-    s, fragments, readers = schedule_of(stage), None, _readers(stage, products)
-    if path == "registers":
-        assert operand.raw and operand.subgraph
-        fragments = s.cache_read(stage, "register", readers=readers)
-        stage = operand.raw.stage
-        readers = _readers(stage, operand.subgraph.inside)
-    return CachedOperand(operand, path, s.cache_read(stage, "shared", readers=readers), fragments)
+    s, readers = schedule_of(stage), _readers(stage, products)
+    if path != "registers":
+        tile = s.cache_read(stage, "shared", readers=readers)
+        return CachedOperand(operand, path, tile, _order(tile, operand, path))
+    assert operand.prologue
+    fragments = s.cache_read(stage, "register", readers=readers)
+    gathers = {gather.producers[-1]: gather for gather in fragments.absorb()}
+
+    def tile_of(box: Boxed) -> tuple[Stage, list[Axis]]:
+        tile = s.cache_read(gathers.get(box.stage, box.stage), "shared", readers=[fragments])
+        return tile, order_of_box(tile, box)
+
+    scales = [load_box(*tile_of(box)) for box in operand.prologue.scales]
+    return CachedOperand(operand, path, *tile_of(operand.prologue.raw), fragments, scales)
+
+
+def order_of_box(tile: Stage, box: Boxed) -> list[Axis]:
+    """A gather of the array's matrices has its last axes."""
+    added = len(tile.axes) - len(box.stage.axes)
+    last = (box.long, box.k) if box.is_k_major else (box.k, box.long)
+    return ending_with(tile, *(along.axis + added for along in last))
+
+
+def load_box(tile: Stage, order: Sequence[Axis]) -> Stage:
+    return tile.set_layout(order=order, swizzle=0).tensorize(tile.axes, tma_load())
 
 
 def swizzle_of(cached: CachedOperand, geometry: Geometry) -> int:
@@ -181,12 +228,13 @@ def swizzle_of(cached: CachedOperand, geometry: Geometry) -> int:
         row = gcd(geometry.share[1], geometry.chunk)
     else:
         row = geometry.extent(cached.operand.side)
+    if cached.path == "registers" and (prologue := cached.operand.prologue):
+        row //= (prologue.raw.k if prologue.raw.is_k_major else prologue.raw.long).pace.ratio
     return swizzle_for(bank_conflicts([row], cached.tile.dtype.itemsize))
 
 
 def load_tile(cached: CachedOperand, swizzle: int) -> None:
-    tile, layout = cached.tile, cached.operand.layout
-    order = _order(tile, cached.operand, cached.path)
+    tile, layout, order = cached.tile, cached.operand.layout, cached.order
     tile.set_layout(order=order, swizzle=swizzle)
     if cached.path != "threads":
         tile.tensorize(tile.axes, tma_load())

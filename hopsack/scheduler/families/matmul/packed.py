@@ -10,6 +10,7 @@ from __future__ import annotations
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.symbols import SymbolKind
 from hopsack.scheduler.analysis.products import dimensions_of
+from hopsack.scheduler.analysis.scaled import scaled_sum
 from hopsack.scheduler.analysis.subgraphs import live_stages, own_positions, readers_among, subgraph_of
 from hopsack.scheduler.families.matmul.rules import MAX_PRODUCTS, uses_tensor_cores
 from hopsack.scheduler.primitives.queries import copied_read
@@ -28,7 +29,7 @@ def unpack_products(s: Schedule) -> None:
         if is_stored(whole) or not 1 < len(slices) <= MAX_PRODUCTS or len(axes) > 1 or None in axes:
             continue
         (axis,), subgraph = axes, subgraph_of({whole: own_positions(whole)})
-        products = [stage for stage in subgraph.sources if uses_tensor_cores(stage) and not is_stored(stage)]
+        products = [stage for stage in subgraph.sources if _can_be_sliced(stage)]
         if axis is None or len(products) != 1 or len(subgraph.inside) > _MOST_STAGES:
             continue
         chain = {products[0]}
@@ -42,6 +43,10 @@ def unpack_products(s: Schedule) -> None:
             pending = list(slices)
             while pending:
                 pending += [view for view in pending.pop().push_view() if view.producers[0] in chain]
+
+
+def _can_be_sliced(stage: Stage) -> bool:
+    return uses_tensor_cores(stage) and not is_stored(stage) and not scaled_sum(stage)
 
 
 def _are_equal_parts(whole: int, *parts: int) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index, ceil_div, product
+from hopsack.ir.index import ZERO, ceil_div, product
 from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
 from hopsack.ir.tile.expressions import Read
@@ -20,11 +20,13 @@ from hopsack.scheduler.analysis.products import (
     factors,
     source_of,
 )
+from hopsack.scheduler.analysis.scaled import scaled_sum
 from hopsack.scheduler.analysis.sizes import for_notes, is_length
-from hopsack.scheduler.analysis.subgraphs import Subgraph, own_positions, subgraph_of
+from hopsack.scheduler.analysis.subgraphs import Subgraph, is_view, own_positions, subgraph_of
 from hopsack.scheduler.families.common.arrays import Extra, Side, Strided, describe_result, indirect, strided
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES
 from hopsack.scheduler.families.matmul.params import MatmulParams
+from hopsack.scheduler.families.matmul.prologue import Prologue, prologue_of, scales_of
 from hopsack.scheduler.families.matmul.rules import orientation
 from hopsack.scheduler.families.matmul.traits import OperandTraits, Sizes, Traits
 from hopsack.scheduler.primitives.axes import Axis
@@ -46,8 +48,8 @@ class Operand:
     layout: Strided
     subgraph: Subgraph | None
     """The arithmetic that makes it, if it is not a view of an array."""
-    raw: Operand | None = None
-    """The one array of its own shape that this arithmetic reads, if TMA can load that."""
+    prologue: Prologue | None = None
+    """How that arithmetic can be done in registers, if it can."""
     has_blanks: bool = False
     """Whether threads may have to overwrite a tile of it that TMA has loaded."""
     stays_in_place: bool = False
@@ -78,44 +80,27 @@ def _operand(
     if found and found.layout.contiguous != shifted:
         stays = repeats or (found.gathers_rows and bool(grouped))
         return Operand(stage, side, long, k, found.layout, None, None, found.has_blanks, stays)
-    if repeats:
-        return Operand(
-            stage, side, long, k, Strided(None, stage.dtype.itemsize, False), None, stays_in_place=True
-        )
-    subgraph = subgraph_of({stage: own_positions(stage)})
-    full = []
-    for source, uses in subgraph.sources.items():
-        if any(at is None or {position(long).name, position(k).name} <= _symbols(at) for at in uses):
-            full.append(source)
-    raw = None
-    # Another reader, such as the transpose in `x @ x.T`, would see this operand's tile of the array.
-    is_own = all(reader in products for reader in schedule_of(stage).readers_of(stage))
-    if (
-        is_own
-        and len(full) == 1
-        and (axes := subgraph.axes_of(full[0]))
-        and subgraph.private_readers(full[0], [stage])
-    ):
-        whole = all(
-            stage.shape[at] is size for at, size in zip(axes, full[0].shape, strict=True) if at is not None
-        )
-        layout = strided(full[0], (axes.index(k), axes.index(long)))
-        if layout.fits_tma and whole and (shifted is None or layout.contiguous != axes.index(shifted)):
-            raw = Operand(full[0], side, axes.index(long), axes.index(k), layout, None)
-    return Operand(stage, side, long, k, Strided(None, stage.dtype.itemsize, False), subgraph, raw)
+    prologue = None if repeats and grouped == "k" else prologue_of(stage, long, k, shifted)
+    subgraph = None if repeats and not prologue else subgraph_of({stage: own_positions(stage)})
+    layout = Strided(None, stage.dtype.itemsize, False)
+    return Operand(stage, side, long, k, layout, subgraph, prologue, stays_in_place=repeats)
+
+
+def _merges_axes(stage: Stage) -> bool:
+    """Whether the stage is a strided view of an array with fewer axes than that."""
+    source = stage.producers[0] if is_view(stage) else stage
+    return is_stored(source) and len(stage.axes) < len(source.axes) and window_of(stage) is not None
 
 
 def _grouped_along(product: Stage, dimensions: Dimensions) -> Literal["m", "k"] | None:
     return "m" if dimensions.groups else "k" if is_grouped_along_k(product) else None
 
 
-def _symbols(indices: Sequence[Index]) -> set[str]:
-    return {name for value in indices for name in value.symbols}
-
-
 class Problem:
     def __init__(self, products: Sequence[Stage], roots: Sequence[Stage]) -> None:
         self.products, self.schedule = list(products), schedule_of(products[0])
+        self.scaled = scaled_sum(products[0])
+        self.block = self.scaled.block if self.scaled else None
         dimensions = dimensions_of(products[0])
         assert dimensions
         self.dimensions, self.grouped = dimensions, _grouped_along(products[0], dimensions)
@@ -136,6 +121,7 @@ class Problem:
         )
         self.operands = [_operand(read, "m", dimensions.m, dimensions, products) for read in left.values()]
         self.operands += [_operand(read, "n", dimensions.n, dimensions, products) for read in right.values()]
+        self.scales = scales_of(products[0], self.scaled, dimensions) if self.scaled else ()
 
         self.results = []
         for root in roots:
@@ -145,6 +131,8 @@ class Problem:
             self.results.append(describe_result(root, axes, m=m, n=n, is_grouped=self.grouped == "m"))
         tops = {r.stage: tuple(position(r.axes.index(at)) for at in range(rank)) for r in self.results}
         self.epilogue = subgraph_of(tops, roots)
+        if merging := list(filter(_merges_axes, self.epilogue.inside)):
+            self.epilogue = subgraph_of(tops, roots, [x for x in merging if x not in roots])
         self._steady: Mapping[Stage, set[int]] = {}
         if dimensions.groups:  # such as a bias for each group
             gathers = list(filter(is_gather, self.epilogue.inside))
@@ -155,6 +143,9 @@ class Problem:
 
     def positions_in(self, stage: Stage) -> dict[Side, int]:
         """Where M and N are among the axes of a product, or of what rfactor made of it by adding axes."""
+        if self.scaled and stage is self.scaled.product:
+            at = self.scaled.at
+            return {"m": at.index(position(self.dimensions.m)), "n": at.index(position(self.dimensions.n))}
         added = len(stage.axes) - len(self.products[0].axes)
         return {"m": self.dimensions.m + added, "n": self.dimensions.n + added}
 
@@ -163,7 +154,7 @@ class Problem:
 
     def _extra(self, source: Stage, roots: Sequence[Stage]) -> Extra | None:
         axes = self.epilogue.axes_of(source)
-        if source in self.products or not (is_stored(source) or self._steady.get(source)) or not axes:
+        if source in self.products or not (window_of(source) or self._steady.get(source)) or not axes:
             return None
         shape = self.products[0].shape
         if any(at is not None and shape[at] is not size for at, size in zip(axes, source.shape, strict=True)):
@@ -192,7 +183,11 @@ class Problem:
         is_batched = self._has_batch_of_second_operands()
         # Keys are contiguous along the head, which is K, and values along the head too, which is N.
         length, head = (self.n, self.k) if right.k_major else (self.k, self.n)
-        is_heads = (is_batched or (left.k_major and is_length(s, length))) and s.holds(head <= _LARGEST_HEAD)
+        is_heads = (
+            not self.scaled
+            and (is_batched or (left.k_major and is_length(s, length)))
+            and s.holds(head <= _LARGEST_HEAD)
+        )
         varies: Literal["m", "n", "k"] = "m" if left.k_major else "k"  # as in a weight's gradient
         if is_heads:
             varies = "n" if right.k_major else "k"
@@ -215,6 +210,7 @@ class Problem:
             second="heads" if is_heads else "batched" if is_batched else "weight",
             is_grouped=bool(self.grouped),
             sums_several_axes=len(self.products[0].reduce_axes) > 1,
+            block=self.block,
         )
 
     def _has_batch_of_second_operands(self) -> bool:

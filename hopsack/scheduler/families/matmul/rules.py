@@ -5,32 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hopsack.ir.index import Index
-from hopsack.ir.instructions import WGMMA
 from hopsack.scheduler.analysis.products import dimensions_of, extents, factors
+from hopsack.scheduler.analysis.scaled import has_tensor_core_types, scaled_sum
 from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
-from hopsack.scheduler.primitives.queries import is_contraction, is_tf32, reduction_of
+from hopsack.scheduler.primitives.queries import is_contraction
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 MAX_PRODUCTS = 3
 
 
 def uses_tensor_cores(stage: Stage) -> bool:
-    if not is_contraction(stage):
+    if not (scaled_sum(stage) or (is_contraction(stage) and has_tensor_core_types(stage))):
         return False
     left, right = factors(stage)
-    return (
-        _has_tensor_core_types(stage) and left.source is not right.source and dimensions_of(stage) is not None
-    )
-
-
-def _has_tensor_core_types(product: Stage) -> bool:
-    left, right = factors(product)
-    return WGMMA.sum_type(left.dtype, right.dtype, tf32=is_tf32(product)) is reduction_of(product).body.dtype
+    return left.source is not right.source and dimensions_of(stage) is not None
 
 
 def can_share_kernel(products: Sequence[Stage]) -> bool:
     """Products of one shape and type, with an operand in common, can share its tiles."""
     first = products[0]
+    if products[1:] and any(map(scaled_sum, products)):
+        return False
 
     def is_alike(product: Stage) -> bool:
         if dimensions_of(product) != dimensions_of(first) or len(extents(product)) != len(extents(first)):

@@ -25,7 +25,9 @@ from hopsack.scheduler.families.matmul.operands import (
     Loads,
     cache_operand,
     copy_operands,
+    load_box,
     load_tile,
+    order_of_box,
     swizzle_of,
 )
 from hopsack.scheduler.families.matmul.params import MatmulParams
@@ -33,7 +35,7 @@ from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.families.matmul.split_k import Sums, reduction_loops
 from hopsack.scheduler.families.matmul.traits import SIDES
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +67,7 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     assert params.tile_group
     sources = copy_operands(problem, design.loads, delegate)
     extras = _cache_extras(problem, geometry)
+    scales = _cache_scales(problem)
     sums = split_k.split_sums(problem, geometry)
     results = problem.results
     if geometry.split_k_through == "workspace":
@@ -72,7 +75,9 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
             problem, sums, design.workspace_alignment, launch_early=bool(params.launch_early)
         )
     mmas = sums.shares
-    if geometry.promotes:
+    if problem.scaled:
+        mmas = [problem.scaled.product]
+    elif geometry.promotes:
         mmas = [share.rfactor(reduction_loops(share)[0]) for share in sums.shares]
 
     operands = []
@@ -105,10 +110,10 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     warpgroup, share = deal_to_warpgroups(
         parent, tile, dict(zip(geometry.sides, geometry.share, strict=True))
     )
-    loops = _schedule_mma(problem, geometry, sums, mmas, parent, warpgroup)
+    loops = _schedule_mma(design, sums, mmas, parent, warpgroup)
 
     # 4. Buffer the operands in a ring.
-    _buffer_operands(operands, geometry, walk, loops)
+    _buffer_operands(operands, scales, geometry, walk, loops)
 
     if geometry.in_cluster:
         split_k.add_across_cluster(problem, geometry, sums, walk)
@@ -134,16 +139,31 @@ def _cache_extras(problem: Problem, geometry: Geometry) -> dict[Extra, Stage]:
     return caches
 
 
+def _cache_scales(problem: Problem) -> list[Stage]:
+    """Each scale of a scaled sum gets registers, and before those a tile if it can ride in the ring."""
+    s, caches = problem.schedule, []
+    for scale in problem.scales:
+        caches.append(held := s.cache_read(scale.stage, "register", readers=scale.readers))
+        if scale.box:
+            tile = s.cache_read(scale.stage, "shared", readers=[held])
+            caches.append(load_box(tile, order_of_box(tile, scale.box)))
+    return caches
+
+
 def _schedule_mma(
-    problem: Problem, geometry: Geometry, sums: Sums, mmas: Sequence[Stage], parent: Stage, warpgroup: Axis
+    design: Design, sums: Sums, mmas: Sequence[Stage], parent: Stage, warpgroup: Axis
 ) -> _MmaLoops:
     """Sums a warpgroup's share of the tile with wgmma, in the `warpgroup` loop of `parent`."""
+    problem, geometry = design.problem, design.geometry
     total = split_k.pair_sums(sums.shares).compute_at(parent, warpgroup)
     step, *depth = reduction_loops(total)
     row, column = _rows_and_columns(problem.plane_of(total), geometry)
     others = [axis for axis in total.axes if axis not in (row, column)]
     total.reorder(*others, step, row, column, *depth)
     innermost = step
+    if design.loads.prologue and geometry.fragment_depth < geometry.tile[2]:
+        innermost, depth[-1] = total.split(depth[-1], geometry.fragment_depth)
+        total.reorder(innermost, row, column, *depth).unroll(innermost)
     if geometry.promotes:  # a chunk at a time, so that the partial sums take few registers
         blocks, row = total.split(row, WGMMA_M)
         innermost, column = total.split(column, geometry.chunk)
@@ -161,19 +181,26 @@ def _rows_and_columns(plane: Mapping[Side, Axis], geometry: Geometry) -> tuple[A
 
 
 def _buffer_operands(
-    operands: Sequence[CachedOperand], geometry: Geometry, walk: TileWalk, loops: _MmaLoops
+    operands: Sequence[CachedOperand],
+    scales: Sequence[Stage],
+    geometry: Geometry,
+    walk: TileWalk,
+    loops: _MmaLoops,
 ) -> None:
     """Loads each step's tiles through a ring, ahead of the products that read them."""
     for cached in operands:
         cached.tile.compute_at(loops.total, loops.step)
         if geometry.receivers(cached.operand.side) > 1:
             cached.tile.multicast(walk.ranks[other_side(cached.operand.side)])
+    scales = [*scales, *(tile for cached in operands for tile in cached.scales)]
+    for stage in scales:
+        stage.compute_at(loops.total, loops.step)
     fragments = [cached.fragments for cached in operands if cached.fragments]
     for stage in fragments:
         stage.compute_at(loops.total, loops.innermost)
     overlaps = geometry.stages > 2 and not fragments and not geometry.promotes
     form_ring(
-        [cached.tile for cached in operands],
+        [*(cached.tile for cached in operands), *(x for x in scales if decisions_of(x).memory == "shared")],
         slots=geometry.stages,
         in_flight=int(overlaps),
         specialized=geometry.warp_specialized,

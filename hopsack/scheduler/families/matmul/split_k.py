@@ -36,7 +36,9 @@ def split_sums(problem: Problem, geometry: Geometry) -> Sums:
     k = problem.dimensions.k - len(problem.products[0].axes)
     shares, partials = [], []
     for stage in totals:
-        if stage is totals[0] or geometry.split_k > 1 or geometry.promotes:
+        if problem.scaled:
+            (steps,) = stage.reduce_axes
+        elif stage is totals[0] or geometry.split_k > 1 or geometry.promotes:
             if problem.grouped == "k" and not geometry.promotes:
                 stage.skip(stage.reduce_axes[k])
             steps, depth = stage.split(stage.reduce_axes[k], geometry.tile[2])

@@ -20,11 +20,28 @@ class Sizes(NamedTuple):
     batch: Any
 
 
+PACKED_DEPTH = 64
+"""A tile of packed weights has a multiple of this along K, which makes whole rows of TMA's boxes."""
+
+
+class Shrunk(NamedTuple):
+    """An array with one element for each `long` of an operand's rows and each `k` of its terms."""
+
+    itemsize: int
+    long: int = 1
+    k: int = 1
+
+    @property
+    def bytes(self) -> float:
+        """How many it has for each element of the operand."""
+        return self.itemsize / (self.long * self.k)
+
+
 class OperandTraits(NamedTuple):
     """The operands on one side, as they pass through shared memory."""
 
     number: int
-    itemsize: int
+    array: Shrunk
     k_major: bool
     """Whether K is contiguous in all of them."""
     by_tma: bool
@@ -34,6 +51,17 @@ class OperandTraits(NamedTuple):
     """Whether K is contiguous in only some, so that a tile must suit both orders."""
     has_blanks: bool = False
     """Whether threads may have to overwrite what TMA has loaded, which rules out multicast."""
+    scales: tuple[Shrunk, ...] = ()
+    """The further arrays that ride in the ring, each contiguous along this side."""
+    period: int = 1
+    """What a tile's K must be a multiple of."""
+    operations: int = 0
+    """About how many instructions a prologue takes for a pair of elements."""
+
+    @property
+    def bytes(self) -> float:
+        """How many bytes are loaded for each row of this side and each term."""
+        return self.number * self.array.bytes + sum(scale.bytes for scale in self.scales)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +90,14 @@ class Traits:
     sums_several_axes: bool = False
     """Whether K is several axes. Their tiles are fused, so a last share that runs past K's end wraps around
     and loads no zeros. The blocks of a cluster, which must all take the same steps, cannot skip it."""
+    block: int | None = None
+    """How much of K has one scale, if this is a scaled sum. That is then the K of every tile."""
 
     @property
     def promotes(self) -> bool:
-        """Tensor cores sum fp8 products with too few bits, so each tile of K is added in float32."""
-        return self.itemsize == 1 and not self.is_integer
+        """Whether each tile of K is summed by itself, and then added: to scale it, or because tensor cores
+        sum fp8 products with too few bits."""
+        return bool(self.block) or (self.itemsize == 1 and not self.is_integer)
 
     def operand(self, side: Side) -> OperandTraits:
         return self.operands[side == "n"]

@@ -1,0 +1,29 @@
+"""Stores the result of a reduction or a product straight into an output that only reshapes it.
+
+    y = reshape(softmax(x), (M, -1))    =>    softmax(x), kept in the array of y
+
+A kernel has one set of axes, so the reshape would otherwise be a copy of its own.
+"""
+
+from __future__ import annotations
+
+from hopsack.ir.graph.ops.shapes import regroup
+from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
+from hopsack.scheduler.primitives.queries import is_reduction
+from hopsack.scheduler.primitives.reshaping import needs_to_reshape, reshaped_source
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.windows import is_stored
+
+
+def reshape_outputs(s: Schedule) -> None:
+    for output in s.outputs:
+        if (source := reshaped_source(output)) is None or is_stored(source):
+            continue
+        if all(len(old) == len(new) for old, new, _ in regroup(source.shape, output.shape)):
+            continue  # kernels see past axes of size 1
+        folds = [
+            x for x in subgraph_of({source: own_positions(source)}, s.outputs).sources if is_reduction(x)
+        ]
+        needs = needs_to_reshape(output, source.shape)
+        if folds and needs is not None and all(map(s.holds, needs)):
+            output.reshape(source.shape)

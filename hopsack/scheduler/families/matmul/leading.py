@@ -1,0 +1,113 @@
+"""Merges the axes that only one operand of a product has, so that its tiles run across all of them.
+
+    y[b, s, n] = x[b, s, k] * w[n, k] + r[b, s, n]     =>     y[m, n] = x[m, k] * w[n, k] + r[m, n]
+
+Otherwise only the longest is tiled, and the others repeat the whole product as a batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from hopsack.ir.index import Index, product
+from hopsack.ir.launch import stride_symbol
+from hopsack.scheduler.analysis.accesses import assume
+from hopsack.scheduler.analysis.indirect import repeating_operands
+from hopsack.scheduler.analysis.products import axes_of_one_operand, axis_in, factors, source_of
+from hopsack.scheduler.analysis.scaled import has_tensor_core_types
+from hopsack.scheduler.analysis.segment import Segment, is_unit
+from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
+from hopsack.scheduler.families.matmul.rules import orientation
+from hopsack.scheduler.primitives.pushing import can_be_pushed_through
+from hopsack.scheduler.primitives.queries import is_contraction, is_reduction
+from hopsack.scheduler.primitives.reshaping import needs_to_reshape
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
+from hopsack.scheduler.primitives.windows import is_passed, is_stored, window_of
+
+_MANY_ROWS = 128
+"""An operand that is computed loses its prologue, which pays only if no axis is this long."""
+
+
+def merge_leading_axes(segment: Segment) -> None:
+    """Replaces the segment's products and roots with flatter ones, on each side where strides allow that."""
+    for side in (0, 1):
+        s, first = segment.schedule, next(iter(segment.products))
+        axes = [at for at in axes_of_one_operand(first, side) if not is_unit(s, first.shape[at])]
+        if (
+            len(axes) > 1
+            and not repeating_operands(first)
+            and (shapes := _merged_shapes(segment, side, axes))
+        ):
+            _merge(segment, shapes)
+
+
+def _merged_shapes(segment: Segment, side: int, axes: Sequence[int]) -> dict[Stage, tuple[Index, ...]] | None:
+    s, products, roots, shapes = segment.schedule, list(segment.products), list(segment.roots), {}
+    for root in roots:
+        order = orientation(products, roots, root)
+        assert order
+        start, stop = order[axes[0]], order[axes[-1]] + 1
+        if [at for at in range(start, stop) if not is_unit(s, root.shape[at])] != [order[at] for at in axes]:
+            return None
+        shapes[root] = (*root.shape[:start], product(root.shape[start:stop]), *root.shape[stop:])
+        needs = needs_to_reshape(root, shapes[root])
+        if needs is None or not all(map(s.holds, needs)):
+            return None
+    for read in (factors(stage)[side] for stage in products):
+        operand = source_of(read)
+        if window_of(operand):
+            if not _assume_no_gaps(operand, [axis_in(read, at) for at in axes]):
+                return None
+        elif any(s.holds(products[0].shape[at] >= _MANY_ROWS) for at in axes):
+            return None
+    return shapes if len(set(map(len, shapes.values()))) == 1 else None
+
+
+def _assume_no_gaps(stage: Stage, axes: Sequence[int]) -> bool:
+    """Records what makes one stride of these axes of a strided view, if the examples have no gaps there."""
+    s, window = schedule_of(stage), window_of(stage)
+    assert window
+    if not all(s.holds(window.strides[a] == window.strides[b] * window.shape[b]) for a, b in pairwise(axes)):
+        return False
+    _assume_dense(window.base, {name for at in axes for name in window.strides[at].symbols})
+    window = window_of(stage)
+    assert window
+    return all(window.strides[a] is window.strides[b] * window.shape[b] for a, b in pairwise(axes))
+
+
+def _assume_dense(array: Stage, used: set[str] | None = None) -> None:
+    """Records where the caller's array has no gap before its last axis. `used` names strides that matter."""
+    s = schedule_of(array)
+    axes = [at for at, size in enumerate(array.shape) if not is_unit(s, size)] if is_passed(array) else []
+    for outer, inner in pairwise(axes if used else axes[:-1]):
+        stride = stride_symbol(array.name, outer)
+        is_dense = stride == stride_symbol(array.name, inner) * array.shape[inner]
+        if (used is None or used & s.facts.knowledge.resolve(stride).symbols) and s.holds(is_dense):
+            assume(s, is_dense)
+
+
+def _merge(segment: Segment, shapes: dict[Stage, tuple[Index, ...]]) -> None:
+    s, roots, views = segment.schedule, [], list[Stage]()
+    for root, shape in shapes.items():
+        flat, *parts = root.reshape(shape)
+        roots.append(flat)
+        views += [] if _multiplies(flat) else parts
+    while views:  # the last source first, so that all its readers share one view of it
+        views.remove(view := max(views, key=lambda view: s.order_of(view.producers[0])))
+        source = view.producers[0]
+        if is_stored(source):
+            _assume_dense(source)
+        elif can_be_pushed_through(source) and not decisions_of(view).applied:
+            parts = view.push_view()
+            views += [] if _multiplies(view) else parts
+    found = subgraph_of({root: own_positions(root) for root in roots}, roots).sources
+    products = [x for x in found if is_reduction(x) and (x in roots or not is_stored(x))]
+    segment.roots, segment.products = (
+        dict.fromkeys(roots, ()),
+        dict.fromkeys(sorted(products, key=s.order_of), ()),
+    )
+
+
+def _multiplies(stage: Stage) -> bool:
+    return is_contraction(stage) and has_tensor_core_types(stage)
