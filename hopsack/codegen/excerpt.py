@@ -32,7 +32,7 @@ from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.symbols import kind_of
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.ir.tile.expressions import ScalarArgument
-from hopsack.scheduler.primitives.axes import Axis, GroupSplit, Reverse, Split
+from hopsack.scheduler.primitives.axes import Axis, Deal, GroupSplit, Reverse, Split
 from hopsack.scheduler.primitives.decisions import Decisions
 from hopsack.scheduler.primitives.definitions import Input, Temporary
 from hopsack.scheduler.primitives.knowledge import Knowledge
@@ -203,6 +203,8 @@ class _Writer:
                 names[step.outer], names[step.inner] = f"{parent}o", f"{parent}i"
             elif isinstance(step, Reverse):
                 names[step.backward] = f"{names.get(step.parent, 'i')}r"
+            elif isinstance(step, Deal):
+                names[step.block], names[step.visit] = "b", "v"
             else:
                 names[step.fused] = f"{names.get(step.outer, 'i')}_{names.get(step.inner, 'j')}"
 

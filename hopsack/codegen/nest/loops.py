@@ -12,7 +12,7 @@ from hopsack.codegen.nest.skipping import needed_ranges, needed_spans
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Condition, Index, index, maximum, symbol, undecided
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.axes import Axis, Fuse, Split, extents_of, group_split_in, values_of
+from hopsack.scheduler.primitives.axes import Axis, Deal, Fuse, Split, extents_of, group_split_in, values_of
 from hopsack.scheduler.primitives.queries import fold_conditions, is_scan, refusal, scan_of
 from hopsack.scheduler.primitives.stage import MAX_FACTOR, Stage, decisions_of
 
@@ -27,6 +27,8 @@ def make_loops(tree: Tree, nest: Nest) -> None:
     """Sets the `loops`, `coordinates`, `position` and `bounds` of a nest whose footprint is known."""
     leader, found, decisions = nest.leader, nest.footprint, decisions_of(nest.leader)
     rank, sizes = len(leader.axes), tree.sizes(leader)
+    if nest.parent and any(isinstance(step, Deal) for step in decisions.relations):
+        raise refusal(leader, f"walk_parts is for a kernel's root, and {leader} is none.", "walk_parts")
     shape = list(map(index, found.shape)) if isinstance(found, Box) else sizes[:rank]
     roots = dict(zip(leader.axes + leader.reduce_axes, shape + sizes[rank:], strict=True))
     extents = extents_of(decisions.relations, roots, tree.knowledge.resolve)

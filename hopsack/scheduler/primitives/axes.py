@@ -76,7 +76,30 @@ class GroupSplit:
         return minimum(maximum(count, 1), resolve(self.outer.extent))
 
 
-Relation: TypeAlias = Split | Fuse | Reverse | GroupSplit
+@dataclass(frozen=True)
+class Streaming:
+    """How `stream_k` has dealt the `steps` of every tile's sum to `blocks`, each of which has a `quota`."""
+
+    tile: tuple[int, ...]
+    blocks: int
+    steps: Index
+    quota: Index
+
+
+@dataclass(frozen=True)
+class Deal:
+    """Each `block` makes a `visit` to every tile that it has a part of. `streaming.py` has a picture."""
+
+    parts: Axis
+    tiles: Axis
+    block: Axis
+    visit: Axis
+    steps: Axis
+    dealt: Axis
+    """These two are no loops. Their extents are the steps of one tile, and the quotas of all blocks."""
+
+
+Relation: TypeAlias = Split | Fuse | Reverse | GroupSplit | Deal
 
 
 def group_split_in(relations: Sequence[Relation]) -> GroupSplit | None:
@@ -87,6 +110,8 @@ def made_by(step: Relation) -> tuple[Axis, ...]:
     """The axes that a relation makes."""
     if isinstance(step, Split | GroupSplit):
         return step.outer, step.inner
+    if isinstance(step, Deal):
+        return step.block, step.visit
     return (step.fused if isinstance(step, Fuse) else step.backward,)
 
 
@@ -94,6 +119,8 @@ def reversed_axes(relations: Sequence[Relation]) -> set[Axis]:
     """The axes that a reversal made, and all that descend from them."""
     found: set[Axis] = set()
     for step in relations:
+        if isinstance(step, Deal):  # its axes were whole
+            continue
         sources = {step.outer, step.inner} if isinstance(step, Fuse) else {step.parent}
         if isinstance(step, Reverse) or sources & found:
             found.update(made_by(step))
@@ -128,6 +155,8 @@ def extents_of(
             extents[step.inner] = step.inner.extent
         elif isinstance(step, Reverse):
             extents[step.backward] = extents[step.parent]
+        elif isinstance(step, Deal):
+            extents |= {x: resolve(x.extent) for x in (step.block, step.visit, step.steps, step.dealt)}
         else:
             extents[step.fused] = extents[step.outer] * extents[step.inner]
     return extents
@@ -161,6 +190,13 @@ def values_of(
             )
             values[step.parent] = first + values[step.inner]
             overflows.add(step.parent)
+        elif isinstance(step, Deal):
+            block, steps = values[step.block], extents[step.steps]
+            quota = extents[step.dealt] // extents[step.block]
+            tile = values[step.tiles] = block * quota // steps + values[step.visit]
+            values[step.parts] = maximum(block - tile * steps // quota, 0)
+            ends[step.tiles] = minimum(ceil_div((block + 1) * quota, steps), extents[step.tiles])
+            overflows.add(step.tiles)
         elif isinstance(step, Reverse):
             values[step.parent] = _mirrored(step, values, extents[step.parent])
         else:

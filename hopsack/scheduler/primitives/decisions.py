@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from hopsack.ir.instructions import Instruction, Memory
 from hopsack.ir.tile.layouts import Storage
-from hopsack.scheduler.primitives.axes import Axis, Relation
+from hopsack.scheduler.primitives.axes import Axis, Relation, Streaming
 
 if TYPE_CHECKING:
     from hopsack.scheduler.primitives.stage import Stage
@@ -61,6 +61,8 @@ class Decisions:
     lagged: Axis | None = None
     """The loop in which the stage's product is issued an iteration late."""
     staggering: Staggering | None = None
+    streaming: Streaming | None = None
+    """Is set for the partial results that `stream_k` made."""
     placement: At | With | Literal["root"] | None = None
     stored_at: At | None = None
     children: list[Stage] = field(default_factory=list)

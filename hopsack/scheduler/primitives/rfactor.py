@@ -8,11 +8,11 @@ Each part of an online group has its own reference, so a follower's parts are re
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index
+from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.tile.expressions import Read, Weight, apply
 from hopsack.scheduler.primitives.axes import Axis, extents_of, values_of
 from hopsack.scheduler.primitives.definitions import Lead, Reduction
@@ -37,7 +37,12 @@ def rfactor(stage: Stage, axis: Axis, name: str | None) -> Stage:
     schedule, group = schedule_of(stage), moving_with(stage, "rfactor")
     names = {stage: schedule.stage_list.new_name(name, f"{stage}_partial")}
     others = [loop for loop in decisions_of(stage).nest if loop.is_reduction and loop is not axis]
-    terms = {member: _partial_terms(member, stage, axis, others) for member in group}
+    terms = {
+        x: partial_terms(
+            x, stage, {axis: position(0)} | {y: position(len(x.axes) + 1 + at) for at, y in enumerate(others)}
+        )
+        for x in group
+    }
     pairs = {x: pairing.axes[: len(x.axes)] if (pairing := placed_with(x)) else x.axes for x in group}
     lead, partials = lead_among(group), dict[Stage, Stage]()
     for member in group:
@@ -53,10 +58,8 @@ def rfactor(stage: Stage, axis: Axis, name: str | None) -> Stage:
             kept = [x and leader.axes[1 + stage.axes.index(x)] for x in pairs[member]]
             share_loops(partial, leader, [leader.axes[0], *kept, *others])
             decisions_of(member).placement, decisions_of(member).nest = None, [*member.axes, parts]
-        rank, partials[member] = len(member.axes), partial
-        part = Read(partial.dtype, partial, (position(rank), *map(position, range(rank))))
-        define(member, Reduction(member.dtype, part, terms[member].reducer, (parts,)))
-        schedule.stage_list.insert(partial, before=member)
+        partials[member] = partial
+        fold_parts(member, partial, parts)
     if lead:
         for member in group:
             at = {own: position(number) for number, own in enumerate(pairs[member]) if own}
@@ -64,11 +67,18 @@ def rfactor(stage: Stage, axis: Axis, name: str | None) -> Stage:
     return partials[stage]
 
 
-def _partial_terms(member: Stage, leader: Stage, axis: Axis, others: Sequence[Axis]) -> Reduction:
-    """A member's definition, moved to a stage whose first axis is `axis`, and which folds `others`."""
+def fold_parts(stage: Stage, partial: Stage, parts: Axis, conditions: tuple[Condition, ...] = ()) -> None:
+    """Redefines a reduction as the fold of a new stage along its first axis, where `conditions` hold."""
+    rank = len(stage.axes)
+    part = Read(partial.dtype, partial, (position(rank), *map(position, range(rank))))
+    define(stage, Reduction(stage.dtype, part, reduction_of(partial).reducer, (parts,), conditions))
+    schedule_of(stage).stage_list.insert(partial, before=stage)
+
+
+def partial_terms(member: Stage, leader: Stage, loops: Mapping[Axis, Index]) -> Reduction:
+    """A member's definition, moved to a stage with one more axis in front, in which `loops` have these values."""
     rank, old, steps = len(member.axes), reduction_of(member), reduction_steps(leader)
     extents = extents_of(steps, {root: root.extent for root in leader.reduce_axes}, lambda factor: factor)
-    loops = {axis: position(0)} | {loop: position(rank + 1 + at) for at, loop in enumerate(others)}
     values, guards = values_of(steps, extents, loops)
     at = (*map(position, range(1, rank + 1)), *(values[root] for root in leader.reduce_axes))
     names = {position(number).name: value for number, value in enumerate(at)}

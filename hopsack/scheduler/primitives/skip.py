@@ -22,7 +22,7 @@ from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.expansion import Expansion, moved
 from hopsack.scheduler.primitives.lookups import Lookups
 from hopsack.scheduler.primitives.masks import after_cast, constant_of, lift_masks, lifted, with_loaded_masks
-from hopsack.scheduler.primitives.queries import nest_of, placed_with, reduction_of, refusal
+from hopsack.scheduler.primitives.queries import fold_conditions, nest_of, placed_with, reduction_of, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 from hopsack.scheduler.primitives.windows import is_stored
 
@@ -71,7 +71,8 @@ def needed_conditions(
         neutral = identity(fold.reducer, term.dtype)
         values = _masked_values(lifted(expand(term)))
         found.append([condition for condition, number in values.items() if number == neutral])
-    return [condition for condition in found[0] if all(condition in own for own in found)]
+    masks = [condition for condition in found[0] if all(condition in own for own in found)]
+    return masks or list(fold_conditions(leader))  # a partial reduction has no terms outside its part
 
 
 def _masked_values(root: Expr) -> _Values:

@@ -419,6 +419,40 @@ class Stage:
         return rfactor(self, axis, name)
 
     @primitive
+    def stream_k(self, axis: Axis, *, tile: Sequence[int], blocks: int, parts: int) -> Stage:
+        """As `rfactor`, but the steps of all tiles, taken in turn, are cut into equal runs for `blocks`.
+
+        c[i] = sum(k: x)  =>  p[j, i] = sum(k in the j-th run that meets the tile of i: x); c[i] = sum(j: p)
+
+        `axis` is the loop over steps, and `tile` has an extent for each axis. A tile has at most `parts`.
+        """
+        from hopsack.scheduler.primitives.streaming import stream_k
+
+        self._check_free(axis)
+        if not (axis.is_reduction and isinstance(tile, list | tuple) and 0 < len(tile) == len(self.axes)):
+            raise ScheduleError(
+                f"stream_k takes a reduction loop, and a tile with an extent for each of {list(self.axes)}, "
+                f"of which there must be one; it got {axis} and {tile!r}."
+            )
+        for extent in tile:
+            check_count(extent, "An extent of the tile", MAX_FACTOR)
+        check_count(blocks, "blocks", MAX_FACTOR)
+        check_count(parts, "parts", MAX_FACTOR, least=2)
+        return stream_k(self, axis, tile, blocks, parts)
+
+    @primitive
+    def walk_parts(self) -> tuple[Axis, ...]:
+        """Gives what `stream_k` returned the loops (block, visit, and one for each axis within a tile).
+
+        for j: for i:  =>  for block: for visit to each tile that the block has a part of: for i in the tile:
+        """
+        from hopsack.scheduler.primitives.streaming import walk_parts
+
+        for axis in self.axes:
+            self._check_free(axis)
+        return walk_parts(self)
+
+    @primitive
     def decompose(self, run: int) -> list[Stage]:
         """Rewrites a scan or a sort with ones that stay within runs of its axis, and returns the new ones.
 

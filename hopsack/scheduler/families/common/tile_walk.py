@@ -77,6 +77,18 @@ def walk_tiles(
     return TileWalk(root, [tiles, *ranks.values()][-1], ranks, inside)
 
 
+def walk_streams(root: Stage, along: Mapping[Side, int], cluster: Mapping[Side, int]) -> TileWalk:
+    """Has each cluster visit its parts of a root that `stream_k` made. `along` numbers the root's axes."""
+    block, visit, *within = root.walk_parts()
+    ranks, inside = {}, {side: within[at - 1] for side, at in along.items()}
+    batch = [axis for axis in within if axis not in inside.values()]
+    for side in (side for side, blocks in cluster.items() if blocks > 1):
+        ranks[side], inside[side] = root.split(inside[side], parts=cluster[side])
+        root.bind(ranks[side], "cluster_rank")
+    root.reorder(*batch, *ranks.values(), *inside.values()).bind(block, "block")
+    return TileWalk(root, [visit, *ranks.values()][-1], ranks, inside)
+
+
 def schedule_tables(root: Stage) -> None:
     """Gives a warp to each entry of the tables of the root's `split_groups`, unless they are scheduled."""
     if split := group_split_in(decisions_of(root).relations):

@@ -131,8 +131,10 @@ def _shortlist(options: Geometries, times: Any, powers: Any) -> list[int]:
         most, common = _HEADS_MENU_KERNELS, []
     else:
         most, common = _MENU_KERNELS, list(dict.fromkeys(times[:, powers].argmin(axis=0).tolist()))
-    # Geometries that split K alike through a workspace share the kernel that adds it up.
-    adders = (options.split_k * options.in_workspace).tolist()
+    # Geometries that split K alike through a workspace share the kernel that adds it up, unless they stream.
+    adders = np.where(
+        options.streams, -1 - np.arange(len(options)), options.split_k * options.in_workspace
+    ).tolist()
     rows = list(common)
     # Adds the entry that helps most, and once the menu is full drops those that are missed least.
     for _ in range(2 * most):

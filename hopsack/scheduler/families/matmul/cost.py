@@ -14,9 +14,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hopsack.ir.target import LINE_BYTES, PORTABLE_CLUSTER, SECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M, Target
-from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Column, Geometries, for_each, useful_slots
-from hopsack.scheduler.families.matmul.traits import SIDES, Side, Sizes
+from hopsack.ir.target import LINE_BYTES, PORTABLE_CLUSTER, SECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
+from hopsack.scheduler.families.matmul.geometry import (
+    SUM_BYTES,
+    Column,
+    Geometries,
+    for_each,
+    resident_blocks,
+    useful_slots,
+)
+from hopsack.scheduler.families.matmul.traits import SIDES, OperandTraits, Side, Sizes, Traits
 
 _THROTTLING_MICROSECONDS = 200
 """A kernel that draws full power for this long meets half of `Rates.sustained`."""
@@ -57,6 +64,14 @@ class Rates:
     """What each warpgroup after the first adds to a step, since a slot waits for them all."""
     multicast_step: float = 0.051
     """What multicast adds to a step, since a slot then waits for the other blocks too."""
+    unpacking: float = 2.6e-06
+    """The time that a multiprocessor takes for one operation of a prologue on a pair of elements."""
+    lone_unpacking: float = 6e-06
+    """The same for one warpgroup by itself, which cannot hide its own latencies."""
+    promoting: float = 1e-05
+    """The time that a warpgroup takes to promote one sum."""
+    waiting: float = 0.07
+    """The time that a warpgroup loses whenever it must wait for its wgmmas before it can go on."""
     step_sharpness: float = 12.5
     """The exponent of the soft maximum over the limits of a step. The higher, the nearer a true maximum."""
 
@@ -137,6 +152,10 @@ class Rates:
     """What each part of the sum adds to that kernel."""
     workspace_kilobyte: float = 0.000684
     """The time to write a kilobyte of the workspace and read it back."""
+    streaming: float = 0.5
+    """What stream-K adds to the two kernels."""
+    evicted: float = 2.0
+    """The factor on an operand's share of the L2 that gives how much of it stream-K reads again."""
 
 
 class _Loads(NamedTuple):
@@ -156,6 +175,20 @@ class _Loads(NamedTuple):
     """The time that the L2 takes to serve `kilobytes`."""
 
 
+class _Work(NamedTuple):
+    """How the steps of all tiles are dealt out."""
+
+    blocks: Any
+    """How many blocks there are, if each tile of a persistent one counts as another."""
+    waves: Any
+    steps: Any
+    """How many each of those blocks takes."""
+    parts: Any
+    """How many blocks share a tile's sum, on average."""
+    endings: Any = 1
+    """How many tiles each block finishes a part of."""
+
+
 class Model:
     """The properties of some geometries of one product, each as a column with a row for each geometry."""
 
@@ -168,7 +201,8 @@ class Model:
         self.down, self.across, self.cluster = column(g.down), column(g.across), column(g.blocks)
         self.m_receivers, self.n_receivers = self.across, self.down
         self.split, self.in_cluster = column(g.split_k), column(g.in_cluster)
-        self.halvings, self.multicasts = np.log2(self.split), column(g.down * g.across > 1)
+        self.streams, self.multicasts = column(g.streams), column(g.down * g.across > 1)
+        self.halvings = np.log2(self.split)
         self.stages, self.pingpong = column(g.stages), column(g.pingpong)
         self.persistent, self.swap = column(g.persistent), column(g.swap)
         self.warpgroups, self.is_staged = column(g.warpgroups), column(g.store != "direct")
@@ -184,9 +218,25 @@ class Model:
         depth = self.k * traits.itemsize / WGMMA_K_BYTES * traits.products
         instructions = column(g.rows // WGMMA_M * g.grid[1]) * depth
         self.columns = instructions * column(g.share[1])
-        read = (instructions * WGMMA_M + self.columns) * WGMMA_K_BYTES
+        read = (
+            instructions
+            * WGMMA_M
+            * column(np.where(g.swap, *(_read_share(x, traits) for x in traits.operands[::-1])))
+            + self.columns
+        ) * WGMMA_K_BYTES
         self.shared_kilobytes = (read + column(g.stage_bytes)) / 1024
-        self.resident = column(for_each(partial(_resident_blocks, traits.target), g.blocks))
+        computed = np.where(g.swap, *(x.number * x.operations for x in traits.operands[::-1]))
+        self.unpacked = column(computed * g.rows * g.grid[1] * g.k // 2)
+        """The operations of the prologue in one step."""
+        self.promoted = column(g.share[0] * g.share[1] * traits.products * traits.promotes)
+        groups = (
+            g.share[0] // WGMMA_M * (g.share[1] // g.chunk)
+            if traits.promotes
+            else (computed > 0) * (g.k // g.fragment_depth)
+        )
+        self.waits = column(groups)
+        """How often a warpgroup waits for its wgmmas in one step."""
+        self.resident = column(for_each(partial(resident_blocks, traits.target), g.blocks))
 
     def __getitem__(self, rows: Any) -> Model:
         """The model of other geometries at each size: `rows` has a column of positions for each."""
@@ -197,7 +247,7 @@ class Model:
     def with_ideal_multicast(self) -> Model:
         """Guesses what the largest clusters could do, if their blocks could share any tile evenly."""
         model, sharers = copy(self), np.maximum(PORTABLE_CLUSTER // self.cluster, 1)
-        model.resident = np.minimum(self.resident, _resident_blocks(self.traits.target, PORTABLE_CLUSTER))
+        model.resident = np.minimum(self.resident, resident_blocks(self.traits.target, PORTABLE_CLUSTER))
         model.cluster, model.multicasts = self.cluster * sharers, np.maximum(self.multicasts, sharers > 1)
         left, right = (np.sqrt(sharers) if operand.by_tma else 1 for operand in self.traits.operands)
         model.m_receivers, model.n_receivers = self.m_receivers * left, self.n_receivers * right
@@ -208,44 +258,69 @@ class Model:
         traits, r = self.traits, rates
         sizes = Sizes(*(np.asarray(size, np.float32) for size in sizes))
         left, right = self._loads("m", sizes.m, r), self._loads("n", sizes.n, r)
-        blocks = left.tiles * (right.tiles * sizes.batch * self.split)
-        waves, steps = (
-            np.ceil(blocks / self.resident),
-            np.ceil(self._count("k", sizes.k / self.k) / self.split),
-        )
+        work = self._work(left.tiles * (right.tiles * sizes.batch), self._count("k", sizes.k / self.k))
+        blocks, waves, steps, *_ = work
 
         busy = blocks / waves / traits.target.multiprocessors
         # A kernel for every K has as many slots as a long sum can use.
         slots = useful_slots(self.stages, steps, self.persistent) if traits.length == "k" else self.stages
         summing = steps * self._if_grouped(self._step(left, right, waves, busy, slots, r))
-        in_waves = self._in_waves(summing, self._ending(r), waves, r)
+        in_waves = self._in_waves(summing, self._ending(r, work), waves, r)
 
         power = self._power(left, right, r) * steps * blocks
         power = power * (1 + r.sustained * power / (power + _THROTTLING_MICROSECONDS))
-        dram = self._dram(sizes, r) * (1 + self.halvings * r.dram_split + (1 - busy) * r.dram_idle)
+        dram = (self._dram(sizes, r) + self._read_again(sizes, left.tiles, right.tiles, r)) * (
+            1 + self.halvings * r.dram_split + (1 - busy) * r.dram_idle
+        )
         working = _slowest(r.kernel_sharpness, in_waves, power, dram)
-        return self._starting(r) + working + self._adding(sizes, waves, r)
+        return self._starting(r) + working + self._adding(sizes, work, r)
 
     def rough_microseconds(self, sizes: Sizes) -> Any:
         """A far quicker estimate, in which a geometry's step takes the same time at every size."""
         r, sizes = Rates(), Sizes(*(np.asarray(size, np.float32) for size in sizes))
         alone, _ = self.usual_step(r)
         shared, power = self.with_ideal_multicast().usual_step(r)
-        step, ending = np.minimum(alone, shared), self._ending(r)
-        steps = np.ceil(np.ceil(sizes.k / self.k) / self.split)
-        blocks = self._count("m", sizes.m / self.m) * (np.ceil(sizes.n / self.n) * (sizes.batch * self.split))
-        waves = np.ceil(blocks / self.resident)
-        in_waves = self._in_waves(steps * self._if_grouped(step), ending, waves, r)
+        tiles = self._count("m", sizes.m / self.m) * (np.ceil(sizes.n / self.n) * sizes.batch)
+        blocks, waves, steps, *_ = work = self._work(tiles, np.ceil(sizes.k / self.k))
+        summing = steps * self._if_grouped(np.minimum(alone, shared))
+        in_waves = self._in_waves(summing, self._ending(r, work), waves, r)
         power = power * steps * blocks
         squares = [np.square(time) for time in (in_waves, power, self._dram(sizes, r))]
         working = np.sqrt(np.sqrt(sum(map(np.square, squares))))
-        return self._starting(r) + working + self._adding(sizes, waves, r)
+        return self._starting(r) + working + self._adding(sizes, work, r)
 
     def usual_step(self, r: Rates) -> tuple[Any, Any]:
         """The time of a step in a tile that meets no edge, and that in which the power budget pays for it."""
         left, right = self._loads("m", self.m * self.down, r), self._loads("n", self.n * self.across, r)
         step = self._step(left, right, np.float32(1), _USUALLY_BUSY, self.stages, r)
         return step, self._power(left, right, r)
+
+    def _work(self, tiles: Any, steps: Any) -> _Work:
+        """Deals out so many tiles of so many steps."""
+        if not self.streams.any():
+            blocks = tiles * self.split
+            return _Work(blocks, np.ceil(blocks / self.resident), np.ceil(steps / self.split), self.split)
+        quota = np.ceil(np.maximum(tiles * steps / self.resident, steps / np.maximum(self.split - 1, 1)))
+        streams = self.streams > 0
+        blocks = np.where(streams, np.ceil(tiles * steps / quota), tiles * self.split)
+        parts = np.where(streams, (steps - 1) / quota + 1, self.split)
+        return _Work(
+            blocks,
+            np.ceil(blocks / self.resident),
+            np.where(streams, quota, np.ceil(steps / self.split)),
+            parts,
+            np.where(streams, tiles * parts / blocks, 1),
+        )
+
+    def _read_again(self, sizes: Sizes, down: Any, across: Any, r: Rates) -> Any:
+        """Stream-K's blocks are at different places along K, so only the L2's size lets them share a read."""
+        target, time = self.traits.target, 0
+        for operand, size, tiles in zip(
+            self.traits.operands, sizes, (across / self.across, down / self.down), strict=False
+        ):
+            whole = operand.bytes * size * sizes.k
+            time = time + whole * (tiles - 1) * np.minimum(whole / target.l2_bytes * r.evicted, 1)
+        return time * self.streams * (sizes.batch / target.memory_bandwidth * 1e6)
 
     def _count(self, dimension: str, tiles: Any) -> Any:
         """How many whole tiles cover so many. The last tile of an uneven group is half empty on average."""
@@ -286,6 +361,11 @@ class Model:
 
         root = partial(_raised, exponent=1 / r.step_sharpness)
         multiplying = raised(self.columns * r.mma_column) + raised(self.shared_kilobytes * r.shared_kilobyte)
+        if traits.promotes or any(operand.in_registers for operand in traits.operands):
+            # A warpgroup's arithmetic and its own wgmmas take turns, so only other warpgroups overlap them.
+            in_turn = (self.columns * r.mma_column + self.unpacked * r.lone_unpacking) / self.warpgroups
+            in_turn = in_turn + self.promoted * r.promoting + self.waits * r.waiting
+            multiplying = multiplying + raised(in_turn) + raised(self.unpacked * r.unpacking)
 
         alone = r.drifted + in_one_wave * (r.merged - r.drifted)
         sharing = np.where(self.cluster == 1, alone, 1 + self.in_cluster * self.halvings * r.apart)
@@ -324,8 +404,8 @@ class Model:
         edge_share = (outside > 0) * blocks / tiles
         return _Loads(tiles, kilobytes, usual, at_edge, edge_share, in_l2)
 
-    def _ending(self, r: Rates) -> Any:
-        """The time that the epilogue of one tile takes."""
+    def _ending(self, r: Rates, work: _Work) -> Any:
+        """The time that the epilogues of one block take."""
         written = sum(itemsize for itemsize, _, _ in self.traits.results)
         element = written * r.element * self.slowness + self.traits.operations * r.operation
         fixed = (
@@ -334,7 +414,7 @@ class Model:
             * (r.piece + self.odd_pieces * r.odd_piece + (1 - self.swap) * r.unswapped_piece)
         )
         fixed = fixed + (1 - self.persistent) * r.block_start
-        return fixed + self.m * self.n / np.minimum(self.warpgroups, 2) * element
+        return (fixed + self.m * self.n / np.minimum(self.warpgroups, 2) * element) * work.endings
 
     def _dram(self, sizes: Sizes, r: Rates) -> Any:
         traits, (m, n, k, batch) = self.traits, sizes
@@ -349,14 +429,19 @@ class Model:
     def _starting(self, r: Rates) -> Any:
         return r.launch + np.float32(self.cluster > 1) * r.cluster_launch - self.fits_twice * r.early_start
 
-    def _adding(self, sizes: Sizes, waves: Any, r: Rates) -> Any:
+    def _adding(self, sizes: Sizes, work: _Work, r: Rates) -> Any:
         """The time that adding up the parts of a split sum takes."""
         kilobytes = SUM_BYTES * self.traits.products / 1024
         by_cluster = self.m * self.n * kilobytes * r.cluster_sum_kilobyte
         workspace = sizes.m * sizes.n * sizes.batch * kilobytes * r.workspace_kilobyte
-        parts = self.split * (self.split > 1) * (1 - self.in_cluster)
+        parts = work.parts * (self.split > 1) * (1 - self.in_cluster)
         by_kernel = np.sign(parts) * r.second_kernel + parts * (r.workspace_way + workspace)
-        return self.in_cluster * by_cluster * waves + by_kernel
+        return self.in_cluster * by_cluster * work.waves + by_kernel + self.streams * r.streaming
+
+
+def _read_share(operand: OperandTraits, traits: Traits) -> float:
+    """How much shared memory is read for wgmma's A, as a fraction of a plain operand's."""
+    return operand.array.bytes / traits.itemsize
 
 
 def _slowest(sharpness: float, *times: Any) -> Any:
@@ -367,12 +452,6 @@ def _slowest(sharpness: float, *times: Any) -> Any:
 def _raised(base: Any, exponent: float) -> Any:
     """NumPy has vector code for these two functions on more processors than it has for a power."""
     return np.exp(np.log(base) * exponent)
-
-
-def _resident_blocks(target: Target, cluster: int) -> int:
-    """How many blocks run at once, in clusters of this many."""
-    fitting = sum(size // cluster for size in target.gpcs) * cluster
-    return max(fitting, cluster) if cluster > 2 else target.multiprocessors
 
 
 def _store_slowness(g: Geometries) -> Column:

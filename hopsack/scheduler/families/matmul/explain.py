@@ -33,7 +33,7 @@ def explain(
     tiles = -(-sizes.m // m) * -(-sizes.n // n) * sizes.batch
     notes = [
         f"M={sizes.m}, N={sizes.n}, K={sizes.k}, batch {sizes.batch}: {chosen}",
-        f"{tiles} tiles of {m}x{n}x{k} make {tiles * geometry.split_k / processors:.2f} waves on "
+        f"{tiles} tiles of {m}x{n}x{k} make {tiles * (1 if geometry.streams else geometry.split_k) / processors:.2f} waves on "
         f"{processors} multiprocessors; the cost model puts that at {estimate:.1f} us, the least of its "
         "options",
         f"{geometry.stages} stages of {geometry.stage_bytes:,} bytes and the epilogue take "
@@ -55,7 +55,9 @@ def explain(
         "the operands are swapped, so M lies on wgmma's N and can be as narrow as 8": geometry.swap,
         f"K is split {geometry.split_k} ways through the {geometry.split_k_through}, to put idle "
         "multiprocessors to "
-        "work": geometry.split_k > 1,
+        "work": geometry.split_k > 1 and not geometry.streams,
+        f"every block takes equally many steps (stream-K), and a second kernel adds up to {geometry.split_k} "
+        "parts of each tile": geometry.streams,
         "two warpgroups take tiles in turn, which hides each one's epilogue": geometry.pingpong,
         f"clusters of {geometry.cluster} share their loads, which spares the L2": geometry.cluster != (1, 1),
         "each tile of K is added in float32, so that fp8 sums do not drift": geometry.promotes,

@@ -104,8 +104,7 @@ class Matmul(Family[Design]):
             )
         choice, sizes = Choice(traits, given), problem.example_sizes()
         first = s.ask(choice, problem.m, problem.n, problem.k, problem.batch)
-        has_workspace = first.split_k_through == "workspace"
-        alignment = s.ask(gcd, VECTOR_BYTES, problem.n * SUM_BYTES) if has_workspace else SUM_BYTES
+        alignment = s.ask(gcd, VECTOR_BYTES, problem.n * SUM_BYTES) if first.in_workspace else SUM_BYTES
 
         def candidate(geometry: Geometry, microseconds: float) -> Candidate[Design]:
             chosen = as_params(geometry, base)

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hopsack.ir.instructions import WGMMA
-from hopsack.ir.target import RESERVED_SHARED_BYTES, SWIZZLES, VECTOR_BYTES, WARPGROUP
+from hopsack.ir.target import RESERVED_SHARED_BYTES, SWIZZLES, VECTOR_BYTES, WARPGROUP, Target
 from hopsack.ir.tile.layouts import widest_box
 from hopsack.ir.tile.shared_memory import (
     RENDEZVOUS_MBARRIERS,
@@ -80,6 +80,14 @@ class Geometry:
     @property
     def in_cluster(self) -> bool:
         return self.split_k_through == "cluster"
+
+    @property
+    def in_workspace(self) -> bool:
+        return self.split_k_through in ("workspace", "stream")
+
+    @property
+    def streams(self) -> bool:
+        return self.split_k_through == "stream"
 
     def extent(self, side: Side) -> int:
         return self.tile[side == "n"]
@@ -251,7 +259,11 @@ class Geometries:
 
     @cached_property
     def in_workspace(self) -> Column:
-        return self.split_k_through == "workspace"
+        return (self.split_k_through == "workspace") | self.streams
+
+    @cached_property
+    def streams(self) -> Column:
+        return self.split_k_through == "stream"
 
     @property
     def blocks(self) -> Column:
@@ -373,6 +385,12 @@ class Geometries:
         spare = large.size_with(large.stages, self._half_the_memory, overlapping=False).spare
         smaller = replace(large, stages=large.stages + spare // large.stage_bytes)
         return smaller[(smaller.stages >= _ENOUGH_SLOTS) & smaller.fits_twice]
+
+
+def resident_blocks(target: Target, cluster: int) -> int:
+    """How many blocks run at once, in clusters of this many."""
+    fitting = sum(size // cluster for size in target.gpcs) * cluster
+    return max(fitting, cluster) if cluster > 2 else target.multiprocessors
 
 
 def useful_slots(slots: Column, steps: Column, persistent: Column) -> Column:

@@ -146,6 +146,7 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
         g.pingpong & (~g.persistent | (not g.warp_specialized) | g.in_cluster),
         "pingpong needs persistent and warp_specialized, and no split of K across the cluster",
     )
+    yield g.streams & (g.pingpong | ~g.persistent), "stream-K needs persistent, and no pingpong"
     yield g.in_cluster & (g.store != "direct"), 'a split of K across the cluster needs store="direct"'
 
     yield (

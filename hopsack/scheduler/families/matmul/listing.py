@@ -20,6 +20,7 @@ MOST_STAGES = 10
 _ROWS = (64, 128, 192, 256)
 _COLUMNS = (*range(8, 144, 8), 144, 160, 168, 176, 192, 208, 224, 240, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)
+_STREAM_PARTS = (2, 3, 5, 8)
 _CLUSTERS = np.array([(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (3, 1), (1, 3), (4, 2), (2, 4)])
 _NARROW_COLUMNS = 32
 """A tile with fewer columns than this leaves the tensor cores waiting on shared memory."""
@@ -100,7 +101,9 @@ def _geometries(
 
     is_listed = np.ones((len(teams), len(endings)), bool)
     if pins.split_k is None:
-        blocks = split * (-(-n[0] // tile_n) * batch)[:, None]
+        # Stream-K's bound is useful if the next lower one might leave blocks idle.
+        ways = np.where(through == "stream", (split - 1) // 2, split)
+        blocks = ways * (-(-n[0] // tile_n) * batch)[:, None]
         is_useful = (blocks <= traits.target.multiprocessors) & has_steps_to_split(split, depth[:, None], k)
         is_listed = is_useful | (split == 1)
         if pins.split_k_through:
@@ -110,7 +113,7 @@ def _geometries(
         is_listed &= (split == 1) | ((pingpong == 0) & ((columns <= 32) | (columns % 16 == 0)))[:, None]
 
     team, ending = np.nonzero(is_listed)
-    persistent = (through[ending] == "") | (pingpong[team] > 0)
+    persistent = np.isin(through[ending], ("", "stream")) | (pingpong[team] > 0)
     down, across = pins.cluster or (1, 1)
     g = Geometries(
         traits=traits,
@@ -187,13 +190,16 @@ def _splits(traits: Traits, pins: MatmulParams) -> Iterator[tuple[int, str]]:
     for split in _options(pins.split_k, free):
         fits_cluster = split <= PORTABLE_CLUSTER and not traits.sums_several_axes
         ways = [""] if split == 1 else ["cluster", "workspace"] if fits_cluster else ["workspace"]
+        ways += ["stream"] * (split in _STREAM_PARTS and pins.split_k is None)
+        if pins.split_k_through == "stream" and "stream" not in ways and pins.split_k is None:
+            continue
         yield from ((split, through) for through in _options(pins.split_k_through, ways))
 
 
 def _stores(traits: Traits, pins: MatmulParams, through: str) -> Sequence[str]:
     if through:
         return _options(
-            pins.store, ["tma" if through == "workspace" and traits.workspace_fits_tma else "direct"]
+            pins.store, ["tma" if through != "cluster" and traits.workspace_fits_tma else "direct"]
         )
     return _options(
         pins.store, ["tma"] if all(fits for _, _, fits in traits.results) else ["staged", "direct"]

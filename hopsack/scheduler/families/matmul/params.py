@@ -13,7 +13,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "store": ("tma", "direct", "staged"),
     "load": ("tma", "threads", "copy"),
     "epilogue_load": ("tma", "direct"),
-    "split_k_through": ("cluster", "workspace"),
+    "split_k_through": ("cluster", "workspace", "stream"),
 }
 _LENGTHS = {"tile": 3, "cluster": 2}
 _COUNTS = ("stages", "split_k", "tile_group", "warpgroups")
@@ -39,8 +39,9 @@ class MatmulParams:
     """How many blocks along M and along N share their loads by multicast."""
     split_k: int | None = None
     """How many blocks share the sum of one tile."""
-    split_k_through: Literal["cluster", "workspace"] | None = None
-    """Where those blocks add up their parts: in each other's shared memory, or in a second kernel."""
+    split_k_through: Literal["cluster", "workspace", "stream"] | None = None
+    """Where those blocks add up their parts: in each other's shared memory, or in a second kernel. "stream"
+    is the latter with stream-K: all blocks take equally many steps, and `split_k` is only a bound."""
     store: Literal["tma", "direct", "staged"] | None = None
     """How results are stored: through shared memory and TMA, straight from registers, or through shared
     memory with plain stores."""

@@ -15,6 +15,7 @@ from hopsack.scheduler.families.common.tile_walk import (
     deal_to_warpgroups,
     pair_results,
     schedule_tables,
+    walk_streams,
     walk_tiles,
 )
 from hopsack.scheduler.families.family import Delegate
@@ -64,26 +65,20 @@ class _MmaLoops:
 def schedule_products(design: Design, delegate: Delegate) -> Stage:
     """Returns the root of the kernel that multiplies."""
     problem, geometry, params = design.problem, design.geometry, design.params
-    assert params.tile_group
     sources = copy_operands(problem, design.loads, delegate)
     extras = _cache_extras(problem, geometry)
     scales = _cache_scales(problem)
     sums = split_k.split_sums(problem, geometry)
     results = problem.results
-    if geometry.split_k_through == "workspace":
+    if geometry.in_workspace:
         results = split_k.add_in_another_kernel(
             problem, sums, design.workspace_alignment, launch_early=bool(params.launch_early)
         )
-    mmas = sums.shares
-    if problem.scaled:
-        mmas = [problem.scaled.product]
-    elif geometry.promotes:
-        mmas = [share.rfactor(reduction_loops(share)[0]) for share in sums.shares]
 
     operands = []
     for operand, path in design.loads.paths.items():
         # 1. Cache the operand in shared memory.
-        cached = cache_operand(operand, sources[operand], path, mmas)
+        cached = cache_operand(operand, sources[operand], path, sums.mmas)
         # 2. Analyse the tile's bank conflicts, and load it with the swizzle that cures them.
         load_tile(cached, swizzle_of(cached, geometry))
         operands.append(cached)
@@ -91,16 +86,7 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     # 3. Schedule the MMA: tiles go to blocks, a tile to warpgroups, and a warpgroup's share to wgmma.
     staging = epilogue.stage_results(results, problem.epilogue.inside, geometry.store)
     root = pair_results(results)
-    walk = walk_tiles(
-        root,
-        {side: root.axes[results[0].along[side]] for side in SIDES},
-        tile={side: geometry.extent(side) for side in SIDES},
-        cluster=dict(zip(SIDES, geometry.cluster, strict=True)),
-        group=params.tile_group,
-        persistent=geometry.persistent,
-        pingpong=geometry.pingpong,
-        row_groups=problem.dimensions.groups,
-    )
+    walk = _walk(design, root, results[0].along)
     schedule_tables(root)
     if params.launch_early:
         root.launch_early()
@@ -110,7 +96,7 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     warpgroup, share = deal_to_warpgroups(
         parent, tile, dict(zip(geometry.sides, geometry.share, strict=True))
     )
-    loops = _schedule_mma(design, sums, mmas, parent, warpgroup)
+    loops = _schedule_mma(design, sums, parent, warpgroup)
 
     # 4. Buffer the operands in a ring.
     _buffer_operands(operands, scales, geometry, walk, loops)
@@ -122,6 +108,23 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     epilogue.place_extras(extras, pieces, slots=EXTRA_SLOTS)
     epilogue.store_results(staging, pieces, slots=geometry.store_slots, swizzle=geometry.smem_swizzle)
     return root
+
+
+def _walk(design: Design, root: Stage, along: Mapping[Side, int]) -> TileWalk:
+    geometry, cluster = design.geometry, dict(zip(SIDES, design.geometry.cluster, strict=True))
+    if geometry.streams:
+        return walk_streams(root, along, cluster)
+    assert design.params.tile_group
+    return walk_tiles(
+        root,
+        {side: root.axes[along[side]] for side in SIDES},
+        tile={side: geometry.extent(side) for side in SIDES},
+        cluster=cluster,
+        group=design.params.tile_group,
+        persistent=geometry.persistent,
+        pingpong=geometry.pingpong,
+        row_groups=design.problem.dimensions.groups,
+    )
 
 
 def _cache_extras(problem: Problem, geometry: Geometry) -> dict[Extra, Stage]:
@@ -150,17 +153,17 @@ def _cache_scales(problem: Problem) -> list[Stage]:
     return caches
 
 
-def _schedule_mma(
-    design: Design, sums: Sums, mmas: Sequence[Stage], parent: Stage, warpgroup: Axis
-) -> _MmaLoops:
+def _schedule_mma(design: Design, sums: Sums, parent: Stage, warpgroup: Axis) -> _MmaLoops:
     """Sums a warpgroup's share of the tile with wgmma, in the `warpgroup` loop of `parent`."""
-    problem, geometry = design.problem, design.geometry
+    problem, geometry, mmas = design.problem, design.geometry, sums.mmas
     total = split_k.pair_sums(sums.shares).compute_at(parent, warpgroup)
     step, *depth = reduction_loops(total)
     row, column = _rows_and_columns(problem.plane_of(total), geometry)
     others = [axis for axis in total.axes if axis not in (row, column)]
     total.reorder(*others, step, row, column, *depth)
     innermost = step
+    if geometry.streams:
+        total.skip(step)
     if design.loads.prologue and geometry.fragment_depth < geometry.tile[2]:
         innermost, depth[-1] = total.split(depth[-1], geometry.fragment_depth)
         total.reorder(innermost, row, column, *depth).unroll(innermost)

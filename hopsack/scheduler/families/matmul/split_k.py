@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES, WARPGROUP
 from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.families.common.arrays import Result, Side, other_side
 from hopsack.scheduler.families.common.epilogue import assume_whole_vectors
 from hopsack.scheduler.families.common.tile_walk import TileWalk, pair_results
-from hopsack.scheduler.families.matmul.geometry import Geometry
+from hopsack.scheduler.families.matmul.geometry import Geometry, resident_blocks
 from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage
@@ -28,29 +29,44 @@ class Sums:
     """These hold every block's share, in shared memory or a workspace. There are none unless K is split."""
     totals: list[Stage]
     """These hold the whole sum."""
+    mmas: list[Stage]
+    """The tensor cores sum these: the shares, or one step of each if those are promoted."""
 
 
 def split_sums(problem: Problem, geometry: Geometry) -> Sums:
     s, roots = problem.schedule, [result.stage for result in problem.results]
     totals = [s.cache_write(p, "register") if p in roots else p for p in problem.products]
     k = problem.dimensions.k - len(problem.products[0].axes)
-    shares, partials = [], []
+    shares, partials, mmas = [], [], []
     for stage in totals:
         if problem.scaled:
             (steps,) = stage.reduce_axes
+            mmas.append(problem.scaled.product)
         elif stage is totals[0] or geometry.split_k > 1 or geometry.promotes:
             if problem.grouped == "k" and not geometry.promotes:
                 stage.skip(stage.reduce_axes[k])
             steps, depth = stage.split(stage.reduce_axes[k], geometry.tile[2])
             steps = stage.fuse(*(axis for axis in stage.reduce_axes if axis in stage.loops), steps)
             stage.reorder(steps, depth)
+            if geometry.promotes:  # from here on it is a scaled sum, whose scales are 1
+                mmas.append(stage.rfactor(steps))
         if geometry.split_k > 1:
-            partial = stage.rfactor(stage.split(steps, parts=geometry.split_k)[0])
+            partial = _partial_sums(problem, geometry, stage, steps)
             partials.append(
                 s.cache_write(partial, "shared") if geometry.in_cluster else partial.compute_root()
             )
             shares.append(s.cache_write(partials[-1], "register"))
-    return Sums(shares or totals, partials, totals)
+    return Sums(shares or totals, partials, totals, mmas or shares or totals)
+
+
+def _partial_sums(problem: Problem, geometry: Geometry, stage: Stage, steps: Axis) -> Stage:
+    if not geometry.streams:
+        return stage.rfactor(stage.split(steps, parts=geometry.split_k)[0])
+    tile, cluster = [1] * len(stage.axes), prod(geometry.cluster)
+    for (side, at), blocks in zip(problem.positions_in(stage).items(), geometry.cluster, strict=True):
+        tile[at] = geometry.extent(side) * blocks
+    clusters = resident_blocks(problem.schedule.target, cluster) // cluster
+    return stage.stream_k(steps, tile=tile, blocks=max(clusters, 1), parts=geometry.split_k)
 
 
 def add_in_another_kernel(problem: Problem, sums: Sums, aligned: int, *, launch_early: bool) -> list[Result]:
