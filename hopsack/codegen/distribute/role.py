@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from operator import or_
 from typing import assert_never
@@ -34,6 +35,8 @@ class RoleWriter:
         self.scope, self.rings, self.barriers, self.boxes = scope, rings, barriers, boxes
         self.builder, self.kernel = scope.builder, scope.kernel
         self.turn = Cursor(scope, "turn", scope.role.ways, None) if scope.role.ways > 1 else None
+        self.reused: dict[t.Buffer, list[t.Registers]] = {}
+        """The accumulators that are declared around an unrolled loop, each with the totals it is added to."""
 
     def write(self) -> None:
         scope, cluster = self.scope, self.kernel.cluster
@@ -96,6 +99,7 @@ class RoleWriter:
                 used = [
                     b for b in (*t.buffers_written(body), *t.buffers_read(body)) if isinstance(b, t.Registers)
                 ]
+                used += (total for buffer in tuple(used) for total in self.reused.get(buffer, ()))
                 builder.add(st.WgmmaFence(tuple(scope.registers[buffer] for buffer in used)))
                 self.body(body)
                 builder.add(st.WgmmaCommit())
@@ -112,7 +116,7 @@ class RoleWriter:
             case t.Reduce():
                 emit_reduce(scope, statement)
             case t.Mma():
-                emit_mma(scope, statement)
+                emit_mma(scope, statement, is_reused=statement.writes[0].buffer in self.reused)
             case t.Transfer():
                 emit_transfer(
                     scope, statement, self.boxes[statement], self.rings.full.get(statement.writes[0].buffer)
@@ -146,9 +150,10 @@ class RoleWriter:
         scope, name = self.scope, loop.symbol.name
         extent = scope.here(loop.extent)
         if loop.unrolled:
-            for iteration in map(index, range(extent.hi)):
-                with scope.binding({name: iteration}):
-                    self.guarded((iteration < extent,), loop.body)
+            with self.reusing_accumulators(loop):
+                for iteration in map(index, range(extent.hi)):
+                    with scope.binding({name: iteration}):
+                        self.guarded((iteration < extent,), loop.body)
             return
         with (
             scope.indices.hoisting(map(scope.here, _invariants(loop))),
@@ -157,6 +162,24 @@ class RoleWriter:
         ):
             self.body(loop.body)
 
+    @contextmanager
+    def reusing_accumulators(self, loop: t.Loop) -> Iterator[None]:
+        """Gives an accumulator that each iteration makes anew the same registers in all of them.
+
+        Otherwise LLVM and ptxas start one iteration's wgmmas before the last has added its sums to their
+        totals, and then spill. So the wgmmas' fence names those totals too.
+        """
+        sums = t.buffers_written(s for s in t.walk(loop.body) if isinstance(s, t.Mma))
+        produced = [b for s in t.walk(loop.body) if isinstance(s, t.Produce) for b in s.buffers]
+        own = tuple(buffer for buffer in produced if buffer in sums and buffer not in self.reused)
+        self.declare((), own)
+        folds, outer = [s for s in t.walk(loop.body) if isinstance(s, t.Reduce)], dict(self.reused)
+        for buffer in own:
+            totals = t.buffers_written(s for s in folds if buffer in t.buffers_read([s]))
+            self.reused[buffer] = [x for x in totals if isinstance(x, t.Registers) and x not in produced]
+        yield
+        self.reused = outer
+
     def declare(self, body: t.Body, buffers: tuple[t.Buffer, ...]) -> None:
         """Declares the registers among `buffers`, ahead of the `body` that produces them.
 
@@ -164,7 +187,9 @@ class RoleWriter:
         """
         operands = t.buffers_read(s for s in t.computes(self.scope.role.body) if isinstance(s, t.Mma))
         at_once = t.buffers_written(statement for statement in body if isinstance(statement, t.Map))
-        for buffer in (buffer for buffer in buffers if isinstance(buffer, t.Registers)):
+        for buffer in (
+            buffer for buffer in buffers if isinstance(buffer, t.Registers) and buffer not in self.reused
+        ):
             self.scope.registers.pop(buffer, None)
             if buffer not in at_once or buffer in operands:
                 size = self.kernel.registers[buffer].size

@@ -31,7 +31,7 @@ from hopsack.codegen.fragments import operand_layout
 from hopsack.ir.dtypes import bool_, int32, uint32, uint64
 from hopsack.ir.index import Index, every_point
 from hopsack.ir.kernel import statements as st
-from hopsack.ir.kernel.values import SharedAddress, Value, constant, pick
+from hopsack.ir.kernel.values import BLOCK, BLOCKS, SharedAddress, Value, constant, pick
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import VECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
 from hopsack.ir.tile import statements as t
@@ -56,7 +56,8 @@ def operand_fragments(scope: Scope, mma: t.Mma) -> Value | None:
     return read_registers(Points(scope, layout, layout.of_unit("local"), {}), mma.tile, mma.a)
 
 
-def emit_mma(scope: Scope, mma: t.Mma) -> None:
+def emit_mma(scope: Scope, mma: t.Mma, *, is_reused: bool) -> None:
+    """An accumulator that `is_reused` must stay in its registers, even where it is only overwritten."""
     m, n, k = mma.tile.axes
     (write,) = mma.writes
     depth, per_fragment = WGMMA_K_BYTES // mma.a.dtype.itemsize, VECTOR_BYTES // mma.a.dtype.itemsize
@@ -66,6 +67,8 @@ def emit_mma(scope: Scope, mma: t.Mma) -> None:
     own = {digit.name: 0 for digit in scope.kernel.layouts[mma.tile].digits}
     base = int(scope.here(scope.kernel.registers[write.buffer].register.substitute(own)))
     later = None if mma.first is None else scope.indices.test(scope.holds([~mma.first]))
+    if is_reused and mma.first is not None and not scope.holds([mma.first]):
+        later = BLOCK >= BLOCKS  # false, but not so that a compiler can tell
     blocks, steps = m.extent // WGMMA_M, k.extent // depth
     spend(scope, blocks * steps * n.extent // 8, mma.tile)
     for step in range(steps):

@@ -236,9 +236,10 @@ class Geometries:
 
     @cached_property
     def accumulators(self) -> Column:
-        """How many registers of one thread hold sums, or fragments of A."""
+        """How many registers of one thread hold sums, their scales, or fragments of A."""
         traits, (rows, columns) = self.traits, self.share
         sums = (rows * columns + WGMMA.m * self.chunk * traits.promotes) * traits.products
+        sums += sum(self.along_columns(side) for side in traits.fine_scales) * columns * WARPGROUP // 4
         computed = np.where(self.swap, *(x.number * x.in_registers for x in traits.operands[::-1]))
         rows = WGMMA.m if traits.promotes else rows
         return (sums + rows * self.fragment_depth * traits.itemsize // 4 * computed) // WARPGROUP

@@ -211,6 +211,7 @@ class Problem:
             is_grouped=bool(self.grouped),
             sums_several_axes=len(self.products[0].reduce_axes) > 1,
             block=self.block,
+            fine_scales=tuple(side for scale in self.scales for side in scale.fine),
         )
 
     def _has_batch_of_second_operands(self) -> bool:

@@ -108,6 +108,8 @@ class Scale:
     readers: tuple[Stage, ...]
     block: int
     """How much of K a step is."""
+    fine: tuple[Side, ...] = ()
+    """The sides along which it changes every few elements."""
     side: Side | None = None
     box: Boxed | None = None
     """If it can ride in the ring, how it lies along that side."""
@@ -145,6 +147,10 @@ def scales_of(total: Stage, found: ScaledSum, dimensions: Dimensions) -> Sequenc
                 if read.source is reading.array
                 for x in read.indices
             )
+            if reading.array in scales and reading.long and reading.long.pace.ratio < WGMMA_M:
+                scales[reading.array] = replace(
+                    scales[reading.array], fine=(*scales[reading.array].fine, side)
+                )
             box = _boxed(reading, False if dimensions.groups and side == "m" else None)
             if reading.array in scales and is_own and box and box.k.pace.period == 1 and _can_ride(box, 8):
                 scales[box.stage] = replace(scales[box.stage], side=side, box=box)

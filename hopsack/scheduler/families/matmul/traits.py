@@ -90,6 +90,8 @@ class Traits:
     sums_several_axes: bool = False
     """Whether K is several axes. Their tiles are fused, so a last share that runs past K's end wraps around
     and loads no zeros. The blocks of a cluster, which must all take the same steps, cannot skip it."""
+    fine_scales: tuple[Side, ...] = ()
+    """A side for each scale of a scaled sum that changes along it every few elements."""
     block: int | None = None
     """How much of K has one scale, if this is a scaled sum. That is then the K of every tile."""
 
