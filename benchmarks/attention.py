@@ -38,13 +38,6 @@ def checker(workload, inputs):
     return error_of
 
 
-def workspace_of(call):
-    """The bytes that a call allocates and frees again."""
-    torch.cuda.reset_peak_memory_stats()
-    _kept = call()
-    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-
-
 def measure(workload, peers=PEERS, quick=False, program=None):
     """The figures of a workload. `program` takes the place of its own."""
     program, inputs = program or workload.program(), workload.make()
@@ -64,10 +57,18 @@ def measure(workload, peers=PEERS, quick=False, program=None):
     moved = sum(x.nbytes for x in (*inputs, *result))
     row = suite.time_beside_peers(workload, calls, lambda *x: partial(program, *x), moved, quick)
     row |= {"errors": errors, **suite.kernel_figures(program.lower(*inputs))}
-    return row | {"workspace_bytes": workspace_of(calls["ours"]), "left_out": left_out}
+    return row | {"workspace_bytes": suite.workspace_of(calls["ours"]), "left_out": left_out}
 
 
-SUITE = suite.Suite("attention", "Flex", plan_of, measure, tables.ATTENTION_COLUMNS, tables.attention_cells)
+SUITE = suite.Suite(
+    "attention",
+    ("Flex",),
+    plan_of,
+    measure,
+    tables.ATTENTION_COLUMNS,
+    tables.attention_cells,
+    times_compiles=True,
+)
 
 if __name__ == "__main__":
     suite.main(SUITE, __doc__)

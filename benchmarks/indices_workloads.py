@@ -5,51 +5,18 @@ inputs = workload.make()
 ours, eager = hs.jit(workload.ours)(*inputs), workload.peers["eager"](*inputs)()
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
 
 import hopsack as hs
 import hopsack.torch
+from benchmarks.measured import Workload, eager, inductor
 from benchmarks.workloads import BF16
 from examples.expert_layer import CHOSEN, expert_layer
 
 PEERS = ("eager", "Inductor")
-
-
-@dataclass(frozen=True)
-class Workload:
-    title: str
-    inputs: Callable
-    """Makes one set of random inputs."""
-    ours: Callable
-    exact: Callable
-    """Takes the inputs before any call has changed them, and gives the right results in new arrays."""
-    peers: dict[str, Callable]
-    """Each takes a set of inputs, does all that is not timed, and returns a call without arguments."""
-    flops: float = 0
-    moved: int | None = None
-    """The bytes that a call must read and write, if that is not all of its inputs and results."""
-    max_error: float = 3e-3
-    """Of the norm."""
-    is_jit: bool = True
-    """Whether `ours` is a function for `hs.jit`. If not, it is called as it is."""
-
-    def make(self, device="cuda"):
-        with torch.device(device):
-            return self.inputs()
-
-
-def eager(function):
-    return lambda *inputs: partial(function, *inputs)
-
-
-def inductor(function):
-    compiled = cache(lambda: torch.compile(function, dynamic=False, fullgraph=True))
-    return lambda *inputs: partial(compiled(), *inputs)
 
 
 def uneven_ends(rows, groups):

@@ -12,9 +12,10 @@ from benchmarks import results, tables
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/lessons.md"]
 TABLES = {
-    "headlines": (tables.headlines, "run", "attention", "indices"),
+    "headlines": (tables.headlines, "run", "attention", "indices", "matmuls"),
     "groups": (tables.groups, "run"),
     "workloads": (tables.workloads, "run"),
+    "matmuls": (tables.matmuls, "matmuls"),
     "attention": (tables.attention, "attention"),
     "indices": (tables.indices, "indices"),
     "tuned": (tables.tuned, "tuned"),
@@ -27,7 +28,8 @@ TABLES = {
     "lessons": (tables.lessons, "lessons"),
     "attention lesson": (tables.attention_lesson, "attention lesson"),
 }
-"""For each name, the function that makes the table, and the sections of the results that it takes."""
+"""For each name, the function that makes the table, and the sections of the results that it takes.
+A table is made if the first of those was measured."""
 START, END = re.compile(r"<!-- figures: (.*) -->\n"), "<!-- end of figures -->"
 
 
@@ -40,7 +42,7 @@ def with_tables(page, recorded):
         if rest.count(END) != 1:
             raise SystemExit(f"The table {name} must be closed by one line {END}.")
         make, *sections = TABLES[name]
-        is_measured = all(section in recorded for section in sections)
+        is_measured = sections[0] in recorded
         figures = make(*map(recorded.get, sections)) if is_measured else "This has not been measured yet."
         text += f"<!-- figures: {name} -->\n\n{figures}\n\n{rest[rest.index(END) :]}"
     return text

@@ -1,4 +1,4 @@
-"""Runs a suite of workloads that are chosen by name, for `benchmarks.attention` and `benchmarks.indices`.
+"""Runs a suite of workloads that are chosen by name, for `benchmarks.attention`, `indices` and `matmuls`.
 
 Hopsack's kernels, and those of a peer that compiles, are first made side by side. Then one process times the
 workloads in turn. A workload that fails is reported, the others go on, and the exit status is then 1.
@@ -29,28 +29,30 @@ LONG_FLOPS = 2e11
 class Suite:
     name: str
     """Its section of the results. The module `benchmarks.NAME_workloads` has GROUPS, WORKLOADS and PEERS."""
-    compiling_peer: str
-    """The peer whose kernels Inductor makes."""
+    compiling_peers: tuple[str, ...]
+    """The peers that compile at their first call, and keep their kernels on disk."""
     compile_ours: Callable
     """Takes a workload and its inputs, and gives the plan of Hopsack's program, if there is one."""
     measure: Callable
     """Takes a workload, the names of the peers and whether to be quick, and gives its figures."""
     columns: tuple[str, ...]
     cells: Callable
+    times_compiles: bool = False
+    """Whether each workload compiles in a new process with empty caches, and that time is recorded."""
 
     @property
     def module(self):
         return import_module(f"benchmarks.{self.name}_workloads")
 
 
-def use_own_cache(name, caches):
-    """Gives the workload a disk cache of its own, so that no other has made its kernels before it."""
-    os.environ["HOPSACK_CACHE_DIR"] = str(Path(caches, name))
+def use_cache(suite, name, caches):
+    """A compile that is timed has a disk cache of its own, so that no other has made its kernels before."""
+    os.environ["HOPSACK_CACHE_DIR"] = str(Path(caches, name if suite.times_compiles else "all"))
 
 
 def compile_ours(suite, name, caches):
     """The seconds from tracing to assembled kernels."""
-    use_own_cache(name, caches)
+    use_cache(suite, name, caches)
     workload = suite.module.WORKLOADS[name]
     inputs, start = workload.make(), time.perf_counter()
     if plan := suite.compile_ours(workload, inputs):
@@ -58,23 +60,26 @@ def compile_ours(suite, name, caches):
     return time.perf_counter() - start
 
 
-def compile_peer(suite, name):
-    """Fills Inductor's caches."""
+def compile_peer(suite, name, peer):
+    """Fills the peer's caches."""
     from torch._inductor import config
 
     config.compile_threads = 1  # the other cores have jobs of their own
     workload = suite.module.WORKLOADS[name]
-    workload.peers[suite.compiling_peer](*workload.make())()
+    workload.peers[peer](*workload.make())()
 
 
 def compile_all(suite, names, peers, caches, seconds):
     """Returns Hopsack's compile times. What fails here or is late is compiled again when it is timed."""
-    peer = suite.compiling_peer
-    slow = [name for name in names if peer in peers and peer in suite.module.WORKLOADS[name].peers]
-    jobs = {(peer, name): (compile_peer, suite, name) for name in slow}
+    jobs = {
+        (peer, name): (compile_peer, suite, name, peer)
+        for peer in suite.compiling_peers
+        for name in names
+        if peer in peers and peer in suite.module.WORKLOADS[name].peers
+    }
     jobs |= {("Hopsack", name): (compile_ours, suite, name, caches) for name in names}
     start, count, done = time.monotonic(), min(len(os.sched_getaffinity(0)), len(jobs)), {}
-    with PROCESSES.Pool(count, maxtasksperchild=1) as pool:
+    with PROCESSES.Pool(count, maxtasksperchild=1 if suite.times_compiles else None) as pool:
         pending = {key: pool.apply_async(run_job, job) for key, job in jobs.items()}
         for key, result in pending.items():
             try:
@@ -124,13 +129,20 @@ def kernel_figures(plan):
     }
 
 
+def workspace_of(call):
+    """The bytes that a call allocates and frees again."""
+    torch.cuda.reset_peak_memory_stats()
+    _kept = call()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
 def reason_for(error):
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def row_of(suite, name, peers, quick, caches):
     """The workload's figures, or why there are none. It raises only if this process's GPU is unusable."""
-    use_own_cache(name, caches)
+    use_cache(suite, name, caches)
     workload = suite.module.WORKLOADS[name]
     try:
         row = suite.measure(workload, peers, quick)
@@ -175,7 +187,7 @@ def main(suite, description):
     options, timer, rows = parse_options(suite, description), Timer(), {}
     module = suite.module
     group_of = {name: group for group, names in module.GROUPS.items() for name in names}
-    if suite.compiling_peer in options.peers:
+    if set(suite.compiling_peers) & set(options.peers):
         timer.pool.apply_async(run_job, [import_inductor])
     machine = results.machine()
     with tempfile.TemporaryDirectory(prefix=f"hopsack-{suite.name}-") as caches:
@@ -187,16 +199,12 @@ def main(suite, description):
             except Exception as error:
                 timer.restart()
                 row = {"name": module.WORKLOADS[name].title, "failure": reason_for(error)}
-            rows[name] = {
-                "machine": machine,
-                "group": group_of[name],
-                "compile_seconds": seconds[name],
-                **row,
-            }
+            compiling = {"compile_seconds": seconds[name]} if suite.times_compiles else {}
+            rows[name] = {"machine": machine, "group": group_of[name], **compiling, **row}
             print(tables.line(*suite.cells(rows[name])), flush=True)
             is_standard = not options.quick and set(module.WORKLOADS[name].peers) <= set(options.peers)
             if options.out or is_standard:
                 results.record(options.out, suite.name, name, figures=rows[name])
         timer.pool.terminate()
-    print(f"\n{tables.suite_notes(rows)}")
+    print(f"\n{tables.suite_groups(rows)}\n\n{tables.suite_notes(rows)}")
     raise SystemExit(any("failure" in row for row in rows.values()))

@@ -20,9 +20,14 @@ ATTENTION_HEADLINES = {
     "backward": "Attention's backward pass",
 }
 INDICES_HEADLINES = {"grouped": "Grouped matmuls", "layer": "Whole expert layers"}
+MATMULS_HEADLINES = {"layers": "Layers of public models, forward and backward, never used in a fit"}
 WORKLOAD_COLUMNS = ("Workload", "Hopsack, µs", "Peers, µs", "Rate", "Speed-up")
 ATTENTION_COLUMNS = (*WORKLOAD_COLUMNS, "Error (over cuDNN's)", "Kernels", "Workspace, MiB", "Compile, s")
 INDICES_COLUMNS = (*WORKLOAD_COLUMNS, "Error", "Kernels")
+MATMULS_COLUMNS = (*INDICES_COLUMNS, "Workspace, MiB")
+GROUP_COLUMNS = ("Group", "Workloads", "Geometric mean", "Least")
+BALANCE = 100
+"""With more operations than this for each byte, a matmul's rate is given in TFLOP/s."""
 
 
 def line(*cells):
@@ -58,33 +63,41 @@ def with_machine(text, section):
 
 
 def speedups(group):
-    """By name, the speed-up of each workload that did not fail."""
-    return {row["name"]: row["speedup"] for row in group["rows"] if "failure" not in row}
+    """By name, the speed-up of each workload that has a peer and did not fail."""
+    return {row["name"]: row["speedup"] for row in group["rows"] if "speedup" in row}
 
 
 def summary_cells(group):
     found = speedups(group).values()
-    failed = len(group["rows"]) - len(found)
+    failed = sum("failure" in row for row in group["rows"])
     count = f"{len(found)}, and {failed} **failed**" if failed else len(found)
     return (count, f"{geometric_mean(found):.2f}", f"{min(found):.2f}") if found else (count, "", "")
 
 
-def headlines(run, attention, indices):
-    def group_of(parts, name):
-        rows = [row for row in parts.values() if row["group"] == name]
-        cards = dict.fromkeys(row["machine"]["card"] for row in rows)  # each may have been measured alone
-        return {"rows": rows, "machine": {"card": " and ".join(cards)}}
+def group_of(parts, name):
+    """The rows of a suite that are in one group."""
+    rows = [row for row in parts.values() if row["group"] == name]
+    cards = dict.fromkeys(row["machine"]["card"] for row in rows)  # each may have been measured alone
+    return {"rows": rows, "machine": {"card": " and ".join(cards)}}
 
-    shown = {title: run[name] for name, title in HEADLINES.items()}
+
+def headlines(run, attention, indices, matmuls=None):
+    """A group that has not been measured has no row."""
+    shown = {title: group_of(matmuls or {}, name) for name, title in MATMULS_HEADLINES.items()}
+    shown |= {title: run[name] for name, title in HEADLINES.items()}
     shown |= {title: group_of(attention, name) for name, title in ATTENTION_HEADLINES.items()}
     shown |= {title: group_of(indices, name) for name, title in INDICES_HEADLINES.items()}
-    rows = [(title, *summary_cells(group), group["machine"]["card"]) for title, group in shown.items()]
+    rows = [
+        (title, *summary_cells(group), group["machine"]["card"])
+        for title, group in shown.items()
+        if group["rows"]
+    ]
     return table(("Workloads", "Count", "Speed-up, geometric mean", "Least", "Measured on"), rows)
 
 
 def groups(run):
     rows = [(name, *summary_cells(group)) for name, group in run.items()]
-    return f"{table(('Group', 'Workloads', 'Geometric mean', 'Least'), rows)}\n\n{machines(run)}"
+    return f"{table(GROUP_COLUMNS, rows)}\n\n{machines(run)}"
 
 
 def workload_cells(row):
@@ -273,6 +286,11 @@ def attention_cells(row):
     return *workload_cells(row), f"{errors['ours']:.1e}{ratio}", *costs
 
 
+def suite_groups(parts):
+    names = dict.fromkeys(row["group"] for row in parts.values())
+    return table(GROUP_COLUMNS, [(name, *summary_cells(group_of(parts, name))) for name in names])
+
+
 def suite_notes(parts):
     """The mean of the plain workloads, and all that went wrong."""
     rows, notes = [row for row in parts.values() if "failure" not in row], []
@@ -304,3 +322,20 @@ def indices_cells(row):
 def indices(parts):
     rows = table(INDICES_COLUMNS, map(indices_cells, parts.values()))
     return f"{rows}\n\n{suite_notes(parts)}\n\n{machines(parts)}"
+
+
+def matmuls_cells(row):
+    if "failure" in row:
+        return *indices_cells(row), ""
+    name, ours, peers, rate, *rest = indices_cells(row)
+    peers = ", ".join(filter(None, [peers, *(f"{peer} **left out**" for peer in row["left_out"])]))
+    if copy := row.get("copy_terabytes_per_second"):
+        rate += f", where a copy moves {copy:.2f}"
+    elif row["tflops"] > BALANCE * row["terabytes_per_second"]:
+        rate = f"{row['tflops']:.0f} TFLOP/s"
+    return name, ours, peers, rate, *rest, f"{row['workspace_bytes'] / 2**20:,.1f}"
+
+
+def matmuls(parts):
+    rows = table(MATMULS_COLUMNS, map(matmuls_cells, parts.values()))
+    return f"{suite_groups(parts)}\n\n{rows}\n\n{suite_notes(parts)}\n\n{machines(parts)}"

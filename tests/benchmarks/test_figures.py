@@ -39,7 +39,7 @@ def test_the_results_list_the_workloads():
     assert recorded == {name: [x.name for x in group] for name, group in WORKLOADS.items()}
 
 
-@pytest.mark.parametrize("suite", ["attention", "indices"])
+@pytest.mark.parametrize("suite", sorted({"attention", "indices", "matmuls"} & set(results.load())))
 def test_the_results_list_a_suites_workloads(suite):
     pytest.importorskip("torch")
     workloads = import_module(f"benchmarks.{suite}_workloads").WORKLOADS

@@ -1,0 +1,92 @@
+"""The workloads of `benchmarks.indices` and `benchmarks.matmuls`: what one is, and how it is measured."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+
+import hopsack as hs
+from benchmarks import suite
+from benchmarks.contenders import tensors
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    inputs: Callable
+    """Makes one set of random inputs."""
+    ours: Callable
+    exact: Callable
+    """Takes the inputs before any call has changed them, and gives the right results in new arrays."""
+    peers: dict[str, Callable]
+    """Each takes a set of inputs, does all that is not timed, and returns a call without arguments."""
+    flops: float = 0
+    moved: int | None = None
+    """The bytes that a call must read and write, if that is not all of its inputs and results."""
+    max_error: float = 3e-3
+    """Of the norm."""
+    max_peer_error: float | None = None
+    """The same for the peers, if they may round more often."""
+    sample: Callable = lambda result: result
+    """Picks the part of a result that `exact` gives."""
+    is_jit: bool = True
+    """Whether `ours` is a function for `hs.jit`. If not, it is called as it is."""
+
+    def make(self, device="cuda"):
+        with torch.device(device):
+            return self.inputs()
+
+
+def eager(function):
+    return lambda *inputs: partial(function, *inputs)
+
+
+def inductor(function):
+    compiled = cache(lambda: torch.compile(function, dynamic=False, fullgraph=True))
+    return lambda *inputs: partial(compiled(), *inputs)
+
+
+def program_of(workload):
+    return hs.jit(workload.ours, device="cuda") if workload.is_jit else workload.ours
+
+
+def plan_of(workload, inputs):
+    if workload.is_jit:
+        return program_of(workload).lower(*inputs)
+    workload.ours(*inputs)
+    return None
+
+
+def error_of(workload, result, exact, limit=None):
+    """The largest relative error, in norm, among a call's results. It raises if they are wrong."""
+    pairs = zip(map(workload.sample, tensors(result)), tensors(exact), strict=True)
+    error = torch.stack([(x.double() - y).norm() / y.double().norm() for x, y in pairs]).max().item()
+    if not error <= (limit or workload.max_error):
+        raise ArithmeticError(f"The result is wrong: its relative error is {error:.2e}.")
+    return error
+
+
+def measure(workload, peers, quick=False, program=None):
+    """The figures of a workload. `program` takes the place of the automatically scheduled one."""
+    program, inputs = program or program_of(workload), workload.make()
+    exact, calls, left_out = workload.exact(*inputs), {"ours": partial(program, *inputs)}, {}
+    result = tensors(calls["ours"]())
+    errors = {"ours": error_of(workload, result, exact)}
+    for name in (name for name in workload.peers if name in peers):
+        try:
+            call = workload.peers[name](*inputs)
+            errors[name], calls[name] = error_of(workload, call(), exact, workload.max_peer_error), call
+        except Exception as error:
+            traceback.print_exc()
+            left_out[name] = suite.reason_for(error)
+
+    moved = workload.moved or sum(x.nbytes for x in (*inputs, *result))
+    row = suite.time_beside_peers(workload, calls, lambda *x: partial(program, *x), moved, quick)
+    row |= suite.kernel_figures(program.lower(*inputs)) if workload.is_jit else {}
+    return row | {
+        "workspace_bytes": suite.workspace_of(calls["ours"]),
+        "errors": errors,
+        "left_out": left_out,
+    }
