@@ -54,3 +54,7 @@ def equal(found, wanted):
 def params_of(plan):
     (params,) = (kernel.params for kernel in plan.kernels if kernel.params)
     return params
+
+
+def temporaries_of(plan):
+    return plan._compiled.spec.temporaries

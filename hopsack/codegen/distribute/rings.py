@@ -118,16 +118,16 @@ class LoadRing:
 
 def _tma_bytes(body: t.Body, ring: t.Ring, boxes: Mapping[t.Transfer, Boxes]) -> int:
     """How many bytes TMA brings to one slot of `ring` while `body` runs."""
-    found = 0
+    found, pieces = 0, dict[t.Buffer, int]()
     for statement in body:
-        if isinstance(statement, t.Transfer) and statement.writes[0].buffer in ring.buffers:
-            found += boxes[statement].bytes
+        if isinstance(statement, t.Transfer) and (tile := statement.writes[0].buffer) in ring.buffers:
+            pieces[tile] = boxes[statement].bytes  # of a concatenation's transfers, exactly one runs
         elif inside := sum(_tma_bytes(inner, ring, boxes) for inner in t.bodies(statement)):
             trips = statement.extent.value if isinstance(statement, t.Loop) else 1
             is_sure = not isinstance(statement, t.Guard | t.Turn)
             assert trips is not None and is_sure, "TMA loads only whole tiles"
             found += inside * trips
-    return found
+    return found + sum(pieces.values())
 
 
 class Rings:

@@ -74,8 +74,8 @@ class Scope:
         test = self.indices.test(conditions)
         return self.builder.when(test) if test else nullcontext()
 
-    def first_thread(self) -> AbstractContextManager[None]:
-        return self.when([] if self.is_alone else [self.thread < 1])
+    def first_thread(self, *conditions: Condition) -> AbstractContextManager[None]:
+        return self.when(conditions if self.is_alone else [self.thread < 1, *conditions])
 
     def one_replica(self, digits: Iterable[Digit], *, of_cluster: bool) -> tuple[Condition, ...]:
         """Picks one of the threads that agree on `digits`, in each block or in the whole cluster."""

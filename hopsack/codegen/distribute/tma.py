@@ -201,7 +201,7 @@ def emit_transfer(scope: Scope, transfer: t.Transfer, boxes: Boxes, full: st.Mba
     builder, indices, eviction = scope.builder, scope.indices, transfer.instruction.eviction
     (write,), buffer = transfer.writes, scope.shared[boxes.tile]
     if full:
-        issuer = scope.first_thread()
+        issuer = scope.first_thread(*scope.holds(write.guards))
     else:
         used = symbols_in((*write.indices, *write.guards))
         digits = [digit for digit in transfer.tile.digits if digit.name in used]

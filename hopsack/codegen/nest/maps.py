@@ -11,10 +11,11 @@ from hopsack.codegen.nest.writer import NestWriter
 from hopsack.ir.index import Condition, symbols_in, undecided
 from hopsack.ir.instructions import CP_ASYNC, TensorCopy, is_tma_load
 from hopsack.ir.tile import statements as t
-from hopsack.ir.tile.expressions import Choose, Expr, Literal, Mask, Read
+from hopsack.ir.tile.expressions import Choose, Expr, Literal, Mask, Read, reads
 from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives.copies import Copy, copy_of
 from hopsack.scheduler.primitives.integers import is_sure, opposite
+from hopsack.scheduler.primitives.pieces import Piece, pieces_of
 from hopsack.scheduler.primitives.queries import line_of, placed_with, refusal
 from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
@@ -32,6 +33,9 @@ class MapWriter(NestWriter):
             if (instruction := decisions_of(stage).instruction) is None:
                 plain += writes
                 continue
+            if is_tma_load(instruction) and (pieces := pieces_of(stage)):
+                statements += self._transfer_pieces(stage, pieces, writes, multicast)
+                continue
             copy = self._indirect_copy(stage) if instruction.source == "global" else None
             if copy and not is_tma_load(instruction):
                 statements += self._copy_async(stage, copy, writes)
@@ -42,10 +46,7 @@ class MapWriter(NestWriter):
             tensorize.check_copy(stage, writes)
             tile = self._whole_tile(stage)
             if isinstance(instruction, TensorCopy):
-                edges = {bound.condition for bound in self.masks if bound.is_edge}
-                edges -= {bound.condition for bound in self.masks if not bound.is_edge}
-                cuts = [guard for guard in writes[0].guards if guard not in edges]
-                write = writes[0]
+                write, cuts = writes[0], self._cuts(writes[0])
                 if instruction.is_load and not copy:
                     write = tensorize.through_window(stage, write, nest.position_of(stage))
                 blanks = copy.blanks if copy else ()
@@ -56,6 +57,43 @@ class MapWriter(NestWriter):
                 statements.append(t.Map(tile, tuple(writes), instruction))
         first = next((stage for stage in nest.stages if not decisions_of(stage).instruction), None)
         return (*([t.Map(self._whole_tile(first), tuple(plain))] if first else ()), *statements)
+
+    def _cuts(self, write: t.Write) -> list[Condition]:
+        """The guards that are not the tensor's edge, where TMA clips by itself."""
+        edges = {bound.condition for bound in self.masks if bound.is_edge}
+        edges -= {bound.condition for bound in self.masks if not bound.is_edge}
+        return [guard for guard in write.guards if guard not in edges]
+
+    def _transfer_pieces(
+        self, stage: Stage, pieces: list[Piece], writes: list[t.Write], multicast: Digit | None
+    ) -> list[t.Statement]:
+        """Loads a tile of a concatenation from the piece in which it starts. Past that, TMA gives zeros."""
+        tile, at, axis = self._whole_tile(stage), self.nest.position_of(stage), pieces[0].axis
+        inside, first = at[axis].partition({digit.name for digit in tile.axes})
+        if not all(isinstance(read.source, t.Global) for read in reads([writes[0].value])):
+            raise tensorize.refusal(stage, "some of its pieces are not in global memory.")
+        statements: list[t.Statement] = []
+        for piece, following in zip(pieces, [*pieces[1:], None], strict=True):
+            if (window := piece.window) is None or window.base.dtype is not stage.dtype:
+                raise tensorize.refusal(stage, f"its piece {piece.source} is not a strided view of an array.")
+            if piece.start:
+                reason = f"each tile of {stage} to lie in one piece"
+                if inside.lo < 0 or first.divisor % (inside.hi + 1):
+                    raise tensorize.refusal(stage, f"nothing causes {reason}.")
+                self.requirements.require(
+                    piece.start % (inside.hi + 1) == 0, reason, line_of(stage, "tensorize")
+                )
+            own = (*at[:axis], at[axis] - piece.start, *at[axis + 1 :])
+            read = Read(stage.dtype, tensorize.view_of(self.buffers.array(window.base), window), own)
+            loads = [replace(write, value=read) for write in writes]
+            tensorize.check_copy(stage, loads)
+            # Transfers of one `Tile` would share a tensor map.
+            transfer = tensorize.transfer(
+                stage, replace(tile), loads[0], self._cuts(loads[0]), multicast, (), ()
+            )
+            within = [first >= piece.start, *([first < following.start] if following else ())]
+            statements.append(replace(transfer, writes=(replace(loads[0], guards=undecided(within)),)))
+        return statements
 
     def _limits(self, stage: Stage) -> list[Condition]:
         """Conditions outside which nothing that is stored depends on the stage."""

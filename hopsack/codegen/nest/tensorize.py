@@ -17,7 +17,7 @@ from hopsack.ir.tile.layouts import Digit
 from hopsack.scheduler.primitives import queries
 from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, is_tf32
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, home_of
-from hopsack.scheduler.primitives.windows import window_of
+from hopsack.scheduler.primitives.windows import Window, window_of
 
 _MEMORY = {"global": "global memory", "shared": "shared memory", "register": "registers"}
 
@@ -99,8 +99,11 @@ def through_window(stage: Stage, write: t.Write, position: tuple[Index, ...]) ->
     assert isinstance(array, t.Global)
     if window is None or home_of(window.base).name != array.name:
         raise refusal(stage, f"it is not a strided view of {array.name}.")
-    view = replace(array, shape=window.shape, strides=window.strides, offset=window.offset)
-    return replace(write, value=Read(array.dtype, view, position))
+    return replace(write, value=Read(array.dtype, view_of(array, window), position))
+
+
+def view_of(array: t.Global, window: Window) -> t.Global:
+    return replace(array, shape=window.shape, strides=window.strides, offset=window.offset)
 
 
 def mma(stage: Stage, tile: t.Tile, write: t.Write, order: Sequence[str], first: Condition | None) -> t.Mma:

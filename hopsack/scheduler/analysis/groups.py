@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.analysis.subgraphs import is_needed
@@ -19,13 +19,18 @@ def live_readers(stage: Stage) -> list[Stage]:
     return [reader for reader in schedule_of(stage).readers_of(stage) if is_needed(reader)]
 
 
-def maps_after(sources: Iterable[Stage]) -> tuple[set[Stage], list[Stage]]:
-    """The inlined maps that are computed from `sources`, and in order the other stages that read either."""
+def maps_after(
+    sources: Iterable[Stage], until: Callable[[Stage], bool] = is_reduction
+) -> tuple[set[Stage], list[Stage]]:
+    """The inlined maps that are computed from `sources`, and in order the other stages that read either.
+
+    A map for which `until` holds counts as one of the others.
+    """
     pending, maps, ends = list(sources), set[Stage](), set[Stage]()
     s = schedule_of(pending[0])
     while pending:
         for reader in s.readers_of(pending.pop()):
-            if is_reduction(reader) or not is_untouched(reader) or len(maps) == _MOST_STAGES:
+            if is_reduction(reader) or until(reader) or not is_untouched(reader) or len(maps) == _MOST_STAGES:
                 ends.add(reader)
             elif reader not in maps:
                 maps.add(reader)

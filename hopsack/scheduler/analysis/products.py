@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import Index, remembered
+from hopsack.ir.index import ZERO, Index, remembered
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.tile.expressions import Apply, Read, uncast
 from hopsack.scheduler.analysis.scaled import scaled_sum
-from hopsack.scheduler.analysis.segment import Position
+from hopsack.scheduler.analysis.segment import Position, is_unit
 from hopsack.scheduler.primitives.expansion import moved
 from hopsack.scheduler.primitives.queries import body_of, is_contraction, is_reduction, reduction_of
 from hopsack.scheduler.primitives.row_groups import RowGroups, steady_axes
@@ -112,6 +112,17 @@ def factors(product: Stage) -> tuple[Read, Read]:
 def source_of(read: Read) -> Stage:
     assert isinstance(read.source, Stage)
     return read.source
+
+
+def permutes(read: Read, sizes: list[Index], key: Index) -> bool:
+    """Whether a read in a stage of these `sizes` only permutes its source, which has the axis `key`."""
+    s, whole = schedule_of(source_of(read)), {position(at): size for at, size in enumerate(sizes)}
+    moving = [at for at in read.indices if at is not ZERO]
+    is_whole = all(
+        is_unit(s, size) if at is ZERO else whole.get(at) is size
+        for at, size in zip(read.indices, source_of(read).shape, strict=True)
+    )
+    return is_whole and len(set(moving)) == len(moving) and key in set(moving)
 
 
 def axis_in(read: Read, dimension: int) -> int:

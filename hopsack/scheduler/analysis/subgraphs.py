@@ -23,7 +23,7 @@ from hopsack.scheduler.primitives.queries import (
 )
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
-from hopsack.scheduler.primitives.windows import is_stored
+from hopsack.scheduler.primitives.windows import is_stored, window_of
 
 _AXIS_AT = {position(axis): axis for axis in range(16)}
 """A read that depends on a later axis than these is not taken for a permutation."""
@@ -158,3 +158,9 @@ def subgraph_of(
         for link in links_of(stage):
             seen[link.source] |= {link.at(at) if plain and at is not None else None for at in seen[stage]}
     return Subgraph(tuple(reversed(inside)), sources)
+
+
+def follows_fold(operand: Stage) -> bool:
+    """Whether an operand is computed from a reduction, and so would be stored for its product in any case."""
+    sources = subgraph_of({operand: own_positions(operand)}).sources
+    return not window_of(operand) and any(is_reduction(x) and not is_stored(x) for x in sources)

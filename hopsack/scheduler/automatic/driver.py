@@ -50,7 +50,7 @@ def _schedule(s: Schedule, params: Pinning) -> None:
     prepare_scatters(s)
     unflatten(s, params if isinstance(params, Mapping) else ())
     for family in FAMILIES:
-        family.rewrite(s)
+        family.rewrite(s, partial(is_pinned, params))
     # The stride along an axis of size 1 means nothing, so the size must stand in for it.
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if is_one(s, size):

@@ -13,5 +13,5 @@ def schedule_matmul(s: Schedule, params: MatmulParams | None = None) -> None:
     if not isinstance(s, Schedule) or not isinstance(params, MatmulParams | None):
         raise ScheduleError("schedule_matmul takes a Schedule and, optionally, a MatmulParams.")
     family = Matmul()
-    family.rewrite(s)
+    family.rewrite(s, lambda product: True)
     schedule_segment(whole_fusion(s), params, family)

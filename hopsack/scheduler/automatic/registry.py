@@ -9,7 +9,7 @@ from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.families.attention import Attention, WeightedSums
 from hopsack.scheduler.families.family import Family
 from hopsack.scheduler.families.long_rows import LongRows
-from hopsack.scheduler.families.matmul import Matmul
+from hopsack.scheduler.families.matmul import FoldedMatmul, Matmul
 from hopsack.scheduler.families.plain_matmul import PlainMatmul
 from hopsack.scheduler.families.pointwise import Pointwise
 from hopsack.scheduler.families.rows import Rows
@@ -20,6 +20,7 @@ from hopsack.scheduler.primitives.stage import Stage
 FAMILIES: list[Family[Any]] = [
     Attention(),
     WeightedSums(),
+    FoldedMatmul(),
     LongRows(),
     Scans(),
     Matmul(),

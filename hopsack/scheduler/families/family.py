@@ -90,8 +90,11 @@ class Family(ABC, Generic[P]):
 
     # Before and during segmentation
 
-    def rewrite(self, s: Schedule) -> None:
-        """Rewrites the fusion, with primitives, into a form that this family computes better."""
+    def rewrite(self, s: Schedule, is_pinned: Callable[[Stage], bool]) -> None:
+        """Rewrites the fusion, with primitives, into a form that this family computes better.
+
+        A product that `is_pinned` must stay, since its pins may name it.
+        """
         return
 
     def claim(self, s: Schedule, stage: Stage, is_pinned: Callable[[Stage], bool]) -> list[Segment]:

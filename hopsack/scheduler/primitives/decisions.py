@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from hopsack.scheduler.primitives.stage import Stage
 
 Unit: TypeAlias = Literal["block", "cluster_rank", "warpgroup", "warp", "lane", "thread"]
-REWRITES = frozenset({"push_view", "decompose", "absorb"})
+REWRITES = frozenset({"push_view", "decompose", "absorb", "join_products"})
 """The primitives that only rewrite a stage's body, and so leave it free to be inlined."""
 
 

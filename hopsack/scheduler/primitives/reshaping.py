@@ -16,6 +16,7 @@ from hopsack.ir.graph.ops.shapes import regroup, reshaped_indices
 from hopsack.ir.index import Condition, Index
 from hopsack.ir.launch import stride_symbol
 from hopsack.ir.tile.expressions import Read, cast
+from hopsack.scheduler.primitives.decisions import REWRITES
 from hopsack.scheduler.primitives.definitions import Map
 from hopsack.scheduler.primitives.pushing import can_be_pushed_through, compute_from_views
 from hopsack.scheduler.primitives.queries import copied_read, is_shared
@@ -32,7 +33,7 @@ from hopsack.scheduler.primitives.stage import (
 from hopsack.scheduler.primitives.staging import element_of
 from hopsack.scheduler.primitives.windows import is_stored, reshaped_strides, strides_of
 
-_BEFORE = frozenset({"compute_root", "set_layout", "push_view", "absorb", "decompose"})
+_BEFORE = REWRITES | {"compute_root", "set_layout"}
 
 
 def reshaped_source(stage: Stage) -> Stage | None:

@@ -76,7 +76,7 @@ def fold_parts(stage: Stage, partial: Stage, parts: Axis, conditions: tuple[Cond
 
 
 def partial_terms(member: Stage, leader: Stage, loops: Mapping[Axis, Index]) -> Reduction:
-    """A member's definition, moved to a stage with one more axis in front, in which `loops` have these values."""
+    """A member's definition, for a stage with one more axis in front, in which `loops` have these values."""
     rank, old, steps = len(member.axes), reduction_of(member), reduction_steps(leader)
     extents = extents_of(steps, {root: root.extent for root in leader.reduce_axes}, lambda factor: factor)
     values, guards = values_of(steps, extents, loops)

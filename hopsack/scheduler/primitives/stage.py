@@ -520,6 +520,19 @@ class Stage:
 
         return absorb(self)
 
+    @primitive
+    def join_products(self, products: Sequence[Stage], *, align: int = 1) -> Stage:
+        """Has one product, which it returns, take the place of `products` that this stage adds up.
+
+        y = a @ b + c @ d  =>  y = [a, 0, c] @ [b, 0, d], where c and d start at a multiple of `align`
+        """
+        from hopsack.scheduler.primitives.joining import join_products
+
+        if not isinstance(products, list | tuple):
+            raise ScheduleError(f"join_products takes a list of stages, not {products!r}.")
+        check_count(align, "align", MAX_FACTOR)
+        return join_products(self, [self._schedule[product] for product in products], align)
+
     # Sharing work
 
     @primitive

@@ -132,10 +132,13 @@ def window_of(stage: Stage) -> Window | None:
 
     It is None unless the stage is there itself, or is a strided view of one that is.
     """
-    resolve = schedule_of(stage).facts.knowledge.resolve
-    shape = tuple(map(resolve, stage.shape))
-    axes = probes(shape)
-    base, indices = stage, axes
+    shape = tuple(map(schedule_of(stage).facts.knowledge.resolve, stage.shape))
+    return window_at(stage, probes(shape), shape)
+
+
+def window_at(stage: Stage, indices: tuple[Index, ...], shape: tuple[Index, ...]) -> Window | None:
+    """The window of a view with this `shape` that reads `stage` at `indices`, which are in its `probes`."""
+    resolve, axes, base = schedule_of(stage).facts.knowledge.resolve, probes(shape), stage
     while not is_stored(base):
         read = _copied(body_of(base))
         if is_reduction(base) or read is None or not isinstance(read.source, Stage):

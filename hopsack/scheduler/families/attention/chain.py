@@ -10,12 +10,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ZERO, Index, symbols_in
+from hopsack.ir.index import Index, symbols_in
 from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import TMA_MAX_RANK
 from hopsack.ir.tile.expressions import Read, Weight, in_order, reads, uncast
 from hopsack.scheduler.analysis.groups import group_of, is_extreme, maps_after
-from hopsack.scheduler.analysis.products import extents, factors, last_longest, source_of
+from hopsack.scheduler.analysis.products import extents, factors, last_longest, permutes, source_of
 from hopsack.scheduler.analysis.segment import is_unit
 from hopsack.scheduler.analysis.sizes import is_empty
 from hopsack.scheduler.families.attention.frame import Plane
@@ -99,7 +99,7 @@ def chain_from(qk: Stage) -> Chain | None:
         *([matrix_of(v, key, columns[0])] if v else []),
     ]
     queries, keys, values = (*found, None)[:3]
-    if not (queries and keys and all(found)) or (v and not s.holds(queries.width <= MOST_HEAD)):
+    if not (queries and keys and all(found)) or not s.holds(queries.width <= MOST_HEAD):
         return None
     plane = Plane(numbers[row], numbers[columns[0]] if v else None)
     return Chain(
@@ -113,17 +113,6 @@ def is_narrow(product: Stage) -> bool:
     return (
         left.dtype is right.dtype and left.dtype.is_float and left.dtype.itemsize == WGMMA.transposed_itemsize
     )
-
-
-def permutes(read: Read, sizes: list[Index], key: Index) -> bool:
-    """Whether a read in a stage of these `sizes` only permutes its source, which has the axis `key`."""
-    s, whole = schedule_of(source_of(read)), {position(at): size for at, size in enumerate(sizes)}
-    moving = [at for at in read.indices if at is not ZERO]
-    is_whole = all(
-        is_unit(s, size) if at is ZERO else whole.get(at) is size
-        for at, size in zip(read.indices, source_of(read).shape, strict=True)
-    )
-    return is_whole and len(set(moving)) == len(moving) and key in set(moving)
 
 
 def _reads_only_scores(group: Group, stage: Stage, from_qk: set[Stage]) -> bool:

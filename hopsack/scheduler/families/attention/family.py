@@ -12,7 +12,7 @@ from hopsack.scheduler.analysis.accesses import assume, assume_exactly
 from hopsack.scheduler.analysis.groups import run_online, with_results
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.families.attention import tiling
-from hopsack.scheduler.families.attention.chain import MOST_HEAD, Chain, chain_from, number_of
+from hopsack.scheduler.families.attention.chain import Chain, chain_from, number_of
 from hopsack.scheduler.families.attention.frame import Frame, Plane, plane_in
 from hopsack.scheduler.families.attention.merge import Merge, schedule_merge
 from hopsack.scheduler.families.attention.operands import contiguous_axis, store_source
@@ -29,8 +29,8 @@ from hopsack.scheduler.primitives.windows import window_of
 
 _EXACT_LENGTH = 2**20
 """Differences of positions up to this are exact in float32, which makes a bias such as ALiBi's cheap."""
-_HELD_KEYS, _HELD_STREAMED_KEYS = 256, 1024
-"""The most keys in all slots of a ring, if the queries stay in shared memory and if they are streamed."""
+_HELD_KEYS = 256
+"""The most keys in all slots of a ring."""
 
 
 class Attention(Family[Design | Merge]):
@@ -72,16 +72,11 @@ def _sizes(chain: Chain) -> tuple[Index, Index, Index]:
     return batch, shape[chain.plane.row], chain.keys.stage.shape[chain.keys.long]
 
 
-def _is_streamed(chain: Chain) -> bool:
-    """Whether the queries are too wide to stay in shared memory, and so pass through a ring with the keys."""
-    return not schedule_of(chain.qk).holds(chain.queries.width <= MOST_HEAD)
-
-
 def _traits(chain: Chain) -> tiling.Traits:
     """The traits of the plainest kernel for a chain, which has no mask and no extra arrays."""
     s = schedule_of(chain.qk)
     return tiling.Traits(
-        head=None if _is_streamed(chain) else s.example(chain.queries.width),
+        head=s.example(chain.queries.width),
         values=s.example(chain.values.width) if chain.values else 0,
         is_uneven=False,
         is_split=False,
@@ -106,8 +101,7 @@ def _has_room(chain: Chain) -> bool:
 def _claim(chain: Chain) -> list[Segment]:
     s, parent = schedule_of(chain.qk), chain.group.parent
     for matrix in chain.matrices:
-        if s.holds(matrix.width <= MOST_HEAD):
-            assume_exactly(s, matrix.width)
+        assume_exactly(s, matrix.width)
         store_source(matrix)
     acc = run_online(chain.group)
     lead = lead_among(members := nest_of(acc))
@@ -125,7 +119,7 @@ def _claim(chain: Chain) -> list[Segment]:
         kernel = Kernel(chain, scores, acc, Frame([results.main], plane, results.others))
         return [Segment.claimed(kernel, acc, kernel.frame.roots, {*inner, *members, *results.inner})]
 
-    steps, _ = acc.split(acc.reduce_axes[0], tiling.granule(is_streamed=_is_streamed(chain)))
+    steps, _ = acc.split(acc.reduce_axes[0], tiling.GRANULE)
     most = s.ask(Partial(tiling.most_parts, (s.target.multiprocessors,)), *_sizes(chain)[:2])
     parts, _ = acc.split(steps, parts=tiling.parts_of(s.target.multiprocessors, most, *_sizes(chain)))
     root = acc.rfactor(parts)
@@ -167,11 +161,10 @@ def _design(kernel: Kernel) -> Design:
         can_multicast=all(window_of(x.stage) for x in chain.matrices),
     )
     for extras in found.choices_of_extras():
-        held_keys = _HELD_STREAMED_KEYS if _is_streamed(chain) else _HELD_KEYS
         traits = replace(
             traits,
             bytes_per_score=sum(extra.bytes_per_score for extra in extras),
-            shared_bytes=s.target.shared_bytes - held_keys * sum(extra.bytes_per_key for extra in extras),
+            shared_bytes=s.target.shared_bytes - _HELD_KEYS * sum(extra.bytes_per_key for extra in extras),
         )
         chosen = s.ask(Partial(tiling.choose, (traits,)), queries, keys)
         if chosen.shared_bytes(traits) <= traits.shared_bytes:
@@ -181,7 +174,6 @@ def _design(kernel: Kernel) -> Design:
         chosen,
         {matrix: contiguous_axis(matrix) for matrix in chain.matrices},
         extras,
-        is_streamed=_is_streamed(chain),
         # The edge of the keys is a mask too, but one that shortens no loop unless the keys are split.
         is_masked=len(found.conditions) > (0 if kernel.is_split else 1),
         slope=slope * (chosen.warpgroups > 1),

@@ -40,7 +40,6 @@ class Design:
     contiguous: Mapping[Matrix, int | None]
     """The axis along which TMA loads each operand. One that has None is copied first."""
     extras: Sequence[Extra]
-    is_streamed: bool
     is_masked: bool
     slope: int
 
@@ -71,13 +70,8 @@ def schedule_chain(design: Design, delegate: Delegate) -> Stage:
         acc.lag(step)
 
     # Keys and values have rings of their own, since they are released at different times.
-    if design.is_streamed:
-        form_ring([x.compute_at(qk, deep) for x in (q, k)], slots=tiling.slots, in_flight=1, specialized=True)
-        rings = [extras]
-    else:
-        form_ring([q.compute_at(root, walk.tile)], slots=tiling.query_slots, in_flight=0, specialized=True)
-        rings = [[k], v, extras]
-    for tiles in filter(None, rings):
+    form_ring([q.compute_at(root, walk.tile)], slots=tiling.query_slots, in_flight=0, specialized=True)
+    for tiles in filter(None, [[k], v, extras]):
         form_ring([x.compute_at(acc, step) for x in tiles], slots=tiling.slots, in_flight=0, specialized=True)
     if walk.rank:
         for tile in (k, *v):

@@ -16,8 +16,8 @@ from hopsack.ir.target import LINE_BYTES, WGMMA_M
 _ITEMSIZE = 2
 _K_STEP = 16
 """wgmma sums this many elements of 16 bits at a time."""
-_STREAMED_DEPTH = 64
-"""How much of a head a step takes if the queries are too wide to stay in shared memory."""
+GRANULE = 128
+"""A part of the keys is a multiple of this. A step must divide it, so that none spans two parts."""
 _SMALL_HEAD, _MIDDLE_HEAD, _USUAL_HEAD, _LARGE_HEAD = 64, 96, 128, 192
 _TWO_STEPS = 112
 """Two steps of this many keys cover an image's 197 patches, with less padding than two of 128."""
@@ -37,8 +37,8 @@ _SPARE_BYTES = 1024
 class Traits:
     """What is fixed about a chain, whatever its lengths."""
 
-    head: int | None
-    """The width of the queries and keys, or None if they are streamed."""
+    head: int
+    """The width of the queries and keys."""
     values: int
     """The width of the values, or 0 if there are none."""
     is_uneven: bool
@@ -62,7 +62,7 @@ class Tiling:
     """Each takes 64 queries."""
     keys: int
     depth: int
-    """The head, padded for wgmma; or one step of it, if it is streamed."""
+    """The head, padded for wgmma."""
     columns: int
     """The width of the values, padded likewise."""
     slots: int = 2
@@ -82,7 +82,7 @@ class Tiling:
         return self.warpgroups * WGMMA_M
 
     def shared_bytes(self, traits: Traits) -> int:
-        queries = self.rows * self.depth * (self.query_slots if traits.head else self.slots)
+        queries = self.rows * self.depth * self.query_slots
         step = (
             self.keys * (self.depth + self.columns) * _ITEMSIZE
             + self.keys * self.rows * traits.bytes_per_score
@@ -96,12 +96,8 @@ def padded(width: int) -> int:
 
 
 def choose(traits: Traits, queries: int, keys: int) -> Tiling:
-    depth, columns = padded(traits.head) if traits.head else _STREAMED_DEPTH, padded(traits.values)
+    depth, columns = padded(traits.head), padded(traits.values)
     widest = max(depth, columns)
-    if not traits.head:
-        return _fitted(
-            Tiling(1 if queries <= WGMMA_M else 2, 256, depth, columns, slots=4, lags=False), traits
-        )
     if queries <= WGMMA_M:  # Memory is the limit, and small blocks let several share a multiprocessor.
         return _fitted(
             Tiling(1, 128 if widest <= _SMALL_HEAD else 64, depth, columns, eviction="first"), traits
@@ -161,18 +157,12 @@ def _fitted(tiling: Tiling, traits: Traits) -> Tiling:
     # Rows of arrays beside the scores must be whole cache lines, or at least whole swizzles.
     step = LINE_BYTES // _ITEMSIZE // 2 if traits.bytes_per_score else _K_STEP
     keys = tiling.keys // step * step
-    whole = granule(is_streamed=not traits.head)
     while keys > step and (
         replace(tiling, keys=keys).shared_bytes(traits) > traits.shared_bytes
-        or (traits.is_split and whole % keys)
+        or (traits.is_split and GRANULE % keys)
     ):
         keys -= step
     return replace(tiling, keys=keys)
-
-
-def granule(*, is_streamed: bool) -> int:
-    """A part of the keys is a multiple of this. A step must divide it, so that none spans two parts."""
-    return 256 if is_streamed else 128
 
 
 def splits_keys(multiprocessors: int, batch: int, queries: int, keys: int) -> bool:

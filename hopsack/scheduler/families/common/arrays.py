@@ -13,13 +13,18 @@ from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES
 from hopsack.ir.tile.boxes import longest_run, throughout
 from hopsack.ir.tile.layouts import SWIZZLE_ROWS, Digit
+from hopsack.scheduler.analysis.products import last_longest
 from hopsack.scheduler.analysis.sizes import is_length, is_one
 from hopsack.scheduler.primitives.copies import copy_of
+from hopsack.scheduler.primitives.pieces import pieces_of
 from hopsack.scheduler.primitives.stage import Stage, schedule_of, sharing_of
-from hopsack.scheduler.primitives.windows import probes, window_of
+from hopsack.scheduler.primitives.windows import Window, probes, window_of
 
 Side: TypeAlias = Literal["m", "n"]
 """One of the two dimensions that a tile of results extends along."""
+
+SEAM_BYTES = 256
+"""TMA loads the pieces of a concatenation where they lie if each starts at a multiple of this along K."""
 
 
 def other_side(side: Side) -> Side:
@@ -45,7 +50,11 @@ class Strided:
 
 def strided(stage: Stage, axes: Sequence[int], copy: TensorCopy = TMA_LOAD) -> Strided:
     """`axes` are those that a tile extends along, the one best kept contiguous first."""
-    s, window = schedule_of(stage), window_of(stage)
+    return _in_window(stage, window_of(stage), axes, copy)
+
+
+def _in_window(stage: Stage, window: Window | None, axes: Sequence[int], copy: TensorCopy) -> Strided:
+    s = schedule_of(stage)
     if window is None or window.base.dtype is not stage.dtype:
         return Strided(None, stage.dtype.itemsize, False)
     itemsize, strides = stage.dtype.itemsize, window.strides
@@ -72,6 +81,18 @@ def strided(stage: Stage, axes: Sequence[int], copy: TensorCopy = TMA_LOAD) -> S
         row_multiple=row_multiple,
         units=tuple(at for at, size in enumerate(sizes) if at != contiguous and size is ONE),
     )
+
+
+def in_pieces(stage: Stage, axes: Sequence[int]) -> Strided | None:
+    """How a concatenation along the first of `axes` lies, if TMA can load all of its pieces alike."""
+    s, pieces, itemsize = schedule_of(stage), pieces_of(stage), stage.dtype.itemsize
+    if not all(x.axis == axes[0] and s.holds(x.start * itemsize % SEAM_BYTES == 0) for x in pieces):
+        return None
+    layouts = [_in_window(stage, piece.window, axes, TMA_LOAD) for piece in pieces]
+    if len({x.contiguous for x in layouts}) != 1 or not all(x.fits_tma for x in layouts):
+        return None
+    longest = layouts[s.ask(last_longest, *(x.window.shape[x.axis] for x in pieces if x.window))]
+    return Strided(longest.contiguous, VECTOR_BYTES, True, longest.line_alignment)
 
 
 def tma_can_load(stage: Stage, tile: Mapping[int, int]) -> bool:

@@ -468,4 +468,4 @@ def _partial_lines(g: Geometries) -> Column:
             return np.minimum(2 * LINE_BYTES / (g.extent(side or "n") * itemsize), 1)
         return np.where(g.along_columns(side), g.piece, WGMMA_M) * itemsize % LINE_BYTES > 0
 
-    return g.of_stored(lambda stored: share(*stored[0]))
+    return g.of_stored(lambda stored: share(*stored[0]) if stored else 0)

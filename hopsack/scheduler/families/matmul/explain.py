@@ -31,9 +31,10 @@ def explain(
     (m, n, k), processors = geometry.tile, problem.schedule.target.multiprocessors
     sizes = problem.example_sizes()
     tiles = -(-sizes.m // m) * -(-sizes.n // n) * sizes.batch
+    blocks = tiles * (1 if geometry.streams else geometry.split_k)
     notes = [
         f"M={sizes.m}, N={sizes.n}, K={sizes.k}, batch {sizes.batch}: {chosen}",
-        f"{tiles} tiles of {m}x{n}x{k} make {tiles * (1 if geometry.streams else geometry.split_k) / processors:.2f} waves on "
+        f"{tiles} tiles of {m}x{n}x{k} make {blocks / processors:.2f} waves on "
         f"{processors} multiprocessors; the cost model puts that at {estimate:.1f} us, the least of its "
         "options",
         f"{geometry.stages} stages of {geometry.stage_bytes:,} bytes and the epilogue take "
@@ -64,8 +65,6 @@ def explain(
         "the epilogue's inputs come by TMA, ahead of their use": geometry.epilogue_load == "tma",
     }
     notes += [reason for reason, applies in reasons.items() if applies]
-    notes.append(
-        "results "
-        f"{_STORES[geometry.store].partition(', since')[0] if pins.store else _STORES[geometry.store]}"
-    )
+    stores = _STORES[geometry.store].partition(", since")[0] if pins.store else _STORES[geometry.store]
+    notes += [f"results {stores}"] * bool(problem.results)
     return [f"{problem.products[0]}: {note}" for note in notes]

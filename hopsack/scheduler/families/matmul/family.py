@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import gcd
 
@@ -18,6 +18,7 @@ from hopsack.scheduler.families.family import Candidate, Delegate, Family
 from hopsack.scheduler.families.matmul.choose import Choice, as_params
 from hopsack.scheduler.families.matmul.explain import explain
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
+from hopsack.scheduler.families.matmul.joined import join_sums_of_products
 from hopsack.scheduler.families.matmul.leading import merge_leading_axes
 from hopsack.scheduler.families.matmul.operands import Loads, choose_loads
 from hopsack.scheduler.families.matmul.packed import unpack_products
@@ -46,8 +47,9 @@ class Matmul(Family[Design]):
     stores_operands = True
     takes_leading_axes = True
 
-    def rewrite(self, s: Schedule) -> None:
+    def rewrite(self, s: Schedule, is_pinned: Callable[[Stage], bool]) -> None:
         unpack_products(s)
+        join_sums_of_products(s, is_pinned)
 
     def tiles(self, fold: Stage) -> bool:
         return uses_tensor_cores(fold)

@@ -313,7 +313,7 @@ class Geometries:
     @cached_property
     def partial_padding(self) -> Column:
         """The elements that pad each row of the partial sums in a cluster."""
-        return PARTIAL_PADDING * (1 + self.along_columns(self.traits.results[0][1] or "n"))
+        return PARTIAL_PADDING * (1 + self.along_columns(self.traits.row_side))
 
     # Shared memory
 
@@ -331,7 +331,7 @@ class Geometries:
     @cached_property
     def epilogue_bytes(self) -> Column:
         """The bytes of the shared tiles that are used after the sum: partial sums, or results and inputs."""
-        row, rows = (self.m, self.n) if self.traits.results[0][1] == "m" else (self.n, self.m)
+        row, rows = (self.m, self.n) if self.traits.row_side == "m" else (self.n, self.m)
         partial_sums = self.traits.products * padded_bytes(rows * (row + self.partial_padding) * SUM_BYTES)
         piece = WGMMA.m * self.piece
         slots = np.where(self.store == "tma", self.store_slots, self.store == "staged")
@@ -418,6 +418,8 @@ def distinct(numbers: Column) -> tuple[Column, Column]:
 
 @lru_cache(maxsize=1024)
 def _piece(itemsizes: tuple[int, ...], swizzle: int | None, columns: int) -> int:
+    if not itemsizes:
+        return columns
     itemsize, least = max(itemsizes), max(8, VECTOR_BYTES // min(itemsizes))
     widest = max(SWIZZLES[-1] // itemsize, least, 16)
     widths = [width for width in range(least, columns + 1, least) if columns % width == 0] or [columns]

@@ -17,8 +17,9 @@ from hopsack.scheduler.analysis.indirect import repeating_operands
 from hopsack.scheduler.analysis.products import axes_of_one_operand, axis_in, factors, source_of
 from hopsack.scheduler.analysis.scaled import has_tensor_core_types
 from hopsack.scheduler.analysis.segment import Segment, is_unit
-from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
+from hopsack.scheduler.analysis.subgraphs import is_view, own_positions, subgraph_of
 from hopsack.scheduler.families.matmul.rules import orientation
+from hopsack.scheduler.primitives.pieces import pieces_of
 from hopsack.scheduler.primitives.pushing import can_be_pushed_through
 from hopsack.scheduler.primitives.queries import is_contraction, is_reduction
 from hopsack.scheduler.primitives.reshaping import needs_to_reshape
@@ -56,8 +57,9 @@ def _merged_shapes(segment: Segment, side: int, axes: Sequence[int]) -> dict[Sta
             return None
     for read in (factors(stage)[side] for stage in products):
         operand = source_of(read)
-        if window_of(operand):
-            if not _assume_no_gaps(operand, [axis_in(read, at) for at in axes]):
+        arrays = [piece.source for piece in pieces_of(operand)] if not is_view(operand) else []
+        if all(map(window_of, arrays := arrays or [operand])):
+            if not all(_assume_no_gaps(array, [axis_in(read, at) for at in axes]) for array in arrays):
                 return None
         elif any(s.holds(products[0].shape[at] >= _MANY_ROWS) for at in axes):
             return None

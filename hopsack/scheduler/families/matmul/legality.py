@@ -12,6 +12,7 @@ import numpy as np
 from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import PORTABLE_CLUSTER, VECTOR_BYTES, starting_registers
 from hopsack.ir.tile.layouts import SWIZZLE_ROWS
+from hopsack.scheduler.families.common.arrays import SEAM_BYTES
 from hopsack.scheduler.families.matmul.geometry import Column, Geometries, for_each
 from hopsack.scheduler.families.matmul.traits import SIDES, Side
 
@@ -83,6 +84,7 @@ def _of_tile(g: Geometries) -> Iterator[Rule]:
         g.k * traits.itemsize % WGMMA.k_bytes > 0,
         f"the tile's K must be a multiple of {WGMMA.k_bytes // traits.itemsize}",
     )
+    yield columns != (traits.part or columns), "a warpgroup must hold all that the tile folds of a row"
     period = max(operand.period for operand in traits.operands)
     yield g.k % period > 0, f"these packed weights need the tile's K to be a multiple of {period}"
     for group in {scale.k for operand in traits.operands for scale in operand.scales}:
@@ -90,6 +92,10 @@ def _of_tile(g: Geometries) -> Iterator[Rule]:
             (g.k % group > 0) & (group % g.k > 0),
             f"the tile's K must suit groups of {group} with one scale",
         )
+    yield (
+        any(operand.has_seams for operand in traits.operands) & (SEAM_BYTES % (g.k * traits.itemsize) > 0),
+        f"for TMA to load a concatenation, the tile's K must divide {SEAM_BYTES // traits.itemsize}",
+    )
     yield g.k != (traits.block or g.k), f"the tile's K must be the {traits.block} terms that have one scale"
     yield (
         (traits.promotes and not traits.block) & (g.k > PROMOTION_DEPTH),

@@ -153,7 +153,7 @@ def _tiles(
             yield swap, pins.tile[swap], pins.tile[not swap], pins.tile[2]
             continue
         along_columns = traits.operands[0 if swap else 1]
-        for rows, columns in product(_ROWS, _COLUMNS):
+        for rows, columns in product(_ROWS, [traits.part] if traits.part else _COLUMNS):
             # A tile that is contiguous along M or N is loaded in strips, and narrow strips are slow.
             in_strips = not along_columns.k_major and columns % 32 and columns > 16
             oversized = (rows - WGMMA_M if swap else columns * 2 // 3) >= most_n and columns > 8

@@ -15,6 +15,7 @@ from hopsack.scheduler.analysis.indirect import repeating_operands
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
+from hopsack.scheduler.families.common.arrays import SEAM_BYTES
 from hopsack.scheduler.families.common.rings import load_with_threads
 from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.families.matmul.geometry import Geometry
@@ -64,6 +65,7 @@ class Loads:
                 LINE_BYTES if "copy" in paths.values() else min(x.line_alignment for x in layouts),
                 is_mixed=len(k_major) > 1,
                 has_blanks=any(operand.has_blanks and path == "tma" for operand, path in paths.items()),
+                has_seams=any(operand.has_seams and path == "tma" for operand, path in paths.items()),
                 scales=tuple(scales),
                 period=max((x.period for x in prologues), default=1),
                 operations=max(map(_pair_operations, paths)) if prologues else 0,
@@ -117,12 +119,13 @@ def choose_loads(problem: Problem, pins: MatmulParams, *, may_convert: bool = Tr
     if pins.prologue is None:
         sides = [side for side in sides if all(map(is_worth_a_prologue, side))]
     converted = sides[0] if sides and pins.prologue is not False else []
-    has_arithmetic = any(operand.subgraph for operand in problem.operands)
+    has_arithmetic = any(operand.subgraph or operand.has_seams for operand in problem.operands)
     if pins.prologue is False and not has_arithmetic:
         raise ScheduleError("prologue is pinned, but neither operand of this matmul has arithmetic on it.")
 
+    cuts_seams = pins.tile and SEAM_BYTES % (pins.tile[2] * problem.operands[0].stage.dtype.itemsize)
     rest = [operand for operand in problem.operands if operand not in converted]
-    awkward = [operand for operand in rest if not operand.fits_tma]
+    awkward = [operand for operand in rest if not operand.fits_tma or (operand.has_seams and cuts_seams)]
     if awkward and pins.load == "tma":
         raise ScheduleError(
             f"TMA cannot load {awkward[0].stage}: it must be an array whose start and strides are multiples "
@@ -238,5 +241,9 @@ def load_tile(cached: CachedOperand, swizzle: int) -> None:
     tile.set_layout(order=order, swizzle=swizzle)
     if cached.path != "threads":
         tile.tensorize(tile.axes, tma_load())
-    elif layout.contiguous is not None and tile.axes[layout.contiguous] is order[-1]:
+    elif (
+        layout.contiguous is not None
+        and not cached.operand.has_seams
+        and tile.axes[layout.contiguous] is order[-1]
+    ):
         load_with_threads(tile, layout, order)

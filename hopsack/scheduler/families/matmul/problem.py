@@ -23,7 +23,15 @@ from hopsack.scheduler.analysis.products import (
 from hopsack.scheduler.analysis.scaled import scaled_sum
 from hopsack.scheduler.analysis.sizes import for_notes, is_length
 from hopsack.scheduler.analysis.subgraphs import Subgraph, is_view, own_positions, subgraph_of
-from hopsack.scheduler.families.common.arrays import Extra, Side, Strided, describe_result, indirect, strided
+from hopsack.scheduler.families.common.arrays import (
+    Extra,
+    Side,
+    Strided,
+    describe_result,
+    in_pieces,
+    indirect,
+    strided,
+)
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.prologue import Prologue, prologue_of, scales_of
@@ -54,6 +62,8 @@ class Operand:
     """Whether threads may have to overwrite a tile of it that TMA has loaded."""
     stays_in_place: bool = False
     """Whether it must not be copied unasked: it gathers a grouped product's rows, or repeats an array."""
+    has_seams: bool = False
+    """Whether it is a concatenation along K, whose pieces TMA can load."""
 
     @property
     def fits_tma(self) -> bool:
@@ -75,6 +85,8 @@ def _operand(
         return Operand(
             stage, side, long, k, layout if is_aligned else Strided(None, stage.dtype.itemsize, False), None
         )
+    if not grouped and (pieces := in_pieces(stage, (k, long))):
+        return Operand(stage, side, long, k, pieces, None, has_seams=True)
     repeats = any(stage in repeating_operands(product) for product in products)
     found = indirect(stage, (k, long), shifted=shifted if grouped == "k" else None)
     if found and found.layout.contiguous != shifted:

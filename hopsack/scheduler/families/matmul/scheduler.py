@@ -52,6 +52,15 @@ class Design:
 
 
 @dataclass(frozen=True, eq=False)
+class Loaded:
+    """The stages that add up, and the caches that they read, before any of them is placed."""
+
+    sums: Sums
+    operands: Sequence[CachedOperand]
+    scales: Sequence[Stage]
+
+
+@dataclass(frozen=True, eq=False)
 class _MmaLoops:
     """The loops of the stage that holds a warpgroup's sums."""
 
@@ -65,41 +74,25 @@ class _MmaLoops:
 def schedule_products(design: Design, delegate: Delegate) -> Stage:
     """Returns the root of the kernel that multiplies."""
     problem, geometry, params = design.problem, design.geometry, design.params
-    sources = copy_operands(problem, design.loads, delegate)
     extras = _cache_extras(problem, geometry)
-    scales = _cache_scales(problem)
-    sums = split_k.split_sums(problem, geometry)
-    results = problem.results
+    loaded = load_operands(design, delegate)
+    sums, results = loaded.sums, problem.results
     if geometry.in_workspace:
         results = split_k.add_in_another_kernel(
             problem, sums, design.workspace_alignment, launch_early=bool(params.launch_early)
         )
 
-    operands = []
-    for operand, path in design.loads.paths.items():
-        # 1. Cache the operand in shared memory.
-        cached = cache_operand(operand, sources[operand], path, sums.mmas)
-        # 2. Analyse the tile's bank conflicts, and load it with the swizzle that cures them.
-        load_tile(cached, swizzle_of(cached, geometry))
-        operands.append(cached)
-
-    # 3. Schedule the MMA: tiles go to blocks, a tile to warpgroups, and a warpgroup's share to wgmma.
+    # Tiles go to blocks, and a tile to warpgroups.
     staging = epilogue.stage_results(results, problem.epilogue.inside, geometry.store)
     root = pair_results(results)
-    walk = _walk(design, root, results[0].along)
-    schedule_tables(root)
-    if params.launch_early:
-        root.launch_early()
+    walk = walk_product(design, root, results[0].along, {side: geometry.extent(side) for side in SIDES})
     parent, tile = (
         split_k.place_in_cluster(problem, sums, walk) if geometry.in_cluster else (root, walk.inside)
     )
     warpgroup, share = deal_to_warpgroups(
         parent, tile, dict(zip(geometry.sides, geometry.share, strict=True))
     )
-    loops = _schedule_mma(design, sums, parent, warpgroup)
-
-    # 4. Buffer the operands in a ring.
-    _buffer_operands(operands, scales, geometry, walk, loops)
+    multiply(design, loaded, walk, parent, warpgroup)
 
     if geometry.in_cluster:
         split_k.add_across_cluster(problem, geometry, sums, walk)
@@ -110,7 +103,34 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     return root
 
 
-def _walk(design: Design, root: Stage, along: Mapping[Side, int]) -> TileWalk:
+def load_operands(design: Design, delegate: Delegate) -> Loaded:
+    problem, geometry, operands = design.problem, design.geometry, []
+    sources, scales = copy_operands(problem, design.loads, delegate), _cache_scales(problem)
+    sums = split_k.split_sums(problem, geometry)
+    for operand, path in design.loads.paths.items():
+        # 1. Cache the operand in shared memory.
+        cached = cache_operand(operand, sources[operand], path, sums.mmas)
+        # 2. Analyse the tile's bank conflicts, and load it with the swizzle that cures them.
+        load_tile(cached, swizzle_of(cached, geometry))
+        operands.append(cached)
+    return Loaded(sums, operands, scales)
+
+
+def multiply(design: Design, loaded: Loaded, walk: TileWalk, parent: Stage, warpgroup: Axis) -> None:
+    """Sums each warpgroup's share of a tile in the `warpgroup` loop of `parent`."""
+    # 3. Schedule the MMA.
+    loops = _schedule_mma(design, loaded.sums, parent, warpgroup)
+    # 4. Buffer the operands in a ring.
+    _buffer_operands(loaded.operands, loaded.scales, design.geometry, walk, loops)
+    schedule_tables(walk.root)
+    if design.params.launch_early:
+        walk.root.launch_early()
+
+
+def walk_product(
+    design: Design, root: Stage, along: Mapping[Side, int], tile: Mapping[Side, int]
+) -> TileWalk:
+    """`along` numbers the root's axes, and `tile` has a tile's extent along them."""
     geometry, cluster = design.geometry, dict(zip(SIDES, design.geometry.cluster, strict=True))
     if geometry.streams:
         return walk_streams(root, along, cluster)
@@ -118,7 +138,7 @@ def _walk(design: Design, root: Stage, along: Mapping[Side, int]) -> TileWalk:
     return walk_tiles(
         root,
         {side: root.axes[along[side]] for side in SIDES},
-        tile={side: geometry.extent(side) for side in SIDES},
+        tile=tile,
         cluster=cluster,
         group=design.params.tile_group,
         persistent=geometry.persistent,
@@ -154,7 +174,6 @@ def _cache_scales(problem: Problem) -> list[Stage]:
 
 
 def _schedule_mma(design: Design, sums: Sums, parent: Stage, warpgroup: Axis) -> _MmaLoops:
-    """Sums a warpgroup's share of the tile with wgmma, in the `warpgroup` loop of `parent`."""
     problem, geometry, mmas = design.problem, design.geometry, sums.mmas
     total = split_k.pair_sums(sums.shares).compute_at(parent, warpgroup)
     step, *depth = reduction_loops(total)

@@ -51,6 +51,8 @@ class OperandTraits(NamedTuple):
     """Whether K is contiguous in only some, so that a tile must suit both orders."""
     has_blanks: bool = False
     """Whether threads may have to overwrite what TMA has loaded, which rules out multicast."""
+    has_seams: bool = False
+    """Whether TMA loads it from several arrays along K, so that a tile must lie in one."""
     scales: tuple[Shrunk, ...] = ()
     """The further arrays that ride in the ring, each contiguous along this side."""
     period: int = 1
@@ -94,12 +96,19 @@ class Traits:
     """A side for each scale of a scaled sum that changes along it every few elements."""
     block: int | None = None
     """How much of K has one scale, if this is a scaled sum. That is then the K of every tile."""
+    part: int | None = None
+    """If the epilogue folds along wgmma's N and stores no tile, how many columns every tile has."""
 
     @property
     def promotes(self) -> bool:
         """Whether each tile of K is summed by itself, and then added: to scale it, or because tensor cores
         sum fp8 products with too few bits."""
         return bool(self.block) or (self.itemsize == 1 and not self.is_integer)
+
+    @property
+    def row_side(self) -> Side:
+        """The side that the first result is stored along."""
+        return (self.results and self.results[0][1]) or "n"
 
     def operand(self, side: Side) -> OperandTraits:
         return self.operands[side == "n"]

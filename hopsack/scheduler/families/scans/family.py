@@ -11,7 +11,7 @@ long for one block is first decomposed into runs.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -83,7 +83,7 @@ class ScanKernel:
 
 
 class Scans(Family[ScanKernel]):
-    def rewrite(self, s: Schedule) -> None:
+    def rewrite(self, s: Schedule, is_pinned: Callable[[Stage], bool]) -> None:
         """Bounds each scanned axis, and decomposes those that a block cannot hold."""
         pending = list(filter(is_scan, live_stages(s)))
         for scan in pending:

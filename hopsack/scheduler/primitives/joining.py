@@ -1,0 +1,186 @@
+"""The `join_products` primitive, which turns a sum of products into one product of longer operands.
+
+    y = a @ b + bias - c @ d     =>     y = [a, 0, -c] @ [b, 0, d] + bias
+
+The zeros make each operand start at a multiple of a tile's K, so that TMA can load it where it lies.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import accumulate
+
+from hopsack.ir.dtypes import bfloat16
+from hopsack.ir.errors import ScheduleError
+from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import ZERO, Index, ceil_div
+from hopsack.ir.tile.expressions import Apply, Choose, Expr, Literal, Read, apply, cast, uncast
+from hopsack.scheduler.primitives.definitions import Map
+from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
+from hopsack.scheduler.primitives.queries import (
+    body_of,
+    copied_read,
+    is_contraction,
+    is_shared,
+    is_tf32,
+    reduction_of,
+)
+from hopsack.scheduler.primitives.stage import (
+    Stage,
+    decisions_of,
+    define,
+    definition_of,
+    location_of,
+    schedule_of,
+)
+from hopsack.scheduler.primitives.staging import element_of
+
+_SCALE_EXPONENTS = range(-16, 17)
+"""The powers of two by which a bfloat16 operand may be scaled in its product's place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Addend:
+    value: Expr
+    scale: float
+
+    @property
+    def product(self) -> Stage | None:
+        """The product whose own element this is, if its scale can go to its first operand exactly."""
+        stage = self.value.source if isinstance(self.value, Read) else None
+        if not (isinstance(stage, Stage) and is_contraction(stage) and is_untouched(stage)):
+            return None
+        assert isinstance(self.value, Read)
+        is_own = self.value.indices == element_of(stage).indices and len(stage.reduce_axes) == 1
+        is_exact = abs(self.scale) == 1 or _factors(stage)[0].dtype is bfloat16
+        return (
+            stage
+            if is_own and is_exact and stage.dtype.is_float and all(map(_has_k, _factors(stage)))
+            else None
+        )
+
+
+def addends_of(total: Stage, through: Callable[[Stage], bool]) -> list[Addend]:
+    """What a map adds up, looking `through` the maps that it reads. No addition here rounds to less."""
+    found = definition_of(total)
+    if not isinstance(found, Map) or is_shared(total):
+        return []
+    return list(_addends(uncast(Expansion(lambda x: through(x) or _is_constant(x))(found.body)), 1))
+
+
+def _is_constant(stage: Stage) -> bool:
+    while (read := copied_read(stage)) and isinstance(read.source, Stage):
+        stage = read.source
+    return isinstance(body_of(stage), Literal)
+
+
+def _addends(value: Expr, scale: float) -> Iterator[Addend]:
+    match value:
+        case Apply(function="add" | "subtract" as function, parts=(left, right)):
+            yield from _addends(left, scale)
+            yield from _addends(right, scale if function == "add" else -scale)
+        case Apply(function="multiply", parts=(Literal(number=factor), x) | (x, Literal(number=factor))) if (
+            isinstance(x, Read) and _is_power_of_two(factor)
+        ):
+            yield Addend(x, scale * factor)
+        case _:
+            yield Addend(value, scale)
+
+
+def _is_power_of_two(number: float) -> bool:
+    fraction, exponent = math.frexp(number)
+    return abs(fraction) == 0.5 and exponent - 1 in _SCALE_EXPONENTS
+
+
+def _factors(product: Stage) -> list[Read]:
+    return [x for x in map(uncast, reduction_of(product).body.args) if isinstance(x, Read)]
+
+
+def _has_k(read: Read) -> bool:
+    """Whether a factor is its whole operand, with each axis at a position of its own."""
+    return len(set(read.indices)) == len(read.indices) and all(
+        x.atom and not x.atom.args for x in read.indices
+    )
+
+
+def form_of(product: Stage) -> object:
+    """What products must have in common to be joined."""
+    resolve, factors = schedule_of(product).facts.knowledge.resolve, _factors(product)
+    operands = tuple((read.dtype, read.indices) for read in factors)
+    return tuple(map(resolve, product.shape)), product.dtype, is_tf32(product), operands, len(factors) == 2
+
+
+def join_products(total: Stage, products: Sequence[Stage], align: int) -> Stage:
+    s = schedule_of(total)
+    between, pending = set[Stage](), list(products)
+    while pending:
+        readers = (x for x in s.readers_of(pending.pop()) if s.order_of(x) < s.order_of(total))
+        pending += (found := set(filter(is_untouched, readers)) - between)
+        between |= found
+    addends = addends_of(total, between.__contains__)
+    joined = [x for x in addends if x.product in products]
+    if (
+        len(products) < 2
+        or [x.product for x in joined].count(products[0]) != 1
+        or len(joined) != len(products)
+    ):
+        raise ScheduleError(
+            f"join_products takes two or more unscheduled products of floats that {total} adds or subtracts "
+            f"once each, with no rounding between, and {list(products)} are not. A product of bfloat16 may "
+            "be scaled by a power of two."
+        )
+    if len({x.product for x in joined}) < len(joined) or len(set(map(form_of, products))) > 1:
+        raise ScheduleError(f"To be joined, {list(products)} must differ in nothing but their K.")
+
+    scales = {x.product: x.scale for x in joined}
+    lengths = [product.reduce_axes[0].extent for product in products]
+    starts = list(accumulate((ceil_div(k, align) * align for k in lengths[:-1]), initial=ZERO))
+    make, first, reads = partial(_new_stage, total), products[0], []
+    for side, read in enumerate(_factors(first)):
+        pieces = [_factors(product)[side].source for product in products]
+        assert all(isinstance(piece, Stage) for piece in pieces)
+        if side == 0:
+            pieces = [_scaled(make, x, scales[p]) for x, p in zip(pieces, products, strict=True)]
+        axis, shape = read.indices.index(position(len(first.axes))), list(pieces[0].shape)
+        shape[axis] = starts[-1] + lengths[-1]
+        operand = make(f"{pieces[0]}_joined", shape, _concatenated(pieces, starts, axis))
+        reads.append(cast(Read(operand.dtype, operand, read.indices), first.dtype))
+
+    product = Stage(s, s.stage_list.new_name(None, f"{first}_joined"), first.shape, location_of(total))
+    axes = s.new_axes(product, [starts[-1] + lengths[-1]], is_reduction=True)
+    define(product, replace(reduction_of(first), body=apply("multiply", *reads), axes=axes))
+    decisions_of(product).nest += axes
+    s.stage_list.insert(product, before=total)
+    others = (_times(x.value, x.scale) for x in addends if x not in joined)
+    define(
+        total, Map(total.dtype, cast(reduce(partial(apply, "add"), others, element_of(product)), total.dtype))
+    )
+    return product
+
+
+def _new_stage(reader: Stage, name: str, shape: Sequence[Index], body: Expr) -> Stage:
+    s = schedule_of(reader)
+    stage = Stage(s, s.stage_list.new_name(None, name), shape, location_of(reader))
+    s.stage_list.insert(define(stage, Map(body.dtype, body)), before=reader)
+    return stage
+
+
+def _times(value: Expr, scale: float) -> Expr:
+    return value if scale == 1 else apply("multiply", value, Literal(value.dtype, scale))
+
+
+def _scaled(make: Callable[[str, Sequence[Index], Expr], Stage], piece: Stage, scale: float) -> Stage:
+    body = cast(_times(cast(element_of(piece), piece.dtype.computed), scale), piece.dtype)
+    return piece if scale == 1 else make(f"{piece}_scaled", piece.shape, body)
+
+
+def _concatenated(pieces: Sequence[Stage], starts: Sequence[Index], axis: int) -> Expr:
+    first, along, dtype = pieces[0], position(axis), pieces[0].dtype
+    read = Read(dtype, first, tuple(x - starts[0] if x is along else x for x in element_of(first).indices))
+    if not pieces[1:]:
+        return read
+    padded = Choose(dtype, (read, Literal(dtype, 0)), (along < starts[0] + first.shape[axis],))
+    return Choose(dtype, (padded, _concatenated(pieces[1:], starts[1:], axis)), (along < starts[1],))
