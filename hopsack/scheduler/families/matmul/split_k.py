@@ -47,7 +47,9 @@ def split_sums(problem: Problem, geometry: Geometry) -> Sums:
                 stage.skip(stage.reduce_axes[k])
             steps, depth = stage.split(stage.reduce_axes[k], geometry.tile[2])
             steps = stage.fuse(*(axis for axis in stage.reduce_axes if axis in stage.loops), steps)
-            stage.reorder(steps, depth)
+            # A needless reorder would keep a later product from sharing the loops of the first.
+            if stage is totals[0] or reduction_loops(stage) != [steps, depth]:
+                stage.reorder(steps, depth)
             if geometry.promotes:  # from here on it is a scaled sum, whose scales are 1
                 mmas.append(stage.rfactor(steps))
         if geometry.split_k > 1:

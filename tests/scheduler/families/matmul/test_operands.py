@@ -140,6 +140,13 @@ def test_fp8_with_row_and_column_scales(pins, device):
     check(layer, (a, b.astype(hs.float8_e5m2.numpy), *scales), device, **pins)
 
 
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_two_fp8_products_share_a_kernel(split_k, device):
+    inputs = [integers((rows, 528), hs.float8_e4m3fn, seed) for seed, rows in enumerate((70, 72, 72))]
+    plan = check(lambda x, a, b: hs.maximum(x @ a.T, x @ b.T), inputs, device, split_k=split_k)
+    assert sum(bool(kernel.params) for kernel in plan.kernels) == 1
+
+
 @pytest.mark.gpu
 def test_long_fp8_sums_do_not_drift():
     a = np.random.default_rng(0).uniform(0.5, 1, (128, 32768)).astype(hs.float8_e4m3fn.numpy)
