@@ -5,6 +5,7 @@ change to synchronisation, run the long soak: `HOPSACK_SOAK=200 pytest -n 16 tes
 """
 
 import os
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -114,6 +115,25 @@ def automatic_matmul(seed):
         return schedule, inputs
 
 
+def shared_launch(seed):
+    """Products of unequal width in one launch, with a few choices pinned at random."""
+    dice = Dice(seed)
+    m, k, widths = dice.pick(1, 16, 520, 4104), dice.pick(328, 1024), (4096, dice.pick(1024, 1000), 1024)
+    inputs = [
+        integers((m, k)),
+        *(integers((n, k), seed=at) for at, n in enumerate(widths)),
+        integers((m, 1024)),
+    ]
+    fusion = fusion_of(lambda x, a, b, c, full: (x @ a.T, hs.relu(x @ b.T), x @ c.T * full), *inputs)
+    while True:
+        pins = {name: dice.choice(values) for name, values in PINS.items() if dice.chance(0.2)}
+        schedule = hs.Schedule(fusion, *inputs)
+        with suppress(hs.ScheduleError):
+            hs.auto_schedule(schedule, hs.MatmulParams(**pins))
+            if ".launch_with(" in schedule.replay():
+                return schedule, inputs
+
+
 def ring_that_threads_read(seed):
     """Each thread loads a whole row, and releases the slot before it uses any of it."""
     dice, x = Dice(seed), integers((65_536, 128), hs.float32, seed)
@@ -156,6 +176,7 @@ KINDS = {
     **{outline: lambda seed, outline=outline: random_schedule(outline, seed) for outline in LARGE},
     "automatic fusion": automatic_fusion,
     "automatic matmul": automatic_matmul,
+    "shared launch": shared_launch,
 }
 
 

@@ -6,6 +6,8 @@ Kernels that are alike give equal data, whatever their programs, so its digest i
 Such a kernel is lowered from the data alone, so nothing that the key lacks can shape its code. Records are
 copied field by field, and a new field therefore joins the key by itself.
 
+Kernels that share a launch are cut out together.
+
 Indices are copied with the schedule's facts applied, so the data has only the facts that the kernel can use.
 """
 
@@ -62,7 +64,7 @@ _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in _CONTAINER_KINDS}
 
 @dataclass(frozen=True)
 class Excerpt:
-    """One kernel. Each value is None, a number, a string, or a tuple that starts with its kind."""
+    """One launch. Each value is None, a number, a string, or a tuple that starts with its kind."""
 
     stages: tuple[Any, ...]
     """For each stage, from the root on: its shape, whether it is an output, its definition and decisions,
@@ -82,7 +84,7 @@ class Excerpt:
         return _digest(pickle.dumps(self))
 
     def rebuilt(self) -> tuple[Stage, Placement]:
-        """The kernel's root in a schedule of its own, with the places of its stages."""
+        """The root that leads the launch, in a schedule of its own, with the places of its stages."""
         return _Reader(self).kernel()
 
 
@@ -111,7 +113,7 @@ class Naming:
 
 @collector_paused()
 def cut(root: Stage, placement: Placement, wide: bool) -> tuple[Excerpt, Naming]:
-    """The kernel that is built around `root`. `wide` allows 64-bit indices."""
+    """The launch that `root` leads. `wide` allows 64-bit indices."""
     return _Writer(root, placement).excerpt(wide)
 
 
@@ -136,7 +138,7 @@ class _Writer:
     """Numbers stages, symbols and records in the order that it meets them."""
 
     def __init__(self, root: Stage, placement: Placement) -> None:
-        self._root, self._placement, self._schedule = root, placement, schedule_of(root)
+        self._roots, self._placement, self._schedule = placement.launches[root], placement, schedule_of(root)
         self._knowledge = self._schedule.facts.knowledge
         self._stages: list[Stage] = []
         self._symbols: dict[str, tuple[str, Index]] = {}
@@ -148,7 +150,8 @@ class _Writer:
         """By identity, the data of each stage, index and record, and the object, which keeps that unique."""
 
     def excerpt(self, wide: bool) -> tuple[Excerpt, Naming]:
-        nests = self._value(self._placement.kernels[self._root])
+        kernels = {root: self._placement.kernels[root] for root in self._roots}
+        nests = self._value(kernels)
         for stage in self._stages:  # the list grows meanwhile
             if self._is_computed(stage):
                 self._name_axes(stage)
@@ -159,13 +162,16 @@ class _Writer:
         for stage in sorted(self._stages, key=self._is_computed):
             self._value(stage.shape)
         schedule, root_of, readers = self._schedule, self._placement.root_of, self._placement.readers
-        rings = self._placement.rings[self._root]
-        specialized = {ring: schedule.specialized[ring] for ring in rings if ring in schedule.specialized}
+        rings = {root: self._placement.rings[root] for root in self._roots}
+        specialized = {
+            x: schedule.specialized[x] for own in rings.values() for x in own if x in schedule.specialized
+        }
         ring_data = self._value((rings, specialized))
         stages = tuple(self._stage(stage) for stage in self._stages)
         own_readers = {
-            stage: tuple(reader for reader in readers[stage] if root_of[reader] is self._root)
-            for nest in self._placement.kernels[self._root]
+            stage: tuple(reader for reader in readers[stage] if root_of[reader] is root)
+            for root, own in kernels.items()
+            for nest in own
             for stage in nest
         }
         elsewhere = [stage for stage in self._stages if not self._is_computed(stage) and not _is_given(stage)]
@@ -190,7 +196,7 @@ class _Writer:
 
     def _is_computed(self, stage: Stage) -> bool:
         """Whether this kernel computes the stage, in a nest or inlined. If not, it reads an array."""
-        return not is_input(stage) and self._placement.root_of.get(stage, self._root) is self._root
+        return not is_input(stage) and self._placement.root_of.get(stage, self._roots[0]) in self._roots
 
     def _name_axes(self, stage: Stage) -> None:
         """Names loops by their descent, since names decide the order in which an index is summed."""
@@ -359,9 +365,10 @@ class _Reader:
             known[address_symbol(stage.name).name] = address
         schedule.facts.knowledge = _Layouts(known)
         rings, schedule.specialized = self._value(excerpt.rings)
-        root, (nests, readers, elsewhere) = self._stages[0], map(self._value, excerpt.placement)
-        root_of = dict.fromkeys(readers, root) | {stage: stage for stage in elsewhere}
-        return root, Placement({root: nests}, root_of, readers, {root: rings})
+        leader, (kernels, readers, elsewhere) = self._stages[0], map(self._value, excerpt.placement)
+        root_of = {stage: root for root, nests in kernels.items() for nest in nests for stage in nest}
+        root_of |= {stage: stage for stage in elsewhere}
+        return leader, Placement(kernels, root_of, readers, rings, {leader: tuple(kernels)})
 
     def _value(self, data: Any) -> Any:
         match data:

@@ -7,7 +7,7 @@ Each kernel is described alone, so that programs can share it. `link` then joins
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
@@ -110,10 +110,22 @@ def _offsets_fit(shape: tuple[Index, ...], strides: tuple[Index, ...]) -> Condit
     return total((size - 1) * maximum(step, -step) for size, step in zip(shape, strides, strict=True)) < 2**31
 
 
-def describe_kernel(
-    tree: Tree, tiled: t.TileKernel, launches: Sequence[Launch], requirements: Requirements
+def describe_launch(
+    parts: Iterable[tuple[Tree, t.TileKernel]], launches: Sequence[Launch], requirements: Requirements
 ) -> ProgramSpec:
-    """One kernel, with the launches that clear its arrays. Its inputs are the passed arrays it reads."""
+    """One launch, after those that clear its arrays. Its inputs are the passed arrays that it reads.
+
+    Its parts run in no order, so none may overwrite an input that another reads.
+    """
+    inputs, pairs = zip(*(_arrays_of(*part) for part in parts), strict=True)
+    readers = Counter(array.name for arrays in inputs for array in arrays)
+    in_place = frozenset(pair for own in pairs for pair in own if readers[pair[0]] == 1)
+    read = tuple(dict.fromkeys(array for arrays in inputs for array in arrays))
+    return ProgramSpec(read, (), tuple(launches), facts=requirements.listed(), in_place=in_place)
+
+
+def _arrays_of(tree: Tree, tiled: t.TileKernel) -> tuple[tuple[Array, ...], frozenset[tuple[str, str]]]:
+    """The passed arrays that a kernel reads, and which of its outputs may overwrite which of those."""
     found: dict[Stage, list[tuple[Nest, Read]]] = defaultdict(list)
     for nest in tree.nests:
         for read in reads(nest.bodies.values()):
@@ -127,11 +139,11 @@ def describe_kernel(
     pairs = frozenset((x.name, output.name) for output in outputs for x in sources if x.dtype is output.dtype)
     looked_up = filter(is_input, map(tree.schedule.__getitem__, integers))
     inputs = tuple(Array(x.name, x.dtype, x.shape) for x in dict.fromkeys([*found, *looked_up]))
-    return ProgramSpec(inputs, (), tuple(launches), facts=requirements.listed(), in_place=pairs - overtaken)
+    return inputs, pairs - overtaken
 
 
 def link(schedule: Schedule, placement: Placement, kernels: Sequence[ProgramSpec], wide: bool) -> ProgramSpec:
-    """A whole program, from what `describe_kernel` says of each kernel of `placement`."""
+    """A whole program, from what `describe_launch` says of each launch of `placement`."""
 
     def array(stage: Stage) -> Array:
         strides = (
@@ -147,8 +159,8 @@ def link(schedule: Schedule, placement: Placement, kernels: Sequence[ProgramSpec
     ]
     in_place = frozenset(_in_place(schedule, placement, kernels))
     launches: list[Launch] = []
-    for (root, nests), kernel in zip(placement.kernels.items(), kernels, strict=True):
-        source = updated_input(root) if nests == ((root,),) else None
+    for (root, parts), kernel in zip(placement.launches.items(), kernels, strict=True):
+        source = updated_input(root) if parts == (root,) and placement.kernels[root] == ((root,),) else None
         pair = source and (source.name, home_of(root).name)
         launches += (replace(x, copies=pair) if pair in in_place else x for x in kernel.launches)
     stored = (
@@ -175,7 +187,8 @@ def _in_place(
     inputs = {stage.name: stage for stage in schedule.inputs if is_input(stage)}
     last_read = {array.name: at for at, kernel in enumerate(kernels) for array in kernel.inputs}
     finished = _names_by_type(stage for name, stage in inputs.items() if name not in last_read)
-    for at, (nests, kernel) in enumerate(zip(placement.kernels.values(), kernels, strict=True)):
+    for at, (parts, kernel) in enumerate(zip(placement.launches.values(), kernels, strict=True)):
+        nests = (nest for root in parts for nest in placement.kernels[root])
         for output in filter(is_output, (home_of(stage) for nest in nests for stage in nest)):
             yield from zip(finished[_type_of(output)], repeat(output.name))
         last = {array.name for array in kernel.inputs if array.name in inputs and last_read[array.name] == at}

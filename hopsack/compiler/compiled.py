@@ -128,7 +128,7 @@ class Compiled(Kernels):
     def _link(self, share: Share) -> ProgramSpec:
         schedule, placement, specs = self._schedule, place(self._schedule), []
         found: dict[str, Unit] = {}
-        for root in placement.kernels:
+        for root in placement.launches:
             excerpt, naming = cut(root, placement, self.wide)
             if excerpt.key not in found:
                 found[excerpt.key] = share(excerpt.key, partial(ScheduledUnit, excerpt))

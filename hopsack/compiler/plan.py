@@ -134,13 +134,15 @@ class Plan:
         earlier = [spec.launches[at] for at in before]
         ready = {parameter.name for parameter in spec.inputs}.union(*map(arrays_used, earlier))
         pending = [schedule[name] for name in arrays_used(spec.launches[number]) - ready]
-        if lowered.roots[number]:  # A scatter stage has no array of its own.
-            pending += (x for x in nest_of(schedule[lowered.roots[number]]) if is_shared(x))
+        if not lowered.roots[number]:
+            return "looks for NaN and infinity"
+        roots = [part.root for part in lowered.parts[sum(map(bool, lowered.roots[:number]))]]
+        # A scatter stage has no array of its own.
+        pending += (x for root in roots for x in nest_of(schedule[root]) if is_shared(x))
         inside = set(pending)
         while pending:
             producers = {stage for stage in pending.pop().producers if stage.name not in ready} - inside
             inside |= producers
             pending += producers
-        if not lowered.roots[number]:
-            return "looks for NaN and infinity"
-        return "computes " + ", ".join(stage.name for stage in schedule.stages if stage in inside)
+        parts = f", with blocks of their own for {', '.join(roots)}" * (len(roots) > 1)
+        return "computes " + ", ".join(stage.name for stage in schedule.stages if stage in inside) + parts

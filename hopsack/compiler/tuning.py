@@ -134,7 +134,8 @@ class _Task:
 
     def tuned(self, usual: Schedule, results: Results | None) -> Schedule | None:
         """The schedule of the winners, unless the compiler has changed so that they are no longer legal."""
-        if not results or len(results) != len(usual.tunable):
+        # There may be more results than kernels, if products were tuned apart that would now share a launch.
+        if not results or len(results) < len(usual.tunable):
             return None
         try:
             schedule = self.schedule({name: fastest(trials).params for name, trials in results.items()})

@@ -22,7 +22,7 @@ SEEDS = int(os.environ.get("HOPSACK_EXCERPT_SEEDS", 30))
 
 def keys(schedule, wide=False):
     placement = place(schedule)
-    return [cut(root, placement, wide)[0].key for root in placement.kernels]
+    return [cut(root, placement, wide)[0].key for root in placement.launches]
 
 
 def scaled(names=("x", "M", "N", "y"), number=2.0, dtype=hs.float32, threads=64, other=None, **layout):
@@ -87,6 +87,7 @@ def test_every_decision_is_part_of_the_key(field):
         "tensorized": (axis,),
         "multicast_over": axis,
         "launches_early": True,
+        "launched_with": stage,
         "is_sorted": True,
         "skipped": (axis,),
         "applied": {"set_layout"},

@@ -386,4 +386,50 @@ def unrolling_one_long_loop(s):
     s["a"].compute_at(s["y"].unroll(s["y"].axes[0]), s["y"].axes[0])
 
 
+# Shared launches
+
+
+@refuses(CHAIN, "launch_with is for the roots of kernels, and a has no kernel of its own")
+def launch_of_a_stage_inside_a_kernel(s):
+    s["a"].launch_with("y")
+
+
+@refuses(FORK, "launch_with is for the roots of kernels, and a has no kernel of its own")
+def launch_with_an_inlined_stage(s):
+    s["y"].launch_with("a")
+
+
+@refuses(FED, "The kernel of y must wait for that of z, so they cannot share a launch")
+def launch_with_a_producer(s):
+    s["y"].launch_with("z")
+
+
+@refuses(CHAIN, "must wait for the next, so none can be computed first")
+def launch_around_another_kernel(s):
+    s["b"].compute_root()
+    s["a"].compute_root().launch_with("y")
+
+
+@refuses(FORK, "The kernels y, z cannot share a launch: their clusters have [2, 1] blocks")
+def launch_with_other_clusters(s):
+    over_ranks(s)
+    s["z"].launch_with("y")
+
+
+@refuses(FORK, "cannot share a launch: launch_early must be called on all of them, or on none")
+def launch_of_which_a_part_is_early(s):
+    s["z"].launch_early().launch_with("y")
+
+
+@refuses(
+    Case(lambda x, b: (x + 1, b + 1), "MN MN", fixed="MN", M=32, N=128),
+    "y moves registers between its roles, so all must do that",
+)
+def launch_of_which_a_part_moves_registers(s):
+    ring = s.circular_buffer([tile_of(s, load=hs.tma_load)], stages=2)
+    s["y"].bind(s["y"].split(s["y"].loops[1], 4)[0], "warpgroup")
+    s.warp_specialize(ring, registers=(40, 232))
+    s["z"].launch_with("y")
+
+
 test_lowering_says_why_it_refuses = refuses.as_test()

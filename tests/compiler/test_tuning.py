@@ -11,6 +11,7 @@ import hopsack as hs
 from hopsack.compiler import tuning
 from hopsack.compiler.cache import tuning_results
 from hopsack.runtime.gpu import hopper
+from hopsack.scheduler.families.matmul.family import Matmul
 from tests.support.fake_driver import memory_at
 from tests.support.matmuls import integers, operands, params_of, product
 
@@ -192,6 +193,24 @@ def test_each_matmul_is_tuned_beside_the_winners_so_far(gpu, capsys):
     assert times_tuned(capsys) == 2
     usual = hs.jit(lambda a, b: (a @ b) @ b.T).lower(A, B).schedule.tunable.values()
     assert [kernel.params for kernel in program.lower(A, B).kernels] == [x.best(3)[1] for x in usual]
+
+
+def test_results_for_separate_kernels_serve_products_that_could_share_a_launch(gpu, monkeypatch, capsys):
+    def both(a, wide, narrow):
+        return a @ wide, a @ narrow
+
+    inputs = A, B, operands(256, 64, 128)[1]
+    assert len(hs.jit(both).lower(*inputs).kernels) == 1
+    with monkeypatch.context() as apart:
+        apart.setattr(Matmul, "launch_key", lambda *_: None)
+        earlier = hs.jit(both, tune=True)
+        earlier(*inputs)
+        winners = [kernel.params for kernel in earlier.lower(*inputs).kernels]
+    assert times_tuned(capsys) == 2
+    later = hs.jit(both, tune=True)
+    later(*inputs)
+    assert times_tuned(capsys) == 0
+    assert {kernel.params for kernel in later.lower(*inputs).kernels} == {*winners}
 
 
 def test_capture_uses_what_is_known_and_leaves_tuning_for_later(gpu, capsys):

@@ -79,6 +79,20 @@ def grouped_matmul(seed, scale):
     return lambda x, w, ends: hs.grouped_matmul(x, w, ends), (x, w, ends), _equal(by_rows(x, w, ends))
 
 
+def projections(seed, scale):
+    """Q, K and V with grouped heads, which share a launch. Each has an epilogue of its own."""
+    x = integers(((1, 24, 130, 260)[seed % 4] * (1 if seed % 4 == 0 else scale), 520), seed=seed)
+    widths = 256 * scale, 64 * scale, 64 * scale + 8
+    weights, bias = [integers((n, 520), seed=at) for at, n in enumerate(widths)], integers(widths[1:2])
+    q, k, v = (x.astype(np.float32) @ w.astype(np.float32).T for w in weights)
+
+    def function(x, wq, wk, wv, bias):
+        k = hs.matmul(x, wk.T, dtype=hs.float32) + bias
+        return x @ wq.T, k, hs.relu(x @ wv.T)
+
+    return function, (x, *weights, bias), _equal(q, k + bias.astype(np.float32), np.maximum(v, 0))
+
+
 def running_sum(seed, scale):
     shapes = (70 * scale, 3001), (3 * scale, 70_001), (300_001 * scale,), (3001, 70 * scale)
     x, axis = whole(*shapes[seed % 4], seed=seed), 0 if seed % 4 == 3 else -1
@@ -107,7 +121,7 @@ def scatter(seed, scale):
 
 CASES = (
     *(attention, packed_attention, paged_attention, attention_backward),
-    *(grouped_matmul, running_sum, sort, scatter),
+    *(grouped_matmul, projections, running_sum, sort, scatter),
 )
 
 

@@ -27,7 +27,7 @@ def _renamed(value, naming, done):
 
 def lower_by_excerpts(s, wide=False):
     placement, specs, kernels = place(s), [], []
-    for root in placement.kernels:
+    for root in placement.launches:
         excerpt, naming = cut(root, placement, wide)
         module = lower_excerpt(excerpt)
         specs.append(naming.applied(module.spec))

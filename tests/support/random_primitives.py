@@ -429,6 +429,7 @@ class RandomScheduler:
             lambda: stage.multicast(theirs),
             lambda: stage.alternate(loop),
             lambda: stage.launch_early(),
+            lambda: stage.launch_with(other),
             lambda: stage.resolve_duplicates(dice.pick("distinct", "compare", "atomic")),
             lambda: s.cache_read(stage, memory),
             lambda: s.cache_write(stage, memory),

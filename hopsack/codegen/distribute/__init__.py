@@ -5,9 +5,11 @@
       y[i] = x[i] * 2
 
 `kernel` writes the frame, and `role` walks each role's program in a `scope`. `points` and `indices`
-turn layouts and indices into values. The other modules each write one family of statements.
+turn layouts and indices into values. `parts` joins the kernels that share a launch. The other modules each
+write one family of statements.
 """
 
 from hopsack.codegen.distribute.kernel import distribute
+from hopsack.codegen.distribute.parts import join_parts
 
-__all__ = ["distribute"]
+__all__ = ["distribute", "join_parts"]

@@ -13,6 +13,7 @@ from hopsack.codegen.distribute.budgets import (
     teams_of,
     whole_warpgroups,
 )
+from hopsack.codegen.distribute.parts import blocks_of
 from hopsack.codegen.distribute.rings import LoadRing, Rings
 from hopsack.codegen.distribute.role import RoleWriter
 from hopsack.codegen.distribute.scope import Scope
@@ -23,22 +24,35 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import product
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
-from hopsack.ir.kernel.values import LANE, THREAD, WARP_INDEX, Shared, as_value
+from hopsack.ir.kernel.values import BLOCK, LANE, THREAD, WARP_INDEX, Shared, as_value
 from hopsack.ir.launch import TensorMap
 from hopsack.ir.target import MAX_BLOCKS, RESIDENT_CLUSTERS, WARP, Target
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.shared_memory import RENDEZVOUS_MBARRIERS
 
 
-def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements, wide: bool) -> st.Kernel:
+def distribute(
+    kernel: t.TileKernel,
+    target: Target,
+    requirements: Requirements,
+    wide: bool,
+    before: Sequence[st.Kernel] = (),
+) -> st.Kernel:
+    """`before` are the kernels that take the earlier blocks of its launch, if it shares one."""
     check_wgmma_registers(kernel)
     teams = teams_of(kernel)
     budgets = register_budgets(kernel, teams)
     threads = kernel.roles[-1].end
     builder = KernelBuilder(
-        kernel.name, block=whole_warpgroups(threads) if budgets else threads, cluster=kernel.cluster
+        kernel.name,
+        block=whole_warpgroups(threads) if budgets else threads,
+        cluster=kernel.cluster,
+        part=len(before),
     )
     builder.location = kernel.location
+    for other in before:
+        builder.avoid_names_of(other)
+    block = BLOCK - builder.parameter(blocks_of(before)) if before else BLOCK
     shared = {
         tile: builder.shared(tile.name, tile.dtype, shared_elements(kernel, tile), start=address)
         for tile, address in kernel.addresses.items()
@@ -81,7 +95,7 @@ def distribute(kernel: t.TileKernel, target: Target, requirements: Requirements,
                     scope = Scope(builder, kernel, role, shared, requirements, wide)
                     scope.is_alone = is_alone
                     cursors = Rings(scope, rings)
-                    RoleWriter(scope, cursors, Barriers(scope, names, rendezvous), boxes).write()
+                    RoleWriter(scope, cursors, Barriers(scope, names, rendezvous), boxes).write(block)
                     cursors.await_peers()
     # No block may leave while another can still read its shared memory.
     if _leaves_peers_reading(kernel.body):

@@ -21,7 +21,7 @@ from hopsack.ir.dtypes import int32, uint32
 from hopsack.ir.index import Condition, Index, index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.collectives import all_reduce
-from hopsack.ir.kernel.values import BLOCK, pick
+from hopsack.ir.kernel.values import Value, pick
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Define, in_order
 
@@ -38,9 +38,10 @@ class RoleWriter:
         self.reused: dict[t.Buffer, list[t.Registers]] = {}
         """The accumulators that are declared around an unrolled loop, each with the totals it is added to."""
 
-    def write(self) -> None:
+    def write(self, block: Value) -> None:
+        """`block` is the block's number among those that run this kernel."""
         scope, cluster = self.scope, self.kernel.cluster
-        number = scope.indices.bind("block", BLOCK, _MAX_INT32) // cluster
+        number = scope.indices.bind("block", block, _MAX_INT32) // cluster
         for at, (symbol, extent) in reversed(list(enumerate(self.kernel.grid))):
             if symbol.terms:
                 own = self.builder.let(

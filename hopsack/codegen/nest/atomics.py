@@ -31,8 +31,9 @@ def clearing_kernels(tree: Tree) -> list[t.TileKernel]:
 
 
 def launch_names(placement: Placement, root: Stage) -> list[str]:
-    """The names that the user's stages give to the kernel of `root`, and to those that run just before it."""
-    return [*map(_name, _cleared(placement, root)), identifier(root.name)]
+    """The names that the user's stages give to the launch that `root` leads, and to those just before it."""
+    cleared = (stage for part in placement.launches[root] for stage in _cleared(placement, part))
+    return [*map(_name, cleared), identifier(root.name)]
 
 
 def _cleared(placement: Placement, root: Stage) -> tuple[Stage, ...]:

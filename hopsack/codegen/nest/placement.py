@@ -5,13 +5,14 @@
 
 An output or a `compute_root` stage starts a kernel. A placed stage is in the kernel of its parent.
 An unplaced one is inlined if it is a plain map; otherwise it joins its readers' kernel, or has its
-own if they are in several. An unplaced scan has its own too.
+own if they are in several. An unplaced scan has its own too. Each kernel has a launch of its own, unless
+`launch_with` makes it one part of another's.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
@@ -29,7 +30,14 @@ from hopsack.scheduler.primitives.queries import (
     waits_for,
 )
 from hopsack.scheduler.primitives.schedule import Schedule
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, leader_of, sharing_of
+from hopsack.scheduler.primitives.stage import (
+    Stage,
+    decisions_of,
+    is_output,
+    launch_chain,
+    leader_of,
+    sharing_of,
+)
 from hopsack.scheduler.primitives.trace import Ring
 from hopsack.scheduler.primitives.windows import is_stored
 
@@ -44,6 +52,8 @@ class Placement:
     """For each stage, the stages that read it, directly or through inlined ones."""
     rings: Mapping[Stage, tuple[Ring, ...]]
     """For each root, the rings that hold a stage of its kernel."""
+    launches: Mapping[Stage, tuple[Stage, ...]]
+    """For the root that leads each launch, in order, the roots of all its parts. It is the first of them."""
 
     def is_on_chip(self, stage: Stage, root: Stage) -> bool:
         """Whether the kernel of `root` keeps `stage` in registers or shared memory."""
@@ -89,11 +99,24 @@ def place(schedule: Schedule) -> Placement:
             readers[producer] |= passed_on
     found = {stage: tuple(readers[stage]) for stage in stages}
     kernels = _ordered(stages, root_of, found)
+    launches = _launches(stages, kernels)
+    kernels = {root: kernels[root] for parts in launches.values() for root in parts}
     rings: dict[Stage, tuple[Ring, ...]] = dict.fromkeys(kernels, ())
     for ring in schedule.rings:
         for root in {root_of[member] for member in ring.members if member in root_of} & rings.keys():
             rings[root] += (ring,)
-    return Placement(kernels, root_of, found, rings)
+    return Placement(kernels, root_of, found, rings, launches)
+
+
+def _launches(stages: Iterable[Stage], roots: Collection[Stage]) -> dict[Stage, tuple[Stage, ...]]:
+    launches: dict[Stage, tuple[Stage, ...]] = {x: (x,) for x in roots if not decisions_of(x).launched_with}
+    for stage in (stage for stage in stages if decisions_of(stage).launched_with):
+        chain = launch_chain(stage)
+        if strays := [x for x in chain if x not in roots]:
+            message = f"launch_with is for the roots of kernels, and {strays[0]} has no kernel of its own."
+            raise refusal(stage, message, "launch_with")
+        launches[chain[-1]] += (stage,)
+    return launches
 
 
 def _is_scheduled(stage: Stage) -> bool:
@@ -193,14 +216,27 @@ def _ordered(
     launches: TopologicalSorter[Stage] = TopologicalSorter()
     nests: dict[Stage, TopologicalSorter[Stage]] = defaultdict(TopologicalSorter)
     members: dict[Stage, list[Stage]] = defaultdict(list)
+    parts: dict[Stage, dict[Stage, None]] = defaultdict(dict)
+
+    def order(earlier: Stage, later: Stage) -> None:
+        first, last = (launch_chain(root)[-1] for root in (earlier, later))
+        if first is last:
+            raise refusal(
+                earlier if later is last else later,
+                f"The kernel of {later} must wait for that of {earlier}, so they cannot share a launch.",
+                "launch_with",
+            )
+        launches.add(last, first)
+
     for stage in (stage for stage in stages if stage in root_of):
         root, leader = root_of[stage], leader_of(stage)
         members[leader].insert(0 if stage is leader else len(members[leader]), stage)
-        launches.add(root)
+        launches.add(launch_chain(root)[-1])
+        parts[launch_chain(root)[-1]][root] = None
         nests[root].add(leader, *([leader_of(at.stage)] if (at := placed_at(leader)) else []))
         for reader in readers[stage]:
             if root_of[reader] is not root:
-                launches.add(root_of[reader], root)
+                order(root, root_of[reader])
             elif leader is not root:
                 nests[root].add(leader, leader_of(reader))
         for earlier, later in _scatter_order(stage, readers[stage]):
@@ -208,16 +244,17 @@ def _ordered(
                 raise refusal(
                     later, f"A scatter needs {earlier} to be done before the kernel of {later} starts."
                 )
-            launches.add(root_of[later], root_of[earlier])
+            order(root_of[earlier], root_of[later])
     try:
         return {
             root: tuple(tuple(members[leader]) for leader in nests[root].static_order())
-            for root in launches.static_order()
+            for launch in launches.static_order()
+            for root in parts[launch]
             if not _is_done_already(members[root])
         }
     except CycleError as error:
         cycle = error.args[1]
         raise ScheduleError(
             f"As placed, each of {cycle[1:]} must wait for the next, so none can be computed first.",
-            last_line(cycle[0], "compute_with", "compute_at"),
+            last_line(cycle[0], "compute_with", "compute_at", "launch_with"),
         ) from None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.graph.nodes import REDUCTION_NAMES
 from hopsack.ir.maths import FUNCTIONS
@@ -25,7 +27,16 @@ _AROUND_SOFTMAX = frozenset(
 """In a kernel with a maximum and an exponential, these make masks, or the repairs that `online` adds."""
 
 
-def title_of(tree: Tree) -> str:
+def title_of(parts: Sequence[Tree]) -> str:
+    """The name of the launch of one or more kernels."""
+    words = [word for tree in parts for word in _words_of(tree)]
+    dull = _COMMON | _AROUND_SOFTMAX if "exp" in words and {"max", "min"} & {*words} else _COMMON
+    telling = [word for word in words if word not in dull] or words or ["copy"]
+    # The prefix keeps the name apart from PTX's instructions and from the C functions that LLVM knows.
+    return "_".join(["hs", *list(dict.fromkeys(telling))[:_MOST_WORDS]])
+
+
+def _words_of(tree: Tree) -> list[str]:
     scans = [scan_of(nest.leader) for nest in tree.nests if is_scan(nest.leader)]
     words = ["sort" if isinstance(scan.scanned, Ranking) else "scan" for scan in scans]
     for nest in reversed(tree.nests):
@@ -36,11 +47,7 @@ def title_of(tree: Tree) -> str:
                 words.append(
                     "matmul" if is_contraction(stage) else REDUCTION_NAMES[reduction_of(stage).reducer]
                 )
-    words += ["scatter" for stage in tree.nests[0].stages if sharing_of(stage).destination]
-    dull = _COMMON | _AROUND_SOFTMAX if "exp" in words and {"max", "min"} & {*words} else _COMMON
-    telling = [word for word in words if word not in dull] or words or ["copy"]
-    # The prefix keeps the name apart from PTX's instructions and from the C functions that LLVM knows.
-    return "_".join(["hs", *list(dict.fromkeys(telling))[:_MOST_WORDS]])
+    return words + ["scatter" for stage in tree.nests[0].stages if sharing_of(stage).destination]
 
 
 def _word_for(node: Expr) -> str | None:

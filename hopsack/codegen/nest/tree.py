@@ -33,10 +33,11 @@ MAX_FOOTPRINT = 2**21
 class Tree:
     """The nests of one kernel. `nests` starts with the root's, and has each reader before what it reads."""
 
-    def __init__(self, root: Stage, placement: Placement) -> None:
+    def __init__(self, root: Stage, placement: Placement, names: Names | None = None) -> None:
+        """The parts of one launch take their `names` from one source."""
         self.root, self.placement, self.schedule = root, placement, schedule_of(root)
         self.knowledge = self.schedule.facts.knowledge
-        self.names = Names(["warp", "lane", "rank"], reserved=self.schedule.symbols)
+        self.names = names or Names(["warp", "lane", "rank"], reserved=self.schedule.symbols)
         self.rings = placement.rings[root]
         self.nests: list[Nest] = []
         self.nest_of: dict[Stage, Nest] = {}

@@ -81,7 +81,9 @@ def _kernels(subject: Subject) -> dict[Node, set[int]]:
     schedule = subject.schedule
     placement, name = place(schedule), names(schedule.graph)
     launches = [at for at in subject.scheduled if not subject.compiled.is_clearing(at)]
-    number = dict(zip(placement.kernels, launches, strict=True))
+    number = {
+        root: at for parts, at in zip(placement.launches.values(), launches, strict=True) for root in parts
+    }
     own = set(name.values())
 
     def of(stage: Stage) -> set[int]:

@@ -13,6 +13,7 @@ _MOST_CHARACTERS = 200_000
 _LONGEST_LINE = 2000
 _TITLES = {
     "distribute": "Kernel IR, after distribute",
+    "join_parts": "Kernel IR, with the parts of the launch joined",
     "instrument": "Kernel IR, with debug's checks",
     "llvm": "LLVM IR",
     "ptx": "PTX",

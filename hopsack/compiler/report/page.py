@@ -129,4 +129,10 @@ def _kernel(subject: Subject, shown: Shown) -> Content:
         "Registers and occupancy": occupancy_picture(shown, target),
         "After each pass": listings.levels(shown.levels),
     }
-    return [[el("h3", title), content] for title, content in parts.items() if content is not None]
+    beside = (
+        f"The pictures show the first part of this launch. Other blocks compute {', '.join(shown.beside)}."
+    )
+    return [
+        note(beside) if shown.beside else None,
+        *([el("h3", title), content] for title, content in parts.items() if content is not None),
+    ]

@@ -31,6 +31,8 @@ class Shown:
     tiled: TileKernel
     levels: Sequence[Level]
     """The kernel's text at each level of the compile, ending with ptxas's summary."""
+    beside: Sequence[str] = ()
+    """The roots of the other kernels in its launch. `kernel` and `tiled` are only the first."""
 
     @property
     def binary(self) -> Binary | None:
@@ -59,14 +61,15 @@ class Subject:
         passes: dict[int, list[Level]] = defaultdict(list)
         lowering_levels(self.schedule, compiled.wide, lambda at, level: passes[at].append(level))
         # Of too many, those with rings are the ones that pictures say most about.
-        chosen = sorted(range(len(lowered.tiled)), key=lambda at: not lowered.tiled[at].rings)[:IN_FULL]
+        has_rings = [bool(parts[0].tiled.rings) for parts in lowered.parts]
+        chosen = sorted(range(len(has_rings)), key=lambda at: not has_rings[at])[:IN_FULL]
 
         def show(at: int) -> Shown:
             number, first = self.scheduled[at], "instrument" if compiled.debug else None
             levels = [*passes[at], *machine_levels(compiled, number, first)]
-            return Shown(
-                number, self.kernels[number], lowered.module.kernels[number], lowered.tiled[at], levels
-            )
+            leader, *others = lowered.parts[at]
+            kernel = leader.kernel if others else lowered.module.kernels[number]
+            return Shown(number, self.kernels[number], kernel, leader.tiled, levels, [x.root for x in others])
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:  # ptxas is a process of its own
             return list(pool.map(show, sorted(chosen)))

@@ -20,8 +20,8 @@ A = TypeVar("A", bound=Argument)
 
 
 class KernelBuilder:
-    def __init__(self, name: str, *, block: int, cluster: int = 1) -> None:
-        self.name, self.block, self.cluster = name, block, cluster
+    def __init__(self, name: str, *, block: int, cluster: int = 1, part: int = 0) -> None:
+        self.name, self.block, self.cluster, self.part = name, block, cluster, part
         self.location: Location | None = None
         """The line that new statements come from; the caller's, if None."""
         self.loop_depth = 0
@@ -40,12 +40,18 @@ class KernelBuilder:
         builder = KernelBuilder(launch.name, block=launch.block, cluster=launch.cluster)
         builder._arguments = dict.fromkeys(launch.arguments)
         builder.messages = {message: number for number, message in enumerate(launch.messages)}
+        builder.avoid_names_of(kernel)
+        return builder
+
+    def avoid_names_of(self, kernel: st.Kernel) -> None:
+        """Gives no new register or buffer a name that `kernel` has."""
+        for buffer in kernel.buffers:
+            self._names[buffer.name] = 1
         for statement in st.walk(kernel.body):
             for field in vars(statement).values():
                 for item in field if isinstance(field, tuple) else (field,):
                     if isinstance(item, Register):
-                        builder._names[item.name] = 1
-        return builder
+                        self._names[item.name] = 1
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
@@ -79,7 +85,7 @@ class KernelBuilder:
         """A buffer of `count` elements, at `start` or else after all others."""
         if start is None:
             start = -(-self.shared_bytes // alignment) * alignment
-        self._buffers.append(Shared(self._unique(name), dtype, start, count * dtype.itemsize))
+        self._buffers.append(Shared(self._unique(name), dtype, start, count * dtype.itemsize, self.part))
         return self._buffers[-1]
 
     def mbarriers(self, name: str, count: int) -> Shared:

@@ -81,7 +81,8 @@ class For(_Statement):
 class Role(_Statement):
     """Code that only the listed warps run.
 
-    Roles stand at the top level, side by side, and share no warp. They run at the same time.
+    Roles stand side by side and share no warp. They run at the same time. They stand at the top level, or
+    in the branches that give each part of a launch its blocks and warps, but in no loop or other role.
     """
 
     name: str

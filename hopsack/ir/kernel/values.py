@@ -29,6 +29,8 @@ class Shared:
     dtype: DType
     start: int
     size: int
+    part: int = 0
+    """Which part of a shared launch has it. No block has the buffers of two parts."""
 
     def overlaps(self, other: Shared) -> bool:
         return self.start < other.start + other.size and other.start < self.start + self.size

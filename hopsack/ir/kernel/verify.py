@@ -74,6 +74,7 @@ class _Scope:
 
     opens: bool
     counter: v.Register | None = None
+    holds_roles: bool = False
 
 
 class _Verifier:
@@ -86,6 +87,8 @@ class _Verifier:
         self._visible: dict[v.Register, None] = {}
         self._scope_starts: list[int] = []
         self._role_warps: set[int] = set()
+        self._hold_roles = [True]
+        """For the top level and each open body, whether roles may stand there."""
 
     def run(self) -> None:
         _check_launch(self.kernel)
@@ -98,26 +101,30 @@ class _Verifier:
                 self._cross(item)
                 continue
             self.statement = item
-            if not self._scope_starts:
+            if all(self._hold_roles):
                 if not isinstance(item, st.Role) or not isinstance(previous, st.Role):
                     self._role_warps.clear()
                 previous = item
             self._check(item)
             seen.append(item)
+            is_part = isinstance(item, st.If) and _picks_a_part(item.condition)
             if isinstance(item, st.If):
-                work += [_Scope(False), *reversed(item.otherwise), _Scope(True)]
+                work += [_Scope(False), *reversed(item.otherwise), _Scope(True, None, is_part)]
             if isinstance(item, st.If | st.For | st.Role):
                 counter = item.counter if isinstance(item, st.For) else None
-                work += [_Scope(False), *reversed(item.body), _Scope(True, counter)]
+                work += [_Scope(False), *reversed(item.body), _Scope(True, counter, is_part)]
         self.statement = None
         _check_restricted_releases(seen)
 
     def _cross(self, scope: _Scope) -> None:
         if scope.opens:
             self._scope_starts.append(len(self._visible))
+            self._hold_roles.append(scope.holds_roles)
             if scope.counter is not None:
                 self._define(scope.counter)
         else:
+            if self._hold_roles.pop():
+                self._role_warps.clear()
             for _ in range(len(self._visible) - self._scope_starts.pop()):
                 self._visible.popitem()
 
@@ -158,7 +165,7 @@ class _Verifier:
             raise _Fault(f"{resource.name} is not one of the kernel's {kind}")
 
     def _check_role(self, role: st.Role) -> None:
-        if self._scope_starts:
+        if not all(self._hold_roles):
             raise _Fault(f"role {role.name} is nested, but must stand at the top level")
         warps = -(-self.kernel.launch.block // target.WARP)
         if role.warps.step != 1 or not 0 <= role.warps.start < role.warps.stop <= warps:
@@ -195,6 +202,12 @@ class _Verifier:
                 _expect(f"the special register {value.name}", value, [int32])
             case _:
                 raise _Fault(f"{type(value).__name__} is not a value of kernel IR")
+
+
+def _picks_a_part(condition: v.Value) -> bool:
+    """Whether a condition depends on nothing but the block, the warp and the launch's arguments."""
+    leaves = (x for x in in_order([condition]) if not isinstance(x, v.Call | v.Constant | v.Parameter))
+    return set(leaves) in ({v.BLOCK}, {v.WARP_INDEX})
 
 
 def _check_restricted_releases(statements: Collection[st.Statement]) -> None:

@@ -147,10 +147,10 @@ class Region:
 def plan_regions(buffers: Iterable[Shared], smallest: Mapping[str, int]) -> dict[str, Region]:
     """Gives each buffer its region. `smallest` has the bytes of its smallest access, if that is under 16."""
     runs: list[tuple[int, int, tuple[Shared, ...]]] = []
-    for buffer in sorted(buffers, key=lambda buffer: buffer.start):
+    for buffer in sorted(buffers, key=lambda buffer: (buffer.part, buffer.start)):
         start = buffer.start // VECTOR_BYTES * VECTOR_BYTES
         stop = -(-(buffer.start + buffer.size) // VECTOR_BYTES) * VECTOR_BYTES
-        if runs and start < runs[-1][1]:
+        if runs and start < runs[-1][1] and buffer.part == runs[-1][2][0].part:
             runs[-1] = runs[-1][0], max(stop, runs[-1][1]), (*runs[-1][2], buffer)
         else:
             runs.append((start, stop, (buffer,)))

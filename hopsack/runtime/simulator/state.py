@@ -101,6 +101,8 @@ class Cluster:
         self.number = number
         self.grid_waits: list[tuple[Block, Wait]] = []
         self.memories: dict[Region, SharedMemory] = {}
+        self.part = 0
+        """The part of the launch that it runs, as the buffers that it uses show."""
         self.in_flight: deque[Callable[[], None]] = deque()
         """Asynchronous operations that have yet to signal their mbarrier."""
         self.meeting = Meeting(self.timeline.zero, expected=self.timeline.threads)
@@ -111,6 +113,7 @@ class Cluster:
     def memory(self, region: Region) -> SharedMemory:
         if region not in self.memories:
             self.memories[region] = SharedMemory(region, self.timeline)
+            self.part = region.buffers[0].part
         return self.memories[region]
 
 

@@ -106,9 +106,8 @@ def _from_shared(
     """Reads the matrix of `rows` by K that `descriptor` points at."""
     if transposed and dtype.itemsize != 2:
         raise Fault(f"wgmma cannot transpose an operand of type {dtype}; only 16-bit ones.")
-    operand = _decode(
-        tuple(block.grid.regions.values()), block.rank, descriptor, rows, dtype.itemsize, transposed
-    )
+    regions = tuple(x for x in block.grid.regions.values() if x.buffers[0].part == block.cluster.part)
+    operand = _decode(regions, block.rank, descriptor, rows, dtype.itemsize, transposed)
     memory = block.cluster.memory(operand.region)
     memory.shadow.read(operand.cells, access)
     matrix = _widen(memory.chunks.take(operand.chunks), dtype)

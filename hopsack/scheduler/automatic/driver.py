@@ -14,7 +14,15 @@ from hopsack.scheduler.analysis.indirect import behind_views, repeating_operands
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.sizes import is_one
 from hopsack.scheduler.analysis.subgraphs import live_stages
-from hopsack.scheduler.automatic.pins import Pinning, is_pinned, is_pinning, pins_by_segment, pins_types
+from hopsack.scheduler.automatic.launch_groups import launch_groups
+from hopsack.scheduler.automatic.pins import (
+    Pinning,
+    agreeing,
+    is_pinned,
+    is_pinning,
+    pins_by_segment,
+    pins_types,
+)
 from hopsack.scheduler.automatic.registry import FAMILIES, accepting_family, scheduling_family
 from hopsack.scheduler.automatic.reshaped_outputs import reshape_outputs
 from hopsack.scheduler.automatic.rules import check_segments
@@ -70,16 +78,18 @@ def _schedule(s: Schedule, params: Pinning) -> None:
         if stage not in claimed and not repeating_operands(stage):
             split_sum(stage, is_normalising=stage in normalising)
 
-    segments = segments_of(s, claims)
-    check_segments(segments)
-    segments = [segment for segment in segments if not is_reshaped(segment.leader)]
+    sharing = launch_groups(segments_of(s, claims))
+    check_segments([segment for group in sharing for segment in group])
+    sharing = [[segment for segment in group if not is_reshaped(segment.leader)] for group in sharing]
+    segments = [segment for group in sharing for segment in group]
     for segment in segments:
         accepting_family(segment).arrange(segment)
     for root in (root for segment in segments for root in segment.roots):
         pad_rows(root)
     pinned = pins_by_segment(segments, params)
-    for segment in segments:
-        schedule_segment(segment, pinned.get(segment))
+    for group in sharing:
+        for members in agreeing(group, pinned):
+            _schedule_group(members, scheduling_family(next(iter(members))))
 
 
 def _claims(s: Schedule, params: Pinning) -> list[Segment]:
@@ -100,17 +110,30 @@ def _claims(s: Schedule, params: Pinning) -> list[Segment]:
 
 
 def schedule_segment(segment: Segment, pins: Pins | None = None, family: Family[Any] | None = None) -> None:
-    """Applies a family's best candidate, and leaves in the schedule what plans and tuning need of it."""
-    s, family = segment.schedule, family or scheduling_family(segment)
-    name = (next(iter(segment.products), None) or segment.leader).name
-    family.prepare(segment)
-    candidates = family.candidates(segment, pins)
-    chosen = next(candidates)
-    root = family.schedule(segment, chosen.params, schedule_segment)
-    s.notes += chosen.notes
-    if family.pins_type:
-        s.choices[root.name] = chosen.pins
-        s.tunable[name] = _tunable(family.pins_type, chosen, candidates)
+    _schedule_group({segment: pins}, family or scheduling_family(segment))
+
+
+def _schedule_group(pinned: Mapping[Segment, Pins | None], family: Family[Any]) -> None:
+    """Applies the best candidate for each launch, and leaves what plans and tuning need in the schedule."""
+    names = {x: (next(iter(x.products), None) or x.leader).name for x in pinned}
+    for segment in pinned:
+        family.prepare(segment)
+    launches = family.shared_launches(pinned) if len(pinned) > 1 else ()
+    shared = {segment: launch for launch in launches for segment in launch.segments}
+    for segment, pins in pinned.items():
+        s, launch = segment.schedule, shared.get(segment)
+        if launch and segment is not launch.segments[0]:
+            continue
+        candidates = launch.candidates if launch else family.candidates(segment, pins)
+        chosen = next(candidates)
+        parts = chosen.params if launch else {segment: chosen.params}
+        root, *others = (family.schedule(part, params, schedule_segment) for part, params in parts.items())
+        for other in others:
+            other.launch_with(root)
+        s.notes += chosen.notes
+        if family.pins_type:
+            s.choices[root.name] = chosen.pins
+            s.tunable[names[segment]] = _tunable(family.pins_type, chosen, candidates)
 
 
 def _tunable(pins_type: type[Pins], chosen: Candidate[Any], others: Iterator[Candidate[Any]]) -> Tunable:

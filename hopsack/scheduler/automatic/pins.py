@@ -62,5 +62,15 @@ def pins_by_segment(segments: Sequence[Segment], pinning: Pinning) -> dict[Segme
     return found
 
 
+def agreeing(group: Sequence[Segment], pinned: Mapping[Segment, Pins]) -> list[dict[Segment, Pins | None]]:
+    """Sorts segments by their pins, since a launch has one set. Those with none go with the first set."""
+    own = {x: pinned[x] if x in pinned and pinned[x].pinned() else None for x in group}
+    first = next(filter(None, own.values()), None)
+    found: dict[Pins | None, dict[Segment, Pins | None]] = {}
+    for segment, pins in own.items():
+        found.setdefault(pins or first, {})[segment] = pins
+    return list(found.values())
+
+
 def _takes(family: Family[Any], pins: object) -> bool:
     return family.pins_type is not None and isinstance(pins, family.pins_type)

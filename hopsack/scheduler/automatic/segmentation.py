@@ -21,8 +21,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-import networkx as nx
-
 from hopsack.ir.index import ONE, ZERO, Index
 from hopsack.scheduler.analysis.indirect import repeating_operands
 from hopsack.scheduler.analysis.scaled import nested_in
@@ -63,15 +61,13 @@ class Use:
     kind: ReadKind = "plain"
 
 
-def segments_of(s: Schedule, claims: Sequence[Segment] = ()) -> list[Segment]:
-    """Calls `compute_root` at each cut, and returns the kernels, each after those that it reads."""
+def segments_of(s: Schedule, claims: Sequence[Segment] = ()) -> KernelGraph:
+    """Calls `compute_root` at each cut, and returns the kernels."""
     segmenter = _Segmenter(s, claims)
     for stage in reversed(s.stages):
         segmenter.visit(stage)
     segmenter.share_operands()
-    return list(
-        nx.lexicographical_topological_sort(segmenter.graph.edges, key=lambda x: s.order_of(x.leader))
-    )
+    return segmenter.graph
 
 
 class _Segmenter:

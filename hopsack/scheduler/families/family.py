@@ -4,8 +4,9 @@
     claim, claim_scan            for each reduction, and then for each scan, in order
     tiles, spread, ...           for each reduction and product, before and while the fusion is cut
     accepts, objection           for each segment that segmentation tries
-    arrange                      for each segment that it made, before any is scheduled
+    launch_key, arrange          for each segment that it made, before any is scheduled
     suits, prepare, candidates, schedule      for each segment in turn
+    shared_launches              after `prepare`, for the segments that have one `launch_key`
 
 Choosing and scheduling are kept apart. `candidates` looks at the example arrays and returns parameters.
 `schedule` applies parameters with primitives, and looks at no example.
@@ -17,7 +18,7 @@ so that all sizes which get one schedule lie in one region.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
@@ -57,6 +58,15 @@ class Candidate(Generic[P]):
     """Its estimated time, in the family's own unit. A family that chooses by rule gives None."""
     pins: Pins | None = None
     """The pins that would choose it again. Plans show them, and tuning stores them."""
+
+
+@dataclass(frozen=True)
+class SharedLaunch(Generic[P]):
+    """Segments that are to run side by side, in one launch."""
+
+    segments: Sequence[Segment]
+    candidates: Iterator[Candidate[Mapping[Segment, P]]]
+    """As from `Family.candidates`, with parameters for each part. A part is a segment, or a piece of one."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +147,22 @@ class Family(ABC, Generic[P]):
     def arrange(self, segment: Segment) -> None:
         """Settles what must be known before any kernel is scheduled, such as the layouts of temporaries."""
         return
+
+    # Several kernels in one launch
+
+    def launch_key(self, segment: Segment) -> Hashable | None:
+        """What other segments must have too for a launch with this one to be considered, or None for never.
+
+        A family that gives a key must suit that segment.
+        """
+        return None
+
+    def shared_launches(self, pinned: Mapping[Segment, Any]) -> Iterable[SharedLaunch[P]]:
+        """The launches that some of these independent segments should share. The rest keep their own.
+
+        Each comes with its pins or None, and all that have pins have the same.
+        """
+        return ()
 
     # One kernel
 

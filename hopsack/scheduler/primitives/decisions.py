@@ -73,6 +73,8 @@ class Decisions:
     tensorized: tuple[Axis, ...] = ()
     multicast_over: Axis | None = None
     launches_early: bool = False
+    launched_with: Stage | None = None
+    """The root of another kernel, whose launch this stage's kernel shares."""
     is_sorted: bool = False
     """An excerpt sets this for another kernel's array, since it drops the definition that shows it."""
     applied: set[str] = field(default_factory=set)

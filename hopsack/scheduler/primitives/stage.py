@@ -613,6 +613,22 @@ class Stage:
         return self
 
     @primitive
+    def launch_with(self, leader: StageLike) -> Stage:
+        """Runs this stage's kernel in the launch of `leader`'s, side by side. Neither may need the other.
+
+        for block < 8: a = ...      for block < 8 + 2:
+        for block < 2: b = ...  =>    if block < 8: a = ...
+                                      else: b = ...
+        """
+        other = self._schedule[leader]
+        self._check_placeable()
+        other._check_placeable()
+        if self in launch_chain(other):
+            raise ScheduleError(f"{self} cannot be launched with {other}, since it leads that launch itself.")
+        self._decisions.launched_with = other
+        return self
+
+    @primitive
     def resolve_duplicates(self, method: Literal["distinct", "compare", "atomic"]) -> Stage:
         """Has a scatter stage deal with repeated indices itself, in place of kernels that run ahead of it.
 
@@ -731,6 +747,12 @@ def leader_of(stage: Stage) -> Stage:
     """The stage whose loops `stage` is computed in: itself, unless `compute_with` named another."""
     place = stage._decisions.placement
     return place.leader if isinstance(place, With) else stage
+
+
+def launch_chain(stage: Stage) -> list[Stage]:
+    """The stage, the one that `launch_with` named for it, and so on. The last leads their launch."""
+    other = stage._decisions.launched_with
+    return [stage, *(launch_chain(other) if other else ())]
 
 
 def is_output(stage: Stage) -> bool:

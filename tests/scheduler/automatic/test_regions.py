@@ -74,7 +74,7 @@ def count_kernels(function, specs_for, lengths=range(1, 8193)):
             s = scheduled(fusion, specs_for(length))
             tree.add(Variant(None, distinct(s.region), None, values))
             placement = place(s)
-            for root in placement.kernels:
+            for root in placement.launches:
                 kind = products if root.name in s.choices else others
                 kind[root.name].add(cut(root, placement, wide=False)[0].key)
     return ({name: len(keys) for name, keys in kind.items()} for kind in (products, others))

@@ -34,6 +34,13 @@ REFUSALS = [
         r"m is not a loop of y \(it belongs to a\); its loops are \[m, n, k\]",
         lambda p: p.y.unroll(p.a.axes[0]),
     ),
+    ("x is an input, so it is not computed", lambda p: p.y.launch_with(p.x)),
+    ("y cannot be launched with y, since it leads that launch", lambda p: p.y.launch_with(p.y)),
+    (
+        "y cannot be launched with z, since it leads",
+        lambda p: p.y.launch_with(p.z),
+        lambda p: p.z.launch_with(p.y),
+    ),
     ("0 is not a loop of y", lambda p: p.y.split(0, 2)),
     ("split of m takes either a factor or parts=", lambda p: p.y.split(p.m)),
     ("split of m takes either a factor or parts=", lambda p: p.y.split(p.m, 2, parts=2)),

@@ -26,7 +26,7 @@ PRIMITIVES = {
         "push_view",
     ),
     *("compute_root", "compute_at", "compute_with", "store_at", "set_layout"),
-    *("multicast", "alternate", "launch_early"),
+    *("multicast", "alternate", "launch_early", "launch_with"),
     *("reverse", "lag", "stagger", "skip"),
     *("split_groups", "resolve_duplicates", "decompose"),
 }

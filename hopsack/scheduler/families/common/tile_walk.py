@@ -10,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hopsack.ir.target import WARP, WARPGROUP
+from hopsack.ir.index import Index
+from hopsack.ir.target import RESIDENT_CLUSTERS, WARP, WARPGROUP
 from hopsack.scheduler.families.common.arrays import Result, Side
 from hopsack.scheduler.primitives.axes import Axis, group_split_in
 from hopsack.scheduler.primitives.row_groups import RowGroups
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
 _LOADS_IN_FLIGHT = 8
 """How many terms of a table's entry each lane loads at once."""
@@ -52,6 +53,7 @@ def walk_tiles(
     persistent: bool,
     pingpong: bool,
     row_groups: RowGroups | None = None,
+    resident_clusters: Index = RESIDENT_CLUSTERS,
 ) -> TileWalk:
     """Tiles two `axes` of the root, in bands of `group` tiles along the first. Its other axes are a batch."""
     outer, ranks, inside = {}, {}, {}
@@ -67,7 +69,7 @@ def walk_tiles(
     tiles = root.fuse(*outer.values())
     tiles = blocks = root.remap(tiles, group=group).fuse(*batch, tiles)
     if persistent:
-        tiles, blocks = root.split(tiles, schedule_of(root).target.resident_clusters)
+        tiles, blocks = root.split(tiles, resident_clusters)
         root.reorder(blocks, tiles)
     root.bind(blocks, "block")
     for rank in ranks.values():

@@ -40,6 +40,11 @@ def _rounded(size: int, per_octave: int | None, multiple: int = _TILE_STEP) -> i
     return max(ceil_div(size, multiple), 1) * multiple
 
 
+def rounded_width(n: int) -> int:
+    """The greatest N that takes as many tiles as this one, whatever the tile."""
+    return _rounded(n, None)
+
+
 def _tops(first: int, last: int, per_octave: int) -> list[int]:
     tops = [first]
     while tops[-1] < last:

@@ -257,7 +257,7 @@ class Model:
         """The estimated time of the kernel, with a row for each geometry and a column for each of `sizes`."""
         traits, r = self.traits, rates
         sizes = Sizes(*(np.asarray(size, np.float32) for size in sizes))
-        left, right = self._loads("m", sizes.m, r), self._loads("n", sizes.n, r)
+        left, right = self._loads("m", sizes.m, r), self._loads("n", sizes.n, r, traits.widths)
         work = self._work(left.tiles * (right.tiles * sizes.batch), self._count("k", sizes.k / self.k))
         blocks, waves, steps, *_ = work
 
@@ -280,7 +280,8 @@ class Model:
         r, sizes = Rates(), Sizes(*(np.asarray(size, np.float32) for size in sizes))
         alone, _ = self.usual_step(r)
         shared, power = self.with_ideal_multicast().usual_step(r)
-        tiles = self._count("m", sizes.m / self.m) * (np.ceil(sizes.n / self.n) * sizes.batch)
+        across = sum(np.ceil(n / self.n) for n in self.traits.widths or [sizes.n])
+        tiles = self._count("m", sizes.m / self.m) * (across * sizes.batch)
         blocks, waves, steps, *_ = work = self._work(tiles, np.ceil(sizes.k / self.k))
         summing = steps * self._if_grouped(np.minimum(alone, shared))
         in_waves = self._in_waves(summing, self._ending(r, work), waves, r)
@@ -299,7 +300,7 @@ class Model:
         """Deals out so many tiles of so many steps."""
         if not self.streams.any():
             blocks = tiles * self.split
-            return _Work(blocks, np.ceil(blocks / self.resident), np.ceil(steps / self.split), self.split)
+            return _Work(blocks, self._waves(blocks), np.ceil(steps / self.split), self.split)
         quota = np.ceil(np.maximum(tiles * steps / self.resident, steps / np.maximum(self.split - 1, 1)))
         streams = self.streams > 0
         blocks = np.where(streams, np.ceil(tiles * steps / quota), tiles * self.split)
@@ -311,6 +312,17 @@ class Model:
             parts,
             np.where(streams, tiles * parts / blocks, 1),
         )
+
+    def _waves(self, blocks: Any) -> Any:
+        """In a shared launch, the widest part has the persistent clusters that the others leave."""
+        waves = np.ceil(blocks / self.resident)
+        if not self.traits.widths:
+            return waves
+        across = [np.ceil(n / (self.n * self.across)) for n in sorted(self.traits.widths)]
+        cluster = self.down * self.across * self.split
+        *narrow, widest = (blocks / cluster / sum(across) * count for count in across)
+        left = self.resident / cluster - sum(np.ceil(tiles / waves) for tiles in narrow)
+        return np.maximum(waves, self.persistent * np.ceil(widest / np.maximum(left, 1)))
 
     def _read_again(self, sizes: Sizes, down: Any, across: Any, r: Rates) -> Any:
         """Stream-K's blocks are at different places along K, so only the L2's size lets them share a read."""
@@ -386,12 +398,12 @@ class Model:
             1 + np.float32(slots <= _SHORT_RING_SLOTS) * r.short_ring
         )
 
-    def _loads(self, side: Side, size: Any, r: Rates) -> _Loads:
+    def _loads(self, side: Side, size: Any, r: Rates, parts: tuple[int, ...] = ()) -> _Loads:
         operand, strip = self.traits.operand(side), self.m_strip if side == "m" else self.n_strip
         extent, blocks, receivers = (
             (self.m, self.down, self.m_receivers) if side == "m" else (self.n, self.across, self.n_receivers)
         )
-        tiles = self._count(side, size / extent / blocks) * blocks
+        tiles = sum(self._count(side, part / extent / blocks) for part in parts or [size]) * blocks
         whole_bytes = extent * self.k * operand.number * operand.array.bytes
         rows, filled = whole_bytes / strip, size / (tiles * extent)
         straddling = np.maximum(strip - operand.line_alignment, 0) / LINE_BYTES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import gcd
 
@@ -14,7 +14,7 @@ from hopsack.scheduler.analysis.scaled import nested_in
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.families.common.temporaries import lay_out_operand
-from hopsack.scheduler.families.family import Candidate, Delegate, Family
+from hopsack.scheduler.families.family import Candidate, Delegate, Family, SharedLaunch
 from hopsack.scheduler.families.matmul.choose import Choice, as_params
 from hopsack.scheduler.families.matmul.explain import explain
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
@@ -27,6 +27,7 @@ from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.families.matmul.rules import can_fuse_epilogue, can_share_kernel, uses_tensor_cores
 from hopsack.scheduler.families.matmul.scheduler import Design, schedule_products
 from hopsack.scheduler.families.matmul.search import ranking
+from hopsack.scheduler.families.matmul.side_by_side import first_operand, shared_launches
 from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage
@@ -76,6 +77,14 @@ class Matmul(Family[Design]):
             {stage: members[stage] for stage in sorted(members, key=segment.schedule.order_of)}
             for members in (segment.products, segment.roots)
         )
+
+    def launch_key(self, segment: Segment) -> Stage | None:
+        return first_operand(segment)
+
+    def shared_launches(
+        self, pinned: Mapping[Segment, MatmulParams | None]
+    ) -> Iterable[SharedLaunch[Design]]:
+        return shared_launches(pinned)
 
     def prepare(self, segment: Segment) -> None:
         """Records that the products have one shape, and merges their leading axes."""

@@ -153,6 +153,7 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
         "pingpong needs persistent and warp_specialized, and no split of K across the cluster",
     )
     yield g.streams & (g.pingpong | ~g.persistent), "stream-K needs persistent, and no pingpong"
+    yield g.in_workspace & bool(g.traits.widths), "products that share a launch have no second kernel"
     yield g.in_cluster & (g.store != "direct"), 'a split of K across the cluster needs store="direct"'
 
     yield (

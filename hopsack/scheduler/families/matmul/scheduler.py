@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from hopsack.ir.index import Index
 from hopsack.ir.instructions import wgmma
-from hopsack.ir.target import WGMMA_M
+from hopsack.ir.target import RESIDENT_CLUSTERS, WGMMA_M
 from hopsack.scheduler.families.common import epilogue
 from hopsack.scheduler.families.common.arrays import Extra, Side, other_side
 from hopsack.scheduler.families.common.rings import form_ring
@@ -49,6 +50,8 @@ class Design:
     params: MatmulParams
     workspace_alignment: int
     """The bytes that a row of a workspace is a multiple of, if the geometry has one."""
+    resident_clusters: Index = RESIDENT_CLUSTERS
+    """How many clusters walk its tiles if it is persistent: fewer than all if it shares its launch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +147,7 @@ def walk_product(
         persistent=geometry.persistent,
         pingpong=geometry.pingpong,
         row_groups=design.problem.dimensions.groups,
+        resident_clusters=design.resident_clusters,
     )
 
 

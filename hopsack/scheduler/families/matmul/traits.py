@@ -98,6 +98,8 @@ class Traits:
     """How much of K has one scale, if this is a scaled sum. That is then the K of every tile."""
     part: int | None = None
     """If the epilogue folds along wgmma's N and stores no tile, how many columns every tile has."""
+    widths: tuple[int, ...] = ()
+    """If this stands for products that share a launch, the N of each. No tile lies across two."""
 
     @property
     def promotes(self) -> bool:
