@@ -1,7 +1,10 @@
 """Fits the matmul cost model's rates to a GPU.
 
-python -m benchmarks.calibrate measure times.jsonl    # on the GPU: many geometries of each workload
-python -m benchmarks.calibrate fit times.jsonl        # anywhere: prints rates for matmul/cost.py
+python -m benchmarks.calibrate measure    # on the GPU: times many geometries of each workload
+python -m benchmarks.calibrate fit        # anywhere: prints rates for matmul/cost.py
+
+Both use `calibration.jsonl` beside this file, unless they are given another. Each line has a workload's name,
+the card, and rows of a time in microseconds followed by the pins that `FIELDS` names.
 """
 
 import argparse
@@ -9,9 +12,11 @@ import dataclasses
 import json
 import multiprocessing
 import random
+import re
 import statistics
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,28 +24,26 @@ import torch
 
 import hopsack as hs
 from benchmarks import results, timing
-from benchmarks.workloads import GROUPS, listed
+from benchmarks.calibration_workloads import WORKLOADS
 from hopsack.compiler.tracing.trace import trace
 from hopsack.ir.dtypes import DTYPES
 from hopsack.runtime import gpu
-from hopsack.scheduler.families.matmul import cost
-from hopsack.scheduler.families.matmul.choose import as_params
+from hopsack.scheduler.families.matmul import cost, whole_fusion
 from hopsack.scheduler.families.matmul.operands import choose_loads
 from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.families.matmul.search import ranking
 from hopsack.scheduler.families.matmul.traits import Sizes
-from hopsack.scheduler.primitives.queries import is_reduction
 
-OTHER_SHAPES = """
-8,4096,4096,TN 32,1024,4096,TN 16,12288,4096,TN 4,8192,8192,TN 32,4096,11008,TN 256,4096,4096,TN
-96,2048,2048,TN 768,768,768,TN 1536,1536,1536,TN 3072,3072,1024,TN 512,4096,4096,TN 1000,1000,1000,TN
-2048,768,768,TT 128,128,16384,TN 384,512,8192,NT 8192,1024,128,TN 1280,5120,1280,TN 4096,1024,4096,TN
-344,1208,5416,TN 1112,856,2504,TT 88,920,9176,NN 2552,1336,3768,NT 664,2936,1192,NN 3416,200,4456,TT
-"""
-"""Beside the benchmark's, so that the rates suit kinds of shape and not just those."""
-_ON_TENSOR_CORES = [w for group in GROUPS if group not in ("float32", "memory") for w in GROUPS[group]]
-WORKLOADS = {w.name: w for w in (*_ON_TENSOR_CORES, *listed(OTHER_SHAPES))}
-LONG_MICROSECONDS = 400
+MEASUREMENTS = Path(__file__).with_name("calibration.jsonl")
+FIELDS = (
+    *("tile", "swap", "warpgroups", "pingpong", "cluster", "split_k", "split_k_through"),
+    *("stages", "persistent", "store", "epilogue_load"),
+)
+PROCESSES = multiprocessing.get_context("fork")
+GPU = PROCESSES.Lock()
+"""Many processes compile, and one at a time uses the GPU."""
+WORTH_TIMING = 1.5
+"""A geometry is not timed if the model expects it to take more than this times the best."""
 FOLDS, NEAR_TIE, PULL_TO_START = 3, 0.015, 0.02
 SHIFT = 100
 """SciPy's difference steps are relative, so the logarithms of the rates are kept away from 0."""
@@ -54,7 +57,7 @@ def specs_of(name):
 def problem_of(name, target=None):
     specs = specs_of(name)
     s = hs.Schedule(trace(WORKLOADS[name].ours, specs, {}).fusion, *specs, target=target)
-    problem = Problem([stage for stage in s.stages if is_reduction(stage)], s.outputs)
+    problem = Problem(list(whole_fusion(s).products), s.outputs)
     free = hs.MatmulParams()
     return problem.example_sizes(), problem.traits(choose_loads(problem, free).traits(), free)
 
@@ -63,80 +66,83 @@ def sample(name, count):
     """The model's favourites, its best of each kind, and a random few of the nearly as good."""
     sizes, traits = problem_of(name)
     options, times = ranking(traits, hs.MatmulParams(), sizes)
-    ranked = [options.row(at) for at, time in enumerate(times) if time < 1.3 * times[0]]
-    count = count // 3 if times[0] > LONG_MICROSECONDS else count
+    ranked = [options.row(at) for at, time in enumerate(times) if time < WORTH_TIMING * times[0]]
     kinds = {}
     for g, fits_twice in zip(ranked, options.fits_twice, strict=False):
-        sharing = g.cluster if times[0] < LONG_MICROSECONDS else max(g.cluster), g.split_k_through
-        kinds.setdefault(sharing, g)
+        kinds.setdefault((g.cluster if max(g.cluster) == 2 else max(g.cluster), g.split_k > 1), g)
         kinds.setdefault(
             (g.pingpong, fits_twice, g.split_k_through, g.warpgroups, g.store, g.epilogue_load), g
         )
-    near = ranked[count : 8 * count]
-    chosen = [*ranked[:count], *kinds.values(), *random.Random(name).sample(near, min(count // 2, len(near)))]
-    return [as_params(g, hs.MatmulParams()).pinned() for g in dict.fromkeys(chosen)]
+        kinds.setdefault((g.swap, *(-(-size // 64) for size in g.tile[:2])), g)
+    near = ranked[count : 16 * count]
+    others = random.Random(name).sample(near, min(count // 2, len(near)))
+    chosen = list(dict.fromkeys([*ranked[:count], *others, *kinds.values()]))[: 4 * count]
+    return [{field: getattr(g, field) for field in FIELDS} for g in chosen]
 
 
-def program_of(name, pins):
-    return hs.jit(WORKLOADS[name].ours, schedule=hs.MatmulParams(**pins))
+def compiled(name, options):
+    """The programs whose kernels are sound, by their number among `options`."""
+    programs = {}
+    for number, pins in enumerate(options):
+        program = hs.jit(WORKLOADS[name].ours, schedule=hs.MatmulParams(**pins))
+        try:
+            spilled = sum(kernel.spill_bytes for kernel in program.lower(*specs_of(name)).kernels)
+            fault = spilled and f"{spilled} bytes spilled"
+        except hs.Error as error:
+            fault = error.message
+        if fault:
+            print(f"LEFT OUT: {name} with {pins}: {fault}")
+        else:
+            programs[number] = program
+    return programs
 
 
-def precompile(job):
-    """Fills the disk cache, and says what is wrong with the kernel if anything is."""
-    try:
-        spilled = sum(kernel.spill_bytes for kernel in program_of(*job).lower(*specs_of(job[0])).kernels)
-    except hs.Error as error:
-        return error.message
-    return f"{spilled} bytes spilled" if spilled else None
-
-
-def time_all(name, options):
-    workload, programs = WORKLOADS[name], [program_of(name, pins) for pins in options]
+def time_all(name, programs):
+    workload = WORKLOADS[name]
     inputs = [workload.make()]
-    expected = workload.eager(*inputs[0])
+    expected = (workload.eager or next(iter(programs.values())))(*inputs[0])
     count = min(timing.sets_for(sum(x.nbytes for x in (*inputs[0], expected))), 64)
     inputs += [workload.make() for _ in range(count - 1)]
     outputs = [torch.empty_like(expected) for _ in inputs]
 
-    calls = {"eager": lambda at: workload.eager(*inputs[at])}
-    for number, program in enumerate(programs):
+    calls = {"eager": lambda at: workload.eager(*inputs[at])} if workload.eager else {}
+    for number, program in programs.items():
         result = program(*inputs[0], out=outputs[0].fill_(torch.nan))
         error = ((result.float() - expected).norm() / expected.float().norm()).item()
         if not error < 1e-2:
-            raise SystemExit(f"{name} with {options[number]} is off by {error}.")
+            raise ArithmeticError(f"Geometry {number} of {name} is off by {error}.")
         calls[number] = lambda at, program=program: program(*inputs[at], out=outputs[at])
-    times = timing.microseconds(calls, count, rounds=2, milliseconds=1.5, calls=2)
-    return [(times[number], pins) for number, pins in enumerate(options)], times["eager"]
+    return timing.microseconds(calls, count, rounds=2, milliseconds=1.5, calls=2)
 
 
-def measure(path, count, seconds):
+def record_of(name, count):
+    options = sample(name, count)
+    programs = compiled(name, options)
+    target = dataclasses.asdict(gpu.target_of(0))
+    with GPU:
+        times = time_all(name, programs)
+        torch.cuda.empty_cache()
+    rows = [[round(times[number], 2), *options[number].values()] for number in programs]
+    return {"name": name, "target": target, "eager": round(times.get("eager", 0), 2), "rows": rows}
+
+
+def measure(path, names, count, seconds):
+    """Appends to the file, so that a fit can rest on several runs."""
     deadline = time.monotonic() + seconds
-    with multiprocessing.get_context("fork").Pool() as pool, path.open("w") as file:
-        samples = dict(
-            zip(WORKLOADS, pool.starmap(sample, [(name, count) for name in WORKLOADS]), strict=True)
-        )
-        faults = pool.imap(precompile, [(name, pins) for name in samples for pins in samples[name]], 2)
-        for name, options in samples.items():
+    with PROCESSES.Pool() as pool, path.open("a") as file:
+        for record in pool.imap_unordered(partial(record_of, count=count), names):
+            print(json.dumps(record, separators=(",", ":")), file=file, flush=True)
+            times = [row[0] for row in record["rows"]]
+            print(
+                f"{record['name']}: eager {record['eager']}, first {times[0]}, best {min(times)}", flush=True
+            )
             if time.monotonic() > deadline:
                 break
-            checked = [(pins, next(faults)) for pins in options]
-            print(*(f"LEFT OUT: {name} with {pins}: {fault}\n" for pins, fault in checked if fault), end="")
-            rows, eager = time_all(name, [pins for pins, fault in checked if not fault])
-            target = dataclasses.asdict(gpu.target_of(0))
-            print(
-                json.dumps({"name": name, "target": target, "eager": eager, "rows": rows}),
-                file=file,
-                flush=True,
-            )
-            print(
-                f"{name}: eager {eager:.1f}, first {rows[0][0]:.1f}, best {min(t for t, _ in rows):.1f}",
-                flush=True,
-            )
-            torch.cuda.empty_cache()
 
 
 @dataclasses.dataclass(eq=False)
 class Measured:
+    name: str
     sizes: Sizes
     model: cost.Model
     times: np.ndarray
@@ -146,15 +152,20 @@ class Measured:
         return np.log(self.model.microseconds(self.sizes, as_rates(logs))[:, 0].astype(float))
 
 
-def load(paths):
-    for record in (json.loads(line) for path in paths for line in path.read_text().splitlines()):
+def records_in(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def load(path):
+    for record in records_in(path):
         sizes, traits = problem_of(record["name"], hs.Target(**record["target"]))
         rows = []
-        for microseconds, pins in record["rows"]:
+        for microseconds, *values in record["rows"]:
             with suppress(hs.ScheduleError):  # it was legal when it was measured
-                rows.append((microseconds, ranking(traits, hs.MatmulParams(**pins), sizes)[0][[0]]))
+                pins = hs.MatmulParams(**dict(zip(FIELDS, values, strict=True)))
+                rows.append((microseconds, ranking(traits, pins, sizes)[0][[0]]))
         times, options = zip(*rows, strict=True)
-        yield Measured(sizes, cost.Model(sum(options[1:], options[0])), np.array(times))
+        yield Measured(record["name"], sizes, cost.Model(sum(options[1:], options[0])), np.array(times))
 
 
 def as_rates(logs):
@@ -195,8 +206,8 @@ def fit_choices(data, start):
     return minimize(loss, start, method="L-BFGS-B", options={"eps": 3e-3, "maxiter": 25}).x
 
 
-def fit(paths, out):
-    data, start = list(load(paths)), np.log(dataclasses.astuple(cost.Rates()))
+def fit(path, out):
+    data, start = list(load(path)), np.log(dataclasses.astuple(cost.Rates()))
 
     def losses(known, asked):
         logs = fit_choices(known, fit_times(known, start))
@@ -212,8 +223,8 @@ def fit(paths, out):
             f"the best measured, and at worst {max(found):.2f}."
         )
     figures = {
-        "machine": {"card": json.loads(paths[0].read_text().splitlines()[0])["target"]["name"]},
-        "workloads": len(data),
+        "machine": {"card": records_in(path)[0]["target"]["name"]},
+        "workloads": len({x.name for x in data}),
         "geometries": round(statistics.mean(len(x.times) for x in data)),
         "in_the_fit": statistics.geometric_mean(seen),
         "left_out": statistics.geometric_mean(unseen),
@@ -224,15 +235,17 @@ def fit(paths, out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("action", choices=("measure", "fit"))
-    parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--count", type=int, default=30, help="how many favourites of each workload to time")
-    parser.add_argument("--seconds", type=float, default=600, help="start no workload after this long")
+    parser.add_argument("file", nargs="?", type=Path, default=MEASUREMENTS)
+    parser.add_argument("--only", default="", help="measure the workloads whose names match this expression")
+    parser.add_argument("--count", type=int, default=10, help="how many favourites of each workload to time")
+    parser.add_argument("--seconds", type=float, default=600, help="stop after this long")
     results.add_option(parser)
     options = parser.parse_args()
     if options.action == "measure":
-        measure(options.files[0], options.count, options.seconds)
+        names = [name for name in WORKLOADS if re.search(options.only, name)]
+        measure(options.file, names, options.count, options.seconds)
     else:
-        fit(options.files, options.out)
+        fit(options.file, options.out)
 
 
 if __name__ == "__main__":

@@ -60,14 +60,14 @@ class Layer(NamedTuple):
     """One of `PASSES`."""
 
 
-def drawn(count, seed=0):
+def drawn(count, seed=0, models=MODELS):
     """Distinct layers. Their tokens are log-uniform, and about half are rounded to a power of two.
 
     Only `random()` is used, since Python promises to keep its sequence.
     """
     uniform = random.Random(seed).random
     left = [
-        (f"{name} {part}", sizes) for name, model in MODELS.items() for part, sizes in model.layers().items()
+        (f"{name} {part}", sizes) for name, model in models.items() for part, sizes in model.layers().items()
     ]
     for number in range(count):
         name, sizes = left.pop(int(uniform() * len(left)))

@@ -186,6 +186,7 @@ class _Hazards:
     def body(self, body: t.Body, pending: _Pending) -> tuple[t.Body, _Pending]:
         result: list[t.Statement] = []
         postponed: list[t.RingStep] = []
+        read_here = set(t.buffers_read(body))
 
         def add(statement: t.Statement) -> None:
             nonlocal pending
@@ -215,6 +216,8 @@ class _Hazards:
                 release([statement] * (statement.ring.in_flight > 0))
                 continue
             for needed in self._needs(statement, pending, result):
+                if isinstance(needed, t.MmaWait) and pending.unfenced - read_here:
+                    add(t.ProxyFence())  # a release will need it, and here it takes no time from the wgmmas
                 add(needed)
                 release_finished()
             add(statement)

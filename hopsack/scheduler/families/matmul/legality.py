@@ -11,7 +11,6 @@ import numpy as np
 
 from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import PORTABLE_CLUSTER, VECTOR_BYTES, starting_registers
-from hopsack.ir.tile.layouts import SWIZZLE_ROWS
 from hopsack.scheduler.families.common.arrays import SEAM_BYTES
 from hopsack.scheduler.families.matmul.geometry import Column, Geometries, for_each
 from hopsack.scheduler.families.matmul.traits import SIDES, Side
@@ -165,20 +164,8 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
             g.in_workspace | ((g.split_k > 1) & (g.traits.length == "k")),
             "a grouped product can split K only across a cluster, and only if its groups lie along M",
         )
-
-    def cannot_multicast(side: Side, at: int) -> str:
-        return (
-            f"to be multicast to {g.receivers(side)[at]} blocks, a tile must come by TMA in parts of "
-            f"{SWIZZLE_ROWS} rows"
-        )
-
     for side in SIDES:
-        operand, receivers = g.traits.operand(side), g.receivers(side)
-        rows = g.lines(side)
-        is_ragged = (np.gcd(rows, g.extent(side)) if operand.is_mixed else rows) % (
-            receivers * SWIZZLE_ROWS
-        ) > 0
-        yield (receivers > 1) & (is_ragged | (not operand.by_tma)), partial(cannot_multicast, side)
+        yield (g.receivers(side) > 1) & (not g.traits.operand(side).by_tma), "only TMA can multicast a tile"
 
 
 def _of_memory(g: Geometries) -> Iterator[Rule]:

@@ -219,8 +219,9 @@ def _buffer_operands(
         if geometry.receivers(cached.operand.side) > 1:
             cached.tile.multicast(walk.ranks[other_side(cached.operand.side)])
     scales = [*scales, *(tile for cached in operands for tile in cached.scales)]
-    for stage in scales:
-        stage.compute_at(loops.total, loops.step)
+    for stage in scales:  # ptxas hides a load from global memory only if no barrier lies before its use
+        is_global = decisions_of(stage).memory == "register" and stage.producers[0] not in scales
+        stage.compute_at(loops.total, loops.innermost if is_global else loops.step)
     fragments = [cached.fragments for cached in operands if cached.fragments]
     for stage in fragments:
         stage.compute_at(loops.total, loops.innermost)

@@ -41,8 +41,6 @@ def refusal(row):
         return "pingpong needs persistent and warp_specialized"
     if sharing == "cluster split" and row["store"] != "direct":
         return 'needs store="direct"'
-    if sharing == "multicast" and width == 104 and row["order"][1] == "N":
-        return "in parts of 8 rows"
     if row["stages"] * (128 + width) * 128 >= SHARED_BYTES:
         return "bytes of shared memory"
     return None
