@@ -29,6 +29,7 @@ from hopsack.compiler.tracing.trace import trace
 from hopsack.ir.dtypes import DTYPES
 from hopsack.runtime import gpu
 from hopsack.scheduler.families.matmul import cost, whole_fusion
+from hopsack.scheduler.families.matmul.choose import Choice
 from hopsack.scheduler.families.matmul.operands import choose_loads
 from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.families.matmul.search import ranking
@@ -42,11 +43,12 @@ FIELDS = (
 PROCESSES = multiprocessing.get_context("fork")
 GPU = PROCESSES.Lock()
 """Many processes compile, and one at a time uses the GPU."""
+LONG_FLOPS = 4e10
 WORTH_TIMING = 1.5
 """A geometry is not timed if the model expects it to take more than this times the best."""
-FOLDS, NEAR_TIE, PULL_TO_START = 3, 0.015, 0.02
-SHIFT = 100
-"""SciPy's difference steps are relative, so the logarithms of the rates are kept away from 0."""
+FOLDS, NEAR_TIE, PULL_TO_START, PULL_TO_TIMES = 3, 0.015, 0.02, 0.02
+STEP = 0.003
+"""Of a rate's logarithm, for a derivative. The model computes in float32."""
 
 
 def specs_of(name):
@@ -63,7 +65,7 @@ def problem_of(name, target=None):
 
 
 def sample(name, count):
-    """The model's favourites, its best of each kind, and a random few of the nearly as good."""
+    """The scheduler's choice, the model's favourites, its best of each kind, and a few others."""
     sizes, traits = problem_of(name)
     options, times = ranking(traits, hs.MatmulParams(), sizes)
     ranked = [options.row(at) for at, time in enumerate(times) if time < WORTH_TIMING * times[0]]
@@ -76,7 +78,9 @@ def sample(name, count):
         kinds.setdefault((g.swap, *(-(-size // 64) for size in g.tile[:2])), g)
     near = ranked[count : 16 * count]
     others = random.Random(name).sample(near, min(count // 2, len(near)))
-    chosen = list(dict.fromkeys([*ranked[:count], *others, *kinds.values()]))[: 4 * count]
+    chosen = list(
+        dict.fromkeys([Choice(traits, hs.MatmulParams())(*sizes), *ranked[:count], *others, *kinds.values()])
+    )[: 4 * count]
     return [{field: getattr(g, field) for field in FIELDS} for g in chosen]
 
 
@@ -112,7 +116,9 @@ def time_all(name, programs):
         if not error < 1e-2:
             raise ArithmeticError(f"Geometry {number} of {name} is off by {error}.")
         calls[number] = lambda at, program=program: program(*inputs[at], out=outputs[at])
-    return timing.microseconds(calls, count, rounds=2, milliseconds=1.5, calls=2)
+    # Long kernels make the clock swing, which only more rounds average out.
+    rounds = 6 if workload.flops > LONG_FLOPS else 2
+    return timing.microseconds(calls, count, rounds=rounds, milliseconds=3 / rounds, calls=2)
 
 
 def record_of(name, count):
@@ -148,8 +154,13 @@ class Measured:
     times: np.ndarray
 
     def estimates(self, logs):
-        """The logarithm of each geometry's time, for the logarithms of the rates."""
-        return np.log(self.model.microseconds(self.sizes, as_rates(logs))[:, 0].astype(float))
+        """The logarithm of each geometry's time, for each column of logarithms of the rates."""
+        rates = cost.Rates(*np.exp(logs).astype(np.float32))
+        return np.log(self.model.microseconds(self.sizes, rates).astype(float))
+
+    def loss(self, logs):
+        """How many times as long as the best the model's pick takes."""
+        return self.times[self.estimates(logs).argmin()] / self.times.min()
 
 
 def records_in(path):
@@ -168,24 +179,34 @@ def load(path):
         yield Measured(record["name"], sizes, cost.Model(sum(options[1:], options[0])), np.array(times))
 
 
-def as_rates(logs):
-    return cost.Rates(*np.exp(logs).tolist())
+def with_slopes(function, logs):
+    """A function of columns of `logs`, and its derivatives. The model prices all columns at once."""
+    steps = STEP * np.eye(len(logs))
+    here, up, down = np.split(
+        function(logs[:, None] + np.c_[0 * logs, steps, -steps]), [1, 1 + len(logs)], -1
+    )
+    return here[..., 0], (up - down) / (2 * STEP)
 
 
 def fit_times(data, start):
     """Least squares, mostly on how the good geometries of one workload differ."""
     from scipy.optimize import least_squares
 
-    def residuals(shifted):
-        found = [PULL_TO_START * (shifted - SHIFT - start)]
+    def residuals(logs):
+        found = [PULL_TO_START * (logs - start[:, None])]
         for x in data:
-            errors, weights = x.estimates(shifted - SHIFT) - np.log(x.times), (x.times.min() / x.times) ** 3
-            bias = np.average(errors, weights=weights)
-            found += [(errors - bias) * weights**0.7, [0.7 * bias]]
+            errors, weights = x.estimates(logs) - np.log(x.times)[:, None], x.times.min() / x.times
+            bias = np.average(errors, axis=0, weights=weights**2)
+            found += [(errors - bias) * weights[:, None], [0.7 * bias]]
         return np.concatenate(found)
 
-    options = {"diff_step": 5e-5, "loss": "soft_l1", "f_scale": 0.05, "xtol": 1e-6, "ftol": 1e-4}
-    return least_squares(residuals, start + SHIFT, **options).x - SHIFT
+    options = {"loss": "soft_l1", "f_scale": 0.05, "ftol": 1e-4}
+    return least_squares(
+        lambda logs: residuals(logs[:, None])[:, 0],
+        start,
+        lambda logs: with_slopes(residuals, logs)[1],
+        **options,
+    ).x
 
 
 def fit_choices(data, start):
@@ -193,17 +214,19 @@ def fit_choices(data, start):
     from scipy.optimize import minimize
 
     def loss(logs):
-        total = 0.004 * ((logs - start) ** 2).sum()
+        total = PULL_TO_TIMES * ((logs - start[:, None]) ** 2).sum(axis=0)
         for x in data:
             estimates, losses = x.estimates(logs), np.log(x.times / x.times.min())
-            chances, errors = np.exp((estimates.min() - estimates) / NEAR_TIE), estimates - np.log(x.times)
-            total += np.average(losses, weights=chances) + 4 * np.cov(
-                errors, aweights=np.exp(-3 * losses), ddof=0
+            least, errors = estimates.min(axis=0), estimates - np.log(x.times)[:, None]
+            chances, mean = (
+                np.exp((least - estimates) / NEAR_TIE),
+                partial(np.average, axis=0, weights=np.exp(-2 * losses)),
             )
-            total += 0.5 * (estimates.min() - np.log(x.times.min())) ** 2
+            total += losses @ chances / chances.sum(axis=0) + 4 * mean((errors - mean(errors)) ** 2)
+            total += 0.5 * (least - np.log(x.times.min())) ** 2
         return total
 
-    return minimize(loss, start, method="L-BFGS-B", options={"eps": 3e-3, "maxiter": 25}).x
+    return minimize(partial(with_slopes, loss), start, jac=True, method="L-BFGS-B", options={"maxiter": 60}).x
 
 
 def fit(path, out):
@@ -211,12 +234,13 @@ def fit(path, out):
 
     def losses(known, asked):
         logs = fit_choices(known, fit_times(known, start))
-        return logs, [x.times[x.estimates(logs).argmin()] / x.times.min() for x in asked]
+        return logs, [x.loss(logs) for x in asked]
 
     logs, seen = losses(data, data)
     folds = [data[at::FOLDS] for at in range(FOLDS)]
     unseen = [x for fold in folds for x in losses([x for x in data if x not in fold], fold)[1]]
-    print(*(f"{name} = {value:.3g}" for name, value in dataclasses.asdict(as_rates(logs)).items()), sep="\n")
+    for field, value in zip(dataclasses.fields(cost.Rates), np.exp(logs), strict=True):
+        print(f"{field.name} = {value:.3g}")
     for title, found in (("in the fit", seen), ("left out of the fit", unseen)):
         print(
             f"For workloads {title}, the model's pick takes {statistics.geometric_mean(found):.3f} times "

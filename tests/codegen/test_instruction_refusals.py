@@ -1,7 +1,7 @@
 """What lowering refuses to do with an instruction."""
 
 import hopsack as hs
-from tests.support.refusals import CHAIN, FED, MATMUL, PAIR, SUM, Refusals, rows, tile_of
+from tests.support.refusals import CHAIN, FED, MATMUL, PAIR, SUM, Refusals, over_ranks, rows, tile_of
 from tests.support.scheduled import Case, matmul, matmul_case, streamed
 
 refuses = Refusals()
@@ -178,6 +178,15 @@ def tma_of_short_rows_one_by_one(s):
 )
 def tma_from_an_odd_column(s):
     tile_of(s, load=hs.tma_load)
+
+
+@refuses(
+    Case(lambda x, b: x + b, "MN N", fixed="MN", M=8, N=32),
+    "its tile of [32] cannot be shared out among 2 blocks",
+)
+def multicast_of_one_row(s):
+    _, rank = over_ranks(s)
+    tile_of(s, "b", hs.tma_load).multicast(rank)
 
 
 @refuses(

@@ -10,7 +10,7 @@ the full ones, and the filler marks the slot full once it has stored them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import assert_never
@@ -69,9 +69,6 @@ class LoadRing:
     releasers: int
     """The size of the group, a warp or a warpgroup, for which one thread releases a slot."""
     multicast: tuple[Digit, ...]
-    in_turn: tuple[Digit, ...]
-    """Those of `multicast` along which one block loads a slot for all. The others then arrive on its full
-    barriers with no bytes, or else a block could release a slot again before they had seen it empty."""
     counts: Mapping[Shared, int]
     """For each buffer of mbarriers, how many arrivals complete a phase."""
 
@@ -95,9 +92,6 @@ class LoadRing:
         multicast = tuple(
             dict.fromkeys(s.multicast for s in writers if isinstance(s, t.Transfer) and s.multicast)
         )
-        cut = {s.multicast for s in writers if isinstance(s, t.Transfer) and not boxes[s].takes_turns}
-        in_turn = tuple(digit for digit in multicast if digit not in cut)
-        fillers = bool(tma_bytes) + sum(digit.extent - 1 for digit in in_turn)
         if multicast and filler.ways > 1:
             raise ScheduleError(
                 "A ring that is multicast in a loop that alternates must be warp-specialised.", ring.location
@@ -111,14 +105,14 @@ class LoadRing:
         full = builder.mbarriers(f"{ring.name}_full", (ring.stages + bool(blanked)) * filler.ways)
         empty = builder.mbarriers(f"{ring.name}_empty", ring.stages * filler.ways)
         counts = {
-            full: fillers + copies_async * filler.threads + stores * filler.threads // WARP,
+            full: bool(tma_bytes) + copies_async * filler.threads + stores * filler.threads // WARP,
             empty: reader.threads // releasers * (1 + sum(digit.extent - 1 for digit in multicast)),
         }
         turns = builder.mbarriers(f"{ring.name}_turn", reader.ways) if reader.ways > filler.ways else None
         if turns:
             counts[turns] = reader.threads // WARP
         return LoadRing(
-            ring, full, empty, turns, tma_bytes, copies_async, stores, releasers, multicast, in_turn, counts
+            ring, full, empty, turns, tma_bytes, copies_async, stores, releasers, multicast, counts
         )
 
 
@@ -198,8 +192,6 @@ class Rings:
                 if not (plan.copies_async or plan.stores):
                     builder.add(wait)
                 builder.add(st.MbarrierArrive(full, plan.tma_bytes))
-                for peer in self._peers(plan.in_turn):
-                    builder.add(st.MbarrierArrive(full, rank=scope.indices.value(peer, int32)))
         yield
         if plan.copies_async:
             builder.add(st.CpAsyncArrive(full))
@@ -282,17 +274,16 @@ class Rings:
         assert turns
         return st.Mbarrier(turns, self.scope.indices.value(way))
 
-    def _peers(self, digits: Iterable[Digit]) -> Iterator[Index]:
-        """The ranks of the blocks that differ from this one in one of `digits`."""
-        for digit in digits:
-            own = self.scope.here(digit.symbol)
-            for step in range(1, digit.extent):
-                yield self.scope.rank + ((own + step) % digit.extent - own) * digit.stride
-
     def _release(self, ring: t.Ring, slot: Value) -> None:
         """Tells every block that writes to the slot; each is told by a different thread."""
         scope, plan = self.scope, self.plans[ring]
-        peers = [scope.rank, *self._peers(plan.multicast)]
+        peers = [scope.rank]
+        for digit in plan.multicast:
+            own = scope.here(digit.symbol)
+            peers += [
+                scope.rank + ((own + step) % digit.extent - own) * digit.stride
+                for step in range(1, digit.extent)
+            ]
         who = scope.thread % plan.releasers
         rank: Value | None = None
         if plan.multicast:

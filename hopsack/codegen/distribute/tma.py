@@ -18,7 +18,7 @@ from hopsack.ir.dtypes import int32
 from hopsack.ir.index import ZERO, Condition, Index, index, maximum, minimum, symbols_in, total
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.launch import TensorMap
-from hopsack.ir.target import TMA_MAX_BOX, TMA_MAX_RANK, VECTOR_BYTES
+from hopsack.ir.target import TMA_MAX_BOX, TMA_MAX_RANK, TMA_SHARED_ALIGNMENT, VECTOR_BYTES
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.boxes import limited_axis, longest_run, throughout
 from hopsack.ir.tile.expressions import Read
@@ -38,8 +38,6 @@ class Boxes:
     """How many bytes arrive in each block, counting those that its peers multicast to it."""
     intact: tuple[Condition, ...]
     """Where all these hold, the tile has no blanks."""
-    takes_turns: bool
-    """Whether a tile that is multicast cannot be cut evenly, so that one block loads it for each slot."""
 
 
 def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Requirements) -> Boxes:
@@ -88,20 +86,20 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
         if (tests := throughout(~blank.where, {along[at][0]: sizes[at] for at in along})) is None:
             raise transfer.refusal(f"it cannot tell for a whole box whether {blank.where}")
         intact += tests
-    shared_out = None
     if rank := transfer.multicast:
         shared_out = next((name for name, starts in steps.items() if len(starts) % rank.extent == 0), None)
-        at = [layout.order[-1], *(at for at in along if sizes[at] > 1)][-1]
-        part_bytes = prod(sizes.values()) // rank.extent * itemsize
-        is_even = sizes[at] % rank.extent == 0 and part_bytes % layout.alignment == 0
-        if shared_out is None and at != layout.order[-1] and is_even:
+        if shared_out is None:
+            at = [at for at in along if sizes[at] > 1][-1]
+            if at == layout.order[-1] or sizes[at] % rank.extent:
+                raise transfer.refusal(
+                    f"its tile of {list(tile.shape)} cannot be shared out among {rank.extent} blocks"
+                )
             sizes[at] //= rank.extent
             shared_out = along[at][0].name
             steps[shared_out] = [index(n) for n in range(0, along[at][0].extent, sizes[at])]
-        if shared_out:
-            starts = steps[shared_out]
-            count = len(starts) // rank.extent
-            steps[shared_out] = [start + rank.symbol * count * starts[1] for start in starts[:count]]
+        starts = steps[shared_out]
+        count = len(starts) // rank.extent
+        steps[shared_out] = [start + rank.symbol * count * starts[1] for start in starts[:count]]
 
     box = {axis: sizes[at] for at, (_, axis) in along.items()}
     for axis, (size, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
@@ -117,9 +115,10 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
     for start in (dict(zip(steps, starts, strict=True)) for starts in product(*steps.values())):
         corner = tuple(value.substitute(start) for value in local)
         coordinates = tuple(position[axis].substitute(start) for axis in box)
-        if layout.offset(corner, swizzled=False).divisor * itemsize % layout.alignment:
+        # A swizzle goes by the address, so a box may start within its pattern.
+        if layout.offset(corner, swizzled=False).divisor * itemsize % TMA_SHARED_ALIGNMENT:
             raise transfer.refusal(
-                f"a box of {list(box.values())} would not start on a {layout.alignment}-byte boundary of "
+                f"a box of {list(box.values())} would not start on a {TMA_SHARED_ALIGNMENT}-byte boundary of "
                 f"{tile.name}"
             )
         if coordinates[0].divisor * itemsize % VECTOR_BYTES:
@@ -140,9 +139,7 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
             requirements.require(need, f"TMA to clip {array.name} at any row", transfer.tile.location)
         tensor_map = _sliding(tensor_map, list(box).index(cut))
     arriving = prod(axis.extent for axis in transfer.tile.axes) * itemsize
-    return Boxes(
-        tensor_map, tile, tuple(corners), arriving, tuple(tightest(intact)), bool(rank) and not shared_out
-    )
+    return Boxes(tensor_map, tile, tuple(corners), arriving, tuple(tightest(intact)))
 
 
 def _sliding(whole: TensorMap, axis: int) -> TensorMap:
@@ -205,10 +202,7 @@ def emit_transfer(scope: Scope, transfer: t.Transfer, boxes: Boxes, full: st.Mba
     builder, indices, eviction = scope.builder, scope.indices, transfer.instruction.eviction
     (write,), buffer = transfer.writes, scope.shared[boxes.tile]
     if full:
-        turn = []
-        if boxes.takes_turns and (digit := transfer.multicast):
-            turn = [(scope.slots[boxes.tile] + scope.here(digit.symbol)) % digit.extent < 1]
-        issuer = scope.first_thread(*scope.holds(write.guards), *turn)
+        issuer = scope.first_thread(*scope.holds(write.guards))
     else:
         used = symbols_in((*write.indices, *write.guards))
         digits = [digit for digit in transfer.tile.digits if digit.name in used]

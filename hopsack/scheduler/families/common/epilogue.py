@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hopsack.ir.instructions import STMATRIX, stmatrix, tma_load, tma_store
+from hopsack.ir.instructions import STMATRIX, Eviction, stmatrix, tma_load, tma_store
 from hopsack.ir.target import VECTOR_BYTES, WARPGROUP, WGMMA_M
 from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.analysis.subgraphs import ending_with
@@ -85,7 +85,9 @@ def place_extras(caches: Mapping[Extra, Stage], pieces: Pieces, *, slots: int) -
         s.warp_specialize(s.circular_buffer(members, stages=slots))
 
 
-def store_results(staging: Staging, pieces: Pieces, *, slots: int, swizzle: int | None) -> None:
+def store_results(
+    staging: Staging, pieces: Pieces, *, slots: int, swizzle: int | None, eviction: Eviction = "normal"
+) -> None:
     """TMA stores go through a ring of `slots`. A tile gets the `swizzle`, if that fits its rows."""
     root, results = pieces.walk.root, staging.results
     for result, tile in staging.tiles.items():
@@ -99,7 +101,7 @@ def store_results(staging: Staging, pieces: Pieces, *, slots: int, swizzle: int 
     if staging.store == "tma":
         schedule_of(root).circular_buffer(list(staging.tiles.values()), stages=slots)
         for result in results:
-            result.stage.tensorize(list(pieces.inside.values()), tma_store())
+            result.stage.tensorize(list(pieces.inside.values()), tma_store(eviction=eviction))
         return
     width = assume_whole_vectors(results, VECTOR_BYTES if staging.store == "staged" else 0)
     if staging.store == "staged":

@@ -32,10 +32,8 @@ _USUALLY_BUSY = 0.7
 """The fraction of the multiprocessors that a rough estimate takes to be in use."""
 _NEGLIGIBLE_MICROSECONDS = 0.01
 """A limit on a step that is shorter than this is far from being the slowest."""
-_STORE_SLOWNESS = {"tma": 1, "staged": 4, "direct": 6}
-"""How many times as long as with TMA each way of storing holds a warpgroup up, for one element."""
-_DIRECT_LOAD_SLOWNESS = 2
-"""What plain loads of the epilogue's inputs add to that."""
+_DIRECT_LOAD_MICROSECONDS = 2e-4
+"""What plain loads of the epilogue's inputs hold a warpgroup up by, for one element."""
 _GROUPED_PINGPONG = 0.15
 """The fraction by which ping-pong is slower than modelled if each group of rows has weights of its own."""
 _GATHER_MICROSECONDS, _GATHER_ROW_MICROSECONDS = 0.3, 0.003
@@ -44,117 +42,133 @@ _GATHER_MICROSECONDS, _GATHER_ROW_MICROSECONDS = 0.3, 0.003
 
 @dataclass(frozen=True)
 class Rates:
-    """The model's constants, as `python -m benchmarks.calibrate` fits them on an H100.
+    """The model's constants, as `python -m benchmarks.calibrate fit` finds them from timings on an H100.
 
     Each is a time in microseconds, unless it is called a fraction, a factor or an exponent.
     """
 
     # One step along K
-    mma_column: float = 0.000316
+    mma_column: float = 0.00032
     """The time that the tensor cores take for one column of one wgmma."""
-    shared_kilobyte: float = 0.00358
+    shared_kilobyte: float = 0.0036
     """The time to read or write a kilobyte of shared memory."""
-    box: float = 0.0433
+    box: float = 0.0424
     """The time to issue one TMA load."""
-    ring_latency: float = 1.07
+    ring_latency: float = 1.04
     """The time from releasing a slot until it is full again, which the other slots have to cover."""
-    short_ring: float = 0.0564
+    short_ring: float = 0.0391
     """The fraction by which a step is longer in a ring that is too short to ride out a slow load."""
-    team_step: float = 0.0313
+    team_step: float = 0.0351
     """What each warpgroup after the first adds to a step, since a slot waits for them all."""
-    multicast_step: float = 0.051
+    multicast_step: float = 0.0654
     """What multicast adds to a step, since a slot then waits for the other blocks too."""
-    unpacking: float = 2.6e-06
+    unpacking: float = 8.89e-06
     """The time that a multiprocessor takes for one operation of a prologue on a pair of elements."""
-    lone_unpacking: float = 6e-06
+    lone_unpacking: float = 1.32e-05
     """The same for one warpgroup by itself, which cannot hide its own latencies."""
-    promoting: float = 1e-05
+    contention: float = 0.529
+    """The fraction of that time for which the tensor cores are held up."""
+    promoting: float = 4.11e-06
     """The time that a warpgroup takes to promote one sum."""
-    waiting: float = 0.07
+    waiting: float = 0.1
     """The time that a warpgroup loses whenever it must wait for its wgmmas before it can go on."""
-    step_sharpness: float = 12.5
+    step_sharpness: float = 8.84
     """The exponent of the soft maximum over the limits of a step. The higher, the nearer a true maximum."""
 
     # Loads
-    row: float = 0.000453
+    row: float = 0.00055
     """The time that TMA takes for one row of a box."""
-    straddle: float = 0.000256
+    arriving_kilobyte: float = 0.00443
+    """The time that a multiprocessor takes to receive a kilobyte, whoever has asked for it."""
+    straddle: float = 0.000525
     """What a row adds if it lies across two cache lines."""
-    outside_row: float = 0.000186
+    outside_row: float = 0.000179
     """What a row adds if it lies past the array's end, where TMA fills it with zeros."""
-    outside_strip: float = 0.000117
+    outside_strip: float = 5.12e-05
     """What such a row adds in an operand that is contiguous along M or N."""
-    crowding: float = 2.1
+    shared_zeros: float = 3.69
+    """The factor on the time of all tiles' zeros, on average, that every block loses."""
+    unevenness: float = 13.2
+    """The fraction by which a microsecond of zeros in some tiles slows the rows of all, outside clusters."""
+    crowding: float = 1.12
     """The fraction by which rows are slower when all multiprocessors load at once."""
-    lone_crowding: float = 1.37
+    lone_crowding: float = 1.08
     """The fraction that replaces `crowding` for aligned rows in one wave of blocks outside clusters."""
-    l2_kilobyte: float = 7e-05
+    l2_kilobyte: float = 8.38e-05
     """The time that the L2 takes to serve a kilobyte to any block."""
-    off_sector: float = 0.682
+    off_sector: float = 0.691
     """The fraction by which the L2 is slower for rows that may start inside a sector."""
-    merged: float = 0.323
+    merged: float = 0.32
     """The factor on the L2's time outside clusters, where neighbours ask for the same lines together."""
-    drifted: float = 0.547
+    drifted: float = 0.443
     """The factor that replaces `merged` once several waves have put the blocks out of step."""
-    apart: float = 0.482
+    apart: float = 0.286
     """The fraction that each halving of K in a cluster adds to the L2's time: its blocks share no lines."""
 
     # The end of a tile
-    piece: float = 0.105
+    piece: float = 0.139
     """The fixed time to pass one piece of a result through shared memory."""
-    odd_piece: float = 0.0586
+    odd_piece: float = 0.0276
     """What a piece adds if it has no swizzle."""
-    element: float = 4.26e-05
+    element: float = 2.83e-05
     """The time that a warpgroup takes to hand one byte of a result to TMA."""
-    operation: float = 1.15e-05
+    staged_element: float = 0.00016
+    """The same for plain stores from shared memory."""
+    direct_element: float = 0.000395
+    """The same for plain stores from registers."""
+    operation: float = 1.21e-05
     """The time that a warpgroup takes for one operation of the epilogue on one element."""
-    unswapped_piece: float = 0.00382
+    unswapped_piece: float = 0.000916
     """What a piece adds if the operands are not swapped. This is measured, and its cause is unknown."""
-    disturbance: float = 0.0124
+    disturbance: float = 0.0593
     """The fraction of an epilogue that, under ping-pong, slows the other warpgroup all the same."""
-    block_start: float = 0.151
+    block_start: float = 0.269
     """The time to start a block, which each tile pays in a kernel that is not persistent."""
 
     # The whole kernel
-    power_column: float = 9.75e-08
+    power_column: float = 8.44e-09
     """The time in which the card's power budget pays for one column of one wgmma."""
-    power_l2_kilobyte: float = 3.49e-07
+    power_l2_kilobyte: float = 1.29e-07
     """The time in which it pays for a kilobyte from the L2."""
-    power_shared_kilobyte: float = 4.72e-06
+    power_shared_kilobyte: float = 1.49e-05
     """The time in which it pays for a kilobyte of shared memory."""
-    sustained: float = 1.64
+    sustained: float = 0.0546
     """The fraction by which power counts more in a kernel that is long enough to slow the clock."""
-    dram_slowdown: float = 1.1
+    dram_slowdown: float = 1.09
     """The factor by which DRAM is slower than its peak bandwidth."""
-    dram_idle: float = 0.0158
+    dram_idle: float = 0.0059
     """The fraction by which DRAM would be slower still if no multiprocessor were loading."""
-    dram_split: float = 0.0208
+    dram_strips: float = 0.0198
+    """The fraction by which DRAM is slower if a block reads only 64 neighbouring columns of a weight."""
+    dram_split: float = 0.0126
     """The fraction that each halving of K adds to DRAM's time."""
-    partial_line: float = 1.86
+    partial_line: float = 1.76
     """The fraction by which a store costs DRAM more if it does not fill its cache line."""
-    kernel_sharpness: float = 3.39
+    kernel_sharpness: float = 3.14
     """The exponent of the soft maximum over the waves, the power budget and DRAM."""
-    launch: float = 1.86
+    launch: float = 1.48
     """The time to launch a kernel."""
-    cluster_launch: float = 0.0339
+    first_kilobyte: float = 0.0126
+    """What each kilobyte of the first slot adds, since no product can start before that is full."""
+    cluster_launch: float = 0.00577
     """What clusters add to a launch."""
-    early_start: float = 0.55
+    early_start: float = 0.274
     """The time that is saved when the next kernel's block fits beside this one's."""
-    turn: float = 0.0955
+    turn: float = 0.0672
     """The time that passing the turn adds to each tile under ping-pong."""
 
     # Adding up a split sum
-    cluster_sum_kilobyte: float = 0.0498
+    cluster_sum_kilobyte: float = 0.0597
     """The time that a cluster takes to add up each kilobyte of a tile."""
-    second_kernel: float = 0.495
+    second_kernel: float = 0.567
     """The fixed time of the kernel that adds up a workspace."""
-    workspace_way: float = 0.0197
+    workspace_way: float = 0.0377
     """What each part of the sum adds to that kernel."""
-    workspace_kilobyte: float = 0.000684
+    workspace_kilobyte: float = 0.000447
     """The time to write a kilobyte of the workspace and read it back."""
-    streaming: float = 0.5
+    streaming: float = 1.49
     """What stream-K adds to the two kernels."""
-    evicted: float = 2.0
+    evicted: float = 0.519
     """The factor on an operand's share of the L2 that gives how much of it stream-K reads again."""
 
 
@@ -167,8 +181,8 @@ class _Loads(NamedTuple):
     """What the block asks of the L2."""
     usual: Any
     """TMA's time for the rows of a tile that lies inside the array."""
-    at_edge: Any
-    """TMA's time for the tile that reaches furthest past the array."""
+    zeros: Any
+    """The time that it takes to fill with zeros the tile that reaches furthest past the array."""
     edge_share: Any
     """The fraction of the tiles whose cluster reaches past the array."""
     in_l2: Any
@@ -207,7 +221,8 @@ class Model:
         self.persistent, self.swap = column(g.persistent), column(g.swap)
         self.warpgroups, self.is_staged = column(g.warpgroups), column(g.store != "direct")
         self.pieces = column(g.share[0] // WGMMA_M * (g.share[1] // g.piece))
-        self.odd_pieces, self.slowness = column(g.piece % 16 > 0), column(_store_slowness(g))
+        self.odd_pieces, self.loads_directly = column(g.piece % 16 > 0), column(g.epilogue_load == "direct")
+        self.by_tma, self.is_direct = column(g.store == "tma"), column((g.store == "direct") & ~g.in_cluster)
         self.fits_twice, self.partial_lines = column(g.fits_twice), column(_partial_lines(g))
         self.m_strip, self.n_strip = strips = [column(g.strip(side)) for side in SIDES]
         self.boxes = sum(
@@ -224,7 +239,8 @@ class Model:
             * column(np.where(g.swap, *(_read_share(x, traits) for x in traits.operands[::-1])))
             + self.columns
         ) * WGMMA_K_BYTES
-        self.shared_kilobytes = (read + column(g.stage_bytes)) / 1024
+        self.stage_kilobytes = column(g.stage_bytes) / 1024
+        self.shared_kilobytes = read / 1024 + self.stage_kilobytes
         computed = np.where(g.swap, *(x.number * x.operations for x in traits.operands[::-1]))
         self.unpacked = column(computed * g.rows * g.grid[1] * g.k // 2)
         """The operations of the prologue in one step."""
@@ -269,9 +285,9 @@ class Model:
 
         power = self._power(left, right, r) * steps * blocks
         power = power * (1 + r.sustained * power / (power + _THROTTLING_MICROSECONDS))
-        dram = (self._dram(sizes, r) + self._read_again(sizes, left.tiles, right.tiles, r)) * (
-            1 + self.halvings * r.dram_split + (1 - busy) * r.dram_idle
-        )
+        dram = self._dram(sizes, r) + self._read_again(sizes, left.tiles, right.tiles, r)
+        strips = (not traits.operand("n").k_major) * WGMMA_M / self.n * r.dram_strips
+        dram = dram * (1 + strips + self.halvings * r.dram_split + (1 - busy) * r.dram_idle)
         working = _slowest(r.kernel_sharpness, in_waves, power, dram)
         return self._starting(r) + working + self._adding(sizes, work, r)
 
@@ -372,12 +388,14 @@ class Model:
             return _raised(np.maximum(time, _NEGLIGIBLE_MICROSECONDS), r.step_sharpness)
 
         root = partial(_raised, exponent=1 / r.step_sharpness)
-        multiplying = raised(self.columns * r.mma_column) + raised(self.shared_kilobytes * r.shared_kilobyte)
+        unpacking = self.unpacked * r.unpacking
+        multiplying = raised(self.columns * r.mma_column + unpacking * r.contention)
+        multiplying = multiplying + raised(self.shared_kilobytes * r.shared_kilobyte)
         if traits.promotes or any(operand.in_registers for operand in traits.operands):
             # A warpgroup's arithmetic and its own wgmmas take turns, so only other warpgroups overlap them.
             in_turn = (self.columns * r.mma_column + self.unpacked * r.lone_unpacking) / self.warpgroups
             in_turn = in_turn + self.promoted * r.promoting + self.waits * r.waiting
-            multiplying = multiplying + raised(in_turn) + raised(self.unpacked * r.unpacking)
+            multiplying = multiplying + raised(in_turn) + raised(unpacking)
 
         alone = r.drifted + in_one_wave * (r.merged - r.drifted)
         sharing = np.where(self.cluster == 1, alone, 1 + self.in_cluster * self.halvings * r.apart)
@@ -389,9 +407,14 @@ class Model:
         in_step = in_one_wave * ((self.cluster == 1) & is_aligned)
         crowding = 1 + busy * (r.crowding + in_step * (r.lone_crowding - r.crowding))
         handing_over = (self.warpgroups - 1) * r.team_step + self.multicasts * r.multicast_step
+        # Zeros slow the neighbouring blocks too, and put those that would share a read out of step.
+        zeros = (left.zeros * left.edge_share + right.zeros * right.edge_share) * busy * r.shared_zeros
+        crowding = crowding * (1 + (left.zeros + right.zeros) * (self.cluster == 1) * r.unevenness)
+        fetching = fetching + raised((left.usual + right.usual) * crowding + zeros)
+        arriving = self.stage_kilobytes * r.arriving_kilobyte
         usual, at_edge = (
-            root(multiplying + raised(root(fetching + raised(rows * crowding)) + handing_over))
-            for rows in (left.usual + right.usual, left.at_edge + right.at_edge)
+            root(multiplying + raised(root(fetching + raised(arriving + own)) + handing_over))
+            for own in (0, left.zeros + right.zeros)
         )
         edges = np.minimum(1 / waves + left.edge_share + right.edge_share, 1)
         return (usual + (at_edge - usual) * edges) * (
@@ -409,17 +432,21 @@ class Model:
         straddling = np.maximum(strip - operand.line_alignment, 0) / LINE_BYTES
         usual = rows / receivers * (r.row + straddling * r.straddle)
         outside = np.minimum(tiles - size / extent, 1)  # multicast does not share the cost of zeros
-        at_edge = usual + rows * outside * (r.outside_row if operand.k_major else r.outside_strip)
+        zeros = rows * outside * (r.outside_row if operand.k_major else r.outside_strip)
 
         kilobytes = whole_bytes / receivers / 1024 * filled
         in_l2 = kilobytes * r.l2_kilobyte * (1 + (operand.line_alignment < SECTOR_BYTES) * r.off_sector)
         edge_share = (outside > 0) * blocks / tiles
-        return _Loads(tiles, kilobytes, usual, at_edge, edge_share, in_l2)
+        return _Loads(tiles, kilobytes, usual, zeros, edge_share, in_l2)
 
     def _ending(self, r: Rates, work: _Work) -> Any:
         """The time that the epilogues of one block take."""
         written = sum(itemsize for itemsize, _, _ in self.traits.results)
-        element = written * r.element * self.slowness + self.traits.operations * r.operation
+        storing = self.by_tma * r.element + (self.is_staged - self.by_tma) * r.staged_element
+        element = (
+            written * (storing + self.is_direct * r.direct_element) + self.traits.operations * r.operation
+        )
+        element = element + self.loads_directly * _DIRECT_LOAD_MICROSECONDS
         fixed = (
             self.pieces
             * self.is_staged
@@ -439,7 +466,8 @@ class Model:
         return moved * (batch / traits.target.memory_bandwidth * 1e6 * r.dram_slowdown)
 
     def _starting(self, r: Rates) -> Any:
-        return r.launch + np.float32(self.cluster > 1) * r.cluster_launch - self.fits_twice * r.early_start
+        launch = r.launch + np.float32(self.cluster > 1) * r.cluster_launch - self.fits_twice * r.early_start
+        return launch + self.stage_kilobytes * r.first_kilobyte
 
     def _adding(self, sizes: Sizes, work: _Work, r: Rates) -> Any:
         """The time that adding up the parts of a split sum takes."""
@@ -464,12 +492,6 @@ def _slowest(sharpness: float, *times: Any) -> Any:
 def _raised(base: Any, exponent: float) -> Any:
     """NumPy has vector code for these two functions on more processors than it has for a power."""
     return np.exp(np.log(base) * exponent)
-
-
-def _store_slowness(g: Geometries) -> Column:
-    """Plain stores hold the warpgroup up, as do plain loads, and more so where they do not coalesce."""
-    stores = sum((g.store == store) * slowness for store, slowness in _STORE_SLOWNESS.items())
-    return np.where(g.in_cluster, 0, stores + _DIRECT_LOAD_SLOWNESS * (g.epilogue_load == "direct"))
 
 
 def _partial_lines(g: Geometries) -> Column:

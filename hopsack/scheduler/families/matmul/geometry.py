@@ -203,7 +203,7 @@ class Geometries:
 
     def strip(self, side: Side) -> Column:
         """The bytes of a strip of an operand's tile."""
-        return for_each(_strip_bytes, self.read_bytes(side))
+        return for_each(_strip_bytes, -(-self.read_bytes(side) // VECTOR_BYTES) * VECTOR_BYTES)
 
     @cached_property
     def rows(self) -> Column:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from hopsack.ir.instructions import WGMMA
-from hopsack.ir.target import PORTABLE_CLUSTER, VECTOR_BYTES, starting_registers
+from hopsack.ir.target import PORTABLE_CLUSTER, TMA_SHARED_ALIGNMENT, VECTOR_BYTES, starting_registers
 from hopsack.scheduler.families.common.arrays import SEAM_BYTES
 from hopsack.scheduler.families.matmul.geometry import Column, Geometries, for_each
 from hopsack.scheduler.families.matmul.traits import SIDES, Side
@@ -164,8 +164,19 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
             g.in_workspace | ((g.split_k > 1) & (g.traits.length == "k")),
             "a grouped product can split K only across a cluster, and only if its groups lie along M",
         )
+
+    def cannot_multicast(side: Side, at: int) -> str:
+        return (
+            f"to be multicast to {g.receivers(side)[at]} blocks, a tile must come by TMA in equal parts of "
+            f"whole rows, each a multiple of {TMA_SHARED_ALIGNMENT} bytes"
+        )
+
     for side in SIDES:
-        yield (g.receivers(side) > 1) & (not g.traits.operand(side).by_tma), "only TMA can multicast a tile"
+        operand, receivers = g.traits.operand(side), g.receivers(side)
+        rows = np.gcd(g.lines(side), g.extent(side)) if operand.is_mixed else g.lines(side)
+        strip = VECTOR_BYTES if operand.is_mixed or g.smem_swizzle is not None else g.strip(side)
+        is_ragged = rows % (receivers * TMA_SHARED_ALIGNMENT // strip) > 0
+        yield (receivers > 1) & (is_ragged | (not operand.by_tma)), partial(cannot_multicast, side)
 
 
 def _of_memory(g: Geometries) -> Iterator[Rule]:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WARPGROUP, WGMMA_M, WGMMA_MAX_N
+from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WARPGROUP, WGMMA_K_BYTES, WGMMA_M, WGMMA_MAX_N
 from hopsack.scheduler.families.matmul.geometry import Column, Geometries, useful_slots
 from hopsack.scheduler.families.matmul.legality import MOST_ACCUMULATORS, can_share, is_legal, objection
 from hopsack.scheduler.families.matmul.params import MatmulParams
@@ -111,6 +111,7 @@ def _geometries(
     if promising:
         columns: Column = np.where(swap, tile_m, tile_n)
         is_listed &= (split == 1) | ((pingpong == 0) & ((columns <= 32) | (columns % 16 == 0)))[:, None]
+        is_listed &= (split == 1) | (depth * traits.itemsize > WGMMA_K_BYTES)[:, None] | bool(pins.tile)
 
     team, ending = np.nonzero(is_listed)
     persistent = np.isin(through[ending], ("", "stream")) | (pingpong[team] > 0)
@@ -161,6 +162,8 @@ def _tiles(
             spills = traits.promotes and columns == _SPILLING_COLUMNS
             if not promising or not (in_strips or oversized or needless or spills):
                 yield swap, rows, columns, depth
+                if traits.length == "k" and not is_converted and not traits.block and columns >= WGMMA_M:
+                    yield swap, rows, columns, WGMMA_K_BYTES // traits.itemsize  # for a handful of terms
                 if (rows + columns <= _SMALL_TILE or is_converted) and k > depth:
                     yield swap, rows, columns, 2 * depth
                 if is_converted and period > 1 and columns <= WGMMA_M and k > 2 * depth:

@@ -8,9 +8,10 @@ from math import gcd
 from typing import Literal, TypeAlias
 
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.instructions import WGMMA, tma_load
+from hopsack.ir.index import product
+from hopsack.ir.instructions import WGMMA, Eviction, tma_load
 from hopsack.ir.target import LINE_BYTES
-from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
+from hopsack.scheduler.analysis.costs import Prices, arithmetic_cost
 from hopsack.scheduler.analysis.indirect import repeating_operands
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import ending_with
@@ -24,6 +25,7 @@ from hopsack.scheduler.families.matmul.problem import Operand, Problem
 from hopsack.scheduler.families.matmul.prologue import Boxed, Scale
 from hopsack.scheduler.families.matmul.traits import OperandTraits, Shrunk, Side
 from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 Path: TypeAlias = Literal["tma", "threads", "copy", "registers"]
@@ -31,12 +33,15 @@ _TYPICAL_TILE = 192
 """About the extent of a tile along M or N, to guess how many tiles read an operand."""
 _FEW_READS = 2
 """An operand that more tiles than this read is worth copying into a form that TMA can take."""
+_FEW_ROWS = 256
+"""With no more rows or terms than this, moving one large array takes a product most of its time."""
 _SHORT_K = 128
 """With at most this many terms, a copy of an operand with 8-byte rows does not repay its launch."""
 _CHEAP_PROLOGUE = 4
 """Every tile may repeat this many operations on each element of its operand."""
 _UNPACKING = 4
 """About how many instructions it takes to make two floats of two small integers."""
+_ON_PAIRS = Prices(cast=0, logic=2, other=8)
 _CHEAP_UNPACKING = 12
 """An operand that is stored narrower than it is multiplied is never expanded if a pair takes at most this."""
 
@@ -47,6 +52,10 @@ class Loads:
     load: Literal["tma", "threads", "copy"]
     prologue: bool | None
     scales: Sequence[Scale]
+    is_read_once: bool
+    """Whether so few rows read the second operand that the L2 should let it go first."""
+    floods_cache: bool
+    """Whether the kernel mostly writes, and more than the L2 holds, so that the results should go first."""
 
     def traits(self) -> tuple[OperandTraits, OperandTraits]:
         def of_side(side: Side) -> OperandTraits:
@@ -75,10 +84,16 @@ class Loads:
 
 
 def _pair_operations(operand: Operand) -> int:
-    """Unpacking takes about the same whatever shifts and masks state it, so those are not counted."""
+    """Unpacking takes about the same whatever shifts and masks state it, so those are not counted.
+
+    Pairs that are not neighbours in memory take two more, to bring them together.
+    """
     assert operand.prologue and operand.subgraph
-    on_floats = [x for x in operand.subgraph.inside if x.dtype.is_float]
-    return _UNPACKING + sum(arithmetic_cost(stage, AROUND_TILES) for stage in on_floats)
+    count = product(operand.stage.shape)
+    holds = schedule_of(operand.stage).holds
+    on_floats = [x for x in operand.subgraph.inside if x.dtype.is_float and holds(product(x.shape) >= count)]
+    on_pairs = sum(arithmetic_cost(stage, _ON_PAIRS) for stage in on_floats)
+    return _UNPACKING + on_pairs + 2 * (not operand.prologue.raw.is_k_major)
 
 
 def is_k_major(operand: Operand, path: Path) -> bool:
@@ -138,7 +153,7 @@ def choose_loads(problem: Problem, pins: MatmulParams, *, may_convert: bool = Tr
     )
     load = pins.load or ("tma" if not awkward else "threads" if by_threads else "copy")
     paths: dict[Operand, Path] = {x: load if x in (awkward or rest) else "tma" for x in rest}
-    repeating = {stage for product in problem.products for stage in repeating_operands(product)}
+    repeating = {stage for x in problem.products for stage in repeating_operands(x)}
     for x in (x for x, path in paths.items() if path == "copy" and x.stays_in_place):
         if (
             pins.load
@@ -154,7 +169,13 @@ def choose_loads(problem: Problem, pins: MatmulParams, *, may_convert: bool = Tr
         paths |= {x: "threads" for x, path in paths.items() if x.has_blanks and path == "tma"}
     paths |= dict.fromkeys(converted, "registers")
     in_order = {x: paths[x] for x in problem.operands}
-    return Loads(in_order, load, bool(converted) if has_arithmetic else None, problem.scales)
+    written = problem.m * problem.n * problem.batch * sum(x.stage.dtype.itemsize for x in problem.results)
+    once, floods = s.ask(Partial(_cache_use, (s.target.l2_bytes,)), problem.m, problem.k, written)
+    return Loads(in_order, load, bool(converted) if has_arithmetic else None, problem.scales, once, floods)
+
+
+def _cache_use(l2_bytes: int, m: int, k: int, written: int) -> tuple[bool, bool]:
+    return m <= _FEW_ROWS and k > _FEW_ROWS, k <= _FEW_ROWS and written > l2_bytes
 
 
 def copy_operands(problem: Problem, loads: Loads, delegate: Delegate) -> dict[Operand, Stage]:
@@ -236,11 +257,11 @@ def swizzle_of(cached: CachedOperand, geometry: Geometry) -> int:
     return swizzle_for(bank_conflicts([row], cached.tile.dtype.itemsize))
 
 
-def load_tile(cached: CachedOperand, swizzle: int) -> None:
+def load_tile(cached: CachedOperand, swizzle: int, eviction: Eviction) -> None:
     tile, layout, order = cached.tile, cached.operand.layout, cached.order
     tile.set_layout(order=order, swizzle=swizzle)
     if cached.path != "threads":
-        tile.tensorize(tile.axes, tma_load())
+        tile.tensorize(tile.axes, tma_load(eviction=eviction))
     elif (
         layout.contiguous is not None
         and not cached.operand.has_seams

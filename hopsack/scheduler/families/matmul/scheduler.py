@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.index import Index
-from hopsack.ir.instructions import wgmma
+from hopsack.ir.instructions import Eviction, wgmma
 from hopsack.ir.target import RESIDENT_CLUSTERS, WGMMA_M
 from hopsack.scheduler.families.common import epilogue
 from hopsack.scheduler.families.common.arrays import Extra, Side, other_side
@@ -102,7 +102,10 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
         return root
     pieces = epilogue.cut_pieces(walk, share, staging, rows=geometry.sides[0], width=geometry.piece)
     epilogue.place_extras(extras, pieces, slots=EXTRA_SLOTS)
-    epilogue.store_results(staging, pieces, slots=geometry.store_slots, swizzle=geometry.smem_swizzle)
+    stores: Eviction = "first" if design.loads.floods_cache else "normal"
+    epilogue.store_results(
+        staging, pieces, slots=geometry.store_slots, swizzle=geometry.smem_swizzle, eviction=stores
+    )
     return root
 
 
@@ -113,8 +116,9 @@ def load_operands(design: Design, delegate: Delegate) -> Loaded:
     for operand, path in design.loads.paths.items():
         # 1. Cache the operand in shared memory.
         cached = cache_operand(operand, sources[operand], path, sums.mmas)
+        eviction: Eviction = "first" if design.loads.is_read_once and operand.side == "n" else "normal"
         # 2. Analyse the tile's bank conflicts, and load it with the swizzle that cures them.
-        load_tile(cached, swizzle_of(cached, geometry))
+        load_tile(cached, swizzle_of(cached, geometry), eviction)
         operands.append(cached)
     return Loaded(sums, operands, scales)
 

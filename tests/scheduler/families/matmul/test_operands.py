@@ -37,14 +37,13 @@ def test_products_that_share_an_operand_may_have_their_others_in_different_order
     (a, b), (c, _) = operands(32, 256, 128, "TT"), operands(32, 256, 128, "NT")
     pins = {"swap": True, "cluster": (1, 4), "split_k": 1}
     assert len(check(two_products, (a, c, b), device, tile=(32, 64, 64), **pins).kernels) == 1
-    assert len(check(two_products, (a, c, b), device, tile=(16, 64, 64), **pins).kernels) == 1
+    with pytest.raises(hs.ScheduleError, match="in equal parts of whole rows"):
+        check(two_products, (a, c, b), device, tile=(16, 64, 64), **pins)
 
 
-@pytest.mark.parametrize(("cluster", "stages"), [((1, 2), 3), ((3, 1), 4), ((3, 2), 1), ((2, 4), 2)], ids=str)
-@pytest.mark.parametrize("specialized", [True, False])
-def test_blocks_take_turns_to_load_a_tile_that_they_cannot_cut_evenly(cluster, stages, specialized, device):
-    pins = {"cluster": cluster, "stages": stages, "warp_specialized": specialized, "split_k": 1}
-    check(product, operands(200, 264, 520), device, tile=(40, 64, 64), **pins)
+@pytest.mark.parametrize(("across", "depth"), [(2, 64), (3, 64), (4, 64), (4, 32), (2, 16), (8, 128)])
+def test_a_blocks_part_of_a_multicast_tile_may_start_within_the_swizzles_pattern(across, depth, device):
+    check(product, operands(200, 520, 264), device, tile=(72, 64, depth), cluster=(1, across), split_k=1)
 
 
 def test_k_of_60_in_rows_of_64_shares_the_kernel_of_k_64(device):
