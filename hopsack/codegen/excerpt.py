@@ -34,7 +34,7 @@ from hopsack.ir.launch import address_symbol, stride_symbol
 from hopsack.ir.symbols import kind_of
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.ir.tile.expressions import ScalarArgument
-from hopsack.scheduler.primitives.axes import Axis, Deal, GroupSplit, Reverse, Split
+from hopsack.scheduler.primitives.axes import Axis, Deal, GroupSplit, Peel, Reverse, Split
 from hopsack.scheduler.primitives.decisions import Decisions
 from hopsack.scheduler.primitives.definitions import Input, Temporary
 from hopsack.scheduler.primitives.knowledge import Knowledge
@@ -207,6 +207,8 @@ class _Writer:
             if isinstance(step, Split | GroupSplit):
                 parent = names.get(step.parent, "i")
                 names[step.outer], names[step.inner] = f"{parent}o", f"{parent}i"
+            elif isinstance(step, Peel):
+                names[step.peeled] = f"{names.get(step.parent, 'i')}p"
             elif isinstance(step, Reverse):
                 names[step.backward] = f"{names.get(step.parent, 'i')}r"
             elif isinstance(step, Deal):

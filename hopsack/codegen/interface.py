@@ -119,7 +119,8 @@ def describe_launch(
     """
     inputs, pairs = zip(*(_arrays_of(*part) for part in parts), strict=True)
     readers = Counter(array.name for arrays in inputs for array in arrays)
-    in_place = frozenset(pair for own in pairs for pair in own if readers[pair[0]] == 1)
+    private = {name for name, count in readers.items() if count == 1} - requirements.read_around
+    in_place = frozenset(pair for own in pairs for pair in own if pair[0] in private)
     read = tuple(dict.fromkeys(array for arrays in inputs for array in arrays))
     return ProgramSpec(read, (), tuple(launches), facts=requirements.listed(), in_place=in_place)
 

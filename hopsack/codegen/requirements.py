@@ -15,6 +15,8 @@ class Requirements:
         self._facts = schedule.facts
         self.knowledge = schedule.facts.knowledge
         self._added: dict[Condition, str] = {}
+        self.read_around: set[str] = set()
+        """Arrays of which threads load more than their own elements, so that no output may be one."""
 
     def restore(self, value: Index) -> Index:
         return self.knowledge.restore(value)

@@ -404,6 +404,18 @@ def element(op: str, array: Index, *indices: Index) -> Index:
     return _lone(_atom((op, *map(id, args)), op, args, text, array.lo, array.hi))
 
 
+@remembered
+def alignment(value: Index) -> int:
+    """A number that divides `value`. Unlike `divisor`, it shows that `x - x % 8` is a multiple of 8."""
+    divisor, rest = 0, index(value.constant)
+    for atoms, coefficient in value.terms:
+        if len(atoms) == 1 and atoms[0].op == "mod" and (modulus := atoms[0].args[1].value):
+            divisor, rest = gcd(divisor, coefficient * modulus), rest + atoms[0].args[0] * coefficient
+        else:
+            rest += Index.term(atoms, coefficient)
+    return gcd(divisor, rest.divisor)
+
+
 def undecided(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
     """`conditions` without repeats, and without those that always hold."""
     return tuple(dict.fromkeys(condition for condition in conditions if not condition.always))

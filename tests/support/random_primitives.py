@@ -30,8 +30,8 @@ def _is_accepted(schedule):
 
 
 class RandomScheduler:
-    def __init__(self, dice, schedule):
-        self.dice, self.s = dice, schedule
+    def __init__(self, dice, schedule, *, peels=False):
+        self.dice, self.s, self.peels = dice, schedule, peels
 
     def attempt(self, primitive, *args, **kwargs):
         """The primitive's result; or None if it refuses, which must change nothing."""
@@ -167,8 +167,12 @@ class RandomScheduler:
         outer, inner = [], []
         for loop in (loop for loop in stage.loops if not (leaves_sums and loop.is_reduction)):
             loop = (dice.chance(0.08) and self.attempt(stage.reverse, loop)) or loop
+            if (is_root or loop.is_reduction) and self.peels and dice.chance(0.5):
+                loop = self.attempt(self.peel, stage, loop) or loop
             wanted = 0.85 if is_root or loop.is_reduction else 0.3
             parts = dice.chance(wanted) and self.attempt(stage.split, loop, dice.choice(_FACTORS))
+            if parts and (is_root or loop.is_reduction) and self.peels and dice.chance(0.2):
+                parts = parts[0], self.attempt(self.peel, stage, parts[1]) or parts[1]
             outer.append(parts[0] if parts else loop)
             if parts and dice.chance(0.25):
                 inner += stage.split(parts[1], **{dice.pick("factor", "parts"): dice.pick(2, 3, 4)})
@@ -203,6 +207,13 @@ class RandomScheduler:
             self.attempt(stage.vectorize, stage.loops[-1] if stage.loops[-1] in inner else inner[-1])
         if inner and dice.chance(0.15):
             self.attempt(stage.unroll, dice.choice(inner))
+
+    def peel(self, stage, loop):
+        """Peels for dense rows, or for strides that no array has, which must be just as right."""
+        dice, axes = self.dice, stage.axes + stage.reduce_axes
+        along = loop if loop in axes else dice.choice(axes or (None,))
+        strides = [1 if x is along else dice.pick(axes[-1].extent, axes[-1].extent, 0, 3, -2) for x in axes]
+        return stage.peel(loop, dice.pick(2, 3, 4, 4, 8, 8), strides=strides, offset=dice.pick(0, 0, 1, 6))
 
     def stage_inputs(self, stage):
         dice, s = self.dice, self.s
@@ -411,6 +422,7 @@ class RandomScheduler:
             lambda: stage.reorder(loop, second),
             lambda: stage.remap(loop, group=2),
             lambda: stage.reverse(loop, every_other=dice.pick(None, second)),
+            lambda: self.peel(stage, loop),
             lambda: stage.lag(loop),
             lambda: stage.stagger(loop, theirs),
             lambda: stage.unroll(loop),

@@ -65,7 +65,7 @@ def _check_honoured(schedule, lowered):
 class Trial:
     """A fusion, a schedule of it, and data: the schedule's examples, and more of other sizes."""
 
-    def __init__(self, seed, wandering=0.15, *, outline=None, sizes=SMALL, letters=None):
+    def __init__(self, seed, wandering=0.15, *, outline=None, sizes=SMALL, letters=None, peels=False):
         self.dice = dice = Dice(seed)
         self.outline = outline or dice.choice(_OUTLINES)
         options = sizes[self.outline]
@@ -93,7 +93,7 @@ class Trial:
         if smaller != sizes:
             self.calls.append(maths.arrays(smaller, seed + 1, layouts))
         self.schedule = hs.Schedule(maths.fusion, *self.calls[0])
-        scheduler = RandomScheduler(dice, self.schedule)
+        scheduler = RandomScheduler(dice, self.schedule, peels=peels)
         getattr(scheduler, self.outline)()
         for _ in range(dice.pick(0, 0, 0, 0, 1, 1, 3)):
             scheduler.blind_step()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 from hopsack.codegen.distribute import matrices, memory
+from hopsack.codegen.distribute.cuts import when_cut
 from hopsack.codegen.distribute.pairs import Pairs
 from hopsack.codegen.distribute.points import Points, points_of
 from hopsack.codegen.distribute.registers import find_registers, read_registers, written_registers
@@ -42,18 +43,26 @@ def emit_map(scope: Scope, statement: t.Map, barrier: Callable[[], None]) -> Non
             isinstance(s, t.Mma) and s.a.source is statement.writes[0].buffer for s in t.walk(scope.role.body)
         ):
             evaluator.pairs = Pairs.of(points, statement.writes[0].buffer.dtype, evaluator.value)
-        values = evaluator.run([write.value for write in statement.writes])
-        for write, value, own in zip(statement.writes, values, guards, strict=True):
-            if write.expects:
-                _trap_unless_expected(points, write)
-            if isinstance(write.buffer, t.Registers):
-                _assign(points, statement.tile, write, value)
-            elif statement.instruction == STMATRIX:
-                matrices.store_matrices(points, statement, value, own)
-            elif write.atomic:
-                memory.fold(points, write, value, own)
-            else:
-                memory.store(points, write, value, own)
+        is_whole = any(isinstance(write.buffer, t.Registers) for write in statement.writes) or any(
+            isinstance(node, ex.Scanned) for node in ex.in_order(write.value for write in statement.writes)
+        )
+        for part in [evaluator] if is_whole else evaluator.by_vectors():
+            _write(statement, part, guards)
+
+
+def _write(statement: t.Map, evaluator: _Evaluator, guards: Sequence[Sequence[Condition]]) -> None:
+    points, values = evaluator.points, evaluator.run([write.value for write in statement.writes])
+    for write, value, own in zip(statement.writes, values, guards, strict=True):
+        if write.expects:
+            _trap_unless_expected(points, write)
+        if isinstance(write.buffer, t.Registers):
+            _assign(points, statement.tile, write, value)
+        elif statement.instruction == STMATRIX:
+            matrices.store_matrices(points, statement, value, own)
+        elif write.atomic:
+            memory.fold(points, write, value, own)
+        else:
+            memory.store(points, write, value, own)
 
 
 def _trap_unless_expected(points: Points, write: t.Write) -> None:
@@ -78,8 +87,9 @@ def emit_reduce(scope: Scope, statement: t.Reduce) -> None:
         evaluator = _Evaluator(points, statement, [write.guards])
         value, is_plain = write.value, register.width == 1 and not points.layout.primary
         if is_plain and isinstance(value, ex.Choose) and _is_neutral(value.args[1], statement.reducer):
-            total = _fold_masked(points, statement.reducer, value, evaluator)
-            builder.assign(register, call(statement.reducer, register, total))
+            for part in evaluator.by_vectors():
+                total = (_fold_peeled if points.is_peeled else _fold_masked)(statement.reducer, value, part)
+                builder.assign(register, call(statement.reducer, register, total))
             return
         values = evaluator.run(value.args if statement.fused else (value,))
         layout = points.layout
@@ -113,9 +123,28 @@ def _is_neutral(value: ex.Expr, reducer: str) -> bool:
     return isinstance(value, ex.Literal) and value.number == identity(reducer, value.dtype)
 
 
-def _fold_masked(points: Points, reducer: str, masked: ex.Choose, evaluator: _Evaluator) -> Value:
+def _fold_peeled(reducer: str, masked: ex.Choose, evaluator: _Evaluator) -> Value:
+    """Folds one masked vector. Its elements are masked one by one only in a thread where it is cut."""
+    points, scope = evaluator.points, evaluator.scope
+    rows, builder = points.guards(masked.conditions), scope.builder
+    if len(set(rows)) == 1:
+        return _fold_masked(reducer, masked, evaluator)
+    value, neutral = evaluator.run(masked.args)
+    value = pick(value, [point % value.width for point in range(points.count)])
+    whole = scope.indices.test(guard for row in rows for guard in row)
+    assert whole
+    total = builder.declare(
+        "total", value.dtype, 1, call("where", whole, _fold(scope, reducer, value, 1), neutral)
+    )
+    with when_cut(scope, rows, whole) as mask:
+        assert mask
+        builder.assign(total, _fold(scope, reducer, builder.let(call("where", mask, value, neutral)), 1))
+    return total
+
+
+def _fold_masked(reducer: str, masked: ex.Choose, evaluator: _Evaluator) -> Value:
     """Folds a masked value. Points that share a guard are folded first, so that one select serves them."""
-    scope = points.scope
+    points, scope = evaluator.points, evaluator.scope
     value, neutral = evaluator.run(masked.args)
     runs: dict[tuple[Condition, ...], list[int]] = defaultdict(list)
     for point, guards in enumerate(points.guards(masked.conditions)):
@@ -194,6 +223,10 @@ def _store_guards(points: Points, tile: t.Tile, write: t.Write) -> tuple[Conditi
     return (*write.guards, *(c for c in layout.primary if c.symbols <= used), *replica)
 
 
+def _is_gathered(read: ex.Read) -> bool:
+    return SymbolKind.UNKNOWN.occurs_in(*read.indices, *(guard.index for guard in read.guards))
+
+
 class _Evaluator:
     """Turns a statement's expressions into values with an element for every point, or one for all."""
 
@@ -204,7 +237,7 @@ class _Evaluator:
         guards: Sequence[Sequence[Condition]],
         barrier: Callable[[], None] | None = None,
     ) -> None:
-        self.barrier = barrier
+        self.barrier, self._guards = barrier, guards
         self.points, self.statement, self.scope = points, statement, points.scope
         shared = (guard for guard in guards[0] if all(guard in others for others in guards))
         self.matters = [guard for guard in shared if not SymbolKind.UNKNOWN.occurs_in(guard.index)]
@@ -216,6 +249,28 @@ class _Evaluator:
         self.pairs: Pairs | None = None
         """If it is set, it computes what it can for two points at once."""
         self._values: dict[ex.Expr, Value] = {}
+
+    def by_vectors(self) -> Iterator[_Evaluator]:
+        """Yields this evaluator, or in a peeled tile one for each vector.
+
+        Few values then live across the branches for cut vectors. The loads from the largest arrays still
+        come first, and are all in flight together.
+        """
+        points, statement = self.points, self.statement
+        if not points.is_peeled or len(points.local) < 2:
+            yield self
+            return
+        loads = [read for read in statement.reads if isinstance(read.source, t.Global)]
+        rank = max([len(x.indices) for x in statement.writes] + [len(x.indices) for x in statement.reads])
+        ahead = [x for x in loads if len(x.indices) == rank and not _is_gathered(x)]
+        loaded = dict(zip(ahead, self.run(ahead), strict=True))
+        for number, vector in enumerate(points.vectors()):
+            part, own = (
+                _Evaluator(vector, statement, self._guards),
+                range(number * vector.count, (number + 1) * vector.count),
+            )
+            part._values = {read: pick(x, own) if x.width > 1 else x for read, x in loaded.items()}
+            yield part
 
     def run(self, roots: Sequence[ex.Expr]) -> list[Value]:
         values, pairs = self._values, self.pairs

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import cast
 
+from hopsack.codegen.distribute.cuts import when_cut
 from hopsack.codegen.distribute.points import Points
+from hopsack.codegen.distribute.realign import shifted
 from hopsack.codegen.distribute.scope import Scope
-from hopsack.ir.dtypes import int32
-from hopsack.ir.index import ZERO, Condition, Index
+from hopsack.ir.dtypes import bool_, int32
+from hopsack.ir.index import ONE, ZERO, Condition, Index, alignment
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Shared, Value, call, constant, join, pick
 from hopsack.ir.launch import Pointer
@@ -19,6 +22,9 @@ from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import dot
+
+_FEW_LOADS = 4
+"""Two vectors and a shift are cheaper than this many narrow loads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +39,9 @@ class Access:
 
     def is_aligned(self, point: int, width: int) -> bool:
         itemsize = self.buffer.dtype.itemsize
-        return (self.address.divisor | self.offsets[point].divisor * itemsize) % (width * itemsize) == 0
+        if (self.address.divisor | self.offsets[point].divisor * itemsize) % (width * itemsize) == 0:
+            return True
+        return alignment(self.address + self.offsets[point] * itemsize) % (width * itemsize) == 0
 
 
 def locate(points: Points, buffer: object, indices: Sequence[Index], guards: Sequence[Condition]) -> Access:
@@ -54,8 +62,11 @@ def locate(points: Points, buffer: object, indices: Sequence[Index], guards: Seq
     return Access(scope.shared[buffer], ZERO, offsets, points.guards(guards), ranks)
 
 
-def vectors(access: Access, chosen: Sequence[int]) -> dict[int, list[list[int]]]:
-    """The `chosen` points in runs at neighbouring offsets, by the length of the run."""
+def vectors(access: Access, chosen: Sequence[int], *, realigns: bool = False) -> dict[int, list[list[int]]]:
+    """The `chosen` points in runs at neighbouring offsets, by the length of the run.
+
+    Runs are aligned, except those that a load which `realigns` can take.
+    """
     ranks = access.ranks or [ZERO] * len(access.offsets)
     left: dict[tuple[Index, Index], list[int]] = defaultdict(list)
     for point in chosen:
@@ -64,13 +75,27 @@ def vectors(access: Access, chosen: Sequence[int]) -> dict[int, list[list[int]]]
     width = VECTOR_BYTES // access.buffer.dtype.itemsize
     while width:
         for (offset, rank), here in list(left.items()):
-            while here and (width == 1 or access.is_aligned(here[0], width)):
+            while here and (
+                width == 1
+                or access.is_aligned(here[0], width)
+                or (realigns and _is_worth_realigning(access, here[0], width))
+            ):
                 places = [left.get((offset + step, rank)) for step in range(width)]
                 if not all(places):
                     break
                 runs[width].append([place.pop(0) for place in places if place])
         width //= 2
     return runs
+
+
+def _is_worth_realigning(access: Access, point: int, width: int) -> bool:
+    """Whether a run of narrow elements would otherwise take `_FEW_LOADS` loads or more."""
+    itemsize = access.buffer.dtype.itemsize
+    return (
+        itemsize < BANK_BYTES
+        and width >= _FEW_LOADS
+        and not access.is_aligned(point, 2 * width // _FEW_LOADS)
+    )
 
 
 def _distinct(access: Access) -> dict[int, int]:
@@ -104,7 +129,7 @@ def _leftovers(
     scope: Scope, access: Access, runs: Sequence[Sequence[int]], whole: _Batch
 ) -> tuple[Value, _Batch] | None:
     """Where a guard may cut through a run: whether any is cut, and the single accesses that stand in."""
-    if whole.mask is None or all(len({access.guards[point] for point in run}) == 1 for run in runs):
+    if whole.mask is None or not any(_is_ragged(access, run) for run in runs):
         return None
     single = _Batch.of(scope, access, [[point] for run in runs for point in run])
     cut = ~whole.mask
@@ -114,13 +139,75 @@ def _leftovers(
     return any_cut, _Batch(single.offset, 1, mask, single.rank)
 
 
+@contextmanager
+def _single_accesses(scope: Scope, access: Access, run: Sequence[int], whole: Value) -> Iterator[_Batch]:
+    """Opens the branch for a run that is not accessed `whole`, and yields the accesses that stand in."""
+    with when_cut(scope, [access.guards[point] for point in run], whole) as mask:
+        yield replace(_Batch.of(scope, access, [[point] for point in run]), mask=mask)
+
+
+def _is_ragged(access: Access, run: Sequence[int]) -> bool:
+    """Whether a guard may cut through the run."""
+    return len({access.guards[point] for point in run}) > 1
+
+
+def _columns(points: Points, read: Read) -> tuple[list[Index], Index] | None:
+    """For a load that may be realigned, each point's place in its row of the array, and that row's length."""
+    array = read.source
+    if not points.is_peeled or not isinstance(array, t.Global) or array.dtype is bool_:
+        return None
+    axes = (at for at, stride in enumerate(array.strides) if stride is ONE)
+    axis = next(axes, None)
+    if axis is None or array.address.divisor % array.dtype.itemsize:
+        return None
+    return points.each(read.indices[axis]), array.shape[axis]
+
+
+def _load_peeled(
+    scope: Scope, access: Access, runs: Sequence[Sequence[int]], columns: tuple[list[Index], Index] | None
+) -> Value:
+    """Loads all whole runs first. Each run that may be cut then has a branch, which few threads take."""
+    builder, indices, width = scope.builder, scope.indices, len(runs[0])
+    loaded: list[tuple[Value, Value | None, Value | None]] = []  # the vectors, whether whole, and any shift
+    for run in runs:
+        if access.is_aligned(run[0], width):
+            batch = _Batch.of(scope, access, [run])
+            value = builder.load(access.buffer, batch.offset, vector=width, mask=batch.mask, rank=batch.rank)
+            loaded.append((value, batch.mask if _is_ragged(access, run) else None, None))
+            continue
+        assert columns
+        scope.requirements.read_around.add(access.buffer.name)
+        offset, (column, length) = access.offsets[run[0]], (columns[0][run[0]], columns[1])
+        shift = (access.address // access.buffer.dtype.itemsize + offset) % width
+        in_row = [column - shift >= 0, column - shift + 2 * width <= length]
+        mask = indices.test([*in_row, *(guard for point in run for guard in access.guards[point])])
+        offsets = indices.values([offset - shift, offset - shift + width])
+        loaded.append(
+            (builder.load(access.buffer, offsets, vector=width, mask=mask), mask, indices.value(shift))
+        )
+    parts: list[Value] = []
+    for run, (pair, whole, distance) in zip(runs, loaded, strict=True):
+        parts.append(builder.let(shifted(pair, distance)) if distance else pair)
+        if whole:
+            parts[-1] = held = builder.declare("run", pair.dtype, width, parts[-1])
+            with _single_accesses(scope, access, run, whole) as single:
+                cut = builder.load(access.buffer, single.offset, mask=single.mask, rank=single.rank)
+                builder.assign(held, cut)
+    return join(*parts)
+
+
 def load(points: Points, read: Read, guards: Sequence[Condition] = ()) -> Value:
     scope, builder = points.scope, points.scope.builder
     access = locate(points, read.source, read.indices, (*read.guards, *guards))
     same = _distinct(access)
     parts: list[Value] = []
     order: list[int] = []
-    for runs in vectors(access, list(dict.fromkeys(same.values()))).values():
+    columns = _columns(points, read)
+    for width, runs in vectors(access, list(dict.fromkeys(same.values())), realigns=bool(columns)).items():
+        order += [point for run in runs for point in run]
+        if points.is_peeled and width > 1:
+            parts.append(_load_peeled(scope, access, runs, columns))
+            continue
         batch = _Batch.of(scope, access, runs)
         value = builder.load(
             access.buffer, batch.offset, vector=batch.width, mask=batch.mask, rank=batch.rank
@@ -133,7 +220,6 @@ def load(points: Points, read: Read, guards: Sequence[Condition] = ()) -> Value:
                 tail = builder.load(access.buffer, single.offset, mask=single.mask, rank=single.rank)
                 builder.assign(value, call("where", single.mask, tail, value))
         parts.append(value)
-        order += [point for run in runs for point in run]
     place = {point: at for at, point in enumerate(order)}
     elements = [place[same[point]] if point in same else len(order) for point in range(points.count)]
     parts += [constant(read.dtype, 0)] * (len(same) < points.count)
@@ -149,7 +235,16 @@ def store(points: Points, write: t.Write, value: Value, guards: Sequence[Conditi
         builder.store(
             access.buffer, batch.offset, ordered, vector=batch.width, mask=batch.mask, rank=batch.rank
         )
-        if leftovers := _leftovers(scope, access, runs, batch):
+        if points.is_peeled:
+            for run in (run for run in runs if _is_ragged(access, run)):
+                whole, part = (
+                    _Batch.of(scope, access, [run]).mask,
+                    pick(value, [point % value.width for point in run]),
+                )
+                assert whole
+                with _single_accesses(scope, access, run, whole) as single:
+                    builder.store(access.buffer, single.offset, part, mask=single.mask, rank=single.rank)
+        elif leftovers := _leftovers(scope, access, runs, batch):
             any_cut, single = leftovers
             with builder.when(any_cut):
                 builder.store(access.buffer, single.offset, ordered, mask=single.mask, rank=single.rank)

@@ -11,7 +11,7 @@ import numpy as np
 
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.index import Condition, Index, symbols_in, undecided
+from hopsack.ir.index import Condition, Index, index, symbols_in, undecided
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.layouts import Digit, Layout
 
@@ -23,9 +23,14 @@ MAX_KERNEL_ELEMENTS = 2**16
 
 class Points:
     def __init__(
-        self, scope: Scope, layout: Layout, local: Sequence[Digit], looped: dict[str, Index]
+        self,
+        scope: Scope,
+        layout: Layout,
+        local: Sequence[Digit],
+        looped: dict[str, Index],
+        is_peeled: bool = False,
     ) -> None:
-        self.scope, self.layout, self.local = scope, layout, tuple(local)
+        self.scope, self.layout, self.local, self.is_peeled = scope, layout, tuple(local), is_peeled
         self.count = prod(digit.extent for digit in local)
         self._digits = scope.symbols | scope.of_digits(layout.digits) | looped
         grid = np.indices([digit.extent for digit in local]).reshape(len(local), self.count)
@@ -33,6 +38,14 @@ class Points:
         """The value of each local digit at each element."""
         self.defined: dict[str, list[Index]] = {}
         """The value at each element of each symbol that is read from memory, such as a gather's index."""
+
+    def vectors(self) -> Iterator[Points]:
+        """The same points in order, in groups that differ only in the last local digit."""
+        *outer, last = self.local
+        for numbers in np.ndindex(*(digit.extent for digit in outer)):
+            fixed = {digit.name: index(number) for digit, number in zip(outer, numbers, strict=True)}
+            looped = {name: value.substitute(fixed) for name, value in self._digits.items()} | fixed
+            yield Points(self.scope, self.layout, [last], looped, self.is_peeled)
 
     def generic(self, value: Index) -> Index:
         """An index of tile IR in terms of the scope's symbols and the local digits."""
@@ -97,7 +110,7 @@ def points_of(scope: Scope, statement: t.Compute) -> Iterator[Points]:
                 looped[digit.name] = (
                     scope.indices.bind("i", counter, digit.extent // width - 1) * width + kept.symbol
                 )
-        yield Points(scope, layout, local, looped)
+        yield Points(scope, layout, local, looped, statement.tile.is_peeled)
 
 
 def spend(scope: Scope, elements: int, tile: t.Tile) -> None:

@@ -27,6 +27,7 @@ class Scope:
         wide: bool,
     ) -> None:
         self.builder, self.kernel, self.role, self.shared = builder, kernel, role, shared
+        self.requirements = requirements
         self.indices = Indices(builder, requirements, kernel, wide)
         warps = role.threads // WARP
         warp = WARP_INDEX - role.first // WARP if role.first else WARP_INDEX

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from hopsack.codegen.nest.footprints import Box
 from hopsack.codegen.nest.nests import Nest, along_own_axes, in_leaders_order
+from hopsack.codegen.nest.peeling import unbounded_positions
 from hopsack.codegen.nest.threads import Threads
 from hopsack.codegen.nest.tree import Tree
 from hopsack.ir.index import ZERO, Condition, Index, undecided
@@ -41,6 +42,9 @@ class Buffers:
     def __init__(self, tree: Tree, threads: Threads) -> None:
         self.tree, self.threads = tree, threads
         self._arrays: dict[Stage, t.Global] = {}
+        self._unbounded = {
+            edge: found for nest in tree.nests for edge, found in unbounded_positions(nest).items()
+        }
         self.integers: dict[str, t.Global | ScalarArgument] = {}
         self.on_chip = {stage: self._tile(nest, stage) for nest in tree.nests[1:] for stage in nest.stages}
         self.zeroed: dict[Stage, set[int]] = {stage: set() for stage in self.on_chip}
@@ -166,7 +170,8 @@ class Buffers:
     def _concerns(self, guard: Condition, read: Read) -> bool:
         """Whether `guard` may be what keeps `read` in bounds: it shares a loop with the read, or has none."""
         loops = guard.symbols & self.tree.symbols.keys()
-        return not loops or any(not loops.isdisjoint(value.symbols) for value in read.indices)
+        indices = (value for value in read.indices if value not in self._unbounded.get(guard, ()))
+        return not loops or any(not loops.isdisjoint(value.symbols) for value in indices)
 
     def resolve(self, values: Sequence[Expr], guards: Sequence[Condition]) -> list[Expr]:
         """Makes `values` read buffers in place of stages.

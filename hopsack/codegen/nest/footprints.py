@@ -13,7 +13,8 @@ from math import prod
 
 import numpy as np
 
-from hopsack.ir.index import ZERO, Condition, Index, every_point
+from hopsack.ir.index import ZERO, Condition, Index, every_point, total
+from hopsack.ir.target import VECTOR_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,8 @@ def footprint(
 
     `inner` names the symbols that vary within that iteration, outermost first.
     """
-    ranges = [_range([(u.indices[axis], u.guards) for u in uses], set(inner)) for axis in range(len(sizes))]
+    reads = [[(use.indices[axis], use.guards) for use in uses] for axis in range(len(sizes))]
+    ranges = [_range(along, set(inner), needs_box) for along in reads]
     whole = [found or (ZERO, max(size.hi, 1)) for found, size in zip(ranges, sizes, strict=True)]
     box = Box(tuple(origin for origin, _ in whole), tuple(extent for _, extent in whole))
     if needs_box or len({use.indices for use in uses}) > 1:
@@ -68,12 +70,17 @@ def footprint(
     return box if all(ranges) and prod(box.shape) <= prod(gathering.shape) else gathering
 
 
-def _range(reads: Sequence[tuple[Index, Sequence[Condition]]], inner: set[str]) -> tuple[Index, int] | None:
-    """The origin and the extent along one axis, if all reads agree on an origin."""
+def _range(
+    reads: Sequence[tuple[Index, Sequence[Condition]]], inner: set[str], needs_box: bool
+) -> tuple[Index, int] | None:
+    """The origin and the extent along one axis, if all reads agree on an origin.
+
+    Where the rows of a box have different heads, it has room for the longest.
+    """
     origins, lows, highs = set(), [], []
     for value, guards in reads:
         offset, origin = value.partition(inner)
-        if not offset.symbols <= inner:
+        if not (offset + head_in(offset) if needs_box else offset).symbols <= inner:
             return None
         static = [guard for guard in guards if guard.symbols <= inner and guard.symbols & offset.symbols]
         taken = values_taken(offset, static) if static else None
@@ -82,6 +89,12 @@ def _range(reads: Sequence[tuple[Index, Sequence[Condition]]], inner: set[str]) 
         lows.append(origin.constant + lo)
         highs.append(origin.constant + hi)
     return (origins.pop() + min(lows), max(highs) - min(lows) + 1) if len(origins) == 1 else None
+
+
+def head_in(value: Index) -> Index:
+    """What `peel` has taken off a position, which is a small remainder."""
+    negative = (Index.term(atoms, -factor) for atoms, factor in value.terms if factor < 0)
+    return total(x for x in negative if x.terms[0][0][0].op == "mod" and x.hi < VECTOR_BYTES)
 
 
 def values_taken(value: Index, guards: Collection[Condition]) -> list[int] | None:

@@ -8,11 +8,22 @@ from typing import TYPE_CHECKING
 
 from hopsack.codegen.nest.footprints import Box, Gathering
 from hopsack.codegen.nest.nests import Bound, Loop, LoopKind, Nest
+from hopsack.codegen.nest.peeling import check_peeling, head_at
 from hopsack.codegen.nest.skipping import needed_ranges, needed_spans
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Condition, Index, index, maximum, symbol, undecided
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.axes import Axis, Deal, Fuse, Split, extents_of, group_split_in, values_of
+from hopsack.scheduler.primitives.axes import (
+    Axis,
+    Deal,
+    Fuse,
+    Peel,
+    Split,
+    extents_of,
+    group_split_in,
+    made_by,
+    values_of,
+)
 from hopsack.scheduler.primitives.queries import fold_conditions, is_scan, refusal, scan_of
 from hopsack.scheduler.primitives.stage import MAX_FACTOR, Stage, decisions_of
 
@@ -29,6 +40,7 @@ def make_loops(tree: Tree, nest: Nest) -> None:
     rank, sizes = len(leader.axes), tree.sizes(leader)
     if nest.parent and any(isinstance(step, Deal) for step in decisions.relations):
         raise refusal(leader, f"walk_parts is for a kernel's root, and {leader} is none.", "walk_parts")
+    check_peeling(nest)
     shape = list(map(index, found.shape)) if isinstance(found, Box) else sizes[:rank]
     roots = dict(zip(leader.axes + leader.reduce_axes, shape + sizes[rank:], strict=True))
     extents = extents_of(decisions.relations, roots, tree.knowledge.resolve)
@@ -71,18 +83,24 @@ def _shorten(tree: Tree, nest: Nest, roots: dict[Axis, Index]) -> dict[Axis, Ind
 
 
 def _locate(
-    tree: Tree, nest: Nest, extents: dict[Axis, Index], firsts: dict[Loop, Index], starts: dict[Axis, Index]
+    tree: Tree,
+    nest: Nest,
+    extents: dict[Axis, Index],
+    firsts: dict[Loop, Index],
+    starts: dict[Axis, Index],
+    head: Index = ZERO,
 ) -> dict[Axis, Condition]:
     """Sets the position of a nest, and returns its splits' guards.
 
-    Its loops start at `firsts`, and the stage's own axes at `starts`, or else at 0.
+    Its loops start at `firsts`, and the stage's own axes at `starts`, or else at 0. A peeled axis starts
+    `head` earlier. That follows from the position along the other axes, so it takes a second call.
     """
     leader, found, loops = nest.leader, nest.footprint, [loop for loop in nest.loops if loop.axis]
     leaves = dict.fromkeys(leader.axes, ZERO) | {x.axis: x.symbol + firsts.get(x, 0) for x in loops if x.axis}
     padded = [x.axis for x in loops if x.axis and x.kind not in ("block", "serial") and not x.extent.value]
     padded += [x.axis for x in loops if x.axis and x.extent is not extents[x.axis]]
     values, guards = values_of(
-        decisions_of(leader).relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest)
+        decisions_of(leader).relations, extents, leaves, padded, lambda g: tree.is_uniform(g, nest), head
     )
     for axis, start in starts.items():  # a term past the needed ones counts for nothing, if it exists
         values[axis] += start
@@ -96,6 +114,8 @@ def _locate(
         nest.coordinates = local
         spatial = tuple(a + b for a, b in zip(found.origin, local, strict=True)) if found else local
     nest.position = spatial + tuple(values[axis] for axis in leader.reduce_axes)
+    if head is ZERO and (head := head_at(tree, nest)) is not ZERO:
+        return _locate(tree, nest, extents, firsts, starts, head)
     return guards
 
 
@@ -203,6 +223,6 @@ def _is_edge(stage: Stage, axis: Axis) -> bool:
     for step in reversed(decisions_of(stage).relations):
         if isinstance(step, Fuse) and step.fused is axis and step.group == 1:
             axis = step.outer
-        elif isinstance(step, Split) and step.outer is axis:
+        elif isinstance(step, Split | Peel) and made_by(step)[0] is axis:
             axis = step.parent
     return axis in stage.axes + stage.reduce_axes

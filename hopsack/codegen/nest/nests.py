@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
 from hopsack.codegen.nest.footprints import Box, Gathering, Use
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.tile.expressions import Expr
 from hopsack.ir.tile.layouts import Digit
-from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.axes import Axis, peel_in
 from hopsack.scheduler.primitives.decisions import Unit
 from hopsack.scheduler.primitives.queries import lead_among, nest_of, placed_with
-from hopsack.scheduler.primitives.stage import Stage, leader_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, leader_of
 
 T = TypeVar("T")
 LoopKind: TypeAlias = Literal["block", "rank", "thread", "serial", "tile"]
@@ -73,6 +74,11 @@ class Nest:
     @property
     def leader(self) -> Stage:
         return self.stages[0]
+
+    @cached_property
+    def is_peeled(self) -> bool:
+        """Whether `peel` moves the nest's position: its own, or that of a nest that reads it."""
+        return bool(peel_in(decisions_of(self.leader).relations)) or any(x.is_peeled for x, _ in self.uses)
 
     def path(self) -> Iterator[tuple[Nest, int]]:
         """Each nest that this one stands in, innermost first, with how many of its loops are around."""

@@ -39,6 +39,8 @@ def ownership(tree: Tree, nest: Nest) -> Ownership | None:
         # The owner is the iteration at position 0 of the unread axes, which must be the first of its loops.
         if symbols_in(reader.position[axis] for axis in unread) & _reversed_symbols(tree):
             continue
+        if unread and reader.is_peeled:  # nor does a peeled row start at position 0
+            continue
         guards = [*inherited.guards, *(reader.position[axis] <= 0 for axis in unread)]
         spanned = set[str]()
         if isinstance(nest.footprint, Box):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from hopsack.codegen.nest.footprints import Box
+from hopsack.codegen.nest.peeling import sequence_start
 from hopsack.codegen.nest.writer import NestWriter
 from hopsack.ir.index import undecided
 from hopsack.ir.maths import identity
@@ -20,11 +22,14 @@ class ScanWriter(NestWriter):
             raise refusal(
                 stage, f"No instruction scans or sorts, so {stage} cannot be tensorized.", "tensorize"
             )
-        inside = undecided([self.nest.position[axis] < self.tree.sizes(stage)[axis]])
+        at, box = self.nest.position[axis], self.nest.footprint
+        start = sequence_start(self.nest, box) if isinstance(box, Box) else None
+        inside = undecided([at < self.tree.sizes(stage)[axis], *([] if start is None else [at >= start])])
 
         def padded(node: Expr) -> Expr:
             if not isinstance(node, Scanned):
                 return node
+            node = node if start is None else replace(node, along=self.nest.coordinates[axis])
             self._check_held(node)
             (term,) = node.parts
             last = Literal(

@@ -10,6 +10,7 @@ from hopsack.codegen.nest.footprints import Box, Use, footprint
 from hopsack.codegen.nest.group_tiles import GroupTile
 from hopsack.codegen.nest.loops import make_loops, occupied_loops
 from hopsack.codegen.nest.nests import Loop, Nest, in_leaders_order, lacking_axes
+from hopsack.codegen.nest.peeling import sequence_start
 from hopsack.codegen.nest.placement import Placement
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.instructions import WGMMA
@@ -239,7 +240,7 @@ class Tree:
         found = footprint(uses, self.sizes(leader)[: len(leader.axes)], nest.inner, needs_box=needs_box)
         if is_scan(leader):
             assert isinstance(found, Box)
-            found = self._whole_sequences(leader, found)
+            found = self._whole_sequences(nest, found)
         if isinstance(found, Box) and any(decisions_of(stage).instruction == WGMMA for stage in nest.stages):
             found = self._in_whole_tiles(leader, found)
         if prod(found.shape) > MAX_FOOTPRINT:
@@ -254,11 +255,14 @@ class Tree:
         used = {name for value in origin for name in value.symbols if name not in nest.inner}
         nest.ranks += tuple(d for name, d in self.rank_digits.items() if name in used and d not in nest.ranks)
 
-    def _whole_sequences(self, scan: Stage, box: Box) -> Box:
+    def _whole_sequences(self, nest: Nest, box: Box) -> Box:
         """`box`, widened along a scan's axis to the one run that it lies in, or else to the whole axis."""
+        scan = nest.leader
         axis, run = scan_of(scan).axis, scan_of(scan).run
         origin, shape = list(box.origin), list(box.shape)
-        if run and origin[axis].divisor % run == 0 and shape[axis] <= run:
+        if (start := sequence_start(nest, box)) is not None:
+            shape[axis] = (run or self.sizes(scan)[axis].hi) + (start - origin[axis]).hi
+        elif run and origin[axis].divisor % run == 0 and shape[axis] <= run:
             shape[axis] = run
         else:
             origin[axis], shape[axis] = ZERO, max(self.sizes(scan)[axis].hi, 1)

@@ -104,6 +104,7 @@ class NestWriter(ABC):
             reduced=frozenset(x.symbol.name for x in self.loops if x.is_reduction and x.symbol.terms),
             vectorized=frozenset(loop.symbol.name for loop in named if loop.mark == "vectorize"),
             location=line_of(stage, "tensorize") or location_of(stage),
+            is_peeled=self.nest.is_peeled,
         )
 
     def _whole_tile(self, stage: Stage) -> t.Tile:

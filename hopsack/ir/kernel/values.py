@@ -176,7 +176,7 @@ def call(function: str, *args: ValueLike, fast: bool = False) -> Value:
 
 
 def bitcast(value: Value, dtype: DType) -> Value:
-    """The same bits as another type. A word is two 16-bit elements, the low half first."""
+    """The same bits as another type. A word is two 16-bit elements or four bytes, the lowest first."""
     if dtype is value.dtype:
         return value
     return Call(dtype, value.width * value.dtype.itemsize // dtype.itemsize, "bitcast", (value,))

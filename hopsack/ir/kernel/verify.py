@@ -258,9 +258,9 @@ def _check_call(call: v.Call) -> None:
         for value in (call, *args):
             _expect(f"a word of {name}", value, [dtypes.uint32], (1, call.width))
         return
-    if name == "bitcast" and {call.dtype.itemsize, args[0].dtype.itemsize} == {2, 4}:
+    if name == "bitcast" and {call.dtype.itemsize, args[0].dtype.itemsize} in ({1, 4}, {2, 4}):
         sizes = [x.dtype.itemsize * x.width for x in (call, *args)]
-        _one_of("the bytes of a bitcast between words and their halves", sizes[0], sizes[1:])
+        _one_of("the bytes of a bitcast between words and their parts", sizes[0], sizes[1:])
         return
     if name not in FUNCTIONS:
         raise _Fault(f"{name} is not a function of kernel IR")

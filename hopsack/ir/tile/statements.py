@@ -115,6 +115,8 @@ class Tile:
     reduced: frozenset[str] = frozenset()
     vectorized: frozenset[str] = frozenset()
     location: Location | None = None
+    is_peeled: bool = False
+    """Whether guards cut a vector at both ends of every row, so that cut vectors must be cheap."""
 
     @property
     def team(self) -> int:

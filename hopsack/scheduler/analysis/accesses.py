@@ -89,6 +89,17 @@ def _are_largest(*counts: int) -> tuple[bool, ...]:
     return tuple(count == max(counts) for count in counts)
 
 
+def widest_vector(segment: Segment, accesses: Sequence[Access], along: Index) -> int:
+    """How many elements a thread would take in a row along an axis, if all were aligned."""
+    return _widest(largest_accesses(segment, accesses), [x for x in accesses if x.step(along) == 1])
+
+
+def _widest(largest: Sequence[Access], running: Sequence[Access]) -> int:
+    return VECTOR_BYTES // max(
+        x.array.dtype.itemsize for x in [x for x in largest if x in running] or largest
+    )
+
+
 def vector_width(segment: Segment, accesses: Sequence[Access], groups: Sequence[Sequence[Index]]) -> int:
     """How many elements a thread should take in a row, if the axes of each group are fused into a loop.
 
@@ -98,9 +109,7 @@ def vector_width(segment: Segment, accesses: Sequence[Access], groups: Sequence[
     s, along = segment.schedule, groups[-1]
     largest = largest_accesses(segment, accesses)
     running = [access for access in accesses if along and access.step(along[-1]) == 1]
-    width = VECTOR_BYTES // max(
-        x.array.dtype.itemsize for x in [x for x in largest if x in running] or largest
-    )
+    width = _widest(largest, running)
     for access in accesses:
         assume_dense(s, access, groups)
     if largest[0] not in running:
@@ -116,11 +125,11 @@ def vector_width(segment: Segment, accesses: Sequence[Access], groups: Sequence[
     for end in dict.fromkeys(ends):
         if not is_length(s, end):
             assume_multiple(s, end, width)
-    if _is_vector(segment, largest[0], along, width):
+    if is_vector(segment, largest[0], along, width):
         return width
     for end in (row, *ends):
         assume_multiple(s, end, width)
-    while width > 1 and not _is_vector(segment, largest[0], along, width):
+    while width > 1 and not is_vector(segment, largest[0], along, width):
         width //= 2
     return width
 
@@ -130,7 +139,8 @@ def _unknown(s: Schedule, value: Index) -> set[str]:
     return {name for name in value.symbols if name not in s.symbols}
 
 
-def _is_vector(segment: Segment, access: Access, axes: Sequence[Index], width: int) -> bool:
+def is_vector(segment: Segment, access: Access, axes: Sequence[Index], width: int) -> bool:
+    """Whether each `width` iterations of a loop that fuses `axes` are known to make one aligned access."""
     resolve = segment.schedule.facts.knowledge.resolve
 
     def offset(element: int) -> Index:

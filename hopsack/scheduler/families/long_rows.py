@@ -10,14 +10,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ONE, product
+from hopsack.ir.index import ONE, ZERO, product
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.ir.tile.expressions import reads
+from hopsack.scheduler.analysis.accesses import Access
 from hopsack.scheduler.analysis.groups import group_of, is_extreme, maps_after, run_online
+from hopsack.scheduler.analysis.peeling import Peeling, peeling_for
 from hopsack.scheduler.analysis.products import source_of
-from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.analysis.segment import Position, Segment
 from hopsack.scheduler.analysis.sizes import is_empty
 from hopsack.scheduler.families.family import Candidate, Delegate, Family, chunk_for
 from hopsack.scheduler.primitives.queries import is_contraction, lead_among, nest_of
@@ -31,6 +34,8 @@ _CHIP_BYTES = 2**19
 _THREADS = 256
 _STEPS = 4
 """How many vectors each thread loads before it looks at their maximum."""
+_LOOK_AHEAD = 64
+"""How many stages to search for the arrays that the scores are computed from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +45,9 @@ class Pass:
     scores: Stage
     width: int
     """How many neighbouring scores a thread takes."""
+    peeling: Peeling | None
+    at: Position
+    """Where `summing` is on the axes that `peeling` knows."""
 
 
 class LongRows(Family[Pass]):
@@ -67,16 +75,18 @@ class LongRows(Family[Pass]):
         if not (is_contiguous and s.holds(length * itemsize > _CHIP_BYTES)):
             return []
 
+        peeling, at = _peeling(group.parent)
         acc = run_online(group)
         lead, width = lead_among(nest_of(acc)), VECTOR_BYTES // itemsize
         assert lead
         (scores,) = lead.producers
         chunk = s.ask(Partial(_chunk, (s.target.multiprocessors, width)), product(stage.shape), length)
+        if peeling:  # A part then fits its rounds with its head, and has the head of its row.
+            chunk -= peeling.width
         root = acc.rfactor(acc.split(acc.reduce_axes[0], chunk)[0])
         roots, summing = nest_of(root), s.cache_write(root, "register")
-        return [
-            Segment.claimed(Pass(root, summing, scores, width), summing, roots, [scores, *nest_of(summing)])
-        ]
+        kernel = Pass(root, summing, scores, width, peeling, (ZERO, *at))
+        return [Segment.claimed(kernel, summing, roots, [scores, *nest_of(summing)])]
 
     def accepts(self, segment: Segment) -> bool:
         return isinstance(segment.claim, Pass)
@@ -94,13 +104,25 @@ class LongRows(Family[Pass]):
         root, summing, scores = params.root, params.summing, params.scores
         block = root.fuse(*root.axes[1:], root.axes[0])
         root.bind(block, "block")
-        rest, element = summing.split(summing.reduce_axes[0], params.width)
+        (terms,) = summing.reduce_axes
+        terms = params.peeling.apply(summing, params.at, terms) if params.peeling else terms
+        rest, element = summing.split(terms, params.width)
         rest, thread = summing.split(rest, _THREADS)
         serial, step = summing.split(rest, _STEPS)
         summing.compute_at(root, block).reorder(serial, thread, *summing.axes, step, element)
         summing.bind(thread, "thread").unroll(step).vectorize(element)
         scores.compute_at(summing, thread)
         return root.launch_early()
+
+
+def _peeling(fold: Stage) -> tuple[Peeling | None, Position]:
+    """What aligns the rows that a reduction loads, and its position in those terms."""
+    frame = Segment.around([fold])
+    frame.add_reduction(fold, frame.roots[fold])
+    at = frame.reductions[fold]
+    loads = [Access.of(frame, *x) for x in islice(frame.reach(), _LOOK_AHEAD) if frame.loads(x[0])]
+    loads = [x for x in loads if x.array is not fold and at[-1] in x.axes]
+    return peeling_for(frame, loads, at[-1:]) if loads else None, at
 
 
 def _chunk(multiprocessors: int, width: int, rows: int, length: int) -> int:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from hopsack.ir.index import Index
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.scheduler.analysis.accesses import accesses_of, largest_accesses, vector_width
+from hopsack.scheduler.analysis.peeling import Peeling, peeling_for
 from hopsack.scheduler.analysis.powers import power_below
 from hopsack.scheduler.analysis.segment import Segment, loops_along
 from hopsack.scheduler.analysis.sizes import is_length
@@ -38,6 +39,7 @@ class PointwiseParams:
     steps: int = 1
     by_rows: bool = False
     """Whether each row starts a new vector, as the padded rows of a temporary do."""
+    peeling: Peeling | None = None
 
 
 class Pointwise(Family[PointwiseParams]):
@@ -57,6 +59,8 @@ class Pointwise(Family[PointwiseParams]):
         s = segment.schedule
         by_rows = len(axes) > 1 and is_length(s, segment.sizes[axes[-1]])
         width = vector_width(segment, accesses, [axes[:-1], axes[-1:]] if by_rows else [axes])
+        if peeling := peeling_for(segment, accesses, axes):
+            width, by_rows = peeling.width, True
         loaded = [x for x in largest_accesses(segment, accesses) if x.array not in segment.roots]
         step_bytes = sum(access.array.dtype.itemsize for access in loaded) * width or VECTOR_BYTES
         operations = sum(1 for _ in segment.reach()) * width
@@ -66,14 +70,16 @@ class Pointwise(Family[PointwiseParams]):
         note = (
             f"{leader} is pointwise: each of {THREADS} threads takes {steps} x {width} elements, in the "
             "order of its strides, and as many in a row as its alignment allows."
-        )
-        yield Candidate(PointwiseParams(axes, width, steps, by_rows), [note])
+        ) + " Its rows are peeled, since they are not aligned." * bool(peeling)
+        yield Candidate(PointwiseParams(axes, width, steps, by_rows, peeling), [note])
 
     def schedule(self, segment: Segment, params: PointwiseParams, delegate: Delegate) -> Stage:
         leader = segment.leader
         if not params.axes:
             return leader
         loops = loops_along(leader, segment.roots[leader], params.axes)
+        if params.peeling:
+            loops[-1] = params.peeling.apply(leader, segment.roots[leader], loops[-1])
         if params.by_rows:
             vectors, element = leader.split(loops[-1], params.width)
             vectors = leader.fuse(*loops[:-1], vectors)

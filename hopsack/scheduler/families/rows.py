@@ -7,6 +7,7 @@
 
 Every sweep deals a row out in the same way, so each thread finds its elements in its own registers.
 Where memory runs across the rows instead, as in a column sum, lanes and vectors lie across them too.
+Rows that are not aligned are peeled, all sweeps alike.
 """
 
 from __future__ import annotations
@@ -27,13 +28,16 @@ from hopsack.scheduler.analysis.accesses import (
     largest_accesses,
     vector_width,
 )
+from hopsack.scheduler.analysis.groups import group_of, run_online
 from hopsack.scheduler.analysis.operands import Operand, operands_of
+from hopsack.scheduler.analysis.peeling import Peeling, peeling_for
 from hopsack.scheduler.analysis.powers import ceil_div, power_above, power_below
 from hopsack.scheduler.analysis.segment import Position, Segment, is_unit, loops_along
 from hopsack.scheduler.analysis.sizes import is_empty, is_length
 from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread, chunk_for
 from hopsack.scheduler.primitives.axes import Axis
-from hopsack.scheduler.primitives.queries import fold_conditions, is_reduction
+from hopsack.scheduler.primitives.followers import Group
+from hopsack.scheduler.primitives.queries import fold_conditions, is_reduction, lead_among, nest_of
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.stage import Stage
 
@@ -49,6 +53,8 @@ SHARED_BYTES = 32_768
 MOST_CLUSTER = PORTABLE_CLUSTER
 STEPS = 8
 """How many loads each thread has in flight, where nothing is held."""
+ONLINE_STEPS = (4, 5)
+"""How many vectors a thread may load before it looks at their maximum, where reductions run online."""
 COLUMN_LANES = 8
 """Threads side by side across the rows: with 16 bytes each, a whole cache line."""
 COLUMN_THREADS = 128
@@ -86,10 +92,18 @@ class Sweep:
     cluster: int = 1
     memory: Memory | None = None
     """Where the row is held, if it is. One round of steps then covers it."""
+    peeling: Peeling | None = None
+    """What aligns the vectors of rows that are not aligned themselves."""
 
     @property
     def covered(self) -> int:
-        return self.cluster * self.threads * self.steps * (1 if self.is_across else self.width)
+        """The longest row that one round of steps takes."""
+        slots = self.cluster * self.threads * self.steps
+        return (
+            slots
+            if self.is_across
+            else slots * self.width - (self.peeling.longest_head if self.peeling else 0)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +114,8 @@ class RowsParams:
     sweep: Sweep
     held: Sequence[Operand]
     """The operands whose rows stay on chip between sweeps."""
+    group: Group | None = None
+    """All the reductions, if they share one sweep online."""
 
 
 class Rows(Family[RowsParams]):
@@ -131,24 +147,37 @@ class Rows(Family[RowsParams]):
         rows, folded = largest.order(segment.rows), largest.order(segment.folded or ())
         kept = [x for x in operands_of(segment) if x.sweeps > 1 and segment.is_filled_by(x.stage, x.at)]
         sweep = _choose(segment, accesses, rows, folded, _room(segment, kept))
-        if sweep.memory:
+        if group := _online_group(segment, sweep):
+            assert sweep.peeling
+            question = Partial(
+                _online, (RESIDENT_THREADS * segment.schedule.target.multiprocessors, sweep.width)
+            )
+            streamed = segment.schedule.ask(
+                question, segment.count(rows), segment.count(folded) + sweep.peeling.longest_head
+            )
+            sweep = replace(streamed, peeling=sweep.peeling)
+        elif sweep.memory:
             _bound(segment, folded, sweep)
-        elif len(folded) == 1:
+        elif len(folded) == 1 and not sweep.peeling:
             assume_whole(segment, segment.sizes[folded[0]], sweep.covered)
-        params = RowsParams(rows, folded, sweep, held=kept if sweep.memory else ())
-        yield Candidate(params, [_explain(segment, sweep, bool(kept))])
+        params = RowsParams(rows, folded, sweep, held=kept if sweep.memory else (), group=group)
+        yield Candidate(params, [_explain(segment, params, bool(kept))])
 
     def schedule(self, segment: Segment, params: RowsParams, delegate: Delegate) -> Stage:
         s, leader = segment.schedule, segment.leader
         rows, folded, sweep = params.rows, params.folded, params.sweep
         place = _deal_rows(leader, segment.roots[leader], rows, folded, sweep, is_leader=True)
-        inside = [(stage, at, sweep) for stage, at in segment.reductions.items()]
+        if params.group:
+            _deal_online(segment, params, params.group, place)
+            return leader
+        # Across the rows, a placed stage starts where the leader does.
+        folding = replace(sweep, peeling=None) if sweep.is_across else sweep
+        inside = [(stage, at, folding) for stage, at in segment.reductions.items()]
         for operand in params.held:
             cache = s.cache_read(operand.stage, sweep.memory or "register", readers=operand.readers)
             # A shared tile that binds no rank is the piece that its own block reads.
-            inside.append(
-                (cache, operand.at, replace(sweep, cluster=1) if sweep.memory == "shared" else sweep)
-            )
+            cluster = 1 if sweep.memory == "shared" else sweep.cluster
+            inside.append((cache, operand.at, replace(sweep, cluster=cluster, peeling=None)))
         for stage, at, own in inside:
             _deal_rows(stage, at, rows, folded, own, is_leader=False)
             if place:
@@ -222,13 +251,43 @@ def _choose(
     settings = room, RESIDENT_THREADS * s.target.multiprocessors, varies
     if largest.order(segment.sizes)[-1] in folded:
         width = vector_width(segment, accesses, [rows, folded])
+        if len(folded) == 1 and (peeling := peeling_for(segment, accesses, folded)):
+            sweep = s.ask(Partial(_along, (*settings, peeling.width)), count, length + peeling.longest_head)
+            return replace(sweep, peeling=peeling)
         return s.ask(Partial(_along, (*settings, width)), count, length)
     if len(rows) > 1 and s.holds(segment.sizes[rows[-1]] * length < BLOCK_THREADS):
         vector_width(segment, accesses, [rows, folded])
         return s.ask(Partial(_alone, (room,)), length)
     total_bytes = max(BANK_BYTES, *(stage.dtype.itemsize for stage in segment.reductions))
-    width = min(vector_width(segment, accesses, [folded, rows[-1:]]), TOTAL_BYTES // total_bytes)
-    return s.ask(Partial(_across, (*settings, width)), count, segment.sizes[rows[-1]], length)
+    width = vector_width(segment, accesses, [folded, rows[-1:]])
+    # A thread keeps its columns from term to term, so only a result that lacks the terms can set the head.
+    can_peel = largest.array.dtype.itemsize < BANK_BYTES and not _sweeps_result(segment)
+    peeling = peeling_for(segment, accesses, rows[-1:], main=accesses[0]) if can_peel else None
+    width = min(peeling.width if peeling else width, TOTAL_BYTES // total_bytes)
+    sweep = s.ask(Partial(_across, (*settings, width)), count, segment.sizes[rows[-1]], length)
+    return replace(sweep, peeling=peeling)
+
+
+def _sweeps_result(segment: Segment) -> bool:
+    """Whether some result lies along the folded axes, as that of a norm does."""
+    return not set(segment.folded or ()).isdisjoint(segment.roots[segment.leader])
+
+
+def _online_group(segment: Segment, sweep: Sweep) -> Group | None:
+    """The reductions as a group, if one pass is better than a peeled row in shared memory.
+
+    Each sweep of such a row tests every vector for a cut, and then the kernel cannot keep up with memory.
+    """
+    if not sweep.peeling or sweep.is_across or sweep.memory == "register" or _sweeps_result(segment):
+        return None
+    return group_of(segment.reductions) if len(set(segment.reductions.values())) == 1 else None
+
+
+def _online(resident: int, width: int, count: int, length: int) -> Sweep:
+    """The last round costs as much as a full one, so the steps are those that leave the least of it empty."""
+    vectors = ceil_div(length, width)
+    steps = min(ONLINE_STEPS, key=lambda steps: -vectors % (ROW_THREADS * steps))
+    return _with_cluster(Sweep(1, ROW_THREADS, steps, width, is_across=False), count, vectors, resident)
 
 
 def _longest_like(length: int, count: int, short: int) -> int:
@@ -341,7 +400,8 @@ def _deal_rows(
     lanes: list[Axis] = []
     vector: list[Axis] = []
     if sweep.is_across:
-        vectors, element = stage.split(own[-1], sweep.width)
+        columns = sweep.peeling.apply(stage, at, own[-1]) if sweep.peeling else own[-1]
+        vectors, element = stage.split(columns, sweep.width)
         block, lane = stage.split(vectors, sweep.rows)
         blocks, lanes, vector = [*own[:-1], block], [lane], [element]
     elif own and is_leader:
@@ -350,7 +410,8 @@ def _deal_rows(
 
     ranks, serial, threads, steps = [], [], [], []
     if terms := loops_along(stage, at, folded):
-        rest = stage.fuse(*terms)
+        peeling = None if sweep.is_across else sweep.peeling
+        rest = peeling.apply(stage, at, terms[0]) if peeling else stage.fuse(*terms)
         if not sweep.is_across:
             rest, element = stage.split(rest, sweep.width)
             vector = [element]
@@ -376,11 +437,25 @@ def _deal_rows(
     return next(reversed([*blocks, *outer]), None)
 
 
-def _explain(segment: Segment, sweep: Sweep, is_swept_again: bool) -> str:
+def _deal_online(segment: Segment, params: RowsParams, group: Group, place: Axis | None) -> None:
+    """Folds all the reductions in one sweep, with the scores of one round in each thread's registers."""
+    at, folding = segment.reductions[group.parent], run_online(group)
+    _deal_rows(folding, at, params.rows, params.folded, params.sweep, is_leader=False)
+    if place:
+        folding.compute_at(segment.leader, place)
+    lead, (*_, thread, _step, _element) = lead_among(nest_of(folding)), folding.loops
+    assert lead
+    lead.producers[0].compute_at(folding, thread)
+
+
+def _explain(segment: Segment, params: RowsParams, is_swept_again: bool) -> str:
+    sweep = params.sweep
     direction = "across" if sweep.is_across else "along"
     sharing = f"{sweep.threads} threads" + f" in each of {sweep.cluster} blocks" * (sweep.cluster > 1)
     if sweep.memory:
         keeping = f"A row fits in their {sweep.memory} memory, so it is read once."
+    elif params.group:
+        keeping = "They fold it online, so it is read once."
     elif is_swept_again:
         keeping = "A row is too long to hold, so each sweep reads it again."
     else:
@@ -388,5 +463,5 @@ def _explain(segment: Segment, sweep: Sweep, is_swept_again: bool) -> str:
     return (
         f"{segment.leader} folds {list(segment.reductions)} in its own kernel, with vectors of {sweep.width} "
         f"{direction} the rows, as memory runs. {sharing} share a row, {sweep.steps} loads at a time. "
-        f"{keeping}"
+        f"{keeping}{' Rows are peeled, since they are not aligned.' * bool(sweep.peeling)}"
     )

@@ -6,6 +6,8 @@ Rows are padded by one word, so that the lanes of a warp meet different banks bo
 
     16-bit elements     write: 8 lanes along a row, 4 words apart, x 4 rows       bank = 4 lane + row
                         read:  4 lanes down, 8 rows apart, x 8 words along        bank = 8 lane + word
+
+If narrow elements lie in rows that are not aligned, the result is peeled. A tile then has a few more rows.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from hopsack.ir.index import ONE, Index
 from hopsack.ir.target import BANK_BYTES, LINE_BYTES, VECTOR_BYTES, WARP
 from hopsack.scheduler.analysis.accesses import Access, Multiple, accesses_of, find_multiple, vector_width
 from hopsack.scheduler.analysis.operands import Operand, operands_of
+from hopsack.scheduler.analysis.peeling import Peeling, is_poorly_aligned, peeling_of
 from hopsack.scheduler.analysis.powers import power_above
 from hopsack.scheduler.analysis.segment import Segment, loops_along
 from hopsack.scheduler.analysis.sizes import is_length
@@ -42,6 +45,7 @@ class _Crossing:
     operands: Sequence[Operand]
     straight: Sequence[Access]
     """The accesses that need no transposing."""
+    transposed: Sequence[Access]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,7 @@ class TransposeParams:
     """How many elements of an operand lie in one bank."""
     loads: Mapping[Operand, Multiple]
     """The operands to transpose, each with how many of its elements a thread loads at once."""
+    peeling: Peeling | None
 
 
 class Transpose(Family[TransposeParams]):
@@ -71,24 +76,26 @@ class Transpose(Family[TransposeParams]):
         width = vector_width(segment, crossing.straight, [[crossing.down]])
         itemsizes = {x: _stored(x.stage).dtype.itemsize for x in crossing.operands}
         s, itemsize, row = segment.schedule, max(itemsizes.values()), segment.sizes[crossing.across]
+        peeling = _peeling(segment, crossing) if itemsize < BANK_BYTES else None
         params = TransposeParams(
             crossing.down,
             crossing.across,
             rows=s.ask(_tile_rows, segment.sizes[crossing.down]),
             columns=max(min(TILE[1], TILE[1] * BANK_BYTES // itemsize), LINE_BYTES // itemsize),
-            width=width,
+            width=peeling.width if peeling else width,
             word=max(BANK_BYTES // itemsize, 1),
             loads={
                 x: Multiple(VECTOR_BYTES // n)
-                if is_length(s, row)
+                if peeling or is_length(s, row)
                 else find_multiple(s, row, VECTOR_BYTES // n)
                 for x, n in itemsizes.items()
             },
+            peeling=peeling,
         )
         note = (
             f"{segment.leader} is contiguous along another axis than {[x.stage for x in params.loads]}, so "
             f"tiles of {params.rows} x {params.columns} are transposed in shared memory, padded against bank "
-            "conflicts."
+            f"conflicts.{' Its rows are peeled, since some are not aligned.' * bool(peeling)}"
         )
         yield Candidate(params, [note])
 
@@ -97,6 +104,7 @@ class Transpose(Family[TransposeParams]):
         lanes = min(WARP // width, params.rows // width, LINE_BYTES // VECTOR_BYTES if width > 1 else WARP)
         at = segment.roots[leader]
         (row,), (column,) = (loops_along(leader, at, [axis]) for axis in (down, across))
+        row = params.peeling.apply(leader, at, row) if params.peeling else row
         row_block, row = leader.split(row, params.rows)
         row, element = leader.split(row, params.width)
         row_step, row_lane = leader.split(row, lanes)
@@ -115,6 +123,14 @@ class Transpose(Family[TransposeParams]):
         for operand in params.loads:
             _stage_tile(segment, operand, params, row_block)
         return leader
+
+
+def _peeling(segment: Segment, crossing: _Crossing) -> Peeling | None:
+    """A peeled kernel also realigns its loads, so this serves if either side is poorly aligned."""
+    sides = (crossing.straight, crossing.down), (crossing.transposed, crossing.across)
+    if not any(is_poorly_aligned(segment, accesses, [axis]) for accesses, axis in sides):
+        return None
+    return peeling_of(segment, crossing.straight, crossing.down)
 
 
 def _tile_rows(rows: int) -> int:
@@ -139,7 +155,7 @@ def _crossing(segment: Segment) -> _Crossing | None:
     operands = [x for x in operands_of(segment) if _lies_across(x, down, across)][:_MOST_TILES]
     if not operands or not segment.schedule.ask(_are_long, segment.sizes[down], segment.sizes[across]):
         return None
-    return _Crossing(down, across, operands, [x for x in accesses if x not in transposed])
+    return _Crossing(down, across, operands, [x for x in accesses if x not in transposed], transposed)
 
 
 def _lies_across(operand: Operand, down: Index, across: Index) -> bool:

@@ -57,6 +57,18 @@ class Reverse:
 
 
 @dataclass(frozen=True)
+class Peel:
+    """`peeled` starts `head` elements before `parent`, an axis of the stage or the inner part of one."""
+
+    parent: Axis
+    peeled: Axis
+    head: Index
+    """It depends on the stage's position along its other axes, so only lowering can take it off."""
+    longest: int
+    """The most that `head` can be."""
+
+
+@dataclass(frozen=True)
 class GroupSplit:
     """A split into tiles that lie where arrays in memory say. `row_groups.py` describes those."""
 
@@ -99,11 +111,15 @@ class Deal:
     """These two are no loops. Their extents are the steps of one tile, and the quotas of all blocks."""
 
 
-Relation: TypeAlias = Split | Fuse | Reverse | GroupSplit | Deal
+Relation: TypeAlias = Split | Fuse | Reverse | Peel | GroupSplit | Deal
 
 
 def group_split_in(relations: Sequence[Relation]) -> GroupSplit | None:
     return next((step for step in relations if isinstance(step, GroupSplit)), None)
+
+
+def peel_in(relations: Sequence[Relation]) -> Peel | None:
+    return next((step for step in relations if isinstance(step, Peel)), None)
 
 
 def made_by(step: Relation) -> tuple[Axis, ...]:
@@ -112,6 +128,8 @@ def made_by(step: Relation) -> tuple[Axis, ...]:
         return step.outer, step.inner
     if isinstance(step, Deal):
         return step.block, step.visit
+    if isinstance(step, Peel):
+        return (step.peeled,)
     return (step.fused if isinstance(step, Fuse) else step.backward,)
 
 
@@ -157,6 +175,8 @@ def extents_of(
             extents[step.backward] = extents[step.parent]
         elif isinstance(step, Deal):
             extents |= {x: resolve(x.extent) for x in (step.block, step.visit, step.steps, step.dealt)}
+        elif isinstance(step, Peel):
+            extents[step.peeled] = extents[step.parent] + step.longest
         else:
             extents[step.fused] = extents[step.outer] * extents[step.inner]
     return extents
@@ -168,13 +188,15 @@ def values_of(
     loops: Mapping[Axis, Index],
     padded: Collection[Axis] = (),
     can_skip: Callable[[Condition], bool] = lambda guard: False,
+    head: Index = ZERO,
 ) -> tuple[dict[Axis, Index], dict[Axis, Condition]]:
     """The value of every axis from those of the loops, and a guard for each that can pass its extent.
 
     `padded` loops run past their extents. An outer axis leaves its guard to its parent, whose own
-    implies it, unless `can_skip` says that a whole iteration can be skipped on it.
+    implies it, unless `can_skip` says that a whole iteration can be skipped on it. A `Peel` takes off `head`.
     """
     values, overflows, ends = dict(loops), set(padded), dict(extents)
+    guards: dict[Axis, Condition] = {}
     for step in reversed(relations):
         if isinstance(step, Split):
             inner = extents[step.inner]
@@ -199,9 +221,14 @@ def values_of(
             overflows.add(step.tiles)
         elif isinstance(step, Reverse):
             values[step.parent] = _mirrored(step, values, extents[step.parent])
+        elif isinstance(step, Peel):
+            values[step.parent] = values[step.peeled] - head
+            guards[step.peeled] = values[step.parent] >= 0
+            if step.longest or step.peeled in overflows:
+                overflows = overflows - {step.peeled} | {step.parent}
         else:
             values[step.outer], values[step.inner] = _unfuse(step, values[step.fused], extents)
-    guards = {axis: values[axis] < ends[axis] for axis in values if axis in overflows}
+    guards |= {axis: values[axis] < ends[axis] for axis in values if axis in overflows}
     return values, {axis: guard for axis, guard in guards.items() if undecided([guard])}
 
 

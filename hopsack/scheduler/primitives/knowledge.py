@@ -1,7 +1,8 @@
 """Facts as a change of symbols, so that the index simplifier uses them without knowing of them.
 
 With `n % 8 == 0` and `n <= 64`, `n` becomes `8*(n/8)`, where the symbol `(n/8)` lies in 0..8.
-Facts about several symbols are used only if they equate two sizes, or a stride and what follows it.
+Facts about several symbols are used only if they equate two sizes, two strides, two addresses, or a stride
+and what follows it.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ class Knowledge:
         """For narrowed sizes that are equal, the steps that lead to the one which stands for them all."""
         self._stride_values: dict[str, list[Index]] = {}
         """The expressions of sizes that each stride is said to equal."""
+        self._same_as: dict[str, Index] = {}
+        """For a stride or an address, one with a later name that it equals."""
         self._resolved: dict[Index, Index] = {}
         """What `resolve` has returned since the last fact."""
         self._substitution: dict[str, Index] | None = None
@@ -70,6 +73,8 @@ class Knowledge:
 
     def _replacement(self, name: str) -> Index:
         value = self._representative(self._narrowed[name])
+        if name in self._same_as and value.terms:
+            value = self.resolve(self._same_as[name])
         for sizes in self._stride_values.get(name, ()):
             value = self.resolve(sizes) if value.terms else value
         return value
@@ -89,7 +94,7 @@ class Knowledge:
                 self._merge(pair)
 
     def _equate(self, condition: Condition, leaves: Mapping[str, Index]) -> None:
-        """Uses an equation of two sizes, or of a stride and an expression of sizes and later strides."""
+        """Uses an equation of two like symbols, or of a stride and sizes and its array's later strides."""
         left, right = condition.sides()
         strides = [name for name in leaves if ".strides[" in name]
         if all(x.atom and not x.atom.args and x.name.isidentifier() for x in (left, right)):
@@ -97,12 +102,21 @@ class Knowledge:
             self._equal_sizes.append(pair)
             self._paired.update(pair)
             self._merge(pair)
+        elif _are_of_two_arrays(left, right):
+            first, last = sorted(map(self._last_alike, (left, right)), key=str)
+            if first is not last:
+                self._same_as[first.name] = last
         elif (
             len({name.partition(".")[0] for name in strides}) == 1
         ):  # the outermost gives way, so no cycle forms
             leaf, (part, rest) = leaves[min(strides)], condition.index.partition([min(strides)])
             if part is leaf or part is -leaf:
                 self._stride_values.setdefault(leaf.name, []).append(-rest if part is leaf else rest)
+
+    def _last_alike(self, leaf: Index) -> Index:
+        while leaf.name in self._same_as:
+            leaf = self._same_as[leaf.name]
+        return leaf
 
     def _merge(self, pair: tuple[str, str]) -> None:
         """Makes one symbol of two equal sizes: the one with the larger known factor, with their bounds."""
@@ -122,6 +136,13 @@ class Knowledge:
         for step in passed:  # so that the next search is short
             self._gave_way_to[step] = size
         return size
+
+
+def _are_of_two_arrays(left: Index, right: Index) -> bool:
+    """Whether both are strides, or both addresses, and of different arrays."""
+    names = [x.name for x in (left, right) if x.atom and not x.atom.args]
+    are_alike = any(all(kind in name for name in names) for kind in (".strides[", ".address"))
+    return are_alike and len({name.partition(".")[0] for name in names}) == 2
 
 
 def _bounds(leaf: Index, conditions: Sequence[Condition]) -> tuple[int, int, int]:

@@ -11,10 +11,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from hopsack.ir.errors import ScheduleError
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Condition, Index
 from hopsack.ir.tile.expressions import Read, Weight, apply
-from hopsack.scheduler.primitives.axes import Axis, extents_of, values_of
+from hopsack.scheduler.primitives.axes import Axis, extents_of, peel_in, values_of
 from hopsack.scheduler.primitives.definitions import Lead, Reduction
 from hopsack.scheduler.primitives.expansion import moved
 from hopsack.scheduler.primitives.queries import (
@@ -78,6 +79,8 @@ def fold_parts(stage: Stage, partial: Stage, parts: Axis, conditions: tuple[Cond
 def partial_terms(member: Stage, leader: Stage, loops: Mapping[Axis, Index]) -> Reduction:
     """A member's definition, for a stage with one more axis in front, in which `loops` have these values."""
     rank, old, steps = len(member.axes), reduction_of(member), reduction_steps(leader)
+    if peel_in(steps):
+        raise ScheduleError(f"{leader} is peeled. Make its partial results first, and then peel those.")
     extents = extents_of(steps, {root: root.extent for root in leader.reduce_axes}, lambda factor: factor)
     values, guards = values_of(steps, extents, loops)
     at = (*map(position, range(1, rank + 1)), *(values[root] for root in leader.reduce_axes))

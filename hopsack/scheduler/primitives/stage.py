@@ -229,6 +229,22 @@ class Stage:
         return backward
 
     @primitive
+    def peel(
+        self, axis: Axis, vector: int, *, strides: Sequence[int | Index], offset: int | Index = 0
+    ) -> Axis:
+        """Returns a loop that takes the place of `axis`, and starts each row at a multiple of `vector`.
+
+        for j < n: f(i, j)  =>  head = (offset + i * strides[0]) % vector
+                                for jp < n + vector - 1: if 0 <= jp - head < n: f(i, jp - head)
+
+        `offset` and `strides`, one for each of `axes + reduce_axes`, say in elements where an array lies.
+        """
+        from hopsack.scheduler.primitives.peel import peel
+
+        self._check_free(axis)
+        return peel(self, axis, vector, strides, offset)
+
+    @primitive
     def unroll(self, axis: Axis) -> Stage:
         """Writes out every iteration of a loop, whose extent must have a fixed bound.
 

@@ -46,8 +46,8 @@ def test_a_large_problem_is_one_kernel_of_wide_accesses_without_spills(name):
 
 
 @pytest.mark.parametrize(("start", "access"), [(0, "v4.b32"), (4, "v2.b32"), (2, "b32"), (1, "b16")])
-def test_vectors_are_as_wide_as_alignment_allows(device, start, access):
-    x, out = (whole(1032, dtype=hs.float16, seed=seed)[start : start + 1024] for seed in (0, 1))
+def test_vectors_too_few_to_peel_are_as_wide_as_alignment_allows(device, start, access):
+    x, out = (whole(104, dtype=hs.float16, seed=seed)[start : start + 96] for seed in (0, 1))
     program = hs.jit(lambda x: x + 1, device=device)
     np.testing.assert_array_equal(program(x, out=out), x + 1)
     assert accesses(program.lower(x, out=out).kernels[0]) == {access}

@@ -27,7 +27,7 @@ PRIMITIVES = {
     ),
     *("compute_root", "compute_at", "compute_with", "store_at", "set_layout"),
     *("multicast", "alternate", "launch_early", "launch_with"),
-    *("reverse", "lag", "stagger", "skip"),
+    *("reverse", "peel", "lag", "stagger", "skip"),
     *("split_groups", "resolve_duplicates", "decompose"),
 }
 

@@ -6,7 +6,7 @@
 
 Every stage deals a row out in the same way, so each thread finds its elements in its own registers. Where
 memory runs across the rows, the lanes and vectors of a running sum lie across them too. An axis that is too
-long for one block is first decomposed into runs.
+long for one block is first decomposed into runs. A running sum along rows that are not aligned is peeled.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from hopsack.ir.index import ZERO, Index, product
 from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES, WARP
 from hopsack.ir.tile.expressions import Ranking
 from hopsack.scheduler.analysis.accesses import Access, assume, assume_multiple, largest_accesses
+from hopsack.scheduler.analysis.peeling import Peeling, peeling_for
 from hopsack.scheduler.analysis.powers import ceil_div, power_above
 from hopsack.scheduler.analysis.segment import Position, Segment, loops_along
 from hopsack.scheduler.analysis.sizes import is_empty, is_length
@@ -54,6 +55,8 @@ _SHORT, _SHORT_FACTOR = 128, 16
 """Sizes up to these share a kernel: that of an axis, and one that is only a part of an axis's size."""
 _FEW_ROWS = 256
 """With more rows than this, threads that idle would cost too much, so short sizes share no kernel."""
+_ALIGNED = 4
+"""Rows of a multiple of this many elements are seldom peeled."""
 _LOOK_AHEAD = 64
 """How many stages to search for the array that a scan mostly reads."""
 
@@ -80,6 +83,7 @@ class ScanKernel:
     """The axes that number the rows, from the longest stride to the shortest."""
     along: Index
     deal: Deal
+    peeling: Peeling | None
 
 
 class Scans(Family[ScanKernel]):
@@ -110,10 +114,14 @@ class Scans(Family[ScanKernel]):
         contiguous = frame.sizes[rows[-1]] if is_across else scan.shape[scan_of(scan).axis]
         if rows and not is_length(s, contiguous) and s.holds(contiguous % WIDEST == 0):
             assume_multiple(s, contiguous, WIDEST)
+        peeling = None if is_across or _is_sort(scan) else _peeling(scan, frame, members)
         if is_across:
             deal = s.ask(Partial(_across, (_length(scan), _elements(scan), width)), contiguous)
         else:
-            settings = _length(scan), _elements(scan), width, _is_sort(scan), s.target.multiprocessors
+            length, width = (
+                (_peeled_length(scan, peeling), peeling.width) if peeling else (_length(scan), width)
+            )
+            settings = length, _elements(scan), width, _is_sort(scan), s.target.multiprocessors
             deal = s.ask(Partial(_along, settings), frame.count(frame.sizes))
         if not rows and not scan_of(scan).run:
             deal = replace(deal, rows=1)
@@ -124,7 +132,7 @@ class Scans(Family[ScanKernel]):
             located[held], located[root] = located[root], located[root][: len(root.axes)]
             scan = held if root is scan else scan
             inner.add(held)
-        kernel = ScanKernel(scan, Members(located, members.roots, members.stages), rows, along, deal)
+        kernel = ScanKernel(scan, Members(located, members.roots, members.stages), rows, along, deal, peeling)
         return [Segment.claimed(kernel, scan, members.roots, inner)]
 
     def accepts(self, segment: Segment) -> bool:
@@ -145,6 +153,7 @@ class Scans(Family[ScanKernel]):
             f"{kernel.members.roots[0]} {'sorts' if _is_sort(scan) else 'scans'} {scan} in its own kernel. "
             f"{deal.threads} threads hold a sequence of up to {_length(scan):,} in their registers, "
             f"with vectors of {deal.width} {'across' if deal.is_across else 'along'} it."
+            f"{' Rows are peeled, since they are not aligned.' * bool(kernel.peeling)}"
         )
         yield Candidate(kernel, [note])
 
@@ -180,7 +189,37 @@ def _limits(scan: Stage) -> tuple[int, int]:
         return LONGEST_SORT, LONGEST_SORT if SORT_RUN < 4 * (scanned.count or 0) <= LONGEST_SORT else SORT_RUN
     if _runs_across(scan, *_frame(scan)):
         return LONGEST_COLUMN, COLUMN_RUN
-    return LONGEST_SUM * _elements(scan) // WORDS, SUM_RUN * _elements(scan) // WORDS
+    s, size = schedule_of(scan), scan.shape[scan_of(scan).axis]
+    longest, run = LONGEST_SUM * _elements(scan) // WORDS, SUM_RUN * _elements(scan) // WORDS
+    is_odd = (
+        _length(scan) > longest
+        and len(scan.axes) > 1
+        and not is_length(s, size)
+        and not s.holds(size % _ALIGNED == 0)
+    )
+    return longest, run - VECTOR_BYTES * is_odd  # which leaves room for a head
+
+
+def _peeling(scan: Stage, frame: Segment, members: Members) -> Peeling | None:
+    """What aligns the rows of a running sum's first result, if those or the rows of its terms need that."""
+    axis, root = scan_of(scan).axis, members.roots[0]
+    along, at = frame.roots[scan][axis], members.located[root][: len(root.axes)]
+    if along is ZERO or not any(
+        x is along and n is scan.shape[axis] for x, n in zip(at, root.shape, strict=True)
+    ):
+        return None
+    loads = (Access.of(frame, *x) for x in islice(frame.reach(), 1, _LOOK_AHEAD) if frame.loads(x[0]))
+    result = Access.of(frame, root, at)
+    return peeling_for(frame, [result, *loads], [along], main=result)
+
+
+def _peeled_length(scan: Stage, peeling: Peeling) -> int:
+    """The most elements of a sequence with its head. Most sizes leave room for that within their bound."""
+    s, size = schedule_of(scan), scan.shape[scan_of(scan).axis]
+    fits = size <= _length(scan) - peeling.longest_head
+    if not scan_of(scan).run and size.atom and not size.atom.args and s.holds(fits):
+        assume(s, fits)
+    return _length(scan) + peeling.longest_head
 
 
 def _elements(scan: Stage) -> int:
@@ -228,6 +267,8 @@ def _across(length: int, elements: int, width: int, columns: int) -> Deal:
 def _deal(stage: Stage, at: Position, kernel: ScanKernel, *, is_leader: bool) -> Axis | None:
     """Shapes one stage's loops. For the leader, returns the loop in which the other stages stand."""
     deal, rows = kernel.deal, loops_along(stage, at, kernel.rows)
+    length = scan_of(kernel.scan).run
+    run: Axis | None
     outer: list[Axis] = []
     threads: list[Axis] = []
     steps: list[Axis] = []
@@ -237,13 +278,18 @@ def _deal(stage: Stage, at: Position, kernel: ScanKernel, *, is_leader: bool) ->
             loop, step = stage.split(loop, deal.steps)
             run, *threads = stage.split(loop, deal.threads)
         else:
+            run = None
+            if is_leader and length and (kernel.peeling or length != deal.threads * deal.steps * deal.width):
+                run, loop = stage.split(loop, length)
+            if kernel.peeling and (is_leader or is_reduction(stage)):
+                loop = kernel.peeling.apply(stage, at, loop)
             loop, element = stage.split(loop, deal.width)
             loop, lane = stage.split(loop, min(deal.threads, WARP))
             loop, step = stage.split(loop, deal.steps)
-            run, warp = stage.split(loop, ceil_div(deal.threads, WARP))
-            threads, vector = [warp, lane], [element]
+            loop, warp = stage.split(loop, ceil_div(deal.threads, WARP))
+            run, threads, vector = run or loop, [warp, lane], [element]
         steps = [step]
-        if scan_of(kernel.scan).run or not rows:  # a lone vector is a row too
+        if length or not rows:  # a lone vector is a row too
             rows.insert(len(rows) - deal.is_across, run)
     blocks: list[Axis] = []
     if deal.is_across:
@@ -253,7 +299,7 @@ def _deal(stage: Stage, at: Position, kernel: ScanKernel, *, is_leader: bool) ->
     elif rows and is_leader:
         block, row = stage.split(stage.fuse(*rows), deal.rows)
         # The totals of the runs were read from first to last, so the L2 cache still has the last.
-        is_read_again = scan_of(kernel.scan).run and not _is_sort(kernel.scan)
+        is_read_again = length and not _is_sort(kernel.scan)
         blocks, outer = [stage.reverse(block) if is_read_again else block], [row]
 
     shaped = [*blocks, *outer, *threads, *steps, *vector]
