@@ -461,7 +461,7 @@ class Model:
         written = sum(itemsize for itemsize, _, _ in traits.results) * (
             1 + r.partial_line * self.partial_lines
         )
-        written += sum(itemsize for itemsize, sides, _ in traits.extras if len(sides) == 2)
+        written += sum(traits.matrices)
         moved = (m * left + n * right) * k + m * n * written
         return moved * (batch / traits.target.memory_bandwidth * 1e6 * r.dram_slowdown)
 

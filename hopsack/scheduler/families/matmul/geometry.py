@@ -14,7 +14,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hopsack.ir.instructions import WGMMA
-from hopsack.ir.target import RESERVED_SHARED_BYTES, SWIZZLES, VECTOR_BYTES, WARPGROUP, Target
+from hopsack.ir.target import (
+    MULTIPROCESSOR_REGISTERS,
+    RESERVED_SHARED_BYTES,
+    SWIZZLES,
+    VECTOR_BYTES,
+    WARPGROUP,
+    Target,
+)
 from hopsack.ir.tile.layouts import widest_box
 from hopsack.ir.tile.shared_memory import (
     RENDEZVOUS_MBARRIERS,
@@ -36,6 +43,8 @@ PARTIAL_PADDING = 4
 """Elements that keep a warp's stores of float32 partial sums off each other's banks."""
 SUM_BYTES = 4
 """Sums are float32 or int32."""
+_RESERVED_REGISTERS = 32
+"""What each thread of two or more consumers leaves to the producer, and keeps for addresses and counters."""
 _FEW_SUMS = 32
 _ENOUGH_SLOTS = 4
 """A ring is not made shorter than this for the sake of fitting twice."""
@@ -287,9 +296,24 @@ class Geometries:
     def piece(self) -> Column:
         """The columns that the epilogue takes at a time, 64 rows of them."""
         columns = self.chunk if self.traits.promotes else self.share[1]
-        return self.of_stored(
-            lambda stored: for_each(partial(_piece, tuple(x[0] for x in stored), self.smem_swizzle), columns)
-        )
+
+        def pieces(row_bytes: int) -> Column:
+            return self.of_stored(
+                lambda stored: for_each(
+                    partial(_piece, tuple(x[0] for x in stored), self.smem_swizzle, row_bytes), columns
+                )
+            )
+
+        piece = pieces(SWIZZLES[-1])
+        for row_bytes in SWIZZLES[-2:0:-1] if self.traits.temporaries else ():
+            piece = np.where(self.is_crowded(piece), pieces(row_bytes), piece)
+        return piece
+
+    def is_crowded(self, piece: Column) -> Column:
+        """Whether the temporaries of pieces with so many columns would not fit beside the sums."""
+        temporaries = piece * WGMMA.m // WARPGROUP * self.traits.temporaries * (self.split_k == 1)
+        room = MULTIPROCESSOR_REGISTERS // WARPGROUP // np.maximum(self.consumers, 2) - _RESERVED_REGISTERS
+        return (temporaries > 0) & (self.accumulators + temporaries > room)
 
     @cached_property
     def store_slots(self) -> Column:
@@ -417,11 +441,11 @@ def distinct(numbers: Column) -> tuple[Column, Column]:
 
 
 @lru_cache(maxsize=1024)
-def _piece(itemsizes: tuple[int, ...], swizzle: int | None, columns: int) -> int:
+def _piece(itemsizes: tuple[int, ...], swizzle: int | None, row_bytes: int, columns: int) -> int:
     if not itemsizes:
         return columns
     itemsize, least = max(itemsizes), max(8, VECTOR_BYTES // min(itemsizes))
-    widest = max(SWIZZLES[-1] // itemsize, least, 16)
+    widest = max(row_bytes // itemsize, least, 16)
     widths = [width for width in range(least, columns + 1, least) if columns % width == 0] or [columns]
     if swizzle:
         widths = [width for width in widths if width * itemsize % swizzle == 0] or widths

@@ -24,6 +24,8 @@ MOST_ACCUMULATORS = 208
 """The most sums that a thread holds, which leaves it some registers for addresses and counters."""
 _ACCUMULATOR_LIMITS = {1: MOST_ACCUMULATORS, 2: MOST_ACCUMULATORS, 3: 96, 4: 64}
 """For each number of consumer warpgroups, what their share of the registers leaves for sums."""
+_SPILLING_COLUMNS = 240
+"""ptxas spills if fp8 products of this width are promoted."""
 _ARITHMETIC_REGISTERS = 16
 """What an epilogue needs besides the sums if it computes, or stores more than one result."""
 _ADDRESS_REGISTERS = 48
@@ -34,6 +36,24 @@ _STAGING_REGISTERS = 80
 
 def is_legal(g: Geometries) -> Column:
     return _obeys(_rules(g))
+
+
+def may_spill(g: Geometries) -> Column:
+    """Whether a legal geometry leaves so few registers that the scheduler takes it only if it is pinned."""
+    traits, spare = g.traits, _room_for_sums(g) - g.accumulators
+    hoisted = (g.epilogue_load == "direct") * (len(traits.matrices) > 1) * sum(traits.matrices) // 4
+    is_plain = (g.store != "tma") & (g.split_k == 1)
+    needs = (
+        hoisted * g.accumulators,  # ptxas starts the loads of all pieces at once
+        traits.has_long_epilogue * is_plain * np.where(g.store == "staged", 2, 4) * _ARITHMETIC_REGISTERS,
+        bool(traits.part) * (g.share[0] > 2 * WGMMA.m) * _ARITHMETIC_REGISTERS,  # totals for many rows
+        (g.in_cluster & bool(traits.extras)) * 2 * _ARITHMETIC_REGISTERS,
+        any(x.scales and x.in_registers for x in traits.operands) * _ARITHMETIC_REGISTERS,
+        # A tile that lies across blocks with different scales selects one for each column.
+        bool(traits.block) * (g.columns & g.columns - 1 > 0) * 2 * _ARITHMETIC_REGISTERS,
+        traits.promotes * (g.columns == _SPILLING_COLUMNS) * MOST_ACCUMULATORS,
+    )
+    return (spare < sum(needs)) | g.is_crowded(g.piece)
 
 
 def can_share(g: Geometries) -> Column:

@@ -12,7 +12,13 @@ import numpy as np
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.target import PORTABLE_CLUSTER, SWIZZLES, WARPGROUP, WGMMA_K_BYTES, WGMMA_M, WGMMA_MAX_N
 from hopsack.scheduler.families.matmul.geometry import Column, Geometries, useful_slots
-from hopsack.scheduler.families.matmul.legality import MOST_ACCUMULATORS, can_share, is_legal, objection
+from hopsack.scheduler.families.matmul.legality import (
+    MOST_ACCUMULATORS,
+    can_share,
+    is_legal,
+    may_spill,
+    objection,
+)
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.traits import Traits
 
@@ -24,8 +30,6 @@ _STREAM_PARTS = (2, 3, 5, 8)
 _CLUSTERS = np.array([(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (3, 1), (1, 3), (4, 2), (2, 4)])
 _NARROW_COLUMNS = 32
 """A tile with fewer columns than this leaves the tensor cores waiting on shared memory."""
-_SPILLING_COLUMNS = 240
-"""The width that fp8 products take only if it is pinned, as a precaution against ptxas spilling there."""
 _SMALL_TILE = 160
 """A tile whose rows and columns add up to no more than this is also tried at twice the depth."""
 _FEWEST_SLOTS = 3
@@ -49,7 +53,7 @@ def legal_geometries(traits: Traits, pins: MatmulParams, n: range, k: int, batch
         g = g if pins.stages else g.with_most_stages()
         is_kept = legal = is_legal(g)
         if promising:
-            is_kept = legal & (g.stages >= np.minimum(_FEWEST_SLOTS, wanted.stages))
+            is_kept = legal & ~may_spill(g) & (g.stages >= np.minimum(_FEWEST_SLOTS, wanted.stages))
         if is_kept.any():
             g = g[is_kept]
             return g if pins.stages else g + g.in_half_the_memory()
@@ -159,8 +163,7 @@ def _tiles(
             in_strips = not along_columns.k_major and columns % 32 and columns > 16
             oversized = (rows - WGMMA_M if swap else columns * 2 // 3) >= most_n and columns > 8
             needless = columns < _NARROW_COLUMNS < least_n // 4 and not swap
-            spills = traits.promotes and columns == _SPILLING_COLUMNS
-            if not promising or not (in_strips or oversized or needless or spills):
+            if not promising or not (in_strips or oversized or needless):
                 yield swap, rows, columns, depth
                 if traits.length == "k" and not is_converted and not traits.block and columns >= WGMMA_M:
                     yield swap, rows, columns, WGMMA_K_BYTES // traits.itemsize  # for a handful of terms

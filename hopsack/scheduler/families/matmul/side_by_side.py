@@ -148,7 +148,7 @@ class _Question:
 
 def _epilogue_demands(traits: Traits) -> tuple[int, ...]:
     ragged = sum(not fits_tma for _, _, fits_tma in traits.results)
-    moved = sum(x[0] for x in traits.results) + sum(x[0] for x in traits.extras if len(x[1]) == 2)
+    moved = sum(x[0] for x in traits.results) + sum(traits.matrices)
     return ragged, moved, len(traits.extras), traits.operations
 
 

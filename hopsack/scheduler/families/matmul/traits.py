@@ -20,6 +20,8 @@ class Sizes(NamedTuple):
     batch: Any
 
 
+_LONG_EPILOGUE = 8
+"""An epilogue of this many operations needs registers for more than its results."""
 PACKED_DEPTH = 64
 """A tile of packed weights has a multiple of this along K, which makes whole rows of TMA's boxes."""
 
@@ -106,6 +108,22 @@ class Traits:
         """Whether each tile of K is summed by itself, and then added: to scale it, or because tensor cores
         sum fp8 products with too few bits."""
         return bool(self.block) or (self.itemsize == 1 and not self.is_integer)
+
+    @property
+    def matrices(self) -> list[int]:
+        """The itemsizes of the epilogue's inputs that extend along both sides."""
+        return [itemsize for itemsize, sides, _ in self.extras if len(sides) == 2]
+
+    @property
+    def has_long_epilogue(self) -> bool:
+        return self.operations >= _LONG_EPILOGUE
+
+    @property
+    def temporaries(self) -> int:
+        """About how many values the epilogue holds for each element of a piece. Short ones hold none."""
+        by_threads = not all(fits_tma for _, _, fits_tma in self.results)  # each then has an address too
+        arrays = (len(self.results) + len(self.matrices)) * (1 + 2 * by_threads)
+        return arrays + 1 if arrays > 2 and self.has_long_epilogue else 0
 
     @property
     def row_side(self) -> Side:
