@@ -167,7 +167,7 @@ def loops_along(stage: Stage, at: Position, axes: Iterable[Index]) -> list[Axis]
     return [own[axis] for axis in axes if axis in own]
 
 
-def pair_roots(segment: Segment) -> None:
+def pair_roots(segment: Segment, *, launch_early: bool = True) -> None:
     """Makes every root a map in the loops of the leader, whose kernel may be launched early."""
     s, leader = segment.schedule, segment.leader
     for root in segment.roots:
@@ -180,4 +180,5 @@ def pair_roots(segment: Segment) -> None:
     for root, at in segment.roots.items():
         if root is not leader:
             root.compute_with(leader, axes=[None if value is ZERO else theirs[value] for value in at])
-    leader.launch_early()
+    if launch_early:
+        leader.launch_early()

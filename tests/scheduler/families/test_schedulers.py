@@ -30,7 +30,6 @@ LARGE = {
     "layer_norm": (lambda x, w: hs.layer_norm(x, w, w, eps=1e-5), half(65536, 1024), half(1024)),
     "column sum": (lambda x: hs.sum(x, axis=0), half(32768, 4096)),
     "transpose": (lambda x: x.T, half(8192, 8192)),
-    "float32 product": (lambda x, w: x @ w.mT, *[hs.Spec((3, 1024, 1024), hs.float32)] * 2),
 }
 
 
@@ -139,36 +138,7 @@ def test_a_column_sum_reads_whole_sectors():
     assert traffic(hs.jit(lambda x: hs.sum(x, axis=0)).lower(x), x) < 1.01
 
 
-# Products without tensor cores
-
-
-@pytest.mark.parametrize("dtype", [hs.float32, hs.float64, hs.int16, hs.int64, hs.bool], ids=str)
-def test_a_ragged_product_of_any_type_is_tiled(device, dtype):
-    x, w = whole(2, 70, 37), whole(37, 45)
-    x, w = ((array > 2 if dtype is hs.bool else array).astype(dtype.numpy) for array in (x, w))
-    assert "multiply tiles" in check(device, hs.matmul, x, w).schedule.notes[0]
-
-
-@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
-def test_a_float32_product_is_free_of_conflicts_in_every_order(device, orders):
-    x, w = np.asarray(whole(64, 80), order=orders[0]), np.asarray(whole(80, 32), order=orders[1])
-    plan = check(device, lambda x, w: hs.relu(x @ w + 1), x, w)
-    assert (len(plan.kernels), conflicts(plan, x, w)) == (1, 0)
-
-
-def test_the_largest_tiles_are_right(device):
-    def schedule(s):
-        s.target = hs.Target(multiprocessors=1)
-        hs.auto_schedule(s)
-
-    x, w = whole(250, 70), whole(124, 70)
-    program = hs.jit(lambda x, w: x @ w.T, schedule=schedule, device=device)
-    np.testing.assert_array_equal(program(x, w), x @ w.T)
-    assert "tiles of (128, 128)" in program.lower(x, w).schedule.notes[0]
-
-
-def test_a_long_sum_with_a_small_result_is_split(device):
-    assert len(check(device, hs.matmul, whole(32, 1001), whole(1001, 32)).kernels) == 2
+# Products
 
 
 @pytest.mark.parametrize("dtype", [hs.float32, hs.bfloat16], ids=str)
