@@ -11,6 +11,7 @@ from hopsack.codegen.lower import lower, lower_excerpt
 from hopsack.codegen.nest.placement import place
 from hopsack.ir.kernel import printer
 from hopsack.ir.tile.layouts import Storage
+from hopsack.scheduler.primitives.axes import Streaming
 from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Staggering
 from hopsack.scheduler.primitives.stage import decisions_of
 from tests.support.excerpts import lower_by_excerpts
@@ -88,6 +89,7 @@ def test_every_decision_is_part_of_the_key(field):
         "multicast_over": axis,
         "launches_early": True,
         "launched_with": stage,
+        "streaming": Streaming((1, 1), 2, axis.extent, axis.extent),
         "is_sorted": True,
         "skipped": (axis,),
         "applied": {"set_layout"},

@@ -122,6 +122,10 @@ class MapWriter(NestWriter):
     def _zeroed(self, stage: Stage) -> Expr:
         """The stage's body, which is zero past its edges. In registers, only edge tiles pay for that."""
         body = self.nest.bodies[stage]
+        if isinstance(body, Read) and is_tma_load(decisions_of(stage).instruction):
+            return (
+                body  # TMA gives zeros past every edge, even along an axis that the read does not move with
+            )
         value = self.buffers.zero_unless(body, self._edges(stage))
         if value is body or not isinstance(self.buffers.on_chip.get(stage), t.Registers):
             return value

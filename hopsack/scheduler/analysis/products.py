@@ -34,14 +34,14 @@ def dimensions_of(stage: Stage) -> Dimensions | None:
 
     Returns None if the stage is no product of two matrices, is empty, or has only one term to add.
     """
+    if not is_reduction(stage):
+        return None
     scaled = scaled_sum(stage)
     body = body_of(scaled.product if scaled else stage)
     multiplies = (
         scaled or is_contraction(stage) or (isinstance(body, Apply) and body.function == "bitwise_and")
     )
-    if not (
-        is_reduction(stage) and multiplies and body and all(isinstance(uncast(x), Read) for x in body.args)
-    ):
+    if not (multiplies and body and all(isinstance(uncast(x), Read) for x in body.args)):
         return None
     s, sizes, (left, right) = schedule_of(stage), extents(stage), factors(stage)
 

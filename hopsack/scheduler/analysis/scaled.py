@@ -17,7 +17,7 @@ from hopsack.scheduler.analysis.accesses import assume_exactly
 from hopsack.scheduler.analysis.subgraphs import is_needed, own_positions
 from hopsack.scheduler.primitives.absorb import is_absorbed
 from hopsack.scheduler.primitives.definitions import Contraction, Reduction
-from hopsack.scheduler.primitives.queries import is_contraction, is_tf32, links_of, reduction_of
+from hopsack.scheduler.primitives.queries import is_contraction, links_of, reduction_of
 from hopsack.scheduler.primitives.stage import Stage, definition_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
@@ -44,16 +44,15 @@ class ScaledSum:
 
 
 def has_tensor_core_types(product: Stage) -> bool:
-    left, right = map(uncast, reduction_of(product).body.args)
-    return WGMMA.sum_type(left.dtype, right.dtype, tf32=is_tf32(product)) is reduction_of(product).body.dtype
+    return isinstance(found := definition_of(product), Contraction) and found.has_tensor_core_types
 
 
 def scaled_sum(total: Stage) -> ScaledSum | None:
     """`total` as a sum over the blocks of a product that tensor cores can take, and that only it reads."""
     fold = definition_of(total)
-    if not isinstance(fold, Reduction) or fold.reducer != "add" or len(fold.axes) != 1 or fold.conditions:
+    if not isinstance(fold, Reduction) or (isinstance(fold, Contraction) and fold.has_tensor_core_types):
         return None
-    if len(total.axes) < 2 or (isinstance(fold, Contraction) and has_tensor_core_types(total)):
+    if fold.reducer != "add" or len(fold.axes) != 1 or fold.conditions or len(total.axes) < 2:
         return None
     term = (*own_positions(total), position(len(total.axes)))
     found: dict[tuple[Stage, tuple[Index, ...]], tuple[Stage, ...]] = {}

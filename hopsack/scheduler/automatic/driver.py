@@ -56,14 +56,15 @@ def auto_schedule(s: Schedule, params: Pinning = None) -> None:
 
 def _schedule(s: Schedule, params: Pinning) -> None:
     prepare_scatters(s)
-    unflatten(s, params if isinstance(params, Mapping) else ())
+    named = params if isinstance(params, Mapping) else ()
+    unflatten(s, named)
     for family in FAMILIES:
         family.rewrite(s, partial(is_pinned, params))
     # The stride along an axis of size 1 means nothing, so the size must stand in for it.
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if is_one(s, size):
             assume_exactly(s, size)
-    reshape_outputs(s)
+    reshape_outputs(s, named)
     for groups in s.row_groups:  # other kernels will read these too
         for stage in (behind_views(groups.ends), groups.group):
             if stage.producers and not is_stored(stage):

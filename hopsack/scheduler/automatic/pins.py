@@ -9,7 +9,8 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.automatic.registry import FAMILIES, scheduling_family
 from hopsack.scheduler.families.family import Family, Pins
-from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.queries import is_reshaped
+from hopsack.scheduler.primitives.stage import Stage, home_of
 
 Pinning: TypeAlias = Pins | Mapping[str, Pins] | None
 """Pins for every kernel that takes their type, or for single kernels by the name of a product or a result."""
@@ -44,7 +45,15 @@ def pins_by_segment(segments: Sequence[Segment], pinning: Pinning) -> dict[Segme
 
     def takers_by_name(pins: Pins) -> dict[str, Segment]:
         takers = [segment for segment in segments if _takes(families[segment], pins)]
-        return {stage.name: segment for segment in takers for stage in (*segment.products, *segment.roots)}
+        return {
+            stage.name: segment
+            for segment in takers
+            for stage in (
+                *segment.products,
+                *segment.roots,
+                *filter(is_reshaped, map(home_of, segment.roots)),
+            )
+        }
 
     one_of_each_type = {type(pins): pins for pins in pinning.values()}
     found, by_type = {}, {kind: takers_by_name(pins) for kind, pins in one_of_each_type.items()}

@@ -7,6 +7,8 @@ A kernel has one set of axes, so the reshape would otherwise be a copy of its ow
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from hopsack.ir.graph.ops.shapes import regroup
 from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
 from hopsack.scheduler.primitives.queries import is_reduction
@@ -15,15 +17,16 @@ from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.windows import is_stored
 
 
-def reshape_outputs(s: Schedule) -> None:
+def reshape_outputs(s: Schedule, pinned: Container[str]) -> None:
+    """Maps with `pinned` names stay the results of their kernels, so that the pins find them."""
     for output in s.outputs:
         if (source := reshaped_source(output)) is None or is_stored(source):
             continue
         if all(len(old) == len(new) for old, new, _ in regroup(source.shape, output.shape)):
             continue  # kernels see past axes of size 1
-        folds = [
-            x for x in subgraph_of({source: own_positions(source)}, s.outputs).sources if is_reduction(x)
-        ]
+        before = subgraph_of({source: own_positions(source)}, s.outputs)
+        if not any(map(is_reduction, before.sources)) or any(x.name in pinned for x in before.inside):
+            continue
         needs = needs_to_reshape(output, source.shape)
-        if folds and needs is not None and all(map(s.holds, needs)):
+        if needs is not None and all(map(s.holds, needs)):
             output.reshape(source.shape)

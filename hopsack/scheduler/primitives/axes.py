@@ -115,7 +115,10 @@ Relation: TypeAlias = Split | Fuse | Reverse | Peel | GroupSplit | Deal
 
 
 def group_split_in(relations: Sequence[Relation]) -> GroupSplit | None:
-    return next((step for step in relations if isinstance(step, GroupSplit)), None)
+    for step in relations:
+        if isinstance(step, GroupSplit):
+            return step
+    return None
 
 
 def peel_in(relations: Sequence[Relation]) -> Peel | None:

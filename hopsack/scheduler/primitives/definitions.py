@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 
 from hopsack.ir.dtypes import DType
 from hopsack.ir.index import Condition, Index, remembered
+from hopsack.ir.instructions import WGMMA
 from hopsack.ir.symbols import SymbolKind
-from hopsack.ir.tile.expressions import Choose, Expr, Read, Scanned, in_order
+from hopsack.ir.tile.expressions import Choose, Expr, Read, Scanned, in_order, uncast
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.weights import Weighting
 
@@ -99,6 +100,12 @@ class Contraction(Reduction):
     """A sum whose body is the product of two elements."""
 
     is_tf32: bool = False
+
+    @cached_property
+    def has_tensor_core_types(self) -> bool:
+        """Whether wgmma can multiply its factors, and adds them up in the type of its body."""
+        left, right = map(uncast, self.body.args)
+        return WGMMA.sum_type(left.dtype, right.dtype, tf32=self.is_tf32) is self.body.dtype
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 from itertools import accumulate
 
 from hopsack.ir.dtypes import bfloat16
@@ -44,23 +43,21 @@ _SCALE_EXPONENTS = range(-16, 17)
 
 @dataclass(frozen=True, eq=False)
 class Addend:
+    """One term of a sum: `value * scale`."""
+
     value: Expr
     scale: float
 
     @property
     def product(self) -> Stage | None:
         """The product whose own element this is, if its scale can go to its first operand exactly."""
-        stage = self.value.source if isinstance(self.value, Read) else None
-        if not (isinstance(stage, Stage) and is_contraction(stage) and is_untouched(stage)):
+        if not (isinstance(self.value, Read) and isinstance(stage := self.value.source, Stage)):
             return None
-        assert isinstance(self.value, Read)
-        is_own = self.value.indices == element_of(stage).indices and len(stage.reduce_axes) == 1
-        is_exact = abs(self.scale) == 1 or _factors(stage)[0].dtype is bfloat16
-        return (
-            stage
-            if is_own and is_exact and stage.dtype.is_float and all(map(_has_k, _factors(stage)))
-            else None
-        )
+        if not (is_contraction(stage) and is_untouched(stage) and stage.dtype.is_float):
+            return None
+        is_own = self.value.indices == element_of(stage).indices
+        is_exact = abs(self.scale) == 1 or all(read.dtype is bfloat16 for read in _factors(stage))
+        return stage if is_own and is_exact and _sums_along_one_axis(stage) else None
 
 
 def addends_of(total: Stage, through: Callable[[Stage], bool]) -> list[Addend]:
@@ -99,69 +96,80 @@ def _factors(product: Stage) -> list[Read]:
     return [x for x in map(uncast, reduction_of(product).body.args) if isinstance(x, Read)]
 
 
-def _has_k(read: Read) -> bool:
-    """Whether a factor is its whole operand, with each axis at a position of its own."""
-    return len(set(read.indices)) == len(read.indices) and all(
-        x.atom and not x.atom.args for x in read.indices
-    )
+def _sums_along_one_axis(product: Stage) -> bool:
+    """Whether both factors are whole operands with an axis for K, and each axis at a position of its own."""
+    factors, k = _factors(product), position(len(product.axes))
+
+    def is_whole(read: Read) -> bool:
+        at = set(read.indices)
+        return k in at and len(at) == len(read.indices) and all(x.atom and not x.atom.args for x in at)
+
+    return len(product.reduce_axes) == 1 and len(factors) == 2 and all(map(is_whole, factors))
 
 
 def form_of(product: Stage) -> object:
     """What products must have in common to be joined."""
-    resolve, factors = schedule_of(product).facts.knowledge.resolve, _factors(product)
-    operands = tuple((read.dtype, read.indices) for read in factors)
-    return tuple(map(resolve, product.shape)), product.dtype, is_tf32(product), operands, len(factors) == 2
+    shape = tuple(map(schedule_of(product).facts.knowledge.resolve, product.shape))
+    operands = tuple((read.dtype, read.indices) for read in _factors(product))
+    return shape, product.dtype, is_tf32(product), operands
 
 
 def join_products(total: Stage, products: Sequence[Stage], align: int) -> Stage:
-    s = schedule_of(total)
-    between, pending = set[Stage](), list(products)
-    while pending:
-        readers = (x for x in s.readers_of(pending.pop()) if s.order_of(x) < s.order_of(total))
-        pending += (found := set(filter(is_untouched, readers)) - between)
-        between |= found
-    addends = addends_of(total, between.__contains__)
+    s, addends = schedule_of(total), addends_of(total, _stages_between(products, total).__contains__)
     joined = [x for x in addends if x.product in products]
-    if (
-        len(products) < 2
-        or [x.product for x in joined].count(products[0]) != 1
-        or len(joined) != len(products)
-    ):
+    scales = {x.product: x.scale for x in joined}
+    if not 2 <= len(products) == len(joined) == len(scales):
         raise ScheduleError(
             f"join_products takes two or more unscheduled products of floats that {total} adds or subtracts "
             f"once each, with no rounding between, and {list(products)} are not. A product of bfloat16 may "
             "be scaled by a power of two."
         )
-    if len({x.product for x in joined}) < len(joined) or len(set(map(form_of, products))) > 1:
+    if len(set(map(form_of, products))) > 1:
         raise ScheduleError(f"To be joined, {list(products)} must differ in nothing but their K.")
 
-    scales = {x.product: x.scale for x in joined}
-    lengths = [product.reduce_axes[0].extent for product in products]
+    first, lengths = products[0], [product.reduce_axes[0].extent for product in products]
     starts = list(accumulate((ceil_div(k, align) * align for k in lengths[:-1]), initial=ZERO))
-    make, first, reads = partial(_new_stage, total), products[0], []
-    for side, read in enumerate(_factors(first)):
-        pieces = [_factors(product)[side].source for product in products]
-        assert all(isinstance(piece, Stage) for piece in pieces)
-        if side == 0:
-            pieces = [_scaled(make, x, scales[p]) for x, p in zip(pieces, products, strict=True)]
-        axis, shape = read.indices.index(position(len(first.axes))), list(pieces[0].shape)
-        shape[axis] = starts[-1] + lengths[-1]
-        operand = make(f"{pieces[0]}_joined", shape, _concatenated(pieces, starts, axis))
-        reads.append(cast(Read(operand.dtype, operand, read.indices), first.dtype))
+    length = starts[-1] + lengths[-1]
 
+    def joined_factor(read: Read, pieces: Sequence[Stage]) -> Expr:
+        axis, shape = read.indices.index(position(len(first.axes))), list(pieces[0].shape)
+        shape[axis] = length
+        operand = _new_map(total, f"{pieces[0]}_joined", shape, _concatenated(pieces, starts, axis))
+        return cast(Read(operand.dtype, operand, read.indices), reduction_of(first).body.dtype)
+
+    left = joined_factor(_factors(first)[0], [_scaled(total, _operand(x, 0), scales[x]) for x in products])
+    right = joined_factor(_factors(first)[1], [_operand(x, 1) for x in products])
     product = Stage(s, s.stage_list.new_name(None, f"{first}_joined"), first.shape, location_of(total))
-    axes = s.new_axes(product, [starts[-1] + lengths[-1]], is_reduction=True)
-    define(product, replace(reduction_of(first), body=apply("multiply", *reads), axes=axes))
+    axes = s.new_axes(product, [length], is_reduction=True)
+    define(product, replace(reduction_of(first), body=apply("multiply", left, right), axes=axes))
     decisions_of(product).nest += axes
     s.stage_list.insert(product, before=total)
-    others = (_times(x.value, x.scale) for x in addends if x not in joined)
-    define(
-        total, Map(total.dtype, cast(reduce(partial(apply, "add"), others, element_of(product)), total.dtype))
-    )
+
+    value: Expr = element_of(product)
+    for addend in (x for x in addends if x not in joined):
+        value = apply("add", value, _times(addend.value, addend.scale))
+    define(total, Map(total.dtype, cast(value, total.dtype)))
     return product
 
 
-def _new_stage(reader: Stage, name: str, shape: Sequence[Index], body: Expr) -> Stage:
+def _stages_between(products: Sequence[Stage], total: Stage) -> set[Stage]:
+    """The unscheduled stages before `total` that are computed from the products."""
+    s, between, pending = schedule_of(total), set[Stage](), list(products)
+    while pending:
+        for reader in s.readers_of(pending.pop()):
+            if reader not in between and is_untouched(reader) and s.order_of(reader) < s.order_of(total):
+                between.add(reader)
+                pending.append(reader)
+    return between
+
+
+def _operand(product: Stage, side: int) -> Stage:
+    source = _factors(product)[side].source
+    assert isinstance(source, Stage)
+    return source
+
+
+def _new_map(reader: Stage, name: str, shape: Sequence[Index], body: Expr) -> Stage:
     s = schedule_of(reader)
     stage = Stage(s, s.stage_list.new_name(None, name), shape, location_of(reader))
     s.stage_list.insert(define(stage, Map(body.dtype, body)), before=reader)
@@ -172,12 +180,15 @@ def _times(value: Expr, scale: float) -> Expr:
     return value if scale == 1 else apply("multiply", value, Literal(value.dtype, scale))
 
 
-def _scaled(make: Callable[[str, Sequence[Index], Expr], Stage], piece: Stage, scale: float) -> Stage:
+def _scaled(reader: Stage, piece: Stage, scale: float) -> Stage:
+    if scale == 1:
+        return piece
     body = cast(_times(cast(element_of(piece), piece.dtype.computed), scale), piece.dtype)
-    return piece if scale == 1 else make(f"{piece}_scaled", piece.shape, body)
+    return _new_map(reader, f"{piece}_scaled", piece.shape, body)
 
 
 def _concatenated(pieces: Sequence[Stage], starts: Sequence[Index], axis: int) -> Expr:
+    """The pieces along an axis, each from its start, with zeros between them."""
     first, along, dtype = pieces[0], position(axis), pieces[0].dtype
     read = Read(dtype, first, tuple(x - starts[0] if x is along else x for x in element_of(first).indices))
     if not pieces[1:]:

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from hopsack.ir.errors import ScheduleError
+from hopsack.ir.graph.nodes import position
 from hopsack.ir.graph.ops.shapes import regroup, reshaped_indices
-from hopsack.ir.index import Condition, Index
+from hopsack.ir.index import ONE, Condition, Index
 from hopsack.ir.launch import stride_symbol
 from hopsack.ir.tile.expressions import Read, cast
 from hopsack.scheduler.primitives.decisions import REWRITES
@@ -86,9 +87,22 @@ def reshape(stage: Stage, shape: Sequence[Index]) -> list[Stage]:
         define(flat, Map(stage.dtype, cast(element_of(source), stage.dtype)))
         views = []
     else:
-        views = compute_from_views(flat, stage, reshaped_indices(stage.shape, shape))
-    define(stage, Map(stage.dtype, Read(stage.dtype, flat, reshaped_indices(shape, stage.shape))))
+        views = compute_from_views(flat, stage, _indices_in(stage.shape, shape))
+    define(stage, Map(stage.dtype, Read(stage.dtype, flat, _indices_in(shape, stage.shape))))
     decisions_of(stage).nest, decisions_of(flat).placement = list(stage.axes), "root"
     share(flat, home=stage)
     share(stage, is_inherited=True)
     return [flat, *views]
+
+
+def _indices_in(old: tuple[Index, ...], new: tuple[Index, ...]) -> tuple[Index, ...]:
+    """As `reshaped_indices`, but axes of size 1 at either end keep a position, which a tile may need."""
+    indices, shortest, leading = list(reshaped_indices(old, new)), min(len(old), len(new)), 0
+    while leading < shortest and old[leading] is new[leading]:
+        indices[leading] = position(leading) if old[leading] is ONE else indices[leading]
+        leading += 1
+    for back in range(1, shortest - leading + 1):
+        if old[-back] is not new[-back]:
+            break
+        indices[-back] = position(len(new) - back) if old[-back] is ONE else indices[-back]
+    return tuple(indices)

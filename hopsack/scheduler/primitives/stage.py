@@ -83,7 +83,8 @@ class Stage:
         """The stages that this one reads."""
         if isinstance(self._definition, Input):
             return []
-        split = group_split_in(self._decisions.relations)
+        relations = self._decisions.relations
+        split = group_split_in(relations) if relations else None
         return [*self._definition.producers, *((split.tiles, split.firsts) if split else ())]
 
     @property

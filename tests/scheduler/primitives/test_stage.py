@@ -29,6 +29,7 @@ PRIMITIVES = {
     *("multicast", "alternate", "launch_early", "launch_with"),
     *("reverse", "peel", "lag", "stagger", "skip"),
     *("split_groups", "resolve_duplicates", "decompose"),
+    *("absorb", "reshape", "stream_k", "walk_parts", "join_products"),
 }
 
 

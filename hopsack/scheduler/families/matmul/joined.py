@@ -8,17 +8,12 @@ TMA loads each tile from the array in which it lies. Only a short operand that T
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from hopsack.ir.target import VECTOR_BYTES
-from hopsack.scheduler.analysis.groups import live_readers
 from hopsack.scheduler.analysis.indirect import behind_views
 from hopsack.scheduler.analysis.products import axis_in, dimensions_of, factors, source_of
-from hopsack.scheduler.analysis.subgraphs import (
-    ending_with,
-    follows_fold,
-    live_stages,
-)
+from hopsack.scheduler.analysis.subgraphs import ending_with, follows_fold, live_stages
 from hopsack.scheduler.families.common.arrays import SEAM_BYTES, strided
 from hopsack.scheduler.families.matmul.rules import can_share_kernel, uses_tensor_cores
 from hopsack.scheduler.primitives.expansion import is_untouched
@@ -33,36 +28,50 @@ _SHORT = 8
 
 
 def join_sums_of_products(s: Schedule, is_pinned: Callable[[Stage], bool]) -> None:
-    """A product that the user pins keeps its own kernel."""
-    stages, inside = live_stages(s), dict[Stage, set[Stage]]()
-    for stage in stages:  # the products that only this stage reads, by way of maps
-        own = (x for x in stage.producers if x in inside and is_untouched(x) and live_readers(x) == [stage])
-        if is_contraction(stage) and not is_pinned(stage):
-            inside[stage] = {stage}
-        elif not is_reduction(stage) and (found := set().union(*(inside[x] for x in own))):
-            inside[stage] = found
-    joined: set[Stage] = set()
-    for total in reversed(inside):
-        if len(inside[total] - joined) < 2:
+    """Joins the products of each sum, from the last sum on. A pinned product keeps its own kernel."""
+    private, joined = _private_products(s, is_pinned), set[Stage]()
+    for total in reversed(private):
+        if len(free := private[total] - joined) < 2:
             continue
-        alike = defaultdict(list)
-        for addend in addends_of(total, lambda x: x in inside and is_untouched(x)):
-            product = addend.product
-            if product and product in inside[total] - joined and _suits(product, addend.scale):
-                alike[form_of(product)].append(product)
-        products = max(alike.values(), key=len, default=[])
-        if (
-            len(set(products)) == len(products) > 1
-            and not can_share_kernel(products)
-            and _join(total, products)
-        ):
+        products = _most_alike(total, free, private)
+        is_worthwhile = len(set(products)) == len(products) > 1 and not can_share_kernel(products)
+        if is_worthwhile and _join(total, products):
             joined.update(products)
 
 
+def _private_products(s: Schedule, is_pinned: Callable[[Stage], bool]) -> dict[Stage, set[Stage]]:
+    """For each stage that has any, the products whose values reach the outputs only through it."""
+    stages, private = live_stages(s), dict[Stage, set[Stage]]()
+    live = set(stages)
+
+    def has_one_reader(stage: Stage) -> bool:
+        return is_untouched(stage) and len(live.intersection(s.readers_of(stage))) == 1
+
+    for stage in stages:
+        if is_contraction(stage) and not is_pinned(stage):
+            private[stage] = {stage}
+        elif not is_reduction(stage):
+            sources = [x for x in stage.producers if x in private and has_one_reader(x)]
+            if sources:
+                private[stage] = {product for source in sources for product in private[source]}
+    return private
+
+
+def _most_alike(total: Stage, among: Container[Stage], between: Container[Stage]) -> list[Stage]:
+    """The most products that `total` adds up, by way of the maps `between`, and that differ only in K."""
+    by_form = defaultdict(list)
+    for addend in addends_of(total, lambda x: x in between and is_untouched(x)):
+        if (product := addend.product) and product in among and _suits(product, addend.scale):
+            by_form[form_of(product)].append(product)
+    return max(by_form.values(), key=len, default=[])
+
+
 def _suits(product: Stage, scale: float) -> bool:
-    """A scale would take a pass of its own over an operand that is an array."""
-    dimensions = uses_tensor_cores(product) and dimensions_of(product)
-    return bool(dimensions and not dimensions.groups) and (scale == 1 or follows_fold(_operand(product, 0)))
+    dimensions = dimensions_of(product) if uses_tensor_cores(product) else None
+    if dimensions is None or dimensions.groups:
+        return False
+    # A scale would take a pass of its own over an operand that is an array already.
+    return scale == 1 or follows_fold(_operand(product, 0))
 
 
 def _operand(product: Stage, side: int) -> Stage:
@@ -70,32 +79,45 @@ def _operand(product: Stage, side: int) -> Stage:
 
 
 def _join(total: Stage, products: Sequence[Stage]) -> bool:
+    """Joins the products, unless the operands of a long one would have to be copied."""
     s, dimensions = schedule_of(total), dimensions_of(products[0])
     assert dimensions
     is_long = s.ask(_are_long, *(product.reduce_axes[0].extent for product in products))
     long = [product for product, flag in zip(products, is_long, strict=True) if flag]
-    rows = []
-    for side, read in enumerate(factors(products[0])):
-        axes = axis_in(read, dimensions.k), axis_in(read, (dimensions.m, dimensions.n)[side])
-        operands = [_operand(product, side) for product in long]
-        for operand in filter(follows_fold, operands):
-            behind_views(operand).compute_root()
-        layouts = {(x.fits_tma, x.contiguous) for x in (strided(operand, axes) for operand in operands)}
-        fits, contiguous = layouts.pop()
-        if layouts or not fits or contiguous is None:
+    planes = [
+        (axis_in(read, dimensions.k), axis_in(read, dimension))
+        for read, dimension in zip(factors(products[0]), (dimensions.m, dimensions.n), strict=True)
+    ]
+    contiguous = []
+    for side, plane in enumerate(planes):
+        if (axis := _contiguous_in_all([_operand(product, side) for product in long], plane)) is None:
             return False
-        rows.append((axes, contiguous))
+        contiguous.append(axis)
 
-    itemsize = _operand(products[0], 0).dtype.itemsize
-    product = total.join_products(products, align=SEAM_BYTES // itemsize)
-    for operand, (axes, contiguous) in zip(product.producers, rows, strict=True):
-        for source in dict.fromkeys(piece.source for piece in pieces_of(operand)):
-            layout = strided(source, axes)
-            if not (layout.fits_tma and layout.contiguous == contiguous):
-                copy = s.cache_read(source, "global", readers=[operand])
-                copy.set_layout(order=ending_with(copy, contiguous), align=VECTOR_BYTES // itemsize)
+    product = total.join_products(products, align=SEAM_BYTES // _operand(products[0], 0).dtype.itemsize)
+    for operand, plane, axis in zip(product.producers, planes, contiguous, strict=True):
+        _copy_awkward_pieces(operand, plane, axis)
     s.notes.append(f"{list(products)} are added up as one product, {product}, so that none is stored.")
     return True
+
+
+def _contiguous_in_all(operands: Sequence[Stage], plane: tuple[int, int]) -> int | None:
+    """The axis of `plane` along which TMA can load all of these operands, if there is one."""
+    for operand in filter(follows_fold, operands):  # it is stored in any case, and only then has a layout
+        behind_views(operand).compute_root()
+    layouts = [strided(operand, plane) for operand in operands]
+    axes = {layout.contiguous if layout.fits_tma else None for layout in layouts}
+    return axes.pop() if len(axes) == 1 else None
+
+
+def _copy_awkward_pieces(operand: Stage, plane: tuple[int, int], contiguous: int) -> None:
+    """Copies each piece of a joined operand that TMA cannot load along the axis `contiguous`."""
+    s = schedule_of(operand)
+    for source in dict.fromkeys(piece.source for piece in pieces_of(operand)):
+        layout = strided(source, plane)
+        if not (layout.fits_tma and layout.contiguous == contiguous):
+            copy = s.cache_read(source, "global", readers=[operand])
+            copy.set_layout(order=ending_with(copy, contiguous), align=VECTOR_BYTES // copy.dtype.itemsize)
 
 
 def _are_long(*lengths: int) -> tuple[bool, ...]:

@@ -14,14 +14,20 @@ from hopsack.ir.index import Index, product
 from hopsack.ir.launch import stride_symbol
 from hopsack.scheduler.analysis.accesses import assume
 from hopsack.scheduler.analysis.indirect import repeating_operands
-from hopsack.scheduler.analysis.products import axes_of_one_operand, axis_in, factors, source_of
+from hopsack.scheduler.analysis.products import (
+    axes_of_one_operand,
+    axis_in,
+    dimensions_of,
+    factors,
+    source_of,
+)
 from hopsack.scheduler.analysis.scaled import has_tensor_core_types
 from hopsack.scheduler.analysis.segment import Segment, is_unit
 from hopsack.scheduler.analysis.subgraphs import is_view, own_positions, subgraph_of
 from hopsack.scheduler.families.matmul.rules import orientation
 from hopsack.scheduler.primitives.pieces import pieces_of
 from hopsack.scheduler.primitives.pushing import can_be_pushed_through
-from hopsack.scheduler.primitives.queries import is_contraction, is_reduction
+from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.reshaping import needs_to_reshape
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
 from hopsack.scheduler.primitives.windows import is_passed, is_stored, window_of
@@ -35,35 +41,43 @@ def merge_leading_axes(segment: Segment) -> None:
     for side in (0, 1):
         s, first = segment.schedule, next(iter(segment.products))
         axes = [at for at in axes_of_one_operand(first, side) if not is_unit(s, first.shape[at])]
-        if (
-            len(axes) > 1
-            and not repeating_operands(first)
-            and (shapes := _merged_shapes(segment, side, axes))
-        ):
+        if len(axes) < 2 or repeating_operands(first):
+            continue
+        shapes = _merged_shapes(segment, side, axes)
+        if shapes and all(_can_merge_operand(stage, side, axes) for stage in segment.products):
             _merge(segment, shapes)
 
 
 def _merged_shapes(segment: Segment, side: int, axes: Sequence[int]) -> dict[Stage, tuple[Index, ...]] | None:
+    """The shape of each root with these axes of the products merged, if all can be stored in those shapes."""
     s, products, roots, shapes = segment.schedule, list(segment.products), list(segment.roots), {}
+    dimensions = dimensions_of(products[0])
+    assert dimensions
+    across = dimensions.m if side else dimensions.n  # a tile needs this axis, even if its size is 1
     for root in roots:
         order = orientation(products, roots, root)
         assert order
         start, stop = order[axes[0]], order[axes[-1]] + 1
-        if [at for at in range(start, stop) if not is_unit(s, root.shape[at])] != [order[at] for at in axes]:
+        spanned = [at for at in range(start, stop) if at == order[across] or not is_unit(s, root.shape[at])]
+        if spanned != [order[at] for at in axes]:
             return None
         shapes[root] = (*root.shape[:start], product(root.shape[start:stop]), *root.shape[stop:])
         needs = needs_to_reshape(root, shapes[root])
         if needs is None or not all(map(s.holds, needs)):
             return None
-    for read in (factors(stage)[side] for stage in products):
-        operand = source_of(read)
-        arrays = [piece.source for piece in pieces_of(operand)] if not is_view(operand) else []
-        if all(map(window_of, arrays := arrays or [operand])):
-            if not all(_assume_no_gaps(array, [axis_in(read, at) for at in axes]) for array in arrays):
-                return None
-        elif any(s.holds(products[0].shape[at] >= _MANY_ROWS) for at in axes):
-            return None
-    return shapes if len(set(map(len, shapes.values()))) == 1 else None
+    have_one_rank = len({len(shape) for shape in shapes.values()}) == 1
+    return shapes if have_one_rank else None
+
+
+def _can_merge_operand(stage: Stage, side: int, axes: Sequence[int]) -> bool:
+    """Whether an operand of the product `stage` loads as well with these of the product's axes merged."""
+    s, read = schedule_of(stage), factors(stage)[side]
+    operand = source_of(read)
+    pieces = [] if is_view(operand) else pieces_of(operand)
+    arrays = [piece.source for piece in pieces] or [operand]
+    if not all(map(window_of, arrays)):
+        return not any(s.holds(stage.shape[at] >= _MANY_ROWS) for at in axes)
+    return all(_assume_no_gaps(array, [axis_in(read, at) for at in axes]) for array in arrays)
 
 
 def _assume_no_gaps(stage: Stage, axes: Sequence[int]) -> bool:
@@ -73,43 +87,47 @@ def _assume_no_gaps(stage: Stage, axes: Sequence[int]) -> bool:
     if not all(s.holds(window.strides[a] == window.strides[b] * window.shape[b]) for a, b in pairwise(axes)):
         return False
     _assume_dense(window.base, {name for at in axes for name in window.strides[at].symbols})
-    window = window_of(stage)
+    window = window_of(stage)  # as the new facts have simplified it
     assert window
     return all(window.strides[a] is window.strides[b] * window.shape[b] for a, b in pairwise(axes))
 
 
-def _assume_dense(array: Stage, used: set[str] | None = None) -> None:
-    """Records where the caller's array has no gap before its last axis. `used` names strides that matter."""
+def _assume_dense(array: Stage, strides: set[str] | None = None) -> None:
+    """Records which axes of the caller's array have no gap after them in the examples.
+
+    Only the `strides` with these names are looked at, or else all but those of the array's rows.
+    """
+    if not is_passed(array):
+        return
     s = schedule_of(array)
-    axes = [at for at, size in enumerate(array.shape) if not is_unit(s, size)] if is_passed(array) else []
-    for outer, inner in pairwise(axes if used else axes[:-1]):
+    axes = [at for at, size in enumerate(array.shape) if not is_unit(s, size)]
+    for outer, inner in pairwise(axes if strides else axes[:-1]):
         stride = stride_symbol(array.name, outer)
+        matters = strides is None or bool(strides & s.facts.knowledge.resolve(stride).symbols)
         is_dense = stride == stride_symbol(array.name, inner) * array.shape[inner]
-        if (used is None or used & s.facts.knowledge.resolve(stride).symbols) and s.holds(is_dense):
+        if matters and s.holds(is_dense):
             assume(s, is_dense)
 
 
 def _merge(segment: Segment, shapes: dict[Stage, tuple[Index, ...]]) -> None:
+    """Reshapes the roots, and pushes the views that this leaves through the epilogue and the products."""
     s, roots, views = segment.schedule, [], list[Stage]()
     for root, shape in shapes.items():
         flat, *parts = root.reshape(shape)
         roots.append(flat)
-        views += [] if _multiplies(flat) else parts
+        if not has_tensor_core_types(flat):  # the views that a product reads stay, as its operands
+            views += parts
     while views:  # the last source first, so that all its readers share one view of it
-        views.remove(view := max(views, key=lambda view: s.order_of(view.producers[0])))
+        view = max(views, key=lambda view: s.order_of(view.producers[0]))
+        views.remove(view)
         source = view.producers[0]
         if is_stored(source):
             _assume_dense(source)
         elif can_be_pushed_through(source) and not decisions_of(view).applied:
             parts = view.push_view()
-            views += [] if _multiplies(view) else parts
-    found = subgraph_of({root: own_positions(root) for root in roots}, roots).sources
-    products = [x for x in found if is_reduction(x) and (x in roots or not is_stored(x))]
-    segment.roots, segment.products = (
-        dict.fromkeys(roots, ()),
-        dict.fromkeys(sorted(products, key=s.order_of), ()),
-    )
-
-
-def _multiplies(stage: Stage) -> bool:
-    return is_contraction(stage) and has_tensor_core_types(stage)
+            if not has_tensor_core_types(view):
+                views += parts
+    sources = subgraph_of({root: own_positions(root) for root in roots}, roots).sources
+    products = [x for x in sources if is_reduction(x) and (x in roots or not is_stored(x))]
+    segment.roots = dict.fromkeys(roots, ())
+    segment.products = dict.fromkeys(sorted(products, key=s.order_of), ())

@@ -98,10 +98,11 @@ def _operand(
     return Operand(stage, side, long, k, layout, subgraph, prologue, stays_in_place=repeats)
 
 
-def _merges_axes(stage: Stage) -> bool:
-    """Whether the stage is a strided view of an array with fewer axes than that."""
+def _merges_axes(stage: Stage, roots: Sequence[Stage]) -> bool:
+    """Whether the stage is a strided view that has fewer axes than its array, which is none of `roots`."""
     source = stage.producers[0] if is_view(stage) else stage
-    return is_stored(source) and len(stage.axes) < len(source.axes) and window_of(stage) is not None
+    is_loaded = is_stored(source) and source not in roots
+    return is_loaded and len(stage.axes) < len(source.axes) and window_of(stage) is not None
 
 
 def _grouped_along(product: Stage, dimensions: Dimensions) -> Literal["m", "k"] | None:
@@ -143,7 +144,7 @@ class Problem:
             self.results.append(describe_result(root, axes, m=m, n=n, is_grouped=self.grouped == "m"))
         tops = {r.stage: tuple(position(r.axes.index(at)) for at in range(rank)) for r in self.results}
         self.epilogue = subgraph_of(tops, roots)
-        if merging := list(filter(_merges_axes, self.epilogue.inside)):
+        if merging := [x for x in self.epilogue.inside if _merges_axes(x, roots)]:
             self.epilogue = subgraph_of(tops, roots, [x for x in merging if x not in roots])
         self._steady: Mapping[Stage, set[int]] = {}
         if dimensions.groups:  # such as a bias for each group

@@ -8,14 +8,13 @@ from hopsack.ir.index import Index
 from hopsack.scheduler.analysis.products import dimensions_of, extents, factors
 from hopsack.scheduler.analysis.scaled import has_tensor_core_types, scaled_sum
 from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
-from hopsack.scheduler.primitives.queries import is_contraction
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 MAX_PRODUCTS = 3
 
 
 def uses_tensor_cores(stage: Stage) -> bool:
-    if not (scaled_sum(stage) or (is_contraction(stage) and has_tensor_core_types(stage))):
+    if not (has_tensor_core_types(stage) or scaled_sum(stage)):
         return False
     left, right = factors(stage)
     return left.source is not right.source and dimensions_of(stage) is not None
@@ -42,7 +41,7 @@ def can_share_kernel(products: Sequence[Stage]) -> bool:
     ]
     uses = [source for side in sides for source, _ in side]
     shares = len(products) <= MAX_PRODUCTS and min(map(len, sides)) == 1 and len(set(uses)) == len(uses)
-    return shares and all(map(is_alike, products))
+    return shares and all(map(is_alike, products[1:]))
 
 
 def _is_named(size: Index) -> bool:

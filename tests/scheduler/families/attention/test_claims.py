@@ -84,6 +84,20 @@ def test_axes_of_size_one_are_told_apart(device):
     assert_near(hs.jit(function, device=device)(*inputs), wanted)
 
 
+def test_one_key_whose_heads_are_a_reshape(device):
+    """The view does not move along the keys, so only TMA's clipping makes the rest of their tile zero."""
+
+    def function(q, k, v):
+        return attend(q, *(hs.permute_dims(hs.reshape(x, (1, -1, 64)), (1, 0, 2)) for x in (k, v)))
+
+    inputs = [
+        normal(*shape, dtype=BF16, seed=at) for at, shape in enumerate([(2, 4, 64), (1, 128), (1, 128)])
+    ]
+    program = hs.jit(function, device=device)
+    assert_near(program(*inputs), evaluate(fusion_of(function, *inputs).graph(), *inputs))
+    assert len(program.lower(*inputs).kernels) == 1
+
+
 def test_weights_may_read_an_array_along_a_second_folded_axis(device):
     def function(q, k, v, gain):
         return hs.einsum("hmn,hnd->md", hs.exp(scores(q, k) + gain[:, None, None]).astype(BF16), v)

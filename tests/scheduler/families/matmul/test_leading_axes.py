@@ -67,9 +67,8 @@ def test_a_residual_may_be_overwritten(load, device):
 
 
 def test_a_result_that_a_later_kernel_reads(device):
-    plan = check(
-        lambda x, w: hs.max(hs.relu(x @ w.T) @ w, axis=1), (integers((5, 7, 64)), integers((32, 64))), device
-    )
+    inputs = integers((5, 7, 64)), integers((32, 64))
+    plan = check(lambda x, w: hs.sort(hs.relu(x @ w.T) @ w, axis=1), inputs, device)
     assert plan.explain().count(": M=35,") == 2
 
 
@@ -78,6 +77,34 @@ def test_the_second_operands_axes_merge_too(device):
         lambda x, w: hs.einsum("mk,hdk->mhd", x, w), (integers((70, 64)), integers((12, 8, 64))), device
     )
     assert ", N=96," in plan.explain()
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "merged"),
+    [
+        ("mk,hdk->mhd", [(1, 64), (12, 8, 64)], "M=1, N=96,"),
+        ("bsk,nk->bsn", [(5, 7, 64), (1, 64)], "M=35, N=1,"),
+        ("mk,hdk->hmd", [(1, 64), (12, 8, 64)], "M=1, N=12,"),
+    ],
+    ids=["before", "after", "between"],
+)
+def test_the_other_side_keeps_an_axis_of_size_one(equation, shapes, merged, device):
+    assert merged in check(lambda *x: hs.einsum(equation, *x), list(map(integers, shapes)), device).explain()
+
+
+@pytest.mark.parametrize(("rows", "n"), [((5, 8, 1), 40), ((5, 1, 8), 40), ((5, 8), 1)])
+def test_a_second_result_reads_the_first_from_registers(rows, n, device):
+    inputs = integers((*rows, 64)), integers((n, 64))
+    assert rows_of(check(lambda x, w: (y := x @ w.T, hs.relu(y) * 2), inputs, device)) == 40
+
+
+@pytest.mark.parametrize("name", ["product", "hidden", "flat"])
+def test_pins_find_a_kernel_whose_result_is_reshaped(name):
+    def layer(x, w):
+        return hs.reshape(hs.relu((x @ w).named("product")).named("hidden"), (-1,)).named("flat")
+
+    program = hs.jit(layer, schedule={name: hs.MatmulParams(stages=1)})
+    assert params_of(program.lower(integers((64, 64)), integers((64, 64)))).stages == 1
 
 
 def test_quantised_products(device):

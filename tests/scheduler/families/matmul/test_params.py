@@ -160,7 +160,7 @@ def test_pins_that_cannot_be_are_refused(pins, message):
         (
             lambda a, b: a @ b.astype(BF16),
             (integers((64, 64)), integers((64, 64), hs.int8)),
-            {"tile": (64, 24, 64)},
+            {"tile": (64, 24, 64), "prologue": True},
             "only wgmma's A can pass through registers",
         ),
     ],
