@@ -60,6 +60,8 @@ class Reading:
     """Whether what is read varies along both axes."""
     is_dense: bool
     """Whether it may also change every few elements, as a scale for each group does not."""
+    is_gathered: bool
+    """Whether an index into it comes from memory."""
 
 
 def fix_divisors(body: Expr) -> None:
@@ -97,7 +99,8 @@ def readings_of(body: Expr, long: int, k: int) -> list[Reading]:
         is_box &= used.isdisjoint(meant.keys() - ({gather.define.symbol.name} if gather else set()))
         is_full = set(names) <= used | picked
         is_dense = is_full and (bool(others) or not picked.isdisjoint(names) or _changes_often(at, names))
-        found.append(Reading(array, sides[0], sides[1], is_box, is_full, is_dense))
+        is_gathered = not used.isdisjoint(meant)
+        found.append(Reading(array, sides[0], sides[1], is_box, is_full, is_dense, is_gathered))
     return found
 
 

@@ -20,6 +20,7 @@ from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
 from hopsack.scheduler.analysis.groups import depends_on, group_of, maps_after, run_online, with_results
 from hopsack.scheduler.analysis.indirect import is_gather, repeating_operands
 from hopsack.scheduler.analysis.products import dimensions_of, extents, factors, permutes, source_of
+from hopsack.scheduler.analysis.scaled import has_tensor_core_types
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import follows_fold, is_needed
 from hopsack.scheduler.families.common.arrays import Side, other_side
@@ -39,6 +40,7 @@ from hopsack.scheduler.families.matmul.split_k import pair_sums
 from hopsack.scheduler.families.matmul.traits import SIDES
 from hopsack.scheduler.primitives.absorb import Gather, written_out
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched
+from hopsack.scheduler.primitives.followers import Group
 from hopsack.scheduler.primitives.queries import (
     fold_conditions,
     is_contraction,
@@ -58,6 +60,8 @@ _FOLD_OPERATIONS = 2
 """About how many instructions one fold takes for an element."""
 _WIDE, _NARROW = 192, 128
 """The terms of a part. The wide one leaves the epilogue few registers, so it is for plain terms only."""
+_MANY_PARTS = 16
+"""With fewer wide parts than this in a row, the last one would waste too much."""
 _PIECE = 64
 """The columns that are folded at a time, so that their terms take few registers."""
 _FEW_GATHERED = 64
@@ -68,6 +72,8 @@ _LONG_K = 1024
 
 @dataclass(frozen=True, eq=False)
 class Folding:
+    """The stages of a kernel that folds a product, once they are cut into parts."""
+
     product: Stage
     side: Side
     """The side that is folded."""
@@ -82,20 +88,22 @@ class Folding:
     scores: Sequence[Stage]
     """The registers that an online group reads, if this is one."""
     operations: int
+    """About how many instructions the epilogue takes for an element."""
 
 
 class FoldedMatmul(Family[tuple[Folding, Design]]):
     stores_operands = True
 
     def claim(self, s: Schedule, stage: Stage, is_pinned: Callable[[Stage], bool]) -> list[Segment]:
-        if not (is_contraction(stage) and is_untouched(stage) and uses_tensor_cores(stage)):
+        if not (has_tensor_core_types(stage) and is_untouched(stage) and uses_tensor_cores(stage)):
             return []
         maps, ends = maps_after([stage], until=is_gather)
         folds, gathers = list(filter(is_reduction, ends)), [x for x in ends if not is_reduction(x)]
         if not 0 < len(folds) <= _MOST_FOLDS or any(map(is_pinned, with_results([stage, *folds]))):
             return []
         places = {_place(stage, maps, fold) for fold in folds}
-        if len(places) > 1 or not (at := places.pop()) or not all(_picks_few(x, stage) for x in gathers):
+        at = places.pop() if len(places) == 1 else None
+        if at is None or not all(_picks_few(x, stage) for x in gathers):
             return []
         return _claim(stage, at, set(filter(is_needed, maps)), folds, gathers)
 
@@ -172,43 +180,75 @@ def _picks_few(stage: Stage, source: Stage) -> bool:
 def _claim(
     stage: Stage, at: tuple[Index, ...], maps: set[Stage], folds: Sequence[Stage], gathers: Sequence[Stage]
 ) -> list[Segment]:
-    s, dimensions, rank = schedule_of(stage), dimensions_of(stage), len(folds[0].axes)
-    assert dimensions
-    along = dict(zip(SIDES, (at[dimensions.m], at[dimensions.n]), strict=True))
-    side = next((side for side in SIDES if along[side] is position(rank)), None)
-    if side is None or along[other_side(side)] is ZERO or dimensions.groups or repeating_operands(stage):
-        return []
-    columns, sizes = source_of(factors(stage)[side == "n"]), extents(stage)
-    if not (window_of(columns) or follows_fold(columns)):  # only wgmma's A can be computed in registers
+    """The `folds` read the product `stage` at the indices `at`, by way of `maps`."""
+    if (sides := _folded_side(stage, at, len(folds[0].axes))) is None:
         return []
     is_online = any(depends_on(later, earlier) for earlier, later in combinations(folds, 2))
-    if (group := group_of(folds) if is_online else None) is None and is_online:
+    group = group_of(folds) if is_online else None
+    if (is_online and group is None) or (part := _terms_in_a_part(stage, maps, folds, group)) is None:
         return []
     operations = sum(arithmetic_cost(x, AROUND_TILES) for x in maps) + _FOLD_OPERATIONS * len(folds)
-    is_plain = (
-        all(x.source is stage for x in reads([group.scores])) and len(folds) == 2 if group else not maps
-    )
-    question = Partial(_part, (s.target.multiprocessors, _WIDE if is_plain else _NARROW))
-    terms = folds[0].reduce_axes[0].extent
-    if not (part := s.ask(question, terms, product(stage.shape), product(sizes[len(stage.axes) :]))):
-        return []
 
     for gather in gathers:
         gather.absorb()
     leaders = [run_online(group)] if group else folds
     root, *others = partials = [x.rfactor(x.split(x.reduce_axes[0], part)[0]) for x in leaders]
     roots = [x for partial in partials for x in nest_of(partial)]
-    summing = pair_sums([s.cache_write(partial, "register") for partial in partials])
+    summing = pair_sums([schedule_of(stage).cache_write(partial, "register") for partial in partials])
     for other in others:
         other.compute_with(root)
-    lead = lead_among(nest_of(summing))
-    row = 1 + [position(axis) for axis in range(rank)].index(along[other_side(side)])
-    folding = Folding(stage, side, part, row, root, summing, lead.producers if lead else (), operations)
+
+    (side, row), lead = sides, lead_among(nest_of(summing))
+    folding = Folding(
+        product=stage,
+        side=side,
+        part=part,
+        row=1 + row,
+        root=root,
+        summing=summing,
+        scores=lead.producers if lead else (),
+        operations=operations,
+    )
     inner = {stage, *folding.scores, *nest_of(summing), *filter(is_needed, maps)}
     return [Segment.claimed(folding, summing, roots, inner)]
 
 
-def _part(multiprocessors: int, widest: int, terms: int, elements: int, k: int) -> int | None:
-    if k > _LONG_K and elements < multiprocessors * WGMMA_M * _NARROW // 2:
+def _folded_side(stage: Stage, at: tuple[Index, ...], rank: int) -> tuple[Side, int] | None:
+    """The side of the product that a fold of `rank` axes folds, and that fold's axis along the other.
+
+    Returns None if the folded side cannot lie along wgmma's N, where a thread holds many terms of a row.
+    """
+    dimensions = dimensions_of(stage)
+    if dimensions is None or dimensions.groups or repeating_operands(stage):
         return None
-    return WGMMA_M if terms <= WGMMA_M else widest if terms >= 16 * widest else _NARROW
+    along = dict(zip(SIDES, (at[dimensions.m], at[dimensions.n]), strict=True))
+    side = next((side for side in SIDES if along[side] is position(rank)), None)
+    if side is None or along[other_side(side)] is ZERO:
+        return None
+    operand = source_of(factors(stage)[SIDES.index(side)])
+    if not (window_of(operand) or follows_fold(operand)):  # only wgmma's A can be computed in registers
+        return None
+    return side, [position(axis) for axis in range(rank)].index(along[other_side(side)])
+
+
+def _terms_in_a_part(
+    stage: Stage, maps: set[Stage], folds: Sequence[Stage], group: Group | None
+) -> int | None:
+    """How many terms of each row a tile of the product `stage` takes, or None if folding does not pay."""
+    s = schedule_of(stage)
+    if group:
+        is_plain = len(folds) == 2 and all(read.source is stage for read in reads([group.scores]))
+    else:
+        is_plain = not maps
+    question = Partial(_part, (s.target.multiprocessors, _WIDE if is_plain else _NARROW))
+    k = product(axis.extent for axis in stage.reduce_axes)
+    return s.ask(question, folds[0].reduce_axes[0].extent, product(stage.shape), k)
+
+
+def _part(multiprocessors: int, widest: int, terms: int, elements: int, k: int) -> int | None:
+    fills_little = elements < multiprocessors * WGMMA_M * _NARROW // 2
+    if k > _LONG_K and fills_little:
+        return None
+    if terms <= WGMMA_M:
+        return WGMMA_M
+    return widest if terms >= _MANY_PARTS * widest else _NARROW

@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Sequence
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.scheduler.analysis.indirect import behind_views
 from hopsack.scheduler.analysis.products import axis_in, dimensions_of, factors, source_of
+from hopsack.scheduler.analysis.scaled import has_tensor_core_types
 from hopsack.scheduler.analysis.subgraphs import ending_with, follows_fold, live_stages
 from hopsack.scheduler.families.common.arrays import SEAM_BYTES, strided
 from hopsack.scheduler.families.matmul.rules import can_share_kernel, uses_tensor_cores
@@ -67,7 +68,9 @@ def _most_alike(total: Stage, among: Container[Stage], between: Container[Stage]
 
 
 def _suits(product: Stage, scale: float) -> bool:
-    dimensions = dimensions_of(product) if uses_tensor_cores(product) else None
+    dimensions = (
+        dimensions_of(product) if has_tensor_core_types(product) and uses_tensor_cores(product) else None
+    )
     if dimensions is None or dimensions.groups:
         return False
     # A scale would take a pass of its own over an operand that is an array already.

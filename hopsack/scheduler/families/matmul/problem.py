@@ -9,7 +9,7 @@ from typing import Literal
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, ceil_div, product
 from hopsack.ir.instructions import WGMMA
-from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
+from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES
 from hopsack.ir.tile.expressions import Read
 from hopsack.scheduler.analysis.indirect import is_gather, is_grouped_along_k, repeating_operands
 from hopsack.scheduler.analysis.products import (
@@ -207,6 +207,7 @@ class Problem:
         if self.grouped:
             is_heads, is_batched, varies = False, True, self.grouped
         may_split = varies != "n" or bool(pins.split_k or pins.split_k_through)
+        workspace_axes = 3 + sum(self.products[0].shape[at].value != 1 for at in self._batch_axes)
         return Traits(
             target=s.target,
             products=len(self.products),
@@ -218,7 +219,9 @@ class Problem:
                 (x.stage.dtype.itemsize, "".join(sorted(x.along)), x.contiguous) for x in self.extras
             ),
             operations=self.epilogue.operations,
-            workspace_fits_tma=may_split and s.holds(self.n * SUM_BYTES % VECTOR_BYTES == 0),
+            workspace_fits_tma=may_split
+            and workspace_axes <= TMA_MAX_RANK
+            and s.holds(self.n * SUM_BYTES % VECTOR_BYTES == 0),
             length=varies,
             second="heads" if is_heads else "batched" if is_batched else "weight",
             is_grouped=bool(self.grouped),

@@ -6,18 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hopsack.ir.graph.nodes import position
+from hopsack.ir.index import symbols_in
 from hopsack.ir.target import VECTOR_BYTES, WGMMA_M
-from hopsack.ir.tile.expressions import reads
+from hopsack.ir.tile.expressions import Expr, reads
 from hopsack.scheduler.analysis.indirect import is_gather
 from hopsack.scheduler.analysis.packed import Along, Reading, fix_divisors, readings_of
 from hopsack.scheduler.analysis.products import Dimensions, source_of
 from hopsack.scheduler.analysis.scaled import ScaledSum
+from hopsack.scheduler.analysis.segment import is_unit
 from hopsack.scheduler.analysis.subgraphs import is_needed
 from hopsack.scheduler.families.common.arrays import Side, Strided, strided
 from hopsack.scheduler.families.matmul.traits import PACKED_DEPTH, SIDES, Shrunk
 from hopsack.scheduler.primitives.absorb import is_absorbed, written_out
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
+
+_MOST_PERIOD = 4 * PACKED_DEPTH
+"""The order of packed weights must repeat within this much of K, which is the deepest tile's."""
+_NARROWEST = 8
+"""The least extent of a tile along wgmma's N."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,32 +69,38 @@ def prologue_of(operand: Stage, long: int, k: int, shifted: int | None) -> Prolo
         return None
     fix_divisors(body := written_out(operand))
     full = [x for x in readings_of(body, long, k) if x.is_full]
-    boxes = [box for x in full if (box := _boxed(x, None if shifted is None else shifted == k))]
+    boxes = [box for x in full if (box := _boxed(x, shifts_long=shifted == long, shifts_k=shifted == k))]
     raw = max(boxes, key=lambda box: box.shrunk.bytes, default=None)
-    if raw is None or WGMMA_M % raw.long.pace.period or raw.k.pace.period > PACKED_DEPTH * 4:
+    if raw is None or not _suits_tiles(raw):
         return None
-    if not _has_whole_rows(raw, WGMMA_M, PACKED_DEPTH):
+    dense = [x for x in full if x.array is not raw.stage and x.is_dense]
+    if any(x.is_box for x in dense):  # a second array of the operand's size would need a ring of its own
         return None
-    others = [x for x in full if x.array is not raw.stage]
-    if any(x.is_dense and x.is_box for x in others):
-        return None
-    scales = (x for x in boxes if x is not raw and _can_ride(x, WGMMA_M))
-    return Prologue(raw, tuple(scales), any(x.is_dense for x in others))
+    scales = tuple(box for box in boxes if box is not raw and _can_ride(box, WGMMA_M))
+    return Prologue(raw, scales, gathers_scales=bool(dense))
 
 
-def _boxed(reading: Reading, is_k_shifted: bool | None) -> Boxed | None:
-    """`is_k_shifted` says along which axis tiles start anywhere, if they do along either."""
+def _boxed(reading: Reading, *, shifts_long: bool, shifts_k: bool = False) -> Boxed | None:
+    """The keywords say along which axis a tile may start anywhere, as it does in a grouped product."""
     array, long, k = reading.array, reading.long, reading.k
     if not (reading.is_box and long and k and long.axis != k.axis and is_stored(array)):
         return None
-    layout, shifted = (
-        strided(array, (k.axis, long.axis)),
-        None if is_k_shifted is None else (long, k)[is_k_shifted],
-    )
-    row = k if layout.contiguous == k.axis else long
-    if not layout.fits_tma or row is shifted or (shifted and shifted.pace.period > 1):
+    has_unit_axis = any(is_unit(schedule_of(array), array.shape[x.axis]) for x in (long, k))
+    if reading.is_gathered and has_unit_axis:  # a gather has no position along that, for a box to step by
         return None
-    return None if row.start.divisor * array.dtype.itemsize % VECTOR_BYTES else Boxed(array, long, k, layout)
+    layout = strided(array, (k.axis, long.axis))
+    row = k if layout.contiguous == k.axis else long
+    shifted = k if shifts_k else long if shifts_long else None
+    if not layout.fits_tma or (shifted and (shifted is row or shifted.pace.period > 1)):
+        return None
+    starts_aligned = row.start.divisor * array.dtype.itemsize % VECTOR_BYTES == 0
+    return Boxed(array, long, k, layout) if starts_aligned else None
+
+
+def _suits_tiles(raw: Boxed) -> bool:
+    """Whether tiles of the usual sizes hold whole words of the array, in rows that TMA can load."""
+    holds_whole_words = WGMMA_M % raw.long.pace.period == 0 and raw.k.pace.period <= _MOST_PERIOD
+    return holds_whole_words and _has_whole_rows(raw, WGMMA_M, PACKED_DEPTH)
 
 
 def _has_whole_rows(box: Boxed, length: int, depth: int) -> bool:
@@ -97,6 +110,7 @@ def _has_whole_rows(box: Boxed, length: int, depth: int) -> bool:
 
 
 def _can_ride(box: Boxed, length: int) -> bool:
+    """Whether an array of scales can come through the ring, beside tiles that are a multiple of `length`."""
     return not box.is_k_major and box.k.pace.elements == 1 and _has_whole_rows(box, length, 1)
 
 
@@ -121,37 +135,42 @@ class Scale:
 
 
 def scales_of(total: Stage, found: ScaledSum, dimensions: Dimensions) -> Sequence[Scale]:
-    """Those that can be cached, so that they are on their way while the step's wgmmas run."""
+    """The scales that can be cached, so that they are on their way while the step's wgmmas run."""
+    (body, inside), blocks, scales = _term_of(total), len(total.axes), {}
+    for read in reads([body]):
+        stage = source_of(read)
+        if stage is not found.product and position(blocks) in set(read.indices):
+            scales[stage] = Scale(stage, tuple(x for x in inside if stage in x.producers), found.block)
+    for side, long, other in zip(
+        SIDES, (dimensions.m, dimensions.n), (dimensions.n, dimensions.m), strict=True
+    ):
+        for reading in readings_of(body, long, blocks):
+            if (scale := scales.get(reading.array)) is None:
+                continue
+            if reading.long and reading.long.pace.ratio < WGMMA_M:
+                scale = replace(scale, fine=(*scale.fine, side))
+            box = _boxed(reading, shifts_long=bool(dimensions.groups) and side == "m")
+            can_ride = box and box.k.pace.period == 1 and _can_ride(box, _NARROWEST)
+            if can_ride and not _moves_with(body, scale.stage, other):
+                scale = replace(scale, side=side, box=box)
+            scales[scale.stage] = scale
+    return list(scales.values())
+
+
+def _term_of(total: Stage) -> tuple[Expr, list[Stage]]:
+    """A term of a sum, with the maps that only it needs written out. Also returns the sum and those maps."""
     s, inside = schedule_of(total), [total]
 
     def is_inside(stage: Stage) -> bool:
-        is_own = all(reader in inside or not is_needed(reader) for reader in s.readers_of(stage))
-        if is_taken := is_own and is_absorbed(stage) and not is_gather(stage):
+        is_private = all(reader in inside or not is_needed(reader) for reader in s.readers_of(stage))
+        if stage not in inside and is_private and is_absorbed(stage) and not is_gather(stage):
             inside.append(stage)
-        return is_taken or stage in inside
+        return stage in inside
 
-    body, scales, blocks = written_out(total, is_inside), {}, len(total.axes)
-    for read in reads([body]):
-        if (stage := source_of(read)) is not found.product and position(blocks) in set(read.indices):
-            scales[stage] = Scale(
-                stage,
-                tuple(dict.fromkeys(x for x in inside if stage in x.producers)),
-                found.block,
-            )
-    for side, long in zip(SIDES, (dimensions.m, dimensions.n), strict=True):
-        other = position(dimensions.m + dimensions.n - long)
-        for reading in readings_of(body, long, blocks):
-            is_own = not any(
-                other.symbols & x.symbols
-                for read in reads([body])
-                if read.source is reading.array
-                for x in read.indices
-            )
-            if reading.array in scales and reading.long and reading.long.pace.ratio < WGMMA_M:
-                scales[reading.array] = replace(
-                    scales[reading.array], fine=(*scales[reading.array].fine, side)
-                )
-            box = _boxed(reading, False if dimensions.groups and side == "m" else None)
-            if reading.array in scales and is_own and box and box.k.pace.period == 1 and _can_ride(box, 8):
-                scales[box.stage] = replace(scales[box.stage], side=side, box=box)
-    return list(scales.values())
+    return written_out(total, is_inside), inside
+
+
+def _moves_with(body: Expr, array: Stage, axis: int) -> bool:
+    """Whether some read of `array` in `body` depends on the position along this axis."""
+    indices = (value for read in reads([body]) if read.source is array for value in read.indices)
+    return position(axis).name in symbols_in(indices)

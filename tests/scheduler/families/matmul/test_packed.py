@@ -205,3 +205,12 @@ def test_grouped_weights_are_never_expanded(packing, device):
         equal(program(x, ends, *arrays), by_rows(x, weights.mT, ends))
     plan = program.lower(x, ends, *arrays)
     assert len(plan.kernels) == 5 and params_of(plan).prologue
+
+
+def test_grouped_weights_of_one_row(device):
+    arrays, weights = quantized("gptq", 1, 128, group=32, batch=(4,), exact=True)
+    x, ends = integers((150, 128)), np.int32(ENDS[0])
+    program = hs.jit(
+        lambda x, ends, *w: hs.grouped_matmul(x, hs.dequantize(*w, packing="gptq").mT, ends), device=device
+    )
+    equal(program(x, ends, *arrays), by_rows(x, weights.mT, ends))

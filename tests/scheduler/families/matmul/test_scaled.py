@@ -88,6 +88,15 @@ def test_activations_are_quantised_in_the_one_kernel_before(device):
     assert len(check_any(device, layer, *inputs, error=1e-3).kernels) == 2
 
 
+def test_a_fold_or_a_sum_leaves_a_scaled_product_its_own_kernel(device):
+    def layer(a, b, a_scales, b_scales):
+        first = scaled(a, b, a_scales, b_scales)
+        second = scaled(a[:, :128], b[:128], a_scales[:, :1], b_scales[:1])
+        return hs.max(first, axis=-1), second + scaled(a[:, 128:], b[128:], a_scales[:, 1:], b_scales[1:])
+
+    assert len(check(layer, block_scaled(72, 136, 384), device).kernels) >= 4
+
+
 def test_a_pinned_tile_must_be_one_block_deep(device):
     with pytest.raises(hs.ScheduleError, match="the 128 terms that have one scale"):
         check(scaled, block_scaled(64, 128, 256), device, tile=(64, 128, 64))

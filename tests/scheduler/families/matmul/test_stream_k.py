@@ -36,6 +36,12 @@ def test_batches_shared_operands_and_several_summed_axes(device):
     check(lambda a, b: hs.einsum("bsk,bsn->kn", a, b), inputs, device, **pins)
 
 
+@pytest.mark.parametrize("through", ["stream", "workspace"])
+def test_a_workspace_with_more_axes_than_tma_takes(through, device):
+    inputs = operands(8, 64, 128, batch=(2, 2, 2))
+    assert params_of(check(product, inputs, device, split_k=2, split_k_through=through)).store == "direct"
+
+
 def test_quantised_products(device):
     pins = STREAM | {"split_k": 3}
     check(product, operands(72, 136, 656, dtype=hs.float8_e4m3fn), device, **pins)
