@@ -97,6 +97,15 @@ PINS = {
 }
 
 
+def pinned_at_random(dice, fusion, inputs, **fixed):
+    while True:
+        pins = {name: dice.choice(values) for name, values in PINS.items() if dice.chance(0.2)}
+        schedule = hs.Schedule(fusion, *inputs)
+        with suppress(hs.ScheduleError):
+            hs.auto_schedule(schedule, hs.MatmulParams(**pins, **fixed))
+            return schedule, inputs
+
+
 def automatic_matmul(seed):
     """With a few choices pinned at random, so that pipelines which the cost model seldom picks run too."""
     dice = Dice(seed)
@@ -104,15 +113,15 @@ def automatic_matmul(seed):
     dtype, stored = dice.pick(*[(hs.bfloat16,) * 2] * 3, (hs.bfloat16, hs.int8), (hs.float8_e4m3fn,) * 2)
     a, b = operands(m, n, k, dice.choice(ORDERS) if stored.itemsize == 2 else "TN", dtype)
     inputs = [a, b.astype(stored.numpy), integers((m,)), integers((n,)), integers((m, n))]
-    fusion = fusion_of(dice.choice(PRODUCTS), *inputs)
-    while True:
-        pins = {name: dice.choice(values) for name, values in PINS.items() if dice.chance(0.2)}
-        schedule = hs.Schedule(fusion, *inputs)
-        try:
-            hs.auto_schedule(schedule, hs.MatmulParams(**pins))
-        except hs.ScheduleError:
-            continue
-        return schedule, inputs
+    return pinned_at_random(dice, fusion_of(dice.choice(PRODUCTS), *inputs), inputs)
+
+
+def stream_k(seed):
+    """Blocks that start and end inside tiles, with a few other choices pinned at random."""
+    dice = Dice(seed)
+    m, n, k = dice.pick((200, 5120, 2056), (1100, 2304, 1024), (16, 20_480, 1024), (520, 1024, 4096))
+    inputs = [*operands(m, n, k, dice.choice(ORDERS)), integers((m,)), integers((n,)), integers((m, n))]
+    return pinned_at_random(dice, fusion_of(dice.choice(PRODUCTS), *inputs), inputs, split_k_through="stream")
 
 
 def shared_launch(seed):
@@ -176,6 +185,7 @@ KINDS = {
     **{outline: lambda seed, outline=outline: random_schedule(outline, seed) for outline in LARGE},
     "automatic fusion": automatic_fusion,
     "automatic matmul": automatic_matmul,
+    "stream-K": stream_k,
     "shared launch": shared_launch,
 }
 

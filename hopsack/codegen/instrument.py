@@ -12,7 +12,7 @@ meets every other barrier. TMA needs no check, as the hardware clips it to the t
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from functools import reduce
 
@@ -31,10 +31,11 @@ _SCAN_THREADS, _SCAN_BLOCKS = 256, 1024
 _NEED_A_PARTNER = st.MbarrierArrive, st.CpAsyncArrive, st.TmaLoad
 
 
-def instrument(module: st.Module, *, nan: bool = False) -> st.Module:
+def instrument(module: st.Module, *, nan: bool = False, partly_written: Container[str] = ()) -> st.Module:
     """Adds run-time checks to every kernel of `module`.
 
-    With `nan`, a kernel that scans each float array follows the kernel that writes it.
+    With `nan`, a kernel that scans each float array follows the kernel that writes it. Those that are
+    `partly_written` are left out, since they may hold anything elsewhere.
     """
     spec = module.spec
     arrays = {a.name: a for a in (*spec.inputs, *spec.outputs, *spec.temporaries) if isinstance(a, Array)}
@@ -45,7 +46,9 @@ def instrument(module: st.Module, *, nan: bool = False) -> st.Module:
             kernels += [
                 _scan(arrays[name], kernel.launch.name, location)
                 for name, location in st.arrays_written(kernel.body).items()
-                if not name.startswith(RESERVED) and arrays[name].dtype.is_float
+                if not name.startswith(RESERVED)
+                and name not in partly_written
+                and arrays[name].dtype.is_float
             ]
     for kernel in kernels:
         verify(kernel)

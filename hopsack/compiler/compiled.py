@@ -31,6 +31,7 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.ir.kernel.statements import Module
 from hopsack.ir.launch import ProgramSpec
 from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import decisions_of
 
 Share: TypeAlias = Callable[[str, Callable[[], Unit]], Unit]
 """Returns the unit that is kept under a key, or else makes and keeps it."""
@@ -143,7 +144,8 @@ class Compiled(Kernels):
     def _checked(self, lowered: Lowered) -> Lowered:
         if not self.debug:
             return lowered
-        module = instrument(lowered.module, nan=self.debug == "nan")
+        streamed = {stage.name for stage in self._schedule.stages if decisions_of(stage).streaming}
+        module = instrument(lowered.module, nan=self.debug == "nan", partly_written=streamed)
         roots = {k.launch.name: root for k, root in zip(lowered.module.kernels, lowered.roots, strict=True)}
         return replace(
             lowered, module=module, roots=tuple(roots.get(x.name, "") for x in module.spec.launches)

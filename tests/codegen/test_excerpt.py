@@ -3,6 +3,7 @@
 import os
 from dataclasses import fields, replace
 
+import numpy as np
 import pytest
 
 import hopsack as hs
@@ -14,8 +15,13 @@ from hopsack.ir.tile.layouts import Storage
 from hopsack.scheduler.primitives.axes import Streaming
 from hopsack.scheduler.primitives.decisions import Alternation, At, Decisions, Staggering
 from hopsack.scheduler.primitives.stage import decisions_of
+from tests.support.automatic import scheduled
 from tests.support.excerpts import lower_by_excerpts
+from tests.support.matmuls import integers
+from tests.support.quantized import block_scaled, quantized
 from tests.support.random_schedules import Trial
+from tests.support.reference import evaluate
+from tests.support.scheduled import assert_same, run_module
 from tests.test_golden import KERNELS, plan_of
 
 SEEDS = int(os.environ.get("HOPSACK_EXCERPT_SEEDS", 30))
@@ -140,6 +146,38 @@ class SharedTrial(Trial):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_the_excerpts_of_a_random_schedule_are_right_or_refused(seed):
     SharedTrial(seed).run()
+
+
+def loss(x, w, target):
+    logits = hs.matmul(x, w.T, dtype=hs.float32)
+    return hs.max(logits, axis=1) - hs.take_along_axis(logits, target[:, None], axis=1)[:, 0]
+
+
+X, W = integers((40, 192)), integers((72, 192))
+PRODUCTS = {
+    "packed": (
+        lambda x, *w: x @ hs.dequantize(*w, packing="awq").T,
+        X,
+        *quantized("awq", 64, 192, group=64, exact=True)[0],
+    ),
+    "scaled": (lambda *x: hs.scaled_matmul(*x), *block_scaled(40, 72, 256)),
+    "leading axes": (lambda x, w: (y := x @ w.T, hs.relu(y)), X.reshape(5, 8, -1), W),
+    "joined": (lambda a, b, c, d: a @ b.T + c @ d.T, X, W, integers((40, 16)), integers((72, 16))),
+    "folded": (loss, X, W, np.arange(40)),
+    "stream-K": (lambda x, w: x @ w.T, X, W),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_excerpts_of_a_rewritten_product_are_right(name):
+    function, *inputs = PRODUCTS[name]
+    pins = hs.MatmulParams(split_k_through="stream") if name == "stream-K" else None
+    s = scheduled(function, *inputs, params=pins)
+    assert keys(s.copy()) == keys(s)
+    expected = evaluate(s.graph, *inputs)
+    found = [np.full(x.shape, 77, x.dtype) for x in expected]
+    run_module(lower_by_excerpts(s), inputs, found)
+    assert_same(found, expected)
 
 
 def test_equal_keys_give_equal_code():

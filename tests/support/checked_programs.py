@@ -13,6 +13,7 @@ from tests.support import attention as exact
 from tests.support.automatic import normal, whole
 from tests.support.grouped import by_rows, by_terms, ends_of
 from tests.support.matmuls import equal, integers
+from tests.support.quantized import block_scaled, quantized, unscaled
 
 BF16 = hs.bfloat16
 
@@ -93,6 +94,58 @@ def projections(seed, scale):
     return function, (x, *weights, bias), _equal(q, k + bias.astype(np.float32), np.maximum(v, 0))
 
 
+def _rows(seed, scale):
+    """In turn: one token, a few, and two counts that fill many tiles."""
+    return (1, 24, 130 * scale, 260 * scale)[seed % 4]
+
+
+def _product(a, b):
+    return a.astype(np.float32) @ b.astype(np.float32)
+
+
+def packed_weights(seed, scale):
+    """4-bit weights in each kind of packing, which are unpacked in registers."""
+    packing = ("hopsack", "gptq", "awq", "mxfp4")[(seed + seed // 4) % 4]
+    arrays, weights = quantized(
+        packing, 256 * scale, 1024, group=32 if packing == "mxfp4" else 128, exact=True
+    )
+    x = integers((_rows(seed, scale), 1024), seed=seed)
+
+    def function(x, *arrays):
+        return x @ hs.dequantize(*arrays, packing=packing).T
+
+    return function, (x, *arrays), _equal(_product(x, weights.T))
+
+
+def block_scales(seed, scale):
+    """fp8 with a scale for each 128 of K. The scales of the rows lie in either order."""
+    a, b, a_scales, b_scales = block_scaled(_rows(seed, scale), 256 * scale + 8, 896)
+    inputs = a, b, np.asfortranarray(a_scales) if seed % 3 else a_scales, b_scales
+    return lambda *arrays: hs.scaled_matmul(*arrays), inputs, _equal(_product(*unscaled(*inputs)))
+
+
+def joined_products(seed, scale):
+    """A long and a short product that are added up in the same registers."""
+    shapes = [(rows, k) for k in (520, 16) for rows in (_rows(seed, scale), 256 * scale)]
+    a, b, c, d = inputs = [integers(shape, seed=seed + at) for at, shape in enumerate(shapes)]
+    return lambda a, b, c, d: a @ b.T + c @ d.T, inputs, _equal(_product(a, b.T) + _product(c, d.T))
+
+
+def folded_loss(seed, scale):
+    """The cross-entropy of logits that are never stored."""
+    x, w = integers((_rows(seed, scale), 320), seed=seed), integers((1000 * scale + 8, 320))
+    target, logits = np.random.default_rng(seed).integers(0, len(w), len(x)), _product(x, w.T) / 8
+    most = logits.max(axis=1).astype(np.float64)
+    total = np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1, dtype=np.float64)
+    wanted = most + np.log(total) - logits[np.arange(len(x)), target]
+
+    def function(x, w, target):
+        logits = hs.matmul(x, w.T, dtype=hs.float32) / 8
+        return hs.logsumexp(logits, axis=-1) - hs.take_along_axis(logits, target[:, None], axis=-1)[:, 0]
+
+    return function, (x, w, target), partial(np.testing.assert_allclose, desired=wanted, rtol=2e-5, atol=2e-5)
+
+
 def running_sum(seed, scale):
     shapes = (70 * scale, 3001), (3 * scale, 70_001), (300_001 * scale,), (3001, 70 * scale)
     x, axis = whole(*shapes[seed % 4], seed=seed), 0 if seed % 4 == 3 else -1
@@ -122,6 +175,7 @@ def scatter(seed, scale):
 CASES = (
     *(attention, packed_attention, paged_attention, attention_backward),
     *(grouped_matmul, projections, running_sum, sort, scatter),
+    *(packed_weights, block_scales, joined_products, folded_loss),
 )
 
 

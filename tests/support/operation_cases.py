@@ -7,6 +7,7 @@ case.check(outputs)
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +18,7 @@ from hopsack.ir.graph import ops as hs
 from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.launch import Spec
 from tests.support.grouped import by_rows, by_terms
+from tests.support.quantized import block_scaled, checkpoint, quantized, unscaled
 
 ULPS = 8
 """How far a float32 or float64 result may be from the exact one. A narrow float may be one step off."""
@@ -467,4 +469,32 @@ case(
     lambda x, i: x[0, i],
     lambda x, i: np.array([np.nan, x[0, 0], np.nan]),
     [floats(3, 4), array([4, -4, -5], "int32")],
+)
+
+
+def dequantized(packing, dtype="bfloat16", **options):
+    arrays, weights = quantized(packing, 8, 64, group=32, dtype=types.DTYPES[dtype], **options)
+    function = partial(hs.dequantize, packing=packing, bits=options.get("bits", 4))
+    case(f"dequantize-{packing}", function, lambda *_: weights.astype(np.float64), arrays, dtype)
+
+
+dequantized("gptq")
+dequantized("gptq_v2", "float32", bits=8)
+dequantized("awq", "float16", batch=(2,))
+dequantized("compressed-tensors", zeros=False)
+dequantized("mxfp4")
+dequantized("hopsack")
+NIBBLES = whole(8, 64, low=0, high=16), floats(8, 2), whole(8, 2, low=0, high=16)
+case(
+    "repack",
+    lambda *arrays: hs.repack(*arrays, packing="awq")[::2],
+    lambda *_: checkpoint("hopsack", *NIBBLES)[::2],
+    checkpoint("awq", *NIBBLES),
+    "int32",
+)
+case(
+    "scaled_matmul",
+    partial(hs.scaled_matmul, block=(4, 2)),
+    lambda *arrays: np.matmul(*unscaled(*arrays, block=(4, 2))),
+    block_scaled(3, 5, 8, block=(4, 2)),
 )

@@ -6,8 +6,16 @@ every choice drawn at random, and blind steps come after that.
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
+from hopsack.ir.index import product
 from hopsack.ir.tile.expressions import RunningSum
-from hopsack.scheduler.primitives.queries import body_of, is_input, is_reduction, is_scan, scan_of
+from hopsack.scheduler.primitives.queries import (
+    body_of,
+    is_contraction,
+    is_input,
+    is_reduction,
+    is_scan,
+    scan_of,
+)
 from hopsack.scheduler.primitives.stage import decisions_of, definition_of, is_output, leader_of
 from hopsack.scheduler.primitives.windows import window_of
 
@@ -435,6 +443,11 @@ class RandomScheduler:
             lambda: stage.compute_with(other),
             lambda: stage.set_layout(order=dice.shuffled(stage.axes), swizzle=dice.pick(None, 0, 32)),
             lambda: stage.rfactor(loop),
+            lambda: stage.stream_k(loop, tile=[dice.pick(1, 4)] * len(stage.axes), blocks=5, parts=3),
+            lambda: stage.walk_parts(),
+            lambda: stage.absorb(),
+            lambda: stage.reshape(dice.pick([product(stage.shape)], [*stage.shape, 1])),
+            lambda: stage.join_products([x for x in s.stages if is_contraction(x)], align=dice.pick(1, 8)),
             lambda: stage.skip(loop),
             lambda: s.online(stage, [other]),
             lambda: s.recompute(stage, readers=s.readers_of(stage)[-1:]),

@@ -49,8 +49,8 @@ class ReductionWriter(NestWriter):
         return (t.Produce(body, self.accumulators), *self.finish) if self.accumulators else body
 
     def _statements(self) -> t.Body:
-        stages = self.nest.stages
-        if any(fold_conditions(stage) != fold_conditions(self.nest.leader) for stage in stages):
+        stages, resolve = self.nest.stages, self.tree.schedule.facts.knowledge.resolve
+        if len({tuple((x.op, resolve(x.index)) for x in fold_conditions(stage)) for stage in stages}) > 1:
             raise refusal(stages[0], f"The partial reductions {list(stages)} do not fold the same terms.")
         terms = self._resolve([self._masked(stage, self.nest.bodies[stage]) for stage in stages])
         return tuple(

@@ -181,10 +181,11 @@ def _cache_use(l2_bytes: int, m: int, k: int, written: int) -> tuple[bool, bool]
 def copy_operands(problem: Problem, loads: Loads, delegate: Delegate) -> dict[Operand, Stage]:
     """Writes the operands that need it to arrays with aligned rows. Returns what the products now read."""
     s, read = problem.schedule, {}
+    products = [problem.scaled.product] if problem.scaled else problem.products
     for operand, path in loads.paths.items():
         read[operand] = stage = operand.stage
         if path == "copy":
-            copy = read[operand] = s.cache_read(stage, "global", readers=_readers(stage, problem.products))
+            copy = read[operand] = s.cache_read(stage, "global", readers=_readers(stage, products))
             copy.set_layout(order=_order(copy, operand, path), align=LINE_BYTES // stage.dtype.itemsize)
             delegate(Segment.around([copy]))
     return read

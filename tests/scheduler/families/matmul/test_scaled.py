@@ -97,6 +97,12 @@ def test_a_fold_or_a_sum_leaves_a_scaled_product_its_own_kernel(device):
     assert len(check(layer, block_scaled(72, 136, 384), device).kernels) >= 4
 
 
+@pytest.mark.parametrize("load", ["threads", "copy"])
+def test_weights_that_tma_cannot_load(load, device):
+    a, b, a_scales, b_scales = block_scaled(72, 136, 256)
+    check(scaled, (a, np.ascontiguousarray(b), a_scales, b_scales), device, load=load)
+
+
 def test_a_pinned_tile_must_be_one_block_deep(device):
     with pytest.raises(hs.ScheduleError, match="the 128 terms that have one scale"):
         check(scaled, block_scaled(64, 128, 256), device, tile=(64, 128, 64))

@@ -5,7 +5,7 @@ import pytest
 
 import hopsack as hs
 from tests.support.automatic import normal
-from tests.support.matmuls import biased, check, integers, operands, params_of, product
+from tests.support.matmuls import biased, check, equal, integers, operands, params_of, product
 from tests.support.quantized import block_scaled, quantized
 
 STREAM = {"split_k_through": "stream"}
@@ -40,6 +40,17 @@ def test_batches_shared_operands_and_several_summed_axes(device):
 def test_a_workspace_with_more_axes_than_tma_takes(through, device):
     inputs = operands(8, 64, 128, batch=(2, 2, 2))
     assert params_of(check(product, inputs, device, split_k=2, split_k_through=through)).store == "direct"
+
+
+def test_products_whose_widths_are_only_assumed_equal(device):
+    (x, keys), values = operands(40, 72, 320), integers((320, 72), seed=2)
+    check(lambda x, keys, values: (x @ keys, x @ values), (x, keys, values), device, **STREAM)
+
+
+def test_debug_does_not_scan_the_parts_that_a_tile_lacks(device):
+    pins, (a, b) = hs.MatmulParams(tile=(64, 64, 64), split_k=8, **STREAM), operands(70, 72, 200)
+    found = hs.jit(product, schedule=pins, debug="nan", device=device)(a, b)
+    equal(found, a.astype(np.float64) @ b.astype(np.float64))
 
 
 def test_quantised_products(device):
