@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ZERO, Index
-from hopsack.ir.tile.expressions import Choose, Given, Read
+from hopsack.ir.tile.expressions import Apply, Choose, Expr, Given, Read
 from hopsack.scheduler.analysis.costs import AROUND_TILES, arithmetic_cost
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.queries import (
@@ -82,6 +82,10 @@ def readers_among(stages: Iterable[Stage]) -> dict[Stage, list[Stage]]:
 
 def is_view(stage: Stage) -> bool:
     return isinstance(body_of(stage), Read) and not is_reduction(stage)
+
+
+def has_exponential(nodes: Iterable[Expr]) -> bool:
+    return any(isinstance(x, Apply) and x.function in ("exp", "exp2") for x in nodes)
 
 
 def ending_with(stage: Stage, *last: int) -> list[Axis]:

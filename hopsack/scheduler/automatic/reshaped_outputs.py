@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from hopsack.ir.graph.ops.shapes import regroup
+from hopsack.scheduler.analysis.sizes import is_empty
 from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
 from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.reshaping import needs_to_reshape, reshaped_source
@@ -28,5 +29,5 @@ def reshape_outputs(s: Schedule, pinned: Container[str]) -> None:
         if not any(map(is_reduction, before.sources)) or any(x.name in pinned for x in before.inside):
             continue
         needs = needs_to_reshape(output, source.shape)
-        if needs is not None and all(map(s.holds, needs)):
+        if needs is not None and not is_empty(s, source.shape) and all(map(s.holds, needs)):
             output.reshape(source.shape)

@@ -521,7 +521,7 @@ class Stage:
         if not isinstance(shape, list | tuple):
             raise ScheduleError(f"reshape takes a sequence of sizes, not {shape!r}.")
         for size in shape:
-            if isinstance(size, Index) and size.terms:
+            if isinstance(size, Index) and size.hi >= 1:
                 self._schedule.check_symbols(size)
             else:
                 check_count(size.value if isinstance(size, Index) else size, "A size", MAX_FACTOR)

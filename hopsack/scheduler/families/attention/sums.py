@@ -7,16 +7,17 @@ Such weights are cheaper to compute again, a tile at a time, than to store. Sums
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, symbols_in
-from hopsack.ir.tile.expressions import Apply, Expr, Read, in_order, reads
+from hopsack.ir.tile.expressions import Read, in_order, reads
 from hopsack.scheduler.analysis.groups import maps_after
 from hopsack.scheduler.analysis.products import extents, factors, last_longest, source_of
 from hopsack.scheduler.analysis.segment import is_unit
 from hopsack.scheduler.analysis.sizes import is_empty
+from hopsack.scheduler.analysis.subgraphs import has_exponential
 from hopsack.scheduler.families.attention.chain import (
     MOST_HEAD,
     Matrix,
@@ -68,7 +69,7 @@ def sums_from(product: Stage) -> tuple[list[WeightedSum], set[Stage]]:
     products = [product]
     while len(products) <= _MOST_PRODUCTS and all(map(_can_repeat, products)):
         maps, ends = maps_after(products)
-        if not any(_has_exponential(nodes_of(stage)) for stage in maps):
+        if not any(has_exponential(nodes_of(stage)) for stage in maps):
             break
         sums = [found for end in ends if (found := _weighted_sum(end, maps))]
         if not sums or len(sums) < len(ends):
@@ -78,10 +79,6 @@ def sums_from(product: Stage) -> tuple[list[WeightedSum], set[Stage]]:
             return sums, {*products, *maps}
         products = needed
     return [], set()
-
-
-def _has_exponential(nodes: Iterable[Expr]) -> bool:
-    return any(isinstance(x, Apply) and x.function in ("exp", "exp2") for x in nodes)
 
 
 def _can_repeat(stage: Stage) -> bool:
@@ -94,7 +91,7 @@ def _weighted_sum(stage: Stage, maps: set[Stage]) -> WeightedSum | None:
         return None
     other, weights = sorted(factors(stage), key=lambda read: read.source in maps)
     term = Expansion(is_untouched)(weights)
-    if other.source in maps or not _has_exponential(in_order([term])) or is_empty(s, sizes := extents(stage)):
+    if other.source in maps or not has_exponential(in_order([term])) or is_empty(s, sizes := extents(stage)):
         return None
 
     def longest(axes: Sequence[int]) -> Index | None:

@@ -14,15 +14,23 @@ from hopsack.ir.target import VECTOR_BYTES
 from hopsack.scheduler.analysis.indirect import behind_views
 from hopsack.scheduler.analysis.products import axis_in, dimensions_of, factors, source_of
 from hopsack.scheduler.analysis.scaled import has_tensor_core_types
-from hopsack.scheduler.analysis.subgraphs import ending_with, follows_fold, live_stages
+from hopsack.scheduler.analysis.subgraphs import (
+    ending_with,
+    follows_fold,
+    has_exponential,
+    live_stages,
+    own_positions,
+    subgraph_of,
+)
 from hopsack.scheduler.families.common.arrays import SEAM_BYTES, strided
 from hopsack.scheduler.families.matmul.rules import can_share_kernel, uses_tensor_cores
 from hopsack.scheduler.primitives.expansion import is_untouched
 from hopsack.scheduler.primitives.joining import addends_of, form_of
 from hopsack.scheduler.primitives.pieces import pieces_of
-from hopsack.scheduler.primitives.queries import is_contraction, is_reduction
+from hopsack.scheduler.primitives.queries import is_contraction, is_reduction, nodes_of
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
+from hopsack.scheduler.primitives.windows import is_stored
 
 _SHORT = 8
 """A product is short if the longest has at least this many times its K."""
@@ -71,10 +79,17 @@ def _suits(product: Stage, scale: float) -> bool:
     dimensions = (
         dimensions_of(product) if has_tensor_core_types(product) and uses_tensor_cores(product) else None
     )
-    if dimensions is None or dimensions.groups:
+    if dimensions is None or dimensions.groups or any(map(_is_exponential_of_product, product.producers)):
         return False
     # A scale would take a pass of its own over an operand that is an array already.
     return scale == 1 or follows_fold(_operand(product, 0))
+
+
+def _is_exponential_of_product(operand: Stage) -> bool:
+    """As attention's weights are, which their own kernel never stores, and a joined product would."""
+    found = subgraph_of({operand: own_positions(operand)})
+    nodes = (node for stage in found.inside for node in nodes_of(stage))
+    return has_exponential(nodes) and any(is_contraction(x) and not is_stored(x) for x in found.sources)
 
 
 def _operand(product: Stage, side: int) -> Stage:

@@ -59,6 +59,7 @@ FUSIONS = {
     "result normalised": (2, lambda q, k, v: hs.rms_norm(attend(q, k, v) + q, eps=1e-5)),
     "two in a row": (2, lambda q, k, v: attend(o := attend(q, k, v), o, o)),
     "two side by side": (2, lambda q, k, v: attend(q, k, v) - attend(q, v, k)),
+    "two weighted sums added": (2, lambda q, k, v: hs.exp(q @ k.T / 8) @ v + hs.exp(q @ v.T / 8) @ k),
     "sums of two masks": (1, lambda q, k, v: (hs.tril(p := hs.exp(q @ k.T)) @ v, hs.triu(p) @ k)),
     "scores read": (3, lambda q, k, v: (weighed(x := scores(q, k), v), x)),
     "weights masked": (3, zeros_for_empty_rows),

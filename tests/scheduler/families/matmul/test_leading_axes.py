@@ -107,6 +107,13 @@ def test_pins_find_a_kernel_whose_result_is_reshaped(name):
     assert params_of(program.lower(integers((64, 64)), integers((64, 64)))).stages == 1
 
 
+@pytest.mark.parametrize(
+    "shapes", [((5, 7, 64), (0, 64)), ((5, 0, 64), (8, 64)), ((5, 7, 0), (8, 0))], ids=str
+)
+def test_an_empty_product_that_is_reshaped(shapes, device):
+    check(lambda x, w: hs.reshape(x @ w.T + 1, (-1,)), list(map(integers, shapes)), device)
+
+
 def test_quantised_products(device):
     arrays, _ = quantized("gptq", 64, 128, exact=True)
     plan = check(
