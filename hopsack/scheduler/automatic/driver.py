@@ -119,6 +119,7 @@ def _schedule_group(pinned: Mapping[Segment, Pins | None], family: Family[Any]) 
     names = {x: (next(iter(x.products), None) or x.leader).name for x in pinned}
     for segment in pinned:
         family.prepare(segment)
+        family.adapt(segment, next(filter(None, pinned.values()), None))
     launches = family.shared_launches(pinned) if len(pinned) > 1 else ()
     shared = {segment: launch for launch in launches for segment in launch.segments}
     for segment, pins in pinned.items():

@@ -5,8 +5,8 @@
     tiles, spread, ...           for each reduction and product, before and while the fusion is cut
     accepts, objection           for each segment that segmentation tries
     launch_key, arrange          for each segment that it made, before any is scheduled
-    suits, prepare, candidates, schedule      for each segment in turn
-    shared_launches              after `prepare`, for the segments that have one `launch_key`
+    suits, prepare, adapt, candidates, schedule      for each segment in turn
+    shared_launches              after `adapt`, for the segments that have one `launch_key`
 
 Choosing and scheduling are kept apart. `candidates` looks at the example arrays and returns parameters.
 `schedule` applies parameters with primitives, and looks at no example.
@@ -173,6 +173,10 @@ class Family(ABC, Generic[P]):
     def prepare(self, segment: Segment) -> None:
         """Applies the primitives that all candidates start from. By default, the roots share their loops."""
         pair_roots(segment)
+
+    def adapt(self, segment: Segment, pins: Any) -> None:
+        """Rewrites a prepared segment into a form that runs faster, unless `pins` may need it as it is."""
+        return
 
     @abstractmethod
     def candidates(self, segment: Segment, pins: Any) -> Iterator[Candidate[P]]:

@@ -87,13 +87,15 @@ class Matmul(Family[Design]):
         return shared_launches(pinned)
 
     def prepare(self, segment: Segment) -> None:
-        """Records that the products have one shape, and merges their leading axes."""
+        """Records that the products have one shape."""
         first, *others = map(extents, segment.products)
         for sizes in others:
             for own, wanted in zip(sizes, first, strict=True):
                 if own is not wanted:
                     segment.schedule.assume(own == wanted)
-        merge_leading_axes(segment)
+
+    def adapt(self, segment: Segment, pins: MatmulParams | None) -> None:
+        merge_leading_axes(segment, pins or MatmulParams())
 
     def candidates(self, segment: Segment, pins: MatmulParams | None) -> Iterator[Candidate[Design]]:
         given = pins or MatmulParams()

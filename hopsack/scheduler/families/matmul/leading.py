@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import pairwise
 
-from hopsack.ir.index import Index, product
+from hopsack.ir.index import ZERO, Index, product
 from hopsack.ir.launch import stride_symbol
 from hopsack.scheduler.analysis.accesses import assume
 from hopsack.scheduler.analysis.indirect import repeating_operands
@@ -24,6 +24,8 @@ from hopsack.scheduler.analysis.products import (
 from hopsack.scheduler.analysis.scaled import has_tensor_core_types
 from hopsack.scheduler.analysis.segment import Segment, is_unit
 from hopsack.scheduler.analysis.subgraphs import is_view, own_positions, subgraph_of
+from hopsack.scheduler.families.matmul.params import MatmulParams
+from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.families.matmul.rules import orientation
 from hopsack.scheduler.primitives.pieces import pieces_of
 from hopsack.scheduler.primitives.pushing import can_be_pushed_through
@@ -36,15 +38,17 @@ _MANY_ROWS = 128
 """An operand that is computed loses its prologue, which pays only if no axis is this long."""
 
 
-def merge_leading_axes(segment: Segment) -> None:
-    """Replaces the segment's products and roots with flatter ones, on each side where strides allow that."""
+def merge_leading_axes(segment: Segment, pins: MatmulParams) -> None:
+    """Replaces the segment's products and roots with flatter ones, where strides and pins allow."""
     for side in (0, 1):
         s, first = segment.schedule, next(iter(segment.products))
         axes = [at for at in axes_of_one_operand(first, side) if not is_unit(s, first.shape[at])]
         if len(axes) < 2 or repeating_operands(first):
             continue
+        if pins.epilogue_load and not _keeps_an_extra(segment, axes):
+            continue
         shapes = _merged_shapes(segment, side, axes)
-        if shapes and all(_can_merge_operand(stage, side, axes) for stage in segment.products):
+        if shapes and all(_can_merge_operand(stage, side, axes, pins) for stage in segment.products):
             _merge(segment, shapes)
 
 
@@ -69,14 +73,28 @@ def _merged_shapes(segment: Segment, side: int, axes: Sequence[int]) -> dict[Sta
     return shapes if have_one_rank else None
 
 
-def _can_merge_operand(stage: Stage, side: int, axes: Sequence[int]) -> bool:
+def _keeps_an_extra(segment: Segment, axes: Sequence[int]) -> bool:
+    """Whether an input of the epilogue is still a strided array once these axes of the product are one."""
+    problem = Problem(list(segment.products), list(segment.roots))
+    shape = problem.products[0].shape
+    for extra in problem.extras:
+        window, along = window_of(extra.stage), problem.epilogue.axes_of(extra.stage)
+        assert window and along
+        strides = {at: window.strides[along.index(at)] if at in along else ZERO for at in axes}
+        if all(segment.schedule.holds(strides[a] == strides[b] * shape[b]) for a, b in pairwise(axes)):
+            return True
+    return False
+
+
+def _can_merge_operand(stage: Stage, side: int, axes: Sequence[int], pins: MatmulParams) -> bool:
     """Whether an operand of the product `stage` loads as well with these of the product's axes merged."""
     s, read = schedule_of(stage), factors(stage)[side]
     operand = source_of(read)
     pieces = [] if is_view(operand) else pieces_of(operand)
     arrays = [piece.source for piece in pieces] or [operand]
     if not all(map(window_of, arrays)):
-        return not any(s.holds(stage.shape[at] >= _MANY_ROWS) for at in axes)
+        may_need_prologue = bool(pins.pinned()) and pins.prologue is not False
+        return not may_need_prologue and not any(s.holds(stage.shape[at] >= _MANY_ROWS) for at in axes)
     return all(_assume_no_gaps(array, [axis_in(read, at) for at in axes]) for array in arrays)
 
 

@@ -114,6 +114,23 @@ def test_an_empty_product_that_is_reshaped(shapes, device):
     check(lambda x, w: hs.reshape(x @ w.T + 1, (-1,)), list(map(integers, shapes)), device)
 
 
+@pytest.mark.parametrize(
+    ("function", "pins"),
+    [
+        (lambda x, w, b: hs.relu(x) @ w.T, {"prologue": True}),
+        (lambda x, w, b: hs.relu(x) @ w.T, {"load": "tma"}),
+        (lambda x, w, b: x @ w.T + b[:, None], {"epilogue_load": "tma"}),
+    ],
+    ids=["prologue", "load", "epilogue_load"],
+)
+def test_pins_that_need_the_axes_apart_get_them_so(function, pins):
+    inputs = integers((8, 64, 128)), integers((128, 128)), integers((8, 128))
+    plan = hs.jit(function).lower(*inputs)
+    assert rows_of(plan) == 512
+    assert rows_of(hs.jit(function, schedule=params_of(plan)).lower(*inputs)) == 512
+    assert rows_of(hs.jit(function, schedule=hs.MatmulParams(**pins)).lower(*inputs)) == 64
+
+
 def test_quantised_products(device):
     arrays, _ = quantized("gptq", 64, 128, exact=True)
     plan = check(
