@@ -8,7 +8,7 @@ from hopsack.ir.tile import statements as t
 from hopsack.runtime.checks import bind_call, broken_fact
 from hopsack.runtime.simulator import estimate_seconds
 from hopsack.scheduler.primitives.decisions import REWRITES
-from hopsack.scheduler.primitives.stage import decisions_of
+from hopsack.scheduler.primitives.stage import decisions_of, home_of
 from tests.support.random_maths import Dice, RandomMaths
 from tests.support.random_primitives import RandomScheduler
 from tests.support.reference import evaluate
@@ -40,7 +40,7 @@ def _check_honoured(schedule, lowered):
     for stage in schedule.stages:
         assert (
             not (decisions_of(stage).applied - REWRITES or decisions_of(stage).memory)
-            or stage.name in written
+            or home_of(stage).name in written
         ), f"{stage} was inlined."
         assert not decisions_of(stage).instruction or (stage.name, decisions_of(stage).instruction) in used, (
             f"{stage} is not tensorized."

@@ -29,6 +29,7 @@ from hopsack.scheduler.primitives.queries import (
     refusal,
     waits_for,
 )
+from hopsack.scheduler.primitives.reshaping import is_only_an_array
 from hopsack.scheduler.primitives.schedule import Schedule
 from hopsack.scheduler.primitives.stage import (
     Stage,
@@ -93,6 +94,10 @@ def place(schedule: Schedule) -> Placement:
                 )
             if leader_of(stage) is not root and (is_reshaped(stage) or sharing_of(stage).home):
                 raise refusal(stage, f"{stage} is part of a reshape, so it cannot be computed inside {root}.")
+            if is_reshaped(stage) and not is_only_an_array(stage):
+                raise refusal(
+                    stage, f"{stage} has no kernel, since it is reshaped. Schedule the stage that fills it."
+                )
             _check_place(stage, root, inside, readers[stage])
             passed_on = dict.fromkeys([stage, *(inside if leader_of(stage) is root else ())])
         for producer in stage.producers:

@@ -34,7 +34,8 @@ from hopsack.scheduler.primitives.stage import (
 from hopsack.scheduler.primitives.staging import element_of
 from hopsack.scheduler.primitives.windows import is_stored, reshaped_strides, strides_of
 
-_BEFORE = REWRITES | {"compute_root", "set_layout"}
+_ALLOWED = REWRITES | {"compute_root", "set_layout", "reshape"}
+"""The primitives that a reshaped stage may have had. It has no loops of its own for any other."""
 
 
 def reshaped_source(stage: Stage) -> Stage | None:
@@ -52,7 +53,7 @@ def reshaped_source(stage: Stage) -> Stage | None:
 def needs_to_reshape(stage: Stage, shape: tuple[Index, ...]) -> list[Condition] | None:
     """What must hold of the sizes and strides, or None if the stage cannot be kept in that shape."""
     decisions, sharing = decisions_of(stage), sharing_of(stage)
-    is_free = not (decisions.applied - _BEFORE or decisions.children or is_shared(stage) or sharing.home)
+    is_free = not (decisions.applied - _ALLOWED or decisions.children or is_shared(stage) or sharing.home)
     if not (is_free and is_stored(stage) and can_be_pushed_through(stage)) or sharing.is_inherited:
         return None
     runs = regroup(stage.shape, shape)
@@ -68,6 +69,12 @@ def needs_to_reshape(stage: Stage, shape: tuple[Index, ...]) -> list[Condition] 
                 stride_symbol(stage.name, outer) == stride_symbol(stage.name, inner) * stage.shape[inner]
             )
     return needs
+
+
+def is_only_an_array(stage: Stage) -> bool:
+    """Whether a reshaped stage is still the plain view that `reshape` left, which needs no kernel."""
+    is_filled = [sharing_of(source).home for source in stage.producers] == [stage]
+    return is_filled and not (decisions_of(stage).applied - _ALLOWED or decisions_of(stage).children)
 
 
 def reshape(stage: Stage, shape: Sequence[Index]) -> list[Stage]:

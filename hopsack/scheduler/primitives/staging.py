@@ -44,6 +44,8 @@ def element_of(stage: Stage) -> Read:
 def cache_read(source: Stage, memory: Memory, readers: Sequence[Stage] | None, name: str | None) -> Stage:
     schedule = schedule_of(source)
     _check_memory(memory)
+    if decisions_of(source).streaming:
+        raise ScheduleError(f"Cannot cache {source}, since stream-K computes only the parts that a tile has.")
     chosen = _checked_readers(source, readers)
     cache = Stage(
         schedule, schedule.stage_list.new_name(name, f"{source}_{memory}"), source.shape, location_of(source)

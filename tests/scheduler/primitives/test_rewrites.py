@@ -121,6 +121,11 @@ REFUSALS = [
     ),
     ("a tile with an extent for each of", lambda s: streamed(s, tile=[4, 4])),
     ("An extent of the tile must be a whole number", lambda s: streamed(s, tile=[0])),
+    (
+        "stream-K computes only the parts that a tile has",
+        lambda s: s.cache_read("sums_partial", "global"),
+        streamed,
+    ),
     ("blocks must be a whole number from 1", lambda s: streamed(s, blocks=0)),
     ("parts must be a whole number from 2", lambda s: streamed(s, parts=1)),
     ("walk_parts takes a stage that stream_k returned, which sums is not", lambda s: s["sums"].walk_parts()),
@@ -157,3 +162,19 @@ def test_stream_k_refuses_reductions_that_share_their_loops():
     s["most"].compute_with("sums")
     with pytest.raises(hs.ScheduleError, match="takes one reduction by itself, but sums shares its loops"):
         streamed(s)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s: s["tripled"].bind(s["tripled"].axes[0], "block"),
+        lambda s: s.cache_write("tripled", "shared"),
+        lambda s: s.cache_read("tripled_reshaped", "register"),
+    ],
+    ids=["a loop", "cache_write", "cache_read"],
+)
+def test_scheduling_a_reshaped_stage_is_refused_and_not_ignored(step):
+    flat(s := schedule())
+    step(s)
+    with pytest.raises(hs.ScheduleError, match="tripled has no kernel, since it is reshaped"):
+        hs.compile(s)
