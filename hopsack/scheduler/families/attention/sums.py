@@ -14,18 +14,11 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, symbols_in
 from hopsack.ir.tile.expressions import Read, in_order, reads
 from hopsack.scheduler.analysis.groups import maps_after
-from hopsack.scheduler.analysis.products import extents, factors, last_longest, source_of
+from hopsack.scheduler.analysis.products import extents, factors, last_longest, permutes, source_of
 from hopsack.scheduler.analysis.segment import is_unit
 from hopsack.scheduler.analysis.sizes import is_empty
 from hopsack.scheduler.analysis.subgraphs import has_exponential
-from hopsack.scheduler.families.attention.chain import (
-    MOST_HEAD,
-    Matrix,
-    is_narrow,
-    matrix_of,
-    number_of,
-    permutes,
-)
+from hopsack.scheduler.families.attention.chain import MOST_HEAD, Matrix, is_narrow, matrix_of, number_of
 from hopsack.scheduler.families.attention.frame import Plane
 from hopsack.scheduler.primitives.definitions import read_at
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched

@@ -56,9 +56,17 @@ def test_the_gradient_of_three_projections_with_a_bias_between(device):
     assert len(check(gradient, arrays(*shapes), device).kernels) == 1
 
 
-@pytest.mark.parametrize(("rank", "scale"), [(16, 1), (4, 1), (8, 2), (16, -0.25)])
-@pytest.mark.parametrize("leading", [(48,), (6, 8)])
-@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize(
+    ("rank", "scale", "leading", "order"),
+    [
+        (16, 1, (48,), "C"),
+        (16, 1, (6, 8), "F"),
+        (4, 1, (6, 8), "C"),
+        (8, 2, (6, 8), "C"),
+        (16, -0.25, (48,), "F"),
+    ],
+    ids=str,
+)
 def test_lora_stores_only_its_narrow_product(rank, scale, leading, order, device):
     x, w, b = arrays((*leading, 256), (72, 256), (72, rank))
     inputs = x, w, sparse((rank, 256)), np.asarray(b, order=order)

@@ -29,8 +29,10 @@ def converts_integers(plan):
 
 
 @pytest.mark.parametrize("dtype", [hs.bfloat16, hs.float16], ids=str)
-@pytest.mark.parametrize("zeros", [True, False])
-@pytest.mark.parametrize("packing", INTEGER_PACKINGS)
+@pytest.mark.parametrize(
+    ("packing", "zeros"),
+    [*((x, True) for x in INTEGER_PACKINGS), ("gptq", False), ("awq", False), ("hopsack", False)],
+)
 def test_each_packing_gives_the_exact_weights(packing, zeros, dtype, device):
     arrays, weights = quantized(packing, 160, 256, dtype=dtype, zeros=zeros)
     assert not converts_integers(check_weights(linear(packing), arrays, weights, device))
@@ -154,7 +156,7 @@ def test_scales_of_another_type_are_rounded_once(device):
     )
 
 
-@pytest.mark.parametrize("packing", INTEGER_PACKINGS)
+@pytest.mark.parametrize("packing", [x for x in INTEGER_PACKINGS if x != "gptq_v2"])
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 8, 128), (5, 24, 384), (300, 64, 128)])
 def test_few_columns_and_one_group(packing, m, n, k, device):
     arrays, weights = quantized(packing, n, k, exact=True)

@@ -95,8 +95,8 @@ def test_the_choice_does_not_depend_on_the_sizes_that_came_before():
 
 
 def test_batches_share_searches():
-    f, _ = fusion(lambda x, w: x @ w.T, x=("B", 512, 1024), w=(1024, 1024))
+    f, _ = fusion(lambda x, w: x @ w.mT, x=("B", 512, 1024), w=("B", 1024, 1024))
     choose._menu.cache_clear()
     for batch in range(33, 65):
-        scheduled(f, [(batch, 512, 1024), (1024, 1024)], None)
+        scheduled(f, [(batch, 512, 1024), (batch, 1024, 1024)], None)
     assert choose._menu.cache_info().misses == 4

@@ -7,13 +7,13 @@ from hopsack.scheduler.families.matmul.choose import Choice, as_params
 from hopsack.scheduler.families.matmul.cost import Model
 from hopsack.scheduler.families.matmul.listing import legal_geometries, with_multicast
 from hopsack.scheduler.families.matmul.search import ranking
-from hopsack.scheduler.families.matmul.traits import OperandTraits, Sizes, Traits
+from hopsack.scheduler.families.matmul.traits import OperandTraits, Shrunk, Sizes, Traits
 
 FREE = hs.MatmulParams()
 
 
 def traits_of(length, line_alignment):
-    operand = OperandTraits(1, 2, length == "m", True, False, line_alignment)
+    operand = OperandTraits(1, Shrunk(2), length == "m", True, False, line_alignment)
     return Traits(
         target=hs.Target(),
         products=1,
