@@ -369,3 +369,15 @@ def test_a_schedule_that_would_miss_the_updates_is_refused(steps, message):
 
     with pytest.raises(hs.ScheduleError, match=message):
         hs.jit(function, schedule=steps).lower(numbers(4, 2), ints(1, 3))
+
+
+def test_a_sum_into_an_array_shares_a_kernel_with_a_reduction_across_a_cluster(device):
+    def function(x, updates, start):
+        return hs.softmax(updates, axis=0), x.at[start + hs.arange(1024)].add(updates)
+
+    x, updates = numbers(1030, 64), numbers(1024, 64)
+    program, start = hs.jit(function, device=device), np.array(3)
+    assert any(kernel.cluster > 1 for kernel in program.lower(x, updates, start).kernels)
+    weights, added = program(x, updates, start)
+    np.testing.assert_allclose(weights, np.exp(updates) / np.exp(updates).sum(axis=0), rtol=1e-5)
+    np.testing.assert_array_equal(added, assigned(x, slice(3, 1027), updates, "add"))

@@ -88,8 +88,11 @@ class Barriers:
     def sync_cluster(self) -> None:
         scope, builder = self.scope, self.scope.builder
         builder.end_peer_loads()
+        # A release of shared memory alone is quicker, and enough unless the kernel loads what it stores.
+        updated = set(t.buffers_read(scope.kernel.body)) & set(t.buffers_written(scope.kernel.body))
+        own_shared = not any(isinstance(buffer, t.Global) for buffer in updated)
         if self.cursor is None:
-            builder.add(st.ClusterArrive(own_shared=True))
+            builder.add(st.ClusterArrive(own_shared=own_shared))
             builder.add(st.ClusterWait())
             return
         # Two barriers in turn, since a quick block may arrive again before a slow one has been counted.
@@ -98,6 +101,6 @@ class Barriers:
         self.sync()
         with scope.when([scope.thread < scope.kernel.cluster]):
             peer = scope.indices.value(scope.thread)
-            builder.add(st.MbarrierArrive(barrier, rank=peer, cluster_scope=True, own_shared=True))
+            builder.add(st.MbarrierArrive(barrier, rank=peer, cluster_scope=True, own_shared=own_shared))
         builder.add(st.MbarrierWait(barrier, self.cursor.phase, cluster_scope=True))
         self.cursor.advance()

@@ -6,15 +6,18 @@ heads.permute(0, 2, 1, 3).reshape(batch, token, head * d) @ w      so store [bat
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Index, product
+from hopsack.ir.launch import stride_symbol
 from hopsack.ir.target import LINE_BYTES, VECTOR_BYTES
-from hopsack.scheduler.analysis.accesses import assume_multiple
-from hopsack.scheduler.analysis.sizes import is_length
+from hopsack.scheduler.analysis.accesses import assume, assume_multiple
+from hopsack.scheduler.analysis.sizes import is_length, is_one
 from hopsack.scheduler.analysis.subgraphs import is_view, own_positions
 from hopsack.scheduler.primitives.queries import is_shared, links_of
 from hopsack.scheduler.primitives.stage import Stage, decisions_of, home_of, schedule_of, sharing_of
-from hopsack.scheduler.primitives.windows import is_passed, is_stored
+from hopsack.scheduler.primitives.windows import is_passed, is_stored, window_of
 
 _LITTLE_PADDING = 2**25
 """Rows shorter than a cache line are padded to one only if the array then has at most this many bytes."""
@@ -41,12 +44,17 @@ def _row_alignment(rows: int, row_bytes: int) -> int:
 
 
 def lay_out_operand(operand: Stage) -> None:
-    """If `operand` is a view of a temporary array whose layout is still open, chooses that."""
+    """If `operand` is a view of a temporary array whose layout is still open, chooses that.
+
+    If it merges axes of the caller's array, this records that those have no gaps between them.
+    """
     s, array = schedule_of(operand), operand
     at = own_positions(operand)
     while is_view(array) and not is_stored(array):
         (link,) = links_of(array)
         array, at = link.source, link.at(at)
+    if is_passed(array) and not window_of(operand):
+        _assume_no_gaps(array)
     if is_passed(array) or not is_stored(array) or not array.axes or decisions_of(array).has_layout:
         return
     if sharing_of(array).home:
@@ -69,3 +77,21 @@ def lay_out_operand(operand: Stage) -> None:
     elif not merges and not varies and not s.holds(array.shape[-1] % width == 0):
         array.set_layout(align=width)
         s.notes.append(f"The rows of {array} are padded to a multiple of {VECTOR_BYTES} bytes, for TMA.")
+
+
+def _assume_no_gaps(array: Stage) -> None:
+    """Records each stride that is the next shorter one times its size, in whatever order the axes lie."""
+    s = schedule_of(array)
+    knowledge, axes = s.facts.knowledge, [at for at, size in enumerate(array.shape) if not is_one(s, size)]
+    strides = [stride_symbol(array.name, at) for at in axes]
+    for inner, outer in pairwise(s.ask(_ascending, *strides)):
+        is_dense = (
+            strides[outer] == knowledge.restore(knowledge.resolve(strides[inner])) * array.shape[axes[inner]]
+        )
+        if s.holds(is_dense):
+            assume(s, is_dense)
+            knowledge = s.facts.knowledge
+
+
+def _ascending(*strides: int) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=strides.__getitem__))

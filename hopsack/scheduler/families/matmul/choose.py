@@ -21,7 +21,7 @@ from hopsack.scheduler.families.matmul.cost import Model
 from hopsack.scheduler.families.matmul.geometry import Geometries, Geometry
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.search import finalists, price
-from hopsack.scheduler.families.matmul.traits import Sizes, Traits
+from hopsack.scheduler.families.matmul.traits import FEW_ROWS, Sizes, Traits
 
 _MENU_KERNELS = 22
 """The most kernels on one menu. Kernels that rely on the length being 1 add up to two more."""
@@ -119,16 +119,17 @@ def _menu(choice: Choice, bucket: Sizes) -> _Menu:
     typical = _typical_lengths(traits)
     options = finalists(traits, pins, at(typical))
     model = Model(options)
-    rows = _shortlist(options, price(model, pins, at(typical)), np.searchsorted(typical, _COMMON))
+    rows = _shortlist(options, price(model, pins, at(typical)), typical)
     times = price(model[np.array(rows)[:, None]], pins, at(_LENGTHS))
     return _Menu([options.row(row) for row in rows], bytes(times.argmin(axis=0).tolist()), times.min(axis=0))
 
 
-def _shortlist(options: Geometries, times: Any, powers: Any) -> list[int]:
-    """The rows that between them come closest to the best of all, over the typical lengths.
+def _shortlist(options: Geometries, times: Any, typical: Any) -> list[int]:
+    """The rows that between them come closest to the best of all, over the `typical` lengths.
 
-    `times` has a column for each of those, and `powers` are the columns of the powers of two.
+    `times` has a column for each of those.
     """
+    powers, few = np.searchsorted(typical, _COMMON), np.searchsorted(typical, FEW_ROWS, "right")
     losses = times / times.min(axis=0) - 1
     losses *= np.sqrt(losses)  # one large miss is worse than many small ones
     if options.traits.second == "heads":
@@ -140,6 +141,13 @@ def _shortlist(options: Geometries, times: Any, powers: Any) -> list[int]:
     adders = np.where(
         options.streams, -1 - np.arange(len(options)), options.split_k * options.in_workspace
     ).tolist()
+
+    def kernels(rows: list[int]) -> int:
+        """A geometry that serves both few and many rows comes with and without hints for the L2."""
+        picks = losses[rows].argmin(axis=0).tolist()
+        twice = len({*picks[:few]} & {*picks[few:]}) * (options.traits.second != "heads")
+        return len(rows) + twice + len({adders[row] for row in rows} - {0})
+
     rows = list(common)
     # Adds the entry that helps most, and once the menu is full drops those that are missed least.
     for _ in range(2 * most):
@@ -148,7 +156,7 @@ def _shortlist(options: Geometries, times: Any, powers: Any) -> list[int]:
         if not totals.min() < least.sum():
             break
         rows.append(int(totals.argmin()))
-        while len(rows) > len(common) and len(rows) + len({adders[row] for row in rows} - {0}) > most:
+        while len(rows) > len(common) and kernels(rows) > most:
             own = losses[rows]
             best, second = np.sort(own, axis=0)[:2]
             missed = ((own == best) * (second - best)).sum(axis=1)

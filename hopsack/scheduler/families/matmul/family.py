@@ -18,6 +18,7 @@ from hopsack.scheduler.families.family import Candidate, Delegate, Family, Share
 from hopsack.scheduler.families.matmul.choose import Choice, as_params
 from hopsack.scheduler.families.matmul.explain import explain
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
+from hopsack.scheduler.families.matmul.gradients import store_operands_of_both_orders
 from hopsack.scheduler.families.matmul.joined import join_sums_of_products
 from hopsack.scheduler.families.matmul.leading import merge_leading_axes
 from hopsack.scheduler.families.matmul.operands import Loads, choose_loads
@@ -50,6 +51,7 @@ class Matmul(Family[Design]):
 
     def rewrite(self, s: Schedule, is_pinned: Callable[[Stage], bool]) -> None:
         unpack_products(s)
+        store_operands_of_both_orders(s, is_pinned)
         join_sums_of_products(s, is_pinned)
 
     def tiles(self, fold: Stage) -> bool:

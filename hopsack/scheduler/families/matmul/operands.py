@@ -23,18 +23,14 @@ from hopsack.scheduler.families.matmul.geometry import Geometry
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Operand, Problem
 from hopsack.scheduler.families.matmul.prologue import Boxed, Scale
-from hopsack.scheduler.families.matmul.traits import OperandTraits, Shrunk, Side
+from hopsack.scheduler.families.matmul.traits import FEW_ROWS, OperandTraits, Shrunk, Side
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.region import Partial
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 
 Path: TypeAlias = Literal["tma", "threads", "copy", "registers"]
-_TYPICAL_TILE = 192
-"""About the extent of a tile along M or N, to guess how many tiles read an operand."""
-_FEW_READS = 2
-"""An operand that more tiles than this read is worth copying into a form that TMA can take."""
-_FEW_ROWS = 256
-"""With no more rows or terms than this, moving one large array takes a product most of its time."""
+MANY_TILES = 384
+"""If the other side is longer than this, so many tiles read an operand that it is worth copying for TMA."""
 _SHORT_K = 128
 """With at most this many terms, a copy of an operand with 8-byte rows does not repay its launch."""
 _CHEAP_PROLOGUE = 4
@@ -108,7 +104,7 @@ def choose_loads(problem: Problem, pins: MatmulParams, *, may_convert: bool = Tr
     s = problem.schedule
 
     def has_few_reads(operand: Operand) -> bool:
-        return s.holds((problem.n if operand.side == "m" else problem.m) <= _FEW_READS * _TYPICAL_TILE)
+        return s.holds((problem.n if operand.side == "m" else problem.m) <= MANY_TILES)
 
     def is_worth_a_prologue(operand: Operand) -> bool:
         assert operand.prologue and operand.subgraph
@@ -175,7 +171,7 @@ def choose_loads(problem: Problem, pins: MatmulParams, *, may_convert: bool = Tr
 
 
 def _cache_use(l2_bytes: int, m: int, k: int, written: int) -> tuple[bool, bool]:
-    return m <= _FEW_ROWS and k > _FEW_ROWS, k <= _FEW_ROWS and written > l2_bytes
+    return m <= FEW_ROWS and k > FEW_ROWS, k <= FEW_ROWS and written > l2_bytes
 
 
 def copy_operands(problem: Problem, loads: Loads, delegate: Delegate) -> dict[Operand, Stage]:

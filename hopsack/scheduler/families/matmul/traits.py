@@ -22,6 +22,8 @@ class Sizes(NamedTuple):
 
 _LONG_EPILOGUE = 8
 """An epilogue of this many operations needs registers for more than its results."""
+FEW_ROWS = 256
+"""With no more rows or terms than this, moving one large array takes a product most of its time."""
 PACKED_DEPTH = 64
 """A tile of packed weights has a multiple of this along K, which makes whole rows of TMA's boxes."""
 

@@ -1,0 +1,63 @@
+"""Stores an operand once, if products read it in both orders and each would otherwise make a copy of it.
+
+    dy = g * f(h);  dx = dy @ w;  dw = dy.T @ x
+
+TMA loads 16-bit elements in either order, so one array with aligned rows serves both gradients.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from hopsack.ir.instructions import WGMMA
+from hopsack.ir.target import LINE_BYTES
+from hopsack.scheduler.analysis.indirect import is_gather, repeating_operands
+from hopsack.scheduler.analysis.products import axis_in, dimensions_of, factors, source_of
+from hopsack.scheduler.analysis.scaled import has_tensor_core_types
+from hopsack.scheduler.analysis.subgraphs import (
+    follows_fold,
+    is_view,
+    live_stages,
+    own_positions,
+    subgraph_of,
+)
+from hopsack.scheduler.families.common.arrays import strided
+from hopsack.scheduler.families.matmul.operands import MANY_TILES
+from hopsack.scheduler.primitives.queries import is_contraction, links_of
+from hopsack.scheduler.primitives.schedule import Schedule
+from hopsack.scheduler.primitives.stage import Stage
+from hopsack.scheduler.primitives.windows import is_passed, is_stored
+
+
+def store_operands_of_both_orders(s: Schedule, is_pinned: Callable[[Stage], bool]) -> None:
+    summed: dict[Stage, dict[Stage, int]] = defaultdict(dict)
+    """For each array, the stages that read it for a product, with its axis that the product sums over."""
+    for product in filter(is_contraction, live_stages(s)):
+        dimensions = dimensions_of(product) if has_tensor_core_types(product) else None
+        if not dimensions or is_pinned(product) or repeating_operands(product):
+            continue
+        for read, across in zip(factors(product), (dimensions.n, dimensions.m), strict=True):
+            operand, reader, k = source_of(read), product, axis_in(read, dimensions.k)
+            if is_view(operand) and not is_stored(operand):
+                (link,), summed_at = links_of(operand), own_positions(operand)[k]
+                axes = [axis for axis, at in enumerate(link.indices) if at is summed_at]
+                operand, reader, k = link.source, operand, axes[0] if axes else -1
+            if k >= 0 and s.holds(product.shape[across] > MANY_TILES):
+                summed[operand][reader] = k
+    for array, readers in summed.items():
+        if len(set(readers.values())) > 1 and _would_be_copied(array, set(readers.values())):
+            stored = s.cache_read(array, "global", readers=list(readers)) if is_stored(array) else array
+            stored.compute_root().set_layout(align=LINE_BYTES // array.dtype.itemsize)
+            s.notes.append(f"{stored} is stored once, for products that read it in both orders.")
+
+
+def _would_be_copied(array: Stage, axes: set[int]) -> bool:
+    """Packed weights are not: they are unpacked in registers, and never stored at their full size."""
+    if array.dtype.itemsize != WGMMA.transposed_itemsize or is_view(array) or follows_fold(array):
+        return False
+    if is_stored(array):
+        return is_passed(array) and not strided(array, sorted(axes, reverse=True)).fits_tma
+    found = subgraph_of({array: own_positions(array)})
+    is_wide = any(x.shape == array.shape and x.dtype.itemsize >= array.dtype.itemsize for x in found.sources)
+    return is_wide and not any(map(is_gather, found.inside))
