@@ -48,127 +48,127 @@ class Rates:
     """
 
     # One step along K
-    mma_column: float = 0.00032
+    mma_column: float = 0.000324
     """The time that the tensor cores take for one column of one wgmma."""
-    shared_kilobyte: float = 0.0036
+    shared_kilobyte: float = 0.00351
     """The time to read or write a kilobyte of shared memory."""
-    box: float = 0.0424
+    box: float = 0.0148
     """The time to issue one TMA load."""
-    ring_latency: float = 1.04
+    ring_latency: float = 1.05
     """The time from releasing a slot until it is full again, which the other slots have to cover."""
-    short_ring: float = 0.0391
+    short_ring: float = 0.0409
     """The fraction by which a step is longer in a ring that is too short to ride out a slow load."""
-    team_step: float = 0.0351
+    team_step: float = 0.0316
     """What each warpgroup after the first adds to a step, since a slot waits for them all."""
-    multicast_step: float = 0.0654
+    multicast_step: float = 0.0686
     """What multicast adds to a step, since a slot then waits for the other blocks too."""
-    unpacking: float = 8.89e-06
+    unpacking: float = 7.95e-06
     """The time that a multiprocessor takes for one operation of a prologue on a pair of elements."""
-    lone_unpacking: float = 1.32e-05
+    lone_unpacking: float = 1.46e-05
     """The same for one warpgroup by itself, which cannot hide its own latencies."""
-    contention: float = 0.529
+    contention: float = 0.702
     """The fraction of that time for which the tensor cores are held up."""
-    promoting: float = 4.11e-06
+    promoting: float = 7.32e-06
     """The time that a warpgroup takes to promote one sum."""
-    waiting: float = 0.1
+    waiting: float = 0.0906
     """The time that a warpgroup loses whenever it must wait for its wgmmas before it can go on."""
-    step_sharpness: float = 8.84
+    step_sharpness: float = 9.51
     """The exponent of the soft maximum over the limits of a step. The higher, the nearer a true maximum."""
 
     # Loads
-    row: float = 0.00055
+    row: float = 0.000599
     """The time that TMA takes for one row of a box."""
-    arriving_kilobyte: float = 0.00443
+    arriving_kilobyte: float = 0.00412
     """The time that a multiprocessor takes to receive a kilobyte, whoever has asked for it."""
-    straddle: float = 0.000525
+    straddle: float = 0.000477
     """What a row adds if it lies across two cache lines."""
-    outside_row: float = 0.000179
+    outside_row: float = 0.000206
     """What a row adds if it lies past the array's end, where TMA fills it with zeros."""
-    outside_strip: float = 5.12e-05
+    outside_strip: float = 7.61e-05
     """What such a row adds in an operand that is contiguous along M or N."""
-    shared_zeros: float = 3.69
+    shared_zeros: float = 4.01
     """The factor on the time of all tiles' zeros, on average, that every block loses."""
-    unevenness: float = 13.2
+    unevenness: float = 8.4
     """The fraction by which a microsecond of zeros in some tiles slows the rows of all, outside clusters."""
-    crowding: float = 1.12
+    crowding: float = 1.15
     """The fraction by which rows are slower when all multiprocessors load at once."""
-    lone_crowding: float = 1.08
+    lone_crowding: float = 0.984
     """The fraction that replaces `crowding` for aligned rows in one wave of blocks outside clusters."""
-    l2_kilobyte: float = 8.38e-05
+    l2_kilobyte: float = 8.84e-05
     """The time that the L2 takes to serve a kilobyte to any block."""
-    off_sector: float = 0.691
+    off_sector: float = 0.673
     """The fraction by which the L2 is slower for rows that may start inside a sector."""
-    merged: float = 0.32
+    merged: float = 0.308
     """The factor on the L2's time outside clusters, where neighbours ask for the same lines together."""
-    drifted: float = 0.443
+    drifted: float = 0.441
     """The factor that replaces `merged` once several waves have put the blocks out of step."""
-    apart: float = 0.286
+    apart: float = 0.27
     """The fraction that each halving of K in a cluster adds to the L2's time: its blocks share no lines."""
 
     # The end of a tile
-    piece: float = 0.139
+    piece: float = 0.105
     """The fixed time to pass one piece of a result through shared memory."""
-    odd_piece: float = 0.0276
+    odd_piece: float = 0.0314
     """What a piece adds if it has no swizzle."""
-    element: float = 2.83e-05
+    element: float = 2.9e-05
     """The time that a warpgroup takes to hand one byte of a result to TMA."""
-    staged_element: float = 0.00016
+    staged_element: float = 0.000167
     """The same for plain stores from shared memory."""
-    direct_element: float = 0.000395
+    direct_element: float = 0.000381
     """The same for plain stores from registers."""
-    operation: float = 1.21e-05
+    operation: float = 1.28e-05
     """The time that a warpgroup takes for one operation of the epilogue on one element."""
-    unswapped_piece: float = 0.000916
+    unswapped_piece: float = 0.000696
     """What a piece adds if the operands are not swapped. This is measured, and its cause is unknown."""
-    disturbance: float = 0.0593
+    disturbance: float = 0.0279
     """The fraction of an epilogue that, under ping-pong, slows the other warpgroup all the same."""
-    block_start: float = 0.269
+    block_start: float = 0.0555
     """The time to start a block, which each tile pays in a kernel that is not persistent."""
 
     # The whole kernel
-    power_column: float = 8.44e-09
+    power_column: float = 5.68e-09
     """The time in which the card's power budget pays for one column of one wgmma."""
-    power_l2_kilobyte: float = 1.29e-07
+    power_l2_kilobyte: float = 9.52e-08
     """The time in which it pays for a kilobyte from the L2."""
-    power_shared_kilobyte: float = 1.49e-05
+    power_shared_kilobyte: float = 1.73e-05
     """The time in which it pays for a kilobyte of shared memory."""
-    sustained: float = 0.0546
+    sustained: float = 0.0286
     """The fraction by which power counts more in a kernel that is long enough to slow the clock."""
-    dram_slowdown: float = 1.09
+    dram_slowdown: float = 1.1
     """The factor by which DRAM is slower than its peak bandwidth."""
-    dram_idle: float = 0.0059
+    dram_idle: float = 0.0444
     """The fraction by which DRAM would be slower still if no multiprocessor were loading."""
-    dram_strips: float = 0.0198
+    dram_strips: float = 0.0212
     """The fraction by which DRAM is slower if a block reads only 64 neighbouring columns of a weight."""
-    dram_split: float = 0.0126
+    dram_split: float = 0.0156
     """The fraction that each halving of K adds to DRAM's time."""
-    partial_line: float = 1.76
+    partial_line: float = 1.9
     """The fraction by which a store costs DRAM more if it does not fill its cache line."""
-    kernel_sharpness: float = 3.14
+    kernel_sharpness: float = 3.36
     """The exponent of the soft maximum over the waves, the power budget and DRAM."""
-    launch: float = 1.48
+    launch: float = 1.52
     """The time to launch a kernel."""
-    first_kilobyte: float = 0.0126
+    first_kilobyte: float = 0.0074
     """What each kilobyte of the first slot adds, since no product can start before that is full."""
-    cluster_launch: float = 0.00577
+    cluster_launch: float = 0.00614
     """What clusters add to a launch."""
-    early_start: float = 0.274
+    early_start: float = 0.182
     """The time that is saved when the next kernel's block fits beside this one's."""
-    turn: float = 0.0672
+    turn: float = 0.114
     """The time that passing the turn adds to each tile under ping-pong."""
 
     # Adding up a split sum
-    cluster_sum_kilobyte: float = 0.0597
+    cluster_sum_kilobyte: float = 0.0617
     """The time that a cluster takes to add up each kilobyte of a tile."""
-    second_kernel: float = 0.567
+    second_kernel: float = 0.542
     """The fixed time of the kernel that adds up a workspace."""
-    workspace_way: float = 0.0377
+    workspace_way: float = 0.0357
     """What each part of the sum adds to that kernel."""
-    workspace_kilobyte: float = 0.000447
+    workspace_kilobyte: float = 0.000522
     """The time to write a kilobyte of the workspace and read it back."""
-    streaming: float = 1.49
+    streaming: float = 1.36
     """What stream-K adds to the two kernels."""
-    evicted: float = 0.519
+    evicted: float = 0.425
     """The factor on an operand's share of the L2 that gives how much of it stream-K reads again."""
 
 
