@@ -44,7 +44,7 @@ def is_needed(stage: Stage) -> bool:
     """Whether some array is computed from `stage`. A rewrite leaves behind stages that none is."""
     s, seen, pending = schedule_of(stage), {stage}, [stage]
     while pending:
-        if is_stored(stage := pending.pop()):
+        if s.stage_list.uses[stage := pending.pop()] or is_stored(stage):
             return True
         readers = [reader for reader in s.readers_of(stage) if reader not in seen]
         seen.update(readers)

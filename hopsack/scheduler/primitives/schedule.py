@@ -95,6 +95,7 @@ class Schedule:
         self._by_node = define_stages(self)
         self.inputs = tuple(self._by_node[node] for node in self.graph.inputs)
         self.outputs = tuple(self._by_node[node] for node in self.graph.outputs)
+        self.stage_list.count_uses(self.outputs, 1)
 
         arrays = [stage for stage in (*self.inputs, *self.outputs) if is_input(stage) or is_output(stage)]
         self.symbols = {

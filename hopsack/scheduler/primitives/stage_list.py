@@ -6,9 +6,9 @@ A primitive changes these in a time that does not depend on how many stages ther
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import count
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from hopsack.ir.errors import ScheduleError
 
@@ -26,6 +26,9 @@ class StageList:
         self.by_name: dict[str, Stage | None] = {}
         """A name that is reserved for a stage to come has None."""
         self.readers: dict[Stage, set[Stage]] = defaultdict(set)
+        self.uses: dict[Stage, int] = defaultdict(int)
+        """How many of a stage's readers lead to an output, and one more if it is an output itself."""
+        self._sources: dict[Stage, set[Stage]] = defaultdict(set)
         self._insertions = count(1)
         self._sorted: tuple[Stage, ...] | None = None
         self._last_suffix: dict[str, int] = {}
@@ -41,12 +44,25 @@ class StageList:
         stem = (*self.places[neighbour][:-1], (-1 if before else 1) / number) if neighbour else (number,)
         self.places[stage], self.by_name[stage.name], self._sorted = (*stem, 0), stage, None
 
-    def change_reads(self, reader: Stage, old: Iterable[Stage], new: Iterable[Stage]) -> None:
+    def change_reads(self, reader: Stage, old: Collection[Stage], new: Collection[Stage]) -> None:
         """Notes that a stage reads the stages `new` in place of `old`."""
         for producer in old:
             self.readers[producer].remove(reader)
         for producer in new:
             self.readers[producer].add(reader)
+        before = self._sources[reader]
+        self._sources[reader] = after = before.difference(old).union(new)
+        if self.uses[reader]:  # the gains first, or all that comes earlier might lose its uses for a moment
+            self.count_uses(after - before, 1)
+            self.count_uses(before - after, -1)
+
+    def count_uses(self, stages: Iterable[Stage], change: Literal[1, -1]) -> None:
+        """Gives each stage a use, or takes one. A first or a last use passes on to the stage's sources."""
+        pending = [*stages]
+        while pending:
+            self.uses[stage := pending.pop()] += change
+            if self.uses[stage] == max(change, 0):
+                pending += self._sources[stage]
 
     def reserve(self, names: Iterable[str]) -> None:
         self.by_name |= dict.fromkeys(names)

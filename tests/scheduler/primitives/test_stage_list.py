@@ -2,6 +2,7 @@ import random
 from types import SimpleNamespace
 
 import hopsack as hs
+from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.primitives.stage_list import StageList
 
 
@@ -31,6 +32,7 @@ def test_readers_and_order_follow_the_primitives():
     s.cache_write(total, "register").rfactor(*s["output1_register"].reduce_axes)
     assert [copy.name for copy in copies] == ["x_register", "x_register2", "x_register3"]
     assert tuple(sorted(set(s.stages), key=s.order_of)) == s.stages
+    assert [stage for stage in s.stages if s.stage_list.uses[stage]] == live_stages(s) != list(s.stages)
     for stage in s.stages:
         assert s.readers_of(stage) == [reader for reader in s.stages if stage in reader.producers]
         assert all(s.order_of(stage) < s.order_of(reader) for reader in s.readers_of(stage))

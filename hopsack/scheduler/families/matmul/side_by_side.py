@@ -86,7 +86,8 @@ def shared_launches(pinned: Mapping[Segment, MatmulParams | None]) -> Iterator[S
         with suppress(ScheduleError):  # it is refused again if the pins are its own
             parts = [_Work.of(part, pins) for part in _apart(segment)]
             if parts[0].kind and all(part.kind == parts[0].kind for part in parts):
-                kinds[parts[0].kind][_Work.of(segment, pins)] = parts
+                whole = _Work.of(segment, pins) if parts[1:] else replace(parts[0], segment=segment)
+                kinds[parts[0].kind][whole] = parts
     for members in (members for members in kinds.values() if len(members) > 1):
         parts = [part for own in members.values() for part in own]
         alone = tuple(Choice(whole.traits, pinned[whole.segment] or MatmulParams()) for whole in members)
