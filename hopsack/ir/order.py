@@ -15,10 +15,13 @@ def operands_first(roots: Iterable[Node], operands: Callable[[Node], Sequence[No
     waiting = [iter(roots)]  # the roots that are still to be visited, and such operands of each of `path`
     while waiting:
         for node in waiting[-1]:
-            if node not in done:
+            if node in done:
+                continue
+            if below := operands(node):
                 path.append(node)
-                waiting.append(iter(operands(node)))
+                waiting.append(iter(below))
                 break
+            done[node] = None
         else:
             waiting.pop()
             if path:
