@@ -46,7 +46,7 @@ GPU = PROCESSES.Lock()
 LONG_FLOPS = 4e10
 WORTH_TIMING = 1.5
 """A geometry is not timed if the model expects it to take more than this times the best."""
-FOLDS, NEAR_TIE, PULL_TO_START, PULL_TO_TIMES = 3, 0.015, 0.02, 0.02
+FOLDS, NEAR_TIE, PULL_TO_START, PULL_TO_TIMES = 3, 0.015, 0.02, 0.01
 STEP = 0.003
 """Of a rate's logarithm, for a derivative. The model computes in float32."""
 
@@ -222,7 +222,7 @@ def fit_choices(data, start):
                 np.exp((least - estimates) / NEAR_TIE),
                 partial(np.average, axis=0, weights=np.exp(-2 * losses)),
             )
-            total += losses @ chances / chances.sum(axis=0) + 4 * mean((errors - mean(errors)) ** 2)
+            total += losses @ chances / chances.sum(axis=0) + 3 * mean((errors - mean(errors)) ** 2)
             total += 0.5 * (least - np.log(x.times.min())) ** 2
         return total
 

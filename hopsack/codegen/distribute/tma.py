@@ -111,15 +111,14 @@ def plan_boxes(kernel: t.TileKernel, transfer: t.Transfer, requirements: Require
     cut = None if limit is None else limited_axis(position, limit, set(names))
     if cut is not None and (cut == next(iter(box)) or box[cut] == 1):
         raise transfer.refusal(f"it can clip only between the rows of a box, and not to {limit}")
-    corners = []
+    # A swizzle goes by the address, so a block's part of a tile may start within its pattern.
+    corners, alignment = [], TMA_SHARED_ALIGNMENT if transfer.multicast else layout.alignment
     for start in (dict(zip(steps, starts, strict=True)) for starts in product(*steps.values())):
         corner = tuple(value.substitute(start) for value in local)
         coordinates = tuple(position[axis].substitute(start) for axis in box)
-        # A swizzle goes by the address, so a box may start within its pattern.
-        if layout.offset(corner, swizzled=False).divisor * itemsize % TMA_SHARED_ALIGNMENT:
+        if layout.offset(corner, swizzled=False).divisor * itemsize % alignment:
             raise transfer.refusal(
-                f"a box of {list(box.values())} would not start on a {TMA_SHARED_ALIGNMENT}-byte boundary of "
-                f"{tile.name}"
+                f"a box of {list(box.values())} would not start on a {alignment}-byte boundary of {tile.name}"
             )
         if coordinates[0].divisor * itemsize % VECTOR_BYTES:
             raise transfer.refusal(

@@ -265,6 +265,8 @@ def _choose(
     peeling = peeling_for(segment, accesses, rows[-1:], main=accesses[0]) if can_peel else None
     width = min(peeling.width if peeling else width, TOTAL_BYTES // total_bytes)
     sweep = s.ask(Partial(_across, (*settings, width)), count, segment.sizes[rows[-1]], length)
+    if peeling and not sweep.memory:  # each term then takes two loads, and twice the registers
+        sweep = replace(sweep, steps=min(sweep.steps, STEPS // 2))
     return replace(sweep, peeling=peeling)
 
 

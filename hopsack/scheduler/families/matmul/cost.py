@@ -34,6 +34,8 @@ _NEGLIGIBLE_MICROSECONDS = 0.01
 """A limit on a step that is shorter than this is far from being the slowest."""
 _DIRECT_LOAD_MICROSECONDS = 2e-4
 """What plain loads of the epilogue's inputs hold a warpgroup up by, for one element."""
+_AGES = 1e9
+"""The fourth power of a longer time than this would overflow."""
 _GROUPED_PINGPONG = 0.15
 """The fraction by which ping-pong is slower than modelled if each group of rows has weights of its own."""
 _GATHER_MICROSECONDS, _GATHER_ROW_MICROSECONDS = 0.3, 0.003
@@ -48,127 +50,131 @@ class Rates:
     """
 
     # One step along K
-    mma_column: float = 0.000324
+    mma_column: float = 0.000314
     """The time that the tensor cores take for one column of one wgmma."""
-    shared_kilobyte: float = 0.00351
+    shared_kilobyte: float = 0.00331
     """The time to read or write a kilobyte of shared memory."""
-    box: float = 0.0148
+    box: float = 0.0137
     """The time to issue one TMA load."""
     ring_latency: float = 1.05
     """The time from releasing a slot until it is full again, which the other slots have to cover."""
-    short_ring: float = 0.0409
+    short_ring: float = 0.043
     """The fraction by which a step is longer in a ring that is too short to ride out a slow load."""
-    team_step: float = 0.0316
+    team_step: float = 0.0265
     """What each warpgroup after the first adds to a step, since a slot waits for them all."""
-    multicast_step: float = 0.0686
+    multicast_step: float = 0.056
     """What multicast adds to a step, since a slot then waits for the other blocks too."""
-    unpacking: float = 7.95e-06
+    unpacking: float = 7.43e-06
     """The time that a multiprocessor takes for one operation of a prologue on a pair of elements."""
-    lone_unpacking: float = 1.46e-05
+    lone_unpacking: float = 1.62e-05
     """The same for one warpgroup by itself, which cannot hide its own latencies."""
-    contention: float = 0.702
+    contention: float = 0.786
     """The fraction of that time for which the tensor cores are held up."""
-    promoting: float = 7.32e-06
+    promoting: float = 1.07e-05
     """The time that a warpgroup takes to promote one sum."""
-    waiting: float = 0.0906
+    releasing: float = 0.0874
+    """What multicast adds to the turn of a warpgroup that waits for its wgmmas, since it tells its peers."""
+    waiting: float = 0.0804
     """The time that a warpgroup loses whenever it must wait for its wgmmas before it can go on."""
-    step_sharpness: float = 9.51
+    step_sharpness: float = 12.9
     """The exponent of the soft maximum over the limits of a step. The higher, the nearer a true maximum."""
 
     # Loads
-    row: float = 0.000599
+    row: float = 0.000686
     """The time that TMA takes for one row of a box."""
-    arriving_kilobyte: float = 0.00412
+    arriving_kilobyte: float = 0.00371
     """The time that a multiprocessor takes to receive a kilobyte, whoever has asked for it."""
-    straddle: float = 0.000477
+    straddle: float = 0.000339
     """What a row adds if it lies across two cache lines."""
-    outside_row: float = 0.000206
+    outside_row: float = 0.000158
     """What a row adds if it lies past the array's end, where TMA fills it with zeros."""
-    outside_strip: float = 7.61e-05
+    outside_strip: float = 8.91e-05
     """What such a row adds in an operand that is contiguous along M or N."""
-    shared_zeros: float = 4.01
+    shared_zeros: float = 4.39
     """The factor on the time of all tiles' zeros, on average, that every block loses."""
-    unevenness: float = 8.4
+    unevenness: float = 10.9
     """The fraction by which a microsecond of zeros in some tiles slows the rows of all, outside clusters."""
-    crowding: float = 1.15
+    strangers: float = 0.758
+    """The fraction by which rows are slower if a few clusters, and not just one or many, read them."""
+    crowding: float = 0.874
     """The fraction by which rows are slower when all multiprocessors load at once."""
-    lone_crowding: float = 0.984
+    lone_crowding: float = 0.782
     """The fraction that replaces `crowding` for aligned rows in one wave of blocks outside clusters."""
-    l2_kilobyte: float = 8.84e-05
+    l2_kilobyte: float = 4.27e-05
     """The time that the L2 takes to serve a kilobyte to any block."""
-    off_sector: float = 0.673
+    off_sector: float = 1.86
     """The fraction by which the L2 is slower for rows that may start inside a sector."""
-    merged: float = 0.308
+    merged: float = 0.304
     """The factor on the L2's time outside clusters, where neighbours ask for the same lines together."""
-    drifted: float = 0.441
+    drifted: float = 0.422
     """The factor that replaces `merged` once several waves have put the blocks out of step."""
-    apart: float = 0.27
+    apart: float = 0.559
     """The fraction that each halving of K in a cluster adds to the L2's time: its blocks share no lines."""
 
     # The end of a tile
-    piece: float = 0.105
+    piece: float = 0.0821
     """The fixed time to pass one piece of a result through shared memory."""
-    odd_piece: float = 0.0314
+    odd_piece: float = 0.0342
     """What a piece adds if it has no swizzle."""
-    element: float = 2.9e-05
+    element: float = 3.69e-05
     """The time that a warpgroup takes to hand one byte of a result to TMA."""
-    staged_element: float = 0.000167
+    staged_element: float = 0.000171
     """The same for plain stores from shared memory."""
-    direct_element: float = 0.000381
+    direct_element: float = 0.000384
     """The same for plain stores from registers."""
-    operation: float = 1.28e-05
+    operation: float = 1.32e-05
     """The time that a warpgroup takes for one operation of the epilogue on one element."""
-    unswapped_piece: float = 0.000696
+    unswapped_piece: float = 0.000683
     """What a piece adds if the operands are not swapped. This is measured, and its cause is unknown."""
-    disturbance: float = 0.0279
+    disturbance: float = 0.0209
     """The fraction of an epilogue that, under ping-pong, slows the other warpgroup all the same."""
-    block_start: float = 0.0555
+    block_start: float = 0.0549
     """The time to start a block, which each tile pays in a kernel that is not persistent."""
 
     # The whole kernel
-    power_column: float = 5.68e-09
+    power_column: float = 4.57e-09
     """The time in which the card's power budget pays for one column of one wgmma."""
-    power_l2_kilobyte: float = 9.52e-08
+    power_l2_kilobyte: float = 7.28e-08
     """The time in which it pays for a kilobyte from the L2."""
-    power_shared_kilobyte: float = 1.73e-05
+    power_shared_kilobyte: float = 1.88e-05
     """The time in which it pays for a kilobyte of shared memory."""
-    sustained: float = 0.0286
+    sustained: float = 0.0262
     """The fraction by which power counts more in a kernel that is long enough to slow the clock."""
-    dram_slowdown: float = 1.1
+    dram_slowdown: float = 1.08
     """The factor by which DRAM is slower than its peak bandwidth."""
-    dram_idle: float = 0.0444
+    dram_idle: float = 0.0479
     """The fraction by which DRAM would be slower still if no multiprocessor were loading."""
-    dram_strips: float = 0.0212
+    dram_strips: float = 0.0207
     """The fraction by which DRAM is slower if a block reads only 64 neighbouring columns of a weight."""
-    dram_split: float = 0.0156
+    dram_split: float = 0.0241
     """The fraction that each halving of K adds to DRAM's time."""
-    partial_line: float = 1.9
+    partial_line: float = 1.57
     """The fraction by which a store costs DRAM more if it does not fill its cache line."""
-    kernel_sharpness: float = 3.36
+    kernel_sharpness: float = 3.16
     """The exponent of the soft maximum over the waves, the power budget and DRAM."""
-    launch: float = 1.52
+    launch: float = 1.47
     """The time to launch a kernel."""
-    first_kilobyte: float = 0.0074
+    first_kilobyte: float = 0.00821
     """What each kilobyte of the first slot adds, since no product can start before that is full."""
-    cluster_launch: float = 0.00614
+    cluster_launch: float = 0.0042
     """What clusters add to a launch."""
-    early_start: float = 0.182
+    early_start: float = 0.178
     """The time that is saved when the next kernel's block fits beside this one's."""
-    turn: float = 0.114
+    turn: float = 0.131
     """The time that passing the turn adds to each tile under ping-pong."""
 
     # Adding up a split sum
-    cluster_sum_kilobyte: float = 0.0617
+    cluster_sum_kilobyte: float = 0.0632
     """The time that a cluster takes to add up each kilobyte of a tile."""
-    second_kernel: float = 0.542
+    second_kernel: float = 0.546
     """The fixed time of the kernel that adds up a workspace."""
-    workspace_way: float = 0.0357
+    workspace_way: float = 0.0503
     """What each part of the sum adds to that kernel."""
-    workspace_kilobyte: float = 0.000522
+    workspace_kilobyte: float = 0.00061
     """The time to write a kilobyte of the workspace and read it back."""
-    streaming: float = 1.36
+    streaming: float = 1.25
     """What stream-K adds to the two kernels."""
-    evicted: float = 0.425
+    evicted: float = 0.468
     """The factor on an operand's share of the L2 that gives how much of it stream-K reads again."""
 
 
@@ -302,8 +308,8 @@ class Model:
         summing = steps * self._if_grouped(np.minimum(alone, shared))
         in_waves = self._in_waves(summing, self._ending(r, work), waves, r)
         power = power * steps * blocks
-        squares = [np.square(time) for time in (in_waves, power, self._dram(sizes, r))]
-        working = np.sqrt(np.sqrt(sum(map(np.square, squares))))
+        limits = (np.minimum(time, _AGES) for time in (in_waves, power, self._dram(sizes, r)))
+        working = np.sqrt(np.sqrt(sum(np.square(np.square(time)) for time in limits)))
         return self._starting(r) + working + self._adding(sizes, work, r)
 
     def usual_step(self, r: Rates) -> tuple[Any, Any]:
@@ -395,6 +401,7 @@ class Model:
             # A warpgroup's arithmetic and its own wgmmas take turns, so only other warpgroups overlap them.
             in_turn = (self.columns * r.mma_column + self.unpacked * r.lone_unpacking) / self.warpgroups
             in_turn = in_turn + self.promoted * r.promoting + self.waits * r.waiting
+            in_turn = in_turn + self.multicasts * r.releasing
             multiplying = multiplying + raised(in_turn) + raised(unpacking)
 
         alone = r.drifted + in_one_wave * (r.merged - r.drifted)
@@ -410,7 +417,12 @@ class Model:
         # Zeros slow the neighbouring blocks too, and put those that would share a read out of step.
         zeros = (left.zeros * left.edge_share + right.zeros * right.edge_share) * busy * r.shared_zeros
         crowding = crowding * (1 + (left.zeros + right.zeros) * (self.cluster == 1) * r.unevenness)
-        fetching = fetching + raised((left.usual + right.usual) * crowding + zeros)
+        rows = 0
+        for loads, readers in ((left, right.tiles / self.across), (right, left.tiles / self.down)):
+            rows = rows + loads.usual * (
+                1 + (self.cluster > 1) * (readers > 1) / np.sqrt(readers) * r.strangers
+            )
+        fetching = fetching + raised(rows * crowding + zeros)
         arriving = self.stage_kilobytes * r.arriving_kilobyte
         usual, at_edge = (
             root(multiplying + raised(root(fetching + raised(arriving + own)) + handing_over))

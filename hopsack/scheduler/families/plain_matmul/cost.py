@@ -34,6 +34,8 @@ _TMA_STEP_CYCLES, _THREADS_STEP_CYCLES = 40, 75
 """The cycles that a warp spends in each step on barriers and counters, by what fills the ring."""
 _TMA_STALL_CYCLES, _THREADS_STALL_CYCLES = 80, 300
 """The cycles of each step in which a scheduler has nothing to issue."""
+_CROWDED_SLOWDOWN = 1.25
+"""Two tiles that are read along K cost a large share so many registers that fewer small blocks fit."""
 _FEW_WARPS_SLOWDOWN = 1.5
 """Blocks with fewer warps than there are schedulers load those unevenly."""
 _LAUNCH_MICROSECONDS = 2.5
@@ -107,6 +109,8 @@ def _step_cycles(traits: Traits, tiling: Tiling) -> float:
     else:
         vectors = sum(extent / x.width for extent, x in zip(tiling.tile, traits.operands, strict=True))
         cycles += _THREADS_STEP_CYCLES + vectors * tiling.depth / tiling.threads * _LOAD_CYCLES
+    if k_major == 2 and min(tiling.share) > RUN and prod(tiling.warps) <= _SCHEDULERS:
+        cycles *= _CROWDED_SLOWDOWN
     return cycles * (_FEW_WARPS_SLOWDOWN if prod(tiling.warps) < _SCHEDULERS else 1)
 
 

@@ -109,3 +109,26 @@ def test_projections_of_equal_width_are_one_kernel(device):
     inputs = integers((72, 136)), *(integers((136, 136), seed=seed) for seed in range(3))
     plan = check(lambda x, q, k, v: (x @ q.T, x @ k.T, x @ v.T), inputs, device, split_k=1)
     assert len(plan.kernels) == 1
+
+
+def swiglu_gradients(dh, gate, up):
+    sigmoid = hs.sigmoid(gate)
+    return dh * up * sigmoid * (1 + gate * (1 - sigmoid)), dh * gate * sigmoid
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(4096, 14336, 4096), (1000, 8960, 1536)])
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_swiglus_gradients_spill_nothing(m, n, k, recomputes):
+    x, w, h = (hs.Spec(shape, hs.bfloat16) for shape in ((m, k), (k, n), (m, n)))
+    if recomputes:
+        plan = hs.jit(lambda x, g, u, dh: swiglu_gradients(dh, x @ g, x @ u)).lower(x, w, w, h)
+    else:
+        plan = hs.jit(lambda dy, w, gate, up: swiglu_gradients(dy @ w, gate, up)).lower(x, w, h, h)
+    assert [kernel.spill_bytes for kernel in plan.kernels] == [0]
+
+
+@pytest.mark.parametrize("width", [168, 192])
+def test_a_long_epilogue_is_right_in_narrow_pieces(width, device):
+    inputs = *operands(200, 136, 72), integers((200, 136)), integers((200, 136), seed=1)
+    pins = {"tile": (width, 128, 64), "pingpong": True, "epilogue_load": "tma"}
+    check(lambda dy, w, gate, up: swiglu_gradients(dy @ w, gate, up), inputs, device, tolerance=2**-7, **pins)
