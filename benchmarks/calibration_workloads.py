@@ -51,7 +51,7 @@ def unchecked(workload):
 def other_layers():
     """Not even a layer with the weights of a seeded one is taken, whatever its tokens."""
     seeded = {layer[2:4] for layer in layers.drawn(len(matmuls_workloads.GROUPS["layers"]))}
-    drawn = (x for x in layers.drawn(70, seed=1, models=OTHER_MODELS) if x[2:4] not in seeded)
+    drawn = (x for seed in (1, 2) for x in layers.drawn(70, seed, OTHER_MODELS) if x[2:4] not in seeded)
     found = (
         as_product(x) for x in drawn if x.tokens > 1 or x.direction != "weight gradient"
     )  # K=1 is no sum
@@ -92,6 +92,17 @@ NARROW = [
     ),
     *(fp8(*sizes) for sizes in [(32, 8192, 8192), (512, 6144, 4096), (2048, 11008, 4096)]),
     int8_weights(256, 11008, 4096),
+    *(
+        unchecked(matmuls_workloads.WORKLOADS[name])
+        for name in (
+            *matmuls_workloads.GROUPS["int4"],
+            "gptq",
+            "awq",
+            "mxfp4",
+            "fp8-blocks-4096",
+            "fp8-blocks-64",
+        )
+    ),
 ]
 ON_TENSOR_CORES = [w for group in GROUPS if group not in ("float32", "memory") for w in GROUPS[group]]
 WORKLOADS = {w.name: w for w in (*NARROW, *other_layers(), *listed(OTHER_SHAPES), *ON_TENSOR_CORES)}

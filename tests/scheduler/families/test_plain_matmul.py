@@ -101,7 +101,8 @@ def test_a_long_sum_with_a_small_result_is_split(device, k):
 
 @pytest.mark.parametrize("orders", ORDERS)
 def test_a_large_product_is_one_kernel_that_reads_vectors_from_a_tma_ring_without_spills(orders):
-    (kernel,) = plan_for(1024, 1024, 1024, orders, batch=3).kernels
+    *copies, kernel = plan_for(1024, 1024, 1024, orders, batch=3).kernels
+    assert len(copies) == (orders == "CF")  # two tiles that are read along K would take too many registers
     assert set(re.findall(r"\bld\.shared(?:::cta)?\.(\S+)", kernel.ptx)) == {"v4.b32"}
     assert "cp.async.bulk.tensor" in kernel.ptx and "ld.global" not in kernel.ptx
     assert kernel.spill_bytes == 0

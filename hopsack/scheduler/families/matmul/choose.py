@@ -55,9 +55,9 @@ def _tops(first: int, last: int, per_octave: int) -> list[int]:
 _LENGTHS = (*range(1, 8), *_tops(8, 2**15, 128), *_tops(2**15, 2**24, 4)[1:])
 """The tops of the length's buckets. Neighbours that get one geometry share a region, so they can be fine."""
 _COMMON = 2 ** np.arange(3, 15)
-"""Powers of two are the commonest lengths by far."""
-_COMMON_WEIGHT = 5
-"""A miss at one of those counts as if it were so many times as large."""
+"""Powers of two are the commonest lengths by far, so on a long menu each gets its own best."""
+_COMMON_WEIGHT = 8
+"""On a short menu, each of those counts as so many lengths."""
 
 
 def _typical_lengths(traits: Traits) -> Any:
@@ -131,9 +131,12 @@ def _shortlist(options: Geometries, times: Any, typical: Any) -> list[int]:
     """
     powers, few = np.searchsorted(typical, _COMMON), np.searchsorted(typical, FEW_ROWS, "right")
     losses = times / times.min(axis=0) - 1
-    losses[:, powers] *= _COMMON_WEIGHT
-    losses *= losses  # one large miss is worse than many small ones
-    most = _HEADS_MENU_KERNELS if options.traits.second == "heads" else _MENU_KERNELS
+    losses *= np.sqrt(losses)  # one large miss is worse than many small ones
+    if options.traits.second == "heads":
+        losses[:, powers] *= _COMMON_WEIGHT
+        most, common = _HEADS_MENU_KERNELS, []
+    else:
+        most, common = _MENU_KERNELS, list(dict.fromkeys(times[:, powers].argmin(axis=0).tolist()))
     # Geometries that split K alike through a workspace share the kernel that adds it up, unless they stream.
     adders = np.where(
         options.streams, -1 - np.arange(len(options)), options.split_k * options.in_workspace
@@ -145,7 +148,7 @@ def _shortlist(options: Geometries, times: Any, typical: Any) -> list[int]:
         twice = len({*picks[:few]} & {*picks[few:]}) * (options.traits.second != "heads")
         return len(rows) + twice + len({adders[row] for row in rows} - {0})
 
-    rows: list[int] = []
+    rows = list(common)
     # Adds the entry that helps most, and once the menu is full drops those that are missed least.
     for _ in range(2 * most):
         before, least = list(rows), losses[rows].min(axis=0, initial=np.inf)
@@ -153,11 +156,11 @@ def _shortlist(options: Geometries, times: Any, typical: Any) -> list[int]:
         if not totals.min() < least.sum():
             break
         rows.append(int(totals.argmin()))
-        while kernels(rows) > most:
+        while len(rows) > len(common) and kernels(rows) > most:
             own = losses[rows]
             best, second = np.sort(own, axis=0)[:2]
             missed = ((own == best) * (second - best)).sum(axis=1)
-            del rows[int(missed.argmin())]
+            del rows[len(common) + int(missed[len(common) :].argmin())]
         if rows == before:
             break
     return rows
