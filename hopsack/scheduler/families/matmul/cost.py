@@ -50,131 +50,131 @@ class Rates:
     """
 
     # One step along K
-    mma_column: float = 0.000314
+    mma_column: float = 0.000325
     """The time that the tensor cores take for one column of one wgmma."""
-    shared_kilobyte: float = 0.00331
+    shared_kilobyte: float = 0.00348
     """The time to read or write a kilobyte of shared memory."""
-    box: float = 0.0137
+    box: float = 0.0432
     """The time to issue one TMA load."""
-    ring_latency: float = 1.05
+    ring_latency: float = 1.1
     """The time from releasing a slot until it is full again, which the other slots have to cover."""
-    short_ring: float = 0.043
+    short_ring: float = 0.0493
     """The fraction by which a step is longer in a ring that is too short to ride out a slow load."""
-    team_step: float = 0.0265
+    team_step: float = 0.0304
     """What each warpgroup after the first adds to a step, since a slot waits for them all."""
-    multicast_step: float = 0.056
+    multicast_step: float = 0.0504
     """What multicast adds to a step, since a slot then waits for the other blocks too."""
-    unpacking: float = 7.43e-06
+    unpacking: float = 7.51e-06
     """The time that a multiprocessor takes for one operation of a prologue on a pair of elements."""
-    lone_unpacking: float = 1.62e-05
+    lone_unpacking: float = 1.46e-05
     """The same for one warpgroup by itself, which cannot hide its own latencies."""
-    contention: float = 0.786
+    contention: float = 0.732
     """The fraction of that time for which the tensor cores are held up."""
-    promoting: float = 1.07e-05
+    promoting: float = 7.95e-06
     """The time that a warpgroup takes to promote one sum."""
-    releasing: float = 0.0874
+    releasing: float = 0.0993
     """What multicast adds to the turn of a warpgroup that waits for its wgmmas, since it tells its peers."""
-    waiting: float = 0.0804
+    waiting: float = 0.089
     """The time that a warpgroup loses whenever it must wait for its wgmmas before it can go on."""
-    step_sharpness: float = 12.9
+    step_sharpness: float = 11.7
     """The exponent of the soft maximum over the limits of a step. The higher, the nearer a true maximum."""
 
     # Loads
-    row: float = 0.000686
+    row: float = 0.000682
     """The time that TMA takes for one row of a box."""
-    arriving_kilobyte: float = 0.00371
+    arriving_kilobyte: float = 0.00313
     """The time that a multiprocessor takes to receive a kilobyte, whoever has asked for it."""
-    straddle: float = 0.000339
+    straddle: float = 0.000277
     """What a row adds if it lies across two cache lines."""
-    outside_row: float = 0.000158
+    outside_row: float = 0.000154
     """What a row adds if it lies past the array's end, where TMA fills it with zeros."""
-    outside_strip: float = 8.91e-05
+    outside_strip: float = 8.79e-05
     """What such a row adds in an operand that is contiguous along M or N."""
-    shared_zeros: float = 4.39
+    shared_zeros: float = 6.03
     """The factor on the time of all tiles' zeros, on average, that every block loses."""
-    unevenness: float = 10.9
+    unevenness: float = 8.7
     """The fraction by which a microsecond of zeros in some tiles slows the rows of all, outside clusters."""
-    strangers: float = 0.758
+    strangers: float = 0.615
     """The fraction by which rows are slower if a few clusters, and not just one or many, read them."""
-    crowding: float = 0.874
+    crowding: float = 1.05
     """The fraction by which rows are slower when all multiprocessors load at once."""
-    lone_crowding: float = 0.782
+    lone_crowding: float = 0.871
     """The fraction that replaces `crowding` for aligned rows in one wave of blocks outside clusters."""
-    l2_kilobyte: float = 4.27e-05
+    l2_kilobyte: float = 4.38e-05
     """The time that the L2 takes to serve a kilobyte to any block."""
-    off_sector: float = 1.86
+    off_sector: float = 1.55
     """The fraction by which the L2 is slower for rows that may start inside a sector."""
-    merged: float = 0.304
+    merged: float = 0.305
     """The factor on the L2's time outside clusters, where neighbours ask for the same lines together."""
-    drifted: float = 0.422
+    drifted: float = 0.421
     """The factor that replaces `merged` once several waves have put the blocks out of step."""
-    apart: float = 0.559
+    apart: float = 0.765
     """The fraction that each halving of K in a cluster adds to the L2's time: its blocks share no lines."""
 
     # The end of a tile
-    piece: float = 0.0821
+    piece: float = 0.118
     """The fixed time to pass one piece of a result through shared memory."""
-    odd_piece: float = 0.0342
+    odd_piece: float = 0.031
     """What a piece adds if it has no swizzle."""
-    element: float = 3.69e-05
+    element: float = 2.95e-05
     """The time that a warpgroup takes to hand one byte of a result to TMA."""
-    staged_element: float = 0.000171
+    staged_element: float = 0.000175
     """The same for plain stores from shared memory."""
-    direct_element: float = 0.000384
+    direct_element: float = 0.0004
     """The same for plain stores from registers."""
-    operation: float = 1.32e-05
+    operation: float = 1.29e-05
     """The time that a warpgroup takes for one operation of the epilogue on one element."""
-    unswapped_piece: float = 0.000683
+    unswapped_piece: float = 0.00052
     """What a piece adds if the operands are not swapped. This is measured, and its cause is unknown."""
-    disturbance: float = 0.0209
+    disturbance: float = 0.0247
     """The fraction of an epilogue that, under ping-pong, slows the other warpgroup all the same."""
-    block_start: float = 0.0549
+    block_start: float = 0.307
     """The time to start a block, which each tile pays in a kernel that is not persistent."""
 
     # The whole kernel
-    power_column: float = 4.57e-09
+    power_column: float = 3.94e-09
     """The time in which the card's power budget pays for one column of one wgmma."""
-    power_l2_kilobyte: float = 7.28e-08
+    power_l2_kilobyte: float = 6.33e-08
     """The time in which it pays for a kilobyte from the L2."""
-    power_shared_kilobyte: float = 1.88e-05
+    power_shared_kilobyte: float = 1.73e-05
     """The time in which it pays for a kilobyte of shared memory."""
-    sustained: float = 0.0262
+    sustained: float = 0.0255
     """The fraction by which power counts more in a kernel that is long enough to slow the clock."""
     dram_slowdown: float = 1.08
     """The factor by which DRAM is slower than its peak bandwidth."""
-    dram_idle: float = 0.0479
+    dram_idle: float = 0.048
     """The fraction by which DRAM would be slower still if no multiprocessor were loading."""
-    dram_strips: float = 0.0207
+    dram_strips: float = 0.0177
     """The fraction by which DRAM is slower if a block reads only 64 neighbouring columns of a weight."""
-    dram_split: float = 0.0241
+    dram_split: float = 0.0294
     """The fraction that each halving of K adds to DRAM's time."""
-    partial_line: float = 1.57
+    partial_line: float = 1.68
     """The fraction by which a store costs DRAM more if it does not fill its cache line."""
-    kernel_sharpness: float = 3.16
+    kernel_sharpness: float = 3.33
     """The exponent of the soft maximum over the waves, the power budget and DRAM."""
-    launch: float = 1.47
+    launch: float = 1.68
     """The time to launch a kernel."""
-    first_kilobyte: float = 0.00821
+    first_kilobyte: float = 0.00272
     """What each kilobyte of the first slot adds, since no product can start before that is full."""
-    cluster_launch: float = 0.0042
+    cluster_launch: float = 0.0026
     """What clusters add to a launch."""
-    early_start: float = 0.178
+    early_start: float = 0.401
     """The time that is saved when the next kernel's block fits beside this one's."""
-    turn: float = 0.131
+    turn: float = 0.0901
     """The time that passing the turn adds to each tile under ping-pong."""
 
     # Adding up a split sum
-    cluster_sum_kilobyte: float = 0.0632
+    cluster_sum_kilobyte: float = 0.0585
     """The time that a cluster takes to add up each kilobyte of a tile."""
-    second_kernel: float = 0.546
+    second_kernel: float = 0.442
     """The fixed time of the kernel that adds up a workspace."""
-    workspace_way: float = 0.0503
+    workspace_way: float = 0.0594
     """What each part of the sum adds to that kernel."""
-    workspace_kilobyte: float = 0.00061
+    workspace_kilobyte: float = 0.000536
     """The time to write a kilobyte of the workspace and read it back."""
-    streaming: float = 1.25
+    streaming: float = 1.51
     """What stream-K adds to the two kernels."""
-    evicted: float = 0.468
+    evicted: float = 0.564
     """The factor on an operand's share of the L2 that gives how much of it stream-K reads again."""
 
 
