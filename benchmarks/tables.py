@@ -10,7 +10,6 @@ HEADLINES = {
     "field": "Irregular shapes, in all memory orders",
     "fused": "Matmuls with bias, GELU, residual or SwiGLU",
     "memory": "Softmax, norms, sums and transposes",
-    "float32": "A float32 matmul",
 }
 """The groups that the README shows, with its words for them."""
 ATTENTION_HEADLINES = {
@@ -20,7 +19,11 @@ ATTENTION_HEADLINES = {
     "backward": "Attention's backward pass",
 }
 INDICES_HEADLINES = {"grouped": "Grouped matmuls", "layer": "Whole expert layers"}
-MATMULS_HEADLINES = {"layers": "Layers of public models, forward and backward, never used in a fit"}
+MATMULS_HEADLINES = {
+    "layers": "Layers of public models, forward and backward, never used in a fit",
+    "int4": "4-bit weights, against Humming",
+    "fp8": "fp8 with scales for blocks or rows",
+}
 WORKLOAD_COLUMNS = ("Workload", "Hopsack, µs", "Peers, µs", "Rate", "Speed-up")
 ATTENTION_COLUMNS = (*WORKLOAD_COLUMNS, "Error (over cuDNN's)", "Kernels", "Workspace, MiB", "Compile, s")
 INDICES_COLUMNS = (*WORKLOAD_COLUMNS, "Error", "Kernels")

@@ -14,6 +14,9 @@ from tests.support.chained import ChainedCase, chained
 from tests.support.checked_programs import CASES, run_checked
 from tests.support.matmuls import biased, check, integers, operands, product
 
+HUNG_SECONDS = 120
+"""After this long, a run shows where each of its threads stands, and fails."""
+
 
 def run_each_family():
     tile = {"tile": (128, 64, 64), "split_k": 1, "swap": False}
@@ -63,9 +66,14 @@ CALLS = {"families": "run_each_family()"} | {x.__name__: f"run_case({at})" for a
 def test_the_sanitizer_is_silent(tool, kernels):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
-    code = f"from tests import test_sanitizer; test_sanitizer.{CALLS[kernels]}"
+    code = (
+        f"import faulthandler; faulthandler.dump_traceback_later({HUNG_SECONDS}, exit=True); "
+        f"from tests import test_sanitizer; test_sanitizer.{CALLS[kernels]}"
+    )
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-c", code]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    result = subprocess.run(
+        command, capture_output=True, text=True, cwd=Path(__file__).parents[1], timeout=HUNG_SECONDS + 10
+    )
     if "Device not supported" in result.stdout:
         pytest.skip("compute-sanitizer does not support this device")
     assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, (

@@ -94,4 +94,5 @@ def test_the_table_shows_groups_missing_peers_and_the_bandwidth_of_a_copy():
     others = [results.load()[name] for name in ("run", "attention", "indices")]
     headline = f"| {tables.MATMULS_HEADLINES['layers']} | 2 | 2.00 | 1.00 | H100 |"
     with_layers, without = (tables.headlines(*others, x).splitlines() for x in (parts, None))
-    assert with_layers == [*without[:2], headline, *without[2:]]
+    failed = "| 4-bit weights, against Humming | 0, and 1 **failed** | | | H100 |"
+    assert with_layers == [*without[:2], headline, failed, *without[2:]]
