@@ -11,15 +11,13 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.fx.node import map_arg
 
 from hopsack.torch.examples import example, hinted_shape
+from hopsack.torch.nodes import RESHAPES, call, in_place_of, same_sizes
 from hopsack.torch.sizes import integer_arguments
 from hopsack.torch.translate import obstacle
 
 aten = torch.ops.aten
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _KEPT_AXES = {aten.mm.default: 1, aten.addmm.default: 1, aten.bmm.default: 2}
 
 
@@ -30,10 +28,10 @@ def restore_batches(graph: Graph, device: Any) -> None:
             continue
         (view,), kept = product.users, _KEPT_AXES[product.target]
         if (
-            view.target not in _RESHAPES
+            view.target not in RESHAPES
             or obstacle(product, device, integers)
             or obstacle(view, device, integers)
-            or not _same(example(view).shape[-kept:], example(product).shape[-kept:])
+            or not same_sizes(example(view).shape[-kept:], example(product).shape[-kept:])
             or any(0 in hinted_shape(example(x)) for x in product.all_input_nodes)
             or (product.target is aten.addmm.default and example(product.args[0]).ndim != 1)
         ):
@@ -42,10 +40,11 @@ def restore_batches(graph: Graph, device: Any) -> None:
             *_, a, b = product.args
             a = _unfolded(a, view, kept)
             if product.target is aten.addmm.default:
-                whole = _call(aten.linear.default, a, _call(aten.t.default, b), product.args[0])
+                whole = in_place_of(view, aten.linear.default, a, call(aten.t.default, b), product.args[0])
             else:
-                whole = _call(aten.matmul.default, a, _unfolded(b, view, kept) if kept == 2 else b)
-        whole.meta["val"] = example(view)
+                whole = in_place_of(
+                    view, aten.matmul.default, a, _unfolded(b, view, kept) if kept == 2 else b
+                )
         view.replace_all_uses_with(whole)
         graph.erase_node(view)
         graph.erase_node(product)
@@ -66,24 +65,12 @@ def _unfolded(operand: Node, view: Node, kept: int) -> Node:
     """`operand` with the leading axes of `view`."""
     inner = example(operand).shape[-kept:]
     source = operand
-    while source.target in _RESHAPES:
+    while source.target in RESHAPES:
         source = source.args[0]
-        if _same(example(source).shape, (*example(view).shape[:-kept], *inner)):
+        if same_sizes(example(source).shape, (*example(view).shape[:-kept], *inner)):
             return source
     sizes = [
-        size if isinstance(size, int) else _call(aten.sym_size.int, operand, axis)
+        size if isinstance(size, int) else call(aten.sym_size.int, operand, axis)
         for axis, size in enumerate(inner, 1)
     ]
-    return _call(aten.reshape.default, operand, [*view.args[1][:-kept], *sizes])
-
-
-def _same(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and all(statically_known_true(m == n) for m, n in zip(a, b, strict=True))
-
-
-def _call(target: Any, *args: Any) -> Node:
-    node = args[0].graph.call_function(target, args)
-    if target not in (aten.linear.default, aten.matmul.default):  # those take the view's example
-        with example(args[0]).fake_mode:
-            node.meta["val"] = target(*map_arg(args, example))
-    return node
+    return call(aten.reshape.default, operand, [*view.args[1][:-kept], *sizes])

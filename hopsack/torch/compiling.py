@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import count
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from functorch.compile import min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Graph, GraphModule
 
@@ -16,15 +18,31 @@ from hopsack.compiler.language.program import Kernel
 from hopsack.compiler.program import Program
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.runtime.untraced import break_graphs_at
-from hopsack.torch.attention import avoid_plans
+from hopsack.torch.attention.choice import steer_attention
+from hopsack.torch.attention.forms import take_attention
+from hopsack.torch.attention.masks import drop_plain_masks
 from hopsack.torch.batches import restore_batches, share_sizes
 from hopsack.torch.decompositions import decompositions
 from hopsack.torch.examples import example
+from hopsack.torch.gradients import shorten_gradients
 from hopsack.torch.partition import Partition
 from hopsack.torch.repeats import drop_repeats
 from hopsack.torch.report import Report
+from hopsack.torch.rows import flatten_rows
 from hopsack.torch.views import VIEWS
 
+
+class _Mode(NamedTuple):
+    replays: bool = False
+    tunes: bool = False
+
+
+_MODES = {
+    "default": _Mode(),
+    "reduce-overhead": _Mode(replays=True),
+    "max-autotune": _Mode(replays=True, tunes=True),
+    "max-autotune-no-cudagraphs": _Mode(tunes=True),
+}
 _OPTIONS = ("device", "debug", "tune", "report")
 _numbers = count()
 
@@ -44,13 +62,12 @@ def backend(
     """What `torch.compile(model, backend="hopsack")` calls.
 
     `options` may hold `device`, `debug` and `tune`, as for `hs.jit`, and a `Report` as `report`.
+    `mode` is one of Inductor's: "reduce-overhead" replays CUDA graphs, and "max-autotune" also tunes.
     """
-    if mode not in (None, "default"):
-        raise hs.DefinitionError(
-            f"mode is {mode!r}, which is Inductor's; expected none. To tune, pass options={{'tune': True}}. "
-            "For CUDA graphs, capture the compiled model with torch.cuda.graph."
-        )
-    chosen = dict(options or {})
+    if (mode := mode or "default") not in _MODES:
+        raise hs.DefinitionError(f"mode is {mode!r}; expected one of {', '.join(_MODES)}.")
+    chosen: dict[str, Any] = {"tune": True} if _MODES[mode].tunes else {}
+    chosen |= options or {}
     if unknown := [name for name in chosen if name not in _OPTIONS]:
         raise hs.DefinitionError(f"Got the option {unknown[0]!r}; expected one of {', '.join(_OPTIONS)}.")
     report = chosen.pop("report", Report())
@@ -58,26 +75,56 @@ def backend(
         raise hs.DefinitionError(f"The option report is {report!r}; expected a hopsack.torch.Report.")
     # The backward graph is compiled later, when this setting may have changed.
     tf32, number = torch.backends.cuda.matmul.fp32_precision == "tf32", next(_numbers)
+    wrap = _replay() if _MODES[mode].replays else None
 
     def compiler(kind: str) -> Callable[[GraphModule, Any], Any]:
-        return lambda aten, _: _compile(aten, f"{kind} {number}", tf32, chosen, report)
+        def compile(aten: GraphModule, examples: Any) -> Any:
+            run = _compile(aten, f"{kind} {number}", tf32, chosen, report)
+            return _marked_as_boxed(wrap(run, aten, examples, kind, _device(aten.graph)) if wrap else run)
 
-    avoid_plans(module)
+        return compile
+
+    steer_attention(module)
     return aot_autograd(
         inference_compiler=compiler("inference"),
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_split,
     )(module, inputs)
 
 
+def _replay() -> Callable[..., Any]:
+    from hopsack.torch.replay import Replay  # which imports much of Inductor
+
+    return Replay().wrap
+
+
+def _split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Cuts a training graph into a forward and a backward one, and so decides what is saved between them."""
+    drop_plain_masks(joint.graph)
+    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        # PyTorch's partitioner would save what autograd detached, however cheap it is to compute again.
+        node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
+    shorten_gradients(joint.graph)
+    flatten_rows(joint.graph)
+    joint.graph.eliminate_dead_code()
+    joint.recompile()
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
 def _compile(module: GraphModule, title: str, tf32: bool, options: Mapping[str, Any], report: Report) -> Any:
+    """A function that runs an ATen graph on a list of arguments."""
     graph = Graph()  # AOTAutograd goes on reading its own
     graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(function := attrgetter(node.target)(module), GraphModule):
+            node.meta["val"] = function
     device = _device(graph)
     precision: Precision = "tf32" if tf32 and device.type == "cuda" else None
+    take_attention(graph, device)
+    drop_plain_masks(graph)
     restore_batches(graph, device)
     share_sizes(graph)
     for node in reversed(graph.nodes):
@@ -86,7 +133,26 @@ def _compile(module: GraphModule, title: str, tf32: bool, options: Mapping[str, 
     partition = Partition(graph, title, device, precision, options)
     drop_repeats(partition.graph, graph)
     report.entries += partition.entries
-    return make_boxed_func(GraphModule(module, partition.graph).forward)
+    _take_a_list(partition.graph)
+    return GraphModule(module, partition.graph).forward
+
+
+def _take_a_list(graph: Graph) -> None:
+    """Has a graph take its arguments out of a list, so that it frees each after its last use."""
+    old = graph.find_nodes(op="placeholder")
+    with graph.inserting_before(next(iter(graph.nodes))):
+        arguments = graph.placeholder("arguments")
+        for node in reversed(old):
+            node.replace_all_uses_with(graph.call_method("pop", (arguments,)), propagate_meta=True)
+    for node in old:
+        graph.erase_node(node)
+
+
+def _marked_as_boxed(run: Callable[[list[Any]], Any]) -> Any:
+    """What AOTAutograd calls with a list that it does not keep."""
+    marked: Any = partial(run)
+    marked._boxed_call = True
+    return marked
 
 
 def _device(graph: Graph) -> Any:

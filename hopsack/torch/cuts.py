@@ -15,7 +15,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.torch.examples import example, hinted_shape
-from hopsack.torch.operations import ARITHMETIC, PRODUCTS, REDUCTIONS
+from hopsack.torch.operations import ARITHMETIC, REDUCTIONS
+from hopsack.torch.products import PRODUCTS
+from hopsack.torch.ranges import SORTS
 from hopsack.torch.strides import layout_of
 from hopsack.torch.views import VIEWS
 
@@ -63,7 +65,8 @@ class _Levels:
         """The products, and the arithmetic on them that their kernels can do."""
         for node in members:
             inputs, is_product = node.all_input_nodes, node.target in PRODUCTS
-            if is_product or node.target in REDUCTIONS or not self._after_sums.isdisjoint(inputs):
+            is_sum = is_product or node.target in REDUCTIONS or node.target in SORTS
+            if is_sum or not self._after_sums.isdisjoint(inputs):
                 self._after_sums.add(node)
             if is_product or any(x in self._epilogues and _is_pointwise(node, x) for x in inputs):
                 self._epilogues.add(node)
@@ -108,7 +111,8 @@ def _is_pointwise(node: Node, operand: Node) -> bool:
 
 
 def _factors(product: Node) -> tuple[object, ...]:
-    return tuple(product.args[:2] if product.target is torch.ops.aten.linear.default else product.args[-2:])
+    has_bias_first = product.target in (torch.ops.aten.addmm.default, torch.ops.aten.baddbmm.default)
+    return tuple(product.args[1:3] if has_bias_first else product.args[:2])
 
 
 def _suits_tma(operand: Node, stored: Node) -> bool:

@@ -10,13 +10,15 @@ import torch
 from torch._decomp import get_decompositions
 
 from hopsack.torch.examples import SYMBOLIC
+from hopsack.torch.foreach import FOREACH
+from hopsack.torch.losses import LOSSES, widened
 
 aten = torch.ops.aten
 
 _FROM_PYTORCH = (
     "_log_softmax_backward_data _softmax_backward_data addcdiv addcmul elu elu_backward gelu_backward "
-    "hardsigmoid hardswish hardtanh hardtanh_backward leaky_relu leaky_relu_backward masked_fill mse_loss "
-    "mse_loss_backward native_dropout_backward native_layer_norm_backward _fused_rms_norm_backward "
+    "hardsigmoid hardswish hardtanh hardtanh_backward leaky_relu leaky_relu_backward lerp masked_fill "
+    "mse_loss mse_loss_backward native_dropout_backward native_layer_norm_backward _fused_rms_norm_backward "
     "sigmoid_backward silu_backward softplus softplus_backward stack tanh_backward threshold_backward"
 )
 _TAKE_CHANGING_FLOATS = (
@@ -25,12 +27,8 @@ _TAKE_CHANGING_FLOATS = (
 )
 
 
-def _widened(x: Any) -> Any:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
-    axes, wide = list(range(-len(shape), 0)), _widened(x.contiguous())
+    axes, wide = list(range(-len(shape), 0)), widened(x.contiguous())
     mean = wide.mean(axes, keepdim=True)
     centered = wide - mean
     scale = torch.rsqrt((centered * centered).mean(axes, keepdim=True) + eps)
@@ -43,7 +41,7 @@ def _layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float
 
 
 def _rms_norm(x: Any, shape: Sequence[int], weight: Any, eps: float | None) -> tuple[Any, Any]:
-    wide = _widened(x.contiguous())
+    wide = widened(x.contiguous())
     squares = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
     scale = torch.rsqrt(squares + (torch.finfo(wide.dtype).eps if eps is None else eps))
     return (wide * scale if weight is None else wide * scale * weight).to(x.dtype), scale
@@ -51,6 +49,35 @@ def _rms_norm(x: Any, shape: Sequence[int], weight: Any, eps: float | None) -> t
 
 def _var_mean(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Any, Any]:
     return aten.var.correction(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
+
+
+def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if ord != 2 or not x.is_floating_point():
+        return NotImplemented
+    x = x if dtype is None else x.to(dtype)
+    return widened(x).square().sum(dim, keepdim).sqrt().to(x.dtype)
+
+
+def _dropout(x: Any, p: float, train: bool | None) -> Any:
+    """PyTorch draws the mask, and the rest fuses."""
+    if train is False or not 0 < p < 1:
+        return NotImplemented
+    keeps = aten.bernoulli.p(torch.empty(x.shape, dtype=torch.bool, device=x.device), 1 - p)
+    return x * keeps * (1 / (1 - p)), keeps
+
+
+def _slice_backward(grad: Any, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
+    """As padding, which fuses with the sum of the gradients of an array's slices."""
+    if step != 1 or grad.shape[dim] == 0:
+        return NotImplemented
+    before = torch.sym_max(start + sizes[dim], 0) if start < 0 else start
+    later_axes = [0, 0] * (len(sizes) - 1 - dim % len(sizes))
+    widths = [*later_axes, before, sizes[dim] - before - grad.shape[dim]]
+    return aten.constant_pad_nd(grad, widths).contiguous()
+
+
+def _select_backward(grad: Any, sizes: Sequence[int], dim: int, index: int) -> Any:
+    return _slice_backward(grad.unsqueeze(dim), sizes, dim, index, index + 1, 1)
 
 
 def _keep_changing_float(operation: Any, a: Any, b: Any, **options: Any) -> Any:
@@ -81,5 +108,11 @@ def decompositions() -> dict[Any, Any]:
         aten.native_layer_norm.default: _layer_norm,
         aten._fused_rms_norm.default: _rms_norm,
         aten.var_mean.correction: _var_mean,
+        aten.linalg_vector_norm.default: _vector_norm,
+        aten.native_dropout.default: _dropout,
+        aten.slice_backward.default: _slice_backward,
+        aten.select_backward.default: _select_backward,
+        **LOSSES,
+        **FOREACH,
         **{operation: partial(_keep_changing_float, operation) for operation in _TAKE_CHANGING_FLOATS},
     }

@@ -46,6 +46,8 @@ class Inputs:
         self.hints: dict[str, int] = {}
         self.places: dict[Node | Ruler, int] = {node: at for at, node in enumerate(nodes)}
         """Counts all that the fusion reads, also the ints that are only sizes, and then the rulers."""
+        self.wrong_indices: list[hs.Tensor] = []
+        """Bools that are true where a gather of the fusion has an index out of range."""
         self._integers = integers
         self._values: dict[Node, hs.Tensor] = {}
         for node in nodes:

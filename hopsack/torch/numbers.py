@@ -8,11 +8,14 @@ All of these go through `converted`, and nothing is decided on the value that a 
 
 from __future__ import annotations
 
+import math
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
 
 import hopsack as hs
 from hopsack.ir.dtypes import DType
@@ -20,8 +23,9 @@ from hopsack.torch.examples import SYMBOLIC, example
 
 aten = torch.ops.aten
 
-_RANGE_CHECKED = ("alpha", "beta", "min", "max", "exponent", "fill_value", "s")
+_RANGE_CHECKED = ("alpha", "beta", "min", "max", "exponent", "fill_value", "s", "value")
 """ATen's names for the numbers that eager refuses if they do not fit an integer type. It wraps the others."""
+_ROUNDS_TO_GREATEST_E4M3 = 464
 
 
 def converted(x: Any, dtype: DType) -> Any:
@@ -29,11 +33,20 @@ def converted(x: Any, dtype: DType) -> Any:
     if isinstance(x, hs.Tensor):
         if dtype.is_narrow and x.dtype.bits >= 32:
             x = x.astype(hs.float32)  # PyTorch rounds twice
+        if dtype is hs.float8_e4m3fn and x.dtype is not dtype and not _e4m3_saturates():
+            x = hs.where(hs.abs(x.astype(hs.float32)) > _ROUNDS_TO_GREATEST_E4M3, math.nan, x)
         return x if x.dtype is dtype and not x.node.weak else x.astype(dtype)
     if x is None:
         return None
     with np.errstate(over="ignore"):
         return np.array(x).astype(dtype.computed.numpy).astype(dtype.numpy).item()
+
+
+@cache
+def _e4m3_saturates() -> bool:
+    """Whether PyTorch's cast gives the greatest number for one that is too large. Up to 2.11 it gives NaN."""
+    with _disable_current_modes():
+        return not torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 
 def operand_type(node: Node, at: int, dtype: DType) -> DType:

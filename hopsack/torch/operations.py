@@ -6,18 +6,18 @@ numbers. It may raise `DefinitionError` for a case that it does not cover, which
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 import hopsack as hs
-from hopsack.ir.graph.ops.contraction import Precision
-from hopsack.ir.index import Index
 from hopsack.torch.examples import element_type
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Translation: TypeAlias = Callable[..., Any]
+_MOST_BINS = 512
 
 
 def overloads(table: dict[str, Translation]) -> dict[Any, Translation]:
@@ -30,7 +30,7 @@ def overloads(table: dict[str, Translation]) -> dict[Any, Translation]:
     return found
 
 
-def _scaled(x: Any, factor: Any) -> Any:
+def scaled(x: Any, factor: Any) -> Any:
     return x if not isinstance(factor, hs.Tensor) and factor == 1 else x * factor
 
 
@@ -41,7 +41,7 @@ def _scaled_sum(combine: Translation) -> Translation:
         if not isinstance(b, hs.Tensor) and (isinstance(alpha, hs.Tensor) or alpha != 1):
             # Python's own product would neither wrap nor round.
             b = hs.full((), b, dtype=a.dtype.computed)
-        return combine(a, _scaled(b, alpha))
+        return combine(a, scaled(b, alpha))
 
     return translation
 
@@ -49,10 +49,27 @@ def _scaled_sum(combine: Translation) -> Translation:
 _add, _subtract = _scaled_sum(hs.add), _scaled_sum(hs.subtract)
 
 
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> hs.Tensor:
-    if rounding_mode is not None:
-        raise hs.DefinitionError("it rounds the quotient")
-    return hs.divide(a, b)
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return hs.divide(a, b)
+    if rounding_mode != "floor":
+        raise hs.DefinitionError("it rounds the quotient towards zero")
+    return _by_constant(hs.floor_divide)(a, b)
+
+
+def _by_constant(divide: Translation) -> Translation:
+    """Eager raises for an integer divisor of 0, and rounds the quotient of floats in a way of its own."""
+
+    def translation(a: Any, b: Any) -> Any:
+        if type(b) is not int or b == 0:
+            raise hs.DefinitionError("it rounds a quotient, and not one of integers by a constant")
+        return divide(a, b)
+
+    return translation
+
+
+def _sign(x: hs.Tensor) -> Any:
+    return (x > 0).astype(hs.int8) - (x < 0).astype(hs.int8)  # NaN gives 0
 
 
 def _clamp(x: hs.Tensor, min: Any = None, max: Any = None) -> hs.Tensor:
@@ -88,11 +105,14 @@ ARITHMETIC = overloads(
     {
         **{name: getattr(hs, name) for name in _SAME_NAME.split()},
         "neg": hs.negative,
+        "sign": _sign,
         "add.Tensor add.Scalar": _add,
         "sub.Tensor sub.Scalar": _subtract,
         "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: _subtract(b, a, alpha),
         "mul.Tensor mul.Scalar": hs.multiply,
         "div.Tensor div.Scalar div.Tensor_mode": _divide,
+        "floor_divide": _by_constant(hs.floor_divide),
+        "remainder.Scalar": _by_constant(hs.remainder),
         "pow.Tensor_Scalar": _power,
         "pow.Tensor_Tensor pow.Scalar": hs.pow,
         "clamp clamp.Tensor clamp_min clamp_min.Tensor": _clamp,
@@ -102,6 +122,10 @@ ARITHMETIC = overloads(
         "bitwise_or.Tensor bitwise_or.Scalar": hs.bitwise_or,
         "bitwise_xor.Tensor bitwise_xor.Scalar": hs.bitwise_xor,
         "bitwise_not": hs.bitwise_invert,
+        "__lshift__.Tensor __lshift__.Scalar": hs.bitwise_left_shift,
+        "__rshift__.Tensor __rshift__.Scalar": hs.bitwise_right_shift,
+        "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": hs.bitwise_left_shift,
+        "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": hs.bitwise_right_shift,
     }
 )
 """Operations whose operands are first converted to the type of the result."""
@@ -119,25 +143,6 @@ COMPARISONS = overloads(
 """Operations whose operands are first converted to PyTorch's common type for them."""
 
 
-def _addmm(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1, precision: Precision) -> Any:
-    if alpha == 0:
-        raise hs.DefinitionError("a factor is 0, which drops NaNs")
-    if not a.dtype.is_float and (isinstance(alpha, float) or isinstance(beta, float)):
-        raise hs.DefinitionError("it rounds its factors")
-    product = _scaled(hs.matmul(a, b, precision=precision), alpha)
-    return product if beta == 0 else product + _scaled(bias, beta)
-
-
-PRODUCTS = overloads(
-    {
-        "mm bmm mv dot matmul": hs.matmul,
-        "addmm baddbmm": _addmm,
-        "linear": lambda x, weight, bias, *, precision: _addmm(bias, x, weight.T, precision=precision),
-    }
-)
-"""Matrix products, whose translations also take `precision=`."""
-
-
 def _reduction(fold: Translation) -> Translation:
     def translation(x: hs.Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
         if dtype is not None and (wanted := element_type(dtype)) and wanted is not x.dtype:
@@ -153,8 +158,26 @@ def _variance(x: hs.Tensor, dim: Any = None, *, correction: Any = None, keepdim:
     return hs.var(x, axis=axis, correction=1 if correction is None else correction, keepdims=keepdim)
 
 
-def _softmax(function: Translation) -> Translation:
-    return lambda x, dim, half_to_float: function(x.astype(hs.float32) if half_to_float else x, axis=dim)
+def _softmax(x: hs.Tensor, dim: int, half_to_float: bool) -> hs.Tensor:
+    return hs.softmax(x.astype(hs.float32) if half_to_float else x, axis=dim)
+
+
+def _safe_softmax(x: hs.Tensor, dim: int, dtype: Any = None) -> hs.Tensor:
+    if dtype is not None and element_type(dtype) is not x.dtype:
+        raise hs.DefinitionError("it converts its operand")
+    return hs.where(hs.max(x, axis=dim, keepdims=True) == -math.inf, 0, hs.softmax(x, axis=dim))
+
+
+def _histogram(x: hs.Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> hs.Tensor:
+    """Each bin looks at every element, which needs no atomics, and suits the counts of a router's experts."""
+    if bins > _MOST_BINS or any(isinstance(bound, hs.Tensor) for bound in (min, max)) or not min < max:
+        raise hs.DefinitionError(f"it has over {_MOST_BINS} bins, or bounds that are not constants")
+    if x.dtype.is_narrow or not all(abs(bound) < 2**24 and bound == int(bound) for bound in (min, max)):
+        raise hs.DefinitionError("its elements or its bounds would be rounded")
+    x, least, width = hs.reshape(x if x.dtype.is_float else x.astype(hs.int64), -1), int(min), int(max - min)
+    place = (x - least) * bins / width if x.dtype.is_float else (x - least) * bins // width
+    own = hs.where((x >= least) & (x <= least + width), hs.minimum(place.astype(hs.int32), bins - 1), -1)
+    return hs.sum(own == hs.arange(bins, dtype=hs.int32)[:, None], axis=1, dtype=hs.int32)
 
 
 REDUCTIONS = overloads(
@@ -170,8 +193,10 @@ REDUCTIONS = overloads(
         "logsumexp": _reduction(hs.logsumexp),
         "var.correction": _variance,
         "std.correction": lambda *args, **options: hs.sqrt(_variance(*args, **options)),
-        "_softmax": _softmax(hs.softmax),
-        "_log_softmax": _softmax(hs.log_softmax),
+        "_softmax": _softmax,
+        "_safe_softmax": _safe_softmax,
+        "cumsum": _reduction(lambda x, axis, keepdims: hs.cumulative_sum(x, axis=axis)),
+        "histc": _histogram,
     }
 )
 """Operations that fold an axis, if only on the way to their result."""
@@ -192,13 +217,6 @@ def _triangle(fixed: Translation, keeps: Translation) -> Translation:
     return translation
 
 
-def _full(size: Sequence[Index], number: Any, *, dtype: Any = None, **placement: Any) -> hs.Tensor:
-    return hs.full(tuple(size), number, dtype=element_type(dtype))
-
-
-FILLS = (aten.full.default, aten.scalar_tensor.default)
-"""Their translations take the shape of the result, and the number."""
-
 OTHERS: dict[Any, Translation] = {
     prims.convert_element_type.default: lambda x, dtype: x,
     **overloads(
@@ -215,9 +233,6 @@ OTHERS: dict[Any, Translation] = {
             "flip": lambda x, dims: hs.flip(x, axis=tuple(dims)),
             "tril": _triangle(hs.tril, hs.less_equal),
             "triu": _triangle(hs.triu, hs.greater_equal),
-            "full scalar_tensor": _full,
         }
     ),
 }
-
-TRANSLATIONS = ARITHMETIC | COMPARISONS | PRODUCTS | REDUCTIONS | OTHERS

@@ -17,12 +17,15 @@ import hopsack as hs
 from hopsack.ir.graph import printer
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.ahead import Ahead
+from hopsack.torch.boundaries import isolate_attention, name_results
 from hopsack.torch.cuts import Members, parts
 from hopsack.torch.examples import example, is_mutation
+from hopsack.torch.gathers import index_check
 from hopsack.torch.inputs import Inputs, Ruler, make_ruler
 from hopsack.torch.mutations import Mutations, in_place
+from hopsack.torch.nodes import result_of
 from hopsack.torch.numbers import converted_on_host, is_host_scalar
-from hopsack.torch.operations import PRODUCTS
+from hopsack.torch.products import ATTENTION, PRODUCTS
 from hopsack.torch.report import Entry
 from hopsack.torch.sizes import integer_arguments
 from hopsack.torch.strides import layout_of
@@ -53,8 +56,12 @@ class Partition:
         self._copies: dict[Node, Node] = {}
         self._open: dict[Node, None] = {}
         self._fusions = 0
+        name_results(source, device)
+        starts = isolate_attention(source)
         self._mutations = Mutations(source)
         for node in source.nodes:
+            if node in starts or (len(self._open) >= MAX_NODES and node.target is not result_of):
+                self._close()
             reason = obstacle(node, device, self._integers)
             reads_fusion = any(x in self._open for x in node.all_input_nodes)
             # A fusion that writes to an input must see which of its own inputs are views of that.
@@ -62,8 +69,6 @@ class Partition:
                 reads_fusion or node.target not in VIEWS or self._mutations.is_changed(node)
             ):
                 self._open[node] = None
-                if len(self._open) == MAX_NODES:
-                    self._close()
             else:
                 if reads_fusion or node.op == "output" or is_mutation(node):
                     self._close()
@@ -80,7 +85,11 @@ class Partition:
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
         if node.target is torch.ops.prims.convert_element_type.default and is_host_scalar(example(node)):
             self._copies[node].target = converted_on_host
-        if isinstance(node.target, torch._ops.OperatorBase) and node.target not in VIEWS:
+        if node.target is ATTENTION:  # PyTorch may choose another kernel than the traced one
+            self._copies[node] = self.graph.call_function(
+                layout_of(example(node)).copy, (self._copies[node],)
+            )
+        if _is_reported(node):
             self.entries.append(Entry(self._title, _name(node), None, reason))
 
     def _close(self) -> None:
@@ -114,21 +123,22 @@ class Partition:
             return program(*args)
 
         self._mutations.note_written(targets)
-        run = in_place(program, list(map(results.index, targets)), len(results)) if targets else run_fusion
+        count = len(results) + bool(inputs.wrong_indices)
+        run = in_place(program, list(map(results.index, targets)), count) if targets else run_fusion
         call = self.graph.call_function(
             run, tuple(map(self._argument, (*targets.values(), *inputs.arguments)))
         )
         for at, node in enumerate(results):
             self._copies[node] = (
-                call if len(results) == 1 else self.graph.call_function(operator.getitem, (call, at))
+                call if count == 1 else self.graph.call_function(operator.getitem, (call, at))
             )
             if node not in targets and not (layout := layout_of(example(node))).is_row_major:
                 self._copies[node] = self.graph.call_function(layout.restore, (self._copies[node],))
         for node in members:
-            if node.target not in VIEWS:
-                self.entries.append(Entry(self._title, _name(node), self._fusions))
-            elif node in needed:
+            if node.target in VIEWS and node in needed:
                 self._leave(node, None)
+            elif _is_reported(node):
+                self.entries.append(Entry(self._title, _name(node), self._fusions))
         self._fusions += 1
 
     def _is_bookkeeping(self, members: Members, read: Iterable[Node]) -> bool:
@@ -152,6 +162,8 @@ class Partition:
         for node in results:
             order = range(values[node].ndim) if node in in_inputs else layout_of(example(node)).order
             inputs.fusion.output(hs.permute_dims(values[node], order))
+        if inputs.wrong_indices:
+            inputs.fusion.output(index_check(inputs))
         if (key := printer.key(inputs.fusion.graph())) not in self._programs:
             options = self._options
             self._programs[key] = (
@@ -170,6 +182,10 @@ class Partition:
         if isinstance(example(source), torch.Tensor) and not self._is_array(source):
             return self.graph.call_method("item", (self._copies[source],))
         return self._copies[source]
+
+
+def _is_reported(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OperatorBase) and node.target not in VIEWS
 
 
 def _name(node: Node) -> str:

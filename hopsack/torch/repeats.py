@@ -5,15 +5,13 @@ PyTorch's own pass takes for pure whatever it does not list as random. This one 
 
 from __future__ import annotations
 
-import torch
 from torch.fx import Graph, Node
 
 from hopsack.torch.examples import is_mutation, storage_of
-from hopsack.torch.operations import TRANSLATIONS
-from hopsack.torch.views import VIEWS
+from hopsack.torch.fills import EMPTIES
+from hopsack.torch.translate import TRANSLATED
 
-aten = torch.ops.aten
-_PURE = {*TRANSLATIONS, *VIEWS, aten.arange.default, aten.constant_pad_nd.default}
+_PURE = TRANSLATED.difference(EMPTIES)
 
 
 def drop_repeats(graph: Graph, source: Graph) -> None:

@@ -46,6 +46,10 @@ class Layout:
         # Autograd forbids changing a result in place if it is a view.
         return stored.as_strided(shape, strides).detach()
 
+    def copy(self, tensor: Any) -> Any:
+        """A tensor of any strides, with the traced ones."""
+        return self.restore(tensor.permute(self.order).clone(memory_format=torch.contiguous_format))
+
 
 def layout_of(traced: Any) -> Layout:
     """The layout of a fake tensor, or a `DefinitionError` if a fusion cannot give it."""

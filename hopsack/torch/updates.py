@@ -22,7 +22,10 @@ from hopsack.ir.graph.ops.updating import at_add, at_set
 from hopsack.ir.index import Index, index
 from hopsack.scheduler.primitives.definitions import read_at
 from hopsack.torch.examples import example
+from hopsack.torch.inputs import Inputs
+from hopsack.torch.nodes import arguments
 from hopsack.torch.numbers import converted
+from hopsack.torch.ranges import lies_within
 from hopsack.torch.sizes import Sizes
 from hopsack.torch.views import VIEWS, Traced
 
@@ -34,10 +37,10 @@ UPDATES = {*SCATTERS, aten.copy.default, aten.fill.Tensor}
 """Each gives its first argument with some or all of the elements replaced."""
 
 
-def updated(node: Node, value_of: Callable[[Node], Any], sizes: Sizes) -> hs.Tensor:
+def updated(node: Node, value_of: Callable[[Node], Any], inputs: Inputs) -> hs.Tensor:
     """The value of a node that is one of `UPDATES`."""
     if node.target in _INTO_VIEWS:
-        return _into_view(node, value_of, sizes)
+        return _into_view(node, value_of, inputs.sizes)
     x, *args = map_arg(node.args, value_of)
     if node.target not in SCATTERS:
         return hs.broadcast_to(args[0] if args[0].dtype is x.dtype else converted(args[0], x.dtype), x.shape)
@@ -46,17 +49,56 @@ def updated(node: Node, value_of: Callable[[Node], Any], sizes: Sizes) -> hs.Ten
     dim, indices, values = args
     if not (x.ndim and values.ndim) or node.kwargs.get("alpha", 1) != 1:
         raise hs.DefinitionError("it has no axis, or scales its values")
-    indices = hs.reshape(indices, -1)
-    indices = hs.where(indices < 0, x.shape[dim], indices)  # these two take none from the end
+    indices = indices if indices.ndim else indices[None]
+    if not lies_within(node.args[2], 0, example(node).shape[dim] - 1):
+        indices = _not_from_the_end(indices, x.shape[dim])
     return _put(x, [*[None] * (dim % x.ndim), indices], values, node.target is aten.index_add.default)
+
+
+def embedding_gradient(node: Node, value_of: Callable[[Node], Any], inputs: Inputs) -> hs.Tensor:
+    """The value of an `embedding_dense_backward`."""
+    rows, tokens, _, padding, scales = (arguments(node) | {"num_weights": None}).values()
+    if scales:
+        raise hs.DefinitionError("it divides by the counts of the tokens")
+    rows, tokens, padding = map_arg((rows, tokens, padding), value_of)
+    if isinstance(padding, hs.Tensor) or padding >= 0:
+        rows = hs.where((tokens == padding)[..., None], 0, rows)
+    return _put(hs.zeros(inputs.sizes.shape(example(node).shape), dtype=rows.dtype), [tokens], rows, True)
+
+
+def _not_from_the_end(indices: hs.Tensor, size: Any) -> hs.Tensor:
+    """Indices of which one is out of range if any of these is negative. A run of positions stays one."""
+    call = indices.node.call
+    if call and call.function is hs.add and all(isinstance(x, g.Node) for x in call.args):
+        for run, offset in call.args, call.args[::-1]:
+            if (
+                run.call
+                and run.call.function is hs.arange
+                and run.call.args[::2] == (0, 1)
+                and not offset.shape
+            ):
+                start = hs.Tensor(offset, indices.fusion)
+                return hs.Tensor(run, indices.fusion) + hs.where(start < 0, size, start)
+    return hs.where(indices < 0, size, indices)
 
 
 def _put(x: hs.Tensor, indices: Sequence[Any], values: hs.Tensor, accumulate: bool = False) -> hs.Tensor:
     if any(at is not None and at.dtype.kind != "int" for at in indices):
         raise hs.DefinitionError("it is indexed by a mask")
+    picks = [(axis, at) for axis, at in enumerate(indices) if at is not None]
+    if len(picks) == 1 and not accumulate and _is_permutation(picks[0][1], x.node.shape[picks[0][0]]):
+        # Every element is replaced. As a gather, that fuses with what reads the result.
+        ((axis, order),) = picks
+        inverse = hs.zeros_like(order).at[order].set(hs.arange(order.shape[0]))
+        return hs.take(hs.broadcast_to(converted(values, x.dtype), x.shape), inverse, axis=axis)
     padded = [*indices, *[None] * (x.ndim - len(indices))]
     key = tuple(slice(0, size, 1) if at is None else at for at, size in zip(padded, x.shape, strict=True))
     return (at_add if accumulate else at_set)(x, key, hs.broadcast_to(values, x[key].shape), traps=True)
+
+
+def _is_permutation(indices: hs.Tensor, size: Index) -> bool:
+    order = indices.node.operation
+    return isinstance(order, g.Sort) and indices.ndim == 1 and indices.node.shape[0] is size
 
 
 def _into_view(node: Node, value_of: Callable[[Node], Any], sizes: Sizes) -> hs.Tensor:

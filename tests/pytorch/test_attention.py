@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention  # noqa: E402
 
 import hopsack.torch  # noqa: E402
-from hopsack.torch import attention  # noqa: E402
+from hopsack.torch.attention import choice  # noqa: E402
 
 
 def attend(q, mask=None):
@@ -35,7 +35,7 @@ def seen(monkeypatch):
             found.append(switches())
             yield
 
-    monkeypatch.setattr(attention, "sdpa_kernel", watched)
+    monkeypatch.setattr(choice, "sdpa_kernel", watched)
     yield found
     torch._dynamo.reset()
 
@@ -79,9 +79,9 @@ def test_the_result_keeps_the_layout_that_later_views_rely_on(seen, monkeypatch)
     def heads_inside(*args, **options):
         return scaled_dot_product_attention(*args, **options).transpose(1, 2).contiguous().transpose(1, 2)
 
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", heads_inside)
+    monkeypatch.setattr(choice, "scaled_dot_product_attention", heads_inside)
     q = torch.randn(2, 3, 5, 8)
-    found = attention._unplanned(q, q, q, order=[0, 1, 2, 3])
+    found = choice._steered(q, q, q, order=[0, 1, 2, 3])
     assert found.is_contiguous()
     assert torch.equal(found, scaled_dot_product_attention(q, q, q))
 

@@ -17,9 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten  # noqa: E402
 
 import hopsack.torch  # noqa: E402
-from hopsack.torch import views  # noqa: E402
 from hopsack.torch.decompositions import decompositions  # noqa: E402
-from hopsack.torch.operations import TRANSLATIONS  # noqa: E402
+from hopsack.torch.translate import TRANSLATED  # noqa: E402
 
 SHARE = os.environ.get("HOPSACK_OPINFO")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8, torch.bool)
@@ -226,8 +225,6 @@ def test_every_claimed_operation_has_samples_or_a_reason():
                 outcome(case, case.tensors)
     # Graphs are functional, so the overloads that write to an argument never reach the backend.
     claimed = [
-        x
-        for x in (*TRANSLATIONS, *views.VIEWS, *decompositions())
-        if not (hasattr(x, "_schema") and x._schema.is_mutable)
+        x for x in (*TRANSLATED, *decompositions()) if not (hasattr(x, "_schema") and x._schema.is_mutable)
     ]
     assert sorted({str(x) for x in claimed if x not in watch.seen}) == sorted(WITHOUT_SAMPLES)

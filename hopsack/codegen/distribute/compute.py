@@ -77,7 +77,7 @@ def _trap_unless_expected(points: Points, write: t.Write) -> None:
 
 def _raise_index_error() -> None:
     """What the simulator does in place of a trap."""
-    raise IndexError("An index of a scatter is out of range.")
+    raise IndexError("An index is out of range.")
 
 
 def emit_reduce(scope: Scope, statement: t.Reduce) -> None:

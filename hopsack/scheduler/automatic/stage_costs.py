@@ -94,7 +94,9 @@ class StageCosts:
         best: dict[Stage, Stage] = {}
         for stage in (stage for stage in reversed(s.stages) if stage in self.fold_of):
             best[stage], after = stage, dominators.get(stage)
-            if isinstance(after, Stage) and after in best and self._flows_pointwise(stage, after):
+            # A map of several folds can finish only the last, so the others are stored before it.
+            finishes = isinstance(after, Stage) and self.fold_of.get(after) is self.fold_of[stage]
+            if isinstance(after, Stage) and finishes and self._flows_pointwise(stage, after):
                 later = best[after]
                 if is_stored(later) or (later.dtype.itemsize, is_view(later)) <= (
                     stage.dtype.itemsize,

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 
+from hopsack.ir.index import product
 from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import LINE_BYTES
 from hopsack.scheduler.analysis.indirect import is_gather, repeating_operands
@@ -33,17 +34,17 @@ from hopsack.scheduler.primitives.windows import is_passed, is_stored
 def store_operands_of_both_orders(s: Schedule, is_pinned: Callable[[Stage], bool]) -> None:
     summed: dict[Stage, dict[Stage, int]] = defaultdict(dict)
     """For each array, the stages that read it for a product, with its axis that the product sums over."""
-    for product in filter(is_contraction, live_stages(s)):
-        dimensions = dimensions_of(product) if has_tensor_core_types(product) else None
-        if not dimensions or is_pinned(product) or repeating_operands(product):
+    for matmul in filter(is_contraction, live_stages(s)):
+        dimensions = dimensions_of(matmul) if has_tensor_core_types(matmul) else None
+        if not dimensions or is_pinned(matmul) or repeating_operands(matmul):
             continue
-        for read, across in zip(factors(product), (dimensions.n, dimensions.m), strict=True):
-            operand, reader, k = source_of(read), product, axis_in(read, dimensions.k)
+        for read, across in zip(factors(matmul), (dimensions.n, dimensions.m), strict=True):
+            operand, reader, k = source_of(read), matmul, axis_in(read, dimensions.k)
             if is_view(operand) and not is_stored(operand):
                 (link,), summed_at = links_of(operand), own_positions(operand)[k]
                 axes = [axis for axis, at in enumerate(link.indices) if at is summed_at]
                 operand, reader, k = link.source, operand, axes[0] if axes else -1
-            if k >= 0 and s.holds(product.shape[across] > MANY_TILES):
+            if k >= 0 and s.holds(matmul.shape[across] > MANY_TILES):
                 summed[operand][reader] = k
     for array, readers in summed.items():
         if len(set(readers.values())) > 1 and _would_be_copied(array, set(readers.values())):
@@ -54,10 +55,11 @@ def store_operands_of_both_orders(s: Schedule, is_pinned: Callable[[Stage], bool
 
 def _would_be_copied(array: Stage, axes: set[int]) -> bool:
     """Packed weights are not: they are unpacked in registers, and never stored at their full size."""
-    if array.dtype.itemsize != WGMMA.transposed_itemsize or is_view(array) or follows_fold(array):
+    if array.dtype.itemsize != WGMMA.transposed_itemsize or follows_fold(array):
         return False
     if is_stored(array):
         return is_passed(array) and not strided(array, sorted(axes, reverse=True)).fits_tma
     found = subgraph_of({array: own_positions(array)})
-    is_wide = any(x.shape == array.shape and x.dtype.itemsize >= array.dtype.itemsize for x in found.sources)
-    return is_wide and not any(map(is_gather, found.inside))
+    count, itemsize = product(array.shape), array.dtype.itemsize
+    is_wide = any(product(x.shape) is count and x.dtype.itemsize >= itemsize for x in found.sources)
+    return is_wide and not all(map(is_view, found.inside)) and not any(map(is_gather, found.inside))

@@ -1,4 +1,7 @@
-"""Keeps attention of changing length away from cuDNN, which builds a plan for each new shape.
+"""Steers PyTorch's choice of a kernel, for the attention that it runs itself.
+
+Attention of changing length keeps away from cuDNN, which builds a plan for each new shape. A mask that is
+broadcast along the keys is copied, since PyTorch would otherwise use no kernel and store all the scores.
 
 PyTorch chooses an attention's kernel while AOTAutograd traces it, and the ATen graph names that kernel. So
 PyTorch's switches are changed only while one call is traced, where no guard and no later call sees them.
@@ -6,6 +9,7 @@ PyTorch's switches are changed only while one call is traced, where no guard and
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,15 +23,15 @@ from hopsack.torch.examples import hint
 from hopsack.torch.sizes import expression_of
 
 
-def avoid_plans(module: GraphModule) -> None:
-    """Has each attention of changing length in Dynamo's graph, or in a subgraph, call `_unplanned`."""
+def steer_attention(module: GraphModule) -> None:
+    """Has each such attention in Dynamo's graph, or in a subgraph, call `_steered`."""
     for part in module.modules():
         if isinstance(part, GraphModule):
             calls = part.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
-            for node in filter(_has_changing_length, calls):
+            for node in filter(_needs_steering, calls):
                 strides = [hint(stride) for stride in _traced(node).stride()]
                 order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-                node.target, node.kwargs = _unplanned, {**node.kwargs, "order": order}
+                node.target, node.kwargs = _steered, {**node.kwargs, "order": order}
                 part.recompile()
 
 
@@ -35,17 +39,25 @@ def _traced(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _has_changing_length(node: Node) -> bool:
+def _needs_steering(node: Node) -> bool:
     """Subclasses of tensors have their own attention, and sizes that depend on data cannot be looked at."""
     tensors = [x for x in map(_traced, (node, *node.all_input_nodes)) if isinstance(x, torch.Tensor)]
     return (
         isinstance(_traced(node), FakeTensor)
         and all(type(x) is FakeTensor and None not in map(hint, (*x.shape, *x.stride())) for x in tensors)
-        and any(x.ndim == 4 and expression_of(x.shape[2]) is not None for x in tensors)
+        and any(_has_changing_length(x) or _is_broadcast_along_keys(x) for x in tensors)
     )
 
 
-def _unplanned(
+def _has_changing_length(x: Any) -> bool:
+    return bool(x.ndim == 4 and expression_of(x.shape[2]) is not None)
+
+
+def _is_broadcast_along_keys(mask: Any) -> bool:
+    return bool(mask is not None and mask.ndim and hint(mask.stride(-1)) == 0 and hint(mask.shape[-1]) > 1)
+
+
+def _steered(
     query: Any,
     key: Any,
     value: Any,
@@ -56,20 +68,21 @@ def _unplanned(
     order: list[int],
     **options: Any,
 ) -> Any:
-    """PyTorch's attention, by the flash or the memory-efficient kernel if one is switched on and suits.
+    """PyTorch's attention. At a changing length it uses the flash or the memory-efficient kernel, if it may.
 
     `order` lists the result's axes as they lay in memory when Dynamo traced it. Later views rely on that.
     """
     query, key, value, attn_mask = map(_autocast, (query, key, value, attn_mask))
+    attn_mask = attn_mask.contiguous() if _is_broadcast_along_keys(attn_mask) else attn_mask
     args = (query, key, value, attn_mask, float(dropout_p), bool(is_causal))
     params = cuda.SDPAParams(*args, bool(options.get("enable_gqa")))
     suits = {
         SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention(params),
         SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention(params),
     }
-    if not (any(suits.values()) and cuda.can_use_cudnn_attention(params)):
-        return scaled_dot_product_attention(*args, **options)
-    with sdpa_kernel([kernel for kernel in suits if suits[kernel]]):
+    changes = any(x is not None and _has_changing_length(x) for x in args[:4])
+    avoids_cudnn = changes and any(suits.values()) and cuda.can_use_cudnn_attention(params)
+    with sdpa_kernel([kernel for kernel in suits if suits[kernel]]) if avoids_cudnn else nullcontext():
         result = scaled_dot_product_attention(*args, **options)
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
 

@@ -1,0 +1,47 @@
+"""Says where a fusion must end, and keeps together what it must not part.
+
+Each attention is a fusion by itself, with its mask and any copy that merges its heads. What it reads and
+gives is stored anyway, and so the equal stretches between a model's attentions share one program.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from hopsack.torch.attention.masks import copy_mask
+from hopsack.torch.nodes import result_of
+from hopsack.torch.products import ATTENTION
+from hopsack.torch.sizes import integer_arguments
+from hopsack.torch.translate import WITH_SEVERAL_RESULTS, obstacle
+from hopsack.torch.views import VIEWS
+
+
+def name_results(graph: Graph, device: Any) -> None:
+    """Has a `result_of` for each result follow each operation that has several, if a fusion can do that."""
+    integers = integer_arguments(graph)
+    for node in [x for x in graph.nodes if x.target in WITH_SEVERAL_RESULTS]:
+        if all(x.target is operator.getitem for x in node.users) and not obstacle(node, device, integers):
+            for user in list(node.users):
+                if user.users:
+                    user.target = result_of
+                    node.append(user)
+                else:
+                    graph.erase_node(user)
+
+
+def isolate_attention(graph: Graph) -> set[Node]:
+    """The nodes before which a fusion ends."""
+    starts = set()
+    for attention in graph.find_nodes(op="call_function", target=ATTENTION):
+        starts.add([*copy_mask(attention), attention][0])
+        own, node = {attention}, attention.next
+        while node.target in VIEWS or (node.target is torch.ops.aten.clone.default and node.args[0] in own):
+            if not own.isdisjoint(node.all_input_nodes):
+                own.add(node)
+            node = node.next
+        starts.add(node)
+    return starts

@@ -1,0 +1,75 @@
+"""Shortens what PyTorch's formulas make of the gradients of a loss and of an embedding.
+
+    sum(where(arange(n) == target, g, 0), 1)    =>    g, for a target that is in range
+    x + embedding_dense_backward(g, tokens)     =>    index_put(x, [tokens], g, accumulate=True)
+
+The first leaves the gradient of the logits pointwise. The second stores one table where there were three.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+
+from hopsack.torch.examples import example
+from hopsack.torch.fills import number_in
+from hopsack.torch.nodes import arguments, call, is_call, replace, same_sizes
+
+aten = torch.ops.aten
+
+
+def shorten_gradients(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        _pick_the_one_term(node)
+    for node in graph.find_nodes(op="call_function", target=aten.embedding_dense_backward.default):
+        _add_in_place(node)
+
+
+def _pick_the_one_term(total: Node) -> None:
+    given = arguments(total)
+    terms = given["self"]
+    if not (is_call(terms, aten.where.self) and is_call(terms.args[0], aten.eq.Tensor) and given["keepdim"]):
+        return
+    (positions, target), (_, term, zero), shape = terms.args[0].args, terms.args, example(total).shape
+    if not (
+        is_call(positions, aten.arange.default, aten.arange.start_step)
+        and (arguments(positions).get("start", 0), arguments(positions).get("step", 1)) == (0, 1)
+        and given["dim"] in ([-1], [len(shape) - 1])
+        and number_in(zero) == 0
+        and isinstance(target, Node)
+        and same_sizes(example(positions).shape, example(terms).shape[-1:])
+        and all(same_sizes(example(x).shape, shape) for x in (target, term))
+        and example(target).dtype is example(positions).dtype is torch.int64
+        and example(term).dtype is example(zero).dtype is example(total).dtype
+    ):
+        return
+    with total.graph.inserting_before(total):
+        inside = call(aten.ge.Scalar, target, 0), call(aten.lt.Scalar, target, arguments(positions)["end"])
+        replace(total, call(aten.where.self, call(aten.bitwise_and.Tensor, *inside), term, zero))
+
+
+def _add_in_place(gradient: Node) -> None:
+    given, (total, *others) = arguments(gradient), gradient.users
+    if others or not is_call(total, aten.add.Tensor) or total.kwargs or given["scale_grad_by_freq"]:
+        return
+    rest = total.args[0] if total.args[1] is gradient else total.args[1]
+    if (
+        not isinstance(example(rest), torch.Tensor)
+        or rest is gradient
+        or isinstance(given["padding_idx"], Node)
+    ):
+        return
+    ours, theirs = example(total), example(rest)
+    if not (
+        ours.dtype is theirs.dtype is example(gradient).dtype
+        and same_sizes((*ours.shape, *ours.stride()), (*theirs.shape, *theirs.stride()))
+        and same_sizes(ours.shape, example(gradient).shape)
+    ):
+        return
+    rows, tokens = given["grad_output"], given["indices"]
+    with total.graph.inserting_before(total):
+        if given["padding_idx"] >= 0:
+            is_padding = call(aten.unsqueeze.default, call(aten.eq.Scalar, tokens, given["padding_idx"]), -1)
+            zero = call(aten.new_zeros.default, rows, [])
+            rows = call(aten.where.self, is_padding, zero, rows)
+        replace(total, call(aten.index_put.default, rest, [tokens], rows, True))

@@ -1,0 +1,63 @@
+"""Decomposes a cross-entropy so that its gradient needs only the logits, and two numbers for each row."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+_NONE, _MEAN = 0, 1
+"""ATen's numbers for the reductions of a loss."""
+
+
+def widened(x: Any) -> Any:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    """The partitioner saves the results of the reductions, and the backward pass does the rest again."""
+    if not x.ndim or not x.shape[dim]:
+        return NotImplemented
+    wide = widened(x.contiguous())
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def _classes(target: Any, weight: Any, ignore_index: int, like: Any) -> tuple[Any, Any, Any]:
+    """For each target: whether it counts, a class that can be looked up, and its weight in a wide type."""
+    counts = target.to(torch.int64) != ignore_index
+    chosen = torch.where(counts, target.to(torch.int64), 0)
+    if weight is None:
+        return counts, chosen, counts.to(widened(like).dtype)
+    return counts, chosen, torch.where(counts, widened(weight.index_select(0, chosen)), 0)
+
+
+def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignore_index: int) -> Any:
+    if x.ndim != 2 or not x.shape[1]:
+        return NotImplemented
+    counts, chosen, weights = _classes(target, weight, ignore_index, x)
+    losses = torch.where(counts, -widened(x.gather(1, chosen[:, None]).squeeze(1)) * weights, 0)
+    if reduction == _NONE:
+        return losses.to(x.dtype), x.new_zeros(())
+    total = weights.sum()
+    return (losses.sum() / total if reduction == _MEAN else losses.sum()).to(x.dtype), total.to(x.dtype)
+
+
+def _nll_loss_backward(
+    grad: Any, x: Any, target: Any, weight: Any, reduction: int, ignore_index: int, total: Any
+) -> Any:
+    if x.ndim != 2 or not x.shape[1]:
+        return NotImplemented
+    counts, chosen, weights = _classes(target, weight, ignore_index, x)
+    each = widened(grad) / widened(total) if reduction == _MEAN else widened(grad)
+    own = torch.where(counts, -each * weights, 0).to(x.dtype)
+    return torch.where(torch.arange(x.shape[1], device=x.device) == chosen[:, None], own[:, None], 0)
+
+
+LOSSES = {
+    aten._log_softmax.default: _log_softmax,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+}
