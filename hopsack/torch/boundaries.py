@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from hopsack.torch.attention.masks import copy_mask
+from hopsack.torch.examples import SYMBOLIC, example
 from hopsack.torch.nodes import result_of
 from hopsack.torch.products import ATTENTION
 from hopsack.torch.sizes import integer_arguments
@@ -39,9 +40,13 @@ def isolate_attention(graph: Graph) -> set[Node]:
     for attention in graph.find_nodes(op="call_function", target=ATTENTION):
         starts.add([*copy_mask(attention), attention][0])
         own, node = {attention}, attention.next
-        while node.target in VIEWS or (node.target is torch.ops.aten.clone.default and node.args[0] in own):
+        while _is_free(node) or (node.target is torch.ops.aten.clone.default and node.args[0] in own):
             if not own.isdisjoint(node.all_input_nodes):
                 own.add(node)
             node = node.next
         starts.add(node)
     return starts
+
+
+def _is_free(node: Node) -> bool:
+    return node.target in VIEWS or isinstance(example(node), SYMBOLIC)

@@ -91,7 +91,8 @@ def backend(
         bw_compiler=compiler("backward"),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-        partition_fn=_split,
+        # Stored tuning results name whole fusions, so the option that made them keeps their axes.
+        partition_fn=partial(_split, (options or {}).get("tune") is not True),
     )(module, inputs)
 
 
@@ -101,14 +102,15 @@ def _replay() -> Callable[..., Any]:
     return Replay().wrap
 
 
-def _split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _split(flattens: bool, joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Cuts a training graph into a forward and a backward one, and so decides what is saved between them."""
     drop_plain_masks(joint.graph)
     for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         # PyTorch's partitioner would save what autograd detached, however cheap it is to compute again.
         node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
     shorten_gradients(joint.graph)
-    flatten_rows(joint.graph)
+    if flattens:
+        flatten_rows(joint.graph)
     joint.graph.eliminate_dead_code()
     joint.recompile()
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
@@ -119,7 +121,7 @@ def _compile(module: GraphModule, title: str, tf32: bool, options: Mapping[str, 
     graph = Graph()  # AOTAutograd goes on reading its own
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.find_nodes(op="get_attr"):
-        if isinstance(function := attrgetter(node.target)(module), GraphModule):
+        if isinstance(function := attrgetter(node.target)(module), torch.nn.Module):
             node.meta["val"] = function
     device = _device(graph)
     precision: Precision = "tf32" if tf32 and device.type == "cuda" else None

@@ -4,6 +4,7 @@
 
 The tracer leaves each such `copy_` at the end of its graph. The write may move up to the fusion that computes
 `y` if nothing after that fusion reads the old `x`, and if nobody is given `y` as a tensor of their own.
+A scatter into a result of an earlier fusion is done in place too, if nothing else reads that any more.
 """
 
 from __future__ import annotations
@@ -36,6 +37,8 @@ class Mutations:
         """The `copy_` into each input."""
         self._written: set[Node] = set()
         self._changed: set[object] = set()
+        self._spare: set[object] = set()
+        """The storages that fusions have allocated for their results."""
         for node in graph.nodes:
             reads = node.args[1:2] if node.target is COPY else node.all_input_nodes
             for storage in (
@@ -49,9 +52,7 @@ class Mutations:
     def _add(self, copy: Node) -> None:
         target, value = copy.all_input_nodes[0], copy.all_input_nodes[-1]
         self._changed.add(storage_of(target))
-        chain = [value]
-        while chain[0].target in SCATTERS and (base := chain[0].all_input_nodes[0]).target in SCATTERS:
-            chain.insert(0, base)
+        chain = _scatters_up_to(value)
         if target.op == "placeholder":
             self._copies[target] = copy
             self._versions |= dict.fromkeys(chain, (target, *chain))
@@ -64,33 +65,43 @@ class Mutations:
         self, results: Sequence[Node], read: Collection[Node], has_run: Callable[[Node], bool]
     ) -> dict[Node, Node]:
         """The input into which to write each of a fusion's results that can be, given the nodes it reads."""
-        found = {}
+        found: dict[Node, Node] = {}
         for node in results:
-            versions = self._versions.get(node, ())
-            if versions and sum(x in versions for x in results) == 1 and self._fits(node, read, has_run):
+            versions = self._versions.get(node) or self._from_spare(node, read)
+            is_alone = sum(x in versions for x in results) == 1 and versions[0] not in found.values()
+            if is_alone and self._fits(node, versions, read, has_run):
                 found[node] = versions[0]
         return found
 
-    def note_written(self, nodes: Collection[Node]) -> None:
-        self._written.update(nodes)
+    def note_results(self, results: Sequence[Node], in_place: Collection[Node]) -> None:
+        in_inputs = self._versions.keys() & in_place
+        self._written |= in_inputs
+        self._spare.update(storage_of(node) for node in results if node not in in_inputs)
+
+    def _from_spare(self, node: Node, read: Collection[Node]) -> tuple[Node, ...]:
+        """An earlier fusion's result, and the scatters that lead from it to the node. Or nothing."""
+        chain = [x for x in _scatters_up_to(node) if x not in read and x.target in SCATTERS]
+        base = chain[0].all_input_nodes[0] if chain else None
+        return (base, *chain) if base and base in read and storage_of(base) in self._spare else ()
 
     def is_done(self, node: Node) -> bool:
         """Whether the node is a `copy_` of a value that is in its input already."""
         value = node.all_input_nodes[-1] if node.target is COPY else None
         return value in self._written and self._copies[self._versions[value][0]] is node
 
-    def _fits(self, node: Node, read: Collection[Node], has_run: Callable[[Node], bool]) -> bool:
-        target, *versions = self._versions[node]
+    def _fits(
+        self, node: Node, history: Sequence[Node], read: Collection[Node], has_run: Callable[[Node], bool]
+    ) -> bool:
+        target, *versions = history
         old = {storage_of(x) for x in (target, *self._written.intersection(versions))}
         aliases = [x for x in read if storage_of(x) in old]
         if len(aliases) > 1 or any(x is not target and x not in versions for x in aliases):
             return False
         if not all(has_run(reader) for storage in old for reader in self._readers[storage]):
             return False
-        later = [
-            x for x in self._readers[storage_of(node)] if not has_run(x) and x is not self._copies[target]
-        ]
-        if any(x.op == "output" or x.target is COPY for x in later):
+        copy = self._copies.get(target)
+        later = [x for x in self._readers[storage_of(node)] if not has_run(x) and x is not copy]
+        if copy and any(x.op == "output" or x.target is COPY for x in later):
             return False
         ours, theirs = example(node), example(target)
         pairs = [*zip(ours.shape, theirs.shape, strict=False)]
@@ -100,6 +111,14 @@ class Mutations:
                 return False
         is_alike = (ours.dtype, ours.device, ours.ndim) == (theirs.dtype, theirs.device, theirs.ndim)
         return is_alike and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def _scatters_up_to(node: Node) -> list[Node]:
+    """The node, after the scatters of which each updates the one before."""
+    chain = [node]
+    while chain[0].target in SCATTERS and (base := chain[0].all_input_nodes[0]).target in SCATTERS:
+        chain.insert(0, base)
+    return chain
 
 
 def in_place(program: Callable[..., Any], places: Sequence[int], count: int) -> Callable[..., Any]:

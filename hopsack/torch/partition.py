@@ -122,7 +122,7 @@ class Partition:
         def run_fusion(*args: Any) -> Any:
             return program(*args)
 
-        self._mutations.note_written(targets)
+        self._mutations.note_results(results, targets)
         count = len(results) + bool(inputs.wrong_indices)
         run = in_place(program, list(map(results.index, targets)), count) if targets else run_fusion
         call = self.graph.call_function(
@@ -132,6 +132,8 @@ class Partition:
             self._copies[node] = (
                 call if count == 1 else self.graph.call_function(operator.getitem, (call, at))
             )
+            if node in targets and targets[node].target in VIEWS:  # autograd forbids changing a returned view
+                self._copies[node] = self.graph.call_method("detach", (self._copies[node],))
             if node not in targets and not (layout := layout_of(example(node))).is_row_major:
                 self._copies[node] = self.graph.call_function(layout.restore, (self._copies[node],))
         for node in members:

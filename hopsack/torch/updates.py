@@ -69,12 +69,11 @@ def embedding_gradient(node: Node, value_of: Callable[[Node], Any], inputs: Inpu
 def _not_from_the_end(indices: hs.Tensor, size: Any) -> hs.Tensor:
     """Indices of which one is out of range if any of these is negative. A run of positions stays one."""
     call = indices.node.call
-    if call and call.function is hs.add and all(isinstance(x, g.Node) for x in call.args):
+    if call and call.function.__name__ == "add" and all(isinstance(x, g.Node) for x in call.args):
         for run, offset in call.args, call.args[::-1]:
             if (
-                run.call
-                and run.call.function is hs.arange
-                and run.call.args[::2] == (0, 1)
+                isinstance(run.operation, g.Count)
+                and run.operation.value is g.position(0)
                 and not offset.shape
             ):
                 start = hs.Tensor(offset, indices.fusion)

@@ -2,6 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
+import hopsack as hs
+
 
 @pytest.fixture
 def place(device):
@@ -25,6 +27,19 @@ def compiled(device):
     torch.manual_seed(0)
     yield compile
     torch._dynamo.reset()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """That of each call of a program."""
+    found, call = [], hs.Program.__call__
+
+    def noted(program, *args, **kwargs):
+        found.append(program.lower(*args, **kwargs))
+        return call(program, *args, **kwargs)
+
+    monkeypatch.setattr(hs.Program, "__call__", noted)
+    return found
 
 
 @pytest.fixture

@@ -8,8 +8,6 @@ nn, F = torch.nn, torch.nn.functional
 
 import hopsack.torch  # noqa: E402
 
-PRODUCTS = {"aten.mm", "aten.addmm", "aten.bmm", "aten.matmul", "aten.linear"}
-
 
 def left(report):
     return {entry.operation for entry in report.entries if entry.fusion is None}
@@ -74,16 +72,16 @@ def test_a_result_that_is_not_row_major_can_be_changed_in_place(compiled, place)
 
 def test_the_report_says_what_stayed_with_pytorch_and_why(compiled, place):
     def function(x):
-        return (x.exp().cumsum(0) * 2).div(3, rounding_mode="floor")
+        return (x.exp().cumprod(0) * 2).div(3, rounding_mode="floor")
 
     x = torch.randn(8, device=place)
     ours, report = compiled(function)
     torch.testing.assert_close(ours(x), function(x))
     assert str(report).splitlines()[1:] == [
         "  fusion 0: aten.exp",
-        "  PyTorch (no translation): aten.cumsum",
+        "  PyTorch (no translation): aten.cumprod",
         "  fusion 1: aten.mul",
-        "  PyTorch (it rounds the quotient): aten.div",
+        "  PyTorch (it rounds a quotient, and not one of integers by a constant): aten.div",
     ]
 
 
@@ -95,7 +93,7 @@ def test_sizes_that_depend_on_data_stay_with_pytorch(compiled, place):
     ours, report = compiled(function)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         torch.testing.assert_close(ours(x), function(x))
-    assert "PyTorch (a size depends on data): aten.mul, aten.sum" in str(report)
+    assert "PyTorch (a size depends on data): aten.index, aten.mul, aten.sum" in str(report)
 
 
 def test_mutated_inputs_and_returned_views_behave_as_in_eager(compiled, place):
@@ -168,13 +166,13 @@ class Transformer(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def test_twenty_training_steps_follow_eager_loss(compiled, place):
+def test_fifty_training_steps_follow_eager_loss(compiled, place):
     model, tokens = Transformer().to(place), torch.randint(16, (2, 9), device=place)
     ours, report = compiled(copy.deepcopy(model))
 
     def losses(model):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
-        for _ in range(20):
+        for _ in range(50):
             optimizer.zero_grad()
             loss = model(tokens)
             loss.backward()
@@ -184,7 +182,7 @@ def test_twenty_training_steps_follow_eager_loss(compiled, place):
     wanted = list(losses(model))
     assert wanted[-1] < wanted[0] / 2
     assert list(losses(ours)) == pytest.approx(wanted, rel=1e-4)
-    assert not left(report) & PRODUCTS
+    assert all("attention" in operation for operation in left(report))
 
 
 @pytest.mark.gpu
@@ -209,7 +207,7 @@ def test_an_installed_package_registers_the_backend_by_name():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"mode": "reduce-overhead"}, "capture the compiled model with torch.cuda.graph"),
+        ({"mode": "fast"}, "mode is 'fast'; expected one of default, reduce-overhead, max-autotune"),
         ({"options": {"fast": True}}, "option 'fast'; expected one of device, debug, tune, report"),
         ({"options": {"report": True}}, "report is True; expected a hopsack.torch.Report"),
     ],

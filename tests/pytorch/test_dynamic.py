@@ -33,7 +33,7 @@ def calls(monkeypatch):
 
 def apart(x):
     """Has PyTorch make a tensor, so that the next fusion gets it as an input."""
-    return x.cumsum(-1)
+    return x.cummax(-1).values
 
 
 SIZES = {
@@ -56,7 +56,7 @@ def test_a_size_may_be_worked_out_from_others(name, compiled, place):
         x = torch.randint(9, shape, device=place).float()
         torch.testing.assert_close(ours(x), SIZES[name](x))
     assert graphs(report) == 1
-    assert left(report) <= {("aten.cumsum", "no translation")}
+    assert left(report) <= {("aten.cummax", "no translation")}
 
 
 POSITIONS = {

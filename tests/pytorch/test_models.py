@@ -57,7 +57,7 @@ def test_a_layer_serves_every_length_and_batch_with_one_graph(place, compiled):
 
 
 @torch.no_grad()
-def test_the_benchmark_layer_leaves_only_attention_to_pytorch(place, compiled):
+def test_the_benchmark_layer_leaves_nothing_to_pytorch(place, compiled):
     layer = llama.DecoderLayer(width=128, hidden=192, heads=4, shared_heads=2).to(place)
     inputs = layer.inputs(16)
     exact = layer(*inputs)
@@ -65,4 +65,4 @@ def test_the_benchmark_layer_leaves_only_attention_to_pytorch(place, compiled):
     inputs = [x.bfloat16() for x in inputs]
     check_as_close_as_eager(ours(*inputs), layer(*inputs), exact)
     assert fused_products(report) == 7
-    assert all("attention" in entry.operation for entry in report.entries if entry.fusion is None)
+    assert all(entry.fusion is not None for entry in report.entries)

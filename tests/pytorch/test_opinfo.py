@@ -40,14 +40,25 @@ OTHERS = """
     nn.functional.hardswish nn.functional.hardtanh nn.functional.layer_norm nn.functional.leaky_relu
     nn.functional.linear nn.functional.mse_loss nn.functional.relu nn.functional.rms_norm nn.functional.silu
     nn.functional.softplus index_copy select_scatter slice_scatter
+    arange bitwise_left_shift bitwise_right_shift constant_pad_nd cumsum div.floor_rounding fill floor_divide
+    full_like gather histc index_add index_put index_select lerp linalg.vector_norm new_full new_ones
+    new_zeros ones ones_like remainder sign sort topk zeros zeros_like torch.ops.aten._safe_softmax.default
+    nn.functional.cross_entropy nn.functional.embedding nn.functional.nll_loss
 """
 INFOS = {name: next(info for info in op_db if info.full_name == name) for name in (VIEWS + OTHERS).split()}
 
 TAKE_NUMBERS = """
     __rdiv__ __rpow__ __rsub__ add bitwise_and bitwise_or bitwise_xor clamp clamp_max clamp_min
+    bitwise_left_shift bitwise_right_shift div.floor_rounding floor_divide remainder
     div.no_rounding_mode eq ge gt le lt mul ne pow rsub sub
 """
 """PyTorch's samples give these only tensors, so each sample is also run with numbers after the first."""
+
+ONLY_IN = {
+    **dict.fromkeys(("div.floor_rounding", "floor_divide", "remainder"), (torch.int64, torch.uint8)),
+    **dict.fromkeys(("histc", "index_add", "topk"), (torch.float32, torch.float64)),
+}
+"""In other types these stay with PyTorch, or their samples have ties, which eager may order in any way."""
 
 WITHOUT_SAMPLES = {
     "<built-in function getitem>": "graphs take each result of a split with it",
@@ -75,6 +86,10 @@ def samples(name, dtype, place):
     found = list(info.sample_inputs(place, dtype, requires_grad=differentiates and dtype.is_floating_point))
     if name in VIEWS.split():  # with a tensor for an index it is no view, or its size depends on data
         found = [x for x in found if not any(map(is_tensor, tree_leaves(x.args)))]
+    if name == "index_put":  # the size of a mask's gradient depends on data
+        found = [x for x in found if x.args[0][0].dtype is not torch.bool]
+    if name in ("nn.functional.cross_entropy", "nn.functional.nll_loss"):  # eager refuses layouts of images
+        found = [x for x in found if x.input.ndim == 2]
     if name in TAKE_NUMBERS.split() and dtype is not torch.bool:
         found += [
             SampleInput(x.input, args=tuple(map(first_number, x.args)), kwargs=x.kwargs)
@@ -183,10 +198,10 @@ def check(name, sample, place, device, rng):
 @pytest.mark.parametrize("name", INFOS)
 def test_samples_follow_eager(name, dtype, device, place):
     rng = random.Random(f"{name} {dtype}")
-    supported = [x for x in DTYPES if x in INFOS[name].supported_dtypes(place)]
+    supported = [x for x in ONLY_IN.get(name, DTYPES) if x in INFOS[name].supported_dtypes(place)]
     dtype = dtype or rng.choice(supported)
     if dtype not in supported:
-        pytest.skip("PyTorch does not support this type")
+        pytest.skip("this type is not supported")
     numbered = list(enumerate(samples(name, dtype, place)))
     rng.shuffle(numbered)
     enough = len(numbered) if SHARE == "all" else int(SHARE or 1)
@@ -218,7 +233,7 @@ class Watch(TorchDispatchMode):
 def test_every_claimed_operation_has_samples_or_a_reason():
     watch = Watch()
     for name, info in INFOS.items():
-        dtype = next(x for x in DTYPES if x in info.supported_dtypes("cpu"))
+        dtype = next(x for x in ONLY_IN.get(name, DTYPES) if x in info.supported_dtypes("cpu"))
         for sample in samples(name, dtype, "cpu"):
             case = Case(name, sample, "cpu")
             with watch:

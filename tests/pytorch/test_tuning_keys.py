@@ -16,10 +16,10 @@ FIXED = {
     "ddf44e8b3acf3e55": lambda x, w, b: torch.mul(*(x @ w).chunk(2, -1)),
 }
 CHANGING = {
-    "83a97848aacf56d0 751243b82566ba78": lambda x, w, b: linear(gelu(linear(x, w, b))[:, 0:], w),
+    "83a97848aacf56d0": lambda x, w, b: linear(gelu(linear(x, w, b))[:, 0:], w),
     "0b28b7440ac76556": lambda x, w, b: (x.flatten(0, 1) @ w).view(len(x), -1, 32).sum((0, 1)),
 }
-"""The digests of the forward graph's fusion, and of the backward graph's if that has a product."""
+"""The digests of the forward graphs' fusions."""
 
 
 @pytest.fixture

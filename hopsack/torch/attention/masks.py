@@ -61,7 +61,7 @@ def _mask_name(node: Node) -> str:
 
 
 def _before_alignment(mask: Any) -> Any:
-    if is_call(mask, aten.expand.default, aten.alias.default, aten.detach.default):
+    if is_call(mask, aten.expand.default, aten.clone.default, aten.alias.default, aten.detach.default):
         return mask.args[0]
     if is_call(mask, aten.slice.Tensor) and is_call(padded := mask.args[0], aten.constant_pad_nd.default):
         given, (source, widths) = arguments(mask), padded.args[:2]

@@ -40,7 +40,7 @@ def store_operands_of_both_orders(s: Schedule, is_pinned: Callable[[Stage], bool
             continue
         for read, across in zip(factors(matmul), (dimensions.n, dimensions.m), strict=True):
             operand, reader, k = source_of(read), matmul, axis_in(read, dimensions.k)
-            if is_view(operand) and not is_stored(operand):
+            if is_view(operand) and not is_stored(operand) and not _merges_axes(operand):
                 (link,), summed_at = links_of(operand), own_positions(operand)[k]
                 axes = [axis for axis, at in enumerate(link.indices) if at is summed_at]
                 operand, reader, k = link.source, operand, axes[0] if axes else -1
@@ -51,6 +51,11 @@ def store_operands_of_both_orders(s: Schedule, is_pinned: Callable[[Stage], bool
             stored = s.cache_read(array, "global", readers=list(readers)) if is_stored(array) else array
             stored.compute_root().set_layout(align=LINE_BYTES // array.dtype.itemsize)
             s.notes.append(f"{stored} is stored once, for products that read it in both orders.")
+
+
+def _merges_axes(view: Stage) -> bool:
+    """Such a view has an axis that its source lacks, so it is the array to store."""
+    return sum(bool(at.terms) for at in links_of(view)[0].indices) > len(view.shape)
 
 
 def _would_be_copied(array: Stage, axes: set[int]) -> bool:

@@ -162,7 +162,10 @@ def choose_loads(problem: Problem, pins: MatmulParams, *, may_convert: bool = Tr
         if not pins.load or x.stage in repeating:
             paths[x] = "tma" if x.fits_tma else "threads"
     if "threads" in paths.values():  # a ring with blanks holds nothing but TMA's tiles
-        paths |= {x: "threads" for x, path in paths.items() if x.has_blanks and path == "tma"}
+        cuts_the_sum = all(x.stage in repeating for x in problem.operands)
+        paths |= {
+            x: "threads" for x, path in paths.items() if (x.has_blanks or cuts_the_sum) and path == "tma"
+        }
     paths |= dict.fromkeys(converted, "registers")
     in_order = {x: paths[x] for x in problem.operands}
     written = problem.m * problem.n * problem.batch * sum(x.stage.dtype.itemsize for x in problem.results)

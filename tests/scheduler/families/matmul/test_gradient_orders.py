@@ -36,6 +36,23 @@ def test_one_array_serves_both_gradients(function, outputs, copies, device):
     assert {kernel.params.load for kernel in plan.kernels if kernel.params} == {"tma"}
 
 
+def test_heads_that_are_computed_and_then_merged_are_stored_once(device):
+    def merged(heads, x, w):
+        dy = hs.permute_dims(heads * hs.abs(heads) * (heads > -2), (1, 0, 2))
+        return gradients(hs.reshape(dy, (TOKENS, OUTPUTS)), x, w)
+
+    plan = check(merged, (integers((3, TOKENS, OUTPUTS // 3)), *arrays()[1:]), device)
+    assert len(temporaries_of(plan)) == 1
+
+
+def test_a_rounded_product_is_stored_rounded_for_its_sum_with_another():
+    def both(dy, x, w):
+        return (dy @ w).astype(hs.bfloat16) + (x @ (w.T @ w)).astype(hs.bfloat16)
+
+    plan = hs.jit(both).lower(*arrays())
+    assert {array.dtype for array in temporaries_of(plan) if len(array.shape) == 2} == {hs.bfloat16}
+
+
 def test_packed_weights_are_not_expanded_for_being_read_in_both_orders():
     def both(x, dy, *packed):
         w = hs.dequantize(*packed, packing="hopsack")

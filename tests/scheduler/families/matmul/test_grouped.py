@@ -142,6 +142,14 @@ def test_other_types(dtype, device):
         equal(hs.jit(function, device=device)(x, second, ends), exact)
 
 
+@pytest.mark.parametrize("orders", ["CC", "CF", "FF"])
+def test_groups_cut_a_sum_that_an_operand_is_contiguous_along(orders, device):
+    x, _, ends = problem(device, k=24)
+    x, ends = x[: len(x) // 8 * 8], np.minimum(ends, len(x) // 8 * 8)
+    a, b = np.array(x.T, order=orders[0]), np.array(x[:, :16], order=orders[1])
+    equal(hs.jit(grouped, device=device)(a, b, ends), by_terms(a, b, ends))
+
+
 def test_awkward_layouts_and_computed_operands(device):
     x, w, ends = problem(device, k=20, n=24)
 

@@ -1,0 +1,138 @@
+"""What a training step saves, stores and frees, and its optimiser."""
+
+import copy
+import weakref
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+import hopsack as hs  # noqa: E402
+from tests.support.matmuls import temporaries_of  # noqa: E402
+
+nn, F = torch.nn, torch.nn.functional
+BATCH, LENGTH, WIDTH, WORDS = 2, 12, 16, 72
+
+
+def left(report):
+    return {entry.operation for entry in report.entries if entry.fusion is None}
+
+
+def assert_near(found, wanted, share):
+    for a, b in zip(found, wanted, strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        assert (a.float() - b.float()).norm() <= share * b.float().norm()
+
+
+def tied_loss(table, tokens):
+    """As Hugging Face's models compute a loss, here with one table for both ends."""
+    logits = (F.embedding(tokens, table, padding_idx=3).tanh() @ table.T).float()
+    labels = F.pad(tokens, (0, 1), value=-100)[:, 1:]
+    return F.cross_entropy(logits.view(-1, WORDS), labels.flatten())
+
+
+def test_a_loss_and_its_gradient_store_no_float32_logits(compiled, place, plans):
+    table = torch.randn(WORDS, WIDTH, device=place).bfloat16().requires_grad_()
+    tokens = torch.randint(8, (BATCH, LENGTH), device=place)
+    function, report = compiled(tied_loss)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        loss = function(table, tokens)
+    wanted = tied_loss(table, tokens)
+    assert_near(*([x, *torch.autograd.grad(x, table)] for x in (loss, wanted)), 2**-7)
+    assert not left(report)
+    assert [x.dtype for x in saved if x.numel() >= BATCH * LENGTH * WORDS] == [torch.bfloat16]
+    stored = [x for plan in plans for x in temporaries_of(plan) if x.shape[-1:] == (WORDS,)]
+    assert [x.dtype for x in stored] in ([], [hs.bfloat16])
+
+
+def block(x, weight, gain):
+    h = F.layer_norm(x, (WIDTH,), gain)
+    gate, up = (h @ weight).chunk(2, -1)
+    return x + (F.silu(gate) * up)[..., :WIDTH] * x.sum((0, 1)) + x.mean(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("function", [block, lambda *x: checkpoint(block, *x, use_reentrant=False)])
+@pytest.mark.usefixtures("traced_strides")
+def test_rows_are_flattened_with_no_change_of_meaning(function, dynamic, compiled, place):
+    shapes = (3, 5, WIDTH), (WIDTH, 48), (WIDTH,)
+    given = [torch.randn(shape, device=place, requires_grad=True) for shape in shapes]
+    found, wanted = compiled(function, dynamic=dynamic)[0](*given), function(*given)
+    assert found.stride() == wanted.stride()
+    found.mul_(2), wanted.mul_(2)  # which autograd allows only for a result that is no view
+    assert_near(*([y, *torch.autograd.grad(y.square().sum(), given)] for y in (found, wanted)), 1e-5)
+
+
+def test_an_activation_joins_its_product_although_both_are_saved(compiled, place, plans):
+    model = nn.Sequential(nn.Linear(WIDTH, 32), nn.GELU(), nn.Linear(32, 8)).to(place, torch.bfloat16)
+    compiled(model)[0](torch.randn(BATCH, LENGTH, WIDTH, device=place).bfloat16())
+    assert [len(plan.kernels) for plan in plans] == [2]
+
+
+def test_dropout_leaves_only_its_mask_to_pytorch(compiled, place):
+    x = torch.ones(40, 50, device=place, requires_grad=True)
+    function, report = compiled(lambda x: F.dropout(x, 0.25) + F.dropout(x, 0.25) * 3)
+    y = function(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+    shares = (y * 0.75).round().long().flatten().bincount() / y.numel()  # the two masks are independent
+    torch.testing.assert_close(shares.cpu(), torch.tensor([1, 3, 0, 3, 9]) / 16, rtol=0, atol=0.05)
+    assert left(report) == {"aten.empty", "aten.bernoulli"}
+
+
+def test_a_saved_tensor_is_freed_after_its_last_use(compiled, place, monkeypatch):
+    def function(x, a, b):
+        return ((x @ a).sin().cumprod(0) @ b).sin()
+
+    given = [torch.rand(8, 8, device=place, requires_grad=True) for _ in range(3)]
+    loss, call, earlier, alive = compiled(function)[0](*given).sum(), hs.Program.__call__, [], []
+
+    def noted(program, *args, **kwargs):
+        alive.append([reference() is not None for reference in earlier])
+        earlier.extend(weakref.ref(x.untyped_storage()) for x in args)
+        return call(program, *args, **kwargs)
+
+    monkeypatch.setattr(hs.Program, "__call__", noted)
+    held = {id(x.untyped_storage()) for x in given}
+    first = len(loss.grad_fn.next_functions[0][0].saved_tensors)
+    loss.backward()
+    assert first > len(held) and len(alive) > 1
+    assert sum(alive[-1]) < len(alive[-1]) - 1  # not only the gradient that came in
+
+
+OPTIMIZERS = {
+    "AdamW": {"lr": 0.01, "weight_decay": 0.1},
+    "Adam": {"lr": 0.01, "amsgrad": True, "maximize": True},
+    "SGD": {"lr": 0.1, "momentum": 0.9, "nesterov": True},
+    "RMSprop": {"centered": True, "momentum": 0.5},
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimisers_step_is_fused_and_in_place(name, compiled, place, monkeypatch):
+    ours = [nn.Parameter(torch.randn(shape, device=place)) for shape in ((4, 8), (4, 8), (5,))]
+    theirs = copy.deepcopy(ours)
+    first, second = (getattr(torch.optim, name)(x, foreach=True, **OPTIMIZERS[name]) for x in (ours, theirs))
+    step, report = compiled(first.step, fullgraph=False)
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        step(), second.step()
+    torch.testing.assert_close(ours, theirs)
+    assert report.entries
+    assert not left(report)
+
+
+def test_gradients_are_clipped_in_one_fusion(compiled, place):
+    def clipped(gradients):
+        total = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        return torch._foreach_mul(gradients, (1 / total).clamp(max=1))
+
+    gradients = [torch.randn(shape, device=place) for shape in ((4, 8), (5,))]
+    function, report = compiled(clipped)
+    torch.testing.assert_close(function(gradients), clipped(gradients))
+    assert {entry.fusion for entry in report.entries} == {0}
