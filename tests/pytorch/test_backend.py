@@ -25,6 +25,12 @@ CASES = {
     "arithmetic": lambda x, y: (torch.add(x, y, alpha=2) / (1 - y.abs().clamp(max=0.5)) - x**3).tanh(),
     "promotion": lambda x, y: (x.bfloat16() * y.sum().double(), (x * 4).int() / 2, x.int() > 0.5),
     "masks": lambda x, y: torch.where((x > 0) & ~(y > 1), x, 0.5).masked_fill(y < -1, -2.0).tril(1),
+    "shifts": lambda x, y: (
+        (x * 99).int() << 3,
+        x.long() >> 1,
+        x.int() << (y * 30).int(),
+        x.int() >> (y * 30).int(),
+    ),
     "reductions": lambda x, y: (x.std(1), x.amax(1), x.argmax(1), (y > 0).sum(1), y.mean(1, keepdim=True)),
     "norms": lambda x, y: F.layer_norm(x, (8,), y[0], y[1]).softmax(-1) + F.rms_norm(x, (8,), y[2]),
     "views": lambda x, y: torch.cat([(x + 1).split(3, 1)[2], (y * 2)[:, None, 1::2].squeeze(1)], 1).t(),

@@ -101,6 +101,16 @@ def test_a_mixture_of_experts_is_one_fusion(compiled, place):
     assert {entry.fusion for entry in report.entries} == {0}
 
 
+@pytest.mark.parametrize(
+    "make", [torch.empty_like, lambda x: x.new_empty(5, 4), lambda x: torch.empty(5, 4, device=x.device)]
+)
+def test_an_empty_array_that_a_scatter_fills_is_part_of_the_fusion(make, compiled, place):
+    x, order = torch.randn(5, 4, device=place), torch.randperm(5, device=place)
+    function, report = compiled(lambda x, order: make(x).index_copy(0, order, x * 2))
+    assert torch.equal(function(x, order)[order], x * 2)
+    assert not left(report)
+
+
 def test_a_long_sort_is_taken_only_if_its_keys_are_small(compiled, place):
     def function(x):
         return x.sort(stable=True), (x % 100).sort(stable=True, descending=True)

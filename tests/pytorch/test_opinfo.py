@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten  # noq
 
 import hopsack.torch  # noqa: E402
 from hopsack.torch.decompositions import decompositions  # noqa: E402
+from hopsack.torch.foreach import FOREACH  # noqa: E402
+from hopsack.torch.nodes import result_of  # noqa: E402
 from hopsack.torch.translate import TRANSLATED  # noqa: E402
 
 SHARE = os.environ.get("HOPSACK_OPINFO")
@@ -65,7 +67,20 @@ WITHOUT_SAMPLES = {
     "aten._fused_rms_norm.default": "the samples of rms_norm reach it on a GPU",
     "aten._fused_rms_norm_backward.default": "the samples of rms_norm reach it on a GPU",
     "aten.alias.default": "it is what detach becomes in a graph",
-    "aten.div.Tensor_mode": "it is claimed for rounding_mode=None, which test_numbers.py runs",
+    **dict.fromkeys(
+        (f"aten.__{side}shift__.{kind}" for side in "lr" for kind in ("Scalar", "Tensor")),
+        "they are Python's operators, which test_backend.py runs",
+    ),
+    "aten._grouped_mm.default": "test_quantized.py runs it",
+    "aten._scaled_mm.default": "test_quantized.py runs it",
+    "aten.copy.default": "it is what an assignment becomes in a graph, as in test_mutations.py",
+    "aten.empty.memory_format": "it is taken only before a scatter, as in test_gathers.py",
+    "aten.fill.Tensor": "it is what an assignment becomes in a graph, as in test_mutations.py",
+    "aten.native_dropout.default": "its results are random, and test_training.py runs it",
+    "aten.new_empty.default": "it is taken only before a scatter, as in test_gathers.py",
+    "aten.scaled_dot_product_attention.default": "test_attention_forms.py runs it",
+    "flex_attention": "test_attention_forms.py runs it",
+    str(result_of): "the backend takes the results of a sort with it",
     "aten.linear.default": "the backend makes it of addmm, in the samples of linear",
     "aten.matmul.default": "the backend makes it of mm and bmm, in the samples of matmul",
     "aten.reshape.default": "the backend makes it for the operands of those two",
@@ -220,6 +235,24 @@ def test_samples_follow_eager(name, dtype, device, place):
     assert fused, f"every sample was left to PyTorch, the last as in {report}"
 
 
+@pytest.mark.parametrize("operation", FOREACH, ids=str)
+def test_a_foreach_operation_is_that_of_each_tensor(operation):
+    def tensors():
+        return [torch.rand(3, 2) + 0.5, torch.rand(4) + 0.5]
+
+    makers = {"List[Tensor]": tensors, "List[number]": lambda: [0.5, 3], "Tensor": lambda: torch.tensor(0.75)}
+    given = {
+        x.name: makers.get(str(x.type), lambda: 2)()
+        for x in operation._schema.arguments
+        if x.name not in ("dtype", "non_blocking")
+    }
+    kwargs = {
+        x.name: given.pop(x.name) for x in operation._schema.arguments if x.kwarg_only and x.name in given
+    }
+    found, wanted = (function(*given.values(), **kwargs) for function in (FOREACH[operation], operation))
+    torch.testing.assert_close(found, list(wanted), equal_nan=True)
+
+
 class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -240,6 +273,8 @@ def test_every_claimed_operation_has_samples_or_a_reason():
                 outcome(case, case.tensors)
     # Graphs are functional, so the overloads that write to an argument never reach the backend.
     claimed = [
-        x for x in (*TRANSLATED, *decompositions()) if not (hasattr(x, "_schema") and x._schema.is_mutable)
+        x
+        for x in {*TRANSLATED, *decompositions()}.difference(FOREACH)
+        if not (hasattr(x, "_schema") and x._schema.is_mutable)
     ]
     assert sorted({str(x) for x in claimed if x not in watch.seen}) == sorted(WITHOUT_SAMPLES)

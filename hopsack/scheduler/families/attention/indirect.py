@@ -31,6 +31,8 @@ def is_loaded_in_place(matrix: Matrix) -> bool:
     width = s.facts.knowledge.resolve(matrix.width).value
     if is_stored(stage) or window_of(stage) or not width or not (copy := copy_of(stage)):
         return False
+    if not (copy.integers or copy.blanks):  # a view with no strides, such as repeated heads
+        return False
     for at, size in zip(copy.indices, copy.base.shape, strict=True):
         if at.atom and at.atom.op == "mod" and not any(map(kind_of, at.atom.args[1].symbols)):
             assume_exactly(s, size)

@@ -39,6 +39,14 @@ def check_paged(found, q, k, v, pages, lengths):
     exact.forward(q, k, v, pages=pages, lengths=lengths, causal=True)[0].check(found)
 
 
+def test_heads_that_a_view_repeats_are_copied_for_tma(device):
+    def repeated(q, k, v):
+        return hs.attention(q, hs.repeat(k, 2, axis=1), hs.repeat(v, 2, axis=1))
+
+    q, k, v = (normal(2, heads, 9, 16, dtype=BF16, seed=at) for at, heads in enumerate((4, 2, 2)))
+    exact.forward(q, k, v)[0].check(hs.jit(repeated, device=device)(q, k, v))
+
+
 def rows_loaded(simulation, size):
     """How many rows of queries, keys and values TMA loaded."""
     sectors = sum(count for label, count in simulation.sectors.items() if label.startswith("TmaLoad"))
