@@ -230,6 +230,7 @@ OTHERS: dict[Any, Translation] = {
             "isnan": hs.isnan,
             "isinf": hs.isinf,
             "cat": _concatenate,
+            "repeat": lambda x, repeats: hs.tile(x, tuple(repeats)),
             "flip": lambda x, dims: hs.flip(x, axis=tuple(dims)),
             "tril": _triangle(hs.tril, hs.less_equal),
             "triu": _triangle(hs.triu, hs.greater_equal),

@@ -31,21 +31,21 @@ VIEWS = """
 """
 OTHERS = """
     __rdiv__ __rpow__ __rsub__ _softmax_backward_data abs acos acosh add addcdiv addcmul addmm
-    addmm.decomposed all amax amin any argmax argmin asin asinh atan atan2 atanh baddbmm bfloat16
-    bitwise_and bitwise_not bitwise_or bitwise_xor bmm bool cat ceil clamp clamp_max clamp_min clone
-    cos cosh div.no_rounding_mode dot double eq erf exp expm1 flip float floor full ge gt half
-    isinf isnan le log log10 log1p log2 log_softmax log_softmax.with_dtype logical_and logical_not
-    logical_or logsumexp long lt masked_fill matmul max.reduction_no_dim maximum mean min.reduction_no_dim
-    minimum mm mul mv native_dropout_backward native_layer_norm ne neg pow reciprocal round rsqrt rsub
-    scalar_tensor sigmoid sin sinh softmax softmax.with_dtype sqrt square stack std sub sum tan tanh to tril
-    triu trunc var var_mean where nn.functional.elu nn.functional.gelu nn.functional.hardsigmoid
-    nn.functional.hardswish nn.functional.hardtanh nn.functional.layer_norm nn.functional.leaky_relu
-    nn.functional.linear nn.functional.mse_loss nn.functional.relu nn.functional.rms_norm nn.functional.silu
-    nn.functional.softplus index_copy select_scatter slice_scatter
-    arange bitwise_left_shift bitwise_right_shift constant_pad_nd cumsum div.floor_rounding fill floor_divide
-    full_like gather histc index_add index_put index_select lerp linalg.vector_norm new_full new_ones
-    new_zeros ones ones_like remainder sign sort topk zeros zeros_like torch.ops.aten._safe_softmax.default
-    nn.functional.cross_entropy nn.functional.embedding nn.functional.nll_loss
+    addmm.decomposed all amax amin any arange argmax argmin asin asinh atan atan2 atanh baddbmm bfloat16
+    bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor bmm bool cat ceil
+    clamp clamp_max clamp_min clone constant_pad_nd cos cosh cumsum div.floor_rounding div.no_rounding_mode
+    dot double eq erf exp expm1 fill flip float floor floor_divide full full_like gather ge gt half histc
+    index_add index_copy index_put index_select isinf isnan le lerp linalg.vector_norm log log10 log1p log2
+    log_softmax log_softmax.with_dtype logical_and logical_not logical_or logsumexp long lt masked_fill
+    matmul max.reduction_no_dim maximum mean min.reduction_no_dim minimum mm mul mv native_dropout_backward
+    native_layer_norm ne neg new_full new_ones new_zeros nn.functional.cross_entropy nn.functional.elu
+    nn.functional.embedding nn.functional.gelu nn.functional.hardsigmoid nn.functional.hardswish
+    nn.functional.hardtanh nn.functional.layer_norm nn.functional.leaky_relu nn.functional.linear
+    nn.functional.mse_loss nn.functional.nll_loss nn.functional.relu nn.functional.rms_norm
+    nn.functional.silu nn.functional.softplus ones ones_like pow reciprocal remainder repeat round rsqrt
+    rsub scalar_tensor select_scatter sigmoid sign sin sinh slice_scatter softmax softmax.with_dtype sort
+    sqrt square stack std sub sum tan tanh to topk torch.ops.aten._safe_softmax.default tril triu trunc var
+    var_mean where zeros zeros_like
 """
 INFOS = {name: next(info for info in op_db if info.full_name == name) for name in (VIEWS + OTHERS).split()}
 

@@ -84,23 +84,18 @@ def test_dropout_leaves_only_its_mask_to_pytorch(compiled, place):
 
 
 def test_a_saved_tensor_is_freed_after_its_last_use(compiled, place, monkeypatch):
-    def function(x, a, b):
-        return ((x @ a).sin().cumprod(0) @ b).sin()
+    given = [torch.rand(shape, device=place, requires_grad=True) for shape in ((4, 8), (8, 8), (8, 24))]
+    y = compiled(lambda x, a, b: ((x @ a).roll(1) @ b).sin())[0](*given)
+    (product,) = (weakref.ref(x.untyped_storage()) for x in y.grad_fn.saved_tensors if x.shape == y.shape)
+    call, is_alive = hs.Program.__call__, []
 
-    given = [torch.rand(8, 8, device=place, requires_grad=True) for _ in range(3)]
-    loss, call, earlier, alive = compiled(function)[0](*given).sum(), hs.Program.__call__, [], []
-
-    def noted(program, *args, **kwargs):
-        alive.append([reference() is not None for reference in earlier])
-        earlier.extend(weakref.ref(x.untyped_storage()) for x in args)
-        return call(program, *args, **kwargs)
+    def noted(*args, **kwargs):
+        is_alive.append(product() is not None)
+        return call(*args, **kwargs)
 
     monkeypatch.setattr(hs.Program, "__call__", noted)
-    held = {id(x.untyped_storage()) for x in given}
-    first = len(loss.grad_fn.next_functions[0][0].saved_tensors)
-    loss.backward()
-    assert first > len(held) and len(alive) > 1
-    assert sum(alive[-1]) < len(alive[-1]) - 1  # not only the gradient that came in
+    y.sum().backward()
+    assert is_alive == [True, False]
 
 
 OPTIMIZERS = {

@@ -46,13 +46,12 @@ def mask_of(node: Node) -> Any:
 
     PyTorch converts bools to floats, and for some kernels pads the rows and expands the heads.
     """
-    mask: Any = node.args[1] if node.target is aten.add.Tensor else arguments(node).get(_mask_name(node))
-    while (source := _before_alignment(mask)) is not None:
-        mask = source
+    given = node.args[1] if node.target is aten.add.Tensor else arguments(node).get(_mask_name(node))
+    mask = _before_alignment(given)
     if is_call(mask, aten.where.self) and number_in(mask.args[1]) == 0:
         hidden = number_in(mask.args[2])
         if hidden == -math.inf or (hidden == _HIDDEN_FOR_CUDNN and node.target in _CUDNN):
-            return mask.args[0]
+            return _before_alignment(mask.args[0])
     return mask
 
 
@@ -62,14 +61,14 @@ def _mask_name(node: Node) -> str:
 
 def _before_alignment(mask: Any) -> Any:
     if is_call(mask, aten.expand.default, aten.clone.default, aten.alias.default, aten.detach.default):
-        return mask.args[0]
+        return _before_alignment(mask.args[0])
     if is_call(mask, aten.slice.Tensor) and is_call(padded := mask.args[0], aten.constant_pad_nd.default):
         given, (source, widths) = arguments(mask), padded.args[:2]
         is_at_the_end = len(widths) == 2 and widths[0] == 0 and given["dim"] in (-1, example(mask).ndim - 1)
         starts_at_0 = given["start"] in (0, None) and given["step"] == 1
         if is_at_the_end and starts_at_0 and same_sizes(example(mask).shape, example(source).shape):
-            return source
-    return None
+            return _before_alignment(source)
+    return mask
 
 
 def drop_plain_masks(graph: Graph) -> None:
