@@ -36,9 +36,9 @@ def rotate(x, cos, sin):
     return x * cos + hs.concat([-second, first], axis=-1) * sin
 
 
-def layer(x, keys, values, start, cos, sin, weights, eps):
-    """x is [tokens, width], from position `start` on. The caches are [heads, capacity, head size]."""
-    count, end = len(x), start + len(x)
+def layer(x, keys, values, length, cos, sin, weights, eps):
+    """x is [count, width], for the last of `length` tokens. The caches are [heads, capacity, head size]."""
+    count, start = len(x), length - len(x)
 
     def linear(x, name):
         return x @ matrix(weights, f"{name}_proj").T
@@ -48,9 +48,9 @@ def layer(x, keys, values, start, cos, sin, weights, eps):
 
     h = hs.rms_norm(x, weights["input_layernorm"], eps=eps)
     q, k, v = (heads(linear(h, name)) for name in "qkv")
-    keys = keys.at[:, start:end].set(rotate(k, cos, sin))
-    values = values.at[:, start:end].set(v)
-    h = hs.attention(rotate(q, cos, sin), keys, values, causal=True, lengths=end)
+    keys = keys.at[:, start : start + count].set(rotate(k, cos, sin))
+    values = values.at[:, start : start + count].set(v)
+    h = hs.attention(rotate(q, cos, sin), keys, values, causal=True, lengths=length)
     x = x + linear(hs.reshape(hs.moveaxis(h, 0, 1), (count, -1)), "o")
 
     h = hs.rms_norm(x, weights["post_attention_layernorm"], eps=eps)
@@ -58,19 +58,20 @@ def layer(x, keys, values, start, cos, sin, weights, eps):
     return x, keys, values
 
 
-def forward(count, settings, text, start, *caches, embedding, cos, sin, norm, head, **weights):
-    """Reads `count` tokens of the text from `start` on, and writes the likeliest token after them.
+def forward(count, eps, text, length, *caches, embedding, cos, sin, norm, head, **weights):
+    """Reads the last `count` of the text's `length` tokens into the caches, and appends the likeliest token.
 
-    Returns that token's logits, and then the text, the start and the caches as they are afterwards.
+    Returns the logits for that token, and then the text, its length and the caches as they are afterwards.
     """
-    (eps,), end, updated = settings, start + count, []
-    x, cos, sin = embedding[text[start:end]], cos[start:end], sin[start:end]
+    start, updated = length - count, []
+    tokens, cos, sin = (array[start : start + count] for array in (text, cos, sin))
+    x = embedding[tokens]
     for number, (keys, values) in enumerate(zip(caches[::2], caches[1::2], strict=True)):
         own = {name.removeprefix(f"layer{number}_"): array for name, array in weights.items()}
-        x, keys, values = layer(x, keys, values, start, cos, sin, own, eps)
+        x, keys, values = layer(x, keys, values, length, cos, sin, own, eps)
         updated += [keys, values]
-    logits = hs.rms_norm(x[-1], norm, eps=eps) @ head.T
-    return logits, text.at[end].set(hs.argmax(logits)), start.at[...].set(end), *updated
+    logits = hs.rms_norm(x[-1:], norm, eps=eps) @ head.T
+    return logits, text.at[length].set(hs.argmax(logits)), length.at[...].add(1), *updated
 
 
 def quantize(weight):
@@ -98,12 +99,10 @@ class Decoder:
     def __init__(self, model, capacity, bits=16):
         check_supported(config := model.config)
         body, device = model.model, "cuda" if model.device.type == "cuda" else "sim"
-        self.program, self.settings = hs.jit(forward, device=device), (config.rms_norm_eps,)
+        self.program, self.eps = hs.jit(forward, device=device), config.rms_norm_eps
         with torch.device(model.device):
-            self.text, self.start = (
-                torch.zeros(capacity, dtype=torch.int32),
-                torch.tensor(0, dtype=torch.int32),
-            )
+            self.text = torch.zeros(capacity, dtype=torch.int32)
+            self.length = torch.tensor(1, dtype=torch.int32)
             shape = (config.num_key_value_heads, capacity, config.head_dim)
             self.caches = [torch.zeros(shape, dtype=model.dtype) for _ in range(2 * len(body.layers))]
             cos, sin = body.rotary_emb(self.caches[0], torch.arange(capacity)[None])
@@ -120,28 +119,32 @@ class Decoder:
 
     @torch.no_grad()
     def advance(self, count=1):
-        """Runs `forward` in place. All that changes stays on the device, so one CUDA graph serves every step."""
-        state = (self.text, self.start, *self.caches)
-        return self.program(count, self.settings, *state, **self.weights, out=(None, *state))[0]
+        """Runs `forward` in place. Its state stays on the device, so one CUDA graph serves every step."""
+        state = (self.text, self.length, *self.caches)
+        return self.program(count, self.eps, *state, **self.weights, out=(None, *state))[0]
+
+    def captured(self):
+        """A function like `advance` that replays a CUDA graph, and so overwrites the logits it last gave."""
+        self.advance()  # which compiles
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            logits = self.advance()
+
+        def replay():
+            graph.replay()
+            return logits
+
+        return replay
 
     def generate(self, prompt):
         """Yields each token after the prompt with its logits, until the text is full."""
         if not 0 < len(prompt) < len(self.text):
             raise ValueError(f"The prompt has {len(prompt)} tokens; expected 1 to {len(self.text) - 1}.")
-        step = self.advance
-        if self.text.is_cuda:
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                replayed = self.advance()
-
-            def step():
-                graph.replay()
-                return replayed.clone()
-
-        self.start.zero_()
+        step = self.captured() if self.text.is_cuda else self.advance
         self.text[: len(prompt)] = torch.tensor(prompt)
+        self.length.fill_(len(prompt))
         for position in range(len(prompt), len(self.text)):
             logits = self.advance(len(prompt)) if position == len(prompt) else step()
-            yield self.text[position].item(), logits
+            yield self.text[position].item(), logits[0].clone()
 
 
 def load(name):
