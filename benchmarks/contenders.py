@@ -62,17 +62,23 @@ def compile_ours(group, at):
     return sum(kernel.spill_bytes for kernel in kernels)
 
 
-def compile_inductor(group, at):
-    """Fills Inductor's caches with the workload's kernels and with its choices among them."""
-    from torch._inductor import config
+def autotune_under(lock):
+    """Has Inductor hold a re-entrant lock whenever it times a candidate in this process."""
     from torch._inductor.runtime.benchmarking import benchmarker
 
     def benchmark_alone(*args, **kwargs):
-        with _gpu_lock:
+        with lock:
             return type(benchmarker).benchmark_gpu(benchmarker, *args, **kwargs)
 
-    config.compile_threads = 1  # the other cores have jobs of their own
     benchmarker.benchmark_gpu = benchmark_alone
+
+
+def compile_inductor(group, at):
+    """Fills Inductor's caches with the workload's kernels and with its choices among them."""
+    from torch._inductor import config
+
+    config.compile_threads = 1  # the other cores have jobs of their own
+    autotune_under(_gpu_lock)
     workload = WORKLOADS[group][at]
     inductor(group, workload)(*make_under_lock(workload))
     torch.cuda.synchronize()

@@ -1,18 +1,21 @@
 """The models of `benchmarks.models`, with random weights: at full size, or tiny for the simulator.
 
     workload = build("llama-decode", "meta")  # or "cuda"; or "cpu" with tiny=True
-    workload.run(torch.compile(workload.function))
+    workload.run(workload.compiled())
 
 Nothing is downloaded. The sizes are those of the published configurations.
 """
 
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForCausalLM
+
+import hopsack as hs
+from examples import llama_decoder
 
 LLAMA_1B = {
     "model_type": "llama",
@@ -93,15 +96,23 @@ TINY = {
 }
 """What takes the place of each size in a tiny model."""
 TINY_BATCH, TINY_TOKENS = 2, 16
+LEARNING_RATE = 1e-4
+WEIGHT_DECAY = 0.1
+"""Large enough that a step without it fails the check."""
 
 
-class Inference:
-    """A forward pass. `function` takes no arguments, and is what a compiler is given."""
+class Workload:
+    """`function` takes no arguments, and is what a compiler is given. `eager` is what it is compared with."""
+
+    least_error = 2**-9
+    """A relative error that any result may have, however lucky eager is: one rounding to bfloat16."""
 
     def __init__(self, model, function):
-        self.model, self.function, self.eager = model.eval(), function, function
+        self.model, self.function, self.eager = model, function, function
 
-    @torch.no_grad()
+    def compiled(self, **options):
+        return torch.compile(self.function, **options)
+
     def run(self, function):
         """The work that is timed, done with `eager` or with a compiled `function`."""
         return function()
@@ -110,25 +121,93 @@ class Inference:
         """The tensors by which a contender is compared with eager."""
         return [self.run(function)]
 
+    def widen(self):
+        """Changes to a wider type for good, so that eager's results can serve as the exact ones."""
+        self.model.float()
+
+
+class Inference(Workload):
+    """A forward pass."""
+
+    def __init__(self, model, function):
+        super().__init__(model.eval(), function)
+
+    @torch.no_grad()
+    def run(self, function):
+        return function()
+
+    def widen(self):
+        super().widen()
+        if hasattr(self.model.config, "moe_intermediate_size"):  # the grouped kernels are for bfloat16
+            self.model.set_experts_implementation("eager")
+
 
 class Decoding(Inference):
-    """A forward pass that appends to a static cache, each time at the same position."""
+    """A forward pass that appends a token to a static cache, each time at the same position."""
 
-    def __init__(self, model, function, cache):
-        super().__init__(model, function)
+    def __init__(self, model, tokens, cache):
+        # The cache goes by position, since its keyword depends on the version of transformers.
+        super().__init__(model, lambda: model(tokens, None, None, cache).logits)
+        self.cache, self.position = cache, int(cache.get_seq_length())
         self.lengths = [layer.cumulative_length for layer in cache.layers]
         self.starts = [length.clone() for length in self.lengths]
 
+    def caches(self):
+        return [array for layer in self.cache.layers for array in (layer.keys, layer.values)]
+
+    def rewind(self, function):
+        """Takes back the token that `function` has appended, with one small kernel."""
+        torch._foreach_copy_(self.lengths, self.starts)
+
     def run(self, function):
-        torch._foreach_copy_(self.lengths, self.starts)  # one small kernel, for every contender
+        self.rewind(function)
         return super().run(function)
 
+    def results(self, function):
+        """The logits, and the keys and values that are appended, which hardly show in those."""
+        appended = [array[:, :, self.position] for array in self.caches()]
+        for array in appended:
+            array.zero_()
+        return [self.run(function), *(array.clone() for array in appended)]
 
-class Training:
+    def widen(self):
+        super().widen()
+        for layer in self.cache.layers:
+            layer.keys, layer.values = layer.keys.float(), layer.values.float()
+
+
+class ExampleDecoding(Decoding):
+    """The same step by examples/llama_decoder.py, in the same cache. It also picks the next token."""
+
+    def __init__(self, model, tokens, cache, bits):
+        super().__init__(model, tokens, cache)
+        caches = [array[0] for array in self.caches()]
+        self.decoder = llama_decoder.Decoder(model, caches[0].shape[1], bits)
+        self.decoder.caches, self.decoder.text[self.position] = caches, tokens[0, 0]
+        self.function = lambda: self.decoder.advance()[None]
+        if bits == 4:
+            expand_weights(model, self.decoder)
+
+    def compiled(self, **options):
+        return self.function
+
+    def rewind(self, function):
+        if function is self.eager:
+            super().rewind(function)
+        else:
+            self.decoder.length.fill_(self.position + 1)
+
+
+class Training(Workload):
     """A forward and a backward pass. `function` gives the loss."""
 
-    def __init__(self, model, function):
-        self.model, self.function, self.eager = model.train(), function, function
+    def __init__(self, model, texts, autocast):
+        def loss():
+            with torch.autocast(kind, torch.bfloat16, enabled=self.autocast):
+                return model(texts, labels=texts).loss
+
+        super().__init__(model.train(), loss)
+        self.autocast, kind = autocast, "cuda" if texts.is_cuda else "cpu"
 
     def run(self, function):
         loss = function()
@@ -137,31 +216,80 @@ class Training:
     def results(self, function):
         return self.run(function)
 
+    def widen(self):
+        super().widen()
+        self.autocast = False
 
-class AdamWStep:
+    def losses(self, function, steps):
+        """The loss at each step of PyTorch's AdamW on the one batch. The weights are then put back."""
+        parameters, losses = list(self.model.parameters()), []
+        optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
+        with restored(parameters):
+            for _ in range(steps):
+                loss = function()
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+        return losses
+
+
+class AdamWStep(Workload):
     """A step of the optimiser. Eager has PyTorch's fused kernel, and a compiler the `foreach` operations."""
+
+    least_error = 1e-4
+    """In float32, the correction `1 - 0.999**step` has only about four digits."""
 
     def __init__(self, parameters):
         self.parameters = parameters
-        self.optimizers = [torch.optim.AdamW(parameters, **{x: True}) for x in ("foreach", "fused")]
+        self.optimizers = [
+            torch.optim.AdamW(parameters, weight_decay=WEIGHT_DECAY, **{kind: True})
+            for kind in ("foreach", "fused")
+        ]
         for optimizer in self.optimizers:
             optimizer.step()  # which makes its state
         self.function, self.eager = (optimizer.step for optimizer in self.optimizers)
-
-    def run(self, function):
-        return function()
+        self.start = [x.detach().to("cpu", copy=True) for x in parameters]
 
     @torch.no_grad()
     def results(self, function):
-        """How far two steps from a fresh state move each parameter. They are then put back."""
+        """How far two steps with different gradients move each parameter, starting afresh."""
         for optimizer in self.optimizers:
-            torch._foreach_zero_([x for state in optimizer.state.values() for x in state.values()])
-        before = [x.clone() for x in self.parameters]
-        function()
-        function()
-        moves = torch._foreach_sub(self.parameters, before)
-        torch._foreach_copy_(self.parameters, before)
-        return list(moves)
+            for state in optimizer.state.values():
+                for array in state.values():
+                    array.zero_()
+        start = [x.to(parameter) for x, parameter in zip(self.start, self.parameters, strict=True)]
+        torch._foreach_copy_(self.parameters, start)
+        for factor in (-2, -0.5):
+            function()
+            torch._foreach_mul_([x.grad for x in self.parameters], factor)
+        return list(torch._foreach_sub(self.parameters, start))
+
+    def widen(self):
+        for parameter in self.parameters:
+            parameter.data, parameter.grad = parameter.data.double(), parameter.grad.double()
+        self.optimizers = [torch.optim.AdamW(self.parameters, weight_decay=WEIGHT_DECAY, foreach=False)]
+        self.eager = self.optimizers[0].step
+
+
+@contextmanager
+def restored(parameters):
+    before = [x.detach().clone() for x in parameters]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            torch._foreach_copy_(parameters, before)
+
+
+@torch.no_grad()
+def expand_weights(model, decoder):
+    """Gives a model the values that its decoder's 4-bit weights stand for."""
+    device = "cuda" if model.device.type == "cuda" else "sim"
+    expand = hs.jit(lambda words, scales: hs.dequantize(words, scales, packing="hopsack"), device=device)
+    for name, weight in llama_decoder.layer_weights(model):
+        if weight.ndim == 2:
+            weight.copy_(expand(decoder.weights[name], decoder.weights[f"{name}_scales"]))
 
 
 def sized(settings, tiny):
@@ -178,34 +306,36 @@ def tokens_for(model, batch, tokens, tiny):
     return torch.randint(model.config.vocab_size, shape)
 
 
-def decode(settings, batch, capacity, tiny):
+def decode(settings, batch, capacity, tiny, kind=Decoding):
     """One token for each sequence, with a static cache that is half full."""
-    model, capacity = model_of(AutoModelForCausalLM, settings, tiny), TINY_TOKENS if tiny else capacity
+    model, capacity = (
+        model_of(transformers.AutoModelForCausalLM, settings, tiny),
+        TINY_TOKENS if tiny else capacity,
+    )
     tokens, config = tokens_for(model, batch, 1, tiny), model.config
     cache = transformers.StaticCache(config, max_cache_len=capacity)
     shape = (2, len(tokens), config.num_key_value_heads, capacity // 2, config.head_dim)
     for layer in range(config.num_hidden_layers):
         cache.update(*torch.randn(shape, dtype=model.dtype), layer)
-    # The cache goes by position, since its keyword depends on the version of transformers.
-    return Decoding(model, lambda: model(tokens, None, None, cache).logits, cache)
+    return kind(model, tokens, cache)
 
 
 def prefill(settings, batch, tokens, tiny):
     """Gives the logits of each prompt's last token, as `generate` asks for."""
-    model = model_of(AutoModelForCausalLM, settings, tiny)
+    model = model_of(transformers.AutoModelForCausalLM, settings, tiny)
     prompts = tokens_for(model, batch, tokens, tiny)
     return Inference(model, lambda: model(prompts, logits_to_keep=1).logits)
 
 
 def encode(settings, batch, tokens, tiny):
     """Gives the last hidden states, with no head."""
-    model = model_of(AutoModel, settings, tiny)
+    model = model_of(transformers.AutoModel, settings, tiny)
     texts = tokens_for(model, batch, tokens, tiny)
     return Inference(model, lambda: model(texts).last_hidden_state)
 
 
 def encode_images(settings, batch, tiny):
-    model = model_of(AutoModel, settings, tiny)
+    model = model_of(transformers.AutoModel, settings, tiny)
     side = model.config.image_size
     images = torch.randn(TINY_BATCH if tiny else batch, 3, side, side, dtype=model.dtype)
     return Inference(model, lambda: model(images).last_hidden_state)
@@ -213,16 +343,11 @@ def encode_images(settings, batch, tiny):
 
 def train(settings, batch, tokens, tiny, autocast=False):
     """In bfloat16, or with float32 weights under autocast."""
-    model = model_of(AutoModelForCausalLM, settings, tiny, torch.float32 if autocast else torch.bfloat16)
+    model = model_of(
+        transformers.AutoModelForCausalLM, settings, tiny, torch.float32 if autocast else torch.bfloat16
+    )
     model.loss_type = "ForCausalLM"  # which GPT-2 would assume, with a warning that breaks the graph
-    texts = tokens_for(model, batch, tokens, tiny)
-    kind = "cuda" if texts.is_cuda else "cpu"
-
-    def loss():
-        with torch.autocast(kind, torch.bfloat16, enabled=autocast):
-            return model(texts, labels=texts).loss
-
-    return Training(model, loss)
+    return Training(model, tokens_for(model, batch, tokens, tiny), autocast)
 
 
 def adamw(count, shape, tiny):
@@ -239,8 +364,11 @@ class Model:
     group: str
     make: Callable
     """Takes whether to be tiny, and makes the workload on PyTorch's default device."""
+    peers: tuple[str, ...] = ("inductor",)
+    """The speed-up is over the fastest of these."""
 
 
+BOTH_PEERS = ("inductor", "eager")
 MODELS = {
     "llama-decode": Model(
         "Llama-3.2-1B, one token, static cache of 2,048, half full",
@@ -261,8 +389,8 @@ MODELS = {
         "inference",
         partial(encode, QWEN3_MOE, 1, 2048),
     ),
-    "bert": Model("BERT-base, 64 x 128", "inference", partial(encode, BERT_BASE, 64, 128)),
-    "vit": Model("ViT-B/16, batch 64", "inference", partial(encode_images, VIT_B16, 64)),
+    "bert": Model("BERT-base, 64 x 128", "inference", partial(encode, BERT_BASE, 64, 128), BOTH_PEERS),
+    "vit": Model("ViT-B/16, batch 64", "inference", partial(encode_images, VIT_B16, 64), BOTH_PEERS),
     "gpt2-train": Model(
         "GPT-2, 6 layers, autocast, 8 x 1,024, forward and backward",
         "training",
@@ -274,8 +402,17 @@ MODELS = {
         partial(train, LLAMA_1B | {"num_hidden_layers": 4}, 2, 2048),
     ),
     "adamw": Model(
-        "AdamW, 8 float32 parameters of 4096 x 2048", "optimiser", partial(adamw, 8, (4096, 2048))
+        "AdamW, 8 float32 parameters of 4096 x 2048", "optimiser", partial(adamw, 8, (4096, 2048)), ("eager",)
     ),
+    **{
+        name: Model(
+            f"The example decoder: Llama-3.2-1B, one token after 1,024, {weights} weights",
+            "example",
+            partial(decode, LLAMA_1B, 1, 2048, kind=partial(ExampleDecoding, bits=bits)),
+            peers=(),
+        )
+        for name, weights, bits in (("decoder", "bfloat16", 16), ("decoder-4-bit", "4-bit", 4))
+    },
 }
 
 

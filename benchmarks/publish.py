@@ -7,7 +7,7 @@ import argparse
 import re
 from pathlib import Path
 
-from benchmarks import results, tables
+from benchmarks import models_tables, results, tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/lessons.md"]
@@ -20,6 +20,7 @@ TABLES = {
     "indices": (tables.indices, "indices"),
     "tuned": (tables.tuned, "tuned"),
     "calibrate": (tables.calibrate, "calibrate"),
+    "models": (models_tables.models, "models"),
     "llama": (tables.llama, "llama"),
     "kernels": (tables.kernels, "kernels"),
     "host": (tables.host, "host"),

@@ -7,6 +7,7 @@ the card throttles, so only ratios from one run mean anything.
 
 import math
 import statistics
+import time
 
 import torch
 
@@ -53,10 +54,29 @@ def samples(functions, sets, *, rounds=7, milliseconds=15, calls=8):
     calls = sets * math.ceil(calls / sets)
     graphs = {name: _capture(function, calls, sets) for name, function in functions.items()}
     replays = {name: max(1, round(milliseconds * 1000 / _replay(graph, 1))) for name, graph in graphs.items()}
-    found = {name: [] for name in graphs}
+    return _in_turn(graphs, rounds, lambda name: _replay(graphs[name], replays[name]) / calls)
+
+
+def samples_without_graph(functions, synchronize, *, rounds=7, milliseconds=15):
+    """Like `samples`, but on the wall clock, with Python making each call. A function takes no arguments."""
+
+    def timed(name, calls):
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            functions[name]()
+        synchronize()
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    counts = {name: math.ceil(milliseconds * 1000 / timed(name, 1)) for name in functions}
+    return _in_turn(functions, rounds, lambda name: timed(name, counts[name]))
+
+
+def _in_turn(names, rounds, timed):
+    found = {name: [] for name in names}
     for number in range(rounds):
-        for name in list(graphs)[:: -1 if number % 2 else 1]:
-            found[name].append(_replay(graphs[name], replays[name]) / calls)
+        for name in list(names)[:: -1 if number % 2 else 1]:
+            found[name].append(timed(name))
     return found
 
 

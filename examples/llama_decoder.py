@@ -93,6 +93,13 @@ def check_supported(config):
             raise ValueError(f"The model's {name} is {found.get(name)!r}; expected {expected}.")
 
 
+def layer_weights(model):
+    """Each with its name as an argument of `forward`: "0.self_attn.q_proj.weight" is "layer0_q_proj"."""
+    for path, weight in model.model.layers.named_parameters():
+        number, *_, part, _ = path.split(".")
+        yield f"layer{number}_{part}", weight
+
+
 class Decoder:
     """Continues a text of up to `capacity` tokens. A bfloat16 model that is not on a GPU is simulated."""
 
@@ -110,9 +117,7 @@ class Decoder:
         self.weights = {"embedding": body.embed_tokens.weight, "cos": cos[0], "sin": sin[0]}
         self.weights |= {"norm": body.norm.weight, "head": model.lm_head.weight}
         to_4_bits = hs.jit(quantize, device=device)
-        for path, weight in body.layers.named_parameters():
-            number, *_, part, _ = path.split(".")  # as in "0.self_attn.q_proj.weight"
-            name = f"layer{number}_{part}"
+        for name, weight in layer_weights(model):
             if bits == 4 and weight.ndim == 2:
                 weight, self.weights[f"{name}_scales"] = to_4_bits(weight.detach())
             self.weights[name] = weight
