@@ -43,7 +43,7 @@ class Gpu:
 
     def peak(self, call):
         """The most bytes that a call adds to those allocated before it."""
-        before = self.allocated()
+        before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         call()
         return torch.cuda.max_memory_allocated() - before
@@ -67,7 +67,6 @@ class Simulator:
 
     def allocated(self):
         """The bytes of the live tensors that Python can see."""
-        gc.collect()
         arrays = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu)
         return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in arrays}.values())
 
@@ -189,6 +188,7 @@ class Entrant:
         """A capture that fails may spoil the process, and the profiler slows it, so those come last."""
         with self.turn("eager"):
             self.reference = Reference(self.workload, self.build())
+        gc.collect()  # or the wide copy might be freed while a peak is measured
         for contender in list(self.functions):
             with self.turn(contender):
                 self.check(contender)

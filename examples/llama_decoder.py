@@ -105,6 +105,8 @@ class Decoder:
 
     def __init__(self, model, capacity, bits=16):
         check_supported(config := model.config)
+        if bits not in (16, 4):
+            raise ValueError(f"bits is {bits}; expected 16 or 4.")
         body, device = model.model, "cuda" if model.device.type == "cuda" else "sim"
         self.program, self.eps = hs.jit(forward, device=device), config.rms_norm_eps
         with torch.device(model.device):
@@ -174,7 +176,9 @@ def main(arguments=None):
         model = load(options.model).to("cuda" if options.device == "cuda" else "cpu")
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         prompt, streamer = tokenizer.encode(options.prompt), transformers.TextStreamer(tokenizer)
-        for token, _ in Decoder(model, len(prompt) + options.tokens, options.bits).generate(prompt):
+        decoder = Decoder(model, len(prompt) + options.tokens, options.bits)
+        del model  # which frees the weights that have been quantised
+        for token, _ in decoder.generate(prompt):
             if token == tokenizer.eos_token_id:
                 break
             streamer.put(torch.tensor([token]))
