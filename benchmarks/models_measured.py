@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import tables, timing
 from benchmarks.contenders import autotune_under
 from benchmarks.lengths import CACHES
-from benchmarks.models_targets import REPLAYED
+from benchmarks.models_targets import COMPILED, REPLAYED
 from benchmarks.models_workloads import MODELS, build
 from benchmarks.suite import reason_for
 
@@ -154,7 +154,8 @@ class Entrant:
             self.machine.synchronize()
         except Exception as error:
             traceback.print_exc()
-            self.report(self.running, **{failure: reason_for(error)})
+            cause = getattr(error, "inner_exception", error)  # `torch.compile` wraps a backend's errors
+            self.report(self.running, **{failure: reason_for(cause)})
             if failure == "failure":
                 self.functions.pop(self.running, None)
                 if self.running == "eager":
@@ -196,11 +197,10 @@ class Entrant:
         if self.model.group == "training":
             self.train()
         if self.model.group in REPLAYED:
-            racing = [x for x in self.functions if x in ("hopsack", *self.model.peers)]
-            self.time_together("replayed", self.machine.replayed, racing)
-            self.time_together(
-                "replayed", self.machine.replayed, [x for x in self.functions if x not in racing]
-            )
+            # Python does not see whose replay is running, so a fault there is put down to the last captured.
+            racing = [x for x in (*self.model.peers, "hopsack") if x in self.functions]
+            for group in (racing, [x for x in self.functions if x not in racing]):
+                self.time_together("replayed", self.machine.replayed, group)
         for contender in self.functions:
             with self.turn(contender, "profile_failure"):
                 self.profile(contender)
@@ -208,9 +208,7 @@ class Entrant:
     def check(self, contender):
         error, ratio = self.reference.judge(self.workload.results(self.functions[contender]))
         self.report(contender, error=error, error_over_eager=ratio)
-        if (
-            self.model.group != "example"
-        ):  # which shares its process with the model that it is checked against
+        if self.model.group in COMPILED:  # the example's process also holds the model that checks it
             peak = self.machine.peak(partial(self.call, contender))
             self.report(contender, peak_bytes=self.resident[contender] + peak)
 
@@ -239,10 +237,8 @@ class Entrant:
         for contender, function in list(self.functions.items()):
             with self.turn(contender):
                 losses = curves[contender] = self.workload.losses(function, self.options.steps)
-                gap = loss_gap(losses, curves["eager"])
-                self.report(
-                    contender, steps=len(losses), first_loss=losses[0], last_loss=losses[-1], loss_gap=gap
-                )
+                figures = {"steps": len(losses), "first_loss": losses[0], "last_loss": losses[-1]}
+                self.report(contender, **figures, loss_gap=loss_gap(losses, curves["eager"]))
 
     def profile(self, contender):
         with profile(activities=[self.machine.activity]) as profiler:
@@ -253,6 +249,8 @@ class Entrant:
             for event in profiler.events()
             if event.device_type == self.machine.event_type and not event.is_user_annotation
         ]
+        if not events:
+            raise RuntimeError("The profiler saw no kernel.")
         self.report(contender, launches=len(events))
         if self.options.profile and contender != "eager":
             print(f"\n{self.name}, {contender}:\n\n{kernel_table(events)}", flush=True)
