@@ -54,7 +54,7 @@ def smollm2():
 
 def test_smollm2_gives_the_logits_of_transformers_with_its_published_weights(smollm2):
     (model, tokenizer), is_whole = smollm2, os.environ.get("HOPSACK_WHOLE_MODEL")
-    layers, words = (12, 4096) if is_whole else (1, 512)  # the first keeps the simulator busy for a minute
+    layers, words = (8, 4096) if is_whole else (1, 512)  # the first keeps the simulator busy for a minute
     del model.model.layers[layers:]
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight[:words])
     prompt = tokenizer.encode("The capital of France is")

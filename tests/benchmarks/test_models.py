@@ -1,6 +1,7 @@
 """The race of whole models runs from end to end at tiny sizes, and its checks notice wrong results."""
 
 from argparse import Namespace
+from itertools import count
 
 import pytest
 
@@ -8,7 +9,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 from benchmarks import models, models_measured, models_targets, results  # noqa: E402
-from benchmarks.models_measured import Entrant, Reference, loss_gap  # noqa: E402
+from benchmarks.models_measured import Entrant, Reference, Simulator, loss_gap  # noqa: E402
 from benchmarks.models_workloads import MODELS, build  # noqa: E402
 
 
@@ -24,12 +25,12 @@ def is_accepted(name, workload, function):
 def test_the_command_checks_times_profiles_and_records(tmp_path, capfd):
     options = ["--simulate", "--no-inductor", "--profile", "--steps", "2", "--out", str(tmp_path)]
     with pytest.raises(SystemExit) as ending:
-        models.main(["llama-train", "decoder", *options])
+        models.main(["llama-train", *options])
     printed, rows = capfd.readouterr().out, results.load(tmp_path / "results.json")["models"]
     assert not ending.value.code, printed
-    training, decoding = (rows[name]["contenders"]["hopsack"] for name in ("llama-train", "decoder"))
+    training = rows["llama-train"]["contenders"]["hopsack"]
     assert training.keys() >= {"first_call_seconds", "direct", "peak_bytes", "launches", "error_over_eager"}
-    assert training["last_loss"] < training["first_loss"] and "error_over_eager" in decoding["replayed"]
+    assert training["last_loss"] < training["first_loss"]
     assert "llama-train, hopsack:\n\n| µs | Share | Launches | Kernel |" in printed
     assert "| Inference: each" not in printed and "| not known for llama-train |" in printed
 
@@ -82,36 +83,51 @@ def test_training_starts_from_the_same_weights_and_notices_a_matrix_that_does_no
     assert loss_gap(workload.losses(workload.eager, 10), eager) > models_targets.MAX_LOSS_GAP
 
 
+@pytest.fixture
+def figures_of(tmp_path, monkeypatch):
+    """Does the work of a model's process in this one, and gives each contender's figures."""
+    for variable in models_measured.CACHES:
+        monkeypatch.setenv(variable, str(tmp_path))  # so that it is put back
+    monkeypatch.setattr(models_measured, "autotune_under", lambda lock: None)
+    monkeypatch.setattr(Simulator, "allocated", lambda self: 0)  # or it would visit other tests' tensors
+
+    def run(name, *contenders):
+        figures = {contender: {} for contender in contenders}
+        options = Namespace(simulate=True, profile=False)
+        entrant = Entrant(options, tmp_path, name, contenders, lambda x, **found: figures[x].update(found))
+        entrant.compile()
+        entrant.measure()
+        return figures
+
+    return run
+
+
+def test_the_example_decoder_is_checked_in_a_plain_call_and_after_its_replays(figures_of):
+    ours = figures_of("decoder-4-bit", "eager", "hopsack")["hopsack"]
+    for figures in (ours, ours["replayed"]):
+        assert 0 < figures["error_over_eager"] <= models_targets.MAX_ERROR_OVER_EAGER
+
+
 @pytest.mark.parametrize(("call", "key"), [(1, "failure"), (5, "direct_failure"), (7, "replayed_failure")])
-def test_a_contender_that_raises_leaves_the_others_to_be_timed(call, key, tmp_path, monkeypatch):
-    figures, calls, workload = {}, [], tiny("bert")
+def test_a_contender_that_raises_leaves_the_others_to_be_timed(call, key, figures_of, monkeypatch):
+    calls, workload = count(1), tiny("bert")
 
     def fragile():
-        calls.append(None)
-        if len(calls) == call:
+        if next(calls) == call:
             raise RuntimeError("no luck")
         return workload.eager()
 
-    def once_each(self, functions):
+    def twice_each(self, functions):
         for function in [*functions.values()] * 2:
             function()
         return {name: [1.0] for name in functions}
 
-    for variable in models_measured.CACHES:
-        monkeypatch.setenv(variable, str(tmp_path))  # so that it is put back
-    monkeypatch.setattr(models_measured, "autotune_under", lambda lock: None)
-    monkeypatch.setattr(models_measured.Simulator, "allocated", lambda self: 0)  # not other tests' tensors
     for kind in ("direct", "replayed"):
-        monkeypatch.setattr(models_measured.Simulator, kind, once_each)
-    workload.compiled = lambda **options: fragile if options else workload.eager
+        monkeypatch.setattr(Simulator, kind, twice_each)
+    workload.compiled = lambda **options: fragile if options else workload.eager  # only Hopsack has options
     workloads = iter([workload, tiny("bert")])
     monkeypatch.setattr(Entrant, "build", lambda self: next(workloads))
 
-    options, contenders = Namespace(simulate=True, profile=False), ["eager", "hopsack", "inductor"]
-    entrant = Entrant(
-        options, tmp_path, "bert", contenders, lambda x, **k: figures.setdefault(x, {}).update(k)
-    )
-    entrant.compile()
-    entrant.measure()
+    figures = figures_of("bert", "eager", "hopsack", "inductor")
     assert figures["hopsack"][key] == "RuntimeError: no luck"
     assert all(figures[x].keys() >= {"direct", "replayed", "launches"} for x in ("eager", "inductor"))
