@@ -80,7 +80,7 @@ def backend(
     def compiler(kind: str) -> Callable[[GraphModule, Any], Any]:
         def compile(aten: GraphModule, examples: Any) -> Any:
             run = _compile(aten, f"{kind} {number}", tf32, chosen, report)
-            return _marked_as_boxed(wrap(run, aten, examples, kind, _device(aten.graph)) if wrap else run)
+            return _marked_as_boxed(wrap(run, aten, kind, _device(aten.graph)) if wrap else run)
 
         return compile
 

@@ -9,8 +9,8 @@ A scatter into a result of an earlier fusion is done in place too, if nothing el
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,13 +65,16 @@ class Mutations:
         self, results: Sequence[Node], read: Collection[Node], has_run: Callable[[Node], bool]
     ) -> dict[Node, Node]:
         """The input into which to write each of a fusion's results that can be, given the nodes it reads."""
-        found: dict[Node, Node] = {}
-        for node in results:
-            versions = self._versions.get(node) or self._from_spare(node, read)
-            is_alone = sum(x in versions for x in results) == 1 and versions[0] not in found.values()
-            if is_alone and self._fits(node, versions, read, has_run):
-                found[node] = versions[0]
-        return found
+        by_storage: dict[object, list[Node]] = defaultdict(list)
+        for node in read:
+            by_storage[storage_of(node)].append(node)
+        histories = {node: self._versions.get(node) or self._from_spare(node, read) for node in results}
+        claims = Counter(history[0] for history in histories.values() if history)
+        return {
+            node: history[0]
+            for node, history in histories.items()
+            if history and claims[history[0]] == 1 and self._fits(node, history, by_storage, has_run)
+        }
 
     def note_results(self, results: Sequence[Node], in_place: Collection[Node]) -> None:
         in_inputs = self._versions.keys() & in_place
@@ -90,11 +93,15 @@ class Mutations:
         return value in self._written and self._copies[self._versions[value][0]] is node
 
     def _fits(
-        self, node: Node, history: Sequence[Node], read: Collection[Node], has_run: Callable[[Node], bool]
+        self,
+        node: Node,
+        history: Sequence[Node],
+        read: Mapping[object, list[Node]],
+        has_run: Callable[[Node], bool],
     ) -> bool:
         target, *versions = history
         old = {storage_of(x) for x in (target, *self._written.intersection(versions))}
-        aliases = [x for x in read if storage_of(x) in old]
+        aliases = [x for storage in old for x in read.get(storage, ())]
         if len(aliases) > 1 or any(x is not target and x not in versions for x in aliases):
             return False
         if not all(has_run(reader) for storage in old for reader in self._readers[storage]):

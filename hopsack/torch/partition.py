@@ -33,8 +33,10 @@ from hopsack.torch.translate import obstacle, translate
 from hopsack.torch.tuned import tuned
 from hopsack.torch.views import VIEWS
 
-MAX_NODES = 512
-"""The most operations in one fusion, which bounds the time to schedule it."""
+MANY_NODES = 512
+"""A fusion of so many operations ends before its next product, so that what it has read can be freed."""
+MAX_NODES = 16_384
+"""The most operations in one fusion. An optimiser's step has thousands, and any cut would store them all."""
 
 
 class Partition:
@@ -60,7 +62,8 @@ class Partition:
         starts = isolate_attention(source)
         self._mutations = Mutations(source)
         for node in source.nodes:
-            if node in starts or (len(self._open) >= MAX_NODES and node.target is not result_of):
+            most = MANY_NODES if node.target in PRODUCTS else MAX_NODES
+            if node in starts or (len(self._open) >= most and node.target is not result_of):
                 self._close()
             reason = obstacle(node, device, self._integers)
             reads_fusion = any(x in self._open for x in node.all_input_nodes)

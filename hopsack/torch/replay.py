@@ -5,7 +5,8 @@ So the same rules hold: a result is overwritten by the next step, and reading it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -28,8 +29,8 @@ class Replay:
     def __init__(self) -> None:
         self._has_recorded_forward = False
 
-    def wrap(self, run: Boxed, module: GraphModule, inputs: Sequence[Any], kind: str, device: Any) -> Boxed:
-        """What to call in place of `run`, which `module` was compiled to for inputs like these."""
+    def wrap(self, run: Boxed, module: GraphModule, kind: str, device: Any) -> Boxed:
+        """What to call in place of `run`, which `module` was compiled to."""
         if device.type != "cuda" or (kind == "backward" and not self._has_recorded_forward):
             return run
         if reason := _obstacle(module, device):
@@ -40,10 +41,8 @@ class Replay:
             static = list(range(count_tangents(module)))
         else:
             static = TracingContext.get().fw_metadata.static_input_indices
-        replayed: Boxed = cudagraph_trees.cudagraphify_impl(
-            run,
-            list(inputs),
-            static,
+        record = partial(
+            cudagraph_trees.cudagraphify_impl,
             device_index=device.index,
             is_backward=kind == "backward",
             is_inference=kind == "inference",
@@ -51,11 +50,19 @@ class Replay:
             placeholders=tuple(get_placeholder_info(module.graph)),
             mutated_input_idxs=tuple(find_input_mutations(module.graph)),
         )
-        return replayed
+        replayed = None
+
+        def replay(arguments: list[Any]) -> Any:
+            nonlocal replayed
+            # Only real arguments show PyTorch which are ints, whose values each need a CUDA graph.
+            replayed = replayed or record(run, arguments, static)
+            return replayed(arguments)
+
+        return replay
 
 
 def _obstacle(module: GraphModule, device: Any) -> str | None:
-    """Why a replay could differ from a call. PyTorch records a CUDA graph for each value of an int."""
+    """Why a replay could differ from a call."""
     for node in module.graph.nodes:
         value = example(node)
         if isinstance(value, torch.Tensor) and value.device != device:

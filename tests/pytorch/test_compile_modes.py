@@ -53,7 +53,9 @@ def recorded(monkeypatch):
             return other.type != "cpu"
 
     def cudagraphify(run, inputs, static, **options):
-        found.append({"inputs": len(inputs), "static": list(static), **options})
+        found.append(
+            {"inputs": len(inputs), "types": set(map(type, inputs)), "static": list(static), **options}
+        )
         return run
 
     monkeypatch.setattr(replay.cudagraph_trees, "cudagraphify_impl", cudagraphify)
@@ -67,6 +69,13 @@ def test_parameters_and_saved_tensors_are_recorded_where_they_lie(recorded):
     forward, backward = recorded
     assert (forward["inputs"], len(forward["static"]), forward["is_backward"]) == (3, 2, False)
     assert (backward["static"], backward["is_backward"]) == (list(range(backward["inputs"] - 1)), True)
+
+
+def test_pytorch_sees_the_changing_sizes_as_ints(recorded):
+    x = torch.ones(3, 2)
+    torch._dynamo.mark_dynamic(x, 0)
+    in_mode(lambda x: x * 2)(x)
+    assert [call["types"] for call in recorded] == [{int, torch.Tensor}]
 
 
 def test_pytorch_is_told_which_inputs_change(recorded):

@@ -1,6 +1,7 @@
 """What a training step saves, stores and frees, and its optimiser."""
 
 import copy
+import gc
 import weakref
 
 import pytest
@@ -10,6 +11,7 @@ torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import hopsack as hs  # noqa: E402
+from hopsack.torch import partition  # noqa: E402
 from tests.support.matmuls import temporaries_of  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
@@ -90,6 +92,7 @@ def test_a_saved_tensor_is_freed_after_its_last_use(compiled, place, monkeypatch
     call, is_alive = hs.Program.__call__, []
 
     def noted(*args, **kwargs):
+        gc.collect()  # the simulator's records of a launch refer to each other
         is_alive.append(product() is not None)
         return call(*args, **kwargs)
 
@@ -120,6 +123,19 @@ def test_an_optimisers_step_is_fused_and_in_place(name, compiled, place, monkeyp
     torch.testing.assert_close(ours, theirs)
     assert report.entries
     assert not left(report)
+
+
+def test_a_step_over_many_parameters_is_not_cut_between_its_operations(compiled, place, monkeypatch):
+    monkeypatch.setattr(partition, "MANY_NODES", 4)
+
+    def step(xs, w):
+        *ys, last = torch._foreach_sqrt(torch._foreach_add(xs, 1))
+        return ys, last @ w
+
+    function, report = compiled(step)
+    given = [torch.rand(4, 4, device=place) for _ in range(4)]
+    torch.testing.assert_close(function(given, given[0]), step(given, given[0]))
+    assert [entry.fusion for entry in report.entries] == [0] * 8 + [1]
 
 
 def test_gradients_are_clipped_in_one_fusion(compiled, place):

@@ -10,26 +10,26 @@ Making the key is the dearest step, so a call first tries the last record's guar
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
 from hopsack.ir.arrays.binding import shape_of
-from hopsack.ir.arrays.views import span, view_of
+from hopsack.ir.arrays.views import view_of
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import ProgramSpec, Spec
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.runtime.call import CONSTANT_TYPES, Choice, Signature, constant_key, entries
-from hopsack.runtime.checks import overlaps_itself, same_elements
+from hopsack.runtime.checks import overlaps_itself
 from hopsack.runtime.gpu.device import Device, open_device
 from hopsack.runtime.gpu.driver import cu
 from hopsack.runtime.gpu.guarded import OFFSET_BYTES, Call, Outline, Role, binder
 from hopsack.runtime.gpu.interchange import is_captured
 from hopsack.runtime.gpu.launcher import Launcher
+from hopsack.runtime.gpu.overlaps import Overlaps
 from hopsack.runtime.gpu.pytorch import guard_for, is_watched, maker, plain_spec, stream_getter
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
@@ -46,19 +46,6 @@ Prepare: TypeAlias = Callable[[Signature, Device], tuple[Choice, Launcher] | Non
 """Checks a signature and gets its kernels ready, or gives None if its calls must go the long way."""
 
 
-class _Hazard(NamedTuple):
-    """An output that the caller gave and another array of the call, which must not overlap."""
-
-    output: int
-    other: int
-    """These two are the positions of the arrays' addresses among the launcher's words."""
-    low: int
-    high: int
-    """The arrays may overlap if the output's address less the other's lies strictly between these."""
-    may_be_same: bool
-    """Whether the kernels can work in place, so that equal addresses are safe."""
-
-
 @dataclass(slots=True)
 class _Record:
     launcher: Launcher
@@ -68,7 +55,7 @@ class _Record:
     """For each output, what allocates it."""
     workspace: Callable[[], Any] | None
     single: bool
-    hazards: list[_Hazard]
+    overlaps: Overlaps | None
     mutated: list[int]
     """The positions of the arguments that the kernels write to."""
     needs_no_grad: bool
@@ -161,11 +148,11 @@ class Shortcuts:
             return None
         choice, launcher = prepared
         program, size = choice.executable.spec, launcher.workspace_bytes
-        hazards, mutated = list[_Hazard](), list[int]()
+        overlaps, mutated = None, list[int]()
         if out is not None or program.mutated:
             places = [at for at in range(count) if not isinstance(given[at], self._constant_types)]
             mutated = [at for at, x in zip(places, program.inputs, strict=True) if x.name in program.mutated]
-            hazards = _hazards(program, [values[at] for at in places] + values[count:])
+            overlaps = Overlaps(program, [values[at] for at in places] + values[count:])
         record = _Record(
             launcher,
             device.context,
@@ -173,7 +160,7 @@ class Shortcuts:
             [maker(shape_of(x, choice.values), x.dtype.name, device.ordinal) for x in program.outputs],
             maker((size,), "uint8", device.ordinal) if size else None,
             choice.single,
-            hazards,
+            overlaps,
             mutated,
             needs_no_grad,
             is_simple and not mutated and not launcher.needs_care,
@@ -247,10 +234,8 @@ class Shortcuts:
     @staticmethod
     def _fill(record: _Record, given: tuple[Any, ...], outputs: list[Any], words: list[Any]) -> bool:
         """Completes a call that has `out`, unless its arrays are close enough to need an exact check."""
-        for a, b, low, high, may_be_same in record.hazards:
-            distance = words[a] - words[b]
-            if low < distance < high and (distance or not may_be_same):
-                return False
+        if record.overlaps and record.overlaps.are_possible(words):
+            return False
         for at, array in enumerate(given, -len(given)):
             if array is None:
                 array = record.makers[at]()
@@ -259,17 +244,3 @@ class Shortcuts:
                 torch.autograd.graph.increment_version(array)
             outputs.append(array)
         return True
-
-
-def _hazards(program: ProgramSpec, values: Sequence[Any]) -> list[_Hazard]:
-    """`values` has a `Spec` for each array among the program's inputs and the outputs that were given."""
-    names = [parameter.name for parameter in (*program.inputs, *program.outputs)]
-    hazards, earlier = [], list[tuple[int, Spec, int, int]]()
-    for a, spec in enumerate(values):
-        if isinstance(spec, Spec):
-            low, high = span(spec)
-            for b, other, other_low, other_high in earlier if a >= len(program.inputs) else ():
-                may_be_same = (names[b], names[a]) in program.in_place and same_elements(spec, other)
-                hazards.append(_Hazard(a, b, other_low - high, other_high - low, may_be_same))
-            earlier.append((a, spec, low, high))
-    return hazards

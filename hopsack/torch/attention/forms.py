@@ -17,7 +17,7 @@ import torch
 from torch.fx import Graph, Node
 
 from hopsack.torch.attention.masks import BACKWARD_KERNELS, FLASH, KERNELS, mask_of
-from hopsack.torch.examples import example, hinted_shape
+from hopsack.torch.examples import SYMBOLIC, example, hinted_shape
 from hopsack.torch.nodes import (
     CASTS,
     REASON,
@@ -171,7 +171,7 @@ def _with_shape(node: Any, shape: Any) -> Any:
 
 def _next_reader(node: Node) -> Any:
     """The one operation that reads a node's elements, through any reshapes, or None."""
-    while len(readers := [x for x in node.users if isinstance(example(x), torch.Tensor)]) == 1:
+    while len(readers := [x for x in node.users if not isinstance(example(x), SYMBOLIC)]) == 1:
         if not _is_reshape(node := readers[0]):
             return node
     return None
