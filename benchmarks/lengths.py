@@ -5,7 +5,7 @@ meets an unseen length near each, since most of those have their kernels. A call
 until the GPU has finished it.
 
 cuDNN's attention builds a plan at each new length, which takes far longer than the model. Hopsack's backend
-avoids it by itself. Inductor is given the same advantage: it runs with cuDNN's attention switched off.
+has its own, and Inductor runs with cuDNN's attention switched off.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times a Llama-3-8B decoder layer beside eager PyTorch and Inductor: `python -m benchmarks.llama`.
 
-Attention is PyTorch's for all three. The weights alone are several times the L2 cache.
+The weights alone are several times the L2 cache.
 """
 
 import argparse

@@ -34,18 +34,19 @@ def name_results(graph: Graph, device: Any) -> None:
                     graph.erase_node(user)
 
 
-def isolate_attention(graph: Graph) -> set[Node]:
-    """The nodes before which a fusion ends."""
-    starts = set()
+def isolate_attention(graph: Graph) -> tuple[set[Node], set[Node]]:
+    """The nodes before which a fusion ends, and those that make a mask inside an attention's fusion."""
+    starts, masks = set(), set()
     for attention in graph.find_nodes(op="call_function", target=ATTENTION):
-        starts.add([*copy_mask(attention), attention][0])
+        masks.update(mask := copy_mask(attention))
+        starts.add(mask[0] if mask else attention)
         own, node = {attention}, attention.next
         while _is_free(node) or (node.target is torch.ops.aten.clone.default and node.args[0] in own):
             if not own.isdisjoint(node.all_input_nodes):
                 own.add(node)
             node = node.next
         starts.add(node)
-    return starts
+    return starts, masks
 
 
 def _is_free(node: Node) -> bool:

@@ -10,19 +10,46 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopsack.ir.target import VECTOR_BYTES
-from hopsack.torch.examples import example, hinted_shape
+from hopsack.torch.examples import SYMBOLIC, example, hinted_shape
 from hopsack.torch.operations import ARITHMETIC, REDUCTIONS
 from hopsack.torch.products import PRODUCTS
 from hopsack.torch.ranges import SORTS
+from hopsack.torch.sizes import expression_of
 from hopsack.torch.strides import layout_of
 from hopsack.torch.views import VIEWS
 
 Members: TypeAlias = Mapping[Node, None]
 """The operations of a fusion, in the graph's order."""
+
+
+def bookkeeping_of(graph: Graph) -> set[Node]:
+    """What a model with products does with its tokens, positions and masks before it needs any float.
+
+    A row of those is as long as the sequence, which takes so many variants that it is not worth a compile.
+    """
+    if not any(node.target in PRODUCTS for node in graph.nodes):
+        return set()
+    of_ints: set[Node] = set()
+    changing: set[Node] = set()
+    for node in graph.nodes:
+        value, operands = (
+            example(node),
+            [x for x in node.all_input_nodes if not isinstance(example(x), SYMBOLIC)],
+        )
+        if not isinstance(value, torch.Tensor) or node.target in PRODUCTS:
+            continue
+        is_embedding = node.target is torch.ops.aten.embedding.default and node.args[1] in of_ints
+        if not value.is_floating_point() and of_ints.issuperset(operands):
+            of_ints.add(node)
+        elif not is_embedding:
+            continue
+        if not changing.isdisjoint(operands) or any(expression_of(size) is not None for size in value.shape):
+            changing.add(node)
+    return {node for node in changing if node.target not in VIEWS}
 
 
 def parts(members: Members, is_array: Callable[[Node], bool]) -> Iterator[Members]:

@@ -7,7 +7,7 @@ Views of its values are read through inside it, and made again by PyTorch for re
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from hopsack.ir.graph import printer
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.ahead import Ahead
 from hopsack.torch.boundaries import isolate_attention, name_results
-from hopsack.torch.cuts import Members, parts
+from hopsack.torch.cuts import Members, bookkeeping_of, parts
 from hopsack.torch.examples import example, is_mutation
 from hopsack.torch.gathers import index_check
 from hopsack.torch.inputs import Inputs, Ruler, make_ruler
@@ -52,20 +52,22 @@ class Partition:
         self._tunes = options.get("tune") is True
         self._cuts = bool(self._integers) and not self._tunes
         """Smaller fusions need fewer variants. Tuning has no variants, and its results name whole fusions."""
-        self._has_products = any(node.target in PRODUCTS for node in source.nodes)
         self._programs: dict[str, Callable[..., Any]] = {}
         self._ahead = Ahead(self._integers, device)
         self._copies: dict[Node, Node] = {}
         self._open: dict[Node, None] = {}
         self._fusions = 0
         name_results(source, device)
-        starts = isolate_attention(source)
+        starts, masks = isolate_attention(source)
+        bookkeeping = bookkeeping_of(source) - masks if self._cuts else set()
         self._mutations = Mutations(source)
         for node in source.nodes:
             most = MANY_NODES if node.target in PRODUCTS else MAX_NODES
             if node in starts or (len(self._open) >= most and node.target is not result_of):
                 self._close()
             reason = obstacle(node, device, self._integers)
+            if not reason and node in bookkeeping:
+                reason = "masks and positions of changing size"
             reads_fusion = any(x in self._open for x in node.all_input_nodes)
             # A fusion that writes to an input must see which of its own inputs are views of that.
             if reason is None and (
@@ -111,8 +113,6 @@ class Partition:
         try:
             if not results or not any(map(self._is_array, read)):
                 raise hs.DefinitionError("made of constants")
-            if self._is_bookkeeping(members, read):
-                raise hs.DefinitionError("masks and positions of changing size")
             inputs = Inputs(read, self._device, self._integers)
             program = self._program(list(members), inputs, results, targets)
         except hs.DefinitionError as error:
@@ -145,15 +145,6 @@ class Partition:
             elif _is_reported(node):
                 self.entries.append(Entry(self._title, _name(node), self._fusions))
         self._fusions += 1
-
-    def _is_bookkeeping(self, members: Members, read: Iterable[Node]) -> bool:
-        """Whether this works on ints and bools beside a model's products, which is not worth a compile."""
-        return (
-            self._cuts
-            and self._has_products
-            and not any(node.target in PRODUCTS for node in members)
-            and not any(example(x).is_floating_point() for x in read if self._is_array(x))
-        )
 
     def _program(
         self, members: Sequence[Node], inputs: Inputs, results: Sequence[Node], in_inputs: Container[Node]

@@ -172,6 +172,20 @@ def test_layers_that_differ_in_a_constant_do_not(compiled, place):
     assert torch.equal(compiled(function, dynamic=True)[0](x), function(x))
 
 
+def test_tokens_and_positions_of_changing_size_are_left_to_pytorch_but_not_packed_weights(compiled, place):
+    def function(tokens, table, packed):
+        positions = torch.arange(len(tokens), device=place)
+        x = table.index_select(0, tokens[:1] - 1) + torch.nn.functional.embedding(tokens, table)
+        return (x * (positions + 1)[:, None]) @ (packed >> 4).float()
+
+    given = torch.randint(1, 9, (5,)), torch.randn(9, 4), torch.randint(99, (4, 3))
+    given = [x.to(place) for x in given]
+    torch._dynamo.mark_dynamic(given[0], 0)
+    ours, report = compiled(function)
+    torch.testing.assert_close(ours(*given), function(*given))
+    assert {name for name, _ in left(report)} == {"aten.arange", "aten.add", "aten.sub", "aten.embedding"}
+
+
 def test_the_calls_that_are_compiled_together_are_those_that_the_graph_makes(
     compiled, calls, monkeypatch, place
 ):
