@@ -13,13 +13,16 @@ from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import Condition, Index, symbols_in
 from hopsack.ir.loaded import elements_in
 from hopsack.ir.symbols import kind_of
+from hopsack.ir.tile.expressions import Apply
 from hopsack.scheduler.analysis.accesses import assume_exactly
+from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
 from hopsack.scheduler.families.attention.chain import Matrix
 from hopsack.scheduler.families.attention.tiling import padded
 from hopsack.scheduler.families.common.arrays import tma_can_load
 from hopsack.scheduler.primitives.copies import copy_of
+from hopsack.scheduler.primitives.integers import Opaque
 from hopsack.scheduler.primitives.lookups import Lookups
-from hopsack.scheduler.primitives.queries import nest_of
+from hopsack.scheduler.primitives.queries import body_of, nest_of, nodes_of
 from hopsack.scheduler.primitives.skip import needed_conditions
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored, window_of
@@ -38,6 +41,29 @@ def is_loaded_in_place(matrix: Matrix) -> bool:
             assume_exactly(s, size)
     # Any tile is a multiple of the shortest, and has boxes that are no smaller.
     return tma_can_load(stage, {matrix.head: padded(width), matrix.long: padded(1)})
+
+
+def store_opaque_integers(matrix: Matrix) -> None:
+    """Gives an array to each length or page number that is no index, as its arithmetic could wrap around."""
+    s, most_axes = schedule_of(matrix.stage), len(matrix.stage.axes) - 2
+    inside = subgraph_of({matrix.stage: own_positions(matrix.stage)}).inside
+    if any(_computes_floats(stage) for stage in inside):  # and so is stored in any case
+        return
+    for stage in inside:
+        if stage.dtype.is_integer and len(stage.axes) <= most_axes and (body := body_of(stage)):
+            lookups = Lookups(lambda x: not is_stored(x), is_stored)
+            try:
+                lookups.lifter(stage).index(lookups.inlined(body))
+            except Opaque:
+                stage.compute_root()
+                s.notes.append(f"{stage} is stored between kernels, for attention's loads to follow.")
+
+
+def _computes_floats(stage: Stage) -> bool:
+    return any(
+        isinstance(node, Apply) and node.dtype.is_float and node.function not in ("cast", "where")
+        for node in nodes_of(stage)
+    )
 
 
 def bounding_conditions(acc: Stage, maps: Collection[Stage], row: Index) -> list[Condition]:

@@ -15,7 +15,7 @@ from hopsack.scheduler.analysis.subgraphs import ending_with, is_view
 from hopsack.scheduler.analysis.swizzle import bank_conflicts, swizzle_for
 from hopsack.scheduler.families.attention.chain import Matrix
 from hopsack.scheduler.families.attention.frame import Plane
-from hopsack.scheduler.families.attention.indirect import is_loaded_in_place
+from hopsack.scheduler.families.attention.indirect import is_loaded_in_place, store_opaque_integers
 from hopsack.scheduler.families.common.arrays import strided
 from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.primitives.axes import Axis
@@ -26,6 +26,8 @@ from hopsack.scheduler.primitives.windows import is_stored
 
 def store_source(matrix: Matrix) -> None:
     """Gives the arithmetic on an operand a kernel of its own, since many tiles read it again."""
+    if not is_stored(matrix.stage) and not is_loaded_in_place(matrix):
+        store_opaque_integers(matrix)
     if is_loaded_in_place(matrix):
         return
     stage = matrix.stage

@@ -7,6 +7,7 @@ import hopsack as hs
 from hopsack.ir.target import SECTOR_BYTES
 from tests.support import attention as exact
 from tests.support.automatic import normal
+from tests.support.matmuls import temporaries_of
 
 BF16 = hs.bfloat16
 
@@ -37,6 +38,13 @@ def cache_for(lengths, owned, *, page=16, heads=(4, 1), queries=1, size=16, seed
 
 def check_paged(found, q, k, v, pages, lengths):
     exact.forward(q, k, v, pages=pages, lengths=lengths, causal=True)[0].check(found)
+
+
+def test_computed_lengths_and_pages_are_stored_instead_of_a_copy_of_the_cache(device):
+    program = hs.jit(lambda q, k, v, pages, last: paged(q, k, v, pages + 1, last + 1), device=device)
+    q, k, v, pages, lengths = cache_for([40, 7], 3)
+    check_paged(program(q, k, v, pages - 1, lengths - 1), q, k, v, pages, lengths)
+    assert BF16 not in {array.dtype for array in temporaries_of(program.lower(q, k, v, pages, lengths))}
 
 
 def test_heads_that_a_view_repeats_are_copied_for_tma(device):
