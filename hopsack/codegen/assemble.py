@@ -22,6 +22,9 @@ _INSTALL = "Install the packages cuda-pathfinder and nvidia-cuda-nvcc, or run wi
 _MAKE_ROOM = "Make room there, or set TMPDIR to a folder that has room and can be written to."
 _ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
 """In an ELF header: where the tables of segments and sections start, and each one's entry size and count."""
+_END_OF_PIECE = "fence.proxy.async.shared::cta;"
+_KEEPS_ORDER = "pmevent 0;"
+"""This only ticks a profiler's counter, but unlike a fence it keeps ptxas from moving arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ def assemble(ptx: str) -> Binary:
     # Left to choose how many blocks should fit, ptxas may spill a little to fit one more.
     if binary.spill_bytes and ".minnctapersm" not in ptx:
         return _assemble(ptx, "--minnctapersm=1")
+    # It may also move the arithmetic of all the pieces of an epilogue ahead of the first one's store.
+    if binary.spill_bytes and _END_OF_PIECE in ptx:
+        in_order = _assemble(ptx.replace(_END_OF_PIECE, f"{_KEEPS_ORDER} {_END_OF_PIECE}"))
+        return in_order if in_order.spill_bytes < binary.spill_bytes else binary
     return binary
 
 

@@ -127,6 +127,19 @@ def test_swiglus_gradients_spill_nothing(m, n, k, recomputes):
     assert [kernel.spill_bytes for kernel in plan.kernels] == [0]
 
 
+def test_a_long_epilogue_of_fixed_sizes_spills_nothing(device):
+    inputs = *operands(168, 136, 768), integers((136,))
+    f = hs.Fusion()
+    x, w, bias = (f.input(name, array.shape, hs.bfloat16) for name, array in zip("xwb", inputs, strict=True))
+    f.output(hs.gelu((x @ w + bias).astype(hs.bfloat16)))
+    s = hs.Schedule(f, *inputs)
+    hs.auto_schedule(s, hs.MatmulParams(tile=(168, 128, 64), pingpong=True, swap=True, store="tma"))
+    program = hs.compile(s, device=device)
+    assert [kernel.spill_bytes for kernel in program.lower(*inputs).kernels] == [0]
+    wanted = hs.jit(lambda x, w, bias: hs.gelu((x @ w + bias).astype(hs.bfloat16)), device=device)(*inputs)
+    assert (program(*inputs) == wanted).all()
+
+
 @pytest.mark.parametrize("width", [168, 192])
 def test_a_long_epilogue_is_right_in_narrow_pieces(width, device):
     inputs = *operands(200, 136, 72), integers((200, 136)), integers((200, 136), seed=1)
