@@ -105,6 +105,9 @@ class Program(Dispatcher):
             for target, y in zip(kernels.spec.outputs, entries(out), strict=False)
             if x is y
         }
+        if not same <= kernels.spec.in_place:  # as a call would, this tries kernels that are not joined
+            apart = self._schedule(replace(request, signature=replace(request.signature, keeps_apart=True)))
+            schedule, kernels = apart if same <= apart[1].spec.in_place else (schedule, kernels)
         return Plan(schedule, kernels, request.values, accept, same)
 
     def prepare(self, /, *specs: Any, out: Any = None, **kwargs: Any) -> None:

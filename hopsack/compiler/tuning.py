@@ -29,7 +29,6 @@ from hopsack.ir.errors import Error, ScheduleError
 from hopsack.ir.launch import Spec
 from hopsack.ir.target import Target
 from hopsack.runtime.checks import check_facts
-from hopsack.scheduler.automatic import auto_schedule
 from hopsack.scheduler.automatic.pins import Pinning
 from hopsack.scheduler.primitives.schedule import Schedule
 
@@ -128,9 +127,7 @@ class _Task:
         return alike and alike & self._compiled(self.schedule(self.pins)).spec.in_place
 
     def schedule(self, params: Pinning) -> Schedule:
-        schedule = self.request.blank_schedule()
-        auto_schedule(schedule, params)
-        return schedule
+        return self.request.automatic_schedule(params)
 
     def tuned(self, usual: Schedule, results: Results | None) -> Schedule | None:
         """The schedule of the winners, unless the compiler has changed so that they are no longer legal."""

@@ -46,6 +46,10 @@ class Request:
         signature = self.signature
         return Schedule(self.definition.graph, *self.inputs, target=signature.target, out=signature.out)
 
+    def automatic_schedule(self, pins: Pinning) -> Schedule:
+        auto_schedule(schedule := self.blank_schedule(), pins, join=not self.signature.keeps_apart)
+        return schedule
+
     def kernels(self, schedule: Schedule, wide: bool, debug: Debug) -> Compiled:
         """The kernels of a schedule that was made for this request. Their facts hold for it."""
         kernels = compiled(self.definition.key, schedule, wide, debug)
@@ -80,6 +84,8 @@ class Variants:
             why = f"its kernels need {fact.condition}, for {fact.reason}"
         elif isinstance(found, Departure):
             why = compile_log.departure(request.definition.graph, values, found)
+        elif request.signature.keeps_apart:
+            why = "out= overwrites an input, so its kernels may have to stay apart"
         elif last_graph == request.definition.key:
             why = f"it has no variant for an {request.signature.target.name} in memory"
         else:
@@ -93,8 +99,7 @@ class Variants:
     def schedule(self, request: Request, why: str) -> tuple[Schedule, Variant]:
         """Runs the scheduler, and shares the variant. `why` is for the log."""
         with compile_log.scheduling(self._name, request.signature, why):
-            schedule = request.blank_schedule()
-            auto_schedule(schedule, self._pins)
+            schedule = request.automatic_schedule(self._pins)
             margins = tuple(condition.index for condition in narrow_conditions(schedule))
             narrow = indices_fit_32_bits(*(margin.evaluate(request.values) for margin in margins))
             width = [Observation(indices_fit_32_bits, margins, narrow)] if margins else []
@@ -109,7 +114,8 @@ class Variants:
             self.prepared.setdefault(variant.tree, DecisionTree()).add(variant)
 
     def _key(self, request: Request) -> Hashable:
-        return request.definition.key, request.signature.target, self._options, dump_folder()
+        signature = request.signature
+        return request.definition.key, signature.target, signature.keeps_apart, self._options, dump_folder()
 
     def _shared(self, key: Hashable, request: Request) -> DecisionTree:
         # Kernels that check themselves hold the user's lines, which the graph's key leaves out.

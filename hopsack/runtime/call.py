@@ -43,6 +43,8 @@ class Signature:
     target: Target
     bench: Any = None
     """The `Device` of `gpu/`, a layer above, on which candidates may be timed now; or None."""
+    keeps_apart: bool = False
+    """Whether no kernels may be joined, since `out` overwrites an input that one of them would still read."""
 
     @staticmethod
     def of(

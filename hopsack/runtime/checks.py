@@ -160,6 +160,12 @@ def check_outputs(spec: ProgramSpec, inputs: Sequence[object], out: Sequence[Vie
         earlier.append((output.name, view, low, high))
 
 
+def overwrites_an_input(inputs: Sequence[object], out: Sequence[View | None]) -> bool:
+    """Whether some array of `out` starts where an input does."""
+    addresses = {view.address for view in inputs if isinstance(view, View)}
+    return any(view.address in addresses for view in out if view)
+
+
 def same_elements(a: Spec, b: Spec) -> bool:
     """Whether two arrays that start at one address have each of their elements at the same one."""
 

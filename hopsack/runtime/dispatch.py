@@ -32,7 +32,7 @@ from hopsack.runtime.call import (
     constant_key,
     entries,
 )
-from hopsack.runtime.checks import check_no_gradient, check_outputs
+from hopsack.runtime.checks import check_no_gradient, check_outputs, overwrites_an_input
 from hopsack.runtime.untraced import break_graphs_at, check_new_output, check_not_traced
 
 if TYPE_CHECKING:
@@ -209,6 +209,7 @@ class Dispatcher(ABC):
             device,
             self._tunings if provisional else None,
             signature.out,
+            signature.keeps_apart,
             tuple(signature.kwargs),
         ]
         for x in (*signature.args, *signature.kwargs.values()):
@@ -223,7 +224,14 @@ class Dispatcher(ABC):
     ) -> tuple[Choice, Launcher | None]:
         signature = arguments.signature(device.target if device else Target())
         choice, launcher = self._prepare(signature, device, provisional)
-        check_outputs(choice.executable.spec, arguments.inputs, arguments.out or ())
+        inputs, out = arguments.inputs, arguments.out or ()
+        try:
+            check_outputs(choice.executable.spec, inputs, out)
+        except LaunchError:
+            if not overwrites_an_input(inputs, out):
+                raise
+            choice, launcher = self._prepare(replace(signature, keeps_apart=True), device, provisional)
+            check_outputs(choice.executable.spec, inputs, out)
         return choice, launcher
 
     @contextmanager

@@ -15,6 +15,7 @@ from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.sizes import is_one
 from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.automatic.launch_groups import launch_groups
+from hopsack.scheduler.automatic.light_kernels import LightKernel, join_light_kernels
 from hopsack.scheduler.automatic.pins import (
     Pinning,
     agreeing,
@@ -41,20 +42,21 @@ _ALLOWED_BEFORE = frozenset({"compute_root", "set_layout", "resolve_duplicates"}
 
 
 @collector_paused()
-def auto_schedule(s: Schedule, params: Pinning = None) -> None:
+def auto_schedule(s: Schedule, params: Pinning = None, *, join: bool = True) -> None:
     """Schedules every stage of `s` for arrays like its examples, and says why in `s.notes`.
 
     `params` pins choices for every tensor-core product, or for each by its name or that of its result.
+    Unless it may `join` them, small kernels keep launches of their own, and so read their inputs in turn.
     """
     _check(s, params)
     s.trace.location = caller()  # or else each primitive would search the stack for that line
     try:
-        _schedule(s, params)
+        _schedule(s, params, join=join)
     finally:
         s.trace.location = None
 
 
-def _schedule(s: Schedule, params: Pinning) -> None:
+def _schedule(s: Schedule, params: Pinning, *, join: bool) -> None:
     prepare_scatters(s)
     named = params if isinstance(params, Mapping) else ()
     unflatten(s, named)
@@ -79,7 +81,8 @@ def _schedule(s: Schedule, params: Pinning) -> None:
         if stage not in claimed and not repeating_operands(stage):
             split_sum(stage, is_normalising=stage in normalising)
 
-    sharing = launch_groups(segments_of(s, claims))
+    graph = segments_of(s, claims)
+    sharing = launch_groups(graph)
     check_segments([segment for group in sharing for segment in group])
     sharing = [[segment for segment in group if not is_reshaped(segment.leader)] for group in sharing]
     segments = [segment for group in sharing for segment in group]
@@ -88,9 +91,12 @@ def _schedule(s: Schedule, params: Pinning) -> None:
     for root in (root for segment in segments for root in segment.roots):
         pad_rows(root)
     pinned = pins_by_segment(segments, params)
+    light: dict[Segment, LightKernel] = {}
     for group in sharing:
         for members in agreeing(group, pinned):
-            _schedule_group(members, scheduling_family(next(iter(members))))
+            light |= _schedule_group(members, scheduling_family(next(iter(members))))
+    if join:
+        join_light_kernels(graph, light)
 
 
 def _claims(s: Schedule, params: Pinning) -> list[Segment]:
@@ -114,8 +120,9 @@ def schedule_segment(segment: Segment, pins: Pins | None = None, family: Family[
     _schedule_group({segment: pins}, family or scheduling_family(segment))
 
 
-def _schedule_group(pinned: Mapping[Segment, Pins | None], family: Family[Any]) -> None:
+def _schedule_group(pinned: Mapping[Segment, Pins | None], family: Family[Any]) -> dict[Segment, LightKernel]:
     """Applies the best candidate for each launch, and leaves what plans and tuning need in the schedule."""
+    light = {}
     names = {x: (next(iter(x.products), None) or x.leader).name for x in pinned}
     for segment in pinned:
         family.prepare(segment)
@@ -136,6 +143,9 @@ def _schedule_group(pinned: Mapping[Segment, Pins | None], family: Family[Any]) 
         if family.pins_type:
             s.choices[root.name] = chosen.pins
             s.tunable[names[segment]] = _tunable(family.pins_type, chosen, candidates)
+        if not launch and (threads := family.light_block(chosen.params)):
+            light[segment] = LightKernel(root, family, threads)
+    return light
 
 
 def _tunable(pins_type: type[Pins], chosen: Candidate[Any], others: Iterator[Candidate[Any]]) -> Tunable:

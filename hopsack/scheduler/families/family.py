@@ -7,6 +7,7 @@
     launch_key, arrange          for each segment that it made, before any is scheduled
     suits, prepare, adapt, candidates, schedule      for each segment in turn
     shared_launches              after `adapt`, for the segments that have one `launch_key`
+    light_block                  for each kernel that has a launch to itself, once all are scheduled
 
 Choosing and scheduling are kept apart. `candidates` looks at the example arrays and returns parameters.
 `schedule` applies parameters with primitives, and looks at no example.
@@ -163,6 +164,13 @@ class Family(ABC, Generic[P]):
         Each comes with its pins or None, and all that have pins have the same.
         """
         return ()
+
+    def light_block(self, params: P) -> int | None:
+        """The threads of a block, if the kernel can run as it is beside others of the family with as many.
+
+        Such a kernel launches early, and has no cluster, no roles and no tile in shared memory.
+        """
+        return None
 
     # One kernel
 

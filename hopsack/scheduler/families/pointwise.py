@@ -48,6 +48,9 @@ class Pointwise(Family[PointwiseParams]):
     def accepts(self, segment: Segment) -> bool:
         return True
 
+    def light_block(self, params: PointwiseParams) -> int:
+        return THREADS
+
     def candidates(self, segment: Segment, pins: None) -> Iterator[Candidate[PointwiseParams]]:
         leader, accesses = segment.leader, accesses_of(segment)
         axes = accesses[0].order(axis for axis in segment.sizes if axis in segment.roots[leader])

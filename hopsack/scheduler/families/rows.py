@@ -137,6 +137,10 @@ class Rows(Family[RowsParams]):
     def objection(self, segment: Segment) -> str | None:
         return super().objection(segment) or _of_reductions(segment)
 
+    def light_block(self, params: RowsParams) -> int | None:
+        sweep = params.sweep
+        return sweep.rows * sweep.threads if sweep.cluster == 1 and sweep.memory != "shared" else None
+
     def suits(self, segment: Segment) -> bool:
         """With no rows, or with at most one term in each, there is nothing to sweep."""
         return bool(segment.folded) and not is_empty(segment.schedule, segment.sizes.values())
