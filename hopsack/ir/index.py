@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce, wraps
 from math import gcd, prod
@@ -434,6 +434,15 @@ def every_point(indices: Iterable[Index], limit: int = _MOST_POINTS) -> dict[str
     if prod(x.hi - x.lo + 1 for x in leaves.values()) > limit or any(x[0] == ARRAY_MARK for x in leaves):
         return None
     return dict(zip(leaves, np.ix_(*(np.arange(x.lo, x.hi + 1) for x in leaves.values())), strict=True))
+
+
+def values_taken(value: Index, guards: Collection[Condition]) -> list[int] | None:
+    """Every value of an index where `guards` hold, in order; None if there are too many to try."""
+    points = every_point([value, *(guard.index for guard in guards)])
+    if points is None:
+        return None
+    found, *masks = np.broadcast_arrays(value.evaluate(points), True, *(g.evaluate(points) for g in guards))
+    return [int(x) for x in np.unique(found[np.all(masks, axis=0)])]
 
 
 def to_data(value: Index) -> Any:

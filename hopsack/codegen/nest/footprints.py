@@ -7,13 +7,11 @@ would be mostly holes, it is instead laid out along the inner loops themselves.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-import numpy as np
-
-from hopsack.ir.index import ZERO, Condition, Index, every_point, total
+from hopsack.ir.index import ZERO, Condition, Index, total, values_taken
 from hopsack.ir.target import VECTOR_BYTES
 
 
@@ -23,6 +21,8 @@ class Use:
 
     indices: tuple[Index, ...]
     guards: tuple[Condition, ...]
+    branch: tuple[Condition, ...] = ()
+    """The read's own guards, as in one piece of a concatenation."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ def footprint(
 
     `inner` names the symbols that vary within that iteration, outermost first.
     """
-    reads = [[(use.indices[axis], use.guards) for use in uses] for axis in range(len(sizes))]
+    reads = [[(use.indices[axis], use.guards + use.branch) for use in uses] for axis in range(len(sizes))]
     ranges = [_range(along, set(inner), needs_box) for along in reads]
     whole = [found or (ZERO, max(size.hi, 1)) for found, size in zip(ranges, sizes, strict=True)]
     box = Box(tuple(origin for origin, _ in whole), tuple(extent for _, extent in whole))
@@ -95,12 +95,3 @@ def head_in(value: Index) -> Index:
     """What `peel` has taken off a position, which is a small remainder."""
     negative = (Index.term(atoms, -factor) for atoms, factor in value.terms if factor < 0)
     return total(x for x in negative if x.terms[0][0][0].op == "mod" and x.hi < VECTOR_BYTES)
-
-
-def values_taken(value: Index, guards: Collection[Condition]) -> list[int] | None:
-    """Every value of an index where `guards` hold, in order; None if there are too many to try."""
-    points = every_point([value, *(guard.index for guard in guards)])
-    if points is None:
-        return None
-    found, *masks = np.broadcast_arrays(value.evaluate(points), True, *(g.evaluate(points) for g in guards))
-    return [int(x) for x in np.unique(found[np.all(masks, axis=0)])]

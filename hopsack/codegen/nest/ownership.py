@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hopsack.codegen.nest.footprints import Box, Use, values_taken
+from hopsack.codegen.nest.footprints import Box, Use
 from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
-from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
+from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided, values_taken
 from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import flatten
 from hopsack.scheduler.primitives.axes import reversed_axes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -123,7 +124,8 @@ class Tree:
             for read in reads(reader.bodies.values()):
                 if isinstance(read.source, Stage) and read.source in nest.stages:
                     self._check_not_gathered(read, reader)
-                    nest.uses.append((reader, Use(in_leaders_order(read.source, read.indices), guards)))
+                    at = in_leaders_order(read.source, read.indices)
+                    nest.uses.append((reader, Use(at, guards, read.guards)))
                     sources.append(read.source)
         if not nest.uses:
             raise refusal(nest.leader, f"No element of {nest.leader} is read in the kernel of {self.root}.")
@@ -132,7 +134,7 @@ class Tree:
             for at, (reader, use) in enumerate(nest.uses):
                 lacking, pairs = lacking_axes(sources[at]), zip(use.indices, fullest.indices, strict=True)
                 indices = tuple(pair[axis in lacking] for axis, pair in enumerate(pairs))
-                nest.uses[at] = reader, Use(indices, use.guards)
+                nest.uses[at] = reader, replace(use, indices=indices)
 
     def _wanted(self, nest: Nest) -> tuple[Condition, ...]:
         """The guards that all readers of a nest share, if they cut the nest's box short from outside."""
@@ -241,7 +243,7 @@ class Tree:
         if is_scan(leader):
             assert isinstance(found, Box)
             found = self._whole_sequences(nest, found)
-        if isinstance(found, Box) and any(decisions_of(stage).instruction == WGMMA for stage in nest.stages):
+        if isinstance(found, Box) and _multiplies(nest):
             found = self._in_whole_tiles(leader, found)
         if prod(found.shape) > MAX_FOOTPRINT:
             raise refusal(
@@ -284,6 +286,16 @@ class Tree:
         return {
             x.symbol < x.extent for x in loops if x.kind == "block" or (x.kind == "serial" and x in running)
         }
+
+
+def _multiplies(nest: Nest) -> bool:
+    """Whether a nest is a wgmma, or deals the tiles of one that is computed in its loops to warpgroups."""
+    decisions = decisions_of(nest.leader)
+    stages = list(nest.stages)
+    if "warpgroup" in decisions.bindings.values():
+        for stage in stages:  # the list grows meanwhile
+            stages += (x for x in dict.fromkeys(decisions_of(stage).children) if x not in stages)
+    return any(decisions_of(stage).instruction == WGMMA for stage in stages)
 
 
 def _axes_around(stage: Stage) -> Iterator[Axis]:

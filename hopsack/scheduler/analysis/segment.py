@@ -25,6 +25,22 @@ ReadKind: TypeAlias = Literal["plain", "conditional", "operand"]
 """Only a plain read can be served from the chip. The others are in a concatenation, or a tiled product."""
 
 
+@dataclass(frozen=True, eq=False)
+class Neighbours:
+    """The segments that a kernel could compute too, since only it reads them or they read only its results.
+
+    Each has one root, and no product.
+    """
+
+    before: Segment | None = None
+    """A segment with reductions, such as a norm, whose root is read only by `readers`."""
+    readers: frozenset[Segment] = frozenset()
+    """This segment, and any others with which it may share a launch."""
+    after: Mapping[Stage, Sequence[Sequence[Segment]]] = field(default_factory=dict)
+    """For a root, the chains of segments that hold all its readers, the longest first. Of each chain, only
+    the last root is read by any other segment."""
+
+
 @dataclass(eq=False)
 class Segment:
     schedule: Schedule
@@ -41,6 +57,8 @@ class Segment:
     """If a family claimed the segment whole, its own description of the kernel."""
     inner: frozenset[Stage] = frozenset()
     """In a claimed segment, the stages other than its roots that only this kernel computes."""
+    neighbours: Neighbours = field(default_factory=Neighbours)
+    """Is set just before the segment is scheduled, if its family `takes_neighbours`."""
 
     @staticmethod
     def claimed(claim: object, fold: Stage, roots: Sequence[Stage], inner: Iterable[Stage]) -> Segment:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,6 +16,7 @@ from hopsack.scheduler.analysis.sizes import is_one
 from hopsack.scheduler.analysis.subgraphs import live_stages
 from hopsack.scheduler.automatic.launch_groups import launch_groups
 from hopsack.scheduler.automatic.light_kernels import LightKernel, join_light_kernels
+from hopsack.scheduler.automatic.neighbours import Neighbourhood
 from hopsack.scheduler.automatic.pins import (
     Pinning,
     agreeing,
@@ -35,7 +36,7 @@ from hopsack.scheduler.families.common.temporaries import pad_rows
 from hopsack.scheduler.families.family import Candidate, Family, Pins
 from hopsack.scheduler.primitives.queries import is_contraction, is_input, is_reduction, is_reshaped, is_scan
 from hopsack.scheduler.primitives.schedule import Schedule, Tunable
-from hopsack.scheduler.primitives.stage import decisions_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 from hopsack.scheduler.primitives.windows import is_stored
 
 _ALLOWED_BEFORE = frozenset({"compute_root", "set_layout", "resolve_duplicates"})
@@ -81,7 +82,9 @@ def _schedule(s: Schedule, params: Pinning, *, join: bool) -> None:
         if stage not in claimed and not repeating_operands(stage):
             split_sum(stage, is_normalising=stage in normalising)
 
+    stored = set(filter(is_stored, s.stages))
     graph = segments_of(s, claims)
+    cuts = set(filter(is_stored, s.stages)) - stored if join else set()
     sharing = launch_groups(graph)
     check_segments([segment for group in sharing for segment in group])
     sharing = [[segment for segment in group if not is_reshaped(segment.leader)] for group in sharing]
@@ -91,12 +94,26 @@ def _schedule(s: Schedule, params: Pinning, *, join: bool) -> None:
     for root in (root for segment in segments for root in segment.roots):
         pad_rows(root)
     pinned = pins_by_segment(segments, params)
-    light: dict[Segment, LightKernel] = {}
-    for group in sharing:
-        for members in agreeing(group, pinned):
-            light |= _schedule_group(members, scheduling_family(next(iter(members))))
+    light = _schedule_groups(sharing, pinned, Neighbourhood(graph, sharing, cuts))
     if join:
         join_light_kernels(graph, light)
+
+
+def _schedule_groups(
+    groups: Sequence[Sequence[Segment]], pinned: Mapping[Segment, Pins], neighbourhood: Neighbourhood
+) -> dict[Segment, LightKernel]:
+    """Schedules each segment that no other takes in, and returns the light kernels among them."""
+    light, postponed = {}, neighbourhood.postponed
+    for group in sorted(groups, key=lambda group: not postponed.isdisjoint(group)):
+        if neighbourhood.taken.isdisjoint(group):
+            neighbourhood.offer(group)
+            for members in agreeing(group, pinned):
+                family = scheduling_family(leader := next(iter(members)))
+                for root, chosen in _schedule_group(members, family):
+                    neighbourhood.take(group, chosen.takes)
+                    if len(group) == 1 and (threads := family.light_block(chosen.params)):
+                        light[leader] = LightKernel(root, family, threads)
+    return light
 
 
 def _claims(s: Schedule, params: Pinning) -> list[Segment]:
@@ -120,14 +137,19 @@ def schedule_segment(segment: Segment, pins: Pins | None = None, family: Family[
     _schedule_group({segment: pins}, family or scheduling_family(segment))
 
 
-def _schedule_group(pinned: Mapping[Segment, Pins | None], family: Family[Any]) -> dict[Segment, LightKernel]:
-    """Applies the best candidate for each launch, and leaves what plans and tuning need in the schedule."""
-    light = {}
+def _schedule_group(
+    pinned: Mapping[Segment, Pins | None], family: Family[Any]
+) -> list[tuple[Stage, Candidate[Any]]]:
+    """Applies the best candidate for each launch, and returns those with their roots.
+
+    It leaves what plans and tuning need in the schedule.
+    """
+    applied = []
     names = {x: (next(iter(x.products), None) or x.leader).name for x in pinned}
     for segment in pinned:
         family.prepare(segment)
         family.adapt(segment, next(filter(None, pinned.values()), None))
-    launches = family.shared_launches(pinned) if len(pinned) > 1 else ()
+    launches = family.shared_launches(pinned)
     shared = {segment: launch for launch in launches for segment in launch.segments}
     for segment, pins in pinned.items():
         s, launch = segment.schedule, shared.get(segment)
@@ -143,9 +165,8 @@ def _schedule_group(pinned: Mapping[Segment, Pins | None], family: Family[Any]) 
         if family.pins_type:
             s.choices[root.name] = chosen.pins
             s.tunable[names[segment]] = _tunable(family.pins_type, chosen, candidates)
-        if not launch and (threads := family.light_block(chosen.params)):
-            light[segment] = LightKernel(root, family, threads)
-    return light
+        applied.append((root, chosen))
+    return applied
 
 
 def _tunable(pins_type: type[Pins], chosen: Candidate[Any], others: Iterator[Candidate[Any]]) -> Tunable:

@@ -52,7 +52,9 @@ def join_light_kernels(graph: KernelGraph, kernels: Mapping[Segment, LightKernel
                 for other in others:
                     other.launch_with(leader)
                 if others:
-                    launch[0].schedule.notes.append(f"{roots} need nothing of each other, and share a launch.")
+                    launch[0].schedule.notes.append(
+                        f"{roots} need nothing of each other, and share a launch."
+                    )
 
 
 def _always_runs(segment: Segment) -> bool:

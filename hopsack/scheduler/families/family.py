@@ -59,6 +59,8 @@ class Candidate(Generic[P]):
     """Its estimated time, in the family's own unit. A family that chooses by rule gives None."""
     pins: Pins | None = None
     """The pins that would choose it again. Plans show them, and tuning stores them."""
+    takes: Sequence[Segment] = ()
+    """The neighbours that it computes too, which then get no kernels."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Family(ABC, Generic[P]):
     """Whether it decides by itself if arithmetic on an operand is worth storing first."""
     takes_leading_axes: ClassVar[bool] = False
     """Whether a product that it tiles stays as fast with its first axis split into several."""
+    takes_neighbours: ClassVar[bool] = False
+    """Whether its candidates may compute some of a segment's `neighbours` too."""
 
     # Before and during segmentation
 

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from hopsack.scheduler.primitives.stage import Stage
 
 Unit: TypeAlias = Literal["block", "cluster_rank", "warpgroup", "warp", "lane", "thread"]
-REWRITES = frozenset({"push_view", "decompose", "absorb", "join_products"})
-"""The primitives that only rewrite a stage's body, and so leave it free to be inlined."""
+REWRITES = frozenset({"push_view", "decompose", "absorb", "join_products", "compute_inline"})
+"""The primitives that give a stage no loops and no place, and so leave it free to be inlined."""
 
 
 @dataclass(frozen=True)

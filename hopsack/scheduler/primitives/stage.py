@@ -334,6 +334,19 @@ class Stage:
         return self
 
     @primitive
+    def compute_inline(self) -> Stage:
+        """Takes back this stage's kernel and its array, with any layout, so that its readers compute it.
+
+        kernel 1: for i: c[i] = exp(x[i])  =>  kernel: for i: d[i] = exp(x[i]) * 2
+        kernel 2: for i: d[i] = c[i] * 2
+        """
+        from hopsack.scheduler.primitives.unplacing import compute_inline
+
+        self._check_placeable()
+        compute_inline(self)
+        return self
+
+    @primitive
     def compute_at(self, consumer: StageLike, axis: Axis) -> Stage:
         """Computes, in each iteration of a consumer's loop, just the part of this stage that it reads.
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from hopsack.scheduler.families.matmul.geometry import Geometry
-from hopsack.scheduler.families.matmul.operands import Loads, is_k_major
+from hopsack.scheduler.families.matmul.operands import is_k_major
 from hopsack.scheduler.families.matmul.params import MatmulParams
-from hopsack.scheduler.families.matmul.problem import Problem
+from hopsack.scheduler.families.matmul.scheduler import Design
 
 _PATHS = {
     "tma": "comes by TMA",
@@ -20,14 +19,8 @@ _STORES = {
 }
 
 
-def explain(
-    problem: Problem,
-    loads: Loads,
-    geometry: Geometry,
-    chosen: MatmulParams,
-    pins: MatmulParams,
-    estimate: float,
-) -> list[str]:
+def explain(design: Design, pins: MatmulParams, estimate: float) -> list[str]:
+    problem, loads, geometry, chosen = design.problem, design.loads, design.geometry, design.params
     (m, n, k), processors = geometry.tile, problem.schedule.target.multiprocessors
     sizes = problem.example_sizes()
     tiles = -(-sizes.m // m) * -(-sizes.n // n) * sizes.batch
@@ -45,6 +38,9 @@ def explain(
         how = _PATHS[path].partition(", since")[0] if pins.load else _PATHS[path]
         if path == "threads" and operand.stays_in_place:
             how = "is loaded by threads from where it lies"
+        if design.norm and operand.side == "m":
+            folds = list(design.norm.segment.reductions)
+            how = f"is not stored after all: each block folds {folds} again while the first weights arrive"
         notes.append(
             f"{operand.stage} {how}, with {'K' if is_k_major(operand, path) else operand.side.upper()} "
             "contiguous"
@@ -66,5 +62,10 @@ def explain(
     }
     notes += [reason for reason, applies in reasons.items() if applies]
     stores = _STORES[geometry.store].partition(", since")[0] if pins.store else _STORES[geometry.store]
+    if mixing := design.mixing:
+        stores = (
+            f"are not stored after all: they go to shared memory, since {mixing.root} reads only the "
+            f"{mixing.span} columns around each of its elements and can be finished on the tile"
+        )
     notes += [f"results {stores}"] * bool(problem.results)
     return [f"{problem.products[0]}: {note}" for note in notes]

@@ -21,6 +21,7 @@ from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
 from hopsack.scheduler.families.matmul.gradients import store_operands_of_both_orders
 from hopsack.scheduler.families.matmul.joined import join_sums_of_products
 from hopsack.scheduler.families.matmul.leading import merge_leading_axes
+from hopsack.scheduler.families.matmul.norms import Norm, norm_before
 from hopsack.scheduler.families.matmul.operands import Loads, choose_loads
 from hopsack.scheduler.families.matmul.packed import unpack_products
 from hopsack.scheduler.families.matmul.params import MatmulParams
@@ -48,6 +49,7 @@ class Matmul(Family[Design]):
     shares_operands = True
     stores_operands = True
     takes_leading_axes = True
+    takes_neighbours = True
 
     def rewrite(self, s: Schedule, is_pinned: Callable[[Stage], bool]) -> None:
         unpack_products(s)
@@ -121,13 +123,14 @@ class Matmul(Family[Design]):
         first = s.ask(choice, problem.m, problem.n, problem.k, problem.batch)
         alignment = s.ask(gcd, VECTOR_BYTES, problem.n * SUM_BYTES) if first.in_workspace else SUM_BYTES
 
-        def candidate(geometry: Geometry, microseconds: float) -> Candidate[Design]:
+        def candidate(geometry: Geometry, microseconds: float, norm: Norm | None = None) -> Candidate[Design]:
             chosen = as_params(geometry, base)
-            notes = explain(problem, loads, geometry, chosen, given, microseconds)
-            design = Design(problem, loads, geometry, chosen, alignment)
-            return Candidate(design, notes, cost=microseconds, pins=chosen)
+            design = Design(problem, loads, geometry, chosen, alignment, norm=norm)
+            notes = explain(design, given, microseconds)
+            return Candidate(design, notes, cost=microseconds, pins=chosen, takes=design.neighbours)
 
-        yield candidate(first, choice.microseconds(sizes))
+        norm = norm_before([segment], [(problem, loads, traits, first)])
+        yield candidate(first, choice.microseconds(sizes), norm)
         ranked, times = ranking(traits, given, sizes)
         seen = {first}
         for at, microseconds in enumerate(times):

@@ -131,14 +131,13 @@ class FoldedMatmul(Family[tuple[Folding, Design]]):
         chosen = as_params(
             geometry, MatmulParams(load=loads.load, prologue=loads.prologue, launch_early=True)
         )
-        notes = explain(
-            problem, loads, geometry, chosen, MatmulParams(), choice.microseconds(problem.example_sizes())
-        )
+        design = Design(problem, loads, geometry, chosen, SUM_BYTES)
+        notes = explain(design, MatmulParams(), choice.microseconds(problem.example_sizes()))
         notes.append(
             f"{folding.product} is not stored: each tile folds its {folding.part} terms along "
             f"{folding.side.upper()} into {nest_of(folding.root)}."
         )
-        yield Candidate((folding, Design(problem, loads, geometry, chosen, SUM_BYTES)), notes)
+        yield Candidate((folding, design), notes)
 
     def schedule(self, segment: Segment, params: tuple[Folding, Design], delegate: Delegate) -> Stage:
         (folding, design), root = params, params[0].root

@@ -41,6 +41,9 @@ STORE_SLOTS = 2
 EXTRA_SLOTS = 2
 PARTIAL_PADDING = 4
 """Elements that keep a warp's stores of float32 partial sums off each other's banks."""
+MIXED_PADDING = 8
+"""The same for the tile whose columns an epilogue mixes."""
+_TOTALS_BYTES = 1024
 SUM_BYTES = 4
 """Sums are float32 or int32."""
 _RESERVED_REGISTERS = 32
@@ -366,7 +369,11 @@ class Geometries:
             else:
                 slot = for_each(partial(_vector_bytes, itemsize), self.columns)
             total = total + is_loaded * EXTRA_SLOTS * slot
-        return np.where(self.in_cluster, partial_sums, total)
+        total = np.where(self.in_cluster, partial_sums, total)
+        if self.traits.span:  # the whole tile, and room for the totals of its reductions
+            tile = self.m * (self.n + MIXED_PADDING) * self.traits.results[0][0]
+            total = total + padded_bytes(tile) + _TOTALS_BYTES
+        return total
 
     def size_with(self, slots: Column, limit: int, *, overlapping: bool = True) -> Any:
         """The block's shared memory, with so many slots in the operands' ring."""

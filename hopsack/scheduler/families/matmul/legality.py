@@ -32,6 +32,8 @@ _ADDRESS_REGISTERS = 48
 """What the sums must leave free if threads, and not TMA, access global memory."""
 _STAGING_REGISTERS = 80
 """What an epilogue needs that passes its results through shared memory to plain stores."""
+_LARGEST_MIXED_TILE = 64 * 128
+"""Threads finish all of such a tile at once, and a larger one would not fit their registers."""
 
 
 def is_legal(g: Geometries) -> Column:
@@ -173,6 +175,12 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
     )
     yield g.streams & (g.pingpong | ~g.persistent), "stream-K needs persistent, and no pingpong"
     yield g.in_workspace & bool(g.traits.widths), "products that share a launch have no second kernel"
+    if span := g.traits.span:
+        is_simple = ~g.in_workspace & ~g.pingpong & (g.store == "direct") & (g.down * g.across == 1)
+        yield (
+            ~is_simple | (g.n % span > 0) | (g.m * g.n > _LARGEST_MIXED_TILE),
+            f"an epilogue that mixes columns needs a small tile of whole runs of {span}, in one team",
+        )
     yield g.in_cluster & (g.store != "direct"), 'a split of K across the cluster needs store="direct"'
 
     yield (

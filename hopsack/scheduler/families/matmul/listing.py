@@ -203,6 +203,8 @@ def _splits(traits: Traits, pins: MatmulParams) -> Iterator[tuple[int, str]]:
 
 
 def _stores(traits: Traits, pins: MatmulParams, through: str) -> Sequence[str]:
+    if traits.span:
+        return _options(pins.store, ["direct"])
     if through:
         return _options(
             pins.store, ["tma" if through != "cluster" and traits.workspace_fits_tma else "direct"]

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from hopsack.ir.index import Index
 from hopsack.ir.instructions import Eviction, wgmma
-from hopsack.ir.target import RESIDENT_CLUSTERS, WGMMA_M
+from hopsack.ir.target import RESIDENT_CLUSTERS, VECTOR_BYTES, WGMMA_M
+from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.families.common import epilogue
 from hopsack.scheduler.families.common.arrays import Extra, Side, other_side
 from hopsack.scheduler.families.common.rings import form_ring
@@ -21,7 +23,9 @@ from hopsack.scheduler.families.common.tile_walk import (
 )
 from hopsack.scheduler.families.family import Delegate
 from hopsack.scheduler.families.matmul import split_k
-from hopsack.scheduler.families.matmul.geometry import EXTRA_SLOTS, Geometry, is_loadable
+from hopsack.scheduler.families.matmul.geometry import EXTRA_SLOTS, MIXED_PADDING, Geometry, is_loadable
+from hopsack.scheduler.families.matmul.mixing import Mixing, fold_in_tile, fused_axes, keep_on_chip
+from hopsack.scheduler.families.matmul.norms import Norm, chunk_steps, compute_in_block
 from hopsack.scheduler.families.matmul.operands import (
     CachedOperand,
     Loads,
@@ -52,6 +56,13 @@ class Design:
     """The bytes that a row of a workspace is a multiple of, if the geometry has one."""
     resident_clusters: Index = RESIDENT_CLUSTERS
     """How many clusters walk its tiles if it is persistent: fewer than all if it shares its launch."""
+    norm: Norm | None = None
+    mixing: Mixing | None = None
+    """These two are the neighbours that the kernel computes before and after its product, if any."""
+
+    @property
+    def neighbours(self) -> list[Segment]:
+        return [*([self.norm.segment] if self.norm else ()), *(self.mixing.segments if self.mixing else ())]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +83,15 @@ class _MmaLoops:
     """The loop over tiles of K."""
     innermost: Axis
     """The loop just around the wgmma."""
+    chunk: Axis | None
+    """The loop over runs of steps, if the block computes the first operand for one run at a time."""
 
 
 def schedule_products(design: Design, delegate: Delegate) -> Stage:
     """Returns the root of the kernel that multiplies."""
     problem, geometry, params = design.problem, design.geometry, design.params
+    if design.mixing:
+        return _schedule_mixing(design, design.mixing, delegate)
     extras = _cache_extras(problem, geometry)
     loaded = load_operands(design, delegate)
     sums, results = loaded.sums, problem.results
@@ -98,7 +113,8 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     multiply(design, loaded, walk, parent, warpgroup)
 
     if geometry.in_cluster:
-        split_k.add_across_cluster(problem, geometry, sums, walk)
+        epilogue.assume_whole_vectors(results, VECTOR_BYTES)
+        split_k.add_across_cluster(problem, geometry, sums, walk, results[0].row_side)
         return root
     pieces = epilogue.cut_pieces(walk, share, staging, rows=geometry.sides[0], width=geometry.piece)
     epilogue.place_extras(extras, pieces, slots=EXTRA_SLOTS)
@@ -106,6 +122,26 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     epilogue.store_results(
         staging, pieces, slots=geometry.store_slots, swizzle=geometry.smem_swizzle, eviction=stores
     )
+    return root
+
+
+def _schedule_mixing(design: Design, mixing: Mixing, delegate: Delegate) -> Stage:
+    """The product's result goes to a tile in shared memory, from which the root of `mixing` is computed."""
+    problem, geometry, root = design.problem, design.geometry, mixing.root
+    loaded, (result,) = load_operands(design, delegate), problem.results
+    tile = keep_on_chip(mixing, result.stage)
+    tile.set_layout(order=ending_with(tile, result.along["n"]), padding=MIXED_PADDING)
+    walk = _walk(design, root, fused_axes(mixing), {side: geometry.extent(side) for side in SIDES})
+    if geometry.in_cluster:
+        parent, plane = split_k.place_in_cluster(problem, loaded.sums, walk)
+        loop = split_k.add_across_cluster(problem, geometry, loaded.sums, walk, "n")
+    else:
+        parent, loop = tile, walk.loop
+        plane = {side: tile.axes[at] for side, at in result.along.items()}
+    warpgroup, _ = deal_to_warpgroups(parent, plane, dict(zip(geometry.sides, geometry.share, strict=True)))
+    tile.compute_at(root, loop)
+    multiply(design, loaded, walk, parent, warpgroup)
+    fold_in_tile(mixing, geometry, loop)
     return root
 
 
@@ -118,7 +154,10 @@ def load_operands(design: Design, delegate: Delegate) -> Loaded:
         cached = cache_operand(operand, sources[operand], path, sums.mmas)
         eviction: Eviction = "first" if design.loads.is_read_once and operand.side == "n" else "normal"
         # 2. Analyse the tile's bank conflicts, and load it with the swizzle that cures them.
-        load_tile(cached, swizzle_of(cached, geometry), eviction)
+        if design.norm and operand.side == "m":
+            cached.tile.set_layout(order=cached.order, swizzle=swizzle_of(cached, geometry))
+        else:
+            load_tile(cached, swizzle_of(cached, geometry), eviction)
         operands.append(cached)
     return Loaded(sums, operands, scales)
 
@@ -128,7 +167,11 @@ def multiply(design: Design, loaded: Loaded, walk: TileWalk, parent: Stage, warp
     # 3. Schedule the MMA.
     loops = _schedule_mma(design, loaded.sums, parent, warpgroup)
     # 4. Buffer the operands in a ring.
-    _buffer_operands(loaded.operands, loaded.scales, design.geometry, walk, loops)
+    operands = list(loaded.operands)
+    if design.norm and loops.chunk:
+        tile = operands.pop(0).tile.compute_at(loops.total, loops.chunk)
+        compute_in_block(design.norm, tile, design.geometry, walk.root, walk.loop)
+    _buffer_operands(operands, loaded.scales, design.geometry, walk, loops)
     schedule_tables(walk.root)
     if design.params.launch_early:
         walk.root.launch_early()
@@ -138,15 +181,19 @@ def walk_product(
     design: Design, root: Stage, along: Mapping[Side, int], tile: Mapping[Side, int]
 ) -> TileWalk:
     """`along` numbers the root's axes, and `tile` has a tile's extent along them."""
-    geometry, cluster = design.geometry, dict(zip(SIDES, design.geometry.cluster, strict=True))
-    if geometry.streams:
-        return walk_streams(root, along, cluster)
+    if design.geometry.streams:
+        return walk_streams(root, along, dict(zip(SIDES, design.geometry.cluster, strict=True)))
+    return _walk(design, root, {side: root.axes[along[side]] for side in SIDES}, tile)
+
+
+def _walk(design: Design, root: Stage, loops: Mapping[Side, Axis], tile: Mapping[Side, int]) -> TileWalk:
+    geometry = design.geometry
     assert design.params.tile_group
     return walk_tiles(
         root,
-        {side: root.axes[along[side]] for side in SIDES},
+        loops,
         tile=tile,
-        cluster=cluster,
+        cluster=dict(zip(SIDES, geometry.cluster, strict=True)),
         group=design.params.tile_group,
         persistent=geometry.persistent,
         pingpong=geometry.pingpong,
@@ -188,6 +235,7 @@ def _schedule_mma(design: Design, sums: Sums, parent: Stage, warpgroup: Axis) ->
     row, column = _rows_and_columns(problem.plane_of(total), geometry)
     others = [axis for axis in total.axes if axis not in (row, column)]
     total.reorder(*others, step, row, column, *depth)
+    chunk, step = total.split(step, chunk_steps(geometry)) if design.norm else (None, step)
     innermost = step
     if geometry.streams:
         total.skip(step)
@@ -203,7 +251,7 @@ def _schedule_mma(design: Design, sums: Sums, parent: Stage, warpgroup: Axis) ->
         mma.reorder(*(axis for axis in mma.axes if axis not in (row, column)), row, column, *depth)
     for stage in mmas:
         stage.tensorize((row, column, *depth), wgmma())
-    return _MmaLoops(total, step, innermost)
+    return _MmaLoops(total, step, innermost, chunk)
 
 
 def _rows_and_columns(plane: Mapping[Side, Axis], geometry: Geometry) -> tuple[Axis, Axis]:

@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import lcm
 
 from hopsack.ir.errors import ScheduleError
 from hopsack.ir.index import Index, ceil_div, total
@@ -23,9 +24,12 @@ from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
 from hopsack.scheduler.families.family import Candidate, SharedLaunch
 from hopsack.scheduler.families.matmul.choose import Choice, as_params, rounded_width
+from hopsack.scheduler.families.matmul.cost import Rates
 from hopsack.scheduler.families.matmul.explain import explain
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
 from hopsack.scheduler.families.matmul.listing import legal_geometries
+from hopsack.scheduler.families.matmul.mixing import Mixing, mixing_after
+from hopsack.scheduler.families.matmul.norms import Norm, norm_before
 from hopsack.scheduler.families.matmul.operands import Loads, choose_loads
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Problem
@@ -55,12 +59,18 @@ class _Work:
     problem: Problem
     loads: Loads
     traits: Traits
+    mixing: Mixing | None = None
 
     @staticmethod
     def of(segment: Segment, pins: MatmulParams) -> _Work:
         problem = Problem(list(segment.products), list(segment.roots))
         loads = choose_loads(problem, pins)
         return _Work(segment, problem, loads, problem.traits(loads.traits(), pins))
+
+    def with_mixing(self) -> _Work:
+        """The same with the kernels after it, if its tiles can finish them."""
+        mixing = mixing_after(self.segment, self.problem)
+        return replace(self, traits=mixing.applied(self.traits), mixing=mixing) if mixing else self
 
     @property
     def kind(self) -> Hashable | None:
@@ -82,19 +92,29 @@ def shared_launches(pinned: Mapping[Segment, MatmulParams | None]) -> Iterator[S
     """Joins the segments that are of one kind, if the cost model prefers that. Their pins do not conflict."""
     pins = next(filter(None, pinned.values()), MatmulParams())
     kinds: dict[Hashable, dict[_Work, list[_Work]]] = defaultdict(dict)
-    for segment in pinned:
+    for segment in (x for x in pinned if len(pinned) > 1 or any(x.neighbours.after.values())):
         with suppress(ScheduleError):  # it is refused again if the pins are its own
             parts = [_Work.of(part, pins) for part in _apart(segment)]
             if parts[0].kind and all(part.kind == parts[0].kind for part in parts):
                 whole = _Work.of(segment, pins) if parts[1:] else replace(parts[0], segment=segment)
                 kinds[parts[0].kind][whole] = parts
-    for members in (members for members in kinds.values() if len(members) > 1):
-        parts = [part for own in members.values() for part in own]
+    for members in kinds.values():
+        plain = [part for own in members.values() for part in own]
+        mixed = [part.with_mixing() for part in plain]
         alone = tuple(Choice(whole.traits, pinned[whole.segment] or MatmulParams()) for whole in members)
-        question, first = _Question(tuple(part.traits for part in parts), pins, alone), parts[0].problem
-        widths = [work.problem.n for work in (*parts, *members)]
-        if answer := first.schedule.ask(question, first.m, first.k, first.batch, *widths):
-            yield SharedLaunch([whole.segment for whole in members], _candidates(parts, question, answer))
+        question = _Question(tuple(part.traits for part in plain), pins, alone)
+        options = [(plain, question)] * (len(members) > 1)
+        if saved := max(len(part.mixing.segments) if part.mixing else 0 for part in mixed):
+            rival = question if options else None
+            options.insert(
+                0, (mixed, _Question(tuple(part.traits for part in mixed), pins, alone, rival, saved))
+            )
+        first, segments = plain[0].problem, [whole.segment for whole in members]
+        widths = [work.problem.n for work in (*plain, *members)]
+        for parts, question in options:
+            if answer := first.schedule.ask(question, first.m, first.k, first.batch, *widths):
+                yield SharedLaunch(segments, _candidates(segments, parts, question, answer))
+                break
 
 
 def _apart(segment: Segment) -> list[Segment]:
@@ -109,6 +129,7 @@ def _apart(segment: Segment) -> list[Segment]:
             segment.schedule,
             roots={x: at for x, at in segment.roots.items() if x in group},
             products={x: at for x, at in segment.products.items() if x in group},
+            neighbours=segment.neighbours,
         )
         for group in sorted(groups, key=lambda group: min(map(roots.index, group & {*roots})))
     ]
@@ -122,6 +143,9 @@ class _Question:
     pins: MatmulParams
     alone: tuple[Choice, ...]
     """What each segment would be asked by itself."""
+    plain: _Question | None = None
+    saved: int = 0
+    """If parts take in the kernels after them: the question without those, and the launches that it saves."""
 
     def __call__(self, m: int, k: int, batch: int, *widths: int) -> tuple[Geometry, ...] | None:
         """`widths` are those of the parts, and then those of the segments."""
@@ -132,14 +156,20 @@ class _Question:
             return None
         with suppress(ScheduleError):  # pins may fit K and V apart, but not in one tile
             alone = zip(self.alone, widths[len(self.parts) :], strict=True)
-            if sum(x.microseconds(Sizes(m, n, k, batch)) for x, n in alone) < choice.microseconds(sizes):
+            others = sum(x.microseconds(Sizes(m, n, k, batch)) for x, n in alone)
+            if self.plain and self.plain(m, k, batch, *widths):
+                others = self.plain.as_one(m, k, batch, widths[: len(self.parts)])[0].microseconds(sizes)
+            if others + self.saved * Rates.launch < choice.microseconds(sizes):
                 return None
         return geometries
 
     def as_one(self, m: int, k: int, batch: int, widths: Sequence[int]) -> tuple[Choice, Sizes]:
         """The parts as one product. It has the dearest of their epilogues, since all wait for that."""
         widths = tuple(map(rounded_width, widths))
-        traits = replace(max(self.parts, key=_epilogue_demands), widths=widths)
+        spans = [part.span for part in self.parts if part.span]
+        traits = replace(
+            max(self.parts, key=_epilogue_demands), widths=widths, span=lcm(*spans) if spans else None
+        )
         return Choice(traits, self.pins), Sizes(m, sum(widths), k, batch)
 
     def fitted(self, geometry: Geometry) -> tuple[Geometry, ...]:
@@ -150,7 +180,7 @@ class _Question:
 def _epilogue_demands(traits: Traits) -> tuple[int, ...]:
     ragged = sum(not fits_tma for _, _, fits_tma in traits.results)
     moved = sum(x[0] for x in traits.results) + sum(traits.matrices)
-    return ragged, moved, len(traits.extras), traits.operations
+    return bool(traits.span), ragged, moved, len(traits.extras), traits.operations
 
 
 @lru_cache(maxsize=1024)
@@ -169,18 +199,20 @@ def _fitted(geometry: Geometry, traits: Traits, given: MatmulParams) -> Geometry
 
 
 def _candidates(
-    parts: Sequence[_Work], question: _Question, first: tuple[Geometry, ...]
+    segments: Sequence[Segment], parts: Sequence[_Work], question: _Question, first: tuple[Geometry, ...]
 ) -> Iterator[Candidate[Mapping[Segment, Design]]]:
     given, own = question.pins, [part.problem.example_sizes() for part in parts]
     choice, sizes = question.as_one(own[0].m, own[0].k, own[0].batch, [x.n for x in own])
     widest = parts[0].segment.schedule.ask(_greatest, *(part.problem.n for part in parts))
     names = ", ".join(part.problem.products[0].name for part in parts)
 
-    def candidate(geometries: Sequence[Geometry], estimate: float) -> Candidate[Mapping[Segment, Design]]:
+    def candidate(
+        geometries: Sequence[Geometry], estimate: float, norm: Norm | None = None
+    ) -> Candidate[Mapping[Segment, Design]]:
         notes = [
             f"{names} share an operand and one launch, which is priced as a product with N={sizes.n}. "
             "The time that is given for each is that of all together"
-        ]
+        ] * (len(parts) > 1)
         designs, shares = {}, _shares(parts, geometries[0], widest)
         for part, geometry, share in zip(parts, geometries, shares, strict=True):
             problem, loads = part.problem, part.loads
@@ -188,14 +220,17 @@ def _candidates(
                 given, load=loads.load, prologue=loads.prologue, launch_early=given.launch_early is not False
             )
             chosen = as_params(geometry, base)
-            designs[part.segment] = Design(problem, loads, geometry, chosen, SUM_BYTES, share)
-            notes += explain(problem, loads, geometry, chosen, given, estimate)
+            design = Design(problem, loads, geometry, chosen, SUM_BYTES, share, norm, part.mixing)
+            designs[part.segment] = design
+            notes += explain(design, given, estimate)
         leading, *others = (design.params.pinned() for design in designs.values())
         differing = (x for x in leading if any(other.get(x) != leading[x] for other in others))
         pins = replace(designs[parts[0].segment].params, **dict.fromkeys(differing))
-        return Candidate(designs, notes, cost=estimate, pins=pins)
+        takes = list(dict.fromkeys(x for design in designs.values() for x in design.neighbours))
+        return Candidate(designs, notes, cost=estimate, pins=pins, takes=takes)
 
-    best = candidate(first, choice.microseconds(sizes))
+    chosen = [(x.problem, x.loads, x.traits, geometry) for x, geometry in zip(parts, first, strict=True)]
+    best = candidate(first, choice.microseconds(sizes), norm_before(segments, chosen))
     yield best
     seen, (ranked, times) = {best.pins}, ranking(choice.traits, given, sizes)
     for at, microseconds in enumerate(times):

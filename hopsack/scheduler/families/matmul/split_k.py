@@ -101,17 +101,19 @@ def place_in_cluster(problem: Problem, sums: Sums, walk: TileWalk) -> tuple[Stag
     return leader, plane
 
 
-def add_across_cluster(problem: Problem, geometry: Geometry, sums: Sums, walk: TileWalk) -> None:
-    """Each block finishes some rows of the tile, reading every block's partial sums of them."""
-    side = problem.results[0].row_side
+def add_across_cluster(problem: Problem, geometry: Geometry, sums: Sums, walk: TileWalk, side: Side) -> Axis:
+    """Each block finishes some rows of the tile, reading every block's partial sums of them.
+
+    The rows lie along `side`. Returns the loop over the blocks.
+    """
     along, across = walk.inside[side], walk.inside[other_side(side)]
     for partial in sums.partials:
         order = ending_with(partial, problem.positions_in(partial)[side])
         partial.set_layout(order=order, padding=geometry.partial_padding)
-    assume_whole_vectors(problem.results, VECTOR_BYTES)
     rank, _ = walk.root.reorder(across, along).split(across, parts=geometry.split_k)
     walk.root.bind(rank, "cluster_rank")
     _unroll_parts(sums)
+    return rank
 
 
 def pair_sums(stages: Sequence[Stage]) -> Stage:

@@ -104,6 +104,8 @@ class Traits:
     """If the epilogue folds along wgmma's N and stores no tile, how many columns every tile has."""
     widths: tuple[int, ...] = ()
     """If this stands for products that share a launch, the N of each. No tile lies across two."""
+    span: int | None = None
+    """If the epilogue mixes the columns of a tile in shared memory, what the tile's N is a multiple of."""
 
     @property
     def promotes(self) -> bool:

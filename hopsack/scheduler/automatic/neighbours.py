@@ -1,0 +1,108 @@
+"""Finds the kernels that a product's kernel could take in, although segmentation has cut them off.
+
+    h = norm(x) | q = h @ w | y = rotate(q)      =>      the product is offered h before it, and y after it
+
+Whether that pays depends on the product's tile, so its family decides when it chooses that.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+
+from hopsack.scheduler.analysis.segment import Neighbours, Segment
+from hopsack.scheduler.automatic.kernel_graph import KernelGraph
+from hopsack.scheduler.automatic.registry import accepting_family
+from hopsack.scheduler.primitives.queries import fold_conditions, is_reshaped, waits_for
+from hopsack.scheduler.primitives.stage import Stage, sharing_of
+
+LONGEST_CHAIN = 3
+"""How many kernels after a product it may take in."""
+
+
+class Neighbourhood:
+    """Knows who loads each cut. `groups` are as from `launch_groups`, so `graph` has the first of each."""
+
+    def __init__(
+        self, graph: KernelGraph, groups: Sequence[Sequence[Segment]], cuts: Container[Stage]
+    ) -> None:
+        """`cuts` are the stages that only segmentation has decided to store."""
+        self._graph, self._cuts = graph, cuts
+        self.taken: set[Segment] = set()
+        """The segments that other kernels compute."""
+        self._loaders: dict[Stage, list[Segment]] = defaultdict(list)
+        self._before: dict[Segment, Segment] = {}
+        """For the first segment of a group, the one that only this group reads."""
+        self._takers = {x[0] for x in groups if x and accepting_family(x[0]).takes_neighbours}
+        if not (cuts and self._takers):
+            return
+        group_of = {segment: group for group in groups for segment in group}
+        self._order = {segment: at for at, segment in enumerate(group_of)}
+        for segment in group_of:
+            for stage in {x for x, _ in segment.reach() if x in cuts and segment.loads(x)}:
+                self._loaders[stage].append(segment)
+        for segment in (x for x in group_of if x.reductions and _is_plain(x)):
+            readers = {group_of[loader][0] for loader in self._loaders[segment.leader]}
+            if len(readers) == 1 and readers <= self._takers:
+                self._before.setdefault(readers.pop(), segment)
+
+    @property
+    def postponed(self) -> set[Segment]:
+        """The segments that must stay unscheduled until the kernels after them have chosen."""
+        return set(self._before.values())
+
+    def offer(self, group: Sequence[Segment]) -> None:
+        """Gives the segments of a group their `neighbours`."""
+        if not group or group[0] not in self._takers:
+            return
+        before = self._before.get(group[0])
+        before = None if before in self.taken else before
+        readers = frozenset(self._loaders[before.leader] if before else ())
+        for segment in group:
+            after = {root: self._chains(root, group) for root in segment.roots if root in self._cuts}
+            segment.neighbours = Neighbours(before if segment in readers else None, readers, after)
+
+    def take(self, group: Sequence[Segment], segments: Iterable[Segment]) -> None:
+        """Notes that the kernels of `group` compute these too."""
+        for segment in segments:
+            self.taken.add(segment)
+            self._graph.merge(group[0], segment)
+
+    def _chains(self, root: Stage, group: Sequence[Segment]) -> list[Sequence[Segment]]:
+        """No link may need anything else of the group, directly or through other kernels."""
+        taker, siblings = group[0], {stage for segment in group for stage in segment.roots} - {root}
+        chain, chains, waiting = list[Segment](), list[Sequence[Segment]](), set(self._loaders[root])
+        while waiting and len(chain) < LONGEST_CHAIN:
+            waiting.remove(segment := min(waiting, key=self._order.__getitem__))
+            if segment in self.taken or not _is_plain(segment):
+                break
+            others = set(self._graph.edges.predecessors(segment)) - {taker, *chain}
+            needed = {x for stage, _ in segment.reach() for x in (stage, *_awaited(stage))}
+            if needed & siblings or any(self._graph.leads_to(taker, other) for other in others):
+                break
+            chain.append(segment)
+            if not waiting:
+                chains.insert(0, tuple(chain))
+            if segment.leader not in self._cuts:
+                break
+            waiting.update(self._loaders[segment.leader])
+        return chains
+
+
+def _awaited(stage: Stage) -> list[Stage]:
+    """The stages that must be done before this one is stored or loaded, although no body reads them."""
+    sharing = sharing_of(stage)
+    overwritten = waits_for(sharing.destination.array) if sharing.destination else ()
+    return [*waits_for(stage), *overwritten, *filter(None, [sharing.updates])]
+
+
+def _is_plain(segment: Segment) -> bool:
+    """Whether the segment is one root, of maps and whole reductions, which always needs its kernel."""
+    if (
+        segment.claim
+        or segment.products
+        or len(segment.roots) > 1
+        or any(map(fold_conditions, segment.reductions))
+    ):
+        return False
+    return not (sharing_of(segment.leader).updates or is_reshaped(segment.leader))
