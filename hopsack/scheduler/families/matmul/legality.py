@@ -178,8 +178,9 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
     if span := g.traits.span:
         is_simple = ~g.in_workspace & ~g.pingpong & (g.store == "direct") & (g.down * g.across == 1)
         yield (
-            ~is_simple | (g.n % span > 0) | (g.m * g.n > _LARGEST_MIXED_TILE),
-            f"an epilogue that mixes columns needs a small tile of whole runs of {span}, in one team",
+            ~is_simple | (g.n % span > 0) | (g.m % g.split_k > 0) | (g.m * g.n > _LARGEST_MIXED_TILE),
+            f"an epilogue that mixes columns needs a small tile of whole runs of {span}, in one team, "
+            "whose rows the blocks of a split share evenly",
         )
     yield g.in_cluster & (g.store != "direct"), 'a split of K across the cluster needs store="direct"'
 

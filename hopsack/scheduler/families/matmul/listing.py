@@ -180,6 +180,8 @@ def _teams(
         usual = [1] if pingpong or rows <= WGMMA_M else [3, 2] if rows == 3 * WGMMA_M else [2]
         if rows == WGMMA_M and columns >= WGMMA_MAX_N // 2 and not pingpong:
             usual = [2, 1]
+        if rows == 2 * WGMMA_M and traits.span and not pingpong:
+            usual = [2, 1]  # one leaves room for the next kernel's block, as a narrower tile would
         if rows == 4 * WGMMA_M and not pingpong and any(x.in_registers for x in traits.operands):
             usual = [4, 2]  # more warps hide more of each other's arithmetic
         for warpgroups in _options(pins.warpgroups, usual if promising else [*usual, 1, 2, 3, 4]):

@@ -11,18 +11,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from math import gcd, prod
 
 from hopsack.ir.graph.nodes import position
 from hopsack.ir.index import ONE, ZERO, Index, product, symbols_in, values_taken
 from hopsack.ir.symbols import SymbolKind
+from hopsack.ir.target import WARP
 from hopsack.ir.tile.expressions import Read, reads
 from hopsack.ir.tile.statements import Names
+from hopsack.scheduler.analysis.accesses import assume_exactly, assume_multiple
 from hopsack.scheduler.analysis.products import source_of
 from hopsack.scheduler.analysis.segment import Position, Segment, is_unit
+from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
-from hopsack.scheduler.families.common.arrays import Side
+from hopsack.scheduler.families.common.arrays import Result, Side
 from hopsack.scheduler.families.matmul.geometry import Geometry
-from hopsack.scheduler.families.matmul.on_chip import fold_by_warps
+from hopsack.scheduler.families.matmul.on_chip import VECTOR, Sweep, fold_by_warps
 from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.families.matmul.traits import Traits
 from hopsack.scheduler.primitives.axes import Axis
@@ -35,6 +40,7 @@ MOST_ROWS = 64
 """With more rows, the tensor cores would idle for longer during this epilogue than a launch takes."""
 _SPANS = range(8, 257, 8)
 """The widths of the runs of columns that an epilogue may mix. Every tile's N is one of them."""
+_COLUMN = SymbolKind.PROBE.symbol("column")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,34 +75,76 @@ def mixing_after(segment: Segment, problem: Problem) -> Mixing | None:
     batch = (size for at, size in enumerate(result.stage.shape) if at not in result.along.values())
     if not chains or others or problem.grouped or not all(is_unit(s, size) for size in batch):
         return None
-    found = next(filter(None, (_mixing(chain, result.stage, result.along) for chain in chains)), None)
-    return found if found and s.holds(problem.m <= MOST_ROWS) else None
-
-
-def _mixing(chain: Sequence[Segment], tile: Stage, plane: Mapping[Side, int]) -> Mixing | None:
-    root, resolve = chain[-1].leader, schedule_of(tile).facts.knowledge.resolve
-    if is_reduction(root) or (found := _reads_of(tile, chain, own_positions(root))) is None:
-        return None
-    sizes = list(map(resolve, root.shape))
-    columns = symbols_in(read.indices[plane["n"]] for read in found)
-    n = [at for at, size in enumerate(sizes) if position(at).name in columns and size is not ONE]
-    along: dict[Side, list[int]] = {"m": [at for at in range(len(sizes)) if at not in n], "n": n}
-    for side, axes in along.items():
-        if not axes or product(sizes[at] for at in axes) is not resolve(tile.shape[plane[side]]):
-            return None
-    row = ZERO if resolve(tile.shape[plane["m"]]) is ONE else SymbolKind.PROBE.symbol("row")
-    for span in _SPANS:
-        first = SymbolKind.PROBE.symbol("run") * span
-        column = first + SymbolKind.PROBE.symbol("column", span - 1)
-        at = _digits(row, along["m"], sizes) | _digits(column, n, sizes)
-        found = _reads_of(tile, chain, tuple(at[axis] for axis in range(len(sizes))))
-        if not found or any(read.indices[plane["m"]] is not row for read in found):
-            return None
-        taken = [_values(read.indices[plane["n"]] - first, read) for read in found]
-        if None not in taken and set().union(*filter(None, taken)) == set(range(span)):
-            roots = {segment.leader: own_positions(segment.leader) for segment in chain}
+    for chain in chains:
+        along = _axes_along(chain, result)
+        if along and s.holds(problem.m <= MOST_ROWS) and (span := _span(chain, result, along)):
+            roots = {link.leader: own_positions(link.leader) for link in chain}
             return Mixing(chain, along, span, subgraph_of(roots, roots).operations)
     return None
+
+
+def _axes_along(chain: Sequence[Segment], result: Result) -> dict[Side, list[int]] | None:
+    """The axes of the chain's root that move its reads along N, and the others, if they are as long as M."""
+    root, s = chain[-1].leader, schedule_of(result.stage)
+    if is_reduction(root) or not (found := _reads_of(result.stage, chain, own_positions(root))):
+        return None
+    columns, axes = symbols_in(read.indices[result.along["n"]] for read in found), range(len(root.shape))
+    units = [at for at in axes if is_unit(s, root.shape[at])]
+    n = [at for at in axes if position(at).name in columns and at not in units]
+    m = [at for at in axes if at not in (*n, *units)]
+    along: dict[Side, list[int]] = {"m": m or units[-1:], "n": n}
+    sizes = {side: product(root.shape[at] for at in own) for side, own in along.items()}
+    fits = all(own and s.holds(sizes[x] == result.stage.shape[result.along[x]]) for x, own in along.items())
+    return along if fits else None
+
+
+def _span(chain: Sequence[Segment], result: Result, along: Mapping[Side, Sequence[int]]) -> int | None:
+    """The narrowest run of columns whose results need all of it and nothing else, each in its own row.
+
+    The size of a head becomes a fact. That is what N is split into, or else all of a narrow N.
+    """
+    root, tile, plane, s = chain[-1].leader, result.stage, result.along, schedule_of(result.stage)
+    inner = product(root.shape[at] for at in along["n"][1:] or along["n"])
+    if is_length(s, inner) or not s.ask(_fits_a_span, inner):
+        inner = ONE
+    assume_exactly(s, inner)
+    assume_multiple(s, tile.shape[plane["n"]], s.example(inner))
+    resolve = s.facts.knowledge.resolve
+    sizes = list(map(resolve, root.shape))
+    if any(
+        product(sizes[at] for at in along[side]) is not resolve(tile.shape[plane[side]]) for side in along
+    ):
+        return None
+    has_folds = any(link.reductions for link in chain)
+    if has_folds and len(along["m"]) > 1:  # their rows would be no box
+        return None
+    row = ZERO if resolve(tile.shape[plane["m"]]) is ONE else SymbolKind.PROBE.symbol("row")
+    at = _digits(row, along["m"], sizes) | _digits(_COLUMN, along["n"], sizes)
+    found = _reads_of(tile, chain, tuple(at.get(axis, ZERO) for axis in range(len(sizes))))
+    if not found or any(read.indices[plane["m"]] is not row for read in found):
+        return None
+    fits = cache(partial(_stays_in_tile, found, plane["n"]))
+    spans = (span for span in _SPANS if span % s.example(inner) == 0)
+    return next((span for span in spans if all(map(fits, range(span, _SPANS.stop, span)))), None)
+
+
+def _fits_a_span(columns: int) -> bool:
+    return columns > 0 and any(span % columns == 0 for span in _SPANS)
+
+
+def _stays_in_tile(found: Sequence[Read], axis: int, width: int) -> bool:
+    """Whether, for a tile of so many columns, these reads take along `axis` just the tile's own."""
+    first, taken = SymbolKind.PROBE.symbol("tile") * width, set[int]()
+    column = {_COLUMN.name: first + SymbolKind.PROBE.symbol("inside", width - 1)}
+    for read in found:
+        offset = read.indices[axis].substitute(column) - first
+        guards = [
+            x for x in (guard.substitute(column) for guard in read.guards) if x.symbols <= offset.symbols
+        ]
+        if SymbolKind.UNKNOWN.occurs_in(offset) or (values := values_taken(offset, guards)) is None:
+            return False
+        taken.update(values)
+    return taken == set(range(width))
 
 
 def _digits(flat: Index, axes: Sequence[int], sizes: Sequence[Index]) -> dict[int, Index]:
@@ -125,17 +173,12 @@ def _reads_of(tile: Stage, chain: Sequence[Segment], at: Position) -> list[Read]
                 return None
             elif is_reduction(stage) and stage not in rows and (stage in inner or not is_stored(stage)):
                 rows[stage] = read.indices
-                extents = (resolve(axis.extent).hi for axis in stage.reduce_axes)
-                terms = (SymbolKind.PROBE.symbol(f"term{n}", max(x - 1, 0)) for n, x in enumerate(extents))
+                counts = [resolve(axis.extent).value or 0 for axis in stage.reduce_axes]
+                if not 0 < prod(counts) <= _SPANS[-1]:
+                    return None
+                terms = (SymbolKind.PROBE.symbol(f"term{n}", count - 1) for n, count in enumerate(counts))
                 pending.append((stage, (*read.indices, *terms)))
     return found
-
-
-def _values(offset: Index, read: Read) -> set[int] | None:
-    """The values that `offset` has where `read` happens, or None if they are too many."""
-    guards = [guard for guard in read.guards if guard.symbols <= offset.symbols]
-    taken = None if SymbolKind.UNKNOWN.occurs_in(offset) else values_taken(offset, guards)
-    return None if taken is None else set(taken)
 
 
 def keep_on_chip(mixing: Mixing, result: Stage) -> Stage:
@@ -157,4 +200,7 @@ def fused_axes(mixing: Mixing) -> dict[Side, Axis]:
 def fold_in_tile(mixing: Mixing, geometry: Geometry, loop: Axis) -> None:
     """Computes the reductions of the epilogue in a `loop` of the root, which is around one block's part."""
     for fold in (fold for segment in mixing.segments for fold in segment.reductions):
-        fold_by_warps(fold, geometry, mixing.root, loop, steps=1)
+        # Lanes and vectors divide the terms, since a tile on chip has no elements past them to mask.
+        terms = int(product(schedule_of(fold).facts.knowledge.resolve(x.extent) for x in fold.reduce_axes))
+        lanes = gcd(terms, WARP)
+        fold_by_warps(fold, Sweep(lanes, gcd(terms // lanes, VECTOR), 1), geometry, mixing.root, loop)

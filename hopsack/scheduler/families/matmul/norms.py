@@ -24,7 +24,7 @@ from hopsack.scheduler.analysis.segment import Position, Segment, is_unit
 from hopsack.scheduler.analysis.subgraphs import Backwards, own_positions, subgraph_of
 from hopsack.scheduler.families.matmul.cost import Rates
 from hopsack.scheduler.families.matmul.geometry import Geometry
-from hopsack.scheduler.families.matmul.on_chip import VECTOR, fold_by_warps, warps_of
+from hopsack.scheduler.families.matmul.on_chip import VECTOR, Sweep, fold_by_warps, warps_of
 from hopsack.scheduler.families.matmul.operands import Loads, is_k_major
 from hopsack.scheduler.families.matmul.problem import Problem
 from hopsack.scheduler.families.matmul.traits import Traits
@@ -33,7 +33,8 @@ from hopsack.scheduler.primitives.queries import is_reduction
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
 from hopsack.scheduler.primitives.windows import is_stored
 
-MOST_ROWS = 16
+MOST_ROWS = 32
+"""With more rows, in the product or in its tile, a norm is work enough for a kernel of its own."""
 _BYTES_IN_FLIGHT = 256
 """What a lane loads of a row before it waits."""
 # These three rates are estimates from the H100's data sheet, and not fitted to timings.
@@ -54,8 +55,8 @@ class Norm:
 
 
 def chunk_steps(geometry: Geometry) -> int:
-    """How many steps of the operand are computed at a time. One slot's room is left for the reductions."""
-    return power_below(geometry.stages - 1)
+    """How many steps of the operand a team computes at a time. One slot's room is left for the reductions."""
+    return power_below((geometry.stages - 1) // (1 + geometry.pingpong))
 
 
 def norm_before(
@@ -82,9 +83,7 @@ def _suits(segment: Segment, problem: Problem, loads: Loads, traits: Traits, geo
     (operand, *others), s = (x for x in problem.operands if x.side == "m"), problem.schedule
     if others or problem.grouped or traits.promotes or not is_unit(s, problem.batch):
         return False
-    is_plain = (
-        geometry.warp_specialized and not (geometry.streams or geometry.pingpong) and geometry.stages > 1
-    )
+    is_plain = geometry.warp_specialized and not geometry.streams and geometry.stages > 1 + geometry.pingpong
     if not is_plain or geometry.tile[0] > MOST_ROWS or traits.sums_several_axes:
         return False
     if loads.paths[operand] != "tma" or operand.has_seams or not is_k_major(operand, "tma"):
@@ -122,9 +121,11 @@ class _Question:
 
     def __call__(self, m: int, k: int, tiles: int) -> int:
         geometry, target, weights = self.geometry, self.traits.target, self.traits.operand("n")
-        (rows, width, depth), blocks = geometry.tile, tiles * geometry.split_k
-        if m > rows or blocks > target.multiprocessors:
+        (rows, width, depth), split = geometry.tile, geometry.split_k
+        blocks = tiles * ceil_div(m, rows) * split
+        if m > MOST_ROWS or blocks > target.multiprocessors:
             return 0
+        m = min(m, rows)
         most = power_below(_BYTES_IN_FLIGHT // VECTOR // max(loaded for loaded, _ in self.sweeps))
         steps = min(power_above(ceil_div(k, WARP * VECTOR)), most)
         rounds = ceil_div(m, warps_of(geometry)) * ceil_div(k, WARP * VECTOR * steps)
@@ -136,7 +137,7 @@ class _Question:
         elements = rows * chunk_steps(geometry) * depth / (geometry.warpgroups * WARPGROUP)
         chunk = _LOAD_MICROSECONDS + elements * self.operand[1] * _INSTRUCTION_MICROSECONDS
         # A ring hides a pause for as long as it takes to fill, unless the warps are busy unpacking weights.
-        own_steps = ceil_div(k, depth * geometry.split_k)
+        own_steps = ceil_div(k, depth * split)
         step = (
             blocks
             * width
@@ -165,4 +166,4 @@ def compute_in_block(norm: Norm, tile: Stage, geometry: Geometry, parent: Stage,
             own.append(s.recompute(stage, readers=[x for x in own if stage in x.producers]))
             stages.add(own[-1].producers)
     for fold in filter(is_reduction, own):
-        fold_by_warps(fold, geometry, parent, loop, steps=norm.steps)
+        fold_by_warps(fold, Sweep(WARP, VECTOR, norm.steps), geometry, parent, loop)

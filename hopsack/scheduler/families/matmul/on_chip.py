@@ -6,8 +6,9 @@ for turn, warp:                                        a warp takes a row at a t
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from hopsack.ir.target import WARP, WARPGROUP
-from hopsack.scheduler.analysis.powers import ceil_div, power_below
 from hopsack.scheduler.families.matmul.geometry import Geometry
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.stage import Stage, schedule_of
@@ -16,25 +17,29 @@ VECTOR = 8
 """The most terms in a row that a lane takes."""
 
 
+class Sweep(NamedTuple):
+    """How a warp deals out a row."""
+
+    lanes: int
+    width: int
+    steps: int
+    """How many vectors of `width` terms a lane loads before it waits."""
+
+
 def warps_of(geometry: Geometry) -> int:
     """How many warps multiply, and so are free before and after that."""
     return geometry.warpgroups * WARPGROUP // WARP
 
 
-def fold_by_warps(fold: Stage, geometry: Geometry, parent: Stage, loop: Axis, *, steps: int) -> None:
-    """Folds the rows that `loop` of `parent` reads. A lane loads up to so many vectors before it waits."""
+def fold_by_warps(fold: Stage, sweep: Sweep, geometry: Geometry, parent: Stage, loop: Axis) -> None:
+    """Folds, in `loop` of `parent`, the rows that an iteration of that reads."""
     s = schedule_of(fold)
     tile = s.cache_write(fold, "shared", readers=s.readers_of(fold))
     turn_and_warp = tile.split(tile.fuse(*tile.axes), warps_of(geometry)) if tile.axes else ()
-    terms = tile.fuse(*tile.reduce_axes)
-    most = s.facts.knowledge.resolve(terms.extent).hi
-    width = min(power_below(most // WARP), VECTOR)
-    vectors, element = tile.split(terms, width)
-    rest, lane = tile.split(vectors, WARP)
-    rounds, step = tile.split(rest, min(steps, ceil_div(most, WARP * width)))
-    tile.reorder(*turn_and_warp, rounds, lane, step, element).bind(lane, "lane").unroll(step).vectorize(
-        element
-    )
+    vectors, element = tile.split(tile.fuse(*tile.reduce_axes), sweep.width)
+    rest, lane = tile.split(vectors, sweep.lanes)
+    rounds, step = tile.split(rest, sweep.steps)
+    tile.reorder(*turn_and_warp, rounds, lane, step, element)
     for warp in turn_and_warp[1:]:
         tile.bind(warp, "warp")
-    tile.compute_at(parent, loop)
+    tile.bind(lane, "lane").unroll(step).vectorize(element).compute_at(parent, loop)
