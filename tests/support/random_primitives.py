@@ -438,6 +438,7 @@ class RandomScheduler:
             lambda: stage.bind(loop, dice.choice(_UNITS)),
             lambda: stage.tensorize(stage.loops[-dice.randint(1, 3) :], dice.choice(_INSTRUCTIONS)()),
             lambda: stage.compute_root(),
+            lambda: stage.compute_inline(),
             lambda: stage.compute_at(other, theirs),
             lambda: stage.store_at(other, theirs),
             lambda: stage.compute_with(other),

@@ -113,7 +113,13 @@ def is_stored_in_place(tree: Tree, output: Stage) -> bool:
     root = tree.nests[0]
     if is_atomic(output) or tree.nest_of[output] is not root:  # atomics' arrays are cleared beforehand
         return False
-    return root.position_of(output)[: len(output.axes)] == root.position[: len(root.leader.axes)]
+
+    def moving(stage: Stage) -> list[Index]:
+        """The stage's position along its axes of more than one element."""
+        along = zip(root.position_of(stage)[: len(stage.axes)], tree.sizes(stage), strict=False)
+        return [at for at, size in along if size.value != 1]
+
+    return moving(output) == moving(root.leader)
 
 
 def _is_split(nest: Nest) -> bool:

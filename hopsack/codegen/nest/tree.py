@@ -124,8 +124,8 @@ class Tree:
             for read in reads(reader.bodies.values()):
                 if isinstance(read.source, Stage) and read.source in nest.stages:
                     self._check_not_gathered(read, reader)
-                    at = in_leaders_order(read.source, read.indices)
-                    nest.uses.append((reader, Use(at, guards, read.guards)))
+                    indices = in_leaders_order(read.source, read.indices)
+                    nest.uses.append((reader, Use(indices, guards, read.guards)))
                     sources.append(read.source)
         if not nest.uses:
             raise refusal(nest.leader, f"No element of {nest.leader} is read in the kernel of {self.root}.")

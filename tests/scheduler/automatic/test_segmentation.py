@@ -61,8 +61,8 @@ COUNTS = {
     "rows, then columns": (lambda x: hs.sum(hs.softmax(x), axis=0), [half(512, 8192)], 2),
     "a sum of everything": (hs.sum, [X], 2),
     "before and after an activation": (lambda x, w: (x @ w.T, hs.relu(x @ w.T)), [X, X], 1),
-    "more maps of one input than a kernel takes": (lambda x: [x * n for n in range(2, 42)], [X], 5),
-    "maps of many inputs and a shared one": (lambda s, *xs: [x * s for x in xs], [X] * 41, 5),
+    "more maps of one input than a kernel takes": (lambda x: [x * n for n in range(2, 42)], [X], 1),
+    "maps of many inputs and a shared one": (lambda s, *xs: [x * s for x in xs], [X] * 41, 1),
     "mlp": (mlp, [X, *MLP], 3),
 }
 

@@ -41,6 +41,12 @@ REFUSALS = [
         lambda p: p.y.launch_with(p.z),
         lambda p: p.z.launch_with(p.y),
     ),
+    ("Cannot inline y, since it is an output", lambda p: p.y.compute_inline()),
+    (
+        "Cannot inline a, since .* its loops are scheduled",
+        lambda p: p.a.compute_inline(),
+        lambda p: p.a.compute_root().split(p.a.axes[0], 2),
+    ),
     ("0 is not a loop of y", lambda p: p.y.split(0, 2)),
     ("split of m takes either a factor or parts=", lambda p: p.y.split(p.m)),
     ("split of m takes either a factor or parts=", lambda p: p.y.split(p.m, 2, parts=2)),

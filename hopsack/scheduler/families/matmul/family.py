@@ -21,7 +21,7 @@ from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
 from hopsack.scheduler.families.matmul.gradients import store_operands_of_both_orders
 from hopsack.scheduler.families.matmul.joined import join_sums_of_products
 from hopsack.scheduler.families.matmul.leading import merge_leading_axes
-from hopsack.scheduler.families.matmul.norms import Norm, norm_before
+from hopsack.scheduler.families.matmul.norms import Norm, Part, norm_before
 from hopsack.scheduler.families.matmul.operands import Loads, choose_loads
 from hopsack.scheduler.families.matmul.packed import unpack_products
 from hopsack.scheduler.families.matmul.params import MatmulParams
@@ -129,7 +129,7 @@ class Matmul(Family[Design]):
             notes = explain(design, given, microseconds)
             return Candidate(design, notes, cost=microseconds, pins=chosen, takes=design.neighbours)
 
-        norm = norm_before([segment], [(problem, loads, traits, first)])
+        norm = norm_before([segment], [Part(problem, loads, traits, first)])
         yield candidate(first, choice.microseconds(sizes), norm)
         ranked, times = ranking(traits, given, sizes)
         seen = {first}

@@ -10,7 +10,13 @@ from typing import TypeAlias
 import numpy as np
 
 from hopsack.ir.instructions import WGMMA
-from hopsack.ir.target import PORTABLE_CLUSTER, TMA_SHARED_ALIGNMENT, VECTOR_BYTES, starting_registers
+from hopsack.ir.target import (
+    PORTABLE_CLUSTER,
+    TMA_SHARED_ALIGNMENT,
+    VECTOR_BYTES,
+    WARPGROUP,
+    starting_registers,
+)
 from hopsack.scheduler.families.common.arrays import SEAM_BYTES
 from hopsack.scheduler.families.matmul.geometry import Column, Geometries, for_each
 from hopsack.scheduler.families.matmul.traits import SIDES, Side
@@ -32,8 +38,8 @@ _ADDRESS_REGISTERS = 48
 """What the sums must leave free if threads, and not TMA, access global memory."""
 _STAGING_REGISTERS = 80
 """What an epilogue needs that passes its results through shared memory to plain stores."""
-_LARGEST_MIXED_TILE = 64 * 128
-"""Threads finish all of such a tile at once, and a larger one would not fit their registers."""
+_MOST_MIXED = 16
+"""The most results of an epilogue that mixes columns for one thread, which loads all their inputs at once."""
 
 
 def is_legal(g: Geometries) -> Column:
@@ -60,7 +66,7 @@ def may_spill(g: Geometries) -> Column:
 
 def can_share(g: Geometries) -> Column:
     """Whether geometries that are legal without multicast are so with theirs."""
-    return _obeys(_of_sharing(g))
+    return _obeys(chain(_of_sharing(g), _of_mixing(g)))
 
 
 def objection(g: Geometries) -> str:
@@ -81,7 +87,7 @@ def _obeys(rules: Iterator[Rule]) -> Column:
 
 
 def _rules(g: Geometries) -> Iterator[Rule]:
-    return chain(_of_tile(g), _of_sharing(g), _of_memory(g))
+    return chain(_of_tile(g), _of_sharing(g), _of_mixing(g), _of_memory(g))
 
 
 def _of_tile(g: Geometries) -> Iterator[Rule]:
@@ -175,13 +181,6 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
     )
     yield g.streams & (g.pingpong | ~g.persistent), "stream-K needs persistent, and no pingpong"
     yield g.in_workspace & bool(g.traits.widths), "products that share a launch have no second kernel"
-    if span := g.traits.span:
-        is_simple = ~g.in_workspace & ~g.pingpong & (g.store == "direct") & (g.down * g.across == 1)
-        yield (
-            ~is_simple | (g.n % span > 0) | (g.m % g.split_k > 0) | (g.m * g.n > _LARGEST_MIXED_TILE),
-            f"an epilogue that mixes columns needs a small tile of whole runs of {span}, in one team, "
-            "whose rows the blocks of a split share evenly",
-        )
     yield g.in_cluster & (g.store != "direct"), 'a split of K across the cluster needs store="direct"'
 
     yield (
@@ -206,6 +205,17 @@ def _of_sharing(g: Geometries) -> Iterator[Rule]:
         strip = VECTOR_BYTES if operand.is_mixed or g.smem_swizzle is not None else g.strip(side)
         is_ragged = rows % (receivers * TMA_SHARED_ALIGNMENT // strip) > 0
         yield (receivers > 1) & (is_ragged | (not operand.by_tma)), partial(cannot_multicast, side)
+
+
+def _of_mixing(g: Geometries) -> Iterator[Rule]:
+    """No user reads these objections, since such a product keeps an epilogue that does not mix instead."""
+    if span := g.traits.span:
+        is_simple = ~g.in_workspace & ~g.pingpong & (g.store == "direct") & (g.down * g.across == 1)
+        yield ~is_simple, "an epilogue that mixes columns is finished by the threads that have summed it"
+        yield g.n % span > 0, f"the tile's N must be a multiple of the {span} columns that are mixed"
+        yield g.m % g.split_k > 0, "the blocks of a split must finish equally many rows"
+        threads = WARPGROUP * g.warpgroups * g.split_k
+        yield g.m * g.n > _MOST_MIXED * threads, "each thread would finish too many results at once"
 
 
 def _of_memory(g: Geometries) -> Iterator[Rule]:

@@ -98,33 +98,42 @@ def _axes_along(chain: Sequence[Segment], result: Result) -> dict[Side, list[int
     return along if fits else None
 
 
-def _span(chain: Sequence[Segment], result: Result, along: Mapping[Side, Sequence[int]]) -> int | None:
-    """The narrowest run of columns whose results need all of it and nothing else, each in its own row.
+def _settle_heads(root: Stage, axes: Sequence[int], n: Index) -> int:
+    """Records the facts by which these axes of the root are known to make up `n`. Returns a head's size.
 
-    The size of a head becomes a fact. That is what N is split into, or else all of a narrow N.
+    A head is what N is split into, or else all of a narrow N. Where there is none, its size is 1.
     """
-    root, tile, plane, s = chain[-1].leader, result.stage, result.along, schedule_of(result.stage)
-    inner = product(root.shape[at] for at in along["n"][1:] or along["n"])
-    if is_length(s, inner) or not s.ask(_fits_a_span, inner):
-        inner = ONE
-    assume_exactly(s, inner)
-    assume_multiple(s, tile.shape[plane["n"]], s.example(inner))
-    resolve = s.facts.knowledge.resolve
-    sizes = list(map(resolve, root.shape))
-    if any(
-        product(sizes[at] for at in along[side]) is not resolve(tile.shape[plane[side]]) for side in along
-    ):
+    s, sizes = schedule_of(root), [root.shape[at] for at in axes]
+    head = product(sizes[1:] or sizes)
+    if is_length(s, head) or not s.ask(_fits_a_span, head):
+        return 1
+    assume_exactly(s, head)
+    assume_multiple(s, n, s.example(head))
+    if s.facts.knowledge.resolve(product(sizes) - n) is not ZERO:  # a cache names its own count of heads
+        assume_exactly(s, product(sizes) + n)
+    return s.example(head)
+
+
+def _span(chain: Sequence[Segment], result: Result, along: Mapping[Side, Sequence[int]]) -> int | None:
+    """The narrowest run of columns whose results need all of it and nothing else, each in its own row."""
+    root, tile, plane = chain[-1].leader, result.stage, result.along
+    if any(link.reductions for link in chain) and len(along["m"]) > 1:  # their rows would be no box
         return None
-    has_folds = any(link.reductions for link in chain)
-    if has_folds and len(along["m"]) > 1:  # their rows would be no box
+    head = _settle_heads(root, along["n"], tile.shape[plane["n"]])
+    resolve = schedule_of(tile).facts.knowledge.resolve
+    sizes, whole = (
+        list(map(resolve, root.shape)),
+        {side: resolve(tile.shape[at]) for side, at in plane.items()},
+    )
+    if any(product(sizes[at] for at in axes) is not whole[side] for side, axes in along.items()):
         return None
-    row = ZERO if resolve(tile.shape[plane["m"]]) is ONE else SymbolKind.PROBE.symbol("row")
+    row = ZERO if whole["m"] is ONE else SymbolKind.PROBE.symbol("row")
     at = _digits(row, along["m"], sizes) | _digits(_COLUMN, along["n"], sizes)
     found = _reads_of(tile, chain, tuple(at.get(axis, ZERO) for axis in range(len(sizes))))
     if not found or any(read.indices[plane["m"]] is not row for read in found):
         return None
-    fits = cache(partial(_stays_in_tile, found, plane["n"]))
-    spans = (span for span in _SPANS if span % s.example(inner) == 0)
+    fits = cache(partial(_stays_in_tile, found, plane["n"], whole["n"]))
+    spans = (span for span in _SPANS if span % head == 0)
     return next((span for span in spans if all(map(fits, range(span, _SPANS.stop, span)))), None)
 
 
@@ -132,9 +141,9 @@ def _fits_a_span(columns: int) -> bool:
     return columns > 0 and any(span % columns == 0 for span in _SPANS)
 
 
-def _stays_in_tile(found: Sequence[Read], axis: int, width: int) -> bool:
-    """Whether, for a tile of so many columns, these reads take along `axis` just the tile's own."""
-    first, taken = SymbolKind.PROBE.symbol("tile") * width, set[int]()
+def _stays_in_tile(found: Sequence[Read], axis: int, n: Index, width: int) -> bool:
+    """Whether, for a tile of so many columns, these reads take just its own, of the `n` along `axis`."""
+    first, taken = ZERO if n.hi <= width else SymbolKind.PROBE.symbol("tile") * width, set[int]()
     column = {_COLUMN.name: first + SymbolKind.PROBE.symbol("inside", width - 1)}
     for read in found:
         offset = read.indices[axis].substitute(column) - first

@@ -29,7 +29,7 @@ from hopsack.scheduler.families.matmul.explain import explain
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
 from hopsack.scheduler.families.matmul.listing import legal_geometries
 from hopsack.scheduler.families.matmul.mixing import Mixing, mixing_after
-from hopsack.scheduler.families.matmul.norms import Norm, norm_before
+from hopsack.scheduler.families.matmul.norms import Norm, Part, norm_before
 from hopsack.scheduler.families.matmul.operands import Loads, choose_loads
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.problem import Problem
@@ -229,7 +229,7 @@ def _candidates(
         takes = list(dict.fromkeys(x for design in designs.values() for x in design.neighbours))
         return Candidate(designs, notes, cost=estimate, pins=pins, takes=takes)
 
-    chosen = [(x.problem, x.loads, x.traits, geometry) for x, geometry in zip(parts, first, strict=True)]
+    chosen = [Part(x.problem, x.loads, x.traits, geometry) for x, geometry in zip(parts, first, strict=True)]
     best = candidate(first, choice.microseconds(sizes), norm_before(segments, chosen))
     yield best
     seen, (ranked, times) = {best.pins}, ranking(choice.traits, given, sizes)
