@@ -48,3 +48,12 @@ def test_refusals_change_nothing(message, tensor, options):
     with pytest.raises(hs.ScheduleError, match=message):
         s.recompute(tensor, **options)
     assert state_of(s) == before
+
+
+def test_compute_inline_takes_back_a_kernel_and_its_layout(device):
+    s = CASE.schedule()
+    s["terms"].compute_root().set_layout(align=8)
+    assert len(lower(s).module.kernels) == 4
+    s["terms"].compute_inline()
+    assert len(lower(s).module.kernels) == 3
+    CASE.check(s, device)

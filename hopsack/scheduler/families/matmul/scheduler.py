@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hopsack.ir.index import Index
 from hopsack.ir.instructions import Eviction, wgmma
@@ -131,6 +131,9 @@ def _schedule_mixing(design: Design, mixing: Mixing, delegate: Delegate) -> Stag
     loaded, (result,) = load_operands(design, delegate), problem.results
     tile = keep_on_chip(mixing, result.stage)
     tile.set_layout(order=ending_with(tile, result.along["n"]), padding=MIXED_PADDING)
+    if problem.schedule.facts.knowledge.resolve(problem.n).hi <= geometry.extent("n"):
+        # Bands change nothing in one column of tiles, but would hide that each tile starts at column 0.
+        design = replace(design, params=replace(design.params, tile_group=1))
     walk = _walk(design, root, fused_axes(mixing), {side: geometry.extent(side) for side in SIDES})
     if geometry.in_cluster:
         parent, plane = split_k.place_in_cluster(problem, loaded.sums, walk)

@@ -138,7 +138,7 @@ def test_no_rounding_of_the_prologue_moves(device):
         return hs.maximum(h @ gate.T, h @ up.T)
 
     inputs = integers((2, 136)), integers((72, 136)), integers((72, 136), seed=1)
-    assert len(check(function, inputs, device).kernels) == 1
+    assert len(check(function, inputs, device, tile=(8, 64, 64)).kernels) == 1
 
 
 def test_weights_of_four_bits(device):
