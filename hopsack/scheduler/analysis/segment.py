@@ -37,8 +37,8 @@ class Neighbours:
     readers: frozenset[Segment] = frozenset()
     """This segment, and any others with which it may share a launch."""
     after: Mapping[Stage, Sequence[Sequence[Segment]]] = field(default_factory=dict)
-    """For a root, the chains of segments that hold all its readers, the longest first. Of each chain, only
-    the last root is read by any other segment."""
+    """For a root, its trails, the longest first. A trail is a run of segments that holds all the root's
+    readers, and of which only the last stores something that any other segment reads."""
 
 
 @dataclass(eq=False)

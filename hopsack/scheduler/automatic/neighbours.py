@@ -16,7 +16,7 @@ from hopsack.scheduler.automatic.registry import accepting_family
 from hopsack.scheduler.primitives.queries import fold_conditions, is_reshaped, waits_for
 from hopsack.scheduler.primitives.stage import Stage, sharing_of
 
-LONGEST_CHAIN = 3
+LONGEST_TRAIL = 3
 """How many kernels after a product it may take in."""
 
 
@@ -59,7 +59,7 @@ class Neighbourhood:
         before = None if before in self.taken else before
         readers = frozenset(self._loaders[before.leader] if before else ())
         for segment in group:
-            after = {root: self._chains(root, group) for root in segment.roots if root in self._cuts}
+            after = {root: self._trails(root, group) for root in segment.roots if root in self._cuts}
             segment.neighbours = Neighbours(before if segment in readers else None, readers, after)
 
     def take(self, group: Sequence[Segment], segments: Iterable[Segment]) -> None:
@@ -68,25 +68,25 @@ class Neighbourhood:
             self.taken.add(segment)
             self._graph.merge(group[0], segment)
 
-    def _chains(self, root: Stage, group: Sequence[Segment]) -> list[Sequence[Segment]]:
+    def _trails(self, root: Stage, group: Sequence[Segment]) -> list[Sequence[Segment]]:
         """No link may need anything else of the group, directly or through other kernels."""
         taker, siblings = group[0], {stage for segment in group for stage in segment.roots} - {root}
-        chain, chains, waiting = list[Segment](), list[Sequence[Segment]](), set(self._loaders[root])
-        while waiting and len(chain) < LONGEST_CHAIN:
+        trail, trails, waiting = list[Segment](), list[Sequence[Segment]](), set(self._loaders[root])
+        while waiting and len(trail) < LONGEST_TRAIL:
             waiting.remove(segment := min(waiting, key=self._order.__getitem__))
             if segment in self.taken or not _is_plain(segment):
                 break
-            others = set(self._graph.edges.predecessors(segment)) - {taker, *chain}
+            others = set(self._graph.edges.predecessors(segment)) - {taker, *trail}
             needed = {x for stage, _ in segment.reach() for x in (stage, *_awaited(stage))}
             if needed & siblings or any(self._graph.leads_to(taker, other) for other in others):
                 break
-            chain.append(segment)
+            trail.append(segment)
             if not waiting:
-                chains.insert(0, tuple(chain))
+                trails.insert(0, tuple(trail))
             if segment.leader not in self._cuts:
                 break
             waiting.update(self._loaders[segment.leader])
-        return chains
+        return trails
 
 
 def _awaited(stage: Stage) -> list[Stage]:

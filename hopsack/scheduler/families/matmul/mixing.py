@@ -40,7 +40,7 @@ MOST_ROWS = 64
 """With more rows, the tensor cores would idle for longer during this epilogue than a launch takes."""
 _SPANS = range(8, 257, 8)
 """The widths of the runs of columns that an epilogue may mix. Every tile's N is one of them."""
-_COLUMN = SymbolKind.PROBE.symbol("column")
+_ROW, _COLUMN = SymbolKind.PROBE.symbol("row"), SymbolKind.PROBE.symbol("column")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,24 +69,24 @@ class Mixing:
 
 
 def mixing_after(segment: Segment, problem: Problem) -> Mixing | None:
-    """The longest chain of the segment's neighbours that its tiles can finish, if it has few rows."""
+    """The longest trail of the segment's neighbours that its tiles can finish, if it has few rows."""
     (result, *others), s = problem.results, problem.schedule
-    chains = segment.neighbours.after.get(home_of(result.stage), ())
+    trails = segment.neighbours.after.get(home_of(result.stage), ())
     batch = (size for at, size in enumerate(result.stage.shape) if at not in result.along.values())
-    if not chains or others or problem.grouped or not all(is_unit(s, size) for size in batch):
+    if not trails or others or problem.grouped or not all(is_unit(s, size) for size in batch):
         return None
-    for chain in chains:
-        along = _axes_along(chain, result)
-        if along and s.holds(problem.m <= MOST_ROWS) and (span := _span(chain, result, along)):
-            roots = {link.leader: own_positions(link.leader) for link in chain}
-            return Mixing(chain, along, span, subgraph_of(roots, roots).operations)
+    for trail in trails:
+        along = _axes_along(trail, result)
+        if along and s.holds(problem.m <= MOST_ROWS) and (span := _span(trail, result, along)):
+            roots = {link.leader: own_positions(link.leader) for link in trail}
+            return Mixing(trail, along, span, subgraph_of(roots, roots).operations)
     return None
 
 
-def _axes_along(chain: Sequence[Segment], result: Result) -> dict[Side, list[int]] | None:
-    """The axes of the chain's root that move its reads along N, and the others, if they are as long as M."""
-    root, s = chain[-1].leader, schedule_of(result.stage)
-    if is_reduction(root) or not (found := _reads_of(result.stage, chain, own_positions(root))):
+def _axes_along(trail: Sequence[Segment], result: Result) -> dict[Side, list[int]] | None:
+    """The axes of the trail's root that move its reads along N, and the others, if they are as long as M."""
+    root, s = trail[-1].leader, schedule_of(result.stage)
+    if is_reduction(root) or not (found := _reads_of(result.stage, trail, own_positions(root))):
         return None
     columns, axes = symbols_in(read.indices[result.along["n"]] for read in found), range(len(root.shape))
     units = [at for at in axes if is_unit(s, root.shape[at])]
@@ -114,25 +114,22 @@ def _settle_heads(root: Stage, axes: Sequence[int], n: Index) -> int:
     return s.example(head)
 
 
-def _span(chain: Sequence[Segment], result: Result, along: Mapping[Side, Sequence[int]]) -> int | None:
+def _span(trail: Sequence[Segment], result: Result, along: Mapping[Side, Sequence[int]]) -> int | None:
     """The narrowest run of columns whose results need all of it and nothing else, each in its own row."""
-    root, tile, plane = chain[-1].leader, result.stage, result.along
-    if any(link.reductions for link in chain) and len(along["m"]) > 1:  # their rows would be no box
+    root, tile, plane = trail[-1].leader, result.stage, result.along
+    if any(link.reductions for link in trail) and len(along["m"]) > 1:  # their rows would be no box
         return None
     head = _settle_heads(root, along["n"], tile.shape[plane["n"]])
     resolve = schedule_of(tile).facts.knowledge.resolve
-    sizes, whole = (
-        list(map(resolve, root.shape)),
-        {side: resolve(tile.shape[at]) for side, at in plane.items()},
-    )
+    sizes = list(map(resolve, root.shape))
+    whole = {side: resolve(tile.shape[at]) for side, at in plane.items()}
     if any(product(sizes[at] for at in axes) is not whole[side] for side, axes in along.items()):
         return None
-    row = ZERO if whole["m"] is ONE else SymbolKind.PROBE.symbol("row")
-    at = _digits(row, along["m"], sizes) | _digits(_COLUMN, along["n"], sizes)
-    found = _reads_of(tile, chain, tuple(at.get(axis, ZERO) for axis in range(len(sizes))))
-    if not found or any(read.indices[plane["m"]] is not row for read in found):
+    at = _digits(_ROW, along["m"], sizes) | _digits(_COLUMN, along["n"], sizes)
+    found = _reads_of(tile, trail, tuple(at.get(axis, ZERO) for axis in range(len(sizes))))
+    if not found or not _stay_in_row(found, plane, is_lone=whole["m"] is ONE):
         return None
-    fits = cache(partial(_stays_in_tile, found, plane["n"], whole["n"]))
+    fits = cache(partial(_stay_in_tile, found, plane["n"], whole["n"]))
     spans = (span for span in _SPANS if span % head == 0)
     return next((span for span in spans if all(map(fits, range(span, _SPANS.stop, span)))), None)
 
@@ -141,7 +138,15 @@ def _fits_a_span(columns: int) -> bool:
     return columns > 0 and any(span % columns == 0 for span in _SPANS)
 
 
-def _stays_in_tile(found: Sequence[Read], axis: int, n: Index, width: int) -> bool:
+def _stay_in_row(found: Sequence[Read], plane: Mapping[Side, int], *, is_lone: bool) -> bool:
+    """Whether every result reads just its own row of the product. A lone row may be read at 0."""
+    rows = {read.indices[plane["m"]] for read in found}
+    batch = {at for read in found for axis, at in enumerate(read.indices) if axis not in plane.values()}
+    is_cut = _ROW.name in symbols_in(guard for read in found for guard in read.guards)
+    return (rows == {_ROW} or (is_lone and rows == {ZERO})) and batch <= {ZERO} and not is_cut
+
+
+def _stay_in_tile(found: Sequence[Read], axis: int, n: Index, width: int) -> bool:
     """Whether, for a tile of so many columns, these reads take just its own, of the `n` along `axis`."""
     first, taken = ZERO if n.hi <= width else SymbolKind.PROBE.symbol("tile") * width, set[int]()
     column = {_COLUMN.name: first + SymbolKind.PROBE.symbol("inside", width - 1)}
@@ -164,15 +169,18 @@ def _digits(flat: Index, axes: Sequence[int], sizes: Sequence[Index]) -> dict[in
     return {axes[0]: flat, **found}
 
 
-def _reads_of(tile: Stage, chain: Sequence[Segment], at: Position) -> list[Read] | None:
-    """Where the chain reads `tile` for one element of its root. None if it needs two rows of a reduction."""
-    s, inner = schedule_of(tile), {home_of(tile), *(segment.leader for segment in chain)}
+def _reads_of(tile: Stage, trail: Sequence[Segment], at: Position) -> list[Read] | None:
+    """Where the trail reads `tile` for one element of its root.
+
+    None if it needs two rows of a reduction, or has one whose terms no tile holds.
+    """
+    s, inner = schedule_of(tile), {home_of(tile), *(segment.leader for segment in trail)}
 
     def is_inlined(stage: Stage, _: object) -> bool:
         return stage is not tile and not is_reduction(stage) and (stage in inner or not is_stored(stage))
 
     inliner, resolve = Inliner(is_inlined, s.facts.knowledge.substitution, Names()), s.facts.knowledge.resolve
-    found, pending, rows = [], [(chain[-1].leader, at)], dict[Stage, Position]()
+    found, pending, rows = [], [(trail[-1].leader, at)], dict[Stage, Position]()
     while pending:
         for read in reads([inliner.body(*pending.pop())]):
             stage = source_of(read)

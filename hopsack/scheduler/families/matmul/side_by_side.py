@@ -5,6 +5,8 @@
     v = x @ wv.T, 8 tiles         and 40 to 47 compute v
 
 Each part is a kernel with its own epilogue. All have the tile that suits one product of their summed width.
+A part may finish the kernels after it on its tiles (`mixing.py`). Its root then has axes of its own, so even
+products of equal width become parts, and a lone product becomes a launch of one part.
 """
 
 from __future__ import annotations
@@ -99,22 +101,26 @@ def shared_launches(pinned: Mapping[Segment, MatmulParams | None]) -> Iterator[S
                 whole = _Work.of(segment, pins) if parts[1:] else replace(parts[0], segment=segment)
                 kinds[parts[0].kind][whole] = parts
     for members in kinds.values():
-        plain = [part for own in members.values() for part in own]
-        mixed = [part.with_mixing() for part in plain]
+        segments, first = [whole.segment for whole in members], next(iter(members.values()))[0].problem
         alone = tuple(Choice(whole.traits, pinned[whole.segment] or MatmulParams()) for whole in members)
-        question = _Question(tuple(part.traits for part in plain), pins, alone)
-        options = [(plain, question)] * (len(members) > 1)
-        if saved := max(len(part.mixing.segments) if part.mixing else 0 for part in mixed):
-            rival = question if options else None
-            options.insert(
-                0, (mixed, _Question(tuple(part.traits for part in mixed), pins, alone, rival, saved))
-            )
-        first, segments = plain[0].problem, [whole.segment for whole in members]
-        widths = [work.problem.n for work in (*plain, *members)]
-        for parts, question in options:
+        for parts, question in _options([part for own in members.values() for part in own], pins, alone):
+            widths = [work.problem.n for work in (*parts, *members)]
             if answer := first.schedule.ask(question, first.m, first.k, first.batch, *widths):
                 yield SharedLaunch(segments, _candidates(segments, parts, question, answer))
                 break
+
+
+def _options(
+    parts: list[_Work], pins: MatmulParams, alone: tuple[Choice, ...]
+) -> Iterator[tuple[list[_Work], _Question]]:
+    """The launches to ask about: first with the kernels after the parts, and then without them."""
+    plain = _Question(tuple(part.traits for part in parts), pins, alone) if len(alone) > 1 else None
+    mixed = [part.with_mixing() for part in parts]
+    # The kernels after different parts would have shared their launches, so only the longest trail counts.
+    if saved := max(len(part.mixing.segments) if part.mixing else 0 for part in mixed):
+        yield mixed, _Question(tuple(part.traits for part in mixed), pins, alone, plain, saved)
+    if plain:
+        yield parts, plain
 
 
 def _apart(segment: Segment) -> list[Segment]:

@@ -89,8 +89,9 @@ def test_rows_of_several_axes(device):
         lambda y: y + hs.roll(y, 1, axis=1),
         lambda y: (y[:, :256] * y[:, 256:], y),
         lambda y: y[:, hs.arange(512) * 7 % 512] + 1,
+        lambda y: hs.concat([hs.zeros((1, 512), dtype=y.dtype), y[1:]]),
     ],
-    ids=["other rows", "other tiles", "the product is a result", "a gather"],
+    ids=["other rows", "other tiles", "the product is a result", "a gather", "some rows"],
 )
 def test_what_needs_more_than_its_own_tile_keeps_its_kernel(mix, device):
     inputs = integers((3, 264)), integers((512, 264))
