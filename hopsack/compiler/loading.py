@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log2
 from typing import Any
 
@@ -15,7 +15,15 @@ from hopsack.ir.launch import Scalar, Spec
 from hopsack.ir.target import Target
 from hopsack.runtime import gpu
 from hopsack.runtime.call import Choice, Signature
-from hopsack.runtime.checks import bind_call, broken_fact, check_count, check_facts, check_outputs, number
+from hopsack.runtime.checks import (
+    bind_call,
+    broken_fact,
+    check_count,
+    check_facts,
+    check_outputs,
+    number,
+    overwrites_an_input,
+)
 from hopsack.runtime.dispatch import Dispatcher
 
 
@@ -26,6 +34,8 @@ class _Variant:
     """The sizes at which this variant may be used. Its facts must hold as well."""
     example: Mapping[str, int]
     """Of the variants that fit a call, the first with the nearest example runs."""
+    keeps_apart: bool
+    """Whether its kernels are not joined, for the calls whose signatures need that."""
 
     def distance(self, point: Mapping[str, int]) -> float:
         return sum(abs(log2((size + 1) / (self.example[name] + 1))) for name, size in point.items())
@@ -41,7 +51,12 @@ class LoadedProgram(Dispatcher):
         names = [parameter.name for parameter in programs[0].spec.inputs]
         self._shapes: dict[str, list[int | str] | None] = dict(zip(names, manifest["shapes"], strict=True))
         self._variants = [
-            _Variant(programs[variant["program"]], _ranges(variant["sizes"]), variant["example"])
+            _Variant(
+                programs[variant["program"]],
+                _ranges(variant["sizes"]),
+                variant["example"],
+                bool(variant.get("keeps_apart")),
+            )
             for variant in manifest["variants"]
         ]
 
@@ -58,7 +73,10 @@ class LoadedProgram(Dispatcher):
         with self._named_in_errors():
             # A call that no machine would take is refused for that, before anyone goes to find a GPU.
             arguments = self._describe(args, kwargs, out)
-            spec = self._choose(arguments.signature(Target())).executable.spec
+            keeps_apart = overwrites_an_input(arguments.inputs, arguments.out or ())
+            spec = self._choose(
+                replace(arguments.signature(Target()), keeps_apart=keeps_apart)
+            ).executable.spec
             check_outputs(spec, arguments.inputs, arguments.out or ())
             for parameter, value in zip(spec.inputs, arguments.inputs, strict=True):
                 if isinstance(parameter, Scalar):
@@ -73,7 +91,9 @@ class LoadedProgram(Dispatcher):
         point = self._point(signature.args)
         nearby = (v for v in self._variants if all(size in v.sizes[name] for name, size in point.items()))
         choices = []
-        for variant in sorted(nearby, key=lambda variant: variant.distance(point)):
+        for variant in sorted(
+            nearby, key=lambda v: (v.keeps_apart != signature.keeps_apart, v.distance(point))
+        ):
             values = bind_call(variant.program.spec, signature.args, signature.out)
             choices.append(Choice(variant.program, values, self._single))
             if not broken_fact(variant.program.spec, values):

@@ -13,6 +13,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from hopsack.compiler import compile_log
@@ -22,9 +23,10 @@ from hopsack.compiler.coverage import Cell, Point, at_point, open_conditions, si
 from hopsack.compiler.decision_tree import Variant
 from hopsack.compiler.definition import Definition
 from hopsack.compiler.ranges import MAX_TRACES, Ranges, TooWide, points
+from hopsack.ir.arrays.binding import shape_of
 from hopsack.ir.errors import Error, ScheduleError
 from hopsack.ir.index import MAX_SIZE
-from hopsack.ir.launch import Spec
+from hopsack.ir.launch import Array, Spec
 from hopsack.runtime.call import Signature
 from hopsack.runtime.checks import bind_call, broken_fact
 
@@ -60,17 +62,22 @@ def save(
     """
     path, ranges = archive.as_path(path), Ranges(signature, traced=traced)
     definition, inputs = define(signature)
-    entries = None
-    if find and ranges.count <= MAX_TRACES:
-        with suppress(TooWide, ScheduleError):  # where pins are refused, the kernels of other sizes may do
-            entries = list(_as_live(ranges, inputs, find))
-    entries = entries or _sampled(ranges, inputs, define, specialise)
 
-    programs = {entry.kernels.key: entry.kernels for entry in entries}
+    def entries_for(ranges: Ranges) -> list[_Entry]:
+        if find and ranges.count <= MAX_TRACES:
+            with suppress(TooWide, ScheduleError):  # where pins are refused, kernels of other sizes may do
+                return list(_as_live(ranges, inputs, find))
+        return _sampled(ranges, inputs, define, specialise)
+
+    entries, apart = entries_for(ranges), Ranges(replace(signature, keeps_apart=True), traced=traced)
+    reserve = entries_for(apart) if _joining_refuses_calls(entries, inputs, apart, specialise) else []
+
+    programs = {entry.kernels.key: entry.kernels for entry in (*entries, *reserve)}
     numbers = {key: number for number, key in enumerate(programs)}
     variants = [
-        {"program": numbers[kernels.key], "sizes": _bounds(cell), "example": example}
-        for kernels, cell, example in entries
+        {"program": numbers[kernels.key], "sizes": _bounds(cell), "example": example, **marks}
+        for listed, marks in ((entries, {}), (reserve, {"keeps_apart": True}))
+        for kernels, cell, example in listed
     ]
     dims = {dim: dim for dim in ranges.whole}
     shapes = [sizes_of(x, dims) if isinstance(x, Spec) else None for x in inputs]
@@ -80,6 +87,28 @@ def save(
         archive.write(path, {**about, "variants": variants}, [x.assembled() for x in programs.values()])
     except (OSError, ValueError) as error:
         raise Error(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
+
+
+def _joining_refuses_calls(
+    entries: Sequence[_Entry],
+    inputs: Sequence[Any],
+    apart: Ranges,
+    specialise: Callable[[Signature], Compiled],
+) -> bool:
+    """Whether some output could overwrite an input of its shape only if the kernels were kept `apart`."""
+    for kernels, _, example in {entry.kernels.key: entry for entry in reversed(entries)}.values():
+        spec = kernels.spec
+        values = bind_call(spec, [at_point(x, example) for x in inputs], None)
+        alike = {
+            (source.name, target.name)
+            for source in spec.inputs
+            for target in spec.outputs
+            if isinstance(source, Array)
+            and (source.dtype, shape_of(source, values)) == (target.dtype, shape_of(target, values))
+        }
+        if (refused := alike - spec.in_place) and refused & specialise(apart.at(example)).spec.in_place:
+            return True
+    return False
 
 
 def _as_live(ranges: Ranges, inputs: Sequence[Any], find: Callable[[Signature], Variant]) -> Iterator[_Entry]:

@@ -80,3 +80,13 @@ def test_kernels_stay_apart_for_a_call_that_overwrites_what_another_part_reads(t
     np.testing.assert_equal(program(a, b, out=(None, a)), expected)
     with pytest.raises(hs.LaunchError, match="would be a race"):
         program(a, b, out=(b, a))
+
+
+def test_a_saved_program_keeps_the_kernels_for_such_a_call(tmp_path, driver):
+    spec = hs.Spec((hs.Dim("N", min=2, max=9),), hs.float32)
+    hs.jit(lambda a, b: (a * 2, b * 3)).save(tmp_path / "program", spec, spec)
+    loaded, a, b = hs.load(tmp_path / "program"), whole(7), whole(7, seed=1)
+    loaded(a, b, out=(a, b))
+    assert len(driver.launches) == 1
+    loaded(a, b, out=(None, a))
+    assert len(driver.launches) == 1 + 2
