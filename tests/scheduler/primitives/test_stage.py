@@ -25,7 +25,7 @@ PRIMITIVES = {
         "rfactor",
         "push_view",
     ),
-    *("compute_root", "compute_at", "compute_with", "store_at", "set_layout"),
+    *("compute_root", "compute_inline", "compute_at", "compute_with", "store_at", "set_layout"),
     *("multicast", "alternate", "launch_early", "launch_with"),
     *("reverse", "peel", "lag", "stagger", "skip"),
     *("split_groups", "resolve_duplicates", "decompose"),

@@ -21,7 +21,7 @@ from hopsack.ir.target import WARP
 from hopsack.ir.tile.expressions import Read, reads
 from hopsack.ir.tile.statements import Names
 from hopsack.scheduler.analysis.accesses import assume_exactly, assume_multiple
-from hopsack.scheduler.analysis.products import source_of
+from hopsack.scheduler.analysis.products import dimensions_of, source_of
 from hopsack.scheduler.analysis.segment import Position, Segment, is_unit
 from hopsack.scheduler.analysis.sizes import is_length
 from hopsack.scheduler.analysis.subgraphs import own_positions, subgraph_of
@@ -68,16 +68,28 @@ class Mixing:
         )
 
 
+def may_mix(segment: Segment) -> bool:
+    """Whether the segment has trails, and so few rows that they are worth a look."""
+    first = next(iter(segment.products))
+    found = dimensions_of(first) if any(segment.neighbours.after.values()) else None
+    return found is not None and segment.schedule.holds(first.shape[found.m] <= MOST_ROWS)
+
+
 def mixing_after(segment: Segment, problem: Problem) -> Mixing | None:
     """The longest trail of the segment's neighbours that its tiles can finish, if it has few rows."""
     (result, *others), s = problem.results, problem.schedule
     trails = segment.neighbours.after.get(home_of(result.stage), ())
     batch = (size for at, size in enumerate(result.stage.shape) if at not in result.along.values())
-    if not trails or others or problem.grouped or not all(is_unit(s, size) for size in batch):
+    if (
+        not (trails and may_mix(segment))
+        or others
+        or problem.grouped
+        or not all(is_unit(s, size) for size in batch)
+    ):
         return None
     for trail in trails:
         along = _axes_along(trail, result)
-        if along and s.holds(problem.m <= MOST_ROWS) and (span := _span(trail, result, along)):
+        if along and (span := _span(trail, result, along)):
             roots = {link.leader: own_positions(link.leader) for link in trail}
             return Mixing(trail, along, span, subgraph_of(roots, roots).operations)
     return None

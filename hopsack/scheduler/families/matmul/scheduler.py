@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from hopsack.ir.index import Index
 from hopsack.ir.instructions import Eviction, wgmma
-from hopsack.ir.target import RESIDENT_CLUSTERS, VECTOR_BYTES, WGMMA_M
+from hopsack.ir.target import RESIDENT_CLUSTERS, WGMMA_M
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import ending_with
 from hopsack.scheduler.families.common import epilogue
@@ -113,7 +113,6 @@ def schedule_products(design: Design, delegate: Delegate) -> Stage:
     multiply(design, loaded, walk, parent, warpgroup)
 
     if geometry.in_cluster:
-        epilogue.assume_whole_vectors(results, VECTOR_BYTES)
         split_k.add_across_cluster(problem, geometry, sums, walk, results[0].row_side)
         return root
     pieces = epilogue.cut_pieces(walk, share, staging, rows=geometry.sides[0], width=geometry.piece)

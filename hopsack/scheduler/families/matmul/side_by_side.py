@@ -30,7 +30,7 @@ from hopsack.scheduler.families.matmul.cost import Rates
 from hopsack.scheduler.families.matmul.explain import explain
 from hopsack.scheduler.families.matmul.geometry import SUM_BYTES, Geometry
 from hopsack.scheduler.families.matmul.listing import legal_geometries
-from hopsack.scheduler.families.matmul.mixing import Mixing, mixing_after
+from hopsack.scheduler.families.matmul.mixing import Mixing, may_mix, mixing_after
 from hopsack.scheduler.families.matmul.norms import Norm, Part, norm_before
 from hopsack.scheduler.families.matmul.operands import Loads, choose_loads
 from hopsack.scheduler.families.matmul.params import MatmulParams
@@ -94,7 +94,7 @@ def shared_launches(pinned: Mapping[Segment, MatmulParams | None]) -> Iterator[S
     """Joins the segments that are of one kind, if the cost model prefers that. Their pins do not conflict."""
     pins = next(filter(None, pinned.values()), MatmulParams())
     kinds: dict[Hashable, dict[_Work, list[_Work]]] = defaultdict(dict)
-    for segment in (x for x in pinned if len(pinned) > 1 or any(x.neighbours.after.values())):
+    for segment in (x for x in pinned if len(pinned) > 1 or may_mix(x)):
         with suppress(ScheduleError):  # it is refused again if the pins are its own
             parts = [_Work.of(part, pins) for part in _apart(segment)]
             if parts[0].kind and all(part.kind == parts[0].kind for part in parts):

@@ -110,6 +110,7 @@ def add_across_cluster(problem: Problem, geometry: Geometry, sums: Sums, walk: T
     for partial in sums.partials:
         order = ending_with(partial, problem.positions_in(partial)[side])
         partial.set_layout(order=order, padding=geometry.partial_padding)
+    assume_whole_vectors(problem.results, VECTOR_BYTES)
     rank, _ = walk.root.reorder(across, along).split(across, parts=geometry.split_k)
     walk.root.bind(rank, "cluster_rank")
     _unroll_parts(sums)
