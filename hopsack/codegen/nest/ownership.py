@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hopsack.codegen.nest.footprints import Box, Use, values_taken
+from hopsack.codegen.nest.footprints import Box, Use
 from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
-from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
+from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided, values_taken
 from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import flatten
 from hopsack.scheduler.primitives.axes import reversed_axes
@@ -113,7 +113,13 @@ def is_stored_in_place(tree: Tree, output: Stage) -> bool:
     root = tree.nests[0]
     if is_atomic(output) or tree.nest_of[output] is not root:  # atomics' arrays are cleared beforehand
         return False
-    return root.position_of(output)[: len(output.axes)] == root.position[: len(root.leader.axes)]
+
+    def moving(stage: Stage) -> list[Index]:
+        """The stage's position along its axes of more than one element."""
+        along = zip(root.position_of(stage)[: len(stage.axes)], tree.sizes(stage), strict=False)
+        return [at for at, size in along if size.value != 1]
+
+    return moving(output) == moving(root.leader)
 
 
 def _is_split(nest: Nest) -> bool:

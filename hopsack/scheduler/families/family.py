@@ -7,6 +7,7 @@
     launch_key, arrange          for each segment that it made, before any is scheduled
     suits, prepare, adapt, candidates, schedule      for each segment in turn
     shared_launches              after `adapt`, for the segments that have one `launch_key`
+    light_block                  for each kernel that has a launch to itself, once all are scheduled
 
 Choosing and scheduling are kept apart. `candidates` looks at the example arrays and returns parameters.
 `schedule` applies parameters with primitives, and looks at no example.
@@ -58,6 +59,8 @@ class Candidate(Generic[P]):
     """Its estimated time, in the family's own unit. A family that chooses by rule gives None."""
     pins: Pins | None = None
     """The pins that would choose it again. Plans show them, and tuning stores them."""
+    takes: Sequence[Segment] = ()
+    """The neighbours that it computes too, which then get no kernels."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ class Family(ABC, Generic[P]):
     """Whether it decides by itself if arithmetic on an operand is worth storing first."""
     takes_leading_axes: ClassVar[bool] = False
     """Whether a product that it tiles stays as fast with its first axis split into several."""
+    takes_neighbours: ClassVar[bool] = False
+    """Whether its candidates may compute some of a segment's `neighbours` too."""
 
     # Before and during segmentation
 
@@ -163,6 +168,13 @@ class Family(ABC, Generic[P]):
         Each comes with its pins or None, and all that have pins have the same.
         """
         return ()
+
+    def light_block(self, params: P) -> int | None:
+        """The threads of a block, if the kernel can run as it is beside others of the family with as many.
+
+        Such a kernel launches early, and has no cluster, no roles and no tile in shared memory.
+        """
+        return None
 
     # One kernel
 
