@@ -51,7 +51,7 @@ def test_a_further_layer_is_cheap():
         auto_schedule(schedule_of(decoder, decoder_specs(1000, n)))
 
     work(2)
-    assert calls(work, 2) <= 2 * 320_000
+    assert calls(work, 2) <= 2 * 310_000
 
 
 def test_tracing_a_stack_of_many_inputs():

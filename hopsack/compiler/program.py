@@ -37,6 +37,7 @@ from hopsack.runtime import gpu
 from hopsack.runtime.call import Arguments, Choice, Signature, constant_key, entries
 from hopsack.runtime.checks import broken_fact, check_count, check_facts, check_outputs
 from hopsack.runtime.dispatch import Dispatcher
+from hopsack.scheduler.automatic.driver import kept_apart
 from hopsack.scheduler.automatic.pins import Pinning, is_pinning, pins_types
 from hopsack.scheduler.primitives.schedule import Schedule
 
@@ -204,6 +205,7 @@ class Program(Dispatcher):
                 assert callable(self._scheduling)
                 self._scheduling(schedule := request.blank_schedule())
                 schedule = schedule.copy()  # the function may have kept it
+                schedule = kept_apart(schedule) if request.signature.keeps_apart else schedule
             return schedule, request.kernels(schedule, needs_wide(schedule, request.values), self._debug)
 
     def _needed_in(self, ranges: Ranges) -> Iterator[Variant]:
@@ -288,7 +290,15 @@ class _ScheduledProgram(_FusionProgram):
     def _of_width(self, wide: bool) -> Compiled:
         return compiled(self._definition.key, self._written, wide, self._debug)
 
+    @functools.cached_property
+    def _apart(self) -> _ScheduledProgram:
+        return _ScheduledProgram(kept_apart(self._written), self._device, self._debug)
+
     def _schedule(self, request: Request) -> tuple[Schedule, Compiled]:
+        if request.signature.keeps_apart:
+            return self._apart._schedule(
+                replace(request, signature=replace(request.signature, keeps_apart=False))
+            )
         kernels = self._for_examples
         if kernels.wide or broken_fact(kernels.spec, request.values):  # being narrow is among the facts
             if (wide := needs_wide(self._written, request.values)) != kernels.wide:

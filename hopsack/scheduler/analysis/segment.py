@@ -162,7 +162,7 @@ class Segment:
         ]
 
     def loads(self, stage: Stage) -> bool:
-        return is_stored(stage) and stage not in self.roots
+        return stage not in self.roots and is_stored(stage)
 
 
 def renamed(at: Position, axes: Mapping[Index, Index]) -> Position:

@@ -51,10 +51,21 @@ def auto_schedule(s: Schedule, params: Pinning = None, *, join: bool = True) -> 
     """
     _check(s, params)
     s.trace.location = caller()  # or else each primitive would search the stack for that line
+    first = len(s.trace.steps)
     try:
         _schedule(s, params, join=join)
     finally:
         s.trace.location = None
+    s.automatic = range(first, len(s.trace.steps)), params
+
+
+def kept_apart(s: Schedule) -> Schedule:
+    """The schedule with no kernels joined, if it is as `auto_schedule` left it. Otherwise `s` itself."""
+    if s.automatic is None or s.automatic[0].stop != len(s.trace.steps):
+        return s
+    steps, params = s.automatic
+    auto_schedule(apart := s.rewound(steps.start), params, join=False)
+    return apart
 
 
 def _schedule(s: Schedule, params: Pinning, *, join: bool) -> None:
@@ -82,9 +93,7 @@ def _schedule(s: Schedule, params: Pinning, *, join: bool) -> None:
         if stage not in claimed and not repeating_operands(stage):
             split_sum(stage, is_normalising=stage in normalising)
 
-    stored = set(filter(is_stored, s.stages))
     graph = segments_of(s, claims)
-    cuts = set(filter(is_stored, s.stages)) - stored if join else set()
     sharing = launch_groups(graph)
     check_segments([segment for group in sharing for segment in group])
     sharing = [[segment for segment in group if not is_reshaped(segment.leader)] for group in sharing]
@@ -94,7 +103,7 @@ def _schedule(s: Schedule, params: Pinning, *, join: bool) -> None:
     for root in (root for segment in segments for root in segment.roots):
         pad_rows(root)
     pinned = pins_by_segment(segments, params)
-    light = _schedule_groups(sharing, pinned, Neighbourhood(graph, sharing, cuts))
+    light = _schedule_groups(sharing, pinned, Neighbourhood(graph, sharing, graph.cuts if join else {}))
     if join:
         join_light_kernels(graph, light)
 

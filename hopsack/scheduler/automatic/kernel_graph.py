@@ -7,12 +7,15 @@ from collections.abc import Iterable
 import networkx as nx
 
 from hopsack.scheduler.analysis.segment import Segment
+from hopsack.scheduler.primitives.stage import Stage
 
 
 class KernelGraph:
     """Each kernel is higher than all that read it, so a search for a path stays between its two ends."""
 
     def __init__(self) -> None:
+        self.cuts: dict[Stage, list[Segment]] = {}
+        """The stages that only segmentation has decided to store, each with the kernels that load it."""
         self.edges: nx.DiGraph[Segment] = nx.DiGraph()
         self._heights: dict[Segment, int] = {}
 

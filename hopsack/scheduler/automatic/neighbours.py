@@ -7,8 +7,7 @@ Whether that pays depends on the product's tile, so its family decides when it c
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hopsack.scheduler.analysis.segment import Neighbours, Segment
 from hopsack.scheduler.automatic.kernel_graph import KernelGraph
@@ -24,13 +23,12 @@ class Neighbourhood:
     """Knows who loads each cut. `groups` are as from `launch_groups`, so `graph` has the first of each."""
 
     def __init__(
-        self, graph: KernelGraph, groups: Sequence[Sequence[Segment]], cuts: Container[Stage]
+        self, graph: KernelGraph, groups: Sequence[Sequence[Segment]], cuts: Mapping[Stage, Sequence[Segment]]
     ) -> None:
-        """`cuts` are the stages that only segmentation has decided to store."""
+        """`cuts` are those of `KernelGraph.cuts` that may be taken back."""
         self._graph, self._cuts = graph, cuts
         self.taken: set[Segment] = set()
         """The segments that other kernels compute."""
-        self._loaders: dict[Stage, list[Segment]] = defaultdict(list)
         self._before: dict[Segment, Segment] = {}
         """For the first segment of a group, the one that only this group reads."""
         self._takers = {x[0] for x in groups if x and accepting_family(x[0]).takes_neighbours}
@@ -38,11 +36,9 @@ class Neighbourhood:
             return
         group_of = {segment: group for group in groups for segment in group}
         self._order = {segment: at for at, segment in enumerate(group_of)}
-        for segment in group_of:
-            for stage in {x for x, _ in segment.reach() if x in cuts and segment.loads(x)}:
-                self._loaders[stage].append(segment)
+        self._cuts = {stage: [x for x in loaders if x in group_of] for stage, loaders in cuts.items()}
         for segment in (x for x in group_of if x.reductions and _is_plain(x)):
-            readers = {group_of[loader][0] for loader in self._loaders[segment.leader]}
+            readers = {group_of[loader][0] for loader in self._cuts.get(segment.leader, ())}
             if len(readers) == 1 and readers <= self._takers:
                 self._before.setdefault(readers.pop(), segment)
 
@@ -57,7 +53,7 @@ class Neighbourhood:
             return
         before = self._before.get(group[0])
         before = None if before in self.taken else before
-        readers = frozenset(self._loaders[before.leader] if before else ())
+        readers = frozenset(self._cuts[before.leader] if before else ())
         for segment in group:
             after = {root: self._trails(root, group) for root in segment.roots if root in self._cuts}
             segment.neighbours = Neighbours(before if segment in readers else None, readers, after)
@@ -71,7 +67,7 @@ class Neighbourhood:
     def _trails(self, root: Stage, group: Sequence[Segment]) -> list[Sequence[Segment]]:
         """No link may need anything else of the group, directly or through other kernels."""
         taker, siblings = group[0], {stage for segment in group for stage in segment.roots} - {root}
-        trail, trails, waiting = list[Segment](), list[Sequence[Segment]](), set(self._loaders[root])
+        trail, trails, waiting = list[Segment](), list[Sequence[Segment]](), set(self._cuts[root])
         while waiting and len(trail) < LONGEST_TRAIL:
             waiting.remove(segment := min(waiting, key=self._order.__getitem__))
             if segment in self.taken or not _is_plain(segment):
@@ -85,7 +81,7 @@ class Neighbourhood:
                 trails.insert(0, tuple(trail))
             if segment.leader not in self._cuts:
                 break
-            waiting.update(self._loaders[segment.leader])
+            waiting.update(self._cuts[segment.leader])
         return trails
 
 

@@ -67,6 +67,7 @@ def segments_of(s: Schedule, claims: Sequence[Segment] = ()) -> KernelGraph:
     for stage in reversed(s.stages):
         segmenter.visit(stage)
     segmenter.share_operands()
+    segmenter.note_loaders()
     return segmenter.graph
 
 
@@ -85,6 +86,8 @@ class _Segmenter:
         """The products inside scaled sums, and the maps that lead from there to the sums."""
         self.followers: dict[Stage, list[Segment]] = defaultdict(list)
         """The kernels that must run after the one that stores a stage, although they do not load it."""
+        self.cut_from: dict[Stage, list[Segment]] = {}
+        """For each stage that this pass has decided to store, the kernels that read it."""
         self.fillers: dict[Stage, Segment] = {}
         """For a scatter stage, the kernel that fills its array before it."""
         self.claimed = {stage: segment for segment in claims for stage in (*segment.roots, *segment.inner)}
@@ -103,6 +106,7 @@ class _Segmenter:
         reason = self._reason_to_store(stage, uses)
         if reason and not is_stored(stage):
             stage.compute_root()
+            self.cut_from[stage] = [use.segment for use in uses]
             self.schedule.notes.append(f"{stage} is stored between kernels, as {reason}.")
         if is_stored(stage):
             uses = [self._store(stage, uses)]
@@ -308,6 +312,11 @@ class _Segmenter:
         self.operations[kept] += self.operations.pop(merged, 0)
         self.merged_into[merged] = kept, axes
         self.graph.merge(kept, merged)
+
+    def note_loaders(self) -> None:
+        for stage, readers in self.cut_from.items():
+            merged = dict.fromkeys(map(self._merged, readers))
+            self.graph.cuts[stage] = [segment for segment in merged if stage not in segment.roots]
 
     def share_operands(self) -> None:
         """Merges the kernels of products that have an operand in common, such as Q, K and V."""

@@ -79,6 +79,8 @@ class Schedule:
         """For each kernel that takes pins, by its root's name: the pins that would choose it again."""
         self.tunable: dict[str, Tunable] = {}
         """The kernels whose choices can be pinned, each by a name that a dict of pins may use."""
+        self.automatic: tuple[range, Any] | None = None
+        """The steps of the trace that `auto_schedule` took, and the pins that it was given."""
 
         self.region: list[Observation] = []
         """All that was asked of the examples, in order."""
@@ -306,12 +308,17 @@ class Schedule:
     # The schedule as a whole
 
     def copy(self) -> Schedule:
+        other = self.rewound(len(self.trace.steps))
+        other.notes, other.choices, other.automatic = list(self.notes), dict(self.choices), self.automatic
+        other.tunable, other.region[:] = dict(self.tunable), self.region
+        return other
+
+    def rewound(self, steps: int) -> Schedule:
+        """A new schedule with only the first so many of the primitives that this one has had."""
         examples = [self._examples.get(stage) for stage in self.inputs] if self._examples else []
         out = [self._examples[stage] for stage in self.outputs] if self._examples else None
         other = Schedule(self.graph, *examples, target=self.target, out=out)
-        self.trace.call_on(other)
-        other.notes, other.choices = list(self.notes), dict(self.choices)
-        other.tunable, other.region[:] = dict(self.tunable), self.region
+        self.trace.call_on(other, steps)
         return other
 
     def replay(self) -> str:

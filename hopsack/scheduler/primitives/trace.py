@@ -127,8 +127,8 @@ class Trace:
         self.locations[step.stage][step.primitive] = step.location
         self.lines.append(f"{names} = {call}" if names else call)
 
-    def call_on(self, other: Schedule) -> None:
-        """Calls every recorded primitive on another schedule of the same fusion."""
+    def call_on(self, other: Schedule, count: int) -> None:
+        """Calls the first `count` recorded primitives on another schedule of the same fusion."""
 
         def thaw(value: Any) -> Any:
             match value:
@@ -143,7 +143,7 @@ class Trace:
                 case _:
                     return value
 
-        for step in self.steps:
+        for step in self.steps[:count]:
             other.trace.location = step.location
             method = getattr(other[step.stage] if step.stage else other, step.primitive)
             method(*thaw(step.args), **{key: thaw(value) for key, value in step.kwargs.items()})

@@ -82,6 +82,20 @@ def test_kernels_stay_apart_for_a_call_that_overwrites_what_another_part_reads(t
         program(a, b, out=(b, a))
 
 
+@pytest.mark.parametrize("is_function", [False, True])
+def test_so_do_those_of_a_schedule_that_the_user_made_automatically(is_function, device):
+    a, b = whole(700), whole(700, seed=1)
+    f, expected = fusion_of(lambda a, b: (a * 2, b * 3), a, b), (a * 2, b * 3)
+    hs.auto_schedule(s := hs.Schedule(f, a, b))
+    program = (
+        hs.compile(f, schedule=hs.auto_schedule, device=device)
+        if is_function
+        else hs.compile(s, device=device)
+    )
+    assert len(program.lower(a, b).kernels) == 1
+    np.testing.assert_equal(program(a, b, out=(None, a)), expected)
+
+
 def test_a_saved_program_keeps_the_kernels_for_such_a_call(tmp_path, driver):
     spec = hs.Spec((hs.Dim("N", min=2, max=9),), hs.float32)
     hs.jit(lambda a, b: (a * 2, b * 3)).save(tmp_path / "program", spec, spec)

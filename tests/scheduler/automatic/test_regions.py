@@ -92,7 +92,7 @@ PIECES = {
 def test_all_lengths_through_a_decoder_layer_need_few_kernels(name, batch):
     function, specs_for = PIECES[name]
     products, others = count_kernels(function, partial(specs_for, batch))
-    assert max(products.values()) <= 25, products  # one tile comes both with a norm joined and without
+    assert max(products.values()) <= 24, products
     assert max(others.values()) <= 4, others
 
 

@@ -106,10 +106,13 @@ def _check_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs
         raise DefinitionError(f"{name}: the arguments do not fit {name}{bare}: {error}.") from None
 
 
+_CONTAINERS = (tuple, list, range, dict, slice, Callback)
+
+
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """An operation's arguments with `function` applied to all that is no container. Lists become tuples."""
     if isinstance(value, (tuple, list, range)):
-        return tuple([map_leaves(function, item) for item in value])
+        return tuple([map_leaves(function, x) if isinstance(x, _CONTAINERS) else function(x) for x in value])
     if isinstance(value, dict):
         return {key: map_leaves(function, item) for key, item in value.items()}
     if isinstance(value, slice):

@@ -43,20 +43,22 @@ def is_loaded_in_place(matrix: Matrix) -> bool:
     return tma_can_load(stage, {matrix.head: padded(width), matrix.long: padded(1)})
 
 
-def store_opaque_integers(matrix: Matrix) -> None:
-    """Gives an array to each length or page number that is no index, as its arithmetic could wrap around."""
+def store_opaque_integers(matrix: Matrix) -> bool:
+    """Gives an array to each length or page number whose arithmetic could wrap around. Says if any did."""
     s, most_axes = schedule_of(matrix.stage), len(matrix.stage.axes) - 2
     inside = subgraph_of({matrix.stage: own_positions(matrix.stage)}).inside
-    if any(_computes_floats(stage) for stage in inside):  # and so is stored in any case
-        return
-    for stage in inside:
-        if stage.dtype.is_integer and len(stage.axes) <= most_axes and (body := body_of(stage)):
+    numbers = [stage for stage in inside if stage.dtype.is_integer and len(stage.axes) <= most_axes]
+    if not numbers or any(map(_computes_floats, inside)):  # which is stored in any case
+        return False
+    for stage in numbers:
+        if body := body_of(stage):
             lookups = Lookups(lambda x: not is_stored(x), is_stored)
             try:
                 lookups.lifter(stage).index(lookups.inlined(body))
             except Opaque:
                 stage.compute_root()
                 s.notes.append(f"{stage} is stored between kernels, for attention's loads to follow.")
+    return any(map(is_stored, numbers))
 
 
 def _computes_floats(stage: Stage) -> bool:

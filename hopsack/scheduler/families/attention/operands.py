@@ -26,9 +26,7 @@ from hopsack.scheduler.primitives.windows import is_stored
 
 def store_source(matrix: Matrix) -> None:
     """Gives the arithmetic on an operand a kernel of its own, since many tiles read it again."""
-    if not is_stored(matrix.stage) and not is_loaded_in_place(matrix):
-        store_opaque_integers(matrix)
-    if is_loaded_in_place(matrix):
+    if is_loaded_in_place(matrix) or (store_opaque_integers(matrix) and is_loaded_in_place(matrix)):
         return
     stage = matrix.stage
     while is_view(stage) and not is_stored(stage):

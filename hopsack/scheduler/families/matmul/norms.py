@@ -149,7 +149,8 @@ class _Question:
             return 0
         most = power_below(_BYTES_IN_FLIGHT // VECTOR // max(x.loaded_bytes for x in self.sweeps))
         steps = min(power_above(ceil_div(k, WARP * VECTOR)), most)
-        pauses = self._pauses(self._sweeping(min(m, rows), k, blocks, steps), k, blocks)
+        # A full tile is priced, so that the lengths that share a tile also share their kernel.
+        pauses = self._pauses(self._sweeping(rows if m > 1 else 1, k, blocks, steps), k, blocks)
         return steps if pauses <= Rates.launch else 0
 
     def _sweeping(self, rows: int, k: int, blocks: int, steps: int) -> float:

@@ -19,7 +19,7 @@ from hopsack.scheduler.families.matmul.listing import has_steps_to_split, legal_
 from hopsack.scheduler.families.matmul.params import MatmulParams
 from hopsack.scheduler.families.matmul.traits import Sizes, Traits
 
-_PRICED = 64
+_PRICED = 96
 """How many geometries the cost model prices at each size."""
 _HOPEFUL = 8
 """Clusters are tried on so many of the best as they are, and so many of the best with ideal multicast."""

@@ -117,7 +117,7 @@ def normed(x, weight, w):
         (1, 328, {}),
         (3, 100, {"tile": (8, 64, 32)}),
         (4, 200, {"tile": (8, 64, 64), "pingpong": True}),
-        (2, 520, {"tile": (8, 64, 64), "split_k": 3}),
+        (1, 520, {"tile": (8, 64, 64), "split_k": 3}),
         (2, 520, {"tile": (8, 128, 64), "split_k": 2, "split_k_through": "workspace"}),
     ],
     ids=["one row", "unaligned", "ping-pong", "split across a cluster", "split through a workspace"],
@@ -195,7 +195,7 @@ def test_one_kernel_serves_other_rows_heads_and_depths():
     y = heads(half(x - hs.max(x, axis=-1, keepdims=True)) @ w.T, 32)
     f.output(y - y[..., ::-1])
     s = hs.Schedule(f, integers((3, 264)), integers((96, 264)))
-    hs.auto_schedule(s, hs.MatmulParams(tile=(8, 64, 64), split_k=2))
+    hs.auto_schedule(s, hs.MatmulParams(tile=(8, 128, 64), warpgroups=2, split_k=2))
     for m, n, k in (1, 32, 8), (19, 160, 1096):
         inputs = integers((m, k)), integers((n, k))
         expected = evaluate(s.graph, *inputs)
