@@ -9,7 +9,6 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from functorch.compile import min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Graph, GraphModule
 
@@ -24,11 +23,10 @@ from hopsack.torch.attention.masks import drop_plain_masks
 from hopsack.torch.batches import restore_batches, share_sizes
 from hopsack.torch.decompositions import decompositions
 from hopsack.torch.examples import example
-from hopsack.torch.gradients import shorten_gradients
 from hopsack.torch.partition import Partition
 from hopsack.torch.repeats import drop_repeats
 from hopsack.torch.report import Report
-from hopsack.torch.rows import flatten_rows
+from hopsack.torch.training import split_passes
 from hopsack.torch.views import VIEWS
 
 
@@ -92,7 +90,7 @@ def backend(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
         # Stored tuning results name whole fusions, so the option that made them keeps their axes.
-        partition_fn=partial(_split, (options or {}).get("tune") is not True),
+        partition_fn=partial(split_passes, flattens=(options or {}).get("tune") is not True),
     )(module, inputs)
 
 
@@ -100,20 +98,6 @@ def _replay() -> Callable[..., Any]:
     from hopsack.torch.replay import Replay  # which imports much of Inductor
 
     return Replay().wrap
-
-
-def _split(flattens: bool, joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Cuts a training graph into a forward and a backward one, and so decides what is saved between them."""
-    drop_plain_masks(joint.graph)
-    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
-        # PyTorch's partitioner would save what autograd detached, however cheap it is to compute again.
-        node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
-    shorten_gradients(joint.graph)
-    if flattens:
-        flatten_rows(joint.graph)
-    joint.graph.eliminate_dead_code()
-    joint.recompile()
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _compile(module: GraphModule, title: str, tf32: bool, options: Mapping[str, Any], report: Report) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
-from hopsack.torch.examples import SYMBOLIC
+from hopsack.torch.examples import SYMBOLIC, depends_on_data, hint
 from hopsack.torch.foreach import FOREACH
 from hopsack.torch.losses import LOSSES, widened
 
@@ -54,6 +54,8 @@ def _var_mean(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool 
 def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if ord != 2 or not x.is_floating_point():
         return NotImplemented
+    if depends_on_data(*x.shape) or not x.ndim or all(hint(x.shape[at]) == 1 for at in dim or range(x.ndim)):
+        return NotImplemented  # of one element, eager takes the absolute value, which cannot overflow
     x = x if dtype is None else x.to(dtype)
     return widened(x).square().sum(dim, keepdim).sqrt().to(x.dtype)
 
@@ -68,7 +70,7 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
 
 def _slice_backward(grad: Any, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
     """As padding, which fuses with the sum of the gradients of an array's slices."""
-    if step != 1 or grad.shape[dim] == 0:
+    if depends_on_data(*sizes, *grad.shape, start, step) or step != 1 or grad.shape[dim] == 0:
         return NotImplemented
     before = torch.sym_max(start + sizes[dim], 0) if start < 0 else start
     later_axes = [0, 0] * (len(sizes) - 1 - dim % len(sizes))

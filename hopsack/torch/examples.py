@@ -27,6 +27,11 @@ def hinted_shape(tensor: Any) -> tuple[Any, ...]:
     return tuple(map(hint, tensor.shape))
 
 
+def depends_on_data(*numbers: Any) -> bool:
+    """Whether any of these sizes is unknown to the tracer, so that no code may branch on it."""
+    return any(hint(number) is None for number in numbers)
+
+
 def element_type(dtype: Any) -> DType | None:
     return DTYPES.get(str(dtype).removeprefix("torch."))
 

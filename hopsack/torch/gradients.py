@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from hopsack.torch.examples import example
 from hopsack.torch.fills import number_in
-from hopsack.torch.nodes import arguments, call, is_call, replace, same_sizes
+from hopsack.torch.nodes import arguments, call, in_place_of, is_call, replace, same_sizes
 
 aten = torch.ops.aten
 
@@ -36,6 +36,8 @@ def _pick_the_one_term(total: Node) -> None:
         and (arguments(positions).get("start", 0), arguments(positions).get("step", 1)) == (0, 1)
         and given["dim"] in ([-1], [len(shape) - 1])
         and number_in(zero) == 0
+        and not example(zero).ndim
+        and same_sizes(example(total).stride(), example(term).stride())
         and isinstance(target, Node)
         and same_sizes(example(positions).shape, example(terms).shape[-1:])
         and all(same_sizes(example(x).shape, shape) for x in (target, term))
@@ -45,7 +47,9 @@ def _pick_the_one_term(total: Node) -> None:
         return
     with total.graph.inserting_before(total):
         inside = call(aten.ge.Scalar, target, 0), call(aten.lt.Scalar, target, arguments(positions)["end"])
-        replace(total, call(aten.where.self, call(aten.bitwise_and.Tensor, *inside), term, zero))
+        replace(
+            total, in_place_of(total, aten.where.self, call(aten.bitwise_and.Tensor, *inside), term, zero)
+        )
 
 
 def _add_in_place(gradient: Node) -> None:
@@ -72,4 +76,4 @@ def _add_in_place(gradient: Node) -> None:
             is_padding = call(aten.unsqueeze.default, call(aten.eq.Scalar, tokens, given["padding_idx"]), -1)
             zero = call(aten.new_zeros.default, rows, [])
             rows = call(aten.where.self, is_padding, zero, rows)
-        replace(total, call(aten.index_put.default, rest, [tokens], rows, True))
+        replace(total, in_place_of(total, aten.index_put.default, rest, [tokens], rows, True))

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from hopsack.torch.examples import depends_on_data
+
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1
 """ATen's numbers for the reductions of a loss."""
@@ -17,7 +19,7 @@ def widened(x: Any) -> Any:
 
 def _log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
     """The partitioner saves the results of the reductions, and the backward pass does the rest again."""
-    if not x.ndim or not x.shape[dim]:
+    if not x.ndim or depends_on_data(*x.shape) or not x.shape[dim]:
         return NotImplemented
     wide = widened(x.contiguous())
     shifted = wide - wide.amax(dim, keepdim=True)
@@ -25,17 +27,21 @@ def _log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
     return result if half_to_float else result.to(x.dtype)
 
 
+def _is_usual(x: Any, target: Any) -> bool:
+    return x.ndim == 2 and target.dtype is torch.int64 and not depends_on_data(*x.shape) and bool(x.shape[1])
+
+
 def _classes(target: Any, weight: Any, ignore_index: int, like: Any) -> tuple[Any, Any, Any]:
     """For each target: whether it counts, a class that can be looked up, and its weight in a wide type."""
-    counts = target.to(torch.int64) != ignore_index
-    chosen = torch.where(counts, target.to(torch.int64), 0)
+    counts = target != ignore_index
+    chosen = torch.where(counts, target, 0)
     if weight is None:
         return counts, chosen, counts.to(widened(like).dtype)
     return counts, chosen, torch.where(counts, widened(weight.index_select(0, chosen)), 0)
 
 
 def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignore_index: int) -> Any:
-    if x.ndim != 2 or not x.shape[1]:
+    if not _is_usual(x, target):
         return NotImplemented
     counts, chosen, weights = _classes(target, weight, ignore_index, x)
     losses = torch.where(counts, -widened(x.gather(1, chosen[:, None]).squeeze(1)) * weights, 0)
@@ -48,7 +54,7 @@ def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignore_index: in
 def _nll_loss_backward(
     grad: Any, x: Any, target: Any, weight: Any, reduction: int, ignore_index: int, total: Any
 ) -> Any:
-    if x.ndim != 2 or not x.shape[1]:
+    if not _is_usual(x, target):
         return NotImplemented
     counts, chosen, weights = _classes(target, weight, ignore_index, x)
     each = widened(grad) / widened(total) if reduction == _MEAN else widened(grad)

@@ -114,6 +114,7 @@ class Mutations:
         pairs = [*zip(ours.shape, theirs.shape, strict=False)]
         if later:  # Their views rely on the traced strides, and `as_strided` on the offset too.
             pairs += zip(ours.stride(), theirs.stride(), strict=False)
+            pairs += [] if copy else [(ours.storage_offset(), theirs.storage_offset())]
             if any("as_strided" in str(x.target) for x in later):
                 return False
         is_alike = (ours.dtype, ours.device, ours.ndim) == (theirs.dtype, theirs.device, theirs.ndim)

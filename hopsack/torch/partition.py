@@ -90,6 +90,8 @@ class Partition:
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
         if node.target is torch.ops.prims.convert_element_type.default and is_host_scalar(example(node)):
             self._copies[node].target = converted_on_host
+        if node.target is torch.ops.aten._unsafe_view.default:
+            self._copies[node].target = _reshaped
         if node.target is ATTENTION:  # PyTorch may choose another kernel than the traced one
             self._copies[node] = self.graph.call_function(
                 layout_of(example(node)).copy, (self._copies[node],)
@@ -178,6 +180,11 @@ class Partition:
         if isinstance(example(source), torch.Tensor) and not self._is_array(source):
             return self.graph.call_method("item", (self._copies[source],))
         return self._copies[source]
+
+
+def _reshaped(x: Any, shape: Sequence[int]) -> Any:
+    """Like `_unsafe_view`, which autograd takes for no view. But it sees if this changes a saved tensor."""
+    return x.view(shape).detach()
 
 
 def _is_reported(node: Node) -> bool:

@@ -15,12 +15,15 @@ from torch._guards import TracingContext
 from torch._inductor import cudagraph_trees
 from torch._inductor.cudagraph_utils import get_placeholder_info, log_cudagraph_skip_and_bump_counter
 from torch._inductor.utils import count_tangents, get_first_incompatible_cudagraph_node
+from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 
 from hopsack.torch.examples import example
 
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 """A compiled graph. It takes a list of its arguments, and empties that."""
+
+_READ_A_CONDITION = ("cond", "while_loop")
 
 
 class Replay:
@@ -69,6 +72,8 @@ def _obstacle(module: GraphModule, device: Any) -> str | None:
             return f"a tensor on {value.device} ({node.name})"
         if node.op == "placeholder" and not isinstance(value, torch.Tensor | torch.SymInt | int):
             return f"an argument that is no tensor or int ({node.name})"
+        if isinstance(node.target, HigherOrderOperator) and node.target.name().startswith(_READ_A_CONDITION):
+            return f"a branch or a loop ({node.name})"
     if node := get_first_incompatible_cudagraph_node(module):
         return f"an operation that cannot be recorded ({node.name})"
     return None

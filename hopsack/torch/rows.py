@@ -69,9 +69,12 @@ class _Rows:
         if axes not in (leading, [last]) or not _is_row_major(result):
             return
         node.replace_input_with(source, flat := self._flat(source))
-        set_argument(node, "dim", [int(axes == [last])])
-        kept = example(flat).shape[axes == leading]
-        self._restore(node, (kept,) if not given["keepdim"] else (1, kept) if axes == leading else (kept, 1))
+        set_argument(node, "dim", [0 if axes == leading else 1])
+        count, width = example(flat).shape
+        if axes == leading:
+            self._restore(node, (1, width) if given["keepdim"] else (width,))
+        else:
+            self._restore(node, (count, 1) if given["keepdim"] else (count,))
 
     def _has_rows(self, node: Node) -> bool:
         x = example(node)
@@ -104,7 +107,7 @@ class _Rows:
         """Gives a node its new shape, and its readers a view with the old one."""
         old = example(node)
         with old.fake_mode:
-            node.meta["val"] = old.new_empty(shape)
+            node.meta["val"] = old.view(shape)  # which shares its storage with the views that follow
         with self._graph.inserting_after(node):
             # Autograd forbids changing a result in place if it is a view, unless it is this kind.
             view = _like(node, call(aten._unsafe_view.default, node, self._sizes(old)))

@@ -57,7 +57,7 @@ def updated(node: Node, value_of: Callable[[Node], Any], inputs: Inputs) -> hs.T
 
 def embedding_gradient(node: Node, value_of: Callable[[Node], Any], inputs: Inputs) -> hs.Tensor:
     """The value of an `embedding_dense_backward`."""
-    rows, tokens, _, padding, scales = (arguments(node) | {"num_weights": None}).values()
+    rows, tokens, _, padding, scales = arguments(node).values()
     if scales:
         raise hs.DefinitionError("it divides by the counts of the tokens")
     rows, tokens, padding = map_arg((rows, tokens, padding), value_of)

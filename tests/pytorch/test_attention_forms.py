@@ -174,6 +174,13 @@ def test_the_report_says_why_attention_stays_with_pytorch(options, reason, compi
     assert [found for _, found in operations(report)] == [reason]
 
 
+def test_attention_that_the_caller_widens_stays_in_float32(compiled, place):
+    with sdpa_kernel(SDPBackend.MATH):
+        function, report = compiled(lambda *given: attend(*(x.float() for x in given)).bfloat16())
+        function(*arrays(place))
+    assert ("aten._safe_softmax", None) in operations(report)
+
+
 CONSTANT_MASKS = {
     "causal": (lambda at: at <= at[:, None], True),
     "causal floats": (lambda at: as_floats(at <= at[:, None], torch.finfo(torch.bfloat16).min), True),

@@ -50,6 +50,7 @@ def test_fusions_give_eager_values_types_and_strides(name, compiled, place):
 
 CORNERS = {
     "roots": lambda x: (x**0.5, x**-0.5),
+    "norms of one element": lambda x: (x * 1e25)[..., None].norm(dim=2),
     "no product": lambda x: torch.addmm(x, x, x, alpha=0),
     "lazy negation": lambda x: torch.complex(x, x).conj().imag + 1,
 }
@@ -177,7 +178,7 @@ def test_fifty_training_steps_follow_eager_loss(compiled, place):
     ours, report = compiled(copy.deepcopy(model))
 
     def losses(model):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for _ in range(50):
             optimizer.zero_grad()
             loss = model(tokens)

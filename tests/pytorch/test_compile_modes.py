@@ -87,6 +87,7 @@ def test_pytorch_is_told_which_inputs_change(recorded):
 def test_a_graph_that_reads_a_value_on_the_host_is_not_recorded(recorded):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert in_mode(lambda x: x.nonzero().sum())(torch.tensor([0, 1, 1])) == 3
+    assert in_mode(lambda x: torch.cond(x > 0, lambda: x + 1, lambda: x - 1))(torch.tensor(2.0)) == 3
     assert not recorded
 
 

@@ -122,6 +122,15 @@ def test_a_long_sort_is_taken_only_if_its_keys_are_small(compiled, place):
     assert sum(entry.operation == "aten.sort" for entry in report.entries) == 2
 
 
+def test_a_scatter_into_a_slice_of_a_spare_result_starts_where_it_was_traced(compiled, place):
+    def function(x, at):
+        h = x + 1
+        return torch.view_as_complex(h[1:].index_put((at,), torch.special.i0e(h)[0] * 2).view(2, 2))
+
+    x, at = torch.randn(5, device=place), torch.tensor([2], device=place)
+    torch.testing.assert_close(compiled(function)[0](x, at), function(x, at))
+
+
 def test_a_scatter_writes_into_a_result_that_nothing_else_reads(compiled, place, plans):
     def function(x, at):
         spare, kept = x * 2, x * 3

@@ -48,6 +48,8 @@ def test_a_loss_and_its_gradient_store_no_float32_logits(compiled, place, plans)
     assert [x.dtype for x in saved if x.numel() >= BATCH * LENGTH * WORDS] == [torch.bfloat16]
     stored = [x for plan in plans for x in temporaries_of(plan) if x.shape[-1:] == (WORDS,)]
     assert [x.dtype for x in stored] in ([], [hs.bfloat16])
+    backward = [entry.operation for entry in report.entries if entry.graph.startswith("backward")]
+    assert "aten.sum" not in backward  # so the gradient of the logits is pointwise
 
 
 def block(x, weight, gain):
@@ -66,6 +68,54 @@ def test_rows_are_flattened_with_no_change_of_meaning(function, dynamic, compile
     assert found.stride() == wanted.stride()
     found.mul_(2), wanted.mul_(2)  # which autograd allows only for a result that is no view
     assert_near(*([y, *torch.autograd.grad(y.square().sum(), given)] for y in (found, wanted)), 1e-5)
+
+
+def outcome(function, *given):
+    given = copy.deepcopy(given)
+    results = function(*given)
+    gradients = torch.autograd.grad(
+        sum(x.square().sum() for x in results), [x for x in given if x.requires_grad]
+    )
+    return *results, *gradients, *given
+
+
+def moving_average(x, w, centre, target):
+    loss = F.cross_entropy((x @ w)[0] - centre, target) + torch.sigmoid(x + centre[1:2]).sum()
+    centre.mul_(0.5).add_(x.detach()[0, 0])
+    return (loss,)
+
+
+def scatter_beside_a_view(x, w, centre, target):
+    h = F.linear(x, w) + 1
+    return h.slice_scatter(torch.special.i0e(h[:1].detach()), 0, 0, 1), h[0]
+
+
+def one_term_among_wide_zeros(x, w, centre, target):
+    picks = torch.arange(4, device=x.device) == target[:, None]
+    return (torch.where(picks, (x @ w)[0, :, :1] * 2, x.new_zeros(3, 4)).sum(1, keepdim=True),)
+
+
+def sizes_from_data(x, w, centre, target):
+    rows = (x @ w)[0][target > 0]
+    return rows[1:], rows.log_softmax(0), rows.norm(dim=1)
+
+
+@pytest.mark.parametrize(
+    "function", [moving_average, scatter_beside_a_view, one_term_among_wide_zeros, sizes_from_data]
+)
+def test_rewriting_a_training_graph_keeps_its_meaning(function, compiled, place):
+    x, w = (torch.randn(shape, device=place, requires_grad=True) for shape in ((2, 3, 4), (4, 4)))
+    given = x, w, torch.randn(4, device=place), torch.tensor([0, 3, 1], device=place)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.testing.assert_close(outcome(compiled(function)[0], *given), outcome(function, *given))
+
+
+def test_a_change_to_a_result_that_is_saved_is_an_error(compiled, place):
+    x, w = (torch.randn(shape, device=place, requires_grad=True) for shape in ((2, 3, 4), (4, 4)))
+    y, loss = compiled(lambda x, w: (h := x @ w, h.tanh().sum()))[0](x, w)
+    y.mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_an_activation_joins_its_product_although_both_are_saved(compiled, place, plans):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from hopsack.torch.attention.masks import BACKWARD_KERNELS, FLASH, KERNELS, mask_of
+from hopsack.torch.attention.masks import BACKWARD_KERNELS, KERNELS, mask_of
 from hopsack.torch.examples import SYMBOLIC, example, hinted_shape
 from hopsack.torch.nodes import (
     CASTS,
@@ -83,7 +83,7 @@ def _of_kernel(node: Node) -> _Form | str:
         return "its scale changes"
     query, key, value = given["query"], given["key"], given["value"]
     is_square = same_sizes([example(query).shape[-2]], [example(key).shape[-2]])
-    if node.target is FLASH and given["is_causal"] and not is_square:
+    if str(node.target).endswith("flash_attention.default") and given["is_causal"] and not is_square:
         return "this kernel aligns its causal mask with the last key"
     for unread in [x for x in node.users if not x.users]:
         node.graph.erase_node(unread)
@@ -118,9 +118,16 @@ def _of_softmax(softmax: Node) -> _Form | None:
     wide = query.args[0], *_without_repeats(transposed.args[0], value)
     if not all(is_call(x, *CASTS) and example(x.args[0]).dtype is example(result).dtype for x in wide):
         return None
+    if any(_origin(x) != _origin(softmax) for x in wide):
+        return None  # the caller made these casts, and so asked for float32
     mask = mask_of(scores) if is_masked else None
     q, k, v = (x.args[0] for x in wide)
     return _Form(result, q, k, v, mask, False, query.args[1] * key.args[1])
+
+
+def _origin(node: Node) -> list[str]:
+    """The call in Dynamo's graph that PyTorch traced this node from."""
+    return [source.name for source in node.meta.get("from_node", ())]
 
 
 def _without_repeats(key: Node, value: Node) -> tuple[Node, Node]:

@@ -33,8 +33,6 @@ _NAMES = [
 ]
 KERNELS = tuple(getattr(aten, name).default for name in _NAMES)
 BACKWARD_KERNELS = tuple(getattr(aten, f"{name}_backward").default for name in _NAMES)
-FLASH = KERNELS[2]
-_CUDNN = (KERNELS[0], BACKWARD_KERNELS[0])
 _HIDDEN_FOR_CUDNN = -65504.0
 """What PyTorch adds in place of -inf where it converts a mask of bools for cuDNN."""
 _MOST_COPIES = 64
@@ -50,7 +48,7 @@ def mask_of(node: Node) -> Any:
     mask = _before_alignment(given)
     if is_call(mask, aten.where.self) and number_in(mask.args[1]) == 0:
         hidden = number_in(mask.args[2])
-        if hidden == -math.inf or (hidden == _HIDDEN_FOR_CUDNN and node.target in _CUDNN):
+        if hidden == -math.inf or (hidden == _HIDDEN_FOR_CUDNN and "cudnn" in str(node.target)):
             return _before_alignment(mask.args[0])
     return mask
 
