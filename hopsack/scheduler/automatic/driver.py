@@ -14,7 +14,7 @@ from hopsack.scheduler.analysis.indirect import behind_views, repeating_operands
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.sizes import is_one
 from hopsack.scheduler.analysis.subgraphs import live_stages
-from hopsack.scheduler.automatic.launch_groups import launch_groups
+from hopsack.scheduler.automatic.launch_groups import MOST_SEGMENTS, launch_groups
 from hopsack.scheduler.automatic.light_kernels import LightKernel, join_light_kernels
 from hopsack.scheduler.automatic.neighbours import Neighbourhood
 from hopsack.scheduler.automatic.pins import (
@@ -47,7 +47,7 @@ def auto_schedule(s: Schedule, params: Pinning = None, *, join: bool = True) -> 
     """Schedules every stage of `s` for arrays like its examples, and says why in `s.notes`.
 
     `params` pins choices for every tensor-core product, or for each by its name or that of its result.
-    Unless it may `join` them, small kernels keep launches of their own, and so read their inputs in turn.
+    Unless it may `join` them, kernels keep launches of their own, and so read their inputs in turn.
     """
     _check(s, params)
     s.trace.location = caller()  # or else each primitive would search the stack for that line
@@ -73,7 +73,7 @@ def _schedule(s: Schedule, params: Pinning, *, join: bool) -> None:
     named = params if isinstance(params, Mapping) else ()
     unflatten(s, named)
     for family in FAMILIES:
-        family.rewrite(s, partial(is_pinned, params))
+        family.rewrite(s, lambda stage: not join or is_pinned(params, stage))
     # The stride along an axis of size 1 means nothing, so the size must stand in for it.
     for size in dict.fromkeys(size for stage in s.stages for size in stage.shape):
         if is_one(s, size):
@@ -94,7 +94,7 @@ def _schedule(s: Schedule, params: Pinning, *, join: bool) -> None:
             split_sum(stage, is_normalising=stage in normalising)
 
     graph = segments_of(s, claims)
-    sharing = launch_groups(graph)
+    sharing = launch_groups(graph, MOST_SEGMENTS if join else 1)
     check_segments([segment for group in sharing for segment in group])
     sharing = [[segment for segment in group if not is_reshaped(segment.leader)] for group in sharing]
     segments = [segment for group in sharing for segment in group]

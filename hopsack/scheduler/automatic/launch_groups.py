@@ -17,8 +17,8 @@ MOST_SEGMENTS = 4
 """Each adds its code to the kernel, and takes its time to compile."""
 
 
-def launch_groups(graph: KernelGraph) -> list[list[Segment]]:
-    """All segments in groups, most of them of one, each after those that it reads. This uses up `graph`."""
+def launch_groups(graph: KernelGraph, most: int) -> list[list[Segment]]:
+    """All segments in groups of up to `most`, each after those that it reads. This uses up `graph`."""
 
     def order(segment: Segment) -> object:
         return segment.schedule.order_of(segment.leader)
@@ -29,7 +29,7 @@ def launch_groups(graph: KernelGraph) -> list[list[Segment]]:
         family = accepting_family(segment)
         key = family.launch_key(segment)
         recent = [] if key is None else leaders[family, key][-MOST_SEGMENTS:]
-        for leader in (x for x in recent if len(groups[x]) < MOST_SEGMENTS):
+        for leader in (x for x in recent if len(groups[x]) < most):
             if not graph.leads_to(leader, segment) and not graph.leads_to(segment, leader):
                 graph.merge(leader, segment)
                 groups[leader].append(segment)

@@ -152,6 +152,22 @@ def test_a_product_that_needs_another_keeps_its_own_launch(device):
     assert sum(bool(kernel.params) for kernel in plan.kernels) == 2
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, y, w, v: (x @ w + y @ v,), lambda x, y, w, v: (x @ v.T, x @ w.T + y[:, :64])],
+    ids=["added up", "side by side"],
+)
+def test_products_stay_apart_for_a_call_that_overwrites_an_input_of_the_first(function, device):
+    x, y, w, v = (
+        integers(shape, seed=at) for at, shape in enumerate([(8, 64), (8, 128), (64, 64), (128, 64)])
+    )
+    program = hs.jit(function, device=device)
+    wanted = program(x, y, w, v)
+    assert len(program.lower(x, y, w, v).kernels) == 1
+    found = program(x, y, w, v, out=(x,) if len(wanted) == 1 else (y, None))
+    assert all((a == b).all() for a, b in zip(found, wanted, strict=True))
+
+
 def test_a_part_may_overwrite_its_own_residual(device):
     (x, wq, wk, _), residual = arrays(9), integers((9, 200))
     program = hs.jit(lambda x, wq, wk, r: (x @ wq.T + r, x @ wk.T), device=device)
