@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from hopsack.torch.examples import example, hinted_shape
-from hopsack.torch.nodes import RESHAPES, call, in_place_of, same_sizes
+from hopsack.torch.nodes import RESHAPES, call, in_place_of, reshaped_from, same_sizes
 from hopsack.torch.sizes import integer_arguments
 from hopsack.torch.translate import obstacle
 
@@ -64,9 +64,7 @@ def share_sizes(graph: Graph) -> None:
 def _unfolded(operand: Node, view: Node, kept: int) -> Node:
     """`operand` with the leading axes of `view`."""
     inner = example(operand).shape[-kept:]
-    source = operand
-    while source.target in RESHAPES:
-        source = source.args[0]
+    for source in reshaped_from(operand):
         if same_sizes(example(source).shape, (*example(view).shape[:-kept], *inner)):
             return source
     sizes = [

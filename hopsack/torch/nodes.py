@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,12 @@ def is_call(argument: Any, *targets: Any) -> bool:
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether two shapes are equal in every call of the graph."""
     return len(a) == len(b) and all(statically_known_true(m == n) for m, n in zip(a, b, strict=True))
+
+
+def reshaped_from(node: Node) -> Iterator[Node]:
+    """Each tensor of which reshapes alone made this one, from the nearest to the earliest."""
+    while node.target in RESHAPES:
+        yield (node := node.args[0])
 
 
 def call(target: Any, *args: Any, **kwargs: Any) -> Node:

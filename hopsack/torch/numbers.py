@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 import hopsack as hs
 from hopsack.ir.dtypes import DType
 from hopsack.torch.examples import SYMBOLIC, example
+from hopsack.torch.nodes import arguments
 
 aten = torch.ops.aten
 
@@ -78,8 +79,7 @@ def converted_on_host(tensor: Any, dtype: Any) -> Any:
 def check_numbers(node: Node) -> None:
     """Raises `DefinitionError` if eager treats some value that a number may take as a special case."""
     dtype = example(node).dtype
-    names = (argument.name for argument in node.target._schema.arguments)
-    for name, given in (*zip(names, node.args, strict=False), *node.kwargs.items()):
+    for name, given in arguments(node).items():
         number = example(given)
         if name not in _RANGE_CHECKED or not isinstance(number, (*SYMBOLIC, int, float)):
             continue

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 import hopsack as hs
+from hopsack.scheduler.families.scans.family import LONGEST_SORT
 from hopsack.torch.examples import example, hint
 from hopsack.torch.inputs import Inputs
 from hopsack.torch.nodes import arguments
@@ -16,8 +17,6 @@ from hopsack.torch.ranges import lies_within
 from hopsack.torch.views import along
 
 aten = torch.ops.aten
-_LONGEST_IN_A_BLOCK = 4096
-"""A longer sort takes several kernels for each byte of its keys."""
 _MOST_OF_A_LONG_AXIS = 256
 """A `topk` of up to so many does not sort a long axis."""
 
@@ -31,7 +30,7 @@ def ordered(node: Node, value_of: Callable[[Node], Any], inputs: Inputs) -> tupl
         raise hs.DefinitionError("it has no axis")
     count = example(node)[0].shape[dim]
     takes_greatest = given.get("largest", False)
-    if hint(example(source).shape[dim]) > _LONGEST_IN_A_BLOCK and not (
+    if hint(example(source).shape[dim]) > LONGEST_SORT and not (
         takes_greatest and hint(count) <= _MOST_OF_A_LONG_AXIS
     ):
         keys = _narrowed(x, source)

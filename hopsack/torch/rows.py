@@ -16,7 +16,16 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopsack.torch.examples import example
-from hopsack.torch.nodes import CASTS, RESHAPES, arguments, call, is_call, same_sizes, set_argument
+from hopsack.torch.nodes import (
+    CASTS,
+    RESHAPES,
+    arguments,
+    call,
+    is_call,
+    reshaped_from,
+    same_sizes,
+    set_argument,
+)
 from hopsack.torch.operations import ARITHMETIC, COMPARISONS
 from hopsack.torch.sizes import expression_of, integer_arguments
 
@@ -116,9 +125,8 @@ class _Rows:
 
 def _skip_reshapes(view: Node) -> Node:
     """Has a reshape's readers take the earliest equal tensor that it was made of, and gives that."""
-    found, source = view, view
-    while is_call(source, *RESHAPES):
-        source = source.args[0]
+    found = view
+    for source in reshaped_from(view):
         a, b = example(source), example(view)
         if same_sizes((*a.shape, *a.stride()), (*b.shape, *b.stride())):
             found = source

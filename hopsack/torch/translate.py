@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 import hopsack as hs
 from hopsack.ir.graph.ops.arguments import MAX_RANK
 from hopsack.ir.graph.ops.contraction import Precision
-from hopsack.torch.examples import SYMBOLIC, element_type, example, hint, hinted_shape
+from hopsack.torch.examples import SYMBOLIC, depends_on_data, element_type, example, hint, hinted_shape
 from hopsack.torch.fills import FILLS, filled
 from hopsack.torch.flex import FLEX, flexed
 from hopsack.torch.gathers import GATHERS, gathered
@@ -179,6 +179,6 @@ def _unfit(value: Any, device: Any) -> str | None:
         return "negated lazily"
     if value.device != device:
         return f"on {value.device}"
-    if None in (*hinted_shape(value), *map(hint, value.stride())):
+    if depends_on_data(*value.shape, *value.stride()):
         return "a size depends on data"
     return f"rank {value.ndim}" if value.ndim > MAX_RANK else None

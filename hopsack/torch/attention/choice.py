@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from hopsack.torch.examples import hint
+from hopsack.torch.examples import depends_on_data, hint
 from hopsack.torch.sizes import expression_of
 
 
@@ -44,7 +44,7 @@ def _needs_steering(node: Node) -> bool:
     tensors = [x for x in map(_traced, (node, *node.all_input_nodes)) if isinstance(x, torch.Tensor)]
     return (
         isinstance(_traced(node), FakeTensor)
-        and all(type(x) is FakeTensor and None not in map(hint, (*x.shape, *x.stride())) for x in tensors)
+        and all(type(x) is FakeTensor and not depends_on_data(*x.shape, *x.stride()) for x in tensors)
         and any(_has_changing_length(x) or _is_broadcast_along_keys(x) for x in tensors)
     )
 

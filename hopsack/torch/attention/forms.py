@@ -17,7 +17,7 @@ import torch
 from torch.fx import Graph, Node
 
 from hopsack.torch.attention.masks import BACKWARD_KERNELS, KERNELS, mask_of
-from hopsack.torch.examples import SYMBOLIC, example, hinted_shape
+from hopsack.torch.examples import SYMBOLIC, depends_on_data, example
 from hopsack.torch.nodes import (
     CASTS,
     REASON,
@@ -161,7 +161,7 @@ def _reshaped_from(node: Any) -> Iterator[Any]:
 def _is_reshape(node: Any) -> bool:
     return is_call(node, *_KEEP_THE_ORDER) or (
         is_call(node, *_KEEP_IT_AT_EQUAL_SIZE)
-        and None not in hinted_shape(example(node))
+        and not depends_on_data(*example(node).shape)
         and same_sizes(example(node).shape, example(node.args[0]).shape)
     )
 

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
+from hopsack.ir.order import operands_first
 from hopsack.torch.examples import SYMBOLIC, example
 from hopsack.torch.fills import EMPTIES, number_in
 from hopsack.torch.nodes import CASTS, arguments, erase_unread, is_call, same_sizes, set_argument
@@ -71,23 +72,28 @@ def _before_alignment(mask: Any) -> Any:
 
 def drop_plain_masks(graph: Graph) -> None:
     """Drops each constant mask that hides nothing, or just what `is_causal` does."""
-    seen_in = cache(_seen_in)
+    pattern_of = cache(_pattern_of)  # the layers of a model share their mask
     for node in [x for x in graph.nodes if x.target in (ATTENTION, *KERNELS, *BACKWARD_KERNELS)]:
         given, mask = arguments(node), mask_of(node)
-        if mask is None or given["is_causal"] or (seen := seen_in(mask)) is None:
+        if mask is None or given["is_causal"] or not (pattern := pattern_of(mask)):
             continue
         lengths = [example(given[name]).shape[-2] for name in ("query", "key")]
-        with _disable_current_modes():
-            is_open = bool(seen.all())
-            is_square = (
-                seen.ndim > 1 and same_sizes(lengths, seen.shape[-2:]) and same_sizes(lengths, lengths[::-1])
-            )
-            is_causal = not is_open and is_square and torch.equal(seen, torch.ones_like(seen).tril())
-        if is_open or is_causal:
+        if pattern == "open" or same_sizes(lengths, example(mask).shape[-2:]):
             old = given[_mask_name(node)]
             set_argument(node, _mask_name(node), None)
-            set_argument(node, "is_causal", is_causal)
+            set_argument(node, "is_causal", pattern == "causal")
             erase_unread(old)
+
+
+def _pattern_of(mask: Node) -> Literal["open", "causal"] | None:
+    """Whether a mask is a constant that hides nothing, or just what lies above the diagonal of a square."""
+    if (seen := _seen_in(mask)) is None:
+        return None
+    with _disable_current_modes():
+        if seen.all():
+            return "open"
+        is_square = seen.ndim > 1 and seen.shape[-2] == seen.shape[-1]
+        return "causal" if is_square and torch.equal(seen, torch.ones_like(seen).tril()) else None
 
 
 def _seen_in(mask: Node) -> Any:
@@ -139,9 +145,4 @@ def _is_of_positions(node: Node) -> bool:
 
 def _ancestors(node: Node, goes_on: Any) -> list[Node]:
     """The node and all that it reads through nodes for which `goes_on` holds, in the graph's order."""
-    found, waiting = {node}, [node]
-    while waiting:
-        if goes_on(node := waiting.pop()):
-            waiting += (new := set(node.all_input_nodes) - found)
-            found |= new
-    return sorted(found)
+    return sorted(operands_first([node], lambda x: x.all_input_nodes if goes_on(x) else ()))
