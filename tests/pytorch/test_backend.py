@@ -7,10 +7,7 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 import hopsack.torch  # noqa: E402
-
-
-def left(report):
-    return {entry.operation for entry in report.entries if entry.fusion is None}
+from tests.support.reports import left  # noqa: E402
 
 
 def relative_error(found, wanted):

@@ -8,10 +8,7 @@ from hopsack.compiler import variants
 torch = pytest.importorskip("torch")
 
 from hopsack.torch import ahead, partition  # noqa: E402
-
-
-def left(report):
-    return {(entry.operation, entry.reason) for entry in report.entries if entry.fusion is None}
+from tests.support.reports import left, left_and_why  # noqa: E402
 
 
 def graphs(report):
@@ -56,7 +53,7 @@ def test_a_size_may_be_worked_out_from_others(name, compiled, place):
         x = torch.randint(9, shape, device=place).float()
         torch.testing.assert_close(ours(x), SIZES[name](x))
     assert graphs(report) == 1
-    assert left(report) <= {("aten.cummax", "no translation")}
+    assert left_and_why(report) <= {("aten.cummax", "no translation")}
 
 
 POSITIONS = {
@@ -120,7 +117,7 @@ def test_a_mask_of_changing_size_beside_a_product_is_left_to_pytorch(dynamic, co
     x, mask = torch.ones(5, 4, device=place), torch.eye(5, dtype=torch.bool, device=place)
     ours, report = compiled(function, dynamic=dynamic)
     torch.testing.assert_close(ours(x, mask), function(x, mask))
-    assert left(report) == (
+    assert left_and_why(report) == (
         {("aten.bitwise_not", "masks and positions of changing size")} if dynamic else set()
     )
 
@@ -183,7 +180,7 @@ def test_tokens_and_positions_of_changing_size_are_left_to_pytorch_but_not_packe
     torch._dynamo.mark_dynamic(given[0], 0)
     ours, report = compiled(function)
     torch.testing.assert_close(ours(*given), function(*given))
-    assert {name for name, _ in left(report)} == {"aten.arange", "aten.add", "aten.sub", "aten.embedding"}
+    assert left(report) == {"aten.arange", "aten.add", "aten.sub", "aten.embedding"}
 
 
 def test_the_calls_that_are_compiled_together_are_those_that_the_graph_makes(

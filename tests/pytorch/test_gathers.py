@@ -5,12 +5,9 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import hopsack.torch  # noqa: E402
+from tests.support.reports import left_and_why  # noqa: E402
 
 F = torch.nn.functional
-
-
-def left(report):
-    return {(entry.operation, entry.reason) for entry in report.entries if entry.fusion is None}
 
 
 GATHERS = {
@@ -108,7 +105,7 @@ def test_an_empty_array_that_a_scatter_fills_is_part_of_the_fusion(make, compile
     x, order = torch.randn(5, 4, device=place), torch.randperm(5, device=place)
     function, report = compiled(lambda x, order: make(x).index_copy(0, order, x * 2))
     assert torch.equal(function(x, order)[order], x * 2)
-    assert not left(report)
+    assert not left_and_why(report)
 
 
 def test_a_long_sort_is_taken_only_if_its_keys_are_small(compiled, place):
@@ -118,7 +115,7 @@ def test_a_long_sort_is_taken_only_if_its_keys_are_small(compiled, place):
     x = torch.randint(2**40, (4100,), device=place)
     ours, report = compiled(function)
     torch.testing.assert_close(ours(x), function(x))
-    assert left(report) == {("aten.sort", "PyTorch's long sorts are faster")}
+    assert left_and_why(report) == {("aten.sort", "PyTorch's long sorts are faster")}
     assert sum(entry.operation == "aten.sort" for entry in report.entries) == 2
 
 

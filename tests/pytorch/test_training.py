@@ -13,13 +13,10 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 import hopsack as hs  # noqa: E402
 from hopsack.torch import partition  # noqa: E402
 from tests.support.matmuls import temporaries_of  # noqa: E402
+from tests.support.reports import left  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 BATCH, LENGTH, WIDTH, WORDS = 2, 12, 16, 72
-
-
-def left(report):
-    return {entry.operation for entry in report.entries if entry.fusion is None}
 
 
 def assert_near(found, wanted, share):
