@@ -19,6 +19,13 @@ _OVERLAP_WORK: Any = 100_000
 """How hard NumPy may look for a shared element. Arrays that it cannot tell apart count as overlapping."""
 
 
+class RefusedOutput(LaunchError):
+    """One array of `out` cannot be written, although the call might do without it."""
+
+    position: int
+    """Its place in `out`."""
+
+
 def check_count(names: Sequence[str], count: int, keywords: Sequence[str] = ()) -> None:
     if keywords:
         raise LaunchError(f"Got the keyword {keywords[0]}; inputs go by position: {', '.join(names)}.")
@@ -135,29 +142,37 @@ def check_outputs(spec: ProgramSpec, inputs: Sequence[object], out: Sequence[Vie
     for name, argument, _, _ in earlier:
         if name in spec.mutated and not argument.writable:
             raise LaunchError(f"{name} is read-only, but the kernel writes to it; expected one that can be.")
-    for output, view in zip(spec.outputs, out, strict=False):
+    for position, (output, view) in enumerate(zip(spec.outputs, out, strict=False)):
         if view is None:
             continue
-        what = f"The array passed as out for {output.name}"
-        if not view.writable:
-            raise LaunchError(f"{what} is read-only; expected one that can be written.")
-        if overlaps_itself(view):
-            raise LaunchError(
-                f"{what} overlaps itself, with shape {view.spec.shape} and strides {view.spec.strides}; "
-                "expected an address for each element."
-            )
-        low, high = _addresses(view)
-        for name, other, other_low, other_high in earlier:
-            if high <= other_low or other_high <= low:
-                continue
-            may_be_same = (name, output.name) in spec.in_place
-            is_same = view.address == other.address and same_elements(view.spec, other.spec)
-            if not (may_be_same and is_same) and _share_memory(view.unsigned(), other.unsigned()):
-                legal = (
-                    "the very same array, or one apart from it" if may_be_same else "an array apart from it"
-                )
-                raise LaunchError(f"{what} overlaps {name}, so the result would be a race; expected {legal}.")
-        earlier.append((output.name, view, low, high))
+        if fault := _fault_of_output(spec, output.name, view, earlier):
+            error = RefusedOutput(f"The array passed as out for {output.name} {fault}.")
+            error.position = position
+            raise error
+        earlier.append((output.name, view, *_addresses(view)))
+
+
+def _fault_of_output(
+    spec: ProgramSpec, output: str, view: View, others: Sequence[tuple[str, View, int, int]]
+) -> str | None:
+    """`others` has the name, the view and the range of addresses of each array that it must not disturb."""
+    if not view.writable:
+        return "is read-only; expected one that can be written"
+    if overlaps_itself(view):
+        return (
+            f"overlaps itself, with shape {view.spec.shape} and strides {view.spec.strides}; "
+            "expected an address for each element"
+        )
+    low, high = _addresses(view)
+    for name, other, other_low, other_high in others:
+        if high <= other_low or other_high <= low:
+            continue
+        may_be_same = (name, output) in spec.in_place
+        is_same = view.address == other.address and same_elements(view.spec, other.spec)
+        if not (may_be_same and is_same) and _share_memory(view.unsigned(), other.unsigned()):
+            legal = "the very same array, or one apart from it" if may_be_same else "an array apart from it"
+            return f"overlaps {name}, so the result would be a race; expected {legal}"
+    return None
 
 
 def overwrites_an_input(inputs: Sequence[object], out: Sequence[View | None]) -> bool:

@@ -22,7 +22,9 @@ from hopsack.torch.attention.forms import take_attention
 from hopsack.torch.attention.masks import drop_plain_masks
 from hopsack.torch.batches import restore_batches, share_sizes
 from hopsack.torch.decompositions import decompositions
+from hopsack.torch.donations import overwritten
 from hopsack.torch.examples import example
+from hopsack.torch.mutations import postpone_updates
 from hopsack.torch.partition import Partition
 from hopsack.torch.repeats import drop_repeats
 from hopsack.torch.report import Report
@@ -77,7 +79,7 @@ def backend(
 
     def compiler(kind: str) -> Callable[[GraphModule, Any], Any]:
         def compile(aten: GraphModule, examples: Any) -> Any:
-            run = _compile(aten, f"{kind} {number}", tf32, chosen, report)
+            run = _compile(aten, kind, number, tf32, chosen, report)
             return _marked_as_boxed(wrap(run, aten, kind, _device(aten.graph)) if wrap else run)
 
         return compile
@@ -100,7 +102,9 @@ def _replay() -> Callable[..., Any]:
     return Replay().wrap
 
 
-def _compile(module: GraphModule, title: str, tf32: bool, options: Mapping[str, Any], report: Report) -> Any:
+def _compile(
+    module: GraphModule, kind: str, number: int, tf32: bool, options: Mapping[str, Any], report: Report
+) -> Any:
     """A function that runs an ATen graph on a list of arguments."""
     graph = Graph()  # AOTAutograd goes on reading its own
     graph.output(graph.graph_copy(module.graph, {}))
@@ -113,10 +117,12 @@ def _compile(module: GraphModule, title: str, tf32: bool, options: Mapping[str, 
     drop_plain_masks(graph)
     restore_batches(graph, device)
     share_sizes(graph)
+    postpone_updates(graph)
     for node in reversed(graph.nodes):
         if node.target in VIEWS and not node.users:
             graph.erase_node(node)
-    partition = Partition(graph, title, device, precision, options)
+    spare = overwritten(graph) if kind == "backward" else {}
+    partition = Partition(graph, f"{kind} {number}", device, precision, options, spare)
     drop_repeats(partition.graph, graph)
     report.entries += partition.entries
     _take_a_list(partition.graph)

@@ -1,7 +1,8 @@
-"""Cuts a run of operations with changing sizes into smaller fusions, between kernels.
+"""Cuts a run of operations with changing or large sizes into smaller fusions, between kernels.
 
 A program is scheduled again when any of its kernels changes. In one program, the variants of a layer's
 products and of its attention mask would multiply. Apart they only add, and more layers share a program.
+And a program holds its inputs, temporaries and results all at once, where its parts free each in turn.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopsack.ir.target import VECTOR_BYTES
-from hopsack.torch.examples import SYMBOLIC, example, hinted_shape
+from hopsack.torch.examples import SYMBOLIC, example, hint, hinted_shape
 from hopsack.torch.operations import ARITHMETIC, REDUCTIONS
 from hopsack.torch.products import PRODUCTS
 from hopsack.torch.ranges import SORTS
@@ -24,6 +25,17 @@ from hopsack.torch.views import VIEWS
 
 Members: TypeAlias = Mapping[Node, None]
 """The operations of a fusion, in the graph's order."""
+LARGE_BYTES = 2**23
+"""The kernels around an array of this size take longer than the host needs to call one more program."""
+
+
+def is_large(node: Node) -> bool:
+    x = example(node)
+    return isinstance(x, torch.Tensor) and (hint(x.numel()) or 0) * x.itemsize >= LARGE_BYTES
+
+
+def has_large_product(members: Members) -> bool:
+    return any(node.target in PRODUCTS and is_large(node) for node in members)
 
 
 def bookkeeping_of(graph: Graph) -> set[Node]:
@@ -114,7 +126,7 @@ class _Levels:
                 continue
             reads = [(x, user) for x, user in self._reads(node) if self.of.get(user, level) > level]
             operands = [x for x, user in reads if user.target in PRODUCTS and x in _factors(user)]
-            if not all(_suits_tma(x, node) for x in operands):
+            if not all(suits_tma(x, node) for x in operands):
                 return False
             is_stored = (operands and node in self._after_sums) or node in self._epilogues
             if reads and not (is_stored or self._leaves(node)):
@@ -142,7 +154,7 @@ def _factors(product: Node) -> tuple[object, ...]:
     return tuple(product.args[1:3] if has_bias_first else product.args[:2])
 
 
-def _suits_tma(operand: Node, stored: Node) -> bool:
+def suits_tma(operand: Node, stored: Node) -> bool:
     """Whether the operand is all of what is stored, in rows that are aligned at every size."""
     x, whole = example(operand), example(stored)
     return bool(

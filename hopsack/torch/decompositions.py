@@ -19,7 +19,7 @@ _FROM_PYTORCH = (
     "_log_softmax_backward_data _softmax_backward_data addcdiv addcmul elu elu_backward gelu_backward "
     "hardsigmoid hardswish hardtanh hardtanh_backward leaky_relu leaky_relu_backward lerp masked_fill "
     "mse_loss mse_loss_backward native_dropout_backward native_layer_norm_backward _fused_rms_norm_backward "
-    "sigmoid_backward silu_backward softplus softplus_backward stack tanh_backward threshold_backward"
+    "sigmoid_backward softplus softplus_backward stack tanh_backward threshold_backward"
 )
 _TAKE_CHANGING_FLOATS = (
     *(getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")),
@@ -58,6 +58,13 @@ def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *
         return NotImplemented  # of one element, eager takes the absolute value, which cannot overflow
     x = x if dtype is None else x.to(dtype)
     return widened(x).square().sum(dim, keepdim).sqrt().to(x.dtype)
+
+
+def _silu_backward(grad: Any, x: Any) -> Any:
+    """With a sigmoid. Some versions of PyTorch write that as a division, which is slow in an epilogue."""
+    wide = widened(x)
+    sigmoid = wide.sigmoid()
+    return (widened(grad) * sigmoid * (1 + wide * (1 - sigmoid))).to(torch.result_type(grad, x))
 
 
 def _dropout(x: Any, p: float, train: bool | None) -> Any:
@@ -111,6 +118,7 @@ def decompositions() -> dict[Any, Any]:
         aten._fused_rms_norm.default: _rms_norm,
         aten.var_mean.correction: _var_mean,
         aten.linalg_vector_norm.default: _vector_norm,
+        aten.silu_backward.default: _silu_backward,
         aten.native_dropout.default: _dropout,
         aten.slice_backward.default: _slice_backward,
         aten.select_backward.default: _select_backward,

@@ -17,8 +17,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-import hopsack as hs
+from hopsack.runtime.checks import RefusedOutput
 from hopsack.torch.examples import example, storage_of
+from hopsack.torch.operations import ARITHMETIC
 from hopsack.torch.updates import SCATTERS
 from hopsack.torch.views import VIEWS
 
@@ -28,7 +29,9 @@ COPY = torch.ops.aten.copy_.default
 class Mutations:
     """The inputs that a graph changes, and which of its values can be kept in them."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, overwritten: Mapping[Node, Node]) -> None:
+        self._overwritten = overwritten
+        """For some values, a donated input to keep them in."""
         self._readers: dict[object, list[Node]] = defaultdict(list)
         """For each storage, the nodes that read its elements as they are before any `copy_` into it."""
         self._versions: dict[Node, tuple[Node, ...]] = {}
@@ -82,7 +85,9 @@ class Mutations:
         self._spare.update(storage_of(node) for node in results if node not in in_inputs)
 
     def _from_spare(self, node: Node, read: Collection[Node]) -> tuple[Node, ...]:
-        """An earlier fusion's result, and the scatters that lead from it to the node. Or nothing."""
+        """A donated input or an earlier result, and the values that lead from it to the node. Or nothing."""
+        if node in self._overwritten:
+            return self._overwritten[node], node
         chain = [x for x in _scatters_up_to(node) if x not in read and x.target in SCATTERS]
         base = chain[0].all_input_nodes[0] if chain else None
         return (base, *chain) if base and base in read and storage_of(base) in self._spare else ()
@@ -129,28 +134,40 @@ def _scatters_up_to(node: Node) -> list[Node]:
     return chain
 
 
+def postpone_updates(graph: Graph) -> None:
+    """Moves to the graph's end each new value of an input that nothing reads, if it needs no other tensor.
+
+    Such is a cache's length. Its old value is then kept for its readers, and all layers' share one launch.
+    """
+    copies = graph.find_nodes(op="call_function", target=COPY)
+    for copy in copies:
+        target, value = copy.all_input_nodes[0], copy.all_input_nodes[-1]
+        if value.all_input_nodes == [target] and len(value.users) == 1 and value.target in ARITHMETIC:
+            copies[0].prepend(value)
+
+
 def in_place(program: Callable[..., Any], places: Sequence[int], count: int) -> Callable[..., Any]:
     """A function of arrays and then of the program's inputs, which writes to the arrays.
 
-    They are for the results at `places`, of `count`. If the kernels cannot write there, it copies.
+    They are for the results at `places`, of `count`. A result that the kernels cannot write there is copied.
     """
-    is_refused = False
+    refused: set[int] = set()
 
     def run_fusion(*args: Any) -> Any:
-        nonlocal is_refused
         out: list[Any] = [None] * count
         for at, array in zip(places, args, strict=False):
-            out[at] = array
-        if not is_refused:
-            try:
-                return program(*args[len(places) :], out=out)
-            except hs.LaunchError:  # which comes before any write; any other cause of it recurs below
-                is_refused = True
-        found = program(*args[len(places) :])
-        results = [
-            x if array is None else array.copy_(x)
-            for x, array in zip([found] if count == 1 else found, out, strict=True)
-        ]
+            out[at] = None if at in refused else array
+        try:
+            found = program(*args[len(places) :], out=out)
+        except RefusedOutput as error:  # which comes before any write
+            refused.add(error.position)
+            return run_fusion(*args)
+        if not refused:
+            return found
+        results = [found] if count == 1 else list(found)
+        for at, array in zip(places, args, strict=False):
+            if at in refused:
+                results[at] = array.copy_(results[at])
         return results[0] if count == 1 else results
 
     return run_fusion

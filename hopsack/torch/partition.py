@@ -18,7 +18,7 @@ from hopsack.ir.graph import printer
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.ahead import Ahead
 from hopsack.torch.boundaries import isolate_attention, name_results
-from hopsack.torch.cuts import Members, bookkeeping_of, parts
+from hopsack.torch.cuts import Members, bookkeeping_of, has_large_product, parts
 from hopsack.torch.examples import example, is_mutation
 from hopsack.torch.gathers import index_check
 from hopsack.torch.inputs import Inputs, Ruler, make_ruler
@@ -40,18 +40,26 @@ MAX_NODES = 16_384
 
 
 class Partition:
-    """`graph` is the new graph, and `entries` says where each operation went."""
+    """`graph` is the new graph, and `entries` says where each operation went.
+
+    `overwritten` has, for some nodes, an input of the graph that nobody needs once they are computed.
+    """
 
     def __init__(
-        self, source: Graph, title: str, device: Any, precision: Precision, options: Mapping[str, Any]
+        self,
+        source: Graph,
+        title: str,
+        device: Any,
+        precision: Precision,
+        options: Mapping[str, Any],
+        overwritten: Mapping[Node, Node],
     ) -> None:
         self.graph = Graph()
         self.entries: list[Entry] = []
         self._title, self._device, self._precision, self._options = title, device, precision, options
         self._integers = integer_arguments(source)
         self._tunes = options.get("tune") is True
-        self._cuts = bool(self._integers) and not self._tunes
-        """Smaller fusions need fewer variants. Tuning has no variants, and its results name whole fusions."""
+        """If so, fusions stay whole, since stored results name them."""
         self._programs: dict[str, Callable[..., Any]] = {}
         self._ahead = Ahead(self._integers, device)
         self._copies: dict[Node, Node] = {}
@@ -59,8 +67,9 @@ class Partition:
         self._fusions = 0
         name_results(source, device)
         starts, masks = isolate_attention(source)
-        bookkeeping = bookkeeping_of(source) - masks if self._cuts else set()
-        self._mutations = Mutations(source)
+        bookkeeping = bookkeeping_of(source) - masks if self._integers and not self._tunes else set()
+        overwritten = {} if self._tunes else overwritten
+        self._mutations = Mutations(source, overwritten)
         for node in source.nodes:
             most = MANY_NODES if node.target in PRODUCTS else MAX_NODES
             if node in starts or (len(self._open) >= most and node.target is not result_of):
@@ -74,6 +83,8 @@ class Partition:
                 reads_fusion or node.target not in VIEWS or self._mutations.is_changed(node)
             ):
                 self._open[node] = None
+                if node in overwritten:
+                    self._close()
             else:
                 if reads_fusion or node.op == "output" or is_mutation(node):
                     self._close()
@@ -101,7 +112,8 @@ class Partition:
 
     def _close(self) -> None:
         members, self._open = self._open, {}
-        for part in parts(members, self._is_array) if self._cuts else [members]:
+        cuts = not self._tunes and (self._integers or has_large_product(members))
+        for part in parts(members, self._is_array) if cuts else [members]:
             self._fuse(part)
 
     def _fuse(self, members: Members) -> None:

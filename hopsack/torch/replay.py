@@ -1,6 +1,6 @@
 """Replays compiled graphs from CUDA graphs, which PyTorch records and keeps as it does Inductor's.
 
-So the same rules hold: a result is overwritten by the next step, and reading it after that is an error.
+So the same rules hold: a result is overwritten by the next step, so a caller who keeps it must clone it.
 """
 
 from __future__ import annotations

@@ -93,7 +93,8 @@ def test_a_gpu_uses_another_fast_kernel_for_every_length(is_masked):
     report = hopsack.torch.Report()
     ours = torch.compile(attend, backend=hopsack.torch.backend, options={"report": report}, dynamic=True)
     for length in 37, 48:
-        q = torch.randn(2, 4, length, 64, device="cuda", dtype=torch.bfloat16)
+        # With a gradient, since only training leaves attention to PyTorch.
+        q = torch.randn(2, 4, length, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         mask = torch.ones(length, length, dtype=torch.bool, device="cuda").tril() if is_masked else None
         torch.testing.assert_close(ours(q, mask), attend(q, mask), rtol=2e-2, atol=2e-2)
     (kernel,) = {entry.operation for entry in report.entries if "attention" in entry.operation}

@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 
 import hopsack.torch  # noqa: E402
 from hopsack.compiler.tuning import Tuner  # noqa: E402
+from hopsack.runtime.checks import RefusedOutput  # noqa: E402
 from hopsack.torch import compiling, replay  # noqa: E402
 
 nn = torch.nn
@@ -96,14 +97,13 @@ def test_replays_follow_their_inputs_and_guard_their_results():
     model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8)).cuda()
     ours = in_mode(model)
     with torch.no_grad():
+        first = ours(torch.randn(32, 64, device="cuda"))
         for _ in range(5):
             x = torch.randn(32, 64, device="cuda")
             torch.testing.assert_close(ours(x), model(x))
-        stale = ours(x)
-        ours(x + 1)
     assert replay.cudagraph_trees.get_manager(0).new_graph_id().id > 0
-    with pytest.raises(RuntimeError, match="overwritten"):
-        stale + 1
+    with pytest.raises(RuntimeError, match="overwritten"):  # as with Inductor, only before the first replay
+        first + 1
 
 
 @pytest.mark.gpu
@@ -125,10 +125,12 @@ def test_replayed_training_follows_eager():
 def test_generate_compiles_its_steps_with_the_backend(place, monkeypatch):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=64, **sizes)
+    config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=64, **sizes)
     model = transformers.LlamaForCausalLM(config).eval().to(place, torch.bfloat16)
     titles, compile = [], compiling._compile
     monkeypatch.setattr(compiling, "_compile", lambda *args: titles.append(args[1]) or compile(*args))
+    refusals, refuse = [], RefusedOutput.__init__
+    monkeypatch.setattr(RefusedOutput, "__init__", lambda *args: refusals.append(args) or refuse(*args))
     settings = transformers.CompileConfig(backend=hopsack.torch.backend)
     settings._compile_all_devices = True
 
@@ -143,4 +145,5 @@ def test_generate_compiles_its_steps_with_the_backend(place, monkeypatch):
 
     wanted, found = logits(disable_compile=True), logits(compile_config=settings)
     assert len(titles) == 1
+    assert not refusals  # or a cache would be copied at each step
     assert (found - wanted).norm() < 2**-6 * wanted.norm()

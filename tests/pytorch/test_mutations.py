@@ -93,6 +93,19 @@ def test_old_values_survive_where_they_are_needed(function, is_aliased, compiled
     agrees(function, compiled(function)[0], inputs(), inputs())
 
 
+def test_a_result_that_must_be_copied_leaves_the_others_in_place(compiled, place, monkeypatch):
+    def step(cache, k, at):
+        k.copy_(k.flip(0) * 2)
+        cache[:, :, at] = k
+
+    fast, ours = compiled(step)[0], inputs_on(place)
+    agrees(step, fast, ours, inputs_on(place))
+    copied, copy = [], torch.Tensor.copy_
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda x, source: copied.append(x.shape) or copy(x, source))
+    fast(*ours)
+    assert copied == [ours[1].shape]
+
+
 @pytest.mark.parametrize(("function", "index"), [(assign, 8), (index_copy, -1)])
 def test_an_index_out_of_range_raises(function, index):
     import hopsack.torch

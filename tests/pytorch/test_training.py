@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import hopsack as hs  # noqa: E402
-from hopsack.torch import partition  # noqa: E402
+from hopsack.torch import cuts, partition  # noqa: E402
 from tests.support.matmuls import temporaries_of  # noqa: E402
 from tests.support.reports import left  # noqa: E402
 
@@ -47,6 +47,39 @@ def test_a_loss_and_its_gradient_store_no_float32_logits(compiled, place, plans)
     assert [x.dtype for x in stored] in ([], [hs.bfloat16])
     backward = [entry.operation for entry in report.entries if entry.graph.startswith("backward")]
     assert "aten.sum" not in backward  # so the gradient of the logits is pointwise
+
+
+@pytest.mark.parametrize("use", ["loss", "logits too", "twice"])
+def test_the_gradient_of_large_logits_overwrites_them_if_nobody_can_tell(use, compiled, place, monkeypatch):
+    def step(x, head, labels):
+        logits = x @ head.T
+        return F.cross_entropy(logits.float(), labels), *[logits.detach()] * (use == "logits too")
+
+    def outcome(function):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data) or x, lambda x: x):
+            loss, *rest = function(*given, labels)
+        saved = [(x, x.clone()) for x in saved]
+        first = torch.autograd.grad(loss, given, retain_graph=use == "twice")
+        second = torch.autograd.grad(loss, given) if use == "twice" else ()
+        return [loss, *rest, *first, *second], [x.shape for x, old in saved if not torch.equal(x, old)]
+
+    monkeypatch.setattr(cuts, "LARGE_BYTES", LENGTH * WORDS * 2)
+    given = [torch.randn(n, WIDTH, device=place).bfloat16().requires_grad_() for n in (LENGTH, WORDS)]
+    labels = torch.randint(WORDS, (LENGTH,), device=place)
+    found, changed = outcome(compiled(step)[0])
+    assert_near(found, outcome(step)[0], 2**-7)
+    assert changed == [(LENGTH, WORDS)] * (use == "loss")
+
+
+def test_large_layers_are_fusions_of_their_own(compiled, place, monkeypatch):
+    model = nn.Sequential(*(x for _ in range(3) for x in (nn.Linear(WIDTH, WIDTH), nn.ReLU()))).to(place)
+    monkeypatch.setattr(cuts, "LARGE_BYTES", LENGTH * WIDTH * 4)
+    for rows, fusions in (LENGTH - 1, 1), (LENGTH, 3):
+        (fast, report), x = compiled(model, dynamic=False), torch.randn(rows, WIDTH, device=place)
+        with torch.no_grad():
+            torch.testing.assert_close(fast(x), model(x))
+        assert len({entry.fusion for entry in report.entries}) == fusions
 
 
 def block(x, weight, gain):

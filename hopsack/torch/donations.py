@@ -1,0 +1,58 @@
+"""Finds the gradients that can take the place of a tensor which the forward pass saved.
+
+    d = softmax(logits) - labels;  dx = d @ w;  dw = d.T @ x      =>      d overwrites logits
+
+PyTorch donates to the backward pass each saved tensor that nothing else can see. It then refuses to run
+that pass twice, whatever the backend.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from torch._guards import TracingContext
+from torch.fx import Graph, Node
+
+from hopsack.torch.cuts import is_large, suits_tma
+from hopsack.torch.examples import example, storage_of
+from hopsack.torch.nodes import CASTS, aten, same_sizes
+from hopsack.torch.operations import ARITHMETIC, COMPARISONS
+from hopsack.torch.products import PRODUCTS
+from hopsack.torch.views import VIEWS
+
+_POINTWISE = {*ARITHMETIC, *COMPARISONS, *CASTS, aten.where.self}
+
+
+def overwritten(backward: Graph) -> dict[Node, Node]:
+    """For each large operand of a product that is a pointwise function of one donated tensor, that tensor."""
+    inputs, small = backward.find_nodes(op="placeholder"), _made_of_small(backward)
+    sharers, found = Counter(map(storage_of, inputs)), {}
+    for saved in (inputs[at] for at in TracingContext.get().fw_metadata.bw_donated_idxs or ()):
+        if saved in small or sharers[storage_of(saved)] > 1:
+            continue
+        result = _end_of_chain(saved, small)
+        is_alike = result is not saved and example(result).dtype is example(saved).dtype
+        if is_alike and any(x.target in PRODUCTS for x in result.users) and suits_tma(result, result):
+            found[result] = saved
+    return found
+
+
+def _made_of_small(graph: Graph) -> set[Node]:
+    """The nodes that a kernel can compute without reading a large array."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_inlined = node.target in _POINTWISE or node.target in VIEWS
+        if not is_large(node) or (is_inlined and found.issuperset(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def _end_of_chain(node: Node, small: set[Node]) -> Node:
+    """The last of the pointwise operations of which each is the only reader of the one before."""
+    while len(node.users) == 1:
+        (reader,) = node.users
+        is_pointwise = reader.target in _POINTWISE and same_sizes(example(reader).shape, example(node).shape)
+        if not (is_pointwise and small.issuperset({*reader.all_input_nodes} - {node})):
+            break
+        node = reader
+    return node
