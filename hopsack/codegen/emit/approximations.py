@@ -31,7 +31,7 @@ def flushed_exp2(w: Writer, x: Operand) -> Operand:
     return w.pure_ptx("float", "ex2.approx.ftz.f32 $0, $1;", x)
 
 
-def _flushing_reciprocal(w: Writer, x: Operand) -> Operand:
+def flushing_reciprocal(w: Writer, x: Operand) -> Operand:
     return w.pure_ptx("float", "rcp.approx.ftz.f32 $0, $1;", x)
 
 
@@ -45,18 +45,18 @@ def _sigmoid(w: Writer, x: Operand) -> Operand:
     """`small / (small + small * exp(-x))`, whose denominator stays finite until the result is zero."""
     small = real(2.0**-_SUBNORMAL_BITS)
     power = flushed_exp2(w, w.intrinsic("fma", x, real(-_LOG2_E), real(-_SUBNORMAL_BITS)))
-    return w.binary("fmul", _flushing_reciprocal(w, w.binary("fadd", power, small)), small)
+    return w.binary("fmul", flushing_reciprocal(w, w.binary("fadd", power, small)), small)
 
 
 def _tanh(w: Writer, x: Operand) -> Operand:
     """`1 - 2 / (1 + exp(2 x))`, in which whatever is flushed would have been added to 1."""
     power = flushed_exp2(w, w.binary("fmul", x, real(2 * _LOG2_E)))
-    far = w.intrinsic("fma", _flushing_reciprocal(w, w.binary("fadd", power, real(1))), real(-2), real(1))
+    far = w.intrinsic("fma", flushing_reciprocal(w, w.binary("fadd", power, real(1))), real(-2), real(1))
     return _series_near_zero(w, x, _TANH_SERIES, _TANH_SERIES_LIMIT, far)
 
 
 def _erfc_of_magnitude(w: Writer, x: Operand) -> Operand:
-    t = _flushing_reciprocal(w, w.intrinsic("fma", w.intrinsic("fabs", x), real(_ERFC_SCALE), real(1)))
+    t = flushing_reciprocal(w, w.intrinsic("fma", w.intrinsic("fabs", x), real(_ERFC_SCALE), real(1)))
     scaled = w.binary("fmul", t, _polynomial(w, t, _ERFC))
     return w.binary("fmul", scaled, _exp2(w, w.binary("fmul", x, x), -_LOG2_E))
 

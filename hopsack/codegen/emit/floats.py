@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from hopsack.codegen.emit.approximations import flushed_exp2
+from hopsack.codegen.emit.approximations import flushed_exp2, flushing_reciprocal
 from hopsack.codegen.emit.literals import real
 from hopsack.codegen.emit.writer import Operand, Writer
 
@@ -95,7 +95,14 @@ def _sigmoid(w: Writer, x: Operand) -> Operand:
     one = real(1, x.type)
     small = _libdevice(w, "exp", w.pure(x.type, f"fneg {w.intrinsic('fabs', x)}"))
     numerator = w.select(w.compare("olt", x, real(0, x.type)), small, one)
-    return w.binary("fdiv", numerator, w.binary("fadd", one, small))
+    denominator = w.binary("fadd", one, small)
+    if x.type == "double":
+        return w.binary("fdiv", numerator, denominator)
+    # A division branches for extreme divisors, which stalls an epilogue. This one lies between 1 and 2.
+    inverse = flushing_reciprocal(w, denominator)
+    quotient = w.binary("fmul", numerator, inverse)
+    rest = w.intrinsic("fma", w.pure(x.type, f"fneg {denominator}"), quotient, numerator)
+    return w.intrinsic("fma", rest, inverse, quotient)
 
 
 def _nextafter(w: Writer, x: Operand, y: Operand) -> Operand:

@@ -94,6 +94,8 @@ class Sweep:
     """Where the row is held, if it is. One round of steps then covers it."""
     peeling: Peeling | None = None
     """What aligns the vectors of rows that are not aligned themselves."""
+    planes: int = 1
+    """Across the rows: how many places along their outer axes a block takes, if one would not fill it."""
 
     @property
     def covered(self) -> int:
@@ -139,7 +141,8 @@ class Rows(Family[RowsParams]):
 
     def light_block(self, params: RowsParams) -> int | None:
         sweep = params.sweep
-        return sweep.rows * sweep.threads if sweep.cluster == 1 and sweep.memory != "shared" else None
+        is_light = sweep.cluster == 1 and sweep.memory != "shared"
+        return sweep.planes * sweep.rows * sweep.threads if is_light else None
 
     def suits(self, segment: Segment) -> bool:
         """With no rows, or with at most one term in each, there is nothing to sweep."""
@@ -152,13 +155,11 @@ class Rows(Family[RowsParams]):
         kept = [x for x in operands_of(segment) if x.sweeps > 1 and segment.is_filled_by(x.stage, x.at)]
         sweep = _choose(segment, accesses, rows, folded, _room(segment, kept))
         if group := _online_group(segment, sweep):
-            assert sweep.peeling
+            head = sweep.peeling.longest_head if sweep.peeling else 0
             question = Partial(
                 _online, (RESIDENT_THREADS * segment.schedule.target.multiprocessors, sweep.width)
             )
-            streamed = segment.schedule.ask(
-                question, segment.count(rows), segment.count(folded) + sweep.peeling.longest_head
-            )
+            streamed = segment.schedule.ask(question, segment.count(rows), segment.count(folded) + head)
             sweep = replace(streamed, peeling=sweep.peeling)
         elif sweep.memory:
             _bound(segment, folded, sweep)
@@ -271,7 +272,8 @@ def _choose(
     sweep = s.ask(Partial(_across, (*settings, width)), count, segment.sizes[rows[-1]], length)
     if peeling and not sweep.memory:  # each term then takes two loads, and twice the registers
         sweep = replace(sweep, steps=min(sweep.steps, STEPS // 2))
-    return replace(sweep, peeling=peeling)
+    planes = max(BLOCK_THREADS // (sweep.rows * sweep.threads), 1) if rows[:-1] and sweep.cluster == 1 else 1
+    return replace(sweep, peeling=peeling, planes=planes)
 
 
 def _sweeps_result(segment: Segment) -> bool:
@@ -280,11 +282,12 @@ def _sweeps_result(segment: Segment) -> bool:
 
 
 def _online_group(segment: Segment, sweep: Sweep) -> Group | None:
-    """The reductions as a group, if one pass is better than a peeled row in shared memory.
+    """The reductions as a group, if the row is too long for registers and nothing else sweeps it.
 
-    Each sweep of such a row tests every vector for a cut, and then the kernel cannot keep up with memory.
+    Two sweeps of such a row cannot keep up with memory, least of all if each tests every vector for a cut.
     """
-    if not sweep.peeling or sweep.is_across or sweep.memory == "register" or _sweeps_result(segment):
+    is_long = sweep.memory != "register" and sweep.threads >= ROW_THREADS and len(segment.folded or ()) == 1
+    if not is_long or sweep.is_across or _sweeps_result(segment):
         return None
     return group_of(segment.reductions) if len(set(segment.reductions.values())) == 1 else None
 
@@ -410,6 +413,9 @@ def _deal_rows(
         vectors, element = stage.split(columns, sweep.width)
         block, lane = stage.split(vectors, sweep.rows)
         blocks, lanes, vector = [*own[:-1], block], [lane], [element]
+        if is_leader and sweep.planes > 1:
+            group, plane = stage.split(stage.fuse(*own[:-1]), sweep.planes)
+            blocks, outer = [group, block], [plane]
     elif own and is_leader:
         block, row = stage.split(stage.fuse(*own), sweep.rows)
         blocks, outer = [block], [row]

@@ -32,8 +32,14 @@ from hopsack.ir.tile.expressions import (
 from hopsack.scheduler.primitives.axes import Axis
 from hopsack.scheduler.primitives.decisions import With
 from hopsack.scheduler.primitives.expansion import Expansion, is_untouched, moved
-from hopsack.scheduler.primitives.queries import dependents_of, fold_conditions, is_reduction, reduction_of
-from hopsack.scheduler.primitives.stage import Stage, decisions_of, schedule_of
+from hopsack.scheduler.primitives.queries import (
+    body_of,
+    dependents_of,
+    fold_conditions,
+    is_reduction,
+    reduction_of,
+)
+from hopsack.scheduler.primitives.stage import Stage, decisions_of, is_output, schedule_of
 
 
 @dataclass(eq=False)
@@ -122,9 +128,14 @@ class Group:
 
     # The form of a follower
 
+    def _is_transparent(self, stage: Stage) -> bool:
+        """Whether a term is written out through this stage. A lead that is an output, too, still leads."""
+        shows_lead = isinstance(body := body_of(stage), Read) and body.source in self.leads
+        return stage in self._dependent and (is_untouched(stage) or (is_output(stage) and shows_lead))
+
     def _member(self, stage: Stage) -> Member:
         fold = reduction_of(stage)
-        term = Expansion(lambda x: x in self._dependent and is_untouched(x))(fold.body)
+        term = Expansion(self._is_transparent)(fold.body)
         folded = tuple(position(len(stage.axes) + at) for at in range(len(stage.reduce_axes)))
         if not self._depends(term):
             return Member(stage, (*self._by_size(self.lead, stage, {}), *folded), fold.body)

@@ -23,3 +23,15 @@ def test_a_logsumexp_reads_its_row_once(device):
 def test_any_number_of_rows_lowers(function, rows):
     s = scheduled(lambda x: function(x, axis=-1), hs.Spec((*rows, LENGTH), hs.float32))
     assert ".online(" in s.replay() and len(lower(s).module.kernels) <= 3
+
+
+@pytest.mark.parametrize("length", [20_000, 20_001])
+def test_a_row_too_long_for_registers_is_read_once_though_its_maximum_is_a_result(device, length):
+    def statistics(x):
+        top = hs.max(x, axis=1, keepdims=True)
+        return top, hs.log(hs.sum(hs.exp(x - top), axis=1, keepdims=True))
+
+    x = normal(2, length) + 30
+    plan = check(device, statistics, x, error=1e-6)
+    assert ".online(" in plan.schedule.replay()
+    assert device != "sim" or traffic(plan, x) < 1.3

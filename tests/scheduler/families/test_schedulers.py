@@ -7,6 +7,7 @@ import pytest
 
 import hopsack as hs
 from tests.support.automatic import check, conflicts, kernels, normal, traffic, whole
+from tests.support.reference import evaluate
 
 
 def accesses(kernel):
@@ -61,6 +62,16 @@ def test_contiguous_axes_are_fused_whatever_their_sizes_and_order(device):
 
 def test_several_steps_and_a_tail(device):
     assert "takes 4 x 4" in check(device, lambda x: x + 1, whole(1_100_003)).schedule.notes[0]
+
+
+@pytest.mark.parametrize("function", [hs.sum, hs.softmax])
+def test_few_terms_of_few_columns_still_fill_a_block(device, function):
+    """As in the sum over the heads that share keys, which lie side by side."""
+    x, f = normal(3, 13, 4, 32), hs.Fusion()
+    f.output(function(f.input("x", x.shape, hs.float32), axis=2))
+    program = hs.compile(f, device=device)
+    np.testing.assert_allclose(program(x), *evaluate(f.graph(), x), atol=1e-6)
+    assert [(kernel.grid, kernel.block) for kernel in program.lower(x).kernels] == [(3, 128)]
 
 
 # Transposes

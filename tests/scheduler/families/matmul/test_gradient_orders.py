@@ -36,6 +36,15 @@ def test_one_array_serves_both_gradients(function, outputs, copies, device):
     assert {kernel.params.load for kernel in plan.kernels if kernel.params} == {"tma"}
 
 
+def test_a_computed_operand_is_copied_in_the_order_of_its_sources(device):
+    def joined(dq, dk, x):
+        return x.T @ hs.concat((dq, dk), axis=1)
+
+    plan = check(joined, (*(integers((TOKENS, OUTPUTS), seed=at) for at in (3, 4)), arrays()[1]), device)
+    (copy,) = temporaries_of(plan)
+    assert copy.strides[-1].value == 1
+
+
 def test_heads_that_are_computed_and_then_merged_are_stored_once(device):
     def merged(heads, x, w):
         dy = hs.permute_dims(heads * hs.abs(heads) * (heads > -2), (1, 0, 2))
