@@ -43,7 +43,7 @@ FIELDS = (
 PROCESSES = multiprocessing.get_context("fork")
 GPU = PROCESSES.Lock()
 """Many processes compile, and one at a time uses the GPU."""
-LONG_FLOPS = 4e10
+LONG_FLOPS = 1e10
 WORTH_TIMING = 1.5
 """A geometry is not timed if the model expects it to take more than this times the best."""
 FOLDS, NEAR_TIE, PULL_TO_START, PULL_TO_TIMES = 3, 0.015, 0.02, 0.01
@@ -116,9 +116,9 @@ def time_all(name, programs):
         if not error < 1e-2:
             raise ArithmeticError(f"Geometry {number} of {name} is off by {error}.")
         calls[number] = lambda at, program=program: program(*inputs[at], out=outputs[at])
-    # Long kernels make the clock swing, which only more rounds average out.
-    rounds = 6 if workload.flops > LONG_FLOPS else 2
-    return timing.microseconds(calls, count, rounds=rounds, milliseconds=3 / rounds, calls=2)
+    # The clock takes milliseconds to follow the power, so only long rounds charge each geometry for its own.
+    rounds, milliseconds = (4, 12) if workload.flops > LONG_FLOPS else (2, 1.5)
+    return timing.microseconds(calls, count, rounds=rounds, milliseconds=milliseconds, calls=2)
 
 
 def record_of(name, count):

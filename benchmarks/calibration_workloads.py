@@ -48,13 +48,18 @@ def unchecked(workload):
     return Workload(workload.title, workload.inputs, workload.ours, None, workload.flops)
 
 
+def is_awkward(layer):
+    """Whether it makes a few waves of tiles, the last of them cut. There the choice matters most."""
+    return layer.direction != "weight gradient" and 150 < layer.tokens < 3000 and layer.tokens.bit_count() > 1
+
+
 def other_layers():
     """Not even a layer with the weights of a seeded one is taken, whatever its tokens."""
     seeded = {layer[2:4] for layer in layers.drawn(len(matmuls_workloads.GROUPS["layers"]))}
-    drawn = (x for seed in (1, 2) for x in layers.drawn(70, seed, OTHER_MODELS) if x[2:4] not in seeded)
-    found = (
-        as_product(x) for x in drawn if x.tokens > 1 or x.direction != "weight gradient"
-    )  # K=1 is no sum
+    drawn = [x for seed in (1, 2) for x in layers.drawn(70, seed, OTHER_MODELS)]
+    drawn += [x for seed in range(3, 11) for x in layers.drawn(70, seed, OTHER_MODELS) if is_awkward(x)]
+    is_sum = lambda x: x.tokens > 1 or x.direction != "weight gradient"  # noqa: E731
+    found = (as_product(x) for x in drawn if x[2:4] not in seeded and is_sum(x))
     return [product for product in found if product.flops <= MOST_FLOPS]
 
 

@@ -2,14 +2,15 @@
 
 One size of a product is its length, which is taken to change from call to call. The others are rounded to
 buckets. Each bucket gets a short menu of geometries that serves every length nearly as well as the full
-list would, so a new length costs a look-up and seldom a new kernel.
+list would, so a new length costs a look-up and seldom a new kernel. A length that the graph fixes gets
+the best of the full list.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -105,17 +106,26 @@ class Choice:
             None if traits.length == "k" else _rounded(k, per_octave, SWIZZLES[-1] // traits.itemsize),
             _rounded(batch, 4, 1),
         )
-        return _menu(self, bucket), min(bisect_left(_LENGTHS, length), len(_LENGTHS) - 1)
+        at = min(bisect_left(_LENGTHS, length), len(_LENGTHS) - 1)
+        return (_best(self, bucket, _LENGTHS[at]), 0) if traits.is_length_fixed else (_menu(self, bucket), at)
+
+
+def _at(bucket: Sizes, lengths: Any) -> Sizes:
+    """In `bucket`, None stands for the length."""
+    return Sizes(*(np.asarray(lengths) if size is None else size for size in bucket))
+
+
+@lru_cache(maxsize=512)
+def _best(choice: Choice, bucket: Sizes, length: int) -> _Menu:
+    """A menu for one length."""
+    options = finalists(choice.traits, choice.pins, sizes := _at(bucket, [length]))
+    times = price(Model(options), choice.pins, sizes)
+    return _Menu([options.row(int(times.argmin()))], bytes(1), times.min(axis=0))
 
 
 @lru_cache(maxsize=512)
 def _menu(choice: Choice, bucket: Sizes) -> _Menu:
-    """In `bucket`, None stands for the length."""
-
-    def at(lengths: Any) -> Sizes:
-        return Sizes(*(np.asarray(lengths) if size is None else size for size in bucket))
-
-    traits, pins = choice.traits, choice.pins
+    traits, pins, at = choice.traits, choice.pins, partial(_at, bucket)
     typical = _typical_lengths(traits)
     options = finalists(traits, pins, at(typical))
     model = Model(options)

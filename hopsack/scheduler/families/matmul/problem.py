@@ -11,6 +11,7 @@ from hopsack.ir.index import ZERO, ceil_div, product
 from hopsack.ir.instructions import WGMMA
 from hopsack.ir.target import LINE_BYTES, TMA_MAX_RANK, VECTOR_BYTES
 from hopsack.ir.tile.expressions import Read
+from hopsack.scheduler.analysis.accesses import accesses_of, largest_accesses
 from hopsack.scheduler.analysis.indirect import is_gather, is_grouped_along_k, repeating_operands
 from hopsack.scheduler.analysis.products import (
     Dimensions,
@@ -21,6 +22,7 @@ from hopsack.scheduler.analysis.products import (
     source_of,
 )
 from hopsack.scheduler.analysis.scaled import scaled_sum
+from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.sizes import for_notes, is_length
 from hopsack.scheduler.analysis.subgraphs import Subgraph, is_view, own_positions, subgraph_of
 from hopsack.scheduler.families.common.arrays import (
@@ -94,8 +96,19 @@ def _operand(
         return Operand(stage, side, long, k, found.layout, None, None, found.has_blanks, stays)
     prologue = None if repeats and grouped == "k" else prologue_of(stage, long, k, shifted)
     subgraph = None if repeats and not prologue else subgraph_of({stage: own_positions(stage)})
-    layout = Strided(None, stage.dtype.itemsize, False)
+    is_transposed = subgraph and not grouped and _sources_run_along(stage, long, k)
+    layout = Strided(long if is_transposed else None, stage.dtype.itemsize, False)
     return Operand(stage, side, long, k, layout, subgraph, prologue, stays_in_place=repeats)
+
+
+def _sources_run_along(stage: Stage, long: int, k: int) -> bool:
+    """Whether the largest arrays that an operand is computed from are all contiguous along M or N."""
+    frame = Segment.around([stage])
+    _, *loads = accesses_of(frame)
+    along, summed = (frame.roots[stage][axis] for axis in (long, k))
+    if not loads or along is ZERO or summed is ZERO:
+        return False
+    return all(x.step(along) == 1 != x.step(summed) for x in largest_accesses(frame, loads))
 
 
 def _merges_axes(stage: Stage, roots: Sequence[Stage]) -> bool:
@@ -224,6 +237,7 @@ class Problem:
             and s.holds(self.n * SUM_BYTES % VECTOR_BYTES == 0),
             length=varies,
             second="heads" if is_heads else "batched" if is_batched else "weight",
+            is_length_fixed={"m": self.m, "n": self.n, "k": self.k}[varies].value is not None,
             is_grouped=bool(self.grouped),
             sums_several_axes=len(self.products[0].reduce_axes) > 1,
             block=self.block,

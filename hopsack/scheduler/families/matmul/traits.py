@@ -91,6 +91,8 @@ class Traits:
     """The size that is taken to change from call to call."""
     second: Literal["weight", "batched", "heads"]
     """What the second operand is: one matrix, one for each of a batch, or attention's keys or values."""
+    is_length_fixed: bool = False
+    """Whether the graph states the length as a number, so that no other needs a kernel."""
     is_grouped: bool = False
     """Whether the members of the batch are groups, so that the length is only their average."""
     sums_several_axes: bool = False
