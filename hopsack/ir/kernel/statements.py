@@ -428,7 +428,10 @@ class SetMaxRegisters(_Statement):
 
 @dataclass(frozen=True, eq=False)
 class GridDependency(_Statement):
-    """`griddepcontrol`. A dependent launch may touch no global memory before its `wait`."""
+    """`griddepcontrol`. A dependent launch signals with `launch_dependents` only after its `wait`.
+
+    Before the wait, it may touch global memory only to load arrays that the launch before does not write.
+    """
 
     action: Literal["wait", "launch_dependents"]
 

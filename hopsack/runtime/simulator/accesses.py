@@ -77,7 +77,8 @@ def _in_global(batch: _Batch, pointer: Pointer, offsets: Array, vector: int) -> 
     block = batch.group.block
     array = block.grid.arrays[pointer.name]
     if block.grid.launch.dependent:
-        block.check_dependency(bitset(batch.threads), pointer.name)
+        is_write = isinstance(batch.site.statement, st.Store | st.Atomic)
+        block.check_dependency(bitset(batch.threads), array, write=is_write)
     addresses = offsets * array.itemsize + array.address
     if vector > 1:
         _check_aligned(pointer.name, offsets, addresses, vector * array.itemsize)

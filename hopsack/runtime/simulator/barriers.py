@@ -154,9 +154,15 @@ def fence(group: Group, site: Site, statement: st.Fence) -> None:
 
 
 def grid_dependency(group: Group, site: Site, statement: st.GridDependency) -> None:
-    timeline = group.block.timeline
+    block, timeline = group.block, group.block.timeline
     if statement.action == "wait":
-        group.block.knowledge.acquire(group.active, timeline.event(timeline.previous_kernel, timeline.now))
+        block.knowledge.acquire(group.active, timeline.event(timeline.previous_kernel, timeline.now))
+        block.grid.predecessor.is_awaited = True
+    elif block.is_early(group.active):
+        raise Fault(
+            "This signal comes before the griddepcontrol wait, so the next launch could start while "
+            f"{block.grid.predecessor.name} still runs."
+        )
 
 
 def set_max_registers(group: Group, site: Site, statement: st.SetMaxRegisters) -> None:

@@ -42,7 +42,7 @@ from hopsack.runtime.simulator.machine import Landing, Machine
 from hopsack.runtime.simulator.memory import SHARED_BASE, GlobalArray, plan_regions
 from hopsack.runtime.simulator.program import Program
 from hopsack.runtime.simulator.reports import Aborted, Fault
-from hopsack.runtime.simulator.state import Cluster, Grid
+from hopsack.runtime.simulator.state import Cluster, Grid, Predecessor
 from hopsack.runtime.simulator.tma import EncodedMap
 
 _programs: WeakKeyDictionary[st.Kernel, Program] = WeakKeyDictionary()
@@ -73,6 +73,7 @@ def simulate(
     values = bind((array, spec_of(arrays[array.name])) for array in (*inputs, *module.spec.outputs))
     memory = _global_memory(module.spec, arrays, values)
     counters, random = Counters(), Random(seed)
+    predecessor = Predecessor("whatever comes before the program", None)
     with np.errstate(all="ignore"):
         for kernel in module.kernels:
             if (pair := kernel.launch.copies) and memory[pair[0]] is memory[pair[1]]:
@@ -90,6 +91,7 @@ def simulate(
                     scalars,
                     with_residents(values, kernel, multiprocessors),
                     counters,
+                    predecessor,
                 )
             except Fault as fault:
                 raise SimulationError(f"Kernel {kernel.launch.name}: {fault}") from None
@@ -101,6 +103,8 @@ def simulate(
             finally:  # a fault that the kernel reported is the cause of whatever was found after it
                 if len(log):
                     read_log(kernel.launch, log)
+            if grid.blocks:
+                predecessor = _as_predecessor(grid)
     for output in module.spec.outputs:
         if len(missed := memory[output.name].unwritten()):
             raise SimulationError(
@@ -108,6 +112,16 @@ def simulate(
                 f"the first is {missed[0].tolist()}."
             )
     return Counters(dict(counters.bank_conflicts), dict(counters.sectors))
+
+
+def _as_predecessor(grid: Grid) -> Predecessor:
+    """What the next launch may overlap with: this one alone, since it signals and ends after its wait."""
+    if grid.launch.dependent and not grid.predecessor.is_awaited:
+        raise SimulationError(
+            f"Kernel {grid.launch.name}: No thread runs the griddepcontrol wait, so the next launch could "
+            f"start while {grid.predecessor.name} still runs."
+        )
+    return Predecessor(f"kernel {grid.launch.name}", grid.written)
 
 
 def _take_turns(machines: Iterable[Machine], grid: Grid) -> None:
@@ -191,6 +205,7 @@ def make_grid(
     scalars: Mapping[str, Any],
     values: Mapping[str, int],
     counters: Counters,
+    predecessor: Predecessor,
 ) -> Grid:
     launch, statements = kernel.launch, [site.statement for site in program.sites]
     blocks = int(launch.grid.evaluate(values))
@@ -213,7 +228,19 @@ def make_grid(
         array.start_launch(timeline, in_global.get(array, VECTOR_BYTES) if array in written else None)
     regions = plan_regions(kernel.buffers, in_shared)
     registers = _thread_registers(kernel, statements)
-    return Grid(launch, blocks, timeline, regions, registers, memory, parameters, tensor_maps, counters)
+    return Grid(
+        launch,
+        blocks,
+        timeline,
+        regions,
+        registers,
+        memory,
+        parameters,
+        tensor_maps,
+        counters,
+        written,
+        predecessor,
+    )
 
 
 def _check_launch(kernel: st.Kernel, blocks: int) -> None:

@@ -31,7 +31,7 @@ from hopsack.runtime.simulator.memory import GlobalArray
 from hopsack.runtime.simulator.program import Action, Program
 from hopsack.runtime.simulator.reports import Fault, Site
 from hopsack.runtime.simulator.shadow import Access
-from hopsack.runtime.simulator.state import Block, Cluster, Group, Wait
+from hopsack.runtime.simulator.state import Block, Cluster, Group, Predecessor, Wait
 
 Work: TypeAlias = Literal[
     "TMA load", "cp.async", "global load", "wgmma", "shuffle", "shared read", "shared write", "TMA store",
@@ -122,7 +122,9 @@ def record(
     with np.errstate(all="ignore"):
         symbols = with_residents(values, kernel, multiprocessors)
         try:
-            grid = make_grid(kernel, program, memory, scalars, symbols, counters)
+            grid = make_grid(
+                kernel, program, memory, scalars, symbols, counters, Predecessor("the launch before", ())
+            )
             if grid.blocks:
                 Machine(program, Cluster(grid, 0), "eager", Random(0)).run()
         except _Enough:

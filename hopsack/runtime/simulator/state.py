@@ -7,7 +7,7 @@ single column if all agree. Arrays in registers never change, so they are shared
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,17 @@ if TYPE_CHECKING:
     from hopsack.runtime.simulator.tma import EncodedMap
 
 
+@dataclass
+class Predecessor:
+    """The launch before a dependent one, which may still be running. All launches before it have ended."""
+
+    name: str
+    written: Container[GlobalArray] | None
+    """The arrays that it writes, or None if it is no part of the program, and so may write any."""
+    is_awaited: bool = False
+    """Whether a thread of the dependent launch has waited for it."""
+
+
 @dataclass(frozen=True)
 class Grid:
     """The state that all the clusters of a launch share."""
@@ -41,6 +52,8 @@ class Grid:
     parameters: Mapping[Scalar | Computed, Array]
     tensor_maps: Mapping[str, EncodedMap]
     counters: Counters
+    written: Container[GlobalArray]
+    predecessor: Predecessor
 
 
 @dataclass(eq=False)
@@ -191,12 +204,26 @@ class Block:
                 raise Fault(f"{problem} A cluster barrier must come before the exit.", site)
             raise Fault(f"Transfer outstanding at exit: block {self.number} never waits for {access}.", site)
 
-    def check_dependency(self, threads: int, array: str) -> None:
-        if (
+    def is_early(self, threads: int) -> bool:
+        """Whether the launch before this one may still be running, for all that any of `threads` knows."""
+        return (
             self.grid.launch.dependent
             and not self.knowledge.common(threads)[ORDER, self.timeline.previous_kernel]
-        ):
-            raise Fault(f"Access to {array} in a dependent launch, before the griddepcontrol wait.")
+        )
+
+    def check_dependency(self, threads: int, array: GlobalArray, *, write: bool) -> None:
+        """Before their wait, threads may only load, and only what the launch before does not write."""
+        before = self.grid.predecessor
+        if write:
+            reason = "Only a load may come first."
+        elif before.written is None or array in before.written:
+            reason = f"It may still be written by {before.name}."
+        else:
+            return
+        if self.is_early(threads):
+            raise Fault(
+                f"Access to {array.name} in a dependent launch, before the griddepcontrol wait. {reason}"
+            )
 
 
 class Group:

@@ -164,7 +164,7 @@ def load(
                 f"The multicast mask is {ranks:#b}; "
                 f"it must name some of the cluster's {len(block.cluster.blocks)} ranks."
             )
-        block.check_dependency(1 << thread, encoded.array.name)
+        block.check_dependency(1 << thread, encoded.array, write=False)
         time, clock = block.timeline.tick(), block.knowledge.release(1 << thread)
         chunks, cells = _box_places(region, buffer, offset, encoded.box_bytes, encoded.spec.swizzle)
         owners = [block.peer(rank, buffer, clock) for rank in members(ranks).tolist()]
@@ -188,7 +188,7 @@ def store(group: Group, site: Site, statement: st.TmaStore, offsets: Array, *cor
     encoded, region = block.grid.tensor_maps[statement.tensor_map.name], block.grid.regions[buffer.name]
     memory, array, base = block.cluster.memory(region), encoded.array, block.rank * region.size
     for thread, (offset, *coordinates) in group.each_thread(offsets, *corner):
-        block.check_dependency(1 << thread, array.name)
+        block.check_dependency(1 << thread, array, write=True)
         time, clock = timeline.tick(), block.knowledge.release(1 << thread)
         agent = timeline.stores + block.knowledge.first + thread
         chunks, cells = _box_places(region, buffer, offset, encoded.box_bytes, encoded.spec.swizzle)
