@@ -6,7 +6,8 @@ Kernels that are alike give equal data, whatever their programs, so its digest i
 Such a kernel is lowered from the data alone, so nothing that the key lacks can shape its code. Records are
 copied field by field, and a new field therefore joins the key by itself.
 
-Kernels that share a launch are cut out together.
+Kernels that share a launch are cut out together. Of the launches before, the data holds only which tiles
+may load without waiting for them.
 
 Indices are copied with the schedule's facts applied, so the data has only the facts that the kernel can use.
 """
@@ -179,7 +180,8 @@ class _Writer:
             stage: (strides_of(stage), address_of(stage)) for stage in self._stages if _is_given(stage)
         }
         layout_data = self._value(layouts)
-        placement = nests, self._value(own_readers), self._value(elsewhere)
+        early = self._placement.early_loads.intersection(self._stages)
+        placement = nests, self._value(own_readers), self._value(elsewhere), self._value(early)
         excerpt = Excerpt(
             stages,
             tuple(self._records),
@@ -367,10 +369,10 @@ class _Reader:
             known[address_symbol(stage.name).name] = address
         schedule.facts.knowledge = _Layouts(known)
         rings, schedule.specialized = self._value(excerpt.rings)
-        leader, (kernels, readers, elsewhere) = self._stages[0], map(self._value, excerpt.placement)
+        leader, (kernels, readers, elsewhere, early) = self._stages[0], map(self._value, excerpt.placement)
         root_of = {stage: root for root, nests in kernels.items() for nest in nests for stage in nest}
         root_of |= {stage: stage for stage in elsewhere}
-        return leader, Placement(kernels, root_of, readers, rings, {leader: tuple(kernels)})
+        return leader, Placement(kernels, root_of, readers, rings, {leader: tuple(kernels)}, early)
 
     def _value(self, data: Any) -> Any:
         match data:

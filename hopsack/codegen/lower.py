@@ -21,6 +21,7 @@ from hopsack.codegen.passes.insert_sync import insert_sync
 from hopsack.codegen.passes.lag_products import lag_products
 from hopsack.codegen.passes.lay_out_shared import lay_out_shared
 from hopsack.codegen.passes.plan_shared import plan_shared
+from hopsack.codegen.passes.split_early_loads import split_early_loads
 from hopsack.codegen.passes.split_roles import split_roles
 from hopsack.codegen.passes.stagger_products import stagger_products
 from hopsack.codegen.requirements import Requirements
@@ -116,6 +117,7 @@ def _lower_launch(trees: Sequence[Tree], wide: bool, dump: Dump | None = None, f
         "form_rings": form_rings,
         "plan_shared": lambda kernel: plan_shared(kernel, target),
         "split_roles": split_roles,
+        "split_early_loads": split_early_loads,
         "insert_sync": insert_sync,
         "stagger_products": stagger_products,
         "check_unrolling": check_unrolling,

@@ -73,9 +73,9 @@ def distribute(
     has_peers = reads_peers or any(ring.multicast for ring in rings.values())
 
     _set_up(builder, list(boxes.values()), counts, has_peers)
-    if kernel.launches_early:
-        builder.add(st.GridDependency("wait"))
-        builder.add(st.GridDependency("launch_dependents"))
+    has_early_role = any(role.is_early for role in kernel.roles)
+    if kernel.launches_early and not has_early_role:
+        _await_previous_kernel(builder)
     names = name_barriers(kernel)
     for at, roles in enumerate(teams):
         with ExitStack() as outer:
@@ -92,6 +92,9 @@ def distribute(
                     if is_issuer:
                         own = WARP_INDEX.equals(role.first // WARP)
                         inner.enter_context(builder.when(own & LANE.equals(0) if is_alone else own))
+                    # After setmaxnreg, where an early warp would be held up by the rest of its warpgroup.
+                    if has_early_role and not role.is_early:
+                        _await_previous_kernel(builder)
                     scope = Scope(builder, kernel, role, shared, requirements, wide)
                     scope.is_alone = is_alone
                     cursors = Rings(scope, rings)
@@ -112,6 +115,12 @@ def distribute(
     if RESIDENT_CLUSTERS.name not in grid.symbols:
         requirements.require(grid <= MAX_BLOCKS, f"the grid of {kernel.name}", kernel.location)
     return builder.finish(requirements.restore(grid), dependent=kernel.launches_early)
+
+
+def _await_previous_kernel(builder: KernelBuilder) -> None:
+    """The next kernel may start only after the wait, since its early loads count on all before this one."""
+    builder.add(st.GridDependency("wait"))
+    builder.add(st.GridDependency("launch_dependents"))
 
 
 def _plan_transfers(kernel: t.TileKernel, requirements: Requirements) -> dict[t.Transfer, Boxes]:

@@ -62,7 +62,8 @@ class LoadRing:
     full: Shared
     empty: Shared
     turns: Shared | None
-    tma_bytes: int
+    tma_bytes: Mapping[t.Role, int]
+    """For each role that fills the ring, how many bytes it has TMA bring to a slot."""
     copies_async: bool
     stores: bool
     """Whether ordinary stores write any of the ring's tiles."""
@@ -76,14 +77,16 @@ class LoadRing:
     def plan(
         builder: KernelBuilder, kernel: t.TileKernel, ring: t.Ring, boxes: Mapping[t.Transfer, Boxes]
     ) -> LoadRing:
-        filler, fill = next((role, s) for role in kernel.roles for s in t.walk(role.body) if fills(ring)(s))
+        filled: dict[t.Role, t.Body] = {}
+        for role in kernel.roles:
+            if fill := next(filter(fills(ring), t.walk(role.body)), None):
+                filled[role] = (fill,)
+        filler = next(iter(filled))  # a second one only issues TMA loads
+        body = tuple(fill for own in filled.values() for fill in own)
         reader = next(role for role in kernel.roles if ring.buffers[0] in t.buffers_read(role.body))
-        assert isinstance(fill, t.Fill)
-        writers = [
-            s for s in t.computes(fill.body) if any(write.buffer in ring.buffers for write in s.writes)
-        ]
+        writers = [s for s in t.computes(body) if any(write.buffer in ring.buffers for write in s.writes)]
         readers = [s for s in t.computes(reader.body) if set(t.buffers_read([s])) & set(ring.buffers)]
-        tma_bytes = _tma_bytes(fill.body, ring, boxes)
+        tma_bytes = {role: _tma_bytes(own, ring, boxes) for role, own in filled.items()}
         copies_async = any(is_async_load(s) and isinstance(s, t.Map) for s in writers)
         stores = not all(map(is_async_load, writers))
         # A wgmma is the whole warpgroup's, so once it is waited for any one thread can speak for all.
@@ -96,7 +99,7 @@ class LoadRing:
             raise ScheduleError(
                 "A ring that is multicast in a loop that alternates must be warp-specialised.", ring.location
             )
-        blanked = [s for s in with_blanks(fill.body) if s in writers]
+        blanked = [s for s in with_blanks(body) if s in writers]
         if blanked and (multicast or copies_async or stores):
             raise blanked[0].refusal(
                 f"the tile is {blanked[0].blanks[0].number} where {blanked[0].blanks[0].where}, so its ring "
@@ -105,7 +108,9 @@ class LoadRing:
         full = builder.mbarriers(f"{ring.name}_full", (ring.stages + bool(blanked)) * filler.ways)
         empty = builder.mbarriers(f"{ring.name}_empty", ring.stages * filler.ways)
         counts = {
-            full: bool(tma_bytes) + copies_async * filler.threads + stores * filler.threads // WARP,
+            full: sum(map(bool, tma_bytes.values()))
+            + copies_async * filler.threads
+            + stores * filler.threads // WARP,
             empty: reader.threads // releasers * (1 + sum(digit.extent - 1 for digit in multicast)),
         }
         turns = builder.mbarriers(f"{ring.name}_turn", reader.ways) if reader.ways > filler.ways else None
@@ -187,11 +192,11 @@ class Rings:
         self.full |= dict.fromkeys(ring.buffers, full)
         if plan.copies_async or plan.stores:
             builder.add(wait)
-        if plan.tma_bytes:
+        if tma_bytes := plan.tma_bytes[scope.role]:
             with scope.first_thread():
                 if not (plan.copies_async or plan.stores):
                     builder.add(wait)
-                builder.add(st.MbarrierArrive(full, plan.tma_bytes))
+                builder.add(st.MbarrierArrive(full, tma_bytes))
         yield
         if plan.copies_async:
             builder.add(st.CpAsyncArrive(full))

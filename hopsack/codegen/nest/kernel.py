@@ -43,10 +43,13 @@ def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:
         digits=(*tree.rank_digits.values(), *threads.digits.values()),
         roles=(t.Role("consumer", first=0, threads=threads.counts[None], body=bodies[root]),),
         rings=tuple(_rings(tree, buffers)),
-        launches_early=any(decisions_of(stage).launches_early for stage in root.stages),
+        launches_early=_launches_early(tree),
         names=tree.names,
         location=last_line(tree.root),
         integers=buffers.integers,
+        early_tiles=frozenset(
+            x for stage, x in buffers.on_chip.items() if stage in tree.placement.early_loads
+        ),
     )
 
 
@@ -74,6 +77,21 @@ def _check_uses(tree: Tree) -> None:
             raise refusal(
                 stage, f"{stage} can be multicast only if it is tensorized with tma_load.", "multicast"
             )
+        if decisions_of(stage).loads_early:
+            _check_early_load(tree, stage)
+
+
+def _check_early_load(tree: Tree, stage: Stage) -> None:
+    has_producer = any(stage in ring.members for ring in tree.rings if ring in tree.schedule.specialized)
+    if not (has_producer and is_tma_load(decisions_of(stage).instruction)):
+        message = f"{stage} can load early only with tma_load, in a warp-specialised ring."
+        raise refusal(stage, message, "load_early")
+    if not _launches_early(tree):
+        raise refusal(stage, f"{stage} can load early only if {tree.root} has launch_early.", "load_early")
+
+
+def _launches_early(tree: Tree) -> bool:
+    return any(decisions_of(stage).launches_early for stage in tree.nests[0].stages)
 
 
 def identifier(name: str) -> str:

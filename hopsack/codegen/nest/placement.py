@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
+from hopsack.codegen.nest.early_loads import prove_early_loads
 from hopsack.ir.errors import ScheduleError
 from hopsack.scheduler.primitives.decisions import REWRITES, At, With
 from hopsack.scheduler.primitives.queries import (
@@ -55,6 +56,8 @@ class Placement:
     """For each root, the rings that hold a stage of its kernel."""
     launches: Mapping[Stage, tuple[Stage, ...]]
     """For the root that leads each launch, in order, the roots of all its parts. It is the first of them."""
+    early_loads: frozenset[Stage]
+    """The stages with `load_early` whose arrays no launch that may still be running writes."""
 
     def is_on_chip(self, stage: Stage, root: Stage) -> bool:
         """Whether the kernel of `root` keeps `stage` in registers or shared memory."""
@@ -110,7 +113,8 @@ def place(schedule: Schedule) -> Placement:
     for ring in schedule.rings:
         for root in {root_of[member] for member in ring.members if member in root_of} & rings.keys():
             rings[root] += (ring,)
-    return Placement(kernels, root_of, found, rings, launches)
+    early_loads = prove_early_loads(launches.values(), kernels, root_of)
+    return Placement(kernels, root_of, found, rings, launches, early_loads)
 
 
 def _launches(stages: Iterable[Stage], roots: Collection[Stage]) -> dict[Stage, tuple[Stage, ...]]:

@@ -25,7 +25,8 @@ def show(kernel: t.TileKernel) -> str:
         budget = f", {ring.budget}" if ring.budget else ""
         lines.append(f"  {ring.name}: {ring.stages} x ({_list(b.name for b in ring.buffers)}){late}{budget}")
     for role in kernel.roles:
-        lines.append(f"  {role.name}, {f'{role.ways} x ' * (role.ways > 1)}{role.threads} threads:")
+        early = ", early" * role.is_early
+        lines.append(f"  {role.name}, {f'{role.ways} x ' * (role.ways > 1)}{role.threads} threads{early}:")
         lines += ["    " + line for line in _body(kernel, role.body)]
     return _abbreviate("\n".join(lines), kernel)
 

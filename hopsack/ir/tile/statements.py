@@ -378,6 +378,8 @@ class Role:
     threads: int
     body: Body
     ways: int = 1
+    is_early: bool = False
+    """Whether it runs without waiting for the kernel before."""
 
     @property
     def end(self) -> int:
@@ -412,6 +414,8 @@ class TileKernel:
     location: Location | None = None
     integers: Mapping[str, Global | ScalarArgument] = field(default_factory=dict)
     """The arrays and scalars whose elements its indices may hold, by name."""
+    early_tiles: frozenset[Buffer] = frozenset()
+    """The tiles that are asked to load before the wait for the kernel before, and whose arrays allow it."""
     layouts: Mapping[Tile, Layout] = field(default_factory=dict)
     registers: Mapping[Buffer, RegisterLayout] = field(default_factory=dict)
     shared: Mapping[Buffer, SharedLayout] = field(default_factory=dict)

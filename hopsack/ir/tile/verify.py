@@ -81,7 +81,10 @@ class _Verifier:
             self._ring(ring)
 
     def _ring(self, ring: t.Ring) -> None:
-        """A ring has every step that its kind needs, and only a warp-specialised one crosses roles."""
+        """A ring has every step that its kind needs, and only a warp-specialised one crosses roles.
+
+        Its early tiles may have a producer of their own.
+        """
         uses = [
             (s.action if isinstance(s, t.RingStep) else "fill", role)
             for role in self.kernel.roles
@@ -93,7 +96,8 @@ class _Verifier:
         needed |= {"drain"} if ring.in_flight else set()
         self.require(needed <= actions, f"{ring.name} has no {' and no '.join(sorted(needed - actions))}")
         roles = 2 if ring.specialized and "split_roles" in self.passes else 1
-        found = len({role for _, role in uses})
+        users = {role for _, role in uses}
+        found = len(users) - (len(users) > roles and any(role.is_early for role in users))
         self.require(found == roles, f"the number of roles that use {ring.name} is {found}, not {roles}")
 
     def _body(self, body: t.Body, outer: _Scope) -> _Scope:

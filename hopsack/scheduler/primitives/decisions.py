@@ -73,6 +73,8 @@ class Decisions:
     tensorized: tuple[Axis, ...] = ()
     multicast_over: Axis | None = None
     launches_early: bool = False
+    loads_early: bool = False
+    """Whether the tile is to load before the wait for the previous kernel, where that is proved safe."""
     launched_with: Stage | None = None
     """The root of another kernel, whose launch this stage's kernel shares."""
     is_sorted: bool = False

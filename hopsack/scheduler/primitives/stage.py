@@ -643,6 +643,19 @@ class Stage:
         return self
 
     @primitive
+    def load_early(self) -> Stage:
+        """Starts this tile's TMA loads while the kernel before still runs, if that cannot write their array.
+
+        producer: wait for the kernel before; load x, w  =>  producer: wait for the kernel before; load x
+                                                             another warp: load w
+
+        The tile must be in a warp-specialised ring, of a kernel with `launch_early`.
+        """
+        self._check_placeable()
+        self._decisions.loads_early = True
+        return self
+
+    @primitive
     def launch_with(self, leader: StageLike) -> Stage:
         """Runs this stage's kernel in the launch of `leader`'s, side by side. Neither may need the other.
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hopsack.ir.index import Index
-from hopsack.ir.instructions import Eviction, wgmma
+from hopsack.ir.instructions import Eviction, is_tma_load, wgmma
 from hopsack.ir.target import RESIDENT_CLUSTERS, WGMMA_M
 from hopsack.scheduler.analysis.segment import Segment
 from hopsack.scheduler.analysis.subgraphs import ending_with
@@ -173,10 +173,15 @@ def multiply(design: Design, loaded: Loaded, walk: TileWalk, parent: Stage, warp
     if design.norm and loops.chunk:
         tile = operands.pop(0).tile.compute_at(loops.total, loops.chunk)
         compute_in_block(design.norm, tile, design.geometry, walk.root, walk.loop)
-    _buffer_operands(operands, loaded.scales, design.geometry, walk, loops)
+    tiles = _buffer_operands(operands, loaded.scales, design.geometry, walk, loops)
     schedule_tables(walk.root)
     if design.params.launch_early:
         walk.root.launch_early()
+        # With few rows, the time goes to reading weights, so those should stream through the gap.
+        if design.loads.is_read_once and design.geometry.warp_specialized:
+            for tile in tiles:
+                if is_tma_load(decisions_of(tile).instruction):
+                    tile.load_early()
 
 
 def walk_product(
@@ -266,8 +271,8 @@ def _buffer_operands(
     geometry: Geometry,
     walk: TileWalk,
     loops: _MmaLoops,
-) -> None:
-    """Loads each step's tiles through a ring, ahead of the products that read them."""
+) -> list[Stage]:
+    """Loads each step's tiles through a ring, ahead of the products that read them. Returns the tiles."""
     for cached in operands:
         cached.tile.compute_at(loops.total, loops.step)
         if geometry.receivers(cached.operand.side) > 1:
@@ -280,9 +285,9 @@ def _buffer_operands(
     for stage in fragments:
         stage.compute_at(loops.total, loops.innermost)
     overlaps = geometry.stages > 2 and not fragments and not geometry.promotes
-    form_ring(
-        [*(cached.tile for cached in operands), *(x for x in scales if decisions_of(x).memory == "shared")],
-        slots=geometry.stages,
-        in_flight=int(overlaps),
-        specialized=geometry.warp_specialized,
-    )
+    tiles = [
+        *(cached.tile for cached in operands),
+        *(x for x in scales if decisions_of(x).memory == "shared"),
+    ]
+    form_ring(tiles, slots=geometry.stages, in_flight=int(overlaps), specialized=geometry.warp_specialized)
+    return tiles
