@@ -13,16 +13,19 @@ import pytest
 
 import hopsack as hs
 from hopsack.codegen.lower import lower
+from hopsack.codegen.nest.placement import place
 from hopsack.ir.arrays.binding import spec_of
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.target import RESIDENT_CLUSTERS
 from hopsack.runtime.checks import bind_call
 from hopsack.runtime.simulator import estimate_seconds
-from tests.support.automatic import fusion_of
+from tests.support.automatic import fusion_of, scheduled
 from tests.support.chained import ChainedCase, chained
 from tests.support.checked_programs import CASES, run_checked
+from tests.support.decoding import heads, rotate
 from tests.support.indirect import batched_matmul, masked, paged
 from tests.support.matmuls import ORDERS, integers, operands
+from tests.support.quantized import quantized
 from tests.support.random_maths import Dice, RandomMaths
 from tests.support.random_schedules import Trial
 from tests.support.reference import evaluate
@@ -36,6 +39,8 @@ LARGE = {
     "streamed": {"M": (8200, 32768), "N": (104, 128), "K": (8, 16)},
     "general": {"M": (4099, 8192), "N": (24, 37, 64), "K": (4, 9, 12)},
 }
+WIDTHS = (1024, 2048)
+"""Those of the layers in a chain of kernels."""
 _MOST_SIMULATED_SECONDS = 400
 """Leaves out schedules that recompute so much that hundreds of runs would take minutes."""
 
@@ -178,7 +183,99 @@ def tiles_cut_at_lengths(seed):
     return batched_matmul(case.schedule(), depth=dice.pick(64, 128), **options), case.inputs()
 
 
+def wrapped(x):
+    """Small integers again, each of which a wrong sum is likely to change."""
+    return (x % 5 - 2).astype(hs.bfloat16)
+
+
+def layer(x, w):
+    return wrapped(hs.matmul(x, w.T, dtype=hs.float32))
+
+
+def pinned_until(sign, dice, function, inputs):
+    """Draws pins until the schedule shows this sign of what is to be soaked."""
+    for _ in range(100):
+        schedule, _ = pinned_at_random(dice, fusion_of(function, *inputs), inputs)
+        if sign(schedule):
+            return schedule, inputs
+    raise AssertionError("No schedule has what the kind is for.")
+
+
+def early_weights(seed):
+    """Products of few rows. Some have weights that the kernel before writes, or the one before that."""
+    dice = Dice(seed)
+    rows, width = dice.pick(1, 4, 16, 64), dice.choice(WIDTHS)
+    shapes = (rows, width), (width, width), (width, 64), (width, 64)
+    inputs = [integers(shape, seed=at) for at, shape in enumerate(shapes)]
+    inputs += quantized("hopsack", width, width, group=128, exact=True)[0]
+
+    def function(x, w, a, b, *packed):
+        x = layer(layer(x, w), w)
+        made = wrapped(hs.matmul(a, b.T, dtype=hs.float32) + x[0])
+        return layer(layer(x, made), made) @ hs.dequantize(*packed, packing="hopsack").T
+
+    return pinned_until(lambda s: len(place(s).early_loads) >= 4, dice, function, inputs)
+
+
+def norm_in_the_prologue(seed):
+    """Each block sums the rows that the kernel before wrote, while its weights arrive."""
+    dice = Dice(seed)
+    rows, width = dice.pick(1, 1, 2, 4), dice.choice(WIDTHS)
+    shapes = (rows, width), (width,), (width, width), (2 * width, width), (2 * width, width)
+
+    def function(x, gain, w, gate, up):
+        x = layer(x, w).astype(hs.float32)
+        h = wrapped(x * gain + hs.sum(x * x, axis=-1, keepdims=True))
+        return hs.maximum(h @ gate.T, h @ up.T) if seed % 4 < 2 else h @ gate.T
+
+    inputs = [integers(shape, seed=at) for at, shape in enumerate(shapes)]
+    return pinned_until(lambda s: "while the first weights arrive" in str(s.notes), dice, function, inputs)
+
+
+def epilogue_that_mixes_columns(seed):
+    """Q, K and V in one launch, which rotates two of them and stores two into caches."""
+    dice = Dice(seed)
+    batch, at, width = dice.pick(1, 4, 16), dice.pick([7], [7], [2, 30]), dice.choice(WIDTHS)
+    shapes = [(batch, len(at), width), *((n, width) for n in (width, width, 256, 256))]
+    shapes += [(len(at), 64)] * 2 + [(batch, 4, 32, 64)] * 2
+
+    def function(x, w, wq, wk, wv, cos, sin, keys, values, at):
+        x = layer(x, w)
+        q, k, v = (heads(x @ weights.T, 64) for weights in (wq, wk, wv))
+        return rotate(q, cos, sin), keys.at[:, :, at].set(rotate(k, cos, sin)), values.at[:, :, at].set(v)
+
+    def has_only_products(s):
+        launches = lower(s).module.spec.launches
+        return sum(not launch.copies for launch in launches) == 2
+
+    inputs = [*(integers(shape, seed=number) for number, shape in enumerate(shapes)), np.array(at)]
+    return pinned_until(has_only_products, dice, function, inputs)
+
+
+def light_kernels(seed):
+    """Sums of unequal rows share a launch, and so do the maps that read them."""
+    dice = Dice(seed)
+    width = dice.choice(WIDTHS)
+    inputs = [integers((dice.pick(96, 131, 250), 4 * width + 8 * at), hs.float32, at) for at in range(4)]
+
+    def function(*arrays):
+        sums = [hs.sum(x * x, axis=1) for x in arrays]
+        return tuple(x * total[::-1, None] for x, total in zip(arrays, sums, strict=True))
+
+    schedule = scheduled(function, *inputs)
+    assert ".launch_with(" in schedule.replay()
+    return schedule, inputs
+
+
+CHAINS = {
+    "early weights": early_weights,
+    "norm in the prologue": norm_in_the_prologue,
+    "epilogue that mixes columns": epilogue_that_mixes_columns,
+    "light kernels": light_kernels,
+}
+"""The kinds whose calls alternate between two sets of inputs, so that reading a temporary too soon shows."""
 KINDS = {
+    **CHAINS,
     "overlapped products": overlapped_products,
     "tiles cut at lengths": tiles_cut_at_lengths,
     "ring that threads read": ring_that_threads_read,
@@ -188,6 +285,15 @@ KINDS = {
     "stream-K": stream_k,
     "shared launch": shared_launch,
 }
+
+
+def with_results(schedule, inputs):
+    return inputs, [x.copy(order="C") for x in evaluate(schedule.graph, *inputs)]
+
+
+def rolled(inputs):
+    """Other inputs of the same layouts. Each moves by a distance of its own, so that the sums change."""
+    return [np.roll(x, 1 + at, axis=-1) for at, x in enumerate(inputs)]
 
 
 def overwritable(schedule, inputs, expected):
@@ -206,9 +312,10 @@ def test_hundreds_of_runs_are_exact(kind, seed):
     from tests.support.soak import wrong_elements
 
     schedule, inputs = KINDS[kind](seed)
-    expected = [x.copy(order="C") for x in evaluate(schedule.graph, *inputs)]
+    inputs, expected = with_results(schedule, inputs)
+    other = with_results(schedule, rolled(inputs)) if kind in CHAINS else None
     in_place = overwritable(schedule, inputs, expected) if seed % 2 else None
-    wrong = wrong_elements(hs.compile(schedule, device="cuda"), inputs, expected, RUNS, in_place)
+    wrong = wrong_elements(hs.compile(schedule, device="cuda"), inputs, expected, RUNS, in_place, other)
     assert wrong == 0, schedule.replay()
 
 

@@ -94,6 +94,7 @@ def test_every_decision_is_part_of_the_key(field):
         "tensorized": (axis,),
         "multicast_over": axis,
         "launches_early": True,
+        "loads_early": True,
         "launched_with": stage,
         "streaming": Streaming((1, 1), 2, axis.extent, axis.extent),
         "is_sorted": True,

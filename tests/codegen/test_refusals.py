@@ -88,6 +88,23 @@ def launch_early_of_an_inlined_stage(s):
     s["a"].launch_early()
 
 
+@refuses(matmul_case(), "x_shared can load early only with tma_load, in a warp-specialised ring")
+def early_load_with_no_producer(s):
+    matmul(s)["y"].launch_early()
+    s["x_shared"].load_early()
+
+
+@refuses(matmul_case(), "x_shared can load early only with tma_load, in a warp-specialised ring")
+def early_load_by_threads(s):
+    matmul(s, load=hs.cp_async, specialized=True)["y"].launch_early()
+    s["x_shared"].load_early()
+
+
+@refuses(matmul_case(), "x_shared can load early only if y has launch_early")
+def early_load_in_a_kernel_that_starts_late(s):
+    matmul(s, specialized=True)["x_shared"].load_early()
+
+
 @refuses(CHAIN, "not around all of its readers. The legal places are: (y, i), (b, i), (b, j)")
 def inside_a_loop_that_misses_its_reader(s):
     s["b"].compute_at(*rows(s))

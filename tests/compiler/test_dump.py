@@ -18,6 +18,7 @@ PASSES = [
     "form_rings",
     "plan_shared",
     "split_roles",
+    "split_early_loads",
     "insert_sync",
     "stagger_products",
     "check_unrolling",

@@ -32,4 +32,5 @@ def lower_by_excerpts(s, wide=False):
         module = lower_excerpt(excerpt)
         specs.append(naming.applied(module.spec))
         kernels += _renamed(module.kernels, naming, {})
-    return Module(link(s, placement, specs, wide), tuple(kernels))
+    spec = link(s, placement, specs, wide)
+    return Module(spec, tuple(replace(x, launch=own) for x, own in zip(kernels, spec.launches, strict=True)))

@@ -455,6 +455,7 @@ class RandomScheduler:
             lambda: stage.multicast(theirs),
             lambda: stage.alternate(loop),
             lambda: stage.launch_early(),
+            lambda: stage.load_early(),
             lambda: stage.launch_with(other),
             lambda: stage.resolve_duplicates(dice.pick("distinct", "compare", "atomic")),
             lambda: s.cache_read(stage, memory),

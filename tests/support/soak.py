@@ -35,27 +35,29 @@ def _keep_memory_busy():
             target.copy_(source)
 
 
-def wrong_elements(program, inputs, expected, runs, in_place=None):
+def wrong_elements(program, inputs, expected, runs, in_place=None, other=None):
     """How many elements were wrong in all runs, of which every other burst shares the memory with copies.
 
-    `in_place` is the number of an input and that of the output which overwrites it.
+    `in_place` is the number of an input and that of the output which overwrites it. Every second call
+    takes the `other` inputs and results, so that what the call before left in a temporary is wrong.
     """
-    inputs, expected = [on_gpu(x) for x in inputs], [on_gpu(x) for x in expected]
-    burst = [[torch.empty_like(x) for x in expected] for _ in range(_BURST)]
+    data = [[list(map(on_gpu, arrays)) for arrays in pair] for pair in ((inputs, expected), other) if pair]
+    data *= _BURST // len(data)
+    burst = [[torch.empty_like(x) for x in results] for _, results in data]
     wrong = torch.zeros((), dtype=torch.int64, device="cuda")
     for number in range(-(-runs // _BURST)):
-        calls = [(list(inputs), outputs) for outputs in burst]
+        calls = [(list(given), outputs) for (given, _), outputs in zip(data, burst, strict=True)]
         for given, outputs in calls:
             for output in outputs:
                 output.fill_(_POISON)
             if in_place:
-                given[in_place[0]] = outputs[in_place[1]].copy_(inputs[in_place[0]])
+                given[in_place[0]] = outputs[in_place[1]].copy_(given[in_place[0]])
         torch.cuda._sleep(500_000)  # lets the host queue the whole burst
         if number % 2:
             _keep_memory_busy()
         for given, outputs in calls:
             program(*given, out=tuple(outputs) if outputs[1:] else outputs[0])
-        for outputs in burst:
-            for found, wanted in zip(outputs, expected, strict=True):
+        for (_, results), outputs in zip(data, burst, strict=True):
+            for found, wanted in zip(outputs, results, strict=True):
                 wrong += torch.count_nonzero(found != wanted)
     return wrong.item()

@@ -19,7 +19,7 @@ from hopsack.ir.errors import ScheduleError
 from hopsack.ir.instructions import is_tma_load
 from hopsack.ir.tile import statements as t
 from hopsack.scheduler.primitives.queries import is_reduction, is_scan, last_line, lead_among, refusal
-from hopsack.scheduler.primitives.stage import decisions_of
+from hopsack.scheduler.primitives.stage import Stage, decisions_of
 
 
 def build_nest(tree: Tree, requirements: Requirements) -> t.TileKernel:

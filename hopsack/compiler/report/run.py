@@ -70,7 +70,8 @@ def _lanes(kernel: t.TileKernel) -> Iterator[tuple[str, range]]:
         firsts = range(role.first, role.end, size)
         name = role.name if len(kernel.roles) > 1 else "warpgroup" if multiplies else "threads"
         if role is not kernel.roles[0]:
-            name = f"producer of {next(s.ring.name for s in t.walk(role.body) if isinstance(s, t.Fill))}"
+            ring = next(s.ring for s in t.walk(role.body) if isinstance(s, t.Fill))
+            name = f"{'early ' * role.is_early}producer of {ring.name}"
         for at, first in enumerate(firsts):
             yield f"{name} {at}" if len(firsts) > 1 else name, range(first, first + size)
 

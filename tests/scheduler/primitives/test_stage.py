@@ -26,7 +26,7 @@ PRIMITIVES = {
         "push_view",
     ),
     *("compute_root", "compute_inline", "compute_at", "compute_with", "store_at", "set_layout"),
-    *("multicast", "alternate", "launch_early", "launch_with"),
+    *("multicast", "alternate", "launch_early", "load_early", "launch_with"),
     *("reverse", "peel", "lag", "stagger", "skip"),
     *("split_groups", "resolve_duplicates", "decompose"),
     *("absorb", "reshape", "stream_k", "walk_parts", "join_products"),
