@@ -127,7 +127,7 @@ def test_names_are_safe_in_any_file_system(folder, monkeypatch):
     hs.kernel(fill).lower(hs.Spec((32,), hs.int32), grid=1, block=32)
     hs.jit(lambda x: (x + 1).named("y" * 300)).lower(X)
     paths = list(folder.parent.rglob("*/*"))
-    assert len(paths) == 2 + 4 + 16
+    assert len(paths) == 2 + 4 + 17
     assert all(re.fullmatch(r"\d{4}-[\w-]{1,80}(\.[a-z]+)?", path.name, re.ASCII) for path in paths)
 
 
