@@ -39,7 +39,7 @@ LARGE = {
     "streamed": {"M": (8200, 32768), "N": (104, 128), "K": (8, 16)},
     "general": {"M": (4099, 8192), "N": (24, 37, 64), "K": (4, 9, 12)},
 }
-WIDTHS = (1024, 2048)
+WIDTHS = (1024, 1536)
 """Those of the layers in a chain of kernels."""
 _MOST_SIMULATED_SECONDS = 400
 """Leaves out schedules that recompute so much that hundreds of runs would take minutes."""
@@ -192,9 +192,15 @@ def layer(x, w):
     return wrapped(hs.matmul(x, w.T, dtype=hs.float32))
 
 
-def pinned_until(sign, dice, function, inputs):
-    """Draws pins until the schedule shows this sign of what is to be soaked."""
+def of_shapes(*shapes):
+    return [integers(shape, seed=at) for at, shape in enumerate(shapes)]
+
+
+def drawn_until(sign, seed, function, draw_inputs):
+    """Draws sizes and pins until the schedule shows this sign of what is to be soaked."""
+    dice = Dice(seed)
     for _ in range(100):
+        inputs = draw_inputs(dice, dice.choice(WIDTHS))
         schedule, _ = pinned_at_random(dice, fusion_of(function, *inputs), inputs)
         if sign(schedule):
             return schedule, inputs
@@ -203,41 +209,43 @@ def pinned_until(sign, dice, function, inputs):
 
 def early_weights(seed):
     """Products of few rows. Some have weights that the kernel before writes, or the one before that."""
-    dice = Dice(seed)
-    rows, width = dice.pick(1, 4, 16, 64), dice.choice(WIDTHS)
-    shapes = (rows, width), (width, width), (width, 64), (width, 64)
-    inputs = [integers(shape, seed=at) for at, shape in enumerate(shapes)]
-    inputs += quantized("hopsack", width, width, group=128, exact=True)[0]
+
+    def draw_inputs(dice, width):
+        plain = of_shapes((dice.pick(1, 4, 16, 64), width), (width, width), (width, 64), (width, 64))
+        return [*plain, *quantized("hopsack", width, width, group=128, exact=True)[0]]
 
     def function(x, w, a, b, *packed):
         x = layer(layer(x, w), w)
         made = wrapped(hs.matmul(a, b.T, dtype=hs.float32) + x[0])
         return layer(layer(x, made), made) @ hs.dequantize(*packed, packing="hopsack").T
 
-    return pinned_until(lambda s: len(place(s).early_loads) >= 4, dice, function, inputs)
+    return drawn_until(lambda s: len(place(s).early_loads) >= 4, seed, function, draw_inputs)
 
 
 def norm_in_the_prologue(seed):
     """Each block sums the rows that the kernel before wrote, while its weights arrive."""
-    dice = Dice(seed)
-    rows, width = dice.pick(1, 1, 2, 4), dice.choice(WIDTHS)
-    shapes = (rows, width), (width,), (width, width), (2 * width, width), (2 * width, width)
+
+    def draw_inputs(dice, width):
+        return of_shapes((dice.pick(1, 1, 2, 4), width), (width,), (width, width), *[(2 * width, width)] * 2)
 
     def function(x, gain, w, gate, up):
         x = layer(x, w).astype(hs.float32)
         h = wrapped(x * gain + hs.sum(x * x, axis=-1, keepdims=True))
         return hs.maximum(h @ gate.T, h @ up.T) if seed % 4 < 2 else h @ gate.T
 
-    inputs = [integers(shape, seed=at) for at, shape in enumerate(shapes)]
-    return pinned_until(lambda s: "while the first weights arrive" in str(s.notes), dice, function, inputs)
+    return drawn_until(
+        lambda s: "while the first weights arrive" in str(s.notes), seed, function, draw_inputs
+    )
 
 
 def epilogue_that_mixes_columns(seed):
     """Q, K and V in one launch, which rotates two of them and stores two into caches."""
-    dice = Dice(seed)
-    batch, at, width = dice.pick(1, 4, 16), dice.pick([7], [7], [2, 30]), dice.choice(WIDTHS)
-    shapes = [(batch, len(at), width), *((n, width) for n in (width, width, 256, 256))]
-    shapes += [(len(at), 64)] * 2 + [(batch, 4, 32, 64)] * 2
+
+    def draw_inputs(dice, width):
+        batch, at = dice.pick(1, 4, 16), dice.pick([7], [7], [2, 30])
+        weights = [(n, width) for n in (width, width, 256, 256)]
+        tables, caches = [(len(at), 64)] * 2, [(batch, 4, 32, 64)] * 2
+        return [*of_shapes((batch, len(at), width), *weights, *tables, *caches), np.array(at)]
 
     def function(x, w, wq, wk, wv, cos, sin, keys, values, at):
         x = layer(x, w)
@@ -245,11 +253,9 @@ def epilogue_that_mixes_columns(seed):
         return rotate(q, cos, sin), keys.at[:, :, at].set(rotate(k, cos, sin)), values.at[:, :, at].set(v)
 
     def has_only_products(s):
-        launches = lower(s).module.spec.launches
-        return sum(not launch.copies for launch in launches) == 2
+        return sum(not launch.copies for launch in lower(s).module.spec.launches) == 2
 
-    inputs = [*(integers(shape, seed=number) for number, shape in enumerate(shapes)), np.array(at)]
-    return pinned_until(has_only_products, dice, function, inputs)
+    return drawn_until(has_only_products, seed, function, draw_inputs)
 
 
 def light_kernels(seed):
