@@ -41,6 +41,7 @@ _LAZY = {
     "Axis": "hopsack.scheduler.primitives.axes",
     "Kernel": "hopsack.compiler.language.program",
     "MatmulParams": "hopsack.scheduler.families.matmul",
+    "ParallelArray": "hopsack.runtime.parallel",
     "Plan": "hopsack.compiler.plan",
     "Program": "hopsack.compiler.program",
     "Ring": "hopsack.scheduler.primitives.trace",
@@ -54,6 +55,7 @@ _LAZY = {
     "ptx": "hopsack.compiler.language.inline_ptx",
     "schedule_matmul": "hopsack.scheduler.automatic",
     "unroll": "hopsack.compiler.language.intrinsics",
+    "world": "hopsack.compiler.language.world",
     **dict.fromkeys(("local", "shared"), "hopsack.compiler.language.arrays"),
     **dict.fromkeys(("block", "cluster", "grid", "warp"), "hopsack.compiler.language.groups"),
     **dict.fromkeys(
@@ -67,10 +69,12 @@ if _TYPE_CHECKING:
     from hopsack.compiler.language.inline_ptx import ptx
     from hopsack.compiler.language.intrinsics import unroll
     from hopsack.compiler.language.program import Kernel, kernel
+    from hopsack.compiler.language.world import world
     from hopsack.compiler.loading import load
     from hopsack.compiler.plan import Plan
     from hopsack.compiler.program import Program, compile, jit
     from hopsack.ir.instructions import cp_async, ldmatrix, stmatrix, tma_load, tma_store, wgmma
+    from hopsack.runtime.parallel import ParallelArray
     from hopsack.scheduler.automatic import auto_schedule, schedule_matmul
     from hopsack.scheduler.families.matmul import MatmulParams
     from hopsack.scheduler.primitives.axes import Axis
@@ -108,6 +112,7 @@ __all__ = [
     "Kernel",
     "LaunchError",
     "MatmulParams",
+    "ParallelArray",
     "Plan",
     "Program",
     "Ring",
@@ -153,5 +158,6 @@ __all__ = [
     "unroll",
     "warp",
     "wgmma",
+    "world",
 ]
 __all__ += _ops.__all__

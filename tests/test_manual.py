@@ -122,7 +122,7 @@ def test_every_primitive_shows_a_before_and_an_after():
 
 def signatures_of(name):
     """The signatures of all that a dotted name may stand for. Only `hs.` says whose member it is."""
-    from hopsack.compiler.language import arrays, groups
+    from hopsack.compiler.language import arrays, groups, world
     from hopsack.ir.index import Index
 
     *owners, last = name.split(".")
@@ -131,7 +131,7 @@ def signatures_of(name):
     if owners[:1] in (["torch"], ["jax"], ["np"]):
         return []
     classes = [hs.Fusion, hs.Tensor, hs.Schedule, hs.Stage, Index, hs.Program, hs.Plan, hs.Kernel]
-    classes += [arrays.Memory, groups.Warp, groups.Cluster]
+    classes += [arrays.Memory, groups.Warp, groups.Cluster, world.Shard, world.Multicast, world.World]
     members = [getattr(owner, "__call__" if name == "kernel" else last, None) for owner in classes]
     functions = [partial(member, None) for member in members if inspect.isfunction(member)]
     functions += [getattr(hs, name)] if name in hs.__all__ else []

@@ -5,6 +5,7 @@
                                     let v = x[i] if m and fits
 
     mbarrier_wait(b)        =>      if not gave_up: gave_up = not timed_wait(b)
+    rank_wait(r, flag)      =>      the same, if there is such a rank and such a flag
 
 A thread that has given up neither arrives nor starts a copy, but still runs to its end, so that it
 meets every other barrier. TMA needs no check, as the hardware clips it to the tensor.
@@ -12,7 +13,7 @@ meets every other barrier. TMA needs no check, as the hardware clips it to the t
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -25,8 +26,11 @@ from hopsack.ir.kernel.messages import ALARM, send
 from hopsack.ir.kernel.values import BLOCK, BLOCKS, THREAD, Value, call, constant, pick
 from hopsack.ir.kernel.verify import verify
 from hopsack.ir.launch import LOG, RESERVED, Array, Computed, Pointer, stride_symbol
+from hopsack.ir.peers import FLAGS, RANK
 
 TIMEOUT_SECONDS = 2
+RANK_TIMEOUT_SECONDS = 10
+"""How long a rank waits for another, which may still be compiling its kernel."""
 _SCAN_THREADS, _SCAN_BLOCKS = 256, 1024
 _NEED_A_PARTNER = st.MbarrierArrive, st.CpAsyncArrive, st.TmaLoad
 
@@ -80,6 +84,8 @@ class _Checks:
                     b.add(self._copy(s))
                 case st.MbarrierWait():
                     self._wait(s)
+                case st.RankSignal() | st.RankWait():
+                    self._flag(s)
                 case _ if isinstance(s, _NEED_A_PARTNER):
                     with b.when(~self._gave_up):
                         b.add(s)
@@ -96,6 +102,8 @@ class _Checks:
             fits = self._check_offset(s.buffer, s.offset, constant(int64, vector), s.mask, verb)
         else:
             return s
+        if s.rank and isinstance(s.buffer, Pointer):
+            fits &= self._check_rank(s.rank, f"{verb} of {s.buffer.name}")
         return replace(s, mask=fits if s.mask is None else s.mask & fits, index=None, shape=None)
 
     def _copy(self, s: st.CpAsync) -> st.Statement:
@@ -141,6 +149,41 @@ class _Checks:
             send(b, "fault", text, [culprit, *sizes, first, stop - 1])
         return fits
 
+    def _check_rank(self, rank: Value, what: str) -> Value:
+        b = self._b
+        exists = b.let((rank >= 0) & (rank < b.ranks), "exists")
+        with b.when(~exists):
+            send(b, "fault", f"The {what} names rank {{}}; the ranks are 0 to {b.ranks - 1}.", [rank])
+        return exists
+
+    def _flag(self, s: st.RankSignal | st.RankWait) -> None:
+        b, flags = self._b, self._b.parameter(FLAGS)
+        verb, missing = (
+            ("wait", "signal") if isinstance(s, st.RankWait) else ("signal", "take the last signal")
+        )
+        has_room = b.let((s.number >= 0) & (s.number < flags), "has_room")
+        with b.when(~has_room):
+            send(b, "fault", f"The {verb} names flag {{}}; the signal pad has {{}}.", [s.number, flags])
+        is_legal = has_room & self._check_rank(s.rank, verb)
+        b.add(st.Declare(s.result))
+        b.assign(s.result, 0)
+        with b.when(is_legal & ~self._gave_up):
+            timed = replace(s, result=b.register("passed", s.result.dtype), seconds=RANK_TIMEOUT_SECONDS)
+            b.add(timed)
+            b.assign(s.result, timed.result)
+            with b.when(s.result.equals(0)):
+                text = (
+                    f"Rank {{}} timed out after {RANK_TIMEOUT_SECONDS} s: rank {{}} did not {missing} "
+                    f"{'at the barrier of block' if s.of_barrier else 'on flag'} {{}}."
+                )
+                self._give_up(text, [b.parameter(RANK), s.rank, s.number])
+
+    def _give_up(self, text: str, values: Sequence[Value]) -> None:
+        """Reports a wait that has timed out, and tells all the others to stop."""
+        send(self._b, "fault", text, values)
+        self._b.atomic(LOG, ALARM, "add", 1)
+        self._b.assign(self._gave_up, True)
+
     def _wait(self, s: st.MbarrierWait) -> None:
         b = self._b
         with b.when(~self._gave_up):
@@ -151,9 +194,7 @@ class _Checks:
                     f"The wait on mbarrier {s.barrier.buffer.name}[{{}}] for parity {{}} timed out after "
                     f"{TIMEOUT_SECONDS} s; an arrival or some bytes never came."
                 )
-                send(b, "fault", text, [s.barrier.slot, s.parity])
-                b.atomic(LOG, ALARM, "add", 1)
-                b.assign(self._gave_up, True)
+                self._give_up(text, [s.barrier.slot, s.parity])
 
 
 def _scan(array: Array, writer: str, location: Location | None) -> st.Kernel:

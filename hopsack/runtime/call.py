@@ -13,6 +13,7 @@ from hopsack.ir.arrays.views import View, kind_of
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.launch import ProgramSpec, Spec
+from hopsack.ir.peers import Peers
 from hopsack.ir.target import Target
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ def constant_key(value: object, name: str = "An argument") -> tuple[object, ...]
         return type(value), *(constant_key(item, f"{name}[{at}]") for at, item in enumerate(value))
     if isinstance(value, float):
         return type(value), struct.pack("d", value)  # its text would lose the sign and payload of a NaN
-    if isinstance(value, CONSTANT_TYPES):
+    if isinstance(value, CONSTANT_TYPES) or type(value) is Peers:
         return type(value), value
     if any(map(kind_of, value.values() if isinstance(value, dict) else entries(value))):
         raise LaunchError(

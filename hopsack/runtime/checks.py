@@ -152,7 +152,7 @@ def check_outputs(spec: ProgramSpec, inputs: Sequence[object], out: Sequence[Vie
                 continue
             may_be_same = (name, output.name) in spec.in_place
             is_same = view.address == other.address and same_elements(view.spec, other.spec)
-            if not (may_be_same and is_same) and _share_memory(view.unsigned(), other.unsigned()):
+            if not (may_be_same and is_same) and share_memory(view.unsigned(), other.unsigned()):
                 legal = (
                     "the very same array, or one apart from it" if may_be_same else "an array apart from it"
                 )
@@ -187,13 +187,13 @@ def overlaps_itself(view: View) -> bool:
     # Two elements at one address first differ along some axis, and can be shifted to 0 along it.
     array = view.unsigned()
     while array.ndim:
-        if _share_memory(array[:1], array[1:]):
+        if share_memory(array[:1], array[1:]):
             return True
         array = array[0, ...]
     return False
 
 
-def _share_memory(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+def share_memory(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
     """Looks at addresses only, so it serves arrays on a GPU too."""
     try:
         return bool(np.shares_memory(a, b, _OVERLAP_WORK))

@@ -33,6 +33,7 @@ from hopsack.runtime.call import (
     entries,
 )
 from hopsack.runtime.checks import check_no_gradient, check_outputs, overwrites_an_input
+from hopsack.runtime.parallel import ParallelCall
 from hopsack.runtime.untraced import break_graphs_at, check_new_output, check_not_traced
 
 if TYPE_CHECKING:
@@ -139,6 +140,24 @@ class Dispatcher(ABC):
             host.run_in_simulator(choice.executable, arguments.inputs, views)
         results = finished(arguments, outputs)
         return results[0] if choice.single else results
+
+    def _simulate_ranks(self, call: ParallelCall, stream: Any) -> None:
+        """Runs every rank of a call whose parallel arrays are lists."""
+        if self._device == "cuda" or stream is not None:
+            given = "stream=" if stream is not None else 'device="cuda"'
+            raise LaunchError(f"Got {given}, but a parallel array that is a list runs only in the simulator.")
+        ranks = []
+        for rank in range(call.world_size):
+            arguments = self._describe(*call.of_rank(rank), None)
+            for name, _, view in arguments.arrays:
+                if view.gpu is not None:
+                    raise LaunchError(f"{name} is on a GPU, but the simulator takes host arrays only.")
+            choice = self._choose(arguments.signature(Target()))
+            check_outputs(choice.executable.spec, arguments.inputs, ())
+            ranks.append((choice, arguments))
+        for choice, arguments in ranks:
+            _before_launch(choice, arguments, None)
+        host.run_ranks_in_simulator([(choice, x.inputs) for choice, x in ranks], call.between_barriers)
 
     def _call_on_gpu_arrays(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, stream: Any

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from hopsack.ir.arrays.views import View, kind_of
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Scalar, Spec
-from hopsack.runtime.call import Executable
+from hopsack.ir.launch import ProgramSpec, Scalar, Spec
+from hopsack.runtime.call import Choice, Executable
 from hopsack.runtime.checks import number
 
 if TYPE_CHECKING:
@@ -69,12 +69,28 @@ def run_in_simulator(
     from hopsack.runtime.simulator import simulate
 
     module = executable.module()
+    return simulate(module, *_by_name(module.spec, (*inputs, *outputs)), **options)
+
+
+def run_ranks_in_simulator(
+    ranks: Sequence[tuple[Choice, Sequence[Any]]], parallel: Mapping[str, bool]
+) -> None:
+    """Takes each rank's kernel and inputs. `parallel` is as in `simulator.simulate_ranks`."""
+    from hopsack.runtime.simulator import Rank, simulate_ranks
+
+    calls = [
+        Rank(choice.executable.module(), *_by_name(choice.executable.spec, inputs), choice.values)
+        for choice, inputs in ranks
+    ]
+    simulate_ranks(calls, parallel)
+
+
+def _by_name(spec: ProgramSpec, given: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A program's arrays and its scalars, from a view or a number for each input and output."""
     arrays, scalars = {}, {}
-    for parameter, value in zip(
-        (*module.spec.inputs, *module.spec.outputs), (*inputs, *outputs), strict=True
-    ):
+    for parameter, value in zip((*spec.inputs, *spec.outputs), given, strict=True):
         if isinstance(parameter, Scalar):
             scalars[parameter.name] = number(parameter, value)
         else:
             arrays[parameter.name] = value.numpy()
-    return simulate(module, arrays, scalars, **options)
+    return arrays, scalars

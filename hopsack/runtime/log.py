@@ -18,7 +18,8 @@ def used_words(header: NDArray[np.int64]) -> int:
     return min(PRINTS + int(header[PRINTED]), LOG_WORDS)
 
 
-def read_log(launch: Launch, log: NDArray[np.int64]) -> None:
+def read_log(launch: Launch, log: NDArray[np.int64], *, rank: int | None = None) -> None:
+    """`rank` is for the simulator, in which one call stands for several."""
     at, end = PRINTS, used_words(log)
     while at < end and log[at]:  # a record that did not fit was not written
         print(_text(launch, log[at:]), end="")
@@ -32,9 +33,10 @@ def read_log(launch: Launch, log: NDArray[np.int64]) -> None:
         number, block, thread = log[FAULT : FAULT + RECORD_HEAD].tolist()
         where = launch.messages[number - 1].location
         others = f", the first of {faults:,} reports" if faults > 1 else ""
+        of_rank = "" if rank is None else f" of rank {rank}"
         raise LaunchError(
             f"{_text(launch, log[FAULT:])}\n"
-            f"  in kernel {launch.name}, thread {thread} of block {block}{others}",
+            f"  in kernel {launch.name}, thread {thread} of block {block}{of_rank}{others}",
             Location(*where) if where else None,
         )
 

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import groupby
 from typing import assert_type
 
-from hopsack.codegen.emit import cooperation, memory, tensor_cores
+from hopsack.codegen.emit import cooperation, memory, ranks, tensor_cores
 from hopsack.codegen.emit.elements import (
     from_registers,
     from_scalar,
@@ -79,6 +79,8 @@ def _write_statement(e: Evaluator, s: st.Statement) -> None:
             _write_branch(e, e.scalar(s.condition), _changed(e, (s,)), *arms)
         case st.For():
             _write_loop(e, s)
+        case st.Load() if s.multimem:
+            ranks.load_reduce(e, s)
         case st.Load():
             memory.load(e, s)
         case st.Store():
@@ -93,6 +95,8 @@ def _write_statement(e: Evaluator, s: st.Statement) -> None:
             cooperation.abort(e)
         case st.TimedWait():
             cooperation.timed_wait(e, s)
+        case st.RankSignal() | st.RankWait():
+            ranks.flag(e, s)
         case st.InlinePtx():
             cooperation.inline_ptx(e, s)
         case st.Shuffle():
@@ -205,7 +209,7 @@ def _changed(e: Evaluator, body: st.Body) -> list[Register]:
                 found += statement.registers
             case st.Let() | st.Declare() | st.Load() | st.Atomic() | st.Ballot() | st.Shuffle():
                 pass  # These define registers of their own, and change none.
-            case st.Ldmatrix() | st.InlinePtx() | st.TimedWait():
+            case st.Ldmatrix() | st.InlinePtx() | st.TimedWait() | st.RankSignal() | st.RankWait():
                 pass  # So do these.
             case st.Store() | st.Stmatrix() | st.CpAsync() | st.TmaLoad() | st.TmaStore():
                 pass

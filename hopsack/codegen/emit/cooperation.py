@@ -7,7 +7,7 @@ import re
 from hopsack.codegen.emit.addresses import addresses, mbarrier_address
 from hopsack.codegen.emit.elements import PTX_NAMES, from_scalar, llvm_type
 from hopsack.codegen.emit.expressions import Evaluator
-from hopsack.codegen.emit.writer import Operand, escaped
+from hopsack.codegen.emit.writer import escaped
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import BLOCK, BLOCKS, THREAD, Shared, call
 from hopsack.ir.launch import GRID_BARRIER
@@ -26,17 +26,14 @@ def atomic(e: Evaluator, s: st.Atomic) -> None:
         type = f"noftz.{PTX_NAMES[dtype]}" if dtype.is_narrow else f"f{dtype.bits}"
     else:
         type = f"{'s' if dtype.kind == 'int' and s.operation != 'add' else 'u'}{dtype.bits}"
-    scope = "gpu" if not isinstance(s.buffer, Shared) else "cluster" if e.launch.cluster > 1 else "cta"
+    scope = s.scope if not isinstance(s.buffer, Shared) else "cluster" if e.launch.cluster > 1 else "cta"
     values = [e.scalar(value) for value in (s.expected, s.value) if value is not None]
     listed = ", ".join(f"${2 + at}" for at in range(len(values)))
     text = (
         f"atom.relaxed.{scope}.{address.space}.{_ATOMICS[s.operation]}.{type} $0, {address.at(1)}, {listed};"
     )
-    if s.mask is None:
-        [old] = w.ptx(text, address.base, *values, results=[llvm_type(dtype)])
-    else:
-        zero = Operand(llvm_type(dtype), "zeroinitializer")
-        [old] = w.ptx(f"@${2 + len(values)} {text}", address.base, *values, e.scalar(s.mask), tied=[zero])
+    mask = None if s.mask is None else e.scalar(s.mask)
+    [old] = w.masked_ptx(text, address.base, *values, mask=mask, results=[llvm_type(dtype)])
     e.registers[s.result] = [from_scalar(w, old, dtype)]
 
 

@@ -33,7 +33,7 @@ class Evaluator:
     """Knows the kernel's arguments, and what each register in scope holds at this point."""
 
     def __init__(self, writer: Writer, kernel: Kernel) -> None:
-        self.writer, self.launch = writer, kernel.launch
+        self.writer, self.launch, self.ranks = writer, kernel.launch, kernel.ranks
         self.accumulators = {each.accumulator for each in walk(kernel.body) if isinstance(each, Wgmma)}
         self.registers: dict[v.Register, list[Element]] = {}
         self.arguments = {

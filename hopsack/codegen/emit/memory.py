@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hopsack.codegen.emit import ranks
 from hopsack.codegen.emit.addresses import addresses, mbarrier_address
 from hopsack.codegen.emit.elements import WORD_BYTES, Element, chunks, from_words, to_words
 from hopsack.codegen.emit.expressions import Evaluator
-from hopsack.codegen.emit.writer import Operand, Writer, integer, placeholders
+from hopsack.codegen.emit.writer import Operand, Writer, placeholders
 from hopsack.ir.instructions import Eviction
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Value
@@ -25,10 +26,7 @@ def load(e: Evaluator, s: st.Load) -> None:
     places = addresses(e, s.buffer, s.offset, s.rank)
     for address, mask in zip(places, _masks(e, s.mask, len(places)), strict=True):
         text = f"ld.{address.space}.{shape} {_vector(0, words)}, {address.at(words)};"
-        if mask is None:
-            loaded = w.ptx(text, address.base, results=["i32"] * words)
-        else:
-            loaded = w.ptx(f"@${words + 1} {text}", address.base, mask, tied=[integer(0)] * words)
+        loaded = w.masked_ptx(text, address.base, mask=mask, results=["i32"] * words)
         elements += from_words(w, loaded, dtype, s.vector)
     e.registers[s.result] = elements
 
@@ -37,10 +35,11 @@ def store(e: Evaluator, s: st.Store) -> None:
     w, dtype = e.writer, s.buffer.dtype
     shape, words = _shape(s.vector * dtype.itemsize)
     elements = e.elements(s.value)
-    places = addresses(e, s.buffer, s.offset, s.rank)
+    places = addresses(e, s.buffer, s.offset, s.rank, multimem=s.multimem)
     groups = chunks(elements * (len(places) * s.vector // len(elements)), s.vector)
     for address, mask, group in zip(places, _masks(e, s.mask, len(places)), groups, strict=True):
-        text = f"st.{address.space}.{shape} {address.at(0)}, {_vector(1, words)};"
+        opcode = ranks.store_opcode(words) if s.multimem else f"st.{address.space}.{shape}"
+        text = f"{opcode} {address.at(0)}, {_vector(1, words)};"
         _predicated(w, mask, text, [address.base, *to_words(w, group, dtype)])
 
 

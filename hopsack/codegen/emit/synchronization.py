@@ -10,6 +10,7 @@ from hopsack.ir.kernel import statements as st
 
 _FENCES = {
     "proxy_async": "fence.proxy.async.shared::cta;",
+    "proxy_alias": "fence.proxy.alias;",
     "mbarrier_init": "fence.mbarrier_init.release.cluster;",
     "peer_loads": "fence.acquire.sync_restrict::shared::cluster.cluster;",
 }

@@ -134,6 +134,15 @@ class Writer:
             return [result]
         return [self.define(each, f"extractvalue {result}, {i}") for i, each in enumerate(types)]
 
+    def masked_ptx(
+        self, template: str, *args: Operand, mask: Operand | None, results: Sequence[str]
+    ) -> list[Operand]:
+        """One instruction, whose results are zero where `mask` is false."""
+        if mask is None:
+            return self.ptx(template, *args, results=results)
+        zeros = [Operand(type, "0" if type[0] == "i" else "zeroinitializer") for type in results]
+        return self.ptx(f"@${len(results) + len(args)} {template}", *args, mask, tied=zeros)
+
     # Control flow
 
     def label(self, hint: str) -> str:

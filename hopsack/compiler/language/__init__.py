@@ -6,6 +6,7 @@ operators, maths and promotion are those of fusions; `trace` turns these into ke
 carries variables through run-time branches and loops, and `integers` keeps Python's ints whole there.
 
 `calls` decides what Python may be given, and `objects` what it may change. `operators` and `standard` say
-what Python's own operators and functions mean on run-time values. `arrays`, `groups`, `intrinsics` and
-`inline_ptx` are what a kernel's code can call, and `program` specialises and launches the result.
+what Python's own operators and functions mean on run-time values. `arrays`, `groups`, `world`,
+`intrinsics` and `inline_ptx` are what a kernel's code can call, and `program` specialises and launches
+the result.
 """

@@ -73,9 +73,8 @@ class Array(RunTime, ABC):
 
     def load(self, index: Any, width: int) -> Tensor:
         """A vector of `width` elements along the last axis, from an index that is a multiple of that."""
-        if not is_int(width) or not 1 <= width <= MAX_WIDTH:
-            raise DefinitionError(f"The width is {describe(width)}; expected an int from 1 to {MAX_WIDTH}.")
-        return current().tensor(self._load(self._run(index), int(width)), vector=True)
+        width = as_width(width)
+        return current().tensor(self._load(self._run(index), width), vector=True)
 
     def store(self, index: Any, vector: Any) -> None:
         """The reverse of `load`. Takes a vector, or a tuple or list of numbers."""
@@ -146,6 +145,7 @@ class Memory(Array):
     """In elements, of the start of each row if rows are dense; or else 1."""
     _start: Value | None = None
     _rank: Size | None = None
+    _scope: st.MemoryScope = "gpu"
 
     def atomic_add(self, index: Any, value: Any) -> Tensor:
         """Like each atomic, gives what was there before."""
@@ -195,18 +195,18 @@ class Memory(Array):
     ) -> Register:
         b, (offset, _, where) = current().builder, self._place(indices, 1)
         result = b.register("old", self.dtype)
-        b.add(st.Atomic(result, self._buffer, offset, operation, value, expected, **where))
+        b.add(st.Atomic(result, self._buffer, offset, operation, value, expected, scope=self._scope, **where))
         return result
 
-    def _load(self, indices: Sequence[Size], width: int) -> Value:
+    def _load(self, indices: Sequence[Size], width: int, multimem: st.MultimemReducer | None = None) -> Value:
         b, (offsets, vector, where) = current().builder, self._place(indices, width)
         result = b.register(f"{self.name}_value", self.dtype, width)
-        b.add(st.Load(result, self._buffer, offsets, vector, **where))
+        b.add(st.Load(result, self._buffer, offsets, vector, multimem=multimem, **where))
         return result
 
-    def _store(self, indices: Sequence[Size], value: Value) -> None:
+    def _store(self, indices: Sequence[Size], value: Value, multimem: bool = False) -> None:
         offsets, vector, where = self._place(indices, value.width)
-        current().builder.add(st.Store(self._buffer, offsets, value, vector, **where))
+        current().builder.add(st.Store(self._buffer, offsets, value, vector, multimem=multimem, **where))
 
     def _place(self, indices: Sequence[Size], width: int) -> tuple[Value, int, dict[str, Any]]:
         """The offsets of the widest accesses that make up a run, their width, and their other operands."""
@@ -314,6 +314,12 @@ def in_peer(array: object, rank: Any) -> Memory:
     if is_int(rank) and not 0 <= rank < trace.builder.cluster:
         raise DefinitionError(f"The peer's rank is {rank}; the cluster has {trace.builder.cluster} blocks.")
     return replace(array, _rank=trace.settled(rank))
+
+
+def as_width(width: object) -> int:
+    if not is_int(width) or not 1 <= width <= MAX_WIDTH:
+        raise DefinitionError(f"The width is {describe(width)}; expected an int from 1 to {MAX_WIDTH}.")
+    return int(width)
 
 
 def _sizes(shape: Any) -> tuple[Any, ...]:

@@ -121,7 +121,7 @@ class Group(ABC):
         return operand.like([self._all_reduce(value, reducer) for value in operand.record()])
 
     def _all_reduce(self, value: Value, reducer: str) -> Value:
-        return self._fold([value], _named(reducer))[0]
+        return self._fold([value], named(reducer))[0]
 
     @abstractmethod
     def _fold(self, record: Record, combine: Combine) -> Record: ...
@@ -141,7 +141,7 @@ class _Scanning(Group):
             is_first = current().value(self.rank).equals(0)
             pairs = zip(operand.conform(initial, "initial"), self._shift(record), strict=True)
             record = [call("where", is_first, *pair) for pair in pairs]
-        return operand.like(self._scan(record, operand.combining(function) if function else _named("add")))
+        return operand.like(self._scan(record, operand.combining(function) if function else named("add")))
 
     @abstractmethod
     def _scan(self, record: Record, combine: Combine) -> Record: ...
@@ -286,7 +286,7 @@ class Cluster(Group):
         return in_peer(array, block)
 
     def _all_reduce(self, value: Value, reducer: str) -> Value:
-        return scans.cluster_fold(_builder(), [block._all_reduce(value, reducer)], _named(reducer))[0]
+        return scans.cluster_fold(_builder(), [block._all_reduce(value, reducer)], named(reducer))[0]
 
     def _fold(self, record: Record, combine: Combine) -> Record:
         return scans.cluster_fold(_builder(), block._fold(record, combine), combine)
@@ -310,9 +310,7 @@ class Grid(Group):
         _builder().grid_barrier()
 
     def _all_reduce(self, value: Value, reducer: str) -> Value:
-        return scans.grid_fold(_builder(), [block._all_reduce(value, reducer)], _named(reducer), _temporary)[
-            0
-        ]
+        return scans.grid_fold(_builder(), [block._all_reduce(value, reducer)], named(reducer), _temporary)[0]
 
     def _fold(self, record: Record, combine: Combine) -> Record:
         return scans.grid_fold(_builder(), block._fold(record, combine), combine, _temporary)
@@ -329,7 +327,8 @@ def _position(value: Value) -> Tensor:
     return current().tensor(value.astype(current().index_type))
 
 
-def _named(reducer: str) -> Combine:
+def named(reducer: str) -> Combine:
+    """Combines two records with the function of this name, value by value."""
     return lambda first, second: list(map(partial(call, reducer), first, second))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -21,10 +21,12 @@ from hopsack.ir.dtypes import DTYPES, float64
 from hopsack.ir.errors import DefinitionError, LaunchError
 from hopsack.ir.graph.ops.arguments import is_int
 from hopsack.ir.launch import Spec
+from hopsack.ir.peers import Peers, bind_peers
 from hopsack.ir.target import MAX_BLOCKS, MAX_CLUSTER, MAX_THREADS, Target
 from hopsack.runtime.call import Choice, Signature, constant_key
 from hopsack.runtime.checks import bind_inputs
 from hopsack.runtime.dispatch import Dispatcher
+from hopsack.runtime.parallel import ParallelArray, ParallelCall
 
 Device = Literal["cuda", "sim"] | None
 
@@ -56,7 +58,10 @@ class LoweredKernel:
 
 
 class Kernel(Dispatcher):
-    """The launch's shape travels through the dispatcher as a first, constant argument."""
+    """The launch's shape travels through the dispatcher as a first, constant argument.
+
+    A parallel array travels as this rank's shard, and adds its position and its `Peers` to that constant.
+    """
 
     _has_constants = True
 
@@ -85,6 +90,13 @@ class Kernel(Dispatcher):
     ) -> None:
         """Runs `grid` blocks of `block` threads, in clusters of `cluster` blocks."""
         args = (_launch_shape(grid, block, cluster), *args)
+        if ParallelArray in map(type, (*args, *kwargs.values()) if kwargs else args):
+            with self._named_in_errors():
+                call = ParallelCall(args, kwargs, self._argument_names)
+                if call.is_simulated:
+                    self._simulate_ranks(call, stream)
+                    return
+                args, kwargs = call.of_rank(call.rank)
         if self._shortcuts and stream is None:
             try:
                 if self._shortcuts.call(args, kwargs, None) is not None:
@@ -102,8 +114,12 @@ class Kernel(Dispatcher):
         def described(x: Any) -> Any:
             return spec_of(x, "An argument") if kind_of(x) else x
 
-        positional = (_launch_shape(grid, block, cluster), *map(described, args))
-        keywords = {name: described(x) for name, x in kwargs.items()}
+        args = (_launch_shape(grid, block, cluster), *args)
+        if ParallelArray in map(type, (*args, *kwargs.values())):
+            with self._named_in_errors():
+                call = ParallelCall(args, kwargs, self._argument_names)
+                args, kwargs = call.of_rank(call.rank)
+        positional, keywords = tuple(map(described, args)), {name: described(x) for name, x in kwargs.items()}
         with self._named_in_errors():
             return LoweredKernel(self._size(Signature(positional, keywords, None, Target()))[0])
 
@@ -119,7 +135,7 @@ class Kernel(Dispatcher):
         return Choice(*self._size(signature), single=False)
 
     def _size(self, signature: Signature) -> tuple[Sized, dict[str, int]]:
-        (grid, block, cluster), *args = signature.args
+        (grid, block, cluster, *parallel), *args = signature.args
         keywords, given = tuple(signature.kwargs), (*args, *signature.kwargs.values())
         try:
             self._takes.bind(*args, **signature.kwargs)
@@ -127,6 +143,10 @@ class Kernel(Dispatcher):
             raise LaunchError(f"The arguments do not fit {self._name}{self._takes}: {error}.") from None
         names = self._argument_names(len(signature.args), keywords)[1:]
         types = dict(zip(names, map(_type_of, given), strict=True))
+        peers: dict[str, Peers] = {names[at - 1]: each for at, each in parallel}
+        for name, each in peers.items():
+            has_multicast = each.multicast is not None
+            types[name] = replace(types[name], world_size=len(each.shards), has_multicast=has_multicast)
         parts = tuple(x if _is_type(x) else constant_key(x, name) for name, x in types.items())
         wide = grid * block > _NARROW or any(_is_wide(x) for x in given if isinstance(x, Spec))
 
@@ -142,7 +162,7 @@ class Kernel(Dispatcher):
 
         specialised: Specialised = kept.get((self._token, keywords, parts, block, cluster, wide), specialise)
         inputs = [x for x, kind in zip(given, types.values(), strict=True) if _is_type(kind)]
-        values = bind_inputs(specialised.module.spec, inputs)
+        values = bind_inputs(specialised.module.spec, inputs) | bind_peers(peers)
         return specialised.sized(grid, values, signature.target), values
 
 

@@ -15,16 +15,19 @@ from hopsack.compiler.debugging import Debug
 from hopsack.compiler.language.arrays import Memory, Size
 from hopsack.compiler.language.calls import invoke
 from hopsack.compiler.language.trace import Trace, describe
+from hopsack.compiler.language.world import declare_shard
 from hopsack.compiler.unit import WrittenUnit
 from hopsack.ir.arrays.views import dense_strides
 from hopsack.ir.dtypes import DType, int32, int64
 from hopsack.ir.errors import DefinitionError, Error, LaunchError, Location
 from hopsack.ir.index import ONE, Index, index, symbol
+from hopsack.ir.kernel import ranks
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import Shared
 from hopsack.ir.kernel.verify import verify
 from hopsack.ir.launch import GRID_BARRIER, Array, Computed, Pointer, ProgramSpec, Scalar, Spec, stride_symbol
+from hopsack.ir.peers import FLAGS, pad_bytes_for
 from hopsack.ir.target import VECTOR_BYTES, Target
 
 
@@ -36,6 +39,9 @@ class ArrayType:
     rank: int
     has_dense_rows: bool
     alignment: int
+    world_size: int = 0
+    """How many ranks have a shard of it, if it is a parallel array."""
+    has_multicast: bool = False
 
     @staticmethod
     def of(spec: Spec) -> ArrayType:
@@ -69,7 +75,8 @@ class Specialised:
         name = (
             function.__name__ if re.fullmatch(r"[A-Za-z]\w*|_\w+", function.__name__, re.ASCII) else "kernel"
         )
-        builder = KernelBuilder(name, block=block, cluster=cluster)
+        world_size = max((x.world_size for x in arguments.values() if isinstance(x, ArrayType)), default=0)
+        builder = KernelBuilder(name, block=block, cluster=cluster, ranks=world_size)
         builder.location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
         trace, self._debug = Trace(builder, int64 if wide else int32, debug=bool(debug)), debug
         inputs: list[Array | Scalar] = []
@@ -80,7 +87,7 @@ class Specialised:
             lambda: invoke(function, *values[:count], **dict(zip(keywords, values[count:], strict=True))),
         )
 
-        kernel = builder.finish(ONE)
+        kernel = ranks.finish(builder.finish(ONE))
         static = -(-builder.shared_bytes // VECTOR_BYTES) * VECTOR_BYTES
         moved = {buffer: replace(buffer, start=static) for buffer in trace.dynamic}
         kernel = _with_buffers(kernel, moved, static, keep_addresses=False)
@@ -88,7 +95,7 @@ class Specialised:
         self._shared_bytes = trace.dynamic_bytes + static
         verify(kernel)
         counter = Array(GRID_BARRIER.name, GRID_BARRIER.dtype, (index(2),), (ONE,))
-        temporaries = (*trace.temporaries, *[counter] * kernel.launch.cooperative)
+        temporaries = (*trace.temporaries, *[counter] * (GRID_BARRIER in kernel.launch.arguments))
         mutated = frozenset(st.arrays_written(kernel.body).keys() & {item.name for item in inputs})
         spec = ProgramSpec(tuple(inputs), (), (kernel.launch,), temporaries, mutated=mutated)
         module = st.Module(spec, (kernel,))
@@ -109,6 +116,13 @@ class Specialised:
             raise LaunchError(
                 f"The kernel needs {shared_bytes:,} bytes of shared memory; "
                 f"a block has {target.shared_bytes:,}."
+            )
+        kernel = self.module.kernels[0]
+        if kernel.ranks and (flags := ranks.flags_needed(kernel, grid)) > values[FLAGS.name]:
+            raise LaunchError(
+                f"The kernel needs {flags:,} flags, or barriers for as many blocks; with {kernel.ranks} "
+                f"ranks the signal pad has room for {values[FLAGS.name]:,}. Use fewer, or call PyTorch's "
+                f"set_signal_pad_size({pad_bytes_for(flags, kernel.ranks)}) before allocating."
             )
         first_launch, *scans = self.module.spec.launches
         launches = replace(first_launch, grid=index(grid), shared_bytes=shared_bytes), *scans
@@ -162,7 +176,7 @@ def _declare(trace: Trace, name: str, argument: Any, inputs: list[Array | Scalar
         case ScalarType(dtype, weak):
             inputs.append(scalar := Scalar(name, dtype))
             return trace.tensor(b.parameter(scalar), weak=weak)
-        case ArrayType(dtype, rank, dense, alignment):
+        case ArrayType(dtype, rank, dense, alignment, world_size, has_multicast):
             sizes = tuple(symbol(f"{name}.shape[{axis}]") for axis in range(rank))
             inputs.append(Array(name, dtype, sizes))
             pointer, shape = b.argument(Pointer(name, dtype)), tuple(map(parameter, sizes))
@@ -170,7 +184,8 @@ def _declare(trace: Trace, name: str, argument: Any, inputs: list[Array | Scalar
                 1 if dense and axis == rank - 1 else parameter(stride_symbol(name, axis))
                 for axis in range(rank)
             )
-            return Memory(name, dtype, shape, strides, pointer, alignment)
+            array = Memory(name, dtype, shape, strides, pointer, alignment)
+            return declare_shard(b, array, has_multicast) if world_size else array
         case _:  # a constant
             return argument
 

@@ -20,8 +20,8 @@ A = TypeVar("A", bound=Argument)
 
 
 class KernelBuilder:
-    def __init__(self, name: str, *, block: int, cluster: int = 1, part: int = 0) -> None:
-        self.name, self.block, self.cluster, self.part = name, block, cluster, part
+    def __init__(self, name: str, *, block: int, cluster: int = 1, part: int = 0, ranks: int = 0) -> None:
+        self.name, self.block, self.cluster, self.part, self.ranks = name, block, cluster, part, ranks
         self.location: Location | None = None
         """The line that new statements come from; the caller's, if None."""
         self.loop_depth = 0
@@ -37,7 +37,7 @@ class KernelBuilder:
     def revising(kernel: st.Kernel) -> KernelBuilder:
         """A builder of statements to go among those of `kernel`."""
         launch = kernel.launch
-        builder = KernelBuilder(launch.name, block=launch.block, cluster=launch.cluster)
+        builder = KernelBuilder(launch.name, block=launch.block, cluster=launch.cluster, ranks=kernel.ranks)
         builder._arguments = dict.fromkeys(launch.arguments)
         builder.messages = {message: number for number, message in enumerate(launch.messages)}
         builder.avoid_names_of(kernel)
@@ -204,7 +204,7 @@ class KernelBuilder:
         shape = index(grid), self.block, self.cluster, self.shared_bytes
         cooperative = GRID_BARRIER in self._arguments
         launch = Launch(self.name, self.arguments, *shape, dependent, cooperative, tuple(self.messages))
-        return st.Kernel(launch, tuple(self._buffers), tuple(self._bodies[0]), min_blocks)
+        return st.Kernel(launch, tuple(self._buffers), tuple(self._bodies[0]), min_blocks, self.ranks)
 
     @contextmanager
     def _nested(self, make: Callable[[st.Body], st.Statement]) -> Iterator[None]:

@@ -52,6 +52,7 @@ def show(kernel: st.Kernel) -> str:
     options = [f"grid={launch.grid}", f"block={launch.block}"]
     options += [f"cluster={launch.cluster}"] * (launch.cluster > 1)
     options += [f"min_blocks={kernel.min_blocks}"] * (kernel.min_blocks > 1)
+    options += [f"ranks={kernel.ranks}"] * bool(kernel.ranks)
     options += ["dependent"] * launch.dependent + ["cooperative"] * launch.cooperative
     lines = [f"kernel {launch.name}({', '.join(map(_argument, launch.arguments))}) {' '.join(options)}"]
     for buffer in kernel.buffers:
@@ -153,6 +154,8 @@ class _Statement:
 
     def _place(self, s: st.Load | st.Store) -> str:
         peer = "" if s.rank is None else f"@{self._operand(s.rank)}"
+        if s.multimem:
+            peer = f"@{s.multimem}(all)" if isinstance(s, st.Load) else "@all"
         vector = "" if s.vector == 1 else f", vector={s.vector}"
         return f"{s.buffer.name}{peer}[{self._texts[s.offset]}{vector}]"
 

@@ -72,36 +72,36 @@ def warp_scan(b: KernelBuilder, record: Record, combine: Combine, digit: ThreadD
 def block_scan(b: KernelBuilder, record: Record, combine: Combine) -> Record:
     held = _Held(b, warp_scan(b, record, combine))
     if b.block > WARP:
-        totals = _Board(b, record, -(-b.block // WARP))
+        totals = Board(b, record, -(-b.block // WARP))
         totals.put(WARP_IN_BLOCK, held.registers, LANE.equals(WARP - 1))
         block_barrier(b)
         with b.when(WARP_IN_BLOCK >= 1):
-            held.set(combine(_fold(b, totals.get, as_value(0), WARP_IN_BLOCK, combine), held.get()))
-        _close(b, block_barrier)
+            held.set(combine(fold_records(b, totals.get, as_value(0), WARP_IN_BLOCK, combine), held.get()))
+        close(b, block_barrier)
     return held.registers
 
 
 def block_shift(b: KernelBuilder, record: Record) -> Record:
     """Each thread gets the record of the one before it, and the first its own."""
-    board = _Board(b, record, b.block)
+    board = Board(b, record, b.block)
     board.put(THREAD, record, None)
     block_barrier(b)
     found = board.get(call("maximum", THREAD - 1, 0))
-    _close(b, block_barrier)
+    close(b, block_barrier)
     return found
 
 
 def block_broadcast(b: KernelBuilder, record: Record, thread: ValueLike) -> Record:
-    board = _Board(b, record, 1)
+    board = Board(b, record, 1)
     board.put(as_value(0), record, THREAD.equals(thread))
     block_barrier(b)
     found = board.get(as_value(0))
-    _close(b, block_barrier)
+    close(b, block_barrier)
     return found
 
 
 def cluster_broadcast(b: KernelBuilder, record: Record, thread: Value) -> Record:
-    board = _Board(b, record, 1)
+    board = Board(b, record, 1)
     board.put(as_value(0), record, (CLUSTER_RANK * b.block + THREAD).equals(thread))
     cluster_barrier(b)
     found = board.get(as_value(0), thread // b.block)
@@ -111,32 +111,34 @@ def cluster_broadcast(b: KernelBuilder, record: Record, thread: Value) -> Record
 
 def cluster_fold(b: KernelBuilder, total: Record, combine: Combine) -> Record:
     """Folds the `total` of each block, which all its threads hold."""
-    board = _Board(b, total, 1)
+    board = Board(b, total, 1)
     board.put(as_value(0), total, THREAD.equals(0))
     cluster_barrier(b)
-    found = _fold(b, lambda rank: board.get(as_value(0), rank), as_value(0), as_value(b.cluster), combine)
+    found = fold_records(
+        b, lambda rank: board.get(as_value(0), rank), as_value(0), as_value(b.cluster), combine
+    )
     cluster_barrier(b)
     return found
 
 
 def grid_broadcast(b: KernelBuilder, record: Record, thread: Value, allocate: Allocate) -> Record:
-    board = _Board(b, record, 1, allocate)
+    board = Board(b, record, 1, allocate)
     board.put(as_value(0), record, (BLOCK * b.block + THREAD).equals(thread))
     b.grid_barrier()
     found = board.get(as_value(0))
-    _close(b, KernelBuilder.grid_barrier)
+    close(b, KernelBuilder.grid_barrier)
     return found
 
 
 def grid_fold(b: KernelBuilder, total: Record, combine: Combine, allocate: Allocate) -> Record:
     """As `cluster_fold`. Every block folds all the totals, each thread a stretch of them first."""
-    board = _Board(b, total, MAX_RESIDENT_BLOCKS, allocate)
+    board = Board(b, total, MAX_RESIDENT_BLOCKS, allocate)
     board.put(BLOCK, total, THREAD.equals(0))
     b.grid_barrier()
     each = b.let((BLOCKS + (b.block - 1)) // b.block, "each")
     first = b.let(call("minimum", THREAD * each, BLOCKS - 1), "first")
-    part = _fold(b, board.get, first, call("minimum", first + each, BLOCKS), combine)
-    _close(b, KernelBuilder.grid_barrier)
+    part = fold_records(b, board.get, first, call("minimum", first + each, BLOCKS), combine)
+    close(b, KernelBuilder.grid_barrier)
     return block_broadcast(b, block_scan(b, part, combine), (BLOCKS - 1) // each)
 
 
@@ -155,7 +157,7 @@ class _Held:
             self._b.assign(register, value)
 
 
-class _Board:
+class Board:
     """Scratch for `slots` records, in shared memory unless `allocate` gives some other."""
 
     def __init__(self, b: KernelBuilder, like: Record, slots: int, allocate: Allocate | None = None) -> None:
@@ -174,7 +176,7 @@ class _Board:
         ]
 
 
-def _fold(
+def fold_records(
     b: KernelBuilder, get: Callable[[Value], Record], first: Value, stop: Value, combine: Combine
 ) -> Record:
     """Folds records `first` to `stop`, of which there is at least one."""
@@ -184,6 +186,6 @@ def _fold(
     return held.registers
 
 
-def _close(b: KernelBuilder, barrier: Callable[[KernelBuilder], None]) -> None:
+def close(b: KernelBuilder, barrier: Callable[[KernelBuilder], None]) -> None:
     if b.loop_depth:
         barrier(b)

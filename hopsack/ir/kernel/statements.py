@@ -20,6 +20,9 @@ from hopsack.ir.launch import Launch, Pointer, ProgramSpec, TensorMap
 
 Body: TypeAlias = "tuple[Statement, ...]"
 AtomicOperation: TypeAlias = Literal["add", "minimum", "maximum", "exchange", "compare_and_swap"]
+MultimemReducer: TypeAlias = Literal["add", "minimum", "maximum"]
+MemoryScope: TypeAlias = Literal["gpu", "sys"]
+"""The threads for which an access to global memory is atomic: those of one GPU, or those of all."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +117,12 @@ class Load(_Access):
     vector: int = 1
     mask: Value | None = None
     rank: Value | None = None
-    """The block whose shared memory is read, if not this one: one rank, or one for each access."""
+    """Whose memory is read, if not this thread's: one rank, or one for each access.
+
+    In shared memory that is a block of the cluster, and in global memory one of the kernel's `ranks`.
+    """
+    multimem: MultimemReducer | None = None
+    """Makes it `multimem.ld_reduce`, which folds the elements of every rank's shard with this function."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +133,8 @@ class Store(_Access):
     vector: int = 1
     mask: Value | None = None
     rank: Value | None = None
+    multimem: bool = False
+    """Makes it `multimem.st`, which writes to every rank's shard."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +150,7 @@ class Atomic(_Access):
     """The bits that a compare-and-swap must find in order to replace them."""
     mask: Value | None = None
     rank: Value | None = None
+    scope: MemoryScope = "gpu"
 
 
 @dataclass(frozen=True, eq=False)
@@ -292,13 +303,48 @@ class TimedWait(_Statement):
 
 @dataclass(frozen=True, eq=False)
 class Fence(_Statement):
-    """`fence.proxy.async.shared::cta`, `fence.mbarrier_init.release.cluster`, or an acquire fence.
+    """`fence.proxy.async.shared::cta`, `fence.proxy.alias`, `fence.mbarrier_init`, or an acquire fence.
 
+    The alias fence stands between a `multimem` access and an ordinary one to the same element.
     The last ends the thread's loads from peers. Without it, one whose value is not used yet can
     outlast a cluster barrier that is not a full release, and reach a block that has exited.
     """
 
-    kind: Literal["proxy_async", "mbarrier_init", "peer_loads"]
+    kind: Literal["proxy_async", "proxy_alias", "mbarrier_init", "peer_loads"]
+
+
+# Flags between ranks
+
+
+@dataclass(frozen=True, eq=False)
+class Flag(_Statement):
+    """A use of a word of a signal pad, which one rank raises and the pad's owner lowers. See `ir.peers`."""
+
+    result: Register
+    """The uint32 that was passed, or 0 if the thread gave up."""
+    rank: Value
+    """The rank at the other end."""
+    number: Value
+    of_barrier: bool = field(default=False, kw_only=True)
+    """Whether `number` counts the barriers' flags, and not the user's."""
+    relaxed: bool = field(default=False, kw_only=True)
+    """Leaves out the release or the acquire, so that only the value is passed."""
+    scope: MemoryScope = field(default="sys", kw_only=True)
+    seconds: int | None = field(default=None, kw_only=True)
+    """If given, the thread gives up after so long, or once the log's alarm is raised."""
+
+
+@dataclass(frozen=True, eq=False)
+class RankSignal(Flag):
+    """Waits until this rank's flag in the pad of `rank` is down, and raises it, with `atom.release.cas`."""
+
+    value: Value
+    """A uint32 that is not 0."""
+
+
+@dataclass(frozen=True, eq=False)
+class RankWait(Flag):
+    """Waits until `rank` has raised its flag in this rank's pad, and lowers it, with `atom.acquire.exch`."""
 
 
 # Asynchronous copies
@@ -445,7 +491,7 @@ Statement: TypeAlias = (
     (Let | Declare | Assign | If | For | Role)
     | (Load | Store | Atomic | Ballot | InlinePtx | Shuffle | Stmatrix | Ldmatrix)
     | (Barrier | BarrierArrive | GridBarrier | WarpBarrier | ClusterArrive | ClusterWait | Fence)
-    | (MbarrierInit | MbarrierArrive | MbarrierWait | TimedWait)
+    | (MbarrierInit | MbarrierArrive | MbarrierWait | TimedWait | RankSignal | RankWait)
     | (PrefetchTensorMap | TmaLoad | TmaStore | BulkCommit | BulkWait | CpAsync | CpAsyncArrive)
     | (Wgmma | WgmmaFence | WgmmaCommit | WgmmaWait)
     | (SetMaxRegisters | GridDependency | Abort)
@@ -460,6 +506,8 @@ class Kernel:
     body: Body
     min_blocks: int = 1
     """How many blocks must fit on a multiprocessor, which caps the registers of each."""
+    ranks: int = 0
+    """How many ranks run the kernel together; 0 if it takes no parallel array."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -478,6 +526,10 @@ def walk(body: Body) -> Iterator[Statement]:
             yield from walk(statement.body)
         if isinstance(statement, If):
             yield from walk(statement.otherwise)
+
+
+def is_multimem(statement: Statement) -> bool:
+    return isinstance(statement, Load | Store) and bool(statement.multimem)
 
 
 def arrays_written(body: Body) -> dict[str, Location | None]:

@@ -19,8 +19,9 @@ from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel import values as v
 from hopsack.ir.kernel.printer import show_statement, type_name
 from hopsack.ir.kernel.traversal import in_order, values_in
-from hopsack.ir.launch import GRID_BARRIER, Argument, Pointer, TensorMap
+from hopsack.ir.launch import GRID_BARRIER, LOG, Argument, Pointer, TensorMap
 from hopsack.ir.maths import FUNCTIONS, PAIR_FUNCTIONS, WORD_FUNCTIONS
+from hopsack.ir.peers import PAD, RANK, multicast_address, peer_address
 
 _WORDS = (int32, dtypes.uint32, int64, uint64)
 _WIDE_FLOATS = (dtypes.float32, dtypes.float64)
@@ -32,6 +33,16 @@ ATOMIC_TYPES: dict[st.AtomicOperation, tuple[DType, ...]] = {
     "compare_and_swap": (*_WORDS, *_WIDE_FLOATS),
 }
 _MATRIX_BYTES = (4, 8, 16)
+
+
+def multimem_vectors(dtype: DType, reducer: st.MultimemReducer | None) -> tuple[int, ...]:
+    """How many elements one `multimem.ld_reduce` may span, or with no reducer one `multimem.st`.
+
+    Its minimum and maximum of floats are left out, since they need not treat NaN as Hopsack's do.
+    """
+    if reducer is None or (reducer == "add" and dtype in (dtypes.float16, dtypes.bfloat16, dtypes.float32)):
+        return tuple(size // dtype.itemsize for size in (4, 8, 16) if size >= dtype.itemsize)
+    return (1,) if dtype in _WORDS or (reducer, dtype) == ("add", dtypes.float64) else ()
 
 
 class _Fault(Exception):
@@ -156,8 +167,30 @@ class _Verifier:
         _check_operands(s, self.kernel.launch.block)
         if isinstance(s, st.GridBarrier):
             self._check_known(GRID_BARRIER)
+        self._check_other_ranks(s)
         for result in (s.result,) if hasattr(s, "result") else getattr(s, "results", ()):
             self._define(result)
+
+    def _check_other_ranks(self, s: st.Statement) -> None:
+        """Checks that the kernel is given the addresses at which a statement reaches other ranks."""
+        if isinstance(s, st.Flag):
+            self._check_known(RANK)
+            self._check_peers(PAD)
+            if s.seconds is not None:
+                self._check_known(LOG)
+        elif isinstance(s, st.Load | st.Store) and s.multimem:
+            self._check_known(multicast_address(s.buffer.name))
+            vectors = multimem_vectors(s.buffer.dtype, s.multimem if isinstance(s, st.Load) else None)
+            if s.vector not in vectors or s.rank is not None:
+                raise _Fault(f"multimem cannot make this access to {s.vector} of {s.buffer.dtype}")
+        elif isinstance(s, st.Load | st.Store | st.Atomic) and isinstance(s.buffer, Pointer) and s.rank:
+            self._check_peers(s.buffer.name)
+
+    def _check_peers(self, array: str) -> None:
+        if not self.kernel.ranks:
+            raise _Fault(f"{array} is in global memory, but only shared memory has a rank on a single GPU")
+        for rank in range(self.kernel.ranks):
+            self._check_known(peer_address(array, rank))
 
     def _check_known(self, resource: Argument | v.Shared) -> None:
         if resource not in self._resources:
@@ -303,8 +336,6 @@ def _check_operands(s: st.Statement, block: int) -> None:
             else:
                 _expect("the stored value", s.value, [s.buffer.dtype], (1, count * s.vector))
             _expect("the rank", s.rank, [int32], (1, count))
-            if s.rank is not None and isinstance(s.buffer, Pointer):
-                raise _Fault(f"{s.buffer.name} is in global memory, but only shared memory has a rank")
         case st.CpAsync():
             count = _check_access(s.buffer, s.offset, s.vector, s.mask, (4, 8, 16))
             _one_of(f"the type of {s.source.name}", s.source.dtype, [s.buffer.dtype])
@@ -351,6 +382,11 @@ def _check_operands(s: st.Statement, block: int) -> None:
             _expect("the rank", s.rank, [int32])
         case st.MbarrierWait() | st.TimedWait():
             _expect("the parity", s.parity, [int32])
+        case st.RankSignal() | st.RankWait():
+            _expect("the rank", s.rank, [int32])
+            _expect("the flag's number", s.number, [int32])
+            for word in (s.result, s.value if isinstance(s, st.RankSignal) else None):
+                _expect("the value of a flag", word, [dtypes.uint32])
         case st.BulkWait() | st.WgmmaWait():
             if s.pending < 0:
                 raise _Fault(f"the number of pending groups is {s.pending}, but must not be negative")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from hopsack.ir.launch import Pointer
 from hopsack.ir.target import VECTOR_BYTES, WARP
 from hopsack.runtime.simulator.bitsets import Array, bitset, members
 from hopsack.runtime.simulator.counters import bank_conflicts, request_sectors
+from hopsack.runtime.simulator.functions import cast, implementation
 from hopsack.runtime.simulator.memory import GlobalArray, SharedMemory, check_shared_range
 from hopsack.runtime.simulator.reports import Fault, Site
 from hopsack.runtime.simulator.shadow import Access
@@ -85,6 +88,44 @@ def _in_global(batch: _Batch, pointer: Pointer, offsets: Array, vector: int) -> 
     return array, offsets + array.origin
 
 
+def _in_shards(
+    batch: _Batch, statement: st.Load | st.Store | st.Atomic, ranks: Array | None
+) -> Iterator[tuple[GlobalArray, Array | slice, Access]]:
+    """Each array that a batch reaches in global memory, with the accesses that go there.
+
+    That is the thread's own, the shards of `ranks`, or for `multimem` every shard. All are laid out alike.
+    """
+    grid, name = batch.group.block.grid, statement.buffer.name
+    if grid.world and st.is_multimem(statement):
+        for rank in range(grid.world.size):
+            yield grid.world.visit(name, rank, batch.access), slice(None), batch.access
+    elif grid.world and ranks is not None:
+        named = batch.flat(ranks)
+        for rank in np.unique(named).tolist():
+            access = batch.access.only(chosen := named == rank)
+            yield grid.world.visit(name, rank, access), chosen, access
+    else:
+        yield grid.arrays[name], slice(None), batch.access
+
+
+def _read_global(batch: _Batch, statement: st.Load, positions: Array, ranks: Array | None) -> Array:
+    vector, dtype = statement.vector, statement.result.dtype
+    parts = [
+        (chosen, shard.read(positions[chosen], vector, access).view(dtype.numpy))
+        for shard, chosen, access in _in_shards(batch, statement, ranks)
+    ]
+    if statement.multimem:  # in order of rank, which the hardware does not promise
+        fold = implementation(statement.multimem, dtype.computed, dtype.computed)
+        total = reduce(fold, (cast(part, dtype, dtype.computed) for _, part in parts))
+        return cast(total, dtype.computed, dtype)
+    if len(parts) == 1:
+        return parts[0][1]
+    elements = np.empty((len(positions), vector), dtype.numpy)
+    for chosen, part in parts:
+        elements[chosen] = part.reshape(-1, vector)
+    return elements
+
+
 def _count_sectors(batch: _Batch, array: GlobalArray, slots: Array, positions: Array) -> None:
     addresses = (positions - array.origin) * array.itemsize + array.address
     batch.group.block.grid.counters.sectors[batch.site.label] += request_sectors(slots, addresses)
@@ -140,7 +181,7 @@ def load(
         bits = pieces.take(which)
     else:
         array, positions = _in_global(batch, buffer, batch.flat(offset), vector)
-        bits = array.read(positions, vector, batch.access)
+        bits = _read_global(batch, statement, positions, rank)
         _count_sectors(batch, array, batch.slots, positions)
     elements = bits.view(dtype).reshape(-1, vector)
     if batch.live is not None:
@@ -170,28 +211,31 @@ def store(
         pieces[which] = bits.view(pieces.dtype)
     else:
         array, positions = _in_global(batch, buffer, batch.flat(offset), vector)
-        array.write(positions, vector, bits, batch.access)
+        for shard, chosen, access in _in_shards(batch, statement, rank):
+            shard.write(positions[chosen], vector, bits.reshape(-1, vector)[chosen].ravel(), access)
         _count_sectors(batch, array, batch.slots, positions)
 
 
 def updated_places(
     group: Group, site: Site, statement: st.Atomic, offset: Array, mask: Array | None, rank: Array | None
-) -> tuple[Array, Array, Array] | None:
+) -> Iterator[tuple[Array, Array, Array]]:
     """Checks and records an atomic.
 
-    Returns the memory as bits, and for each thread that takes part its place there and its column in the
-    registers.
+    Gives each memory that it reaches as bits, and for each thread that takes part its place there and its
+    column in the registers.
     """
     if (batch := _batch(group, site, 1, mask)) is None:
-        return None
+        return
     buffer, columns = statement.buffer, np.searchsorted(group.ids, batch.threads)
     if isinstance(buffer, Shared):
         pieces, places = _in_shared(batch, buffer, offset, buffer.dtype.itemsize, rank, write=True)
-        return pieces.view(f"u{pieces.itemsize}"), places, columns
+        yield pieces.view(f"u{pieces.itemsize}"), places, columns
+        return
     array, places = _in_global(batch, buffer, batch.flat(offset), 1)
-    array.update(places, batch.access)
+    for shard, chosen, access in _in_shards(batch, statement, rank):
+        shard.update(places[chosen], access)
+        yield shard.data, places[chosen], columns[chosen]
     _count_sectors(batch, array, batch.slots, places)
-    return array.data, places, columns
 
 
 def check_index(group: Group, statement: st.Load | st.Store | st.Atomic, index: Array, shape: Array) -> None:

@@ -146,7 +146,7 @@ def _cluster_reason(meeting: Meeting) -> str:
 def fence(group: Group, site: Site, statement: st.Fence) -> None:
     if statement.kind == "peer_loads":
         group.block.peer_readers &= ~group.active
-    elif statement.kind == "proxy_async":
+    elif statement.kind in ("proxy_async", "proxy_alias"):  # no kernel has both
         group.block.knowledge.fence_proxy(group.active)
     else:
         for mbarrier in group.block.mbarriers.values():

@@ -34,24 +34,22 @@ def atomic(
     rank: Array | None,
 ) -> None:
     result = group.registers[statement.result.name] = np.zeros((1, len(group.ids)), value.dtype)
-    if not (found := accesses.updated_places(group, site, statement, offset, mask, rank)):
-        return
-    bits, places, columns = found
-    memory, wanted = bits.view(value.dtype), np.broadcast_to(value, result.shape)[0]
-    before = bits[places]
-    waiting = places
-    while len(columns):  # in each turn, the first thread that is left at each place
-        _, turn = np.unique(waiting, return_index=True)
-        at, who = waiting[turn], columns[turn]
-        old = result[0, who] = memory[at]
-        new = _UPDATES[statement.operation](old, wanted[who])
-        if expected is not None:
-            new = np.where(
-                bits[at] == np.broadcast_to(expected.view(bits.dtype), result.shape)[0, who], new, old
-            )
-        memory[at] = new
-        waiting, columns = np.delete(waiting, turn), np.delete(columns, turn)
-    group.block.timeline.changes += bool((bits[places] != before).any())
+    for bits, places, columns in accesses.updated_places(group, site, statement, offset, mask, rank):
+        memory, wanted = bits.view(value.dtype), np.broadcast_to(value, result.shape)[0]
+        before = bits[places]
+        waiting = places
+        while len(columns):  # in each turn, the first thread that is left at each place
+            _, turn = np.unique(waiting, return_index=True)
+            at, who = waiting[turn], columns[turn]
+            old = result[0, who] = memory[at]
+            new = _UPDATES[statement.operation](old, wanted[who])
+            if expected is not None:
+                new = np.where(
+                    bits[at] == np.broadcast_to(expected.view(bits.dtype), result.shape)[0, who], new, old
+                )
+            memory[at] = new
+            waiting, columns = np.delete(waiting, turn), np.delete(columns, turn)
+        group.block.timeline.changes += bool((bits[places] != before).any())
 
 
 def ballot(group: Group, site: Site, statement: st.Ballot, condition: Array) -> None:

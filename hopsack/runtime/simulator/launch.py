@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from random import Random
 from types import MappingProxyType
@@ -41,7 +41,7 @@ from hopsack.runtime.simulator.counters import Counters
 from hopsack.runtime.simulator.machine import Landing, Machine
 from hopsack.runtime.simulator.memory import SHARED_BASE, GlobalArray, plan_regions
 from hopsack.runtime.simulator.program import Program
-from hopsack.runtime.simulator.reports import Aborted, Fault
+from hopsack.runtime.simulator.reports import Aborted, Fault, Site
 from hopsack.runtime.simulator.state import Cluster, Grid, Predecessor
 from hopsack.runtime.simulator.tma import EncodedMap
 
@@ -71,7 +71,7 @@ def simulate(
             raise LaunchError(f"The simulator was given no value for {item.name}.")
     inputs = [array for array in module.spec.inputs if isinstance(array, spec.Array)]
     values = bind((array, spec_of(arrays[array.name])) for array in (*inputs, *module.spec.outputs))
-    memory = _global_memory(module.spec, arrays, values)
+    memory = global_memory(module.spec, arrays, values)
     counters, random = Counters(), Random(seed)
     predecessor = Predecessor("whatever comes before the program", None)
     with np.errstate(all="ignore"):
@@ -81,8 +81,7 @@ def simulate(
             if kernel not in _programs:
                 _programs[kernel] = Program(kernel.body)
             program = _programs[kernel]
-            log = np.zeros(LOG_WORDS if spec.LOG in kernel.launch.arguments else 0, np.int64)
-            memory[spec.LOG.name] = GlobalArray(spec.LOG.name, log, written=True)
+            log = add_log(memory, kernel.launch)
             try:
                 grid = make_grid(
                     kernel,
@@ -95,7 +94,7 @@ def simulate(
                 )
             except Fault as fault:
                 raise SimulationError(f"Kernel {kernel.launch.name}: {fault}") from None
-            check_resident(kernel.launch, grid.blocks, _resident_blocks(kernel.launch, multiprocessors))
+            check_resident(kernel.launch, grid.blocks, resident_blocks(kernel.launch, multiprocessors))
             clusters = (Cluster(grid, number) for number in range(grid.blocks // kernel.launch.cluster))
             try:
                 with suppress(Aborted):
@@ -114,6 +113,13 @@ def simulate(
     return Counters(dict(counters.bank_conflicts), dict(counters.sectors))
 
 
+def add_log(memory: dict[str, GlobalArray], launch: spec.Launch) -> Array:
+    """Gives a launch a clear log, which is empty if the kernel has nothing to say."""
+    log = np.zeros(LOG_WORDS if spec.LOG in launch.arguments else 0, np.int64)
+    memory[spec.LOG.name] = GlobalArray(spec.LOG.name, log, written=True)
+    return log
+
+
 def _as_predecessor(grid: Grid) -> Predecessor:
     """What the next launch may overlap with: this one alone, since it signals and ends after its wait."""
     if grid.launch.dependent and not grid.predecessor.is_awaited:
@@ -126,26 +132,34 @@ def _as_predecessor(grid: Grid) -> Predecessor:
 
 def _take_turns(machines: Iterable[Machine], grid: Grid) -> None:
     """Runs every cluster as far as the next grid barrier, and so on to the end."""
+    timeline = grid.timeline
     while True:
-        waiting, stops = [], {}
-        for number, machine in enumerate(machines):
-            site = machine.run()
-            stops[site] = number * grid.launch.cluster
-            waiting += [machine] if site else []
+        waiting, stops = [], []
+        for machine in machines:
+            machine.run()
+            stops.append(machine.grid_barrier)
+            waiting += [machine] if stops[-1] else []
         if not waiting:
             return
-        if len(stops) > 1:
-            found = (
-                f"block {block} {f'waits at {site}' if site else 'ends'}" for site, block in stops.items()
-            )
-            raise SimulationError(
-                f"Kernel {grid.launch.name}: Barrier in divergent code: {', and '.join(found)}.",
-                next(site for site in stops if site).statement.location,
-            )
-        machines, grid.timeline.epoch = waiting, grid.timeline.tick()
+        check_one_barrier(stops, grid)
+        machines, timeline.epoch = waiting, timeline.tick()
+        for machine in waiting:
+            machine.pass_grid_barrier(timeline.event(np.arange(timeline.threads), timeline.epoch))
 
 
-def _resident_blocks(launch: spec.Launch, multiprocessors: int | None) -> int:
+def check_one_barrier(stops: Sequence[Site | None], grid: Grid) -> None:
+    """Checks that all clusters wait at the same grid barrier. One that has ended has None in `stops`."""
+    blocks = {site: number * grid.launch.cluster for number, site in enumerate(stops)}
+    if len(blocks) > 1:
+        found = (f"block {block} {f'waits at {site}' if site else 'ends'}" for site, block in blocks.items())
+        of_rank = f" on rank {grid.rank}" * bool(grid.world)
+        raise SimulationError(
+            f"Kernel {grid.launch.name}: Barrier in divergent code{of_rank}: {', and '.join(found)}.",
+            next(site for site in stops if site).statement.location,
+        )
+
+
+def resident_blocks(launch: spec.Launch, multiprocessors: int | None) -> int:
     """How many blocks fit on the GPU at once, as the driver would say if registers were no limit."""
     target = Target()
     by_threads = MULTIPROCESSOR_THREADS // WARP // -(-launch.block // WARP)
@@ -160,7 +174,7 @@ def with_residents(
     return {**values, RESIDENT_CLUSTERS.name: residents}
 
 
-def _global_memory(
+def global_memory(
     program: spec.ProgramSpec, arrays: Mapping[str, Array], values: Mapping[str, int]
 ) -> dict[str, GlobalArray]:
     """One `GlobalArray` for each name. An input that is also an output shares it, under the latter's name."""
@@ -206,7 +220,11 @@ def make_grid(
     values: Mapping[str, int],
     counters: Counters,
     predecessor: Predecessor,
+    *,
+    timeline: Timeline | None = None,
+    visitors: Sequence[st.Statement] = (),
 ) -> Grid:
+    """Several ranks share a `timeline`, and `visitors` are their accesses to parallel arrays."""
     launch, statements = kernel.launch, [site.statement for site in program.sites]
     blocks = int(launch.grid.evaluate(values))
     _check_launch(kernel, blocks)
@@ -222,8 +240,9 @@ def make_grid(
             )
             parameters[argument] = expressions.constant(constant(argument.dtype, np.asarray(number).item()))
     barriers = {s.barrier.buffer for s in statements if isinstance(s, st.MbarrierInit)}
-    timeline = Timeline(launch, program.sites, sum(buffer.size for buffer in barriers) // MBARRIER_BYTES)
-    in_shared, in_global, written = _smallest_accesses(statements, memory)
+    mbarriers = sum(buffer.size for buffer in barriers) // MBARRIER_BYTES
+    timeline = timeline or Timeline(launch, program.sites, mbarriers)
+    in_shared, in_global, written = _smallest_accesses([*statements, *visitors], memory)
     for array in memory.values():
         array.start_launch(timeline, in_global.get(array, VECTOR_BYTES) if array in written else None)
     regions = plan_regions(kernel.buffers, in_shared)

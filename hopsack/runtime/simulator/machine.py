@@ -11,12 +11,11 @@ from itertools import combinations
 from random import Random
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from hopsack.ir.errors import SimulationError
 from hopsack.ir.target import WARP, WARPGROUP
 from hopsack.runtime.simulator.barriers import leave_cluster
 from hopsack.runtime.simulator.bitsets import units
+from hopsack.runtime.simulator.clocks import Clock
 from hopsack.runtime.simulator.program import Instruction, Program
 from hopsack.runtime.simulator.reports import Fault, Site, name_threads
 from hopsack.runtime.simulator.state import Cluster, Group
@@ -30,27 +29,50 @@ class Machine:
         self._landing, self._random = landing, random
         self._groups = [Group(block, block.threads) for block in cluster.blocks]
 
-    def run(self) -> Site | None:
-        """Runs the cluster to its end, or until all of it waits at a grid barrier, which is returned."""
-        timeline, waits = self._cluster.timeline, self._cluster.grid_waits
-        timeline.start_turn(self._cluster.number)
-        for block, wait in waits:
-            block.knowledge.acquire(wait.threads, timeline.event(np.arange(timeline.threads), timeline.epoch))
+    @property
+    def has_ended(self) -> bool:
+        return not self._groups
+
+    @property
+    def can_move(self) -> bool:
+        return not all(map(_blocked, self._groups))
+
+    @property
+    def grid_barrier(self) -> Site | None:
+        """The grid barrier at which the whole cluster waits, if it does."""
+        waits = self._cluster.grid_waits
+        is_whole = sum(wait.threads.bit_count() for _, wait in waits) == self._cluster.timeline.threads
+        return waits[0][1].site if is_whole else None
+
+    def pass_grid_barrier(self, news: Clock) -> None:
+        for block, wait in self._cluster.grid_waits:
+            block.knowledge.acquire(wait.threads, news)
             wait.over = True
-        waits.clear()
+        self._cluster.grid_waits.clear()
+
+    def regroup(self) -> bool:
+        """Merges or splits groups so that some threads can go on, if that helps."""
+        return self._merge() or self._split()
+
+    def run(self) -> None:
+        """Runs the cluster to its end, or until it waits for others: at a grid barrier, or for a flag."""
+        self._cluster.timeline.start_turn(self._cluster.identity)
         try:
             while self._groups:
                 if ready := [group for group in self._groups if not _blocked(group)]:
                     self._advance(self._random.choice(ready) if self._landing == "random" else ready[0])
                 elif self._cluster.in_flight:
                     self._land()
-                elif sum(wait.threads.bit_count() for _, wait in waits) == timeline.threads:
-                    return waits[0][1].site
-                elif not self._merge() and not self._split():
+                elif self.grid_barrier or self._waits_for_a_flag():
+                    return
+                elif not self.regroup():
                     raise self._deadlock()
         except Fault as fault:
             raise self._error(str(fault), fault.site) from None
-        return None
+
+    def _waits_for_a_flag(self) -> bool:
+        self._cluster.flag_waits = [wait for wait in self._cluster.flag_waits if not wait.over]
+        return bool(self._cluster.flag_waits)
 
     def _advance(self, group: Group) -> None:
         """Runs a group until it blocks, forks or exits, or a seeded run picks another at random."""
@@ -68,7 +90,7 @@ class Machine:
                 group.position += 1
                 instruction.run(group)
             except Fault as fault:
-                who = f"{name_threads(group.active)} of block {group.block.number}"
+                who = f"{name_threads(group.active)} of {group.block}"
                 message = str(fault) if fault.site else f"{fault}\n  in {instruction.site}, run by {who}"
                 raise Fault(message, fault.site or instruction.site) from None
             if in_flight and self._landing != "late":
@@ -126,9 +148,7 @@ class Machine:
                 reason = f"the rest of their {_unit_name(instruction)}: a collective under divergence"
                 blocked.append((group.stranded, instruction.site, reason))
             for threads, site, reason in blocked:
-                lines.append(
-                    f"\n  {site} ({name_threads(threads)} of block {group.block.number}) waits for {reason}"
-                )
+                lines.append(f"\n  {site} ({name_threads(threads)} of {group.block}) waits for {reason}")
                 sites.append(site)
         return Fault("Deadlock:" + "".join(lines), sites[0])
 

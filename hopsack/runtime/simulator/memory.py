@@ -14,6 +14,8 @@ from hopsack.runtime.simulator.bitsets import Array
 from hopsack.runtime.simulator.clocks import Timeline
 from hopsack.runtime.simulator.reports import Fault
 from hopsack.runtime.simulator.shadow import Access, Shadow
+from hopsack.runtime.simulator.world_clocks import WorldTimeline
+from hopsack.runtime.simulator.world_shadow import WorldShadow
 
 GAP, UNWRITTEN, WRITTEN = range(3)
 
@@ -59,7 +61,10 @@ class GlobalArray:
         if cell_bytes is not None:
             self._cell = cell_bytes // self.itemsize
             cells = (len(self.data) + self._lead) // self._cell + 1
-            self._shadow = Shadow(timeline, cells, self._name_cell, shared=False)
+            if isinstance(timeline, WorldTimeline):
+                self._shadow = WorldShadow(timeline, cells, self._name_cell)
+            else:
+                self._shadow = Shadow(timeline, cells, self._name_cell, shared=False)
 
     def check_range(self, lowest: int, highest: int, verb: str) -> None:
         if lowest < 0 or highest >= len(self.data):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias, assert_never
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import ENDLESS, Value
 from hopsack.ir.target import WARP, WARPGROUP
-from hopsack.runtime.simulator import accesses, barriers, cooperation, mbarriers, registers, tma, wgmma
+from hopsack.runtime.simulator import accesses, barriers, cooperation, flags, mbarriers, registers, tma, wgmma
 from hopsack.runtime.simulator.bitsets import span
 from hopsack.runtime.simulator.expressions import compile_values
 from hopsack.runtime.simulator.reports import Fault, Site
@@ -67,7 +68,8 @@ class _Spin:
 
 
 class Program:
-    def __init__(self, body: st.Body) -> None:
+    def __init__(self, body: st.Body, *, first_site: int = 0) -> None:
+        self._first_site = first_site
         self.instructions: list[Instruction] = []
         self.sites: list[Site] = []
         self._registers = registers.Registers(body)
@@ -80,9 +82,8 @@ class Program:
         """
         own: list[Instruction] = []
         for statement in body:
-            site = Site(
-                len(self.sites), statement, statement.name if isinstance(statement, st.Role) else role
-            )
+            number = self._first_site + len(self.sites)
+            site = Site(number, statement, statement.name if isinstance(statement, st.Role) else role)
             self.sites.append(site)
             first = len(self.instructions)
             match statement:
@@ -95,6 +96,8 @@ class Program:
                 case _:
                     together = _COLLECTIVES.get(type(statement), 0)
                     self.instructions.append(Instruction(site, self._action(site), together))
+                    if isinstance(statement, st.Flag):  # whose result is known only once its wait is over
+                        self._add(site, partial(flags.collect, statement=statement))
             own.append(self.instructions[first])
         for instruction in own:
             instruction.idle_at = len(self.instructions)
@@ -243,6 +246,10 @@ def _model(s: st.Statement) -> tuple[Callable[..., None], list[Value | None]]:
             return mbarriers.arrive, [s.barrier.slot, s.rank]
         case st.MbarrierWait() | st.TimedWait():
             return mbarriers.wait, [s.barrier.slot, s.parity]
+        case st.RankSignal():
+            return flags.use_flag, [s.rank, s.number, s.value]
+        case st.RankWait():
+            return flags.use_flag, [s.rank, s.number]
         case st.CpAsyncArrive():
             return mbarriers.arrive_after_copies, [s.barrier.slot]
         case st.PrefetchTensorMap():

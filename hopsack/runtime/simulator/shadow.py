@@ -7,7 +7,7 @@ come between the two is a race, in whichever order the simulator happened to run
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -21,7 +21,7 @@ from hopsack.runtime.simulator.reports import Fault, Site
 _FIELD_BITS = 18
 _FIELD = (1 << _FIELD_BITS) - 1
 _TIME_SHIFT = 2 * _FIELD_BITS
-_UNORDERED = "Neither is ordered before the other: a barrier or a wait is missing."
+UNORDERED = "Neither is ordered before the other: a barrier or a wait is missing."
 
 
 @dataclass(slots=True)
@@ -52,13 +52,18 @@ class Access:
 
 
 @dataclass(slots=True, eq=False)
-class _Read:
+class Read:
     site: Site
     time: int
     agents: int | Array
     cells: Array
-    earlier: list[_Read]
+    earlier: list[Read]
     """The reads that this one displaced from some cell, and that a later write must still follow."""
+
+
+def fields_of(stamps: Array) -> tuple[Array, Array, Array]:
+    """The time, the site's number and the agent of each write."""
+    return stamps >> _TIME_SHIFT, stamps >> _FIELD_BITS & _FIELD, stamps & _FIELD
 
 
 class Shadow:
@@ -77,9 +82,9 @@ class Shadow:
         self._follow_writes(cells, stamps, access, VISIBLE, verb)
         if verb not in self._visits:
             self._visits[verb] = np.empty(len(self._writes), object)
-        for kind in self._visits.keys() - {verb}:
+        for kind in self._racing_kinds(verb):
             self._follow_reads(cells, access, verb, kind)
-        read = _Read(access.site, access.time, access.agents, cells, [])
+        read = Read(access.site, access.time, access.agents, cells, [])
         displaced = self._last_reads(cells, verb)
         seen = set(displaced)
         while displaced:
@@ -105,12 +110,16 @@ class Shadow:
             at = int(lost.argmax())
             self._race(cells[at], "write", access, at, "write", *self._decode(self._writes[cells[at]]))
 
+    def _racing_kinds(self, kind: str) -> Iterable[str]:
+        """The kinds of visit that one of this kind must be ordered with."""
+        return self._visits.keys() - {kind}
+
     def _follow_writes(self, cells: Array, stamps: Array, access: Access, plane: int, verb: str) -> None:
         if not stamps.any():
             return
         times, agents = stamps >> _TIME_SHIFT, stamps & _FIELD
         if (unknown := self._unknown(access, plane, slice(None), agents, times)).any():
-            at, advice = int(unknown.argmax()), _UNORDERED
+            at, advice = int(unknown.argmax()), UNORDERED
             if not self._unknown(access, ORDER, slice(None), agents, times)[at]:
                 advice = "The write comes first, but nothing releases it to the reader at this scope."
             self._race(cells[at], verb, access, at, "write", *self._decode(stamps[at]), advice)
@@ -128,17 +137,21 @@ class Shadow:
             read = reads.pop()
             reads += [older for older in read.earlier if older not in seen]
             seen.update(read.earlier)
-            plane = FENCED if access.issuers is None and self._is_by_threads(read) else ORDER
+            plane = self._plane_after(read, access)
             if self._is_over(read, access.clock, plane):
                 continue
             if clash := self._clash(read, cells, access, ORDER):
                 at, agent = clash
                 self._race(cells[at], verb, access, at, kind, read.site, agent, read.time)
-            if plane == FENCED and (clash := self._clash(read, cells, access, FENCED)):
+            if plane != ORDER and (clash := self._clash(read, cells, access, plane)):
                 at, agent = clash
                 self._missing_fence(cells[at], verb, kind, read.site, agent, read.time)
 
-    def _stands_for(self, new: _Read, access: Access, old: _Read) -> bool:
+    def _plane_after(self, read: Read, access: Access) -> int:
+        """The plane in which an access must know of a read: `ORDER`, unless a fence must lie between."""
+        return FENCED if access.issuers is None and self._is_by_threads(read) else ORDER
+
+    def _stands_for(self, new: Read, access: Access, old: Read) -> bool:
         """Whether a write that follows the new read must follow the old one too, where they overlap.
 
         Saying no is always safe. Saying yes keeps the chains of earlier reads short.
@@ -152,7 +165,7 @@ class Shadow:
             return True
         return access.issuers is not None and not self._clash(old, new.cells, access, plane)
 
-    def _clash(self, read: _Read, cells: Array, access: Access, plane: int) -> tuple[int, int] | None:
+    def _clash(self, read: Read, cells: Array, access: Access, plane: int) -> tuple[int, int] | None:
         """Finds an entry of `access` and an agent of `read` that share a cell and are not ordered."""
         order = cells.argsort()
         nearest = order.take(np.searchsorted(cells, read.cells, sorter=order), mode="clip")
@@ -161,14 +174,14 @@ class Shadow:
         unknown = self._unknown(access, plane, ours, agents, np.full(len(ours), read.time))
         return (int(ours[unknown][0]), int(agents[unknown][0])) if unknown.any() else None
 
-    def _last_reads(self, cells: Array, kind: str) -> list[_Read]:
+    def _last_reads(self, cells: Array, kind: str) -> list[Read]:
         return [read for read in dict.fromkeys(self._visits[kind].take(cells).tolist()) if read]
 
-    def _is_by_threads(self, read: _Read) -> bool:
+    def _is_by_threads(self, read: Read) -> bool:
         """Whether a read is a load into threads' registers, whose end no wait announces."""
         return not isinstance(read.agents, int) and read.agents[0] < self._timeline.threads
 
-    def _is_over(self, read: _Read, clock: Clock, plane: int) -> bool:
+    def _is_over(self, read: Read, clock: Clock, plane: int) -> bool:
         if read.time < self._timeline.epoch:
             return True
         known = clock[plane][read.agents]
@@ -212,7 +225,7 @@ class Shadow:
         site: Site,
         agent: int,
         time: int,
-        advice: str = _UNORDERED,
+        advice: str = UNORDERED,
     ) -> NoReturn:
         who = f" by thread {access.issuers[1][at]}" if access.issuers else ""
         other = self._timeline.describe(site, agent, time)

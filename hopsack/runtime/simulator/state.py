@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +26,7 @@ from hopsack.runtime.simulator.reports import Fault, Site, name_threads
 if TYPE_CHECKING:
     from hopsack.runtime.simulator.mbarriers import Mbarrier
     from hopsack.runtime.simulator.tma import EncodedMap
+    from hopsack.runtime.simulator.world import World
 
 
 @dataclass
@@ -54,6 +56,9 @@ class Grid:
     counters: Counters
     written: Container[GlobalArray]
     predecessor: Predecessor
+    world: World | None = None
+    """What this launch shares with those of the other ranks, if there are any."""
+    rank: int = 0
 
 
 @dataclass(eq=False)
@@ -112,7 +117,10 @@ class Cluster:
     def __init__(self, grid: Grid, number: int) -> None:
         self.grid, self.timeline = grid, grid.timeline
         self.number = number
+        self.identity = grid.rank * (grid.blocks // grid.launch.cluster) + number
+        """Its number among the clusters of all ranks."""
         self.grid_waits: list[tuple[Block, Wait]] = []
+        self.flag_waits: list[Wait] = []
         self.memories: dict[Region, SharedMemory] = {}
         self.part = 0
         """The part of the launch that it runs, as the buffers that it uses show."""
@@ -154,6 +162,14 @@ class Block:
         self.free_registers = 0
         self.register_requests: list[tuple[Warpgroup, int, Wait]] = []
         self._due: Array | None = None
+
+    def __str__(self) -> str:
+        return f"block {self.number}" + f" of rank {self.grid.rank}" * bool(self.grid.world)
+
+    @cached_property
+    def passed(self) -> Array:
+        """The result of each thread's last signal or wait between ranks."""
+        return np.zeros(self.grid.launch.block, np.uint32)
 
     def peer(self, rank: int, buffer: Shared, clock: Clock) -> Block:
         """The block of this rank, which threads that know `clock` are about to access."""
