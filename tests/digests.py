@@ -16,11 +16,13 @@ from benchmarks.workloads import GROUPS
 from examples import (
     attention_by_hand,
     distilgpt2_mlp,
+    kernel_all_reduce,
     kernel_histogram,
     kernel_layer,
     kernel_matmul,
     kernel_sum,
     matmul_by_hand,
+    row_parallel,
     softmax_by_hand,
 )
 from examples.lessons import lesson_1_fusion, lesson_2_loops, lesson_3_reductions, lesson_4_matmul
@@ -93,6 +95,16 @@ def corpus():
             of_kernel, kernel_matmul.tiled_matmul, *specs(hs.float32, *[(2, 128, 128)] * 3)
         ),
         "sum": partial(of_kernel, kernel_sum.total, *specs(hs.float64, (4096,), (8,), ())),
+        "all-reduce": partial(of_kernel, kernel_all_reduce.one_shot, hs.ParallelArray([bias] * 8), bias),
+        "row-parallel": partial(
+            of_kernel,
+            row_parallel.reduce_and_norm,
+            hs.ParallelArray([x] * 8, multicast=True),
+            x,
+            bias,
+            x,
+            1e-6,
+        ),
     }
     return entries | {f"example: {name}": lower for name, lower in examples.items()}
 
