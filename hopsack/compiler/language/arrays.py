@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from hopsack.compiler.language.objects import RunTime, Scope
 from hopsack.compiler.language.trace import (
@@ -146,6 +146,13 @@ class Memory(Array):
     _start: Value | None = None
     _rank: Size | None = None
     _scope: st.MemoryScope = "gpu"
+
+    if not TYPE_CHECKING:  # or mypy would allow any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            is_parallel = name in ("peer", "rank", "world_size", "multicast", "has_multicast")
+            advice = " Only an argument that is an hs.ParallelArray has." * is_parallel
+            raise AttributeError(f"This array has no attribute {name!r}.{advice}")
 
     def atomic_add(self, index: Any, value: Any) -> Tensor:
         """Like each atomic, gives what was there before."""

@@ -12,7 +12,7 @@ from hopsack.compiler.language import groups
 from hopsack.compiler.language.arrays import Array, Memory, Size, as_width
 from hopsack.compiler.language.groups import Group
 from hopsack.compiler.language.trace import current
-from hopsack.ir.dtypes import int32
+from hopsack.ir.dtypes import bool_, int32
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.graph.ops.arguments import is_int
 from hopsack.ir.graph.tensor import Tensor
@@ -72,6 +72,8 @@ class Multicast(Array):
         return self._reduce("maximum", index, width)
 
     def _reduce(self, reducer: st.MultimemReducer, key: Any, width: int | None) -> Tensor:
+        if self.dtype is bool_:
+            raise DefinitionError(f"{self.name} has type bool; a fold over the ranks takes numbers.")
         count = 1 if width is None else as_width(width)
         indices = self._indices(key) if width is None else self._run(key)
         if (whole := self._for_multimem(reducer, count)) is not None:

@@ -179,10 +179,10 @@ class _Verifier:
             if s.seconds is not None:
                 self._check_known(LOG)
         elif isinstance(s, st.Load | st.Store) and s.multimem:
-            self._check_known(multicast_address(s.buffer.name))
             vectors = multimem_vectors(s.buffer.dtype, s.multimem if isinstance(s, st.Load) else None)
             if s.vector not in vectors or s.rank is not None:
                 raise _Fault(f"multimem cannot make this access to {s.vector} of {s.buffer.dtype}")
+            self._check_known(multicast_address(s.buffer.name))
         elif isinstance(s, st.Load | st.Store | st.Atomic) and isinstance(s.buffer, Pointer) and s.rank:
             self._check_peers(s.buffer.name)
 

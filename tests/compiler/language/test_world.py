@@ -150,6 +150,17 @@ def test_multicast_gives_the_same_with_multimem_and_without(dtype, width, instru
     assert lowered.registers
 
 
+def test_bools_fold_over_the_world_but_not_through_multicast():
+    def vote(x, through_multicast):
+        x[1] = x.multicast.max(0) if through_multicast else hs.world.max(x[0])
+
+    xs = [np.array([rank == 1, False]) for rank in range(3)]
+    launch(vote, "sim", hs.ParallelArray(xs), False)
+    assert [x[1] for x in xs] == [True] * 3
+    with pytest.raises(hs.DefinitionError, match="x has type bool; a fold over the ranks takes numbers"):
+        launch(vote, "sim", hs.ParallelArray(xs), True)
+
+
 def test_ranks_may_differ_in_sizes_scalars_and_constants(capsys):
     def scale(x, y, factor, name):
         hs.world.sync()
@@ -195,6 +206,10 @@ def load_from_all(x, y):
     y[0] = x.multicast[0]
 
 
+def peer_of_a_plain_array(x, y):
+    y.peer(0)[0] = 1
+
+
 def broadcast_from_no_rank(x, y):
     y[0] = hs.world.broadcast(x[0], 2)
 
@@ -208,6 +223,7 @@ def broadcast_from_no_rank(x, y):
         (negative_flag, "The flag is -1"),
         (of_a_warp, "hs.world.of got hs.warp; expected hs.block, hs.cluster or hs.grid"),
         (load_from_all, "A load from x.multicast must say how to fold the ranks"),
+        (peer_of_a_plain_array, "no attribute 'peer'. Only an argument that is an hs.ParallelArray has"),
         (broadcast_from_no_rank, "hs.world has no thread of rank 2"),
     ],
 )

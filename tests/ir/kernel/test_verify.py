@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from hopsack.ir.dtypes import bfloat16, bool_, float16, float32, int8, int32, int64, uint64
+from hopsack.ir.dtypes import bfloat16, bool_, float16, float32, int8, int32, int64, uint32, uint64
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.index import index
 from hopsack.ir.kernel import statements as st
@@ -78,6 +78,14 @@ FAULTS = {
     "the result is int32, but must be float32": (st.Load(NEW, X, ZERO),),
     "the mask is boolx8, but must be bool of width 1": (st.Store(X, ZERO, ONE, mask=TOTAL < 1),),
     "x is in global memory, but only shared memory has a rank": (st.Store(X, ZERO, ONE, rank=ZERO),),
+    "x.multicast is not one of the kernel's arguments": (st.Store(X, ZERO, ONE, multimem=True),),
+    "multimem cannot make this access to 1 of float32": (
+        st.Load(Register(float32, 1, "least"), X, ZERO, multimem="minimum"),
+    ),
+    "hopsack.rank is not one of the kernel's arguments": (
+        st.RankWait(Register(uint32, 1, "got"), ZERO, ZERO),
+    ),
+    "the value of a flag is int32, but must be uint32": (st.RankWait(NEW, ZERO, ZERO),),
     "the type of x is float32, but must be bfloat16": (st.CpAsync(TILE, ZERO, X, ZERO, 2),),
     "the lane is float32, but must be int32": (st.Shuffle(NEW, ZERO, "idx", ONE),),
     "the stored value is bfloat16, but must be bfloat16 of width 2 or 4 or 8": (
