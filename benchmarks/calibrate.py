@@ -25,6 +25,7 @@ import torch
 import hopsack as hs
 from benchmarks import results, timing
 from benchmarks.calibration_workloads import WORKLOADS
+from benchmarks.contenders import tensors
 from hopsack.compiler.tracing.trace import trace
 from hopsack.ir.dtypes import DTYPES
 from hopsack.runtime import gpu
@@ -104,15 +105,17 @@ def compiled(name, options):
 def time_all(name, programs):
     workload = WORKLOADS[name]
     inputs = [workload.make()]
-    expected = (workload.eager or next(iter(programs.values())))(*inputs[0])
-    count = min(timing.sets_for(sum(x.nbytes for x in (*inputs[0], expected))), 64)
+    expected = tensors((workload.eager or next(iter(programs.values())))(*inputs[0]))
+    count = min(timing.sets_for(sum(x.nbytes for x in (*inputs[0], *expected))), 64)
     inputs += [workload.make() for _ in range(count - 1)]
-    outputs = [torch.empty_like(expected) for _ in inputs]
+    outputs = [list(map(torch.empty_like, expected)) for _ in inputs]
 
     calls = {"eager": lambda at: workload.eager(*inputs[at])} if workload.eager else {}
     for number, program in programs.items():
-        result = program(*inputs[0], out=outputs[0].fill_(torch.nan))
-        error = ((result.float() - expected).norm() / expected.float().norm()).item()
+        program(*inputs[0], out=[x.fill_(torch.nan) for x in outputs[0]])
+        error = sum(
+            (x.float() - y).norm() / y.float().norm() for x, y in zip(outputs[0], expected, strict=True)
+        )
         if not error < 1e-2:
             raise ArithmeticError(f"Geometry {number} of {name} is off by {error}.")
         calls[number] = lambda at, program=program: program(*inputs[at], out=outputs[at])
@@ -247,7 +250,7 @@ def fit(path, out):
             f"the best measured, and at worst {max(found):.2f}."
         )
     figures = {
-        "machine": {"card": records_in(path)[0]["target"]["name"]},
+        "machine": {"card": " and an ".join(dict.fromkeys(x["target"]["name"] for x in records_in(path)))},
         "workloads": len({x.name for x in data}),
         "geometries": round(statistics.mean(len(x.times) for x in data)),
         "in_the_fit": statistics.geometric_mean(seen),

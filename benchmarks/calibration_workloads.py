@@ -1,10 +1,11 @@
 """The products that the matmul cost model is fitted to. No seeded layer of `benchmarks.matmuls` is here."""
 
+import hopsack as hs
 from benchmarks import layers, matmuls_workloads
 from benchmarks.checkpoints import Checkpoint
 from benchmarks.layers import Model
 from benchmarks.matmuls_workloads import block_fp8, quantized
-from benchmarks.workloads import GROUPS, Workload, fp8, int8_weights, listed, matmul
+from benchmarks.workloads import GROUPS, Workload, fp8, int8_weights, listed, matmul, normal
 
 OTHER_SHAPES = """
 8,4096,4096,TN 32,1024,4096,TN 16,12288,4096,TN 4,8192,8192,TN 32,4096,11008,TN 256,4096,4096,TN
@@ -109,5 +110,53 @@ NARROW = [
         )
     ),
 ]
+
+
+def rounded(x):
+    return x.astype(hs.bfloat16)
+
+
+def tanh_of_gelu(x):
+    return hs.tanh((x + x * x * x * 0.044715) * 0.79788)
+
+
+def swiglu_gradient(y, gate, up):
+    sigmoid, slope = hs.sigmoid(gate), rounded(y * up)
+    return rounded(y * rounded(hs.silu(gate))), rounded(slope * sigmoid * (1 + gate * (1 - sigmoid)))
+
+
+def tanh_gelu_gradient(y, x, _):
+    """With the roundings that autograd leaves in it."""
+    tanh = tanh_of_gelu(x)
+    inner = y * rounded(x * 0.5) * (1 - tanh * tanh) * 0.79788
+    through_tanh = rounded(rounded(inner) + rounded(inner * 0.044715 * 3 * x * x))
+    return rounded(through_tanh + rounded(rounded(y * (1 + tanh)) * 0.5))
+
+
+def gelu_gradient(y, x, _):
+    return rounded(y * (0.5 * (1 + hs.erf(x * 0.7071)) + x * hs.exp(x * x * -0.5) * 0.3989))
+
+
+def with_epilogue(title, epilogue, m=8192, n=3072, k=768):
+    """`epilogue` takes the rounded product, and two more arrays of its shape."""
+    return Workload(
+        f"{title} {m}x{n}x{k}",
+        lambda: (normal(m, k), normal(k, n) * 0.03, normal(m, n), normal(m, n)),
+        lambda x, w, a, b: epilogue(rounded(x @ w), a, b),
+        None,
+        2 * m * n * k,
+    )
+
+
+LONG_EPILOGUES = [
+    with_epilogue("SwiGLU's gradient", swiglu_gradient, 4096, 8192, 2048),
+    with_epilogue("tanh GELU's gradient", tanh_gelu_gradient),
+    with_epilogue("GELU's gradient", gelu_gradient),
+    with_epilogue("tanh GELU", lambda y, *_: (y, rounded(rounded(y * 0.5) * (1 + tanh_of_gelu(y))))),
+    with_epilogue("GELU", lambda y, *_: rounded(hs.gelu(y))),
+    with_epilogue("quotient", lambda y, a, b: rounded(y / (a * a + 1) + b)),
+]
 ON_TENSOR_CORES = [w for group in GROUPS if group not in ("float32", "memory") for w in GROUPS[group]]
-WORKLOADS = {w.name: w for w in (*NARROW, *other_layers(), *listed(OTHER_SHAPES), *ON_TENSOR_CORES)}
+WORKLOADS = {
+    w.name: w for w in (*NARROW, *LONG_EPILOGUES, *other_layers(), *listed(OTHER_SHAPES), *ON_TENSOR_CORES)
+}

@@ -34,6 +34,10 @@ _NEGLIGIBLE_MICROSECONDS = 0.01
 """A limit on a step that is shorter than this is far from being the slowest."""
 _DIRECT_LOAD_MICROSECONDS = 2e-4
 """What plain loads of the epilogue's inputs hold a warpgroup up by, for one element."""
+_CACHED_OPERATIONS = 3600
+"""An unrolled epilogue of so many operations about fills the 128 KB of the cache for instructions."""
+_UNCACHED_SLOWDOWN = 12
+"""The fraction by which it is slower for each further such length. A fit would ignore so steep a cliff."""
 _AGES = 1e9
 """The fourth power of a longer time than this would overflow."""
 _GROUPED_PINGPONG = 0.15
@@ -50,131 +54,135 @@ class Rates:
     """
 
     # One step along K
-    mma_column: float = 0.000325
+    mma_column: float = 0.000346
     """The time that the tensor cores take for one column of one wgmma."""
-    shared_kilobyte: float = 0.00348
+    shared_kilobyte: float = 0.00383
     """The time to read or write a kilobyte of shared memory."""
-    box: float = 0.0432
+    box: float = 0.0415
     """The time to issue one TMA load."""
-    ring_latency: float = 1.1
+    ring_latency: float = 1.13
     """The time from releasing a slot until it is full again, which the other slots have to cover."""
-    short_ring: float = 0.0493
+    short_ring: float = 0.0569
     """The fraction by which a step is longer in a ring that is too short to ride out a slow load."""
-    team_step: float = 0.0304
+    team_step: float = 0.0386
     """What each warpgroup after the first adds to a step, since a slot waits for them all."""
-    multicast_step: float = 0.0504
+    multicast_step: float = 0.0614
     """What multicast adds to a step, since a slot then waits for the other blocks too."""
-    unpacking: float = 7.51e-06
+    unpacking: float = 7.61e-06
     """The time that a multiprocessor takes for one operation of a prologue on a pair of elements."""
-    lone_unpacking: float = 1.46e-05
+    lone_unpacking: float = 1.53e-05
     """The same for one warpgroup by itself, which cannot hide its own latencies."""
-    contention: float = 0.732
+    contention: float = 0.723
     """The fraction of that time for which the tensor cores are held up."""
-    promoting: float = 7.95e-06
+    promoting: float = 7.97e-06
     """The time that a warpgroup takes to promote one sum."""
-    releasing: float = 0.0993
+    releasing: float = 0.104
     """What multicast adds to the turn of a warpgroup that waits for its wgmmas, since it tells its peers."""
-    waiting: float = 0.089
+    waiting: float = 0.0763
     """The time that a warpgroup loses whenever it must wait for its wgmmas before it can go on."""
-    step_sharpness: float = 11.7
+    step_sharpness: float = 13.6
     """The exponent of the soft maximum over the limits of a step. The higher, the nearer a true maximum."""
 
     # Loads
-    row: float = 0.000682
+    row: float = 0.000604
     """The time that TMA takes for one row of a box."""
-    arriving_kilobyte: float = 0.00313
+    arriving_kilobyte: float = 0.00436
     """The time that a multiprocessor takes to receive a kilobyte, whoever has asked for it."""
-    straddle: float = 0.000277
+    straddle: float = 0.000219
     """What a row adds if it lies across two cache lines."""
-    outside_row: float = 0.000154
+    outside_row: float = 0.000114
     """What a row adds if it lies past the array's end, where TMA fills it with zeros."""
-    outside_strip: float = 8.79e-05
+    outside_strip: float = 8.57e-05
     """What such a row adds in an operand that is contiguous along M or N."""
-    shared_zeros: float = 6.03
+    shared_zeros: float = 8.45
     """The factor on the time of all tiles' zeros, on average, that every block loses."""
-    unevenness: float = 8.7
+    unevenness: float = 22.0
     """The fraction by which a microsecond of zeros in some tiles slows the rows of all, outside clusters."""
-    strangers: float = 0.615
+    strangers: float = 0.834
     """The fraction by which rows are slower if a few clusters, and not just one or many, read them."""
-    crowding: float = 1.05
+    crowding: float = 1.11
     """The fraction by which rows are slower when all multiprocessors load at once."""
-    lone_crowding: float = 0.871
+    lone_crowding: float = 0.879
     """The fraction that replaces `crowding` for aligned rows in one wave of blocks outside clusters."""
-    l2_kilobyte: float = 4.38e-05
+    l2_kilobyte: float = 4.7e-05
     """The time that the L2 takes to serve a kilobyte to any block."""
-    off_sector: float = 1.55
+    off_sector: float = 1.52
     """The fraction by which the L2 is slower for rows that may start inside a sector."""
     merged: float = 0.305
     """The factor on the L2's time outside clusters, where neighbours ask for the same lines together."""
     drifted: float = 0.421
     """The factor that replaces `merged` once several waves have put the blocks out of step."""
-    apart: float = 0.765
+    apart: float = 0.625
     """The fraction that each halving of K in a cluster adds to the L2's time: its blocks share no lines."""
 
     # The end of a tile
-    piece: float = 0.118
+    piece: float = 0.169
     """The fixed time to pass one piece of a result through shared memory."""
-    odd_piece: float = 0.031
+    odd_piece: float = 0.051
     """What a piece adds if it has no swizzle."""
-    element: float = 2.95e-05
+    element: float = 1.52e-05
     """The time that a warpgroup takes to hand one byte of a result to TMA."""
-    staged_element: float = 0.000175
+    staged_element: float = 0.000155
     """The same for plain stores from shared memory."""
-    direct_element: float = 0.0004
+    direct_element: float = 0.000372
     """The same for plain stores from registers."""
-    operation: float = 1.29e-05
+    operation: float = 1e-05
     """The time that a warpgroup takes for one operation of the epilogue on one element."""
-    unswapped_piece: float = 0.00052
+    beside_sums: float = 1.44
+    """The factor on that under ping-pong, where the other warpgroup's wgmmas run at the same time."""
+    loaded_piece: float = 0.376
+    """What a piece adds if TMA brings inputs for it, through a ring that is too short to hide the wait."""
+    unswapped_piece: float = 0.000437
     """What a piece adds if the operands are not swapped. This is measured, and its cause is unknown."""
-    disturbance: float = 0.0247
+    disturbance: float = 0.0759
     """The fraction of an epilogue that, under ping-pong, slows the other warpgroup all the same."""
-    block_start: float = 0.307
+    block_start: float = 0.215
     """The time to start a block, which each tile pays in a kernel that is not persistent."""
 
     # The whole kernel
-    power_column: float = 3.94e-09
+    power_column: float = 3.5e-09
     """The time in which the card's power budget pays for one column of one wgmma."""
-    power_l2_kilobyte: float = 6.33e-08
+    power_l2_kilobyte: float = 5.52e-08
     """The time in which it pays for a kilobyte from the L2."""
-    power_shared_kilobyte: float = 1.73e-05
+    power_shared_kilobyte: float = 8.84e-06
     """The time in which it pays for a kilobyte of shared memory."""
-    sustained: float = 0.0255
+    sustained: float = 0.0127
     """The fraction by which power counts more in a kernel that is long enough to slow the clock."""
-    dram_slowdown: float = 1.08
+    dram_slowdown: float = 1.1
     """The factor by which DRAM is slower than its peak bandwidth."""
-    dram_idle: float = 0.048
+    dram_idle: float = 0.0344
     """The fraction by which DRAM would be slower still if no multiprocessor were loading."""
-    dram_strips: float = 0.0177
+    dram_strips: float = 0.0185
     """The fraction by which DRAM is slower if a block reads only 64 neighbouring columns of a weight."""
-    dram_split: float = 0.0294
+    dram_split: float = 0.0118
     """The fraction that each halving of K adds to DRAM's time."""
-    partial_line: float = 1.68
+    partial_line: float = 1.75
     """The fraction by which a store costs DRAM more if it does not fill its cache line."""
-    kernel_sharpness: float = 3.33
+    kernel_sharpness: float = 3.45
     """The exponent of the soft maximum over the waves, the power budget and DRAM."""
-    launch: float = 1.68
+    launch: float = 1.67
     """The time to launch a kernel."""
-    first_kilobyte: float = 0.00272
+    first_kilobyte: float = 0.00182
     """What each kilobyte of the first slot adds, since no product can start before that is full."""
-    cluster_launch: float = 0.0026
+    cluster_launch: float = 0.00154
     """What clusters add to a launch."""
-    early_start: float = 0.401
+    early_start: float = 0.357
     """The time that is saved when the next kernel's block fits beside this one's."""
-    turn: float = 0.0901
+    turn: float = 0.11
     """The time that passing the turn adds to each tile under ping-pong."""
 
     # Adding up a split sum
-    cluster_sum_kilobyte: float = 0.0585
+    cluster_sum_kilobyte: float = 0.0608
     """The time that a cluster takes to add up each kilobyte of a tile."""
-    second_kernel: float = 0.442
+    second_kernel: float = 0.411
     """The fixed time of the kernel that adds up a workspace."""
-    workspace_way: float = 0.0594
+    workspace_way: float = 0.0633
     """What each part of the sum adds to that kernel."""
-    workspace_kilobyte: float = 0.000536
+    workspace_kilobyte: float = 0.000476
     """The time to write a kilobyte of the workspace and read it back."""
-    streaming: float = 1.51
+    streaming: float = 1.86
     """What stream-K adds to the two kernels."""
-    evicted: float = 0.564
+    evicted: float = 0.495
     """The factor on an operand's share of the L2 that gives how much of it stream-K reads again."""
 
 
@@ -229,6 +237,10 @@ class Model:
         self.pieces = column(g.share[0] // WGMMA_M * (g.share[1] // g.piece))
         self.odd_pieces, self.loads_directly = column(g.piece % 16 > 0), column(g.epilogue_load == "direct")
         self.by_tma, self.is_direct = column(g.store == "tma"), column((g.store == "direct") & ~g.in_cluster)
+        self.loads_pieces = column(g.epilogue_load == "tma") * bool(traits.matrices)
+        """Whether the epilogue has a ring of inputs, which the warpgroups of a ping-pong use in turn."""
+        code = column(g.accumulators // traits.products) * traits.operations
+        self.uncached = np.maximum(code / _CACHED_OPERATIONS - 1, 0)
         self.fits_twice, self.partial_lines = column(g.fits_twice), column(_partial_lines(g))
         self.m_strip, self.n_strip = strips = [column(g.strip(side)) for side in SIDES]
         self.boxes = sum(
@@ -372,7 +384,8 @@ class Model:
 
     def _in_waves(self, summing: Any, ending: Any, waves: Any, r: Rates) -> Any:
         """The time of a block's tiles. Under ping-pong, each epilogue but the last lies beside a sum."""
-        in_turn = np.maximum(summing, (summing + ending) / 2) + (r.turn + ending * r.disturbance)
+        in_turn = np.maximum(np.maximum(summing, ending * self.loads_pieces), (summing + ending) / 2)
+        in_turn = in_turn + r.turn + ending * r.disturbance
         return (
             self.pingpong * in_turn + (1 - self.pingpong) * (summing + ending)
         ) * waves + self.pingpong * ending
@@ -455,16 +468,19 @@ class Model:
         """The time that the epilogues of one block take."""
         written = sum(itemsize for itemsize, _, _ in self.traits.results)
         storing = self.by_tma * r.element + (self.is_staged - self.by_tma) * r.staged_element
-        element = (
-            written * (storing + self.is_direct * r.direct_element) + self.traits.operations * r.operation
+        operation = (
+            r.operation * (1 + self.pingpong * (r.beside_sums - 1)) * (1 + self.uncached * _UNCACHED_SLOWDOWN)
         )
+        element = written * (storing + self.is_direct * r.direct_element) + self.traits.operations * operation
         element = element + self.loads_directly * _DIRECT_LOAD_MICROSECONDS
         fixed = (
             self.pieces
             * self.is_staged
             * (r.piece + self.odd_pieces * r.odd_piece + (1 - self.swap) * r.unswapped_piece)
         )
-        fixed = fixed + (1 - self.persistent) * r.block_start
+        fixed = (
+            fixed + self.pieces * self.loads_pieces * r.loaded_piece + (1 - self.persistent) * r.block_start
+        )
         return (fixed + self.m * self.n / np.minimum(self.warpgroups, 2) * element) * work.endings
 
     def _dram(self, sizes: Sizes, r: Rates) -> Any:
