@@ -1,7 +1,7 @@
 """Says where a fusion must end, and keeps together what it must not part.
 
-Each attention is a fusion by itself, with its mask and any copy that merges its heads. What it reads and
-gives is stored anyway, and so the equal stretches between a model's attentions share one program.
+Each attention starts a fusion, with its mask. What it reads is stored anyway, and so the equal stretches from
+one of a model's attentions to the next share one program.
 """
 
 from __future__ import annotations
@@ -34,19 +34,27 @@ def name_results(graph: Graph, device: Any) -> None:
                     graph.erase_node(user)
 
 
-def isolate_attention(graph: Graph) -> tuple[set[Node], set[Node]]:
-    """The nodes before which a fusion ends, and those that make a mask inside an attention's fusion."""
+def cut_at_attention(graph: Graph, *, isolates: bool) -> tuple[set[Node], set[Node]]:
+    """The nodes before which a fusion ends, and those that make a mask inside an attention's fusion.
+
+    If it `isolates`, that fusion ends with any copy that merges the heads.
+    """
     starts, masks = set(), set()
     for attention in graph.find_nodes(op="call_function", target=ATTENTION):
         masks.update(mask := copy_mask(attention))
         starts.add(mask[0] if mask else attention)
-        own, node = {attention}, attention.next
-        while _is_free(node) or (node.target is torch.ops.aten.clone.default and node.args[0] in own):
-            if not own.isdisjoint(node.all_input_nodes):
-                own.add(node)
-            node = node.next
-        starts.add(node)
+        if isolates:
+            starts.add(_first_after(attention))
     return starts, masks
+
+
+def _first_after(attention: Node) -> Node:
+    own, node = {attention}, attention.next
+    while _is_free(node) or (node.target is torch.ops.aten.clone.default and node.args[0] in own):
+        if not own.isdisjoint(node.all_input_nodes):
+            own.add(node)
+        node = node.next
+    return node
 
 
 def _is_free(node: Node) -> bool:

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from hopsack.torch.examples import example
 from hopsack.torch.fills import number_in
-from hopsack.torch.nodes import arguments, call, in_place_of, is_call, replace, same_sizes
+from hopsack.torch.nodes import CASTS, arguments, call, in_place_of, is_call, replace, same_sizes
 
 aten = torch.ops.aten
 
@@ -28,6 +28,7 @@ def shorten_gradients(graph: Graph) -> None:
 def _pick_the_one_term(total: Node) -> None:
     given = arguments(total)
     terms = given["self"]
+    terms = terms.args[0] if is_call(terms, *CASTS) and example(terms).is_floating_point() else terms
     if not (is_call(terms, aten.where.self) and is_call(terms.args[0], aten.eq.Tensor) and given["keepdim"]):
         return
     (positions, target), (_, term, zero), shape = terms.args[0].args, terms.args, example(total).shape
@@ -42,14 +43,14 @@ def _pick_the_one_term(total: Node) -> None:
         and same_sizes(example(positions).shape, example(terms).shape[-1:])
         and all(same_sizes(example(x).shape, shape) for x in (target, term))
         and example(target).dtype is example(positions).dtype is torch.int64
-        and example(term).dtype is example(zero).dtype is example(total).dtype
+        and example(term).dtype is example(zero).dtype
+        and example(given["self"]).dtype is example(total).dtype
     ):
         return
     with total.graph.inserting_before(total):
         inside = call(aten.ge.Scalar, target, 0), call(aten.lt.Scalar, target, arguments(positions)["end"])
-        replace(
-            total, in_place_of(total, aten.where.self, call(aten.bitwise_and.Tensor, *inside), term, zero)
-        )
+        picked = call(aten.where.self, call(aten.bitwise_and.Tensor, *inside), term, zero)
+        replace(total, in_place_of(total, aten._to_copy.default, picked, dtype=example(total).dtype))
 
 
 def _add_in_place(gradient: Node) -> None:

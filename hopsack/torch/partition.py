@@ -17,7 +17,7 @@ import hopsack as hs
 from hopsack.ir.graph import printer
 from hopsack.ir.graph.ops.contraction import Precision
 from hopsack.torch.ahead import Ahead
-from hopsack.torch.boundaries import isolate_attention, name_results
+from hopsack.torch.boundaries import cut_at_attention, name_results
 from hopsack.torch.cuts import Members, bookkeeping_of, has_large_product, parts
 from hopsack.torch.examples import example, is_mutation
 from hopsack.torch.gathers import index_check
@@ -64,9 +64,10 @@ class Partition:
         self._ahead = Ahead(self._integers, device)
         self._copies: dict[Node, Node] = {}
         self._open: dict[Node, None] = {}
+        self._fused: set[Node] = set()
         self._fusions = 0
         name_results(source, device)
-        starts, masks = isolate_attention(source)
+        starts, masks = cut_at_attention(source, isolates=bool(self._integers) or self._tunes)
         bookkeeping = bookkeeping_of(source) - masks if self._integers and not self._tunes else set()
         overwritten = {} if self._tunes else overwritten
         self._mutations = Mutations(source, overwritten)
@@ -117,13 +118,14 @@ class Partition:
             self._fuse(part)
 
     def _fuse(self, members: Members) -> None:
+        self._fused.update(members)
         needed: set[Node] = set()
         for node in reversed(list(members)):
             if any(user not in members or (user.target in VIEWS and user in needed) for user in node.users):
                 needed.add(node)
         results = [node for node in members if node in needed and node.target not in VIEWS]
         read = dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in members)
-        targets = self._mutations.targets(results, read, lambda x: x in members or x in self._copies)
+        targets = self._mutations.targets(results, read, lambda x: x in self._fused or x in self._copies)
         try:
             if not results or not any(map(self._is_array, read)):
                 raise hs.DefinitionError("made of constants")

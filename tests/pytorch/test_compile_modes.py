@@ -1,6 +1,7 @@
 """`mode=`, as `torch.compile` and Hugging Face's `generate` pass it."""
 
 import copy
+from functools import partial
 
 import pytest
 
@@ -10,6 +11,7 @@ import hopsack.torch  # noqa: E402
 from hopsack.compiler.tuning import Tuner  # noqa: E402
 from hopsack.runtime.checks import RefusedOutput  # noqa: E402
 from hopsack.torch import compiling, replay  # noqa: E402
+from tests.support.reports import left  # noqa: E402
 
 nn = torch.nn
 
@@ -129,9 +131,9 @@ def test_generate_compiles_its_steps_with_the_backend(place, monkeypatch):
     model = transformers.LlamaForCausalLM(config).eval().to(place, torch.bfloat16)
     titles, compile = [], compiling._compile
     monkeypatch.setattr(compiling, "_compile", lambda *args: titles.append(args[1]) or compile(*args))
-    refusals, refuse = [], RefusedOutput.__init__
+    report, refusals, refuse = hopsack.torch.Report(), [], RefusedOutput.__init__
     monkeypatch.setattr(RefusedOutput, "__init__", lambda *args: refusals.append(args) or refuse(*args))
-    settings = transformers.CompileConfig(backend=hopsack.torch.backend)
+    settings = transformers.CompileConfig(backend=partial(hopsack.torch.backend, options={"report": report}))
     settings._compile_all_devices = True
 
     def logits(**options):
@@ -145,5 +147,5 @@ def test_generate_compiles_its_steps_with_the_backend(place, monkeypatch):
 
     wanted, found = logits(disable_compile=True), logits(compile_config=settings)
     assert len(titles) == 1
-    assert not refusals  # or a cache would be copied at each step
+    assert not refusals and not left(report)  # or a cache or its length would be copied at each step
     assert (found - wanted).norm() < 2**-6 * wanted.norm()

@@ -49,6 +49,16 @@ def test_a_loss_and_its_gradient_store_no_float32_logits(compiled, place, plans)
     assert "aten.sum" not in backward  # so the gradient of the logits is pointwise
 
 
+def test_the_gradient_of_a_loss_in_bfloat16_is_pointwise_too(compiled, place):
+    logits = torch.randn(LENGTH, WORDS, device=place).bfloat16().requires_grad_()
+    labels = torch.randint(WORDS, (LENGTH,), device=place)
+    function, report = compiled(lambda *x: F.cross_entropy(*x))
+    assert_near(*(torch.autograd.grad(f(logits, labels), logits) for f in (function, F.cross_entropy)), 2**-7)
+    assert "aten.sum" not in [
+        entry.operation for entry in report.entries if entry.graph.startswith("backward")
+    ]
+
+
 @pytest.mark.parametrize("use", ["loss", "logits too", "twice"])
 def test_the_gradient_of_large_logits_overwrites_them_if_nobody_can_tell(use, compiled, place, monkeypatch):
     def step(x, head, labels):

@@ -48,7 +48,7 @@ _GATHER_MICROSECONDS, _GATHER_ROW_MICROSECONDS = 0.3, 0.003
 
 @dataclass(frozen=True)
 class Rates:
-    """The model's constants, as `python -m benchmarks.calibrate fit` finds them from timings on an H100.
+    """The model's constants, as `python -m benchmarks.calibrate fit` finds them from timings on Hopper cards.
 
     Each is a time in microseconds, unless it is called a fraction, a factor or an exponent.
     """
