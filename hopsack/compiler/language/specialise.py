@@ -75,7 +75,8 @@ class Specialised:
         name = (
             function.__name__ if re.fullmatch(r"[A-Za-z]\w*|_\w+", function.__name__, re.ASCII) else "kernel"
         )
-        world_size = max((x.world_size for x in arguments.values() if isinstance(x, ArrayType)), default=0)
+        arrays = [x for x in arguments.values() if isinstance(x, ArrayType)]
+        world_size = max((x.world_size for x in arrays), default=0)
         builder = KernelBuilder(name, block=block, cluster=cluster, ranks=world_size)
         builder.location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
         trace, self._debug = Trace(builder, int64 if wide else int32, debug=bool(debug)), debug
@@ -87,7 +88,7 @@ class Specialised:
             lambda: invoke(function, *values[:count], **dict(zip(keywords, values[count:], strict=True))),
         )
 
-        kernel = ranks.finish(builder.finish(ONE))
+        kernel = ranks.finish(builder.finish(ONE), has_multicast=any(x.has_multicast for x in arrays))
         static = -(-builder.shared_bytes // VECTOR_BYTES) * VECTOR_BYTES
         moved = {buffer: replace(buffer, start=static) for buffer in trace.dynamic}
         kernel = _with_buffers(kernel, moved, static, keep_addresses=False)

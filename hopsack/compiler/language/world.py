@@ -151,9 +151,9 @@ class World(Group):
         If the flag is still raised from the last signal, this waits until `rank` has lowered it.
         """
         b, operands = _builder(), (_checked_rank(rank), _checked_flag(flag))
+        b.add(st.Fence("proxy_alias"))  # in every thread, since none waits for the first after this barrier
         self._group.sync()
         with b.when(self._is_first_thread()):
-            b.add(st.Fence("proxy_alias"))
             ranks.signal(b, *operands)
 
     def wait(self, rank: Any, /, *, flag: Any = 0) -> None:

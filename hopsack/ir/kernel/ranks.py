@@ -115,17 +115,17 @@ def _unsigned(dtype: DType) -> DType:
     return DTYPES[f"uint{dtype.bits}"]
 
 
-def finish(kernel: st.Kernel) -> st.Kernel:
+def finish(kernel: st.Kernel, *, has_multicast: bool) -> st.Kernel:
     """Gives a kernel what its flags need, and no more.
 
     A block that spins on a flag must not keep another from starting, so the launch becomes cooperative.
-    Only `multimem` reaches memory by a second address, so without it the alias fences go.
+    The alias fences go if no array has a multicast address. That this kernel has no `multimem` is not
+    enough, since a peer's may have been compiled for other constants.
     """
-    statements = list(st.walk(kernel.body))
-    if not any(isinstance(s, st.Flag) for s in statements):
+    if not any(isinstance(s, st.Flag) for s in st.walk(kernel.body)):
         return kernel
     body = kernel.body
-    if not any(map(st.is_multimem, statements)):
+    if not has_multicast:
         body = st.rewrite(body, lambda s: () if isinstance(s, st.Fence) and s.kind == "proxy_alias" else (s,))
     return replace(kernel, launch=replace(kernel.launch, cooperative=True), body=body)
 

@@ -216,6 +216,30 @@ def test_a_multicast_store_and_a_plain_load_need_a_fence_even_in_one_thread():
     reported("Missing alias fence on x of rank 0", read_back, block=1, between_barriers=True, multicast=True)
 
 
+def test_a_signal_is_an_alias_fence_for_every_thread_of_its_group():
+    def read_back(x):
+        if x.rank == 0:
+            x.multicast[hs.block.rank] = 1
+            hs.world.signal(1)
+            x[32 + hs.block.rank] = x[31 - hs.block.rank]
+        else:
+            hs.world.wait(0)
+
+    assert (run(read_back, between_barriers=True, multicast=True)[0] == 1).all()
+
+
+def test_a_rank_whose_own_kernel_has_no_multimem_still_fences_for_its_peer():
+    def gather(x, rank):
+        x[hs.block.rank] = 1
+        if rank == 0:
+            hs.world.wait(1)
+            x[32 + hs.block.rank] = x.multicast.sum(hs.block.rank)
+        else:
+            hs.world.signal(0)
+
+    assert (run(gather, [0, 1], between_barriers=True, multicast=True)[0][32:] == 2).all()
+
+
 def test_a_failed_assertion_and_a_nan_are_reported():
     def fail(x):
         assert x.rank != 1, "no"
