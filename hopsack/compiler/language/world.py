@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from hopsack.compiler.language import groups
 from hopsack.compiler.language.arrays import Array, Memory, Size, as_width
@@ -23,6 +23,8 @@ from hopsack.ir.kernel.scans import Combine, Record
 from hopsack.ir.kernel.values import BLOCK, CLUSTER_RANK, THREAD, Value, as_value, call, constant
 from hopsack.ir.kernel.verify import multimem_vectors
 from hopsack.ir.peers import RANK, multicast_address, peer_address
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -164,36 +166,38 @@ class World(Group):
             ranks.wait(b, *operands)
         self._group.sync()
 
+    def broadcast(self, x: Any, /, rank: Any = 0) -> Any:
+        """The `x` of the first thread in the group of this rank."""
+        _checked_rank(rank)
+        return super().broadcast(x, rank)
+
     def __repr__(self) -> str:
         return "hs.world" if self._group is groups.grid else f"hs.world.of({self._group!r})"
 
     def _all_reduce(self, value: Value, reducer: str) -> Value:
-        return self._across([self._group._all_reduce(value, reducer)], groups.named(reducer))[0]
+        record = [self._group._all_reduce(value, reducer)]
+        return self._across(record, ranks.fold, groups.named(reducer))[0]
 
     def _fold(self, record: Record, combine: Combine) -> Record:
-        return self._across(self._group._fold(record, combine), combine)
+        return self._across(self._group._fold(record, combine), ranks.fold, combine)
 
     def _broadcast(self, record: Record, rank: Value) -> Record:
-        """Gives the record of the first thread of that rank's group."""
+        return self._across(self._group._broadcast(record, as_value(0)), ranks.broadcast, rank)
 
-        def keep_chosen(first: Record, second: Record) -> Record:
-            return [call("where", second[0], *pair) for pair in zip(second, first, strict=True)]
-
-        is_chosen = _builder().let(_builder().parameter(RANK).equals(rank), "is_chosen")
-        return self._across([is_chosen, *self._group._broadcast(record, as_value(0))], keep_chosen)[1:]
-
-    def _across(self, record: Record, combine: Combine) -> Record:
-        """Folds over the ranks a record that all threads of a group hold."""
+    def _across(
+        self, record: Record, exchange: Callable[[KernelBuilder, Record, T, Value], Record], operand: T
+    ) -> Record:
+        """Folds or broadcasts among the ranks a record that all threads of a group hold."""
         b = _builder()
         if self._group is groups.block:
-            return ranks.fold(b, record, combine, BLOCK)
+            return exchange(b, record, operand, BLOCK)
         held = [b.declare("held", value.dtype, value.width, value) for value in record]
 
-        def fold(number: Value) -> None:
-            for register, value in zip(held, ranks.fold(b, record, combine, number), strict=True):
+        def keep(number: Value) -> None:
+            for register, value in zip(held, exchange(b, record, operand, number), strict=True):
                 b.assign(register, value)
 
-        self._in_first_block(fold)
+        self._in_first_block(keep)
         return self._group._broadcast(held, as_value(0))
 
     def _in_first_block(self, write: Callable[[Value], None]) -> None:

@@ -68,6 +68,20 @@ def meet(b: KernelBuilder, number: Value) -> None:
 
 def fold(b: KernelBuilder, record: Record, combine: Combine, number: Value) -> Record:
     """Folds, in order of rank, the `record` of a block on each rank. All threads of a block hold the same."""
+    found = fold_records(b, _gather(b, record, number).get, as_value(0), as_value(b.ranks), combine)
+    close(b, block_barrier)
+    return found
+
+
+def broadcast(b: KernelBuilder, record: Record, rank: Value, number: Value) -> Record:
+    """As `fold`, but gives the record of one rank."""
+    found = _gather(b, record, number).get(rank)
+    close(b, block_barrier)
+    return found
+
+
+def _gather(b: KernelBuilder, record: Record, number: Value) -> Board:
+    """Gives a board with each rank's record."""
     board, partners = Board(b, record, b.ranks), _partners(b)
     received: list[list[Value]] = [[] for _ in partners]
     for value in record:
@@ -77,9 +91,7 @@ def fold(b: KernelBuilder, record: Record, combine: Combine, number: Value) -> R
     for rank, theirs in zip(partners, received, strict=True):
         board.put(rank, theirs, rank < b.ranks)
     block_barrier(b)
-    found = fold_records(b, board.get, as_value(0), as_value(b.ranks), combine)
-    close(b, block_barrier)
-    return found
+    return board
 
 
 def _partners(b: KernelBuilder) -> list[Value]:

@@ -224,7 +224,7 @@ def broadcast_from_no_rank(x, y):
         (of_a_warp, "hs.world.of got hs.warp; expected hs.block, hs.cluster or hs.grid"),
         (load_from_all, "A load from x.multicast must say how to fold the ranks"),
         (peer_of_a_plain_array, "no attribute 'peer'. Only an argument that is an hs.ParallelArray has"),
-        (broadcast_from_no_rank, "hs.world has no thread of rank 2"),
+        (broadcast_from_no_rank, "There is no rank 2; the ranks are 0 to 1"),
     ],
 )
 def test_misuse_is_refused_on_its_line(function, message):

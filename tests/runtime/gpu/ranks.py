@@ -136,7 +136,7 @@ def collectives():
         kernel(buffer, xs[step % 3], out, grid=BLOCKS, block=THREADS)
         return out == expected[step % 3]
 
-    check_every_call(call, CALLS // 4)  # each has nine exchanges
+    check_every_call(call, CALLS // 4)  # each has eight exchanges
 
 
 def refusals():

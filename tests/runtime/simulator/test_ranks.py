@@ -206,6 +206,14 @@ def test_a_run_time_rank_or_flag_out_of_range(debug):
     reported("flag 560; ...the signal pad has 560", stray, "signal", np.int32(560), **options)
 
 
+def test_a_broadcast_from_a_run_time_rank_that_does_not_exist_is_reported():
+    def take(x, rank):
+        x[0] = hs.world.broadcast(x.rank + 5, rank)
+
+    assert [x[0] for x in run(take, [np.int32(1), np.int32(0)], block=1)] == [6, 5]
+    reported("scratch", take, np.int32(2), block=1)
+
+
 def test_a_multicast_store_and_a_plain_load_need_a_fence_even_in_one_thread():
     def read_back(x):
         x.multicast[x.rank] = 1
