@@ -103,14 +103,15 @@ def _swap(b: KernelBuilder, value: Value, partners: list[Value], number: Value) 
     """Sends one number to each partner, in the signals themselves, and gives the number of each."""
     dtype, bits = value.dtype, b.let(_as_unsigned(value).astype(uint64), "bits")
     received = [b.declare("received", uint64, initial=0) for _ in partners]
+    options = {"of_barrier": True, "carries": dtype, "relaxed": True}
     for shift in range(0, dtype.itemsize * 8, _PIECE_BITS):
         piece = ((bits >> shift) & (1 << _PIECE_BITS) - 1 | 1 << _PIECE_BITS).astype(uint32)
         for rank in partners:
             with b.when(rank < b.ranks):
-                signal(b, rank, number, piece, of_barrier=True, relaxed=True)
+                signal(b, rank, number, piece, **options)
         for rank, theirs in zip(partners, received, strict=True):
             with b.when(rank < b.ranks):
-                found = wait(b, rank, number, of_barrier=True, relaxed=True) & (1 << _PIECE_BITS) - 1
+                found = wait(b, rank, number, **options) & (1 << _PIECE_BITS) - 1
                 b.assign(theirs, theirs | found.astype(uint64) << shift)
     return [_from_bits(theirs, dtype) for theirs in received]
 

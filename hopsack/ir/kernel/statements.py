@@ -327,6 +327,8 @@ class Flag(_Statement):
     number: Value
     of_barrier: bool = field(default=False, kw_only=True)
     """Whether `number` counts the barriers' flags, and not the user's."""
+    carries: DType | None = field(default=None, kw_only=True)
+    """The type of the number of which the signal is a piece, if it is one. Both ends must agree."""
     relaxed: bool = field(default=False, kw_only=True)
     """Leaves out the release or the acquire, so that only the value is passed."""
     scope: MemoryScope = field(default="sys", kw_only=True)

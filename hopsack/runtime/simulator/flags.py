@@ -42,6 +42,11 @@ class Use:
     def __str__(self) -> str:
         return f"{self.wait.site} (thread {self.thread} of {self.block})"
 
+    @property
+    def purpose(self) -> str:
+        """What a use of a barrier's flag is for."""
+        return f"a fold or broadcast of {dtype}" if (dtype := self.statement.carries) else "a sync"
+
     def end(self, value: int) -> None:
         self.block.passed[self.thread], self.wait.over = value, True
 
@@ -70,6 +75,11 @@ class Flag:
         wait = self._last.get(st.RankWait)
         if self.raised and wait and not wait.wait.over:
             signal, self.raised = self.raised, None
+            if signal.statement.carries != wait.statement.carries:
+                raise Fault(
+                    f"The ranks make different calls of hs.world: {signal} is part of {signal.purpose}, but "
+                    f"it meets {wait}, which is part of {wait.purpose}."
+                )
             if signal.clock is not None and not wait.statement.relaxed:
                 news = self._timeline.received(signal.clock, wait.block.cluster.identity)
                 wait.block.knowledge.acquire(1 << wait.thread, news)

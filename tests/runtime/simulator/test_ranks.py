@@ -145,6 +145,20 @@ def test_a_deadlock_names_who_waits_for_whom():
     reported("waits for rank 1 to take the last signal on flag 0", three_signals)
 
 
+def test_ranks_that_make_different_calls_are_reported():
+    def differ(x, folds):
+        if x.rank == 0:
+            x[0] = hs.world.max(x[0])
+        elif folds:
+            x[0] = hs.world.max(x.rank)
+        else:
+            hs.world.sync()
+
+    message = "different calls of hs.world...part of a fold or broadcast of float32...part of "
+    reported(message + "a sync", differ, False, block=1)
+    reported(message + "a fold or broadcast of int32", differ, True, block=1)
+
+
 def test_under_debug_a_wait_times_out_and_names_the_missing_rank():
     options = {"error": hs.LaunchError, "debug": True}
     message = "Rank 0 timed out after 10 s: rank 2 did not signal at the barrier of block 0."
