@@ -45,7 +45,7 @@ class ParallelArray:
         if not isinstance(between_barriers, bool):
             raise LaunchError(f"between_barriers is {between_barriers!r}; expected True or False.")
         self._is_simulated = isinstance(shard, list | tuple) and handle is None
-        self._shard: Any = list(shard) if self._is_simulated else shard
+        self._shard: Any = tuple(shard) if self._is_simulated else shard
         self._handle = handle  # which keeps the peers' memory mapped
         self._peers = (
             _of_list(shard, multicast) if self._is_simulated else _of_handle(shard, handle, multicast)
@@ -54,8 +54,8 @@ class ParallelArray:
 
     @property
     def shard(self) -> Any:
-        """This rank's tensor, or for the simulator the list of all."""
-        return self._shard
+        """This rank's tensor, or for the simulator a new list of all."""
+        return list(self._shard) if self._is_simulated else self._shard
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -152,7 +152,8 @@ def _check_peers(handle: Any) -> None:
 def _check_inside(spec: Spec, start: int, handle: Any) -> None:
     """Checks a shard that starts `start` bytes into the handle's buffer."""
     size, own = span(spec)[1], handle.buffer_ptrs[handle.rank]
-    is_inside = 0 <= start <= handle.buffer_size
+    # In a pool, what lies before the handle's offset belongs to other tensors.
+    is_inside = handle.offset <= start <= handle.buffer_size
     if size > (room := handle.buffer_size - start * is_inside):
         raise LaunchError(
             f"A shard of shape {spec.shape} and type {spec.dtype} spans {size:,} bytes, but the handle's "
@@ -161,7 +162,7 @@ def _check_inside(spec: Spec, start: int, handle: Any) -> None:
     if not is_inside:
         raise LaunchError(
             f"The shard is not the handle's own buffer: it starts at {own + start:#x}, and the buffer at "
-            f"{own:#x}. Expected the tensor of that rendezvous or a view of it, not a copy."
+            f"{own + handle.offset:#x}. Expected the tensor of that rendezvous or a view of it, not a copy."
         )
 
 
@@ -200,7 +201,7 @@ class ParallelCall:
         """A rank's arguments, with a shard for each parallel array. Its `Peers` join the first one."""
         given = self._given.copy()
         for at, array in self._arrays.items():
-            peers, given[at] = array._peers, array._shard
+            peers, given[at] = array._peers, array.shard
             if self.is_simulated:
                 peers = replace(peers, rank=rank)
             elif given[at].data_ptr() != peers.shards[rank] and given[at].numel():

@@ -67,6 +67,8 @@ def test_a_view_in_a_pool_lies_as_far_into_every_buffer(driver, buffer):
     hs.kernel(pull.__wrapped__)(hs.ParallelArray(view, handle), y=buffer.clone(), grid=1, block=32, stream=5)
     assert driver.launches[0].arguments == [view.data_ptr(), 32, PEER + 96, view.data_ptr(), MULTICAST + 96]
     assert not hs.ParallelArray(view, handle, multicast=False).has_multicast
+    with refused("The shard is not the handle's own buffer"):
+        hs.ParallelArray(buffer[:16], handle)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +149,12 @@ def zeros(*shapes, dtype=np.float32):
 def test_shards_in_a_list_must_be_alike(shards, message):
     with refused(message):
         hs.ParallelArray(shards)
+
+
+def test_no_shard_can_be_swapped_for_one_that_was_not_checked():
+    x = hs.ParallelArray(shards := zeros(4, 4))
+    x.shard[1] = shards[1] = np.ones(4, np.int32)
+    assert x.shard[1].dtype == np.float32
 
 
 def test_a_simulated_call_is_refused_before_it_runs():
