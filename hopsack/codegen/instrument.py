@@ -6,6 +6,7 @@
 
     mbarrier_wait(b)        =>      if not gave_up: gave_up = not timed_wait(b)
     rank_wait(r, flag)      =>      the same, if there is such a rank and such a flag
+    rank_signal(r, flag, 1) =>      likewise, and it passes a fingerprint of the shards for the wait to check
 
 A thread that has given up neither arrives nor starts a copy, but still runs to its end, so that it
 meets every other barrier. TMA needs no check, as the hardware clips it to the tensor.
@@ -26,7 +27,7 @@ from hopsack.ir.kernel.messages import ALARM, send
 from hopsack.ir.kernel.values import BLOCK, BLOCKS, THREAD, Value, call, constant, pick
 from hopsack.ir.kernel.verify import verify
 from hopsack.ir.launch import LOG, RESERVED, Array, Computed, Pointer, stride_symbol
-from hopsack.ir.peers import FLAGS, RANK
+from hopsack.ir.peers import FINGERPRINT, FINGERPRINT_BIT, FLAGS, RANK
 
 TIMEOUT_SECONDS = 2
 RANK_TIMEOUT_SECONDS = 10
@@ -167,6 +168,8 @@ class _Checks:
         is_legal = has_room & self._check_rank(s.rank, verb)
         b.add(st.Declare(s.result))
         b.assign(s.result, 0)
+        if isinstance(s, st.RankSignal) and not s.carries:
+            s = replace(s, value=b.parameter(FINGERPRINT).astype(s.value.dtype))
         with b.when(is_legal & ~self._gave_up):
             timed = replace(s, result=b.register("passed", s.result.dtype), seconds=RANK_TIMEOUT_SECONDS)
             b.add(timed)
@@ -177,6 +180,18 @@ class _Checks:
                     f"{'at the barrier of block' if s.of_barrier else 'on flag'} {{}}."
                 )
                 self._give_up(text, [b.parameter(RANK), s.rank, s.number])
+            if isinstance(s, st.RankWait) and not s.carries:
+                self._check_fingerprint(s)
+
+    def _check_fingerprint(self, s: st.RankWait) -> None:
+        """A peer that runs without debug sends none."""
+        b, theirs = self._b, s.result.astype(FINGERPRINT.dtype)
+        with b.when((theirs >= FINGERPRINT_BIT) & ~theirs.equals(b.parameter(FINGERPRINT))):
+            text = (
+                "The shards of rank {} and rank {} differ in shape, type, strides or place in their buffer; "
+                "expected each parallel array to be the same view on every rank."
+            )
+            send(b, "fault", text, [b.parameter(RANK), s.rank])
 
     def _give_up(self, text: str, values: Sequence[Value]) -> None:
         """Reports a wait that has timed out, and tells all the others to stop."""

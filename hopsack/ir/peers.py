@@ -12,12 +12,13 @@ its first channels to PyTorch, and give the rest in turn to barriers and to the 
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hopsack.ir.dtypes import int32, int64
 from hopsack.ir.index import symbol
-from hopsack.ir.launch import RESERVED, Computed
+from hopsack.ir.launch import RESERVED, Computed, Spec
 
 PYTORCH_CHANNELS = 32
 """The channels that PyTorch's own collectives use, one for each of their blocks."""
@@ -30,6 +31,10 @@ PAD = f"{RESERVED}signal_pad"
 RANK = Computed(f"{RESERVED}rank", int32, symbol(f"{RESERVED}rank"))
 FLAGS = Computed(f"{RESERVED}flags", int32, symbol(f"{RESERVED}flags"))
 """How many flags a signal pad has room for, and as many barriers."""
+FINGERPRINT = Computed(f"{RESERVED}fingerprint", int32, symbol(f"{RESERVED}fingerprint"))
+"""A hash of the shape, type, strides and start of each shard, which debug kernels send as their signal."""
+FINGERPRINT_BIT = 1 << 30
+"""The highest bit of every fingerprint. No other signal has it."""
 
 
 def peer_address(array: str, rank: int) -> Computed:
@@ -58,6 +63,8 @@ class Peers:
     pads: tuple[int, ...]
     """The address of each rank's signal pad."""
     pad_bytes: int
+    start: int = 0
+    """How many bytes into its allocation the shard starts."""
 
     @property
     def flags(self) -> int:
@@ -71,13 +78,24 @@ def pad_bytes_for(flags: int, ranks: int) -> int:
     return (PYTORCH_CHANNELS + 2 * flags) * FLAG_BYTES * ranks
 
 
-def bind_peers(arrays: Mapping[str, Peers]) -> dict[str, int]:
+def bind_peers(arrays: Mapping[str, Peers], specs: Mapping[str, Spec]) -> dict[str, int]:
     """The launch symbols that a call's parallel arrays define. The first array lends its signal pads."""
     values: dict[str, int] = {}
     for name, peers in arrays.items():
         if not values:
-            values = {RANK.name: peers.rank, FLAGS.name: peers.flags}
+            values = {
+                RANK.name: peers.rank,
+                FLAGS.name: peers.flags,
+                FINGERPRINT.name: _fingerprint(arrays, specs),
+            }
             values |= {peer_address(PAD, rank).name: pad for rank, pad in enumerate(peers.pads)}
         values |= {peer_address(name, rank).name: shard for rank, shard in enumerate(peers.shards)}
         values[multicast_address(name).name] = peers.multicast or 0
     return values
+
+
+def _fingerprint(arrays: Mapping[str, Peers], specs: Mapping[str, Spec]) -> int:
+    shards = [
+        (specs[x].shape, specs[x].dtype.name, specs[x].strides, arrays[x].start) for x in sorted(arrays)
+    ]
+    return zlib.crc32(repr(shards).encode()) % FINGERPRINT_BIT | FINGERPRINT_BIT

@@ -130,6 +130,7 @@ def _of_handle(shard: Any, handle: Any, multicast: bool | None) -> Peers:
         alias if handle.multicast_ptr and multicast is not False else None,
         tuple(handle.signal_pad_ptrs),
         handle.signal_pad_size,
+        start,
     )
 
 

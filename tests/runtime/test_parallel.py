@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import hopsack as hs
+from hopsack.compiler.language import program
+from hopsack.ir.peers import FINGERPRINT, bind_peers
 from tests.runtime.gpu.test_interchange import torch  # noqa: F401, a fixture
 
 PEER, PADS, MULTICAST = 0x7000_0000_0000, (0x7100_0000_0000, 0x7200_0000_0000), 0x7300_0000_0000
@@ -69,6 +71,23 @@ def test_a_view_in_a_pool_lies_as_far_into_every_buffer(driver, buffer):
     assert not hs.ParallelArray(view, handle, multicast=False).has_multicast
     with refused("The shard is not the handle's own buffer"):
         hs.ParallelArray(buffer[:16], handle)
+
+
+def test_only_equal_views_have_the_same_fingerprint(monkeypatch, torch, buffer):  # noqa: F811
+    found = []
+    monkeypatch.setattr(program, "bind_peers", lambda *given: found.append(bind_peers(*given)) or found[-1])
+
+    def fingerprint(view, handle):
+        pull.lower(hs.ParallelArray(view, handle), view, grid=1, block=8)
+        return found[-1][FINGERPRINT.name]
+
+    views = buffer[:16], buffer[:24], buffer[16:32], buffer[:32:2], buffer.view(torch.int32)[:16]
+    prints = [fingerprint(view, handle_of(buffer)) for view in views]
+    assert len(set(prints)) == len(views)
+    other = buffer.clone()
+    assert (
+        fingerprint(other[:16], handle_of(other, rank=0, buffer_ptrs=[other.data_ptr(), PEER])) == prints[0]
+    )
 
 
 @pytest.mark.parametrize(

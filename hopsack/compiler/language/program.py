@@ -162,7 +162,8 @@ class Kernel(Dispatcher):
 
         specialised: Specialised = kept.get((self._token, keywords, parts, block, cluster, wide), specialise)
         inputs = [x for x, kind in zip(given, types.values(), strict=True) if _is_type(kind)]
-        values = bind_inputs(specialised.module.spec, inputs) | bind_peers(peers)
+        shards = {names[at - 1]: given[at - 1] for at, _ in parallel}
+        values = bind_inputs(specialised.module.spec, inputs) | bind_peers(peers, shards)
         return specialised.sized(grid, values, signature.target), values
 
 

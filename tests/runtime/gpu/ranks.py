@@ -151,6 +151,15 @@ def refusals():
             hs.ParallelArray(*arguments, **options)
 
 
+def different_views():
+    """Each rank must tell, under debug, that the other's shard is of another length."""
+    whole, handle = allocate(4096)
+    x = hs.ParallelArray(whole[: 4096 - 8 * handle.rank], handle)
+    kernel = hs.kernel(kernel_all_reduce.one_shot.__wrapped__, debug=True)
+    with pytest.raises(hs.LaunchError, match=f"The shards of rank {x.rank} and rank {1 - x.rank} differ"):
+        kernel(x, torch.empty_like(x.shard), grid=2, block=THREADS)
+
+
 def time_out():
     """Rank 1 never launches, and rank 0 must say so. With its flags cleared, the array then serves again."""
     x = hs.ParallelArray(*allocate(4096))
@@ -178,6 +187,7 @@ CASES = {
     "ring under debug": partial(sum_by, "ring", debug=True),
     "all-reduce in a graph": all_reduce_in_a_graph,
     "row-parallel layer in a graph": partial(row_parallel_layer, True),
+    "different views": different_views,
     "time-out": time_out,
 }
 

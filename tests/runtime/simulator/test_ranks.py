@@ -9,6 +9,7 @@ import pytest
 
 import hopsack as hs
 from hopsack.ir.kernel import statements as st
+from hopsack.ir.peers import FINGERPRINT
 from hopsack.runtime import simulator
 from tests.support import parallel
 from tests.support.parallel import integers, like
@@ -166,6 +167,30 @@ def test_under_debug_a_wait_times_out_and_names_the_missing_rank():
     assert error.location.line == one_stays_away.__code__.co_firstlineno + 2
     reported("rank 1 did not signal on flag 3", all_wait_first, **options)
     reported("rank 1 did not take the last signal on flag 0", three_signals, **options)
+
+
+@pytest.mark.parametrize("name", ["blocks", "ring"])
+def test_under_debug_ranks_compare_their_shards(monkeypatch, name):
+    """The shards of a list are alike, so the last rank is given another fingerprint."""
+    real = simulator.simulate_ranks
+
+    def differing(ranks, arrays):
+        values = ranks[-1].values | {FINGERPRINT.name: ranks[-1].values[FINGERPRINT.name] ^ 1}
+        real([*ranks[:-1], replace(ranks[-1], values=values)], arrays)
+
+    monkeypatch.setattr(simulator, "simulate_ranks", differing)
+    with pytest.raises(hs.LaunchError, match="The shards of rank 0 and rank 1 differ in shape, type"):
+        parallel.simulate_sum(name, 2, debug=True)
+
+
+def test_a_rank_under_debug_accepts_the_signals_of_one_without(monkeypatch):
+    real, calls = simulator.simulate_ranks, []
+    monkeypatch.setattr(simulator, "simulate_ranks", lambda *call: calls.append(call))
+    run(visit, True, True, debug=True)
+    xs = run(visit, True, True)
+    (checked, _), (plain, arrays) = calls
+    real([replace(plain[0], module=checked[0].module), plain[1]], arrays)
+    assert (xs[0][:32] == 5).all()
 
 
 def test_a_second_signal_waits_until_the_first_is_taken():
