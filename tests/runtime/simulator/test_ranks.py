@@ -155,9 +155,9 @@ def test_ranks_that_make_different_calls_are_reported():
         else:
             hs.world.sync()
 
-    message = "different calls of hs.world...part of a fold or broadcast of float32...part of "
-    reported(message + "a sync", differ, False, block=1)
-    reported(message + "a fold or broadcast of int32", differ, True, block=1)
+    for folds, other in (False, "a sync"), (True, "a fold or broadcast of int32"):
+        error = str(reported("The ranks make different calls of hs.world", differ, folds, block=1))
+        assert "part of a fold or broadcast of float32" in error and f"part of {other}" in error
 
 
 def test_under_debug_a_wait_times_out_and_names_the_missing_rank():
