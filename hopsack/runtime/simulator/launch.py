@@ -44,6 +44,7 @@ from hopsack.runtime.simulator.program import Program
 from hopsack.runtime.simulator.reports import Aborted, Fault, Site
 from hopsack.runtime.simulator.state import Cluster, Grid, Predecessor
 from hopsack.runtime.simulator.tma import EncodedMap
+from hopsack.runtime.simulator.watching import watch_for_races
 
 _programs: WeakKeyDictionary[st.Kernel, Program] = WeakKeyDictionary()
 
@@ -243,8 +244,7 @@ def make_grid(
     mbarriers = sum(buffer.size for buffer in barriers) // MBARRIER_BYTES
     timeline = timeline or Timeline(launch, program.sites, mbarriers)
     in_shared, in_global, written = _smallest_accesses([*statements, *visitors], memory)
-    for array in memory.values():
-        array.start_launch(timeline, in_global.get(array, VECTOR_BYTES) if array in written else None)
+    watch_for_races(memory.values(), written, in_global, timeline)
     regions = plan_regions(kernel.buffers, in_shared)
     registers = _thread_registers(kernel, statements)
     return Grid(

@@ -14,8 +14,6 @@ from hopsack.runtime.simulator.bitsets import Array
 from hopsack.runtime.simulator.clocks import Timeline
 from hopsack.runtime.simulator.reports import Fault
 from hopsack.runtime.simulator.shadow import Access, Shadow
-from hopsack.runtime.simulator.world_clocks import WorldTimeline
-from hopsack.runtime.simulator.world_shadow import WorldShadow
 
 GAP, UNWRITTEN, WRITTEN = range(3)
 
@@ -49,22 +47,16 @@ class GlobalArray:
         if count and not (written and (ascending.flags.c_contiguous or ascending.flags.f_contiguous)):
             self.state = np.zeros(count, np.uint8)
             self._state_of_elements()[...] = WRITTEN if written else UNWRITTEN
-        self._shadow: Shadow | None = None
-        self._cell = 1
+        self.elements = array
+        self.addresses = range(self.data.ctypes.data, self.data.ctypes.data + count * self.itemsize)
+        self.watch(None)
 
-    def start_launch(self, timeline: Timeline, cell_bytes: int | None) -> None:
-        """Starts to watch for races, in cells of `cell_bytes`.
+    def watch(self, shadow: Shadow | None, base: int = 0, cell_bytes: int = 1) -> None:
+        """Records accesses in `shadow` from now on, whose cell 0 starts at the address `base`."""
+        self._shadow, self._lead, self._cell_bytes = shadow, self.addresses.start - base, cell_bytes
 
-        That is None if the launch writes nothing here, so that there can be no race.
-        """
-        self._shadow = None
-        if cell_bytes is not None:
-            self._cell = cell_bytes // self.itemsize
-            cells = (len(self.data) + self._lead) // self._cell + 1
-            if isinstance(timeline, WorldTimeline):
-                self._shadow = WorldShadow(timeline, cells, self._name_cell)
-            else:
-                self._shadow = Shadow(timeline, cells, self._name_cell, shared=False)
+    def name_at(self, address: int) -> str:
+        return self._name((address - self.addresses.start) // self.itemsize)
 
     def check_range(self, lowest: int, highest: int, verb: str) -> None:
         if lowest < 0 or highest >= len(self.data):
@@ -109,23 +101,16 @@ class GlobalArray:
         """The indices of the elements that nothing has written."""
         return np.argwhere(self._state_of_elements() != WRITTEN) if self.state is not None else np.empty(0)
 
-    @property
-    def _lead(self) -> int:
-        """How many elements position 0 lies past a 16-byte boundary, where cells begin."""
-        return (self.address // self.itemsize - self.origin) % (VECTOR_BYTES // self.itemsize)
-
     def _cells(self, firsts: Array, count: int, access: Access) -> tuple[Array, Access]:
-        each = -(-count // self._cell)
-        return consecutive((firsts + self._lead) // self._cell, each), access.repeated(each)
+        each = -(-count * self.itemsize // self._cell_bytes)
+        cells = (np.multiply(firsts, self.itemsize, dtype=np.int64) + self._lead) // self._cell_bytes
+        return consecutive(cells, each), access.repeated(each)
 
     def _state_of_elements(self) -> Array:
         return np.ndarray(self.shape, np.uint8, self.state, self.origin, self.strides)
 
     def _name(self, position: int) -> str:
         return f"{self.name} at offset {position - self.origin}"
-
-    def _name_cell(self, cell: int) -> str:
-        return self._name(cell * self._cell - self._lead)
 
     def _outside(self, position: int, verb: str) -> Fault:
         return Fault(

@@ -22,7 +22,7 @@ from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Shared, Value, as_value
 from hopsack.ir.launch import Pointer, Scalar, TensorMap, address_symbol
 from hopsack.runtime.simulator.bitsets import Array, members, span
-from hopsack.runtime.simulator.clocks import ORDER, Timeline
+from hopsack.runtime.simulator.clocks import ORDER
 from hopsack.runtime.simulator.counters import Counters
 from hopsack.runtime.simulator.expressions import compile_values
 from hopsack.runtime.simulator.launch import make_grid, with_residents
@@ -151,9 +151,6 @@ class _Blank(GlobalArray):
         super().__init__(name, np.zeros(0, dtype.numpy), written=True)
         self.address = values.get(address_symbol(name).name, 0)
         self.data = as_strided(np.full(1, _content(dtype, integers), self.data.dtype), (_ANY_POSITION,), (0,))
-
-    def start_launch(self, timeline: Timeline, cell_bytes: int | None) -> None:
-        """Does nothing, since a recording does not look for races."""
 
     def read(self, firsts: Array, count: int, access: Access) -> Array:
         return np.full(len(firsts) * count, self.data[0])

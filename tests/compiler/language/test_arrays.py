@@ -224,3 +224,18 @@ def test_the_disk_cache_is_keyed_on_the_code(monkeypatch):
     monkeypatch.setattr("hopsack.compiler.unit.assemble", lambda ptx: pytest.fail("assembled"))
     assert with_constant(41.5).registers
     assert with_constant(42.5).ptx != with_constant(41.5).ptx
+
+
+def test_the_simulator_finds_races_between_arrays_that_overlap():
+    @hs.kernel(device="sim")
+    def copy(x, y):
+        y[hs.block.rank] = x[hs.block.rank]
+
+    words = np.arange(16, dtype=np.int32)
+    copy(words[::2], words[1::2], grid=1, block=8)
+    copy(words[:8], words.view(np.int16)[::2], grid=1, block=8)  # each thread keeps to its own word
+    assert words[:8].tolist() == [0, 0, 2, 2, 4, 4, 6, 6]
+    with pytest.raises(hs.SimulationError, match="Race on x at offset 1, which is also y at offset 0"):
+        copy(words[:8], words[1:], grid=1, block=8)
+    with pytest.raises(hs.SimulationError, match="Race on x at offset 0, which is also y at offset 1"):
+        copy(words[:8], words.view(np.int16), grid=1, block=8)

@@ -59,6 +59,24 @@ def test_two_ranks_that_store_to_one_place_race():
         reported("Race on x of rank 0 at offset 0: this write", store, multicast=multicast)
 
 
+def test_two_views_of_one_buffer_race_only_where_they_overlap():
+    def push(x, y):
+        hs.world.sync()
+        y.peer(1 - x.rank)[hs.block.rank] = x[hs.block.rank]
+        hs.world.sync()
+
+    def launch(first):
+        xs = integers(2, 64)
+        views = (hs.ParallelArray([x[part] for x in xs]) for part in (slice(32), slice(first, None)))
+        hs.kernel(push)(*views, grid=1, block=32)
+        return xs
+
+    ours, theirs = launch(32)
+    np.testing.assert_array_equal(ours[32:], theirs[:32])
+    with pytest.raises(hs.SimulationError, match=r"Race on x of rank \d at offset 31, which is also y of"):
+        launch(31)
+
+
 def test_an_atomic_on_a_plain_array_is_too_narrow_for_a_peer():
     def add(x, own):
         hs.world.sync()
