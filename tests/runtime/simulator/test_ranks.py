@@ -328,7 +328,7 @@ def survivors(monkeypatch, name, kind, change):
     """Replaces each statement of a kind by `change` of it. Lists those that go unnoticed."""
     real, found = simulator.simulate_ranks, []
     monkeypatch.setattr(simulator, "simulate_ranks", lambda *call: found.append(call) or real(*call))
-    parallel.simulate_sum(name, 3, multicast=True)
+    parallel.simulate_sum(name, 3, multicast=name in ("two shots", "gathered"))  # the others need no fence
     ((ranks, arrays),) = found
     (kernel,) = ranks[0].module.kernels
     statements, unnoticed = [s for s in st.walk(kernel.body) if isinstance(s, kind)], []
