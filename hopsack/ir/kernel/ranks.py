@@ -68,6 +68,20 @@ def meet(b: KernelBuilder, number: Value) -> None:
 
 def fold(b: KernelBuilder, record: Record, combine: Combine, number: Value) -> Record:
     """Folds, in order of rank, the `record` of a block on each rank. All threads of a block hold the same."""
+    found = fold_records(b, _gather(b, record, number).get, as_value(0), as_value(b.ranks), combine)
+    close(b, block_barrier)
+    return found
+
+
+def broadcast(b: KernelBuilder, record: Record, rank: Value, number: Value) -> Record:
+    """As `fold`, but gives the record of one rank."""
+    found = _gather(b, record, number).get(rank)
+    close(b, block_barrier)
+    return found
+
+
+def _gather(b: KernelBuilder, record: Record, number: Value) -> Board:
+    """Gives a board with each rank's record."""
     board, partners = Board(b, record, b.ranks), _partners(b)
     received: list[list[Value]] = [[] for _ in partners]
     for value in record:
@@ -77,9 +91,7 @@ def fold(b: KernelBuilder, record: Record, combine: Combine, number: Value) -> R
     for rank, theirs in zip(partners, received, strict=True):
         board.put(rank, theirs, rank < b.ranks)
     block_barrier(b)
-    found = fold_records(b, board.get, as_value(0), as_value(b.ranks), combine)
-    close(b, block_barrier)
-    return found
+    return board
 
 
 def _partners(b: KernelBuilder) -> list[Value]:
@@ -91,14 +103,15 @@ def _swap(b: KernelBuilder, value: Value, partners: list[Value], number: Value) 
     """Sends one number to each partner, in the signals themselves, and gives the number of each."""
     dtype, bits = value.dtype, b.let(_as_unsigned(value).astype(uint64), "bits")
     received = [b.declare("received", uint64, initial=0) for _ in partners]
+    options = {"of_barrier": True, "carries": dtype, "relaxed": True}
     for shift in range(0, dtype.itemsize * 8, _PIECE_BITS):
         piece = ((bits >> shift) & (1 << _PIECE_BITS) - 1 | 1 << _PIECE_BITS).astype(uint32)
         for rank in partners:
             with b.when(rank < b.ranks):
-                signal(b, rank, number, piece, of_barrier=True, relaxed=True)
+                signal(b, rank, number, piece, **options)
         for rank, theirs in zip(partners, received, strict=True):
             with b.when(rank < b.ranks):
-                found = wait(b, rank, number, of_barrier=True, relaxed=True) & (1 << _PIECE_BITS) - 1
+                found = wait(b, rank, number, **options) & (1 << _PIECE_BITS) - 1
                 b.assign(theirs, theirs | found.astype(uint64) << shift)
     return [_from_bits(theirs, dtype) for theirs in received]
 
@@ -115,17 +128,17 @@ def _unsigned(dtype: DType) -> DType:
     return DTYPES[f"uint{dtype.bits}"]
 
 
-def finish(kernel: st.Kernel) -> st.Kernel:
+def finish(kernel: st.Kernel, *, has_multicast: bool) -> st.Kernel:
     """Gives a kernel what its flags need, and no more.
 
     A block that spins on a flag must not keep another from starting, so the launch becomes cooperative.
-    Only `multimem` reaches memory by a second address, so without it the alias fences go.
+    The alias fences go if no array has a multicast address. That this kernel has no `multimem` is not
+    enough, since a peer's may have been compiled for other constants.
     """
-    statements = list(st.walk(kernel.body))
-    if not any(isinstance(s, st.Flag) for s in statements):
+    if not any(isinstance(s, st.Flag) for s in st.walk(kernel.body)):
         return kernel
     body = kernel.body
-    if not any(map(st.is_multimem, statements)):
+    if not has_multicast:
         body = st.rewrite(body, lambda s: () if isinstance(s, st.Fence) and s.kind == "proxy_alias" else (s,))
     return replace(kernel, launch=replace(kernel.launch, cooperative=True), body=body)
 

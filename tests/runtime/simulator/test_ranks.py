@@ -9,6 +9,7 @@ import pytest
 
 import hopsack as hs
 from hopsack.ir.kernel import statements as st
+from hopsack.ir.peers import FINGERPRINT
 from hopsack.runtime import simulator
 from tests.support import parallel
 from tests.support.parallel import integers, like
@@ -56,6 +57,24 @@ def test_two_ranks_that_store_to_one_place_race():
 
     for multicast in False, True:
         reported("Race on x of rank 0 at offset 0: this write", store, multicast=multicast)
+
+
+def test_two_views_of_one_buffer_race_only_where_they_overlap():
+    def push(x, y):
+        hs.world.sync()
+        y.peer(1 - x.rank)[hs.block.rank] = x[hs.block.rank]
+        hs.world.sync()
+
+    def launch(first):
+        xs = integers(2, 64)
+        views = (hs.ParallelArray([x[part] for x in xs]) for part in (slice(32), slice(first, None)))
+        hs.kernel(push)(*views, grid=1, block=32)
+        return xs
+
+    ours, theirs = launch(32)
+    np.testing.assert_array_equal(ours[32:], theirs[:32])
+    with pytest.raises(hs.SimulationError, match=r"Race on x of rank \d at offset 31, which is also y of"):
+        launch(31)
 
 
 def test_an_atomic_on_a_plain_array_is_too_narrow_for_a_peer():
@@ -145,6 +164,20 @@ def test_a_deadlock_names_who_waits_for_whom():
     reported("waits for rank 1 to take the last signal on flag 0", three_signals)
 
 
+def test_ranks_that_make_different_calls_are_reported():
+    def differ(x, folds):
+        if x.rank == 0:
+            x[0] = hs.world.max(x[0])
+        elif folds:
+            x[0] = hs.world.max(x.rank)
+        else:
+            hs.world.sync()
+
+    for folds, other in (False, "a sync"), (True, "a fold or broadcast of int32"):
+        error = str(reported("The ranks make different calls of hs.world", differ, folds, block=1))
+        assert "part of a fold or broadcast of float32" in error and f"part of {other}" in error
+
+
 def test_under_debug_a_wait_times_out_and_names_the_missing_rank():
     options = {"error": hs.LaunchError, "debug": True}
     message = "Rank 0 timed out after 10 s: rank 2 did not signal at the barrier of block 0."
@@ -152,6 +185,30 @@ def test_under_debug_a_wait_times_out_and_names_the_missing_rank():
     assert error.location.line == one_stays_away.__code__.co_firstlineno + 2
     reported("rank 1 did not signal on flag 3", all_wait_first, **options)
     reported("rank 1 did not take the last signal on flag 0", three_signals, **options)
+
+
+@pytest.mark.parametrize("name", ["blocks", "ring"])
+def test_under_debug_ranks_compare_their_shards(monkeypatch, name):
+    """The shards of a list are alike, so the last rank is given another fingerprint."""
+    real = simulator.simulate_ranks
+
+    def differing(ranks, arrays):
+        values = ranks[-1].values | {FINGERPRINT.name: ranks[-1].values[FINGERPRINT.name] ^ 1}
+        real([*ranks[:-1], replace(ranks[-1], values=values)], arrays)
+
+    monkeypatch.setattr(simulator, "simulate_ranks", differing)
+    with pytest.raises(hs.LaunchError, match="The shards of rank 0 and rank 1 differ in shape, type"):
+        parallel.simulate_sum(name, 2, debug=True)
+
+
+def test_a_rank_under_debug_accepts_the_signals_of_one_without(monkeypatch):
+    real, calls = simulator.simulate_ranks, []
+    monkeypatch.setattr(simulator, "simulate_ranks", lambda *call: calls.append(call))
+    run(visit, True, True, debug=True)
+    xs = run(visit, True, True)
+    (checked, _), (plain, arrays) = calls
+    real([replace(plain[0], module=checked[0].module), plain[1]], arrays)
+    assert (xs[0][:32] == 5).all()
 
 
 def test_a_second_signal_waits_until_the_first_is_taken():
@@ -206,6 +263,14 @@ def test_a_run_time_rank_or_flag_out_of_range(debug):
     reported("flag 560; ...the signal pad has 560", stray, "signal", np.int32(560), **options)
 
 
+def test_a_broadcast_from_a_run_time_rank_that_does_not_exist_is_reported():
+    def take(x, rank):
+        x[0] = hs.world.broadcast(x.rank + 5, rank)
+
+    assert [x[0] for x in run(take, [np.int32(1), np.int32(0)], block=1)] == [6, 5]
+    reported("scratch", take, np.int32(2), block=1)
+
+
 def test_a_multicast_store_and_a_plain_load_need_a_fence_even_in_one_thread():
     def read_back(x):
         x.multicast[x.rank] = 1
@@ -214,6 +279,30 @@ def test_a_multicast_store_and_a_plain_load_need_a_fence_even_in_one_thread():
 
     run(read_back, block=1, between_barriers=True)
     reported("Missing alias fence on x of rank 0", read_back, block=1, between_barriers=True, multicast=True)
+
+
+def test_a_signal_is_an_alias_fence_for_every_thread_of_its_group():
+    def read_back(x):
+        if x.rank == 0:
+            x.multicast[hs.block.rank] = 1
+            hs.world.signal(1)
+            x[32 + hs.block.rank] = x[31 - hs.block.rank]
+        else:
+            hs.world.wait(0)
+
+    assert (run(read_back, between_barriers=True, multicast=True)[0] == 1).all()
+
+
+def test_a_rank_whose_own_kernel_has_no_multimem_still_fences_for_its_peer():
+    def gather(x, rank):
+        x[hs.block.rank] = 1
+        if rank == 0:
+            hs.world.wait(1)
+            x[32 + hs.block.rank] = x.multicast.sum(hs.block.rank)
+        else:
+            hs.world.signal(0)
+
+    assert (run(gather, [0, 1], between_barriers=True, multicast=True)[0][32:] == 2).all()
 
 
 def test_a_failed_assertion_and_a_nan_are_reported():
@@ -239,7 +328,7 @@ def survivors(monkeypatch, name, kind, change):
     """Replaces each statement of a kind by `change` of it. Lists those that go unnoticed."""
     real, found = simulator.simulate_ranks, []
     monkeypatch.setattr(simulator, "simulate_ranks", lambda *call: found.append(call) or real(*call))
-    parallel.simulate_sum(name, 3, multicast=True)
+    parallel.simulate_sum(name, 3, multicast=name in ("two shots", "gathered"))  # the others need no fence
     ((ranks, arrays),) = found
     (kernel,) = ranks[0].module.kernels
     statements, unnoticed = [s for s in st.walk(kernel.body) if isinstance(s, kind)], []
