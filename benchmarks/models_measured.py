@@ -110,10 +110,14 @@ def loss_gap(losses, eager):
 
 
 def kernel_table(events):
-    """The kernels that take longest, with all launches of one name together."""
-    times = defaultdict(list)
-    for event in events:
-        times[event.name].append(event.time_range.elapsed_us())
+    """The kernels that take longest, with all launches of one name together.
+
+    A dependent launch starts while the kernel before it runs, so only its time after that one counts.
+    """
+    times, busy_until = defaultdict(list), -math.inf
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        times[event.name].append(event.time_range.end - max(event.time_range.start, busy_until))
+        busy_until = event.time_range.end
     total, ranked = sum(map(sum, times.values())), sorted(times.items(), key=lambda x: -sum(x[1]))
     if rest := [x for _, found in ranked[LISTED_KERNELS:] for x in found]:
         ranked[LISTED_KERNELS:] = [("The others", rest)]

@@ -70,7 +70,9 @@ def test_the_sanitizer_is_silent(tool, kernels):
         f"import faulthandler; faulthandler.dump_traceback_later({HUNG_SECONDS}, exit=True); "
         f"from tests import test_sanitizer; test_sanitizer.{CALLS[kernels]}"
     )
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-c", code]
+    # If the tool follows child processes, it can hang when several threads start ptxas at once.
+    options = "--tool", tool, "--error-exitcode", "1", "--target-processes", "application-only"
+    command = ["compute-sanitizer", *options, sys.executable, "-c", code]
     result = subprocess.run(
         command, capture_output=True, text=True, cwd=Path(__file__).parents[1], timeout=HUNG_SECONDS + 10
     )

@@ -67,6 +67,37 @@ def _silu_backward(grad: Any, x: Any) -> Any:
     return (widened(grad) * sigmoid * (1 + wide * (1 - sigmoid))).to(torch.result_type(grad, x))
 
 
+def _convolution(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    _: Any,
+    groups: int,
+) -> Any:
+    """One whose windows tile an image, as a vision transformer's first does, is a product of its patches.
+
+    In float32 it is left alone, since cuDNN may then use tensor cores where a product may not.
+    """
+    is_plain = x.ndim == 4 and not transposed and groups == 1 and not any(padding) and set(dilation) == {1}
+    if not is_plain or x.dtype not in (torch.float16, torch.bfloat16) or depends_on_data(x.shape[0]):
+        return NotImplemented
+    if any(isinstance(size, SYMBOLIC) for size in (*x.shape[1:], *weight.shape, *stride)):
+        return NotImplemented
+    (batch, channels, height, width), (filters, _, down, across) = x.shape, weight.shape
+    if (stride[0], stride[-1]) != (down, across) or min(down, across) == 1 or height % down or width % across:
+        return NotImplemented
+    if not (x.is_contiguous() and weight.is_contiguous()):  # the result's strides would follow theirs
+        return NotImplemented
+    rows, columns = height // down, width // across
+    patches = x.view(batch, channels, rows, down, columns, across).permute(0, 2, 4, 1, 3, 5)
+    result = torch.nn.functional.linear(patches.flatten(3).flatten(0, 2), weight.flatten(1), bias)
+    return result.view(batch, rows, columns, filters).permute(0, 3, 1, 2).contiguous()
+
+
 def _dropout(x: Any, p: float, train: bool | None) -> Any:
     """PyTorch draws the mask, and the rest fuses."""
     if train is False or not 0 < p < 1:
@@ -119,6 +150,7 @@ def decompositions() -> dict[Any, Any]:
         aten.var_mean.correction: _var_mean,
         aten.linalg_vector_norm.default: _vector_norm,
         aten.silu_backward.default: _silu_backward,
+        aten.convolution.default: _convolution,
         aten.native_dropout.default: _dropout,
         aten.slice_backward.default: _slice_backward,
         aten.select_backward.default: _select_backward,

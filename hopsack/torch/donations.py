@@ -27,7 +27,8 @@ def overwritten(backward: Graph) -> dict[Node, Node]:
     """For each large operand of a product that is a pointwise function of one donated tensor, that tensor."""
     inputs, small = backward.find_nodes(op="placeholder"), _made_of_small(backward)
     sharers, found = Counter(map(storage_of, inputs)), {}
-    for saved in (inputs[at] for at in TracingContext.get().fw_metadata.bw_donated_idxs or ()):
+    context = TracingContext.try_get()  # there is none if the backend was called without Dynamo
+    for saved in (inputs[at] for at in (context and context.fw_metadata.bw_donated_idxs) or ()):
         if saved in small or sharers[storage_of(saved)] > 1:
             continue
         result = _end_of_chain(saved, small)

@@ -97,5 +97,5 @@ def test_a_gpu_uses_another_fast_kernel_for_every_length(is_masked):
         q = torch.randn(2, 4, length, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         mask = torch.ones(length, length, dtype=torch.bool, device="cuda").tril() if is_masked else None
         torch.testing.assert_close(ours(q, mask), attend(q, mask), rtol=2e-2, atol=2e-2)
-    (kernel,) = {entry.operation for entry in report.entries if "attention" in entry.operation}
-    assert "flash" in kernel or "efficient" in kernel
+    kernels = {entry.operation for entry in report.entries if "attention" in entry.operation}
+    assert kernels and all("flash" in kernel or "efficient" in kernel for kernel in kernels)

@@ -66,3 +66,27 @@ def test_the_benchmark_layer_leaves_nothing_to_pytorch(place, compiled):
     check_as_close_as_eager(ours(*inputs), layer(*inputs), exact)
     assert fused_products(report) == 7
     assert all(entry.fusion is not None for entry in report.entries)
+
+
+@pytest.mark.parametrize(
+    ("window", "options", "is_product"),
+    [
+        ((4, 8), {"stride": (4, 8)}, True),
+        (2, {"stride": 2, "bias": False}, True),
+        (4, {"stride": 2}, False),
+        (3, {"stride": 3}, False),
+        (4, {"stride": 4, "padding": 2}, False),
+    ],
+)
+def test_a_convolution_whose_windows_tile_the_image_is_a_product(
+    window, options, is_product, place, compiled
+):
+    layer = torch.nn.Conv2d(3, 16, window, **options).to(place, torch.bfloat16)
+    x = torch.randint(-1, 2, (2, 3, 8, 16), device=place).bfloat16()
+    for parameter in layer.parameters():
+        parameter.data.random_(-2, 3)
+    ours, report = compiled(layer)
+    found, wanted = ours(x), layer(x)
+    assert torch.equal(found, wanted) and found.stride() == wanted.stride()
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.weight) for y in (found, wanted)))
+    assert fused_products(report) == is_product

@@ -163,7 +163,11 @@ def _tiles(
             in_strips = not along_columns.k_major and columns % 32 and columns > 16
             oversized = (rows - WGMMA_M if swap else columns * 2 // 3) >= most_n and columns > 8
             needless = columns < _NARROW_COLUMNS < least_n // 4 and not swap
-            if not promising or not (in_strips or oversized or needless):
+            # An epilogue that loads its inputs piece by piece and works long on each needs wide pieces.
+            in_slivers = (
+                traits.matrices and traits.has_long_epilogue and columns > WGMMA_M and columns % WGMMA_M
+            )
+            if not promising or not (in_strips or oversized or needless or in_slivers):
                 yield swap, rows, columns, depth
                 if traits.length == "k" and not is_converted and not traits.block and columns >= WGMMA_M:
                     yield swap, rows, columns, WGMMA_K_BYTES // traits.itemsize  # for a handful of terms

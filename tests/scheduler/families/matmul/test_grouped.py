@@ -89,7 +89,7 @@ def test_every_geometry_is_exact(pins, device):
 def test_an_epilogue_has_a_bias_for_each_group(swap, device):
     x, w, ends = problem(device)
     inputs = x, w, ends, integers((len(w), w.shape[2])), integers((len(x), w.shape[2]))
-    plan = check(biased, inputs, device, tile=(64, 64, 64), swap=swap)
+    plan = check(biased, inputs, device, tile=(64, 64, 64), swap=swap, epilogue_load="tma")
     assert params_of(plan).epilogue_load == "tma" and plan.kernels[-1].params
 
 

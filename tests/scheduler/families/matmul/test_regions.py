@@ -1,5 +1,6 @@
 """Sizes that get one geometry share a region, and all lengths together need few kernels."""
 
+import re
 from collections import defaultdict
 
 import pytest
@@ -95,8 +96,20 @@ def test_the_choice_does_not_depend_on_the_sizes_that_came_before():
 
 
 def test_batches_share_searches():
-    f, _ = fusion(lambda x, w: x @ w.mT, x=("B", 512, 1024), w=("B", 1024, 1024))
+    f, _ = fusion(lambda x, w: x @ w.mT, x=("B", "M", 1024), w=("B", 1024, 1024))
     choose._menu.cache_clear()
     for batch in range(33, 65):
         scheduled(f, [(batch, 512, 1024), (batch, 1024, 1024)], None)
     assert choose._menu.cache_info().misses == 4
+
+
+def test_a_length_that_the_graph_fixes_gets_the_best_geometry():
+    def estimate(length):
+        f, _ = fusion(lambda x, w: x @ w.mT, x=(length, 3072), w=(768, 3072))
+        notes = str(scheduled(f, [(1500, 3072), (768, 3072)], None).notes)
+        return float(re.search(r"puts that at ([\d.]+) us", notes)[1])
+
+    choose._menu.cache_clear()
+    fixed = estimate(1500)
+    assert choose._menu.cache_info().misses == 0
+    assert fixed < estimate("M")
