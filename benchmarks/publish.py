@@ -12,7 +12,7 @@ from benchmarks import models_tables, results, tables
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/lessons.md"]
 TABLES = {
-    "headlines": (tables.headlines, "run", "attention", "indices", "matmuls"),
+    "headlines": (tables.headlines, "run", "attention", "indices", "matmuls", "models"),
     "groups": (tables.groups, "run"),
     "workloads": (tables.workloads, "run"),
     "matmuls": (tables.matmuls, "matmuls"),

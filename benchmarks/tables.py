@@ -3,6 +3,8 @@
 from functools import partial
 from statistics import geometric_mean
 
+from benchmarks.models_targets import speedup as model_speedup
+
 HEADLINES = {
     "large": "Large bfloat16 matmuls",
     "awkward": "Small, skinny and batched matmuls",
@@ -23,6 +25,10 @@ MATMULS_HEADLINES = {
     "layers": "Layers of public models, forward and backward, never used in a fit",
     "int4": "4-bit weights, against Humming",
     "fp8": "fp8 with scales for blocks or rows",
+}
+MODELS_HEADLINES = {
+    "inference": "Whole Hugging Face models through `torch.compile`, serving",
+    "training": "The same, training",
 }
 WORKLOAD_COLUMNS = ("Workload", "Hopsack, µs", "Peers, µs", "Rate", "Speed-up")
 ATTENTION_COLUMNS = (*WORKLOAD_COLUMNS, "Error (over cuDNN's)", "Kernels", "Workspace, MiB", "Compile, s")
@@ -84,9 +90,11 @@ def group_of(parts, name):
     return {"rows": rows, "machine": {"card": " and ".join(cards)}}
 
 
-def headlines(run, attention, indices, matmuls=None):
+def headlines(run, attention, indices, matmuls=None, models=None):
     """A group that has not been measured has no row."""
     shown = {title: group_of(matmuls or {}, name) for name, title in MATMULS_HEADLINES.items()}
+    raced = {name: row | {"speedup": x} for name, row in (models or {}).items() if (x := model_speedup(row))}
+    shown |= {title: group_of(raced, name) for name, title in MODELS_HEADLINES.items()}
     shown |= {title: run[name] for name, title in HEADLINES.items()}
     shown |= {title: group_of(attention, name) for name, title in ATTENTION_HEADLINES.items()}
     shown |= {title: group_of(indices, name) for name, title in INDICES_HEADLINES.items()}
