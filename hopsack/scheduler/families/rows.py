@@ -36,6 +36,7 @@ from hopsack.scheduler.analysis.segment import Position, Segment, is_unit, loops
 from hopsack.scheduler.analysis.sizes import is_empty, is_length
 from hopsack.scheduler.families.family import Candidate, Delegate, Family, Spread, chunk_for
 from hopsack.scheduler.primitives.axes import Axis
+from hopsack.scheduler.primitives.expansion import is_untouched
 from hopsack.scheduler.primitives.followers import Group
 from hopsack.scheduler.primitives.queries import fold_conditions, is_reduction, lead_among, nest_of
 from hopsack.scheduler.primitives.region import Partial
@@ -173,6 +174,7 @@ class Rows(Family[RowsParams]):
         rows, folded, sweep = params.rows, params.folded, params.sweep
         place = _deal_rows(leader, segment.roots[leader], rows, folded, sweep, is_leader=True)
         if params.group:
+            assert place
             _deal_online(segment, params, params.group, place)
             return leader
         # Across the rows, a placed stage starts where the leader does.
@@ -285,9 +287,10 @@ def _online_group(segment: Segment, sweep: Sweep) -> Group | None:
     """The reductions as a group, if the row is too long for registers and nothing else sweeps it.
 
     Two sweeps of such a row cannot keep up with memory, least of all if each tests every vector for a cut.
+    A single row gives the leader no loop in which to place the fold.
     """
     is_long = sweep.memory != "register" and sweep.threads >= ROW_THREADS and len(segment.folded or ()) == 1
-    if not is_long or sweep.is_across or _sweeps_result(segment):
+    if not (is_long and segment.rows) or sweep.is_across or _sweeps_result(segment):
         return None
     return group_of(segment.reductions) if len(set(segment.reductions.values())) == 1 else None
 
@@ -449,12 +452,13 @@ def _deal_rows(
     return next(reversed([*blocks, *outer]), None)
 
 
-def _deal_online(segment: Segment, params: RowsParams, group: Group, place: Axis | None) -> None:
+def _deal_online(segment: Segment, params: RowsParams, group: Group, place: Axis) -> None:
     """Folds all the reductions in one sweep, with the scores of one round in each thread's registers."""
     at, folding = segment.reductions[group.parent], run_online(group)
     _deal_rows(folding, at, params.rows, params.folded, params.sweep, is_leader=False)
-    if place:
-        folding.compute_at(segment.leader, place)
+    # Each member is now a map. One that is kept, as an output's copy is, must stand beside the fold.
+    for stage in (*(x for x in group.stages if not is_untouched(x)), folding):
+        stage.compute_at(segment.leader, place)
     lead, (*_, thread, _step, _element) = lead_among(nest_of(folding)), folding.loops
     assert lead
     lead.producers[0].compute_at(folding, thread)

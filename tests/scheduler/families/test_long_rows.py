@@ -35,3 +35,14 @@ def test_a_row_too_long_for_registers_is_read_once_though_its_maximum_is_a_resul
     plan = check(device, statistics, x, error=1e-6)
     assert ".online(" in plan.schedule.replay()
     assert device != "sim" or traffic(plan, x) < 1.3
+
+
+@pytest.mark.parametrize("shape", [(20_000,), (1, 20_000), (1, 20_001), (2, 20_000), (2, 20_001)])
+@pytest.mark.parametrize("results", [slice(0, 1), slice(1, 2), slice(1, 3)])
+def test_the_reductions_of_one_or_more_long_rows_may_be_results_as_they_are(device, shape, results):
+    def statistics(x):
+        top = hs.max(x, axis=-1)
+        total = hs.sum(hs.exp(x - top[..., None]), axis=-1)
+        return (total, hs.log(total) + top, top)[results]
+
+    check(device, statistics, normal(*shape), error=1e-6)
