@@ -90,12 +90,15 @@ def _convolution(
     (batch, channels, height, width), (filters, _, down, across) = x.shape, weight.shape
     if (stride[0], stride[-1]) != (down, across) or min(down, across) == 1 or height % down or width % across:
         return NotImplemented
-    if not (x.is_contiguous() and weight.is_contiguous()):  # the result's strides would follow theirs
+    # The result's strides follow theirs, and with one channel a contiguous tensor may be channels-last too.
+    is_row_major = (y.is_contiguous() and y.stride(1) > 1 for y in (x, weight))
+    if not (channels and all(is_row_major)):
         return NotImplemented
     rows, columns = height // down, width // across
     patches = x.view(batch, channels, rows, down, columns, across).permute(0, 2, 4, 1, 3, 5)
     result = torch.nn.functional.linear(patches.flatten(3).flatten(0, 2), weight.flatten(1), bias)
-    return result.view(batch, rows, columns, filters).permute(0, 3, 1, 2).contiguous()
+    image = result.view(batch, rows, columns, filters).permute(0, 3, 1, 2)
+    return image.clone(memory_format=torch.contiguous_format)
 
 
 def _dropout(x: Any, p: float, train: bool | None) -> Any:

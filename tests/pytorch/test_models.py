@@ -90,3 +90,19 @@ def test_a_convolution_whose_windows_tile_the_image_is_a_product(
     assert torch.equal(found, wanted) and found.stride() == wanted.stride()
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.weight) for y in (found, wanted)))
     assert fused_products(report) == is_product
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "last"), [(1, 8, "image"), (1, 8, "weight"), (1, 8, None), (3, 1, None)]
+)
+def test_a_convolution_of_patches_has_the_strides_of_eager(channels, filters, last, place, compiled):
+    def convolve(image, weight):
+        return torch.nn.functional.conv2d(image, weight, stride=2)
+
+    given = [
+        torch.randint(-2, 3, shape, device=place).to(
+            torch.bfloat16, memory_format=torch.channels_last if name == last else torch.contiguous_format
+        )
+        for name, shape in (("image", (2, channels, 4, 4)), ("weight", (filters, channels, 2, 2)))
+    ]
+    torch.testing.assert_close(compiled(convolve)[0](*given), convolve(*given), check_stride=True)
