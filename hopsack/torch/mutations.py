@@ -123,7 +123,7 @@ class Mutations:
             if any("as_strided" in str(x.target) for x in later):
                 return False
         is_alike = (ours.dtype, ours.device, ours.ndim) == (theirs.dtype, theirs.device, theirs.ndim)
-        return is_alike and all(statically_known_true(a == b) for a, b in pairs)
+        return is_alike and not theirs.is_neg() and all(statically_known_true(a == b) for a, b in pairs)
 
 
 def _scatters_up_to(node: Node) -> list[Node]:

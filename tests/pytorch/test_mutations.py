@@ -106,6 +106,12 @@ def test_a_result_that_must_be_copied_leaves_the_others_in_place(compiled, place
     assert copied == [ours[1].shape]
 
 
+def test_an_input_that_is_negated_lazily_is_left_to_pytorch_to_write(compiled, place):
+    z, y = torch.zeros(4, 8, dtype=torch.complex64, device=place), torch.randn(4, 8, device=place)
+    compiled(lambda x, y: x.copy_(y * 2))[0](z.conj().imag, y)
+    assert torch.equal(z.imag, y * -2)
+
+
 @pytest.mark.parametrize(("function", "index"), [(assign, 8), (index_copy, -1)])
 def test_an_index_out_of_range_raises(function, index):
     import hopsack.torch
