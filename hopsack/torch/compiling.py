@@ -22,7 +22,7 @@ from hopsack.torch.attention.forms import take_attention
 from hopsack.torch.attention.masks import drop_plain_masks
 from hopsack.torch.batches import restore_batches, share_sizes
 from hopsack.torch.decompositions import decompositions
-from hopsack.torch.donations import overwritten
+from hopsack.torch.donations import Donations, overwritten
 from hopsack.torch.examples import example
 from hopsack.torch.mutations import postpone_updates
 from hopsack.torch.partition import Partition
@@ -76,10 +76,11 @@ def backend(
     # The backward graph is compiled later, when this setting may have changed.
     tf32, number = torch.backends.cuda.matmul.fp32_precision == "tf32", next(_numbers)
     wrap = _replay() if _MODES[mode].replays else None
+    donations = Donations()
 
     def compiler(kind: str) -> Callable[[GraphModule, Any], Any]:
         def compile(aten: GraphModule, examples: Any) -> Any:
-            run = _compile(aten, kind, number, tf32, chosen, report)
+            run = _compile(aten, kind, number, tf32, chosen, report, donations.places(kind))
             return _marked_as_boxed(wrap(run, aten, kind, _device(aten.graph)) if wrap else run)
 
         return compile
@@ -103,7 +104,13 @@ def _replay() -> Callable[..., Any]:
 
 
 def _compile(
-    module: GraphModule, kind: str, number: int, tf32: bool, options: Mapping[str, Any], report: Report
+    module: GraphModule,
+    kind: str,
+    number: int,
+    tf32: bool,
+    options: Mapping[str, Any],
+    report: Report,
+    donated: Sequence[int],
 ) -> Any:
     """A function that runs an ATen graph on a list of arguments."""
     graph = Graph()  # AOTAutograd goes on reading its own
@@ -121,7 +128,7 @@ def _compile(
     for node in reversed(graph.nodes):
         if node.target in VIEWS and not node.users:
             graph.erase_node(node)
-    spare = overwritten(graph) if kind == "backward" else {}
+    spare = overwritten(graph, donated) if donated else {}
     partition = Partition(graph, f"{kind} {number}", device, precision, options, spare)
     drop_repeats(partition.graph, graph)
     report.entries += partition.entries

@@ -9,6 +9,8 @@ that pass twice, whatever the backend.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 from torch._guards import TracingContext
 from torch.fx import Graph, Node
@@ -23,12 +25,31 @@ from hopsack.torch.views import VIEWS
 _POINTWISE = {*ARITHMETIC, *COMPARISONS, *CASTS, aten.where.self}
 
 
-def overwritten(backward: Graph) -> dict[Node, Node]:
+class Donations:
+    """For the graphs of one traced function.
+
+    PyTorch lists what it donates in the tracing context, which holds one function's list at a time. A backend
+    that splits a graph has several functions in one context, and a backward pass may find another's list.
+    """
+
+    def __init__(self) -> None:
+        self._own: Any = None
+
+    def places(self, kind: str) -> Sequence[int]:
+        """Which inputs are donated to the graph that is being compiled. It must be asked for each in turn."""
+        context = TracingContext.try_get()  # there is none if the backend was called without Dynamo
+        current: Any = context and context.fw_metadata
+        if kind != "backward":
+            self._own = current
+            return ()
+        return (current and current is self._own and current.bw_donated_idxs) or ()
+
+
+def overwritten(backward: Graph, donated: Sequence[int]) -> dict[Node, Node]:
     """For each large operand of a product that is a pointwise function of one donated tensor, that tensor."""
     inputs, small = backward.find_nodes(op="placeholder"), _made_of_small(backward)
     sharers, found = Counter(map(storage_of, inputs)), {}
-    context = TracingContext.try_get()  # there is none if the backend was called without Dynamo
-    for saved in (inputs[at] for at in (context and context.fw_metadata.bw_donated_idxs) or ()):
+    for saved in (inputs[at] for at in donated):
         if saved in small or sharers[storage_of(saved)] > 1:
             continue
         result = _end_of_chain(saved, small)

@@ -45,6 +45,7 @@ def _pick_the_one_term(total: Node) -> None:
         and example(target).dtype is example(positions).dtype is torch.int64
         and example(term).dtype is example(zero).dtype
         and example(given["self"]).dtype is example(total).dtype
+        and example(term).device == example(total).device
     ):
         return
     with total.graph.inserting_before(total):

@@ -8,10 +8,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch._guards import TracingContext, tracing  # noqa: E402
+from torch._subclasses import FakeTensorMode  # noqa: E402
+from torch.fx.experimental.symbolic_shapes import ShapeEnv  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import hopsack as hs  # noqa: E402
-from hopsack.torch import cuts, partition  # noqa: E402
+from hopsack.torch import backend, cuts, partition  # noqa: E402
 from tests.support.matmuls import temporaries_of  # noqa: E402
 from tests.support.reports import left  # noqa: E402
 
@@ -59,6 +62,15 @@ def test_the_gradient_of_a_loss_in_bfloat16_is_pointwise_too(compiled, place):
     ]
 
 
+def test_one_term_that_is_summed_on_another_device_goes_there(compiled, place):
+    def total(x, labels):
+        terms = torch.where(torch.arange(WORDS, device=place) == labels, x, 0.0)
+        return x * 2, terms.detach().to("meta").sum(-1, keepdim=True)
+
+    x = torch.randn(LENGTH, 1, device=place, requires_grad=True)
+    assert compiled(total)[0](x, torch.randint(WORDS, (LENGTH, 1), device=place))[1].is_meta
+
+
 @pytest.mark.parametrize("use", ["loss", "logits too", "twice"])
 def test_the_gradient_of_large_logits_overwrites_them_if_nobody_can_tell(use, compiled, place, monkeypatch):
     def step(x, head, labels):
@@ -80,6 +92,27 @@ def test_the_gradient_of_large_logits_overwrites_them_if_nobody_can_tell(use, co
     found, changed = outcome(compiled(step)[0])
     assert_near(found, outcome(step)[0], 2**-7)
     assert changed == [(LENGTH, WORDS)] * (use == "loss")
+
+
+def test_a_backward_pass_takes_no_donation_that_was_made_to_another(device, place, monkeypatch):
+    def scaled(x, head, scale):
+        return ((x @ head.T * scale).sum(),)
+
+    def loss(x, head, labels):
+        return (F.cross_entropy((x @ head.T).float(), labels),)
+
+    monkeypatch.setattr(cuts, "LARGE_BYTES", LENGTH * WORDS * 2)
+    given = [torch.randn(n, WIDTH, device=place).bfloat16().requires_grad_() for n in (LENGTH, WORDS)]
+    scale = torch.randn(LENGTH, WORDS, device=place).bfloat16()
+    labels, kept = torch.randint(WORDS, (LENGTH,), device=place), scale.clone()
+    # As a backend does that splits a graph, and hands on each part.
+    with tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv()))):
+        first, _ = [
+            backend(torch.fx.symbolic_trace(function), [*given, last], options={"device": device})
+            for function, last in ((scaled, scale), (loss, labels))
+        ]
+    assert_near(*(torch.autograd.grad(f(*given, scale), given) for f in (first, scaled)), 2**-7)
+    assert torch.equal(scale, kept)
 
 
 def test_large_layers_are_fusions_of_their_own(compiled, place, monkeypatch):
