@@ -73,6 +73,7 @@ WITHOUT_SAMPLES = {
     ),
     "aten._grouped_mm.default": "test_quantized.py runs it",
     "aten._scaled_mm.default": "test_quantized.py runs it",
+    "aten.convolution.default": "only one of patches is taken, as in test_models.py",
     "aten.copy.default": "it is what an assignment becomes in a graph, as in test_mutations.py",
     "aten.empty.memory_format": "it is taken only before a scatter, as in test_gathers.py",
     "aten.fill.Tensor": "it is what an assignment becomes in a graph, as in test_mutations.py",

@@ -104,12 +104,13 @@ def test_batches_share_searches():
 
 
 def test_a_length_that_the_graph_fixes_gets_the_best_geometry():
-    def estimate(length):
-        f, _ = fusion(lambda x, w: x @ w.mT, x=(length, 3072), w=(768, 3072))
-        notes = str(scheduled(f, [(1500, 3072), (768, 3072)], None).notes)
+    def estimate(stated, length):
+        f, _ = fusion(lambda x, w: x @ w.mT, x=(stated, 3072), w=(768, 3072))
+        notes = str(scheduled(f, [(length, 3072), (768, 3072)], None).notes)
         return float(re.search(r"puts that at ([\d.]+) us", notes)[1])
 
     choose._menu.cache_clear()
-    fixed = estimate(1500)
+    fixed = {length: estimate(length, length) for length in range(300, 3000, 400)}
     assert choose._menu.cache_info().misses == 0
-    assert fixed < estimate("M")
+    gains = [estimate("M", length) - time for length, time in fixed.items()]
+    assert min(gains) >= 0 and max(gains) > 0
