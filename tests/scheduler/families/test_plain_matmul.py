@@ -130,3 +130,11 @@ def test_only_a_short_product_is_launched_early(size, is_early):
 def test_a_float64_product_keeps_its_sums_in_registers():
     (kernel,) = kernels(hs.matmul, *[hs.Spec((2048, 2048), hs.float64)] * 2)
     assert kernel.spill_bytes == 0
+
+
+def test_an_operand_may_be_broadcast_along_the_sum(device):
+    def product(x):
+        repeated = hs.broadcast_to(x[..., None], (8, 8, 8))
+        return repeated.mT @ repeated[..., None]
+
+    check(device, product, whole(8, 8))

@@ -42,7 +42,9 @@ def merge_leading_axes(segment: Segment, pins: MatmulParams) -> None:
     """Replaces the segment's products and roots with flatter ones, where strides and pins allow."""
     for side in (0, 1):
         s, first = segment.schedule, next(iter(segment.products))
-        axes = [at for at in axes_of_one_operand(first, side) if not is_unit(s, first.shape[at])]
+        # Products that share an operand may differ in which axes their other one has.
+        own = set.intersection(*(set(axes_of_one_operand(stage, side)) for stage in segment.products))
+        axes = [at for at in sorted(own) if not is_unit(s, first.shape[at])]
         if len(axes) < 2 or repeating_operands(first):
             continue
         if pins.epilogue_load and not _keeps_an_extra(segment, axes):

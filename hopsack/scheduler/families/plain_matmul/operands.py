@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hopsack.ir.index import ONE, Index
+from hopsack.ir.index import ONE, ZERO, Index
 from hopsack.ir.instructions import cp_async, tma_load
 from hopsack.ir.target import BANK_BYTES, LINE_BYTES, SECTOR_BYTES, TMA_MAX_RANK, VECTOR_BYTES
 from hopsack.scheduler.analysis.accesses import assume_multiple
@@ -72,7 +72,8 @@ def load_with_threads(
     )
     tile.reorder(*others, slow_thread, fast_thread, slow_step, fast_step, element)
     tile.bind(slow_thread, "thread").bind(fast_thread, "thread").unroll(slow_step).unroll(fast_step)
-    if window and window.base.dtype is tile.dtype and itemsize >= BANK_BYTES:
+    # cp.async pads K with zeros by reading less, which it cannot do for an operand that is broadcast along K.
+    if window and window.base.dtype is tile.dtype and itemsize >= BANK_BYTES and strides[summed] is not ZERO:
         tile.tensorize((slow_step, fast_step, element), cp_async())
     else:
         tile.vectorize(element)

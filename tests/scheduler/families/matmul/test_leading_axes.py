@@ -146,3 +146,8 @@ def test_quantised_products(device):
         split_k=1,
     )
     assert rows_of(plan) == 35 and len(plan.kernels) == 1
+
+
+def test_an_axis_is_not_merged_if_one_of_the_products_that_share_an_operand_has_it_as_a_batch(device):
+    x, w, each = integers((3, 8, 64)), integers((64, 64), seed=1), integers((3, 64, 64), seed=2)
+    check(lambda x, w, each: (x @ w) * (x @ each), (x, w, each), device)
