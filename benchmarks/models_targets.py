@@ -7,6 +7,7 @@ cannot be given, because a contender failed, was left out or was not reached, is
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from statistics import geometric_mean
 
 REPLAYED = ("inference", "example")
@@ -37,7 +38,7 @@ def timing_of(row):
 def error_over_eager(row, contender="hopsack"):
     """The larger of that of a plain call and that of a replay. NaN counts as infinite."""
     ratios = [figure(row, contender, *keys, "error_over_eager") for keys in ((), ("replayed",))]
-    return max((x if x == x else float("inf") for x in ratios if x is not None), default=None)
+    return max((x if x == x else inf for x in ratios if x is not None), default=None)
 
 
 def is_wrong(row, contender="hopsack"):
@@ -53,8 +54,10 @@ def microseconds(row, contender="hopsack"):
 
 
 def speedup(row):
+    """A peer's time without a graph counts if it is less, since a capture can send it down a slower path."""
     ours, peers = microseconds(row), [microseconds(row, peer) for peer in row["peers"]]
-    return min(peers) / ours if ours and peers and all(peers) else None
+    direct = filter(None, (figure(row, peer, "direct", "microseconds") for peer in row["peers"]))
+    return min([*peers, *direct]) / ours if ours and peers and all(peers) else None
 
 
 def over_inductor(*keys, row):

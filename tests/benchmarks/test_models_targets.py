@@ -38,6 +38,12 @@ def test_the_speedup_is_over_the_fastest_of_a_models_own_peers():
     assert models_targets.speedup(row("example", peers=())) is None
 
 
+def test_a_peer_that_is_faster_without_a_graph_is_taken_so():
+    raced = row(peers=("inductor", "eager"))
+    raced["contenders"]["eager"]["direct"] = {"microseconds": 105}
+    assert models_targets.speedup(raced) == 1.05
+
+
 def test_only_training_and_the_optimiser_are_judged_without_a_graph():
     slow = {"microseconds": 260}
     assert models_targets.speedup(row(direct=slow)) == 1.3
