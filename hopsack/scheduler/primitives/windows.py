@@ -48,7 +48,7 @@ def is_passed(stage: Stage) -> bool:
 def is_stored(stage: Stage) -> bool:
     """Whether the stage has an array in global memory, the caller's or a temporary."""
     place = decisions_of(stage).placement
-    if isinstance(place, With):
+    if place and isinstance(place, With):
         place = "root" if is_output(place.leader) else decisions_of(place.leader).placement
     return place == "root" or is_output(stage) or is_input(stage)
 

@@ -114,7 +114,10 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, (tuple, list, range)):
         return tuple([map_leaves(function, x) if isinstance(x, _CONTAINERS) else function(x) for x in value])
     if isinstance(value, dict):
-        return {key: map_leaves(function, item) for key, item in value.items()}
+        return {
+            key: map_leaves(function, x) if isinstance(x, _CONTAINERS) else function(x)
+            for key, x in value.items()
+        }
     if isinstance(value, slice):
         return slice(*map_leaves(function, (value.start, value.stop, value.step)))
     if isinstance(value, Callback):
