@@ -80,7 +80,7 @@ def backend(
 
     def compiler(kind: str) -> Callable[[GraphModule, Any], Any]:
         def compile(aten: GraphModule, examples: Any) -> Any:
-            run = _compile(aten, kind, number, tf32, chosen, report, donations.places(kind))
+            run = _compile(aten, f"{kind} {number}", tf32, chosen, report, donations.places(kind))
             return _marked_as_boxed(wrap(run, aten, kind, _device(aten.graph)) if wrap else run)
 
         return compile
@@ -105,8 +105,7 @@ def _replay() -> Callable[..., Any]:
 
 def _compile(
     module: GraphModule,
-    kind: str,
-    number: int,
+    title: str,
     tf32: bool,
     options: Mapping[str, Any],
     report: Report,
@@ -129,7 +128,7 @@ def _compile(
         if node.target in VIEWS and not node.users:
             graph.erase_node(node)
     spare = overwritten(graph, donated) if donated else {}
-    partition = Partition(graph, f"{kind} {number}", device, precision, options, spare)
+    partition = Partition(graph, title, device, precision, options, spare)
     drop_repeats(partition.graph, graph)
     report.entries += partition.entries
     _take_a_list(partition.graph)

@@ -17,12 +17,10 @@ from torch.fx import Graph, Node
 
 from hopsack.torch.cuts import is_large, suits_tma
 from hopsack.torch.examples import example, storage_of
-from hopsack.torch.nodes import CASTS, aten, same_sizes
-from hopsack.torch.operations import ARITHMETIC, COMPARISONS
+from hopsack.torch.nodes import same_sizes
+from hopsack.torch.operations import POINTWISE
 from hopsack.torch.products import PRODUCTS
 from hopsack.torch.views import VIEWS
-
-_POINTWISE = {*ARITHMETIC, *COMPARISONS, *CASTS, aten.where.self}
 
 
 class Donations:
@@ -63,7 +61,7 @@ def _made_of_small(graph: Graph) -> set[Node]:
     """The nodes that a kernel can compute without reading a large array."""
     found: set[Node] = set()
     for node in graph.nodes:
-        is_inlined = node.target in _POINTWISE or node.target in VIEWS
+        is_inlined = node.target in POINTWISE or node.target in VIEWS
         if not is_large(node) or (is_inlined and found.issuperset(node.all_input_nodes)):
             found.add(node)
     return found
@@ -73,7 +71,7 @@ def _end_of_chain(node: Node, small: set[Node]) -> Node:
     """The last of the pointwise operations of which each is the only reader of the one before."""
     while len(node.users) == 1:
         (reader,) = node.users
-        is_pointwise = reader.target in _POINTWISE and same_sizes(example(reader).shape, example(node).shape)
+        is_pointwise = reader.target in POINTWISE and same_sizes(example(reader).shape, example(node).shape)
         if not (is_pointwise and small.issuperset({*reader.all_input_nodes} - {node})):
             break
         node = reader

@@ -14,6 +14,7 @@ import torch
 
 import hopsack as hs
 from hopsack.torch.examples import element_type
+from hopsack.torch.nodes import CASTS
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Translation: TypeAlias = Callable[..., Any]
@@ -141,6 +142,9 @@ COMPARISONS = overloads(
     }
 )
 """Operations whose operands are first converted to PyTorch's common type for them."""
+
+POINTWISE = {*ARITHMETIC, *COMPARISONS, *CASTS, torch.ops.aten.where.self}
+"""Operations that compute each element from their operands' elements at the same place."""
 
 
 def _reduction(fold: Translation) -> Translation:

@@ -17,7 +17,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopsack.torch.examples import example
 from hopsack.torch.nodes import (
-    CASTS,
     RESHAPES,
     arguments,
     call,
@@ -26,11 +25,11 @@ from hopsack.torch.nodes import (
     same_sizes,
     set_argument,
 )
-from hopsack.torch.operations import ARITHMETIC, COMPARISONS
+from hopsack.torch.operations import POINTWISE
 from hopsack.torch.sizes import expression_of, integer_arguments
 
 aten = torch.ops.aten
-_POINTWISE = {*ARITHMETIC, *COMPARISONS, *CASTS, aten.where.self, aten.clone.default, aten.alias.default}
+_MAPS = {*POINTWISE, aten.clone.default, aten.alias.default}
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)
 
 
@@ -39,7 +38,7 @@ def flatten_rows(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target in RESHAPES:
             _skip_reshapes(node)
-        elif node.target in _POINTWISE:
+        elif node.target in _MAPS:
             rows.flatten_map(node)
         elif node.target in _REDUCTIONS:
             rows.flatten_reduction(node)
