@@ -1,12 +1,11 @@
 """Times work whose indices come from memory: `python -m benchmarks.indices [workload ...] [--peers ...]`."""
 
 from benchmarks import suite, tables
-from benchmarks.measured import measure, plan_of
+from benchmarks.measured import measure
 
 SUITE = suite.Suite(
     "indices",
     compiling_peers=("Inductor",),
-    plan_of=plan_of,
     measure=measure,
     columns=tables.INDICES_COLUMNS,
     cells=tables.indices_cells,

@@ -1,13 +1,14 @@
 """Times each step of a lesson beside cuBLAS or cuDNN: `python -m benchmarks.lessons [lesson ...]`."""
 
 import argparse
+from functools import partial
 
 import torch
 
 import hopsack as hs
 from benchmarks import results, tables, timing
-from benchmarks.attention import checker
 from benchmarks.checks import checked_error
+from benchmarks.measured import error_of
 from benchmarks.workloads.attention import WORKLOADS
 from examples.lessons import lesson_4_matmul, lesson_5_attention
 from hopsack.compiler import compile_log
@@ -60,7 +61,8 @@ def matmul():
 
 def attention():
     inputs = [ATTENTION.make(), ATTENTION.make()]  # each set is larger than three times the L2
-    programs = checked(lesson_5_attention, inputs[0], inputs[0][0].shape, checker(ATTENTION, inputs[0]))
+    check = partial(error_of, ATTENTION, exact=ATTENTION.exact(*inputs[0]))
+    programs = checked(lesson_5_attention, inputs[0], inputs[0][0].shape, check)
     theirs = [ATTENTION.peers["cuDNN"](*arrays) for arrays in inputs]
     rows, cudnn = timed(programs, inputs, lambda at: theirs[at](), slow=1, calls=len(inputs))
     return {"flops": ATTENTION.flops, "cudnn_microseconds": cudnn, "rows": rows}

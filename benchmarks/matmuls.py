@@ -13,7 +13,6 @@ def measure(workload, peers, quick):
 SUITE = suite.Suite(
     "matmuls",
     compiling_peers=("Humming", "Inductor"),
-    plan_of=measured.plan_of,
     measure=measure,
     columns=tables.MATMULS_COLUMNS,
     cells=tables.matmuls_cells,

@@ -1,4 +1,4 @@
-"""The workloads of `benchmarks.indices` and `benchmarks.matmuls`: what one is, and how it is measured."""
+"""The workloads of the suites `attention`, `indices` and `matmuls`: what one is, and how it is measured."""
 
 import traceback
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 
 import hopsack as hs
 from benchmarks import suite
-from benchmarks.checks import checked_error, tensors
+from benchmarks.checks import checked_error, distance, tensors
 from benchmarks.processes import reason_for
 
 
@@ -32,8 +32,13 @@ class Workload:
     """The same for the peers, if they may round more often."""
     sample: Callable = lambda result: result
     """Picks the part of a result that `exact` gives."""
-    is_jit: bool = True
-    """Whether `ours` is a function for `hs.jit`. If not, it is called as it is."""
+    max_apart: float | None = None
+    """How far the whole of Hopsack's results may be from each peer's, if they are compared."""
+    compile: Callable | None = hs.jit
+    """Takes `ours` and a `device`, and gives a program. Without it, `ours` is called as it is."""
+
+    def program(self, device="cuda"):
+        return self.compile(self.ours, device=device) if self.compile else self.ours
 
     def make(self, device="cuda"):
         with torch.device(device):
@@ -49,17 +54,6 @@ def inductor(function):
     return lambda *inputs: partial(compiled(), *inputs)
 
 
-def program_of(workload):
-    return hs.jit(workload.ours, device="cuda") if workload.is_jit else workload.ours
-
-
-def plan_of(workload, inputs):
-    if workload.is_jit:
-        return program_of(workload).lower(*inputs)
-    workload.ours(*inputs)
-    return None
-
-
 def error_of(workload, result, exact, limit=None):
     """The largest relative error, in norm, among a call's results. It raises if they are wrong."""
     found = map(workload.sample, tensors(result))
@@ -67,21 +61,24 @@ def error_of(workload, result, exact, limit=None):
 
 
 def measure(workload, peers, quick):
-    program, inputs = program_of(workload), workload.make()
+    program, inputs = workload.program(), workload.make()
     exact, calls, left_out = workload.exact(*inputs), {"ours": partial(program, *inputs)}, {}
     result = tensors(calls["ours"]())
     errors = {"ours": error_of(workload, result, exact)}
     for name in (name for name in workload.peers if name in peers):
         try:
-            call = workload.peers[name](*inputs)
-            errors[name], calls[name] = error_of(workload, call(), exact, workload.max_peer_error), call
+            theirs = (call := workload.peers[name](*inputs))()
+            errors[name], calls[name] = error_of(workload, theirs, exact, workload.max_peer_error), call
         except Exception as error:
             traceback.print_exc()
             left_out[name] = reason_for(error)
+            continue
+        if workload.max_apart and not (apart := distance(result, tensors(theirs))) < workload.max_apart:
+            raise ArithmeticError(f"As a whole, the result is {apart:.2e} from that of {name}.")
 
     moved = workload.moved or sum(x.nbytes for x in (*inputs, *result))
     row = suite.time_beside_peers(workload, calls, lambda *x: partial(program, *x), moved, quick)
-    row |= suite.kernel_figures(program.lower(*inputs)) if workload.is_jit else {}
+    row |= suite.kernel_figures(program.lower(*inputs)) if workload.compile else {}
     return row | {
         "workspace_bytes": suite.workspace_of(calls["ours"]),
         "errors": errors,

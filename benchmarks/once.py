@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from benchmarks.measured import program_of
 from benchmarks.workloads.matmuls import PEERS, WORKLOADS
 
 
@@ -20,7 +19,7 @@ def main():
     for workload in (WORKLOADS[name] for name in options.names):
         inputs = workload.make()
         peers = (workload.peers[name](*inputs) for name in options.peers if name in workload.peers)
-        for call in (partial(program_of(workload), *inputs), *peers):
+        for call in (partial(workload.program(), *inputs), *peers):
             call()  # which compiles
             with torch.cuda.profiler.profile():
                 call()

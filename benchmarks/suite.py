@@ -29,8 +29,6 @@ class Suite:
     """Its section of the results. The module `benchmarks.workloads.NAME` has GROUPS, WORKLOADS and PEERS."""
     compiling_peers: tuple[str, ...]
     """The peers that compile at their first call, and keep their kernels on disk."""
-    plan_of: Callable
-    """Takes a workload and its inputs, and gives the plan of Hopsack's program, if there is one."""
     measure: Callable
     """Takes a workload, the names of the peers and whether to be quick, and gives its figures."""
     columns: tuple[str, ...]
@@ -54,8 +52,10 @@ def compile_ours(suite, name, caches):
     use_cache(suite, name, caches)
     workload = suite.module.WORKLOADS[name]
     inputs, start = workload.make(), time.perf_counter()
-    if plan := suite.plan_of(workload, inputs):
-        binaries_of(plan)
+    if workload.compile:
+        binaries_of(workload.program().lower(*inputs))
+    else:
+        workload.ours(*inputs)
     return time.perf_counter() - start
 
 

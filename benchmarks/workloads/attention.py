@@ -6,7 +6,6 @@ ours, cudnn = hs.jit(workload.ours)(*inputs), workload.peers["cuDNN"](*inputs)()
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate, product
@@ -16,35 +15,13 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hopsack as hs
+from benchmarks.measured import Workload
 from benchmarks.workloads import BF16
 from examples import attention_by_hand, attention_window
 
 PEERS = ("cuDNN", "Flex", "FA2", "automatic")
-
-
-@dataclass(frozen=True)
-class Workload:
-    title: str
-    inputs: Callable
-    """Makes one set of random inputs."""
-    ours: Callable
-    """A function of tensors, for `hs.jit`. Each result is [batch, heads, length, size], as each peer's is."""
-    exact: Callable
-    """Takes a sequence, a head and the inputs, and gives that head's results in float64."""
-    peers: dict[str, Callable]
-    """Each takes a set of inputs, does all that is not timed, and returns a call without arguments."""
-    flops: float
-    define: Callable | None = None
-    """Makes the same maths as a fusion, if that is to run under the examples' schedule in place of `ours`."""
-
-    def program(self, device="cuda"):
-        if self.define:
-            return hs.compile(self.define(), schedule=attention_by_hand.schedule, device=device)
-        return hs.jit(self.ours, device=device)
-
-    def make(self, device="cuda"):
-        with torch.device(device):
-            return self.inputs()
+MAX_ERROR = 6e-3
+"""A relative error, in norm. Rounding the weights and the result to bfloat16 costs about 2.4e-3."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +50,29 @@ class Shape:
 
 def normal(*shape):
     return torch.randn(shape, dtype=BF16)
+
+
+def some_heads(x):
+    """The first, a middle and the last head of an array, each as a sequence and a head."""
+    batch, heads = x.shape[:2]
+    return (0, 0), (batch // 2, heads // 2 - 1), (batch - 1, heads - 1)
+
+
+def checked_by_head(title, inputs, ours, of_head, peers, flops):
+    """A workload whose results are [batch, heads, length, size], and are checked on `some_heads`.
+
+    `of_head` takes a sequence, a head and the inputs, and gives that head's results in float64.
+    """
+
+    def exact(*arrays):
+        heads = (of_head(*head, *arrays) for head in some_heads(arrays[0]))
+        return tuple(map(torch.stack, zip(*heads, strict=True)))
+
+    def sample(x):
+        return torch.stack([x[head] for head in some_heads(x)])
+
+    limits = {"max_error": MAX_ERROR, "max_apart": 2 * MAX_ERROR}
+    return Workload(title, inputs, ours, exact, peers, flops, sample=sample, **limits)
 
 
 def is_causal(b, h, m, n):
@@ -128,7 +128,7 @@ def flex(mask_for=None, score_for=None):
 
 def forward(shape, causal=False):
     mask = is_causal if causal else None
-    return Workload(
+    return checked_by_head(
         f"{shape}, causal" if causal else str(shape),
         shape.qkv,
         lambda q, k, v: hs.attention(q, k, v, causal=causal),
@@ -145,7 +145,7 @@ def capped_window(shape, window, cap):
     def score_with(library):
         return lambda s, b, h, m, n: cap * library.tanh(s * (1 / cap))
 
-    return Workload(
+    return checked_by_head(
         f"{shape}, window {window}, soft cap {cap}",
         shape.qkv,
         lambda q, k, v: hs.attention(q, k, v, causal=True, window=window, score=score_with(hs)),
@@ -159,7 +159,7 @@ def alibi(shape):
     def score_for(slopes):
         return lambda s, b, h, m, n: s - slopes[h] * abs(m - n)
 
-    return Workload(
+    return checked_by_head(
         f"{shape}, ALiBi",
         lambda: (*shape.qkv(), 2 ** (-8 / shape.heads * torch.arange(1, shape.heads + 1))),
         lambda q, k, v, slopes: hs.attention(q, k, v, score=score_for(slopes)),
@@ -175,7 +175,7 @@ def biased(shape):
     def score_for(bias):
         return lambda s, b, h, m, n: s + bias[h, m, n]
 
-    return Workload(
+    return checked_by_head(
         f"{shape}, bias array",
         lambda: (*shape.qkv(), normal(shape.heads, shape.length, shape.length)),
         lambda q, k, v, bias: hs.attention(q, k, v, bias=bias),
@@ -204,7 +204,7 @@ def packed(lengths, heads, size):
         arguments = *(x[0].transpose(0, 1) for x in (q, k, v)), starts, starts, max(lengths), max(lengths)
         return lambda: varlen_attn(*arguments, window_size=(-1, 0)).transpose(0, 1)[None]
 
-    return Workload(
+    return checked_by_head(
         f"{len(lengths)} packed causal sequences, {shape}",
         inputs,
         lambda q, k, v, starts: hs.attention(q, k, v, causal=True, starts=starts),
@@ -215,7 +215,7 @@ def packed(lengths, heads, size):
 
 
 def decode(shape):
-    return Workload(
+    return checked_by_head(
         f"Decode {shape}",
         lambda: shape.qkv(queries=1),
         lambda q, k, v: hs.attention(q, k, v),
@@ -238,7 +238,7 @@ def paged(shape, page):
     def dense(q, k, v, table, lengths):
         return q, *(cache[table.long()].transpose(1, 2).flatten(2, 3).contiguous() for cache in (k, v))
 
-    return Workload(
+    return checked_by_head(
         f"Decode {shape}, pages of {page}",
         inputs,
         lambda q, k, v, table, lengths: hs.attention(q, k, v, pages=table, lengths=lengths),
@@ -275,7 +275,7 @@ def backward(shape, causal=False):
         arguments = grad, q, k, v, out, lse.view(own.shape), seed, offset, None, *sizes, 0.0, causal
         return lambda: aten._scaled_dot_product_cudnn_attention_backward(*arguments)
 
-    return Workload(
+    return checked_by_head(
         f"Backward {shape}{', causal' * causal}",
         inputs,
         lambda grad, q, k, v, out, lse: hs.attention_backward(grad, q, k, v, out, lse, causal=causal),
@@ -287,9 +287,13 @@ def backward(shape, causal=False):
 
 def by_hand(workload, define):
     """An example's fusion of the same maths as `workload`, whose automatic kernel is the only peer."""
+
+    def scheduled(_, device):
+        return hs.compile(define(), schedule=attention_by_hand.schedule, device=device)
+
     automatic = cache(workload.program)
     peers = {"automatic": lambda *inputs: partial(automatic(), *inputs)}
-    return replace(workload, title=f"{workload.title}, by hand", define=define, peers=peers)
+    return replace(workload, title=f"{workload.title}, by hand", compile=scheduled, peers=peers)
 
 
 GROUPS = {

@@ -66,7 +66,7 @@ def cache_update():
         {"eager": eager(assign), "Inductor": inductor(assign)},
         moved=2 * 16 * 8 * 128 * 2,
         max_error=0,
-        is_jit=False,
+        compile=None,
     )
 
 

@@ -9,7 +9,7 @@ from tests.support.reference import evaluate
 
 torch = pytest.importorskip("torch")
 
-from benchmarks import attention  # noqa: E402
+from benchmarks import measured  # noqa: E402
 from benchmarks.workloads import attention as workloads  # noqa: E402
 
 EQUAL, GROUPED = workloads.Shape(2, 4, 24, 16), workloads.Shape(2, 4, 24, 16, key_heads=2)
@@ -35,14 +35,11 @@ def test_the_check_accepts_our_result_and_refuses_a_wrong_one(workload):
         for x in inputs
     ]
     found = evaluate(fusion_of(workload.ours, *arrays).graph(), *arrays)
-    result, error_of = (
-        tuple(torch.tensor(x.astype("float32")) for x in found),
-        attention.checker(workload, inputs),
-    )
-    assert error_of(result) > 0
+    result, exact = tuple(torch.tensor(x.astype("float32")) for x in found), workload.exact(*inputs)
+    assert measured.error_of(workload, result, exact) > 0
     result[-1][-1, -1] *= 1.05
     with pytest.raises(ArithmeticError, match="The result is wrong"):
-        error_of(result)
+        measured.error_of(workload, result, exact)
 
 
 @pytest.mark.parametrize("name", workloads.GROUPS["examples"])
