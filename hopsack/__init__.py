@@ -32,7 +32,7 @@ from hopsack.ir.graph import ops as _ops
 from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.graph.ops import *  # noqa: F403
 from hopsack.ir.graph.tensor import Tensor
-from hopsack.ir.launch import Dim, Spec
+from hopsack.ir.specs import Dim, Spec
 from hopsack.ir.target import Target
 
 __version__ = _VERSION

@@ -15,7 +15,7 @@ from hopsack.compiler.decision_tree import Departure
 from hopsack.compiler.unit import Unit
 from hopsack.ir.graph.nodes import Graph, sizes
 from hopsack.ir.index import Condition
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from hopsack.runtime.call import Signature
 from hopsack.scheduler.primitives.region import exactly, is_not_negative, is_zero
 

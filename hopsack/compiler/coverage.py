@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 
 from hopsack.ir.arrays.binding import is_moot
 from hopsack.ir.index import ONE, ZERO, Condition, Index, index, symbol, undecided
-from hopsack.ir.launch import Array, ProgramSpec, Spec, address_symbol, dims_of, stride_symbol
+from hopsack.ir.launch import Array, ProgramSpec, address_symbol, stride_symbol
+from hopsack.ir.specs import Spec, dims_of
 from hopsack.ir.target import VECTOR_BYTES
 
 Cell: TypeAlias = Mapping[str, range]

@@ -8,7 +8,8 @@ from typing import Any
 
 from hopsack.ir.graph import printer as graph_printer
 from hopsack.ir.graph.nodes import Graph, ScalarInput, names
-from hopsack.ir.launch import Array, ProgramSpec, Scalar, Spec
+from hopsack.ir.launch import Array, ProgramSpec, Scalar
+from hopsack.ir.specs import Spec
 from hopsack.runtime.checks import bind_call, bind_inputs, check_facts
 
 

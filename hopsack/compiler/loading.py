@@ -11,7 +11,8 @@ from typing import Any
 from hopsack.compiler.cache import archive
 from hopsack.compiler.cache.archive import Assembled
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Scalar, Spec
+from hopsack.ir.launch import Scalar
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import Target
 from hopsack.runtime import gpu
 from hopsack.runtime.call import Choice, Signature

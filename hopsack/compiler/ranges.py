@@ -14,7 +14,7 @@ from math import prod
 from hopsack.compiler.coverage import Cell, Point, at_point
 from hopsack.compiler.decision_tree import Variant
 from hopsack.ir.errors import DefinitionError, LaunchError
-from hopsack.ir.launch import Dim, dims_of
+from hopsack.ir.specs import Dim, dims_of
 from hopsack.runtime.call import Signature
 
 MAX_VARIANTS = 1024

@@ -26,7 +26,8 @@ from hopsack.compiler.ranges import MAX_TRACES, Ranges, TooWide, points
 from hopsack.ir.arrays.binding import shape_of
 from hopsack.ir.errors import Error, ScheduleError
 from hopsack.ir.index import MAX_SIZE
-from hopsack.ir.launch import Array, Spec
+from hopsack.ir.launch import Array
+from hopsack.ir.specs import Spec
 from hopsack.runtime.call import Signature
 from hopsack.runtime.checks import bind_call, broken_fact
 

@@ -23,7 +23,7 @@ from hopsack.ir.arrays.views import kind_of
 from hopsack.ir.errors import DefinitionError, LaunchError
 from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.graph.tensor import Tensor
-from hopsack.ir.launch import Spec, dims_of
+from hopsack.ir.specs import Spec, dims_of
 from hopsack.ir.target import Target
 from hopsack.runtime.bounded import BoundedCache
 from hopsack.runtime.call import Choice, Signature, constant_key, entries

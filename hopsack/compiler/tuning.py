@@ -26,7 +26,7 @@ from hopsack.compiler.memory_cache import compiled
 from hopsack.compiler.variants import Request
 from hopsack.ir.arrays.binding import shape_of
 from hopsack.ir.errors import Error, ScheduleError
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import Target
 from hopsack.runtime.checks import check_facts
 from hopsack.scheduler.automatic.pins import Pinning

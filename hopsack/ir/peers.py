@@ -18,7 +18,8 @@ from dataclasses import dataclass
 
 from hopsack.ir.dtypes import int32, int64
 from hopsack.ir.index import symbol
-from hopsack.ir.launch import RESERVED, Computed, Spec
+from hopsack.ir.launch import RESERVED, Computed
+from hopsack.ir.specs import Spec
 
 PYTORCH_CHANNELS = 32
 """The channels that PyTorch's own collectives use, one for each of their blocks."""

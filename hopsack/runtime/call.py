@@ -12,8 +12,9 @@ from hopsack.ir.arrays.binding import shape_of
 from hopsack.ir.arrays.views import View, kind_of
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import ProgramSpec, Spec
+from hopsack.ir.launch import ProgramSpec
 from hopsack.ir.peers import Peers
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import Target
 
 if TYPE_CHECKING:

@@ -13,7 +13,8 @@ from hopsack.ir.arrays.binding import bind, idle_strides, is_moot
 from hopsack.ir.arrays.views import ARRAY_KINDS, View, span
 from hopsack.ir.errors import LaunchError
 from hopsack.ir.flat import Flat, flatten
-from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, Spec, once_for_each_spec
+from hopsack.ir.launch import Array, Fact, Launch, ProgramSpec, Scalar, once_for_each_spec
+from hopsack.ir.specs import Spec
 
 _OVERLAP_WORK: Any = 100_000
 """How hard NumPy may look for a shared element. Arrays that it cannot tell apart count as overlapping."""

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from hopsack.ir.arrays import dlpack
 from hopsack.ir.arrays.views import View, kind_of, view_of
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import Target
 from hopsack.runtime import gpu, host
 from hopsack.runtime.bounded import BoundedCache

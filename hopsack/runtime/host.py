@@ -11,7 +11,8 @@ import numpy as np
 from hopsack.ir.arrays.views import View, kind_of
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import ProgramSpec, Scalar, Spec
+from hopsack.ir.launch import ProgramSpec, Scalar
+from hopsack.ir.specs import Spec
 from hopsack.runtime.call import Choice, Executable
 from hopsack.runtime.checks import number
 

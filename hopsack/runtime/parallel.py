@@ -9,8 +9,8 @@ from typing import Any, final
 from hopsack.ir.arrays.binding import spec_of
 from hopsack.ir.arrays.views import kind_of, span, view_of
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
 from hopsack.ir.peers import DEFAULT_PAD_BYTES, Peers
+from hopsack.ir.specs import Spec
 
 _HANDLE = (
     *("rank", "world_size", "device", "buffer_ptrs", "buffer_size", "offset", "multicast_ptr"),

@@ -8,7 +8,7 @@ from typing import Any
 
 from hopsack.ir.arrays.views import View, view_of
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 
 
 def break_graphs_at(call: Any) -> None:

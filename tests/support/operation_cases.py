@@ -16,7 +16,7 @@ from hopsack.compiler.tracing.trace import trace
 from hopsack.ir import dtypes as types
 from hopsack.ir.graph import ops as hs
 from hopsack.ir.graph.fusion import Fusion
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from tests.support.grouped import by_rows, by_terms
 from tests.support.quantized import block_scaled, checkpoint, quantized, unscaled
 

@@ -18,7 +18,7 @@ from hopsack.ir.dtypes import bfloat16
 from hopsack.ir.errors import Error, LaunchError
 from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.graph.ops import gelu
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import Target
 from hopsack.runtime import gpu
 from hopsack.runtime.dispatch import check_simulator_time

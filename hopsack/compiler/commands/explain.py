@@ -5,7 +5,7 @@ from __future__ import annotations
 from hopsack.compiler.program import compile
 from hopsack.ir.dtypes import DType
 from hopsack.ir.graph.fusion import Fusion
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 
 
 def explain(

@@ -20,8 +20,8 @@ from hopsack.ir.arrays.views import kind_of, span
 from hopsack.ir.dtypes import DTYPES, float64
 from hopsack.ir.errors import DefinitionError, LaunchError
 from hopsack.ir.graph.ops.arguments import is_int
-from hopsack.ir.launch import Spec
 from hopsack.ir.peers import Peers, bind_peers
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import MAX_BLOCKS, MAX_CLUSTER, MAX_THREADS, Target
 from hopsack.runtime.call import Choice, Signature, constant_key
 from hopsack.runtime.checks import bind_inputs

@@ -26,8 +26,9 @@ from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.builder import KernelBuilder
 from hopsack.ir.kernel.values import Shared
 from hopsack.ir.kernel.verify import verify
-from hopsack.ir.launch import GRID_BARRIER, Array, Computed, Pointer, ProgramSpec, Scalar, Spec, stride_symbol
+from hopsack.ir.launch import GRID_BARRIER, Array, Computed, Pointer, ProgramSpec, Scalar, stride_symbol
 from hopsack.ir.peers import FLAGS, pad_bytes_for
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import VECTOR_BYTES, Target
 
 

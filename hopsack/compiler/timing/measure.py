@@ -15,7 +15,7 @@ from hopsack.compiler.timing.steering import steering_inputs
 from hopsack.compiler.timing.table import KernelTiming, Timing
 from hopsack.compiler.timing.work import Work, work_of
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import RESIDENT_CLUSTERS, Target
 from hopsack.runtime import gpu
 from hopsack.runtime.workspace import arrays_used

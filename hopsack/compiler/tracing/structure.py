@@ -21,7 +21,7 @@ import numpy as np
 
 from hopsack.ir.arrays.views import kind_of
 from hopsack.ir.graph.tensor import Tensor
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from hopsack.runtime.call import CONSTANT_TYPES, constant_key
 
 Form: TypeAlias = Literal[

@@ -21,7 +21,7 @@ from hopsack.ir.graph.fusion import Fusion
 from hopsack.ir.graph.nodes import Graph
 from hopsack.ir.graph.ops.arguments import as_dtype
 from hopsack.ir.graph.tensor import Tensor, is_name
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 
 _MOST_OUTLINES = 32
 _MOST_FUSIONS = 8

@@ -9,7 +9,8 @@ from hopsack.ir.arrays.views import dense_strides as dense_strides
 from hopsack.ir.arrays.views import view_of
 from hopsack.ir.errors import Error, LaunchError
 from hopsack.ir.index import MAX_SIZE, Condition
-from hopsack.ir.launch import Array, Spec, address_name, stride_name
+from hopsack.ir.launch import Array, address_name, stride_name
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import VECTOR_BYTES
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from hopsack.ir.arrays import dlpack
 from hopsack.ir.dtypes import DTYPES, DType, bfloat16, float8_e4m3fn, float8_e5m2
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import VECTOR_BYTES
 
 Kind: TypeAlias = Literal["numpy", "torch", "cupy", "jax", "dlpack", "interface"]

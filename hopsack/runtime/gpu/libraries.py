@@ -15,7 +15,7 @@ from hopsack.ir.arrays import dlpack
 from hopsack.ir.arrays.views import View, dense_strides, interface_entries, kind_of, view_of
 from hopsack.ir.dtypes import uint8
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from hopsack.runtime.gpu.device import Device
 from hopsack.runtime.gpu.driver import call, cu, is_capturing, order, outside_capture
 from hopsack.runtime.host import check_jax_type

@@ -10,7 +10,8 @@ from functools import cache
 from typing import Any
 
 from hopsack.ir.arrays.views import span
-from hopsack.ir.launch import ProgramSpec, Spec
+from hopsack.ir.launch import ProgramSpec
+from hopsack.ir.specs import Spec
 from hopsack.runtime.checks import same_elements
 
 

@@ -11,7 +11,7 @@ import torch
 
 from hopsack.ir.arrays.views import dense_strides
 from hopsack.ir.dtypes import DTYPES
-from hopsack.ir.launch import Spec, spec_of_ints
+from hopsack.ir.specs import Spec, spec_of_ints
 from hopsack.ir.target import VECTOR_BYTES
 
 _TYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}

@@ -17,7 +17,8 @@ from hopsack.ir.arrays.binding import shape_of
 from hopsack.ir.arrays.views import View, dense_strides, kind_of, span, view_of
 from hopsack.ir.dtypes import uint8
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Array, ProgramSpec, Scalar, Spec, address_name, stride_name
+from hopsack.ir.launch import Array, ProgramSpec, Scalar, address_name, stride_name
+from hopsack.ir.specs import Spec
 from hopsack.runtime.gpu import stopwatch
 from hopsack.runtime.gpu.device import Device
 from hopsack.runtime.gpu.driver import call, cu, is_capturing

@@ -16,7 +16,7 @@ import numpy as np
 from hopsack.ir.arrays.views import span
 from hopsack.ir.dtypes import DType
 from hopsack.ir.errors import LaunchError
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from hopsack.runtime.gpu.driver import call, cu, failure
 from hopsack.runtime.workspace import ALIGNMENT
 

@@ -9,7 +9,8 @@ from typing import Literal, TypeVar
 from hopsack.ir.arrays.binding import bind, holds, idle_strides
 from hopsack.ir.errors import Location, ScheduleError
 from hopsack.ir.index import ONE, Condition, Index, index, product
-from hopsack.ir.launch import Array, Fact, Spec, address_symbol, stride_symbol
+from hopsack.ir.launch import Array, Fact, address_symbol, stride_symbol
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import VECTOR_BYTES
 from hopsack.scheduler.primitives.knowledge import Knowledge
 from hopsack.scheduler.primitives.region import Observation, is_not_negative, is_zero

@@ -19,7 +19,8 @@ from hopsack.ir.graph.nodes import Graph
 from hopsack.ir.graph.tensor import Tensor
 from hopsack.ir.index import Condition, Index, index, remembered
 from hopsack.ir.instructions import Memory
-from hopsack.ir.launch import Array, Spec, address_symbol, stride_symbol
+from hopsack.ir.launch import Array, address_symbol, stride_symbol
+from hopsack.ir.specs import Spec
 from hopsack.ir.target import RESIDENT_CLUSTERS, ROLE_REGISTERS, Target
 from hopsack.ir.tile.statements import RegisterBudget
 from hopsack.scheduler.primitives import staging

@@ -8,7 +8,7 @@ from hopsack.compiler.tracing.trace import trace
 from hopsack.ir.dtypes import float32, int64
 from hopsack.ir.graph import ops as hs
 from hopsack.ir.graph.printer import key
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from tests.support.operation_cases import CASES
 from tests.support.reference import evaluate
 

@@ -6,7 +6,7 @@ from hopsack.ir.dtypes import bfloat16, float32, float64, int32
 from hopsack.ir.errors import DefinitionError
 from hopsack.ir.graph import ops as hs
 from hopsack.ir.graph.nodes import names
-from hopsack.ir.launch import Spec
+from hopsack.ir.specs import Spec
 from tests.support.reference import evaluate
 
 
