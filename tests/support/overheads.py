@@ -9,8 +9,8 @@ import pytest
 from hopsack.compiler import side_by_side
 from hopsack.ir.collector import collector_paused
 
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
-"""Python's own 700 suits small programs. Here the collector would walk the same objects too often."""
+_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
+"""Python's own 700 suits small programs. Under this, few tests meet the collector before their end."""
 
 
 def pytest_configure(config):
@@ -34,3 +34,13 @@ def pytest_collection():
         finally:
             gc.freeze()
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Collects a test's garbage. What is left is in caches, and the collector need not walk it again."""
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()

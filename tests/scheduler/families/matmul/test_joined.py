@@ -42,7 +42,7 @@ def test_two_products_take_one_kernel(lengths, device):
     ids=str,
 )
 def test_the_joined_product_takes_any_pins(pins, device):
-    a, b, c, d = inputs = arrays((200, 328), (136, 328), (200, 72), (136, 72))
+    a, b, c, d = inputs = arrays((132, 328), (136, 328), (132, 72), (136, 72))
     program = hs.jit(two, device=device, schedule={"matmul0_joined": hs.MatmulParams(**pins)})
     equal(program(*inputs), two(*(x.astype(np.float64) for x in inputs)))
     assert params_of(program.lower(a, b, c, d)).pinned().items() >= pins.items()

@@ -35,7 +35,7 @@ def converts_integers(plan):
 )
 def test_each_packing_gives_the_exact_weights(packing, zeros, dtype, device):
     arrays, weights = quantized(packing, 160, 256, dtype=dtype, zeros=zeros)
-    assert not converts_integers(check_weights(linear(packing), arrays, weights, device))
+    assert not converts_integers(check_weights(linear(packing), arrays, weights, device, tile=(88, 64, 128)))
 
 
 @pytest.mark.parametrize("dtype", [hs.bfloat16, hs.float16], ids=str)
