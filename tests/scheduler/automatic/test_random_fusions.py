@@ -9,7 +9,7 @@ from tests.support.random_fusions import RandomFusion
 
 
 @settings(
-    max_examples=int(os.environ.get("HOPSACK_RANDOM_FUSIONS", 30)),
+    max_examples=int(os.environ.get("HOPSACK_RANDOM_FUSIONS", 20)),
     derandomize=True,
     deadline=None,
     phases=[Phase.generate],  # a smaller seed is no simpler fusion

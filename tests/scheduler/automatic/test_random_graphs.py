@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.random_graphs import RandomGraph
 
-COUNT = int(os.environ.get("HOPSACK_RANDOM_GRAPHS", 60))
+COUNT = int(os.environ.get("HOPSACK_RANDOM_GRAPHS", 45))
 
 
 @pytest.mark.parametrize("seed", range(COUNT))

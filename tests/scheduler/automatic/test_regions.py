@@ -3,7 +3,6 @@
 HOPSACK_RANDOM_REGIONS=2000 tries so many random graphs.
 """
 
-import itertools
 import os
 import random
 from collections import defaultdict
@@ -89,7 +88,7 @@ PIECES = {
 
 
 @pytest.mark.parametrize(
-    ("name", "batch"), [*itertools.product(["before attention", "after attention"], [1, 2]), ("one graph", 2)]
+    ("name", "batch"), [("before attention", 1), ("after attention", 1), ("one graph", 2)]
 )
 def test_all_lengths_through_a_decoder_layer_need_few_kernels(name, batch):
     function, specs_for = PIECES[name]

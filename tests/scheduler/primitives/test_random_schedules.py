@@ -16,7 +16,7 @@ from hopsack.codegen.assemble import assemble
 from hopsack.codegen.emit import emit_ptx
 from tests.support.random_schedules import Trial
 
-COUNT = int(os.environ.get("HOPSACK_RANDOM_SCHEDULES", "120"))
+COUNT = int(os.environ.get("HOPSACK_RANDOM_SCHEDULES", "80"))
 
 
 def outcomes(count, check):

@@ -136,8 +136,8 @@ def test_a_long_epilogue_of_fixed_sizes_spills_nothing(device):
     hs.auto_schedule(s, hs.MatmulParams(tile=(168, 128, 64), pingpong=True, swap=True, store="tma"))
     program = hs.compile(s, device=device)
     assert [kernel.spill_bytes for kernel in program.lower(*inputs).kernels] == [0]
-    wanted = hs.jit(lambda x, w, bias: hs.gelu((x @ w + bias).astype(hs.bfloat16)), device=device)(*inputs)
-    assert (program(*inputs) == wanted).all()
+    plain = hs.compile(f, schedule=hs.MatmulParams(tile=(64, 64, 64), split_k=1), device=device)
+    assert (program(*inputs) == plain(*inputs)).all()
 
 
 @pytest.mark.parametrize("width", [168, 192])

@@ -24,7 +24,7 @@ FACTORS = {
     "specialized": (False, True),
     "stages": (1, 2, 3, 4, 5, 6),
     "bias": (False, True),
-    "shape": ((512, 256, 128), (504, 136, 248), (256, 264, 64)),
+    "shape": ((384, 256, 128), (504, 136, 248), (256, 264, 64)),
     "sharing": tuple(SHARING),
 }
 SHARED_BYTES = 232_448

@@ -57,7 +57,7 @@ def test_k_of_60_in_rows_of_64_shares_the_kernel_of_k_64(device):
 
 @pytest.mark.parametrize("load", [None, "threads", "copy"])
 @pytest.mark.parametrize(
-    ("shape", "order"), [((128, 128, 511), "TT"), ((136, 200, 60), "TN"), ((505, 137, 249), "NN")]
+    ("shape", "order"), [((128, 128, 511), "TT"), ((136, 200, 60), "TN"), ((137, 137, 249), "NN")]
 )
 def test_odd_pitches_still_use_the_tensor_cores(shape, order, load, device):
     plan = check(product, operands(*shape, order), device, load=load)

@@ -110,7 +110,8 @@ def test_a_pinned_tile_must_be_one_block_deep(device):
 def test_a_grouped_product_takes_block_scales(order, device):
     a, b, a_scales, b_scales = block_scaled(150, 160, 256, batch=(4,))
     inputs = a, b, order(a_scales), b_scales
-    program = hs.jit(lambda a, b, c, d, ends: hs.scaled_matmul(a, b, c, d, ends=ends), device=device)
+    options = {"device": device, "schedule": hs.MatmulParams(tile=(40, 128, 128))}
+    program = hs.jit(lambda a, b, c, d, ends: hs.scaled_matmul(a, b, c, d, ends=ends), **options)
     for ends in map(np.int32, ENDS):
         equal(program(*inputs, ends), by_rows(*unscaled(*inputs), ends))
     plan = program.lower(*inputs, ends)
