@@ -1,6 +1,7 @@
 """Decoder layers and decode attention as functions of tensors, with the sizes of an 8B Llama."""
 
 import hopsack as hs
+from benchmarks.decoder import rotate
 
 WIDTH, HEAD, HIDDEN, TABLE = 4096, 128, 14336, 8192
 
@@ -16,14 +17,10 @@ def decode_specs(length):
     return [hs.Spec(shape, hs.bfloat16) for shape in [(8, 32, HEAD), *[(8, 8, length, HEAD)] * 2]]
 
 
-def rotated(x, cos, sin):
-    return x * cos + hs.concat([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], axis=-1) * sin
-
-
 def layer(x, cos, sin, norm1, wq, wk, wv, wo, norm2, gate, up, down):
     length, h = len(x), hs.rms_norm(x, norm1, eps=1e-5)
     q, k, v = (hs.permute_dims(hs.reshape(h @ w.T, (length, -1, HEAD)), (1, 0, 2)) for w in (wq, wk, wv))
-    q, k = (rotated(part, cos[:length], sin[:length]) for part in (q, k))
+    q, k = (rotate(part, cos[:length], sin[:length]) for part in (q, k))
     scores = hs.einsum("gqtd,gsd->gqts", hs.reshape(q, (len(k), -1, length, HEAD)), k) * HEAD**-0.5
     scores = hs.where(hs.arange(length)[:, None] >= hs.arange(length), scores, float("-inf"))
     x = x + hs.reshape(hs.einsum("gqts,gsd->tgqd", hs.softmax(scores), v), x.shape) @ wo.T

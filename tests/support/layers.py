@@ -1,6 +1,7 @@
 """The layers of a decoder, whole and in the pieces that torch.compile leaves around its own attention."""
 
 import hopsack as hs
+from benchmarks.decoder import rotate
 from tests.support.automatic import half
 
 WIDTH, HIDDEN, HEADS, HEAD = 2048, 5632, 16, 128
@@ -8,11 +9,6 @@ WIDTH, HIDDEN, HEADS, HEAD = 2048, 5632, 16, 128
 
 def heads(x):
     return hs.moveaxis(hs.reshape(x, (*x.shape[:2], -1, HEAD)), 1, 2)
-
-
-def rotate(x, cos, sin):
-    first, second = hs.split(x, 2, axis=-1)
-    return x * cos + hs.concat([-second, first], axis=-1) * sin
 
 
 def before_attention(x, cos, sin, norm, q, k, v):
