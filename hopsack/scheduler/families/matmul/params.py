@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, fields
 from typing import Literal
 
@@ -80,7 +81,8 @@ class MatmulParams:
                 )
                 object.__setattr__(self, name, tuple(value) if isinstance(value, list) else value)
             elif name in _CHOICES:
-                wanted, valid = f"one of {_CHOICES[name]}", value in _CHOICES[name] and value is not False
+                wanted = f"one of {_CHOICES[name]}"
+                valid = isinstance(value, Hashable) and value in _CHOICES[name] and value is not False
             elif name in _COUNTS:
                 wanted, valid = "a positive whole number", _counts(value)
             else:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 import hopsack as hs
@@ -119,6 +120,7 @@ def test_schedule_matmul_leaves_a_schedule_that_can_be_edited(device):
         ({"tile": (128, 128)}, "expected 3 positive whole numbers"),
         ({"stages": 0}, "expected a positive whole number"),
         ({"store": "fast"}, "expected one of"),
+        ({"store": np.array(["tma", "direct"])}, "expected one of"),
         ({"persistent": 1}, "expected True or False"),
         ({"tile": (96, 104, 64)}, "must be a multiple of 64"),
         ({"tile": (128, 100, 64), "swap": False}, "needs a multiple of 8 of the tile's N"),
