@@ -120,8 +120,12 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))
 
 
+_exp2 = _in_float64(np.exp2)
+"""On some processors, NumPy's float32 `exp2` of a whole number is not always a power of two."""
+
+
 def _flushed_exp2(x: Array) -> Array:
-    return np.where(x < np.finfo(x.dtype).minexp, 0, np.exp2(x))
+    return np.where(x < np.finfo(x.dtype).minexp, 0, _exp2(x))
 
 
 def _unsigned(function: np.ufunc) -> Callable[[Array, Array], Array]:
@@ -140,6 +144,7 @@ _OWN: dict[str, Callable[..., Array]] = {
     "erf": _in_float64(np.frompyfunc(math.erf, 1, 1)),
     "erfc": _in_float64(np.frompyfunc(math.erfc, 1, 1)),
     "sigmoid": _in_float64(_sigmoid),
+    "exp2": _exp2,
     "flushed_exp2": _flushed_exp2,
     "pow": _pow,
     "fma": _fma,

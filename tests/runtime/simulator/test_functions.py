@@ -81,3 +81,8 @@ def test_casts_saturate_and_round_once(source, target, value, expected):
 )
 def test_functions_at_their_corners(function, dtype, arguments, expected):
     np.testing.assert_equal(applied(function, dtype, dtype, *arguments), expected)
+
+
+@pytest.mark.parametrize("power", [-149, -126, 0, 126, 127])
+def test_exp2_of_a_whole_number_is_exact(power):
+    assert applied("exp2", float32, float32, power) == 2.0**power
