@@ -37,6 +37,8 @@ _LONGEST_MICROSECONDS = 1e9
 """The fourth power of a longer time than this would overflow."""
 _GROUPED_PINGPONG = 0.15
 """The fraction by which ping-pong is slower than modelled if each group of rows has weights of its own."""
+_GROUPED_ALONE = 0.1
+"""Likewise for a block that shares no loads by multicast, and multiplies its operands as they arrive."""
 _GATHER_MICROSECONDS, _GATHER_ROW_MICROSECONDS = 0.3, 0.003
 """The time that a warpgroup takes to issue one step's gathered rows, and what each of them adds."""
 
@@ -237,9 +239,10 @@ class Model:
         """Corrects the time of a step for what was measured of products that are grouped along M."""
         if not (self.traits.is_grouped and self.traits.length == "m"):
             return step
-        gathering = _GATHER_MICROSECONDS + self.m * _GATHER_ROW_MICROSECONDS
         step = step * (1 + self.pingpong * _GROUPED_PINGPONG)
-        return step if self.traits.operand("m").by_tma else np.maximum(step, gathering)
+        if not self.traits.operand("m").by_tma:
+            return np.maximum(step, _GATHER_MICROSECONDS + self.m * _GATHER_ROW_MICROSECONDS)
+        return step if self.traits.has_arithmetic else step * (1 + (1 - self.multicasts) * _GROUPED_ALONE)
 
     def _in_waves(self, summing: Any, ending: Any, waves: Any, r: Rates) -> Any:
         """The time of a block's tiles. Under ping-pong, each epilogue but the last lies beside a sum."""
@@ -269,7 +272,7 @@ class Model:
         unpacking = self.unpacked * r.unpacking
         multiplying = raised(self.columns * r.mma_column + unpacking * r.contention)
         multiplying = multiplying + raised(self.shared_kilobytes * r.shared_kilobyte)
-        if traits.promotes or any(operand.in_registers for operand in traits.operands):
+        if traits.has_arithmetic:
             # A warpgroup's arithmetic and its own wgmmas take turns, so only other warpgroups overlap them.
             in_turn = (self.columns * r.mma_column + self.unpacked * r.lone_unpacking) / self.warpgroups
             in_turn = in_turn + self.promoted * r.promoting + self.waits * r.waiting

@@ -35,6 +35,9 @@ _ON_PAIRS = Prices(cast=0, logic=2, other=8)
 _CHEAP_UNPACKING = 12
 """An operand that is stored narrower than it is multiplied is never expanded if a pair takes at most this."""
 
+_FEW_ROWS_A_GROUP = 16
+"""With more rows on average, the larger groups take several tiles, each of which reads the weights."""
+
 
 @dataclass(frozen=True, eq=False)
 class Loads:
@@ -114,7 +117,8 @@ def choose_loads(problem: Problem, pins: MatmulParams, *, may_convert: bool = Tr
         raise ScheduleError("prologue is pinned, but neither operand of this matmul has arithmetic on it.")
     load, paths = _paths(problem, pins, [x for x in problem.operands if x not in converted])
     written = problem.m * problem.n * problem.batch * sum(x.stage.dtype.itemsize for x in problem.results)
-    once, floods = s.ask(Partial(_cache_use, (s.target.l2_bytes,)), problem.m, problem.k, written)
+    few = _FEW_ROWS_A_GROUP if problem.grouped == "m" else FEW_ROWS
+    once, floods = s.ask(Partial(_cache_use, (s.target.l2_bytes, few)), problem.m, problem.k, written)
     return Loads(
         paths={x: paths.get(x, "registers") for x in problem.operands},
         load=load,
@@ -194,6 +198,6 @@ def _paths(
     return load, paths
 
 
-def _cache_use(l2_bytes: int, m: int, k: int, written: int) -> tuple[bool, bool]:
+def _cache_use(l2_bytes: int, few_rows: int, m: int, k: int, written: int) -> tuple[bool, bool]:
     """`Loads.is_read_once` and `Loads.floods_cache`, for a kernel that stores so many bytes."""
-    return m <= FEW_ROWS and k > FEW_ROWS, k <= FEW_ROWS and written > l2_bytes
+    return m <= few_rows and k > FEW_ROWS, k <= FEW_ROWS and written > l2_bytes

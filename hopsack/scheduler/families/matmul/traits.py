@@ -166,5 +166,10 @@ class Traits:
         """The side that the first result is stored along."""
         return (self.results and self.results[0].contiguous) or "n"
 
+    @property
+    def has_arithmetic(self) -> bool:
+        """Whether the warpgroups compute between their wgmmas: they unpack an operand, or promote sums."""
+        return self.promotes or any(operand.in_registers for operand in self.operands)
+
     def operand(self, side: Side) -> OperandTraits:
         return self.operands[SIDES.index(side)]

@@ -206,6 +206,22 @@ def test_one_row_or_none(rows, device):
     equal(hs.jit(weight_gradient, device=device)(x, x.copy(), ends), by_terms(x.T, x, ends))
 
 
+def kernel_for(rows_a_group):
+    x, ends = hs.Spec((64 * rows_a_group, 2048), hs.bfloat16), hs.Spec((64,), hs.int32)
+    program = hs.jit(lambda x, w, ends: grouped(x, w.mT, ends))
+    return program.lower(x, hs.Spec((64, 1536, 2048), hs.bfloat16), ends).kernels[-1]
+
+
+@pytest.mark.parametrize(("rows_a_group", "is_read_once"), [(8, True), (64, False), (256, False)])
+def test_weights_stay_in_the_l2_where_a_group_may_take_several_tiles(rows_a_group, is_read_once):
+    assert ("evict_first" in kernel_for(rows_a_group).ptx) == is_read_once
+
+
+@pytest.mark.parametrize(("rows_a_group", "cluster"), [(8, (1, 1)), (512, (1, 2))])
+def test_large_groups_share_their_rows_by_multicast(rows_a_group, cluster):
+    assert kernel_for(rows_a_group).params.cluster == cluster
+
+
 def test_lengths_share_their_kernels():
     program, w = hs.jit(grouped), hs.Spec((16, 512, 512), hs.bfloat16)
     plans = [
