@@ -23,23 +23,18 @@ def table(columns, rows):
 
 
 def machines(parts):
-    """A sentence for each machine on which the named parts were measured, and then their notes."""
+    """A sentence for each machine on which the named parts were measured."""
 
     def described(machine):
         versions = ", ".join(f"{name} {version}" for name, version in machine.items() if name != "card")
         return f"Measured on an {machine['card']}" + (f" with {versions}" if versions else "")
 
-    def sentences(text_of):
-        names = {}
-        for name, part in parts.items():
-            names.setdefault(text_of(part), []).append(name)
-        return [
-            f"{text}." if len(found) == len(parts) else f"{text} ({', '.join(found)})."
-            for text, found in names.items()
-            if text
-        ]
-
-    return "\n".join(sentences(lambda x: described(x["machine"])) + sentences(lambda x: x.get("note")))
+    names = {}
+    for name, part in parts.items():
+        names.setdefault(described(part["machine"]), []).append(name)
+    return "\n".join(
+        f"{text}." if len(names) == 1 else f"{text} ({', '.join(found)})." for text, found in names.items()
+    )
 
 
 def with_machine(text, section):
