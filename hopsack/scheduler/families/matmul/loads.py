@@ -34,7 +34,6 @@ _ON_PAIRS = Prices(cast=0, logic=2, other=8)
 """The prices of a prologue, which works on two 16-bit floats at once."""
 _CHEAP_UNPACKING = 12
 """An operand that is stored narrower than it is multiplied is never expanded if a pair takes at most this."""
-
 _FEW_ROWS_A_GROUP = 16
 """With more rows on average, the larger groups take several tiles, each of which reads the weights."""
 
