@@ -77,12 +77,8 @@ def test_casts_saturate_and_round_once(source, target, value, expected):
         ("sigmoid", float64, (-720.0,), math.exp(-720)),
         ("rsqrt", float32, (-0.0,), -INF),
         ("round", float32, (2.5,), 2.0),
+        *[("exp2", float32, (power,), 2.0**power) for power in (-149, -126, 0, 126, 127)],
     ],
 )
 def test_functions_at_their_corners(function, dtype, arguments, expected):
     np.testing.assert_equal(applied(function, dtype, dtype, *arguments), expected)
-
-
-@pytest.mark.parametrize("power", [-149, -126, 0, 126, 127])
-def test_exp2_of_a_whole_number_is_exact(power):
-    assert applied("exp2", float32, float32, power) == 2.0**power

@@ -242,7 +242,9 @@ class Model:
         step = step * (1 + self.pingpong * _GROUPED_PINGPONG)
         if not self.traits.operand("m").by_tma:
             return np.maximum(step, _GATHER_MICROSECONDS + self.m * _GATHER_ROW_MICROSECONDS)
-        return step if self.traits.has_arithmetic else step * (1 + (1 - self.multicasts) * _GROUPED_ALONE)
+        if self.traits.computes_between_wgmmas:
+            return step
+        return step * (1 + (1 - self.multicasts) * _GROUPED_ALONE)
 
     def _in_waves(self, summing: Any, ending: Any, waves: Any, r: Rates) -> Any:
         """The time of a block's tiles. Under ping-pong, each epilogue but the last lies beside a sum."""
@@ -272,7 +274,7 @@ class Model:
         unpacking = self.unpacked * r.unpacking
         multiplying = raised(self.columns * r.mma_column + unpacking * r.contention)
         multiplying = multiplying + raised(self.shared_kilobytes * r.shared_kilobyte)
-        if traits.has_arithmetic:
+        if traits.computes_between_wgmmas:
             # A warpgroup's arithmetic and its own wgmmas take turns, so only other warpgroups overlap them.
             in_turn = (self.columns * r.mma_column + self.unpacked * r.lone_unpacking) / self.warpgroups
             in_turn = in_turn + self.promoted * r.promoting + self.waits * r.waiting

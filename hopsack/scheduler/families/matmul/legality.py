@@ -143,7 +143,7 @@ def _of_tile(g: Geometries) -> Iterator[Rule]:
         np.where(g.swap, traits.operand("m").in_registers, traits.operand("n").in_registers),
         lambda at: f"only wgmma's A can pass through registers, so this prologue needs swap={not g.swap[at]}",
     )
-    warpgroups, prologue = _warpgroups_of_block(g), any(x.in_registers for x in traits.operands)
+    warpgroups, prologue = _warpgroups_of_block(g), traits.has_prologue
     least = WGMMA.least_registers(g.chunk if traits.promotes else columns, a_in_registers=prologue)
     yield (
         least > starting_registers(warpgroups),

@@ -157,7 +157,7 @@ def _tiles(
 ) -> Iterator[tuple[bool, int, int, int]]:
     """Yields whether the operands are swapped, and the tile's rows, columns and depth."""
     period = max(operand.period for operand in traits.operands)
-    is_converted = any(operand.in_registers for operand in traits.operands)
+    is_converted = traits.has_prologue
     depth = traits.block or max(SWIZZLES[-1] // traits.itemsize, period)
     for swap in _options(pins.swap, (False, True)):
         if pins.tile:
@@ -194,7 +194,7 @@ def _teams(
             usual = [2, 1]
         if rows == 2 * WGMMA_M and traits.span and not pingpong:
             usual = [2, 1]  # one leaves room for the next kernel's block, as a narrower tile would
-        if rows == 4 * WGMMA_M and not pingpong and any(x.in_registers for x in traits.operands):
+        if rows == 4 * WGMMA_M and not pingpong and traits.has_prologue:
             usual = [4, 2]  # more warps hide more of each other's arithmetic
         for warpgroups in _options(pins.warpgroups, usual if promising else [*usual, 1, 2, 3, 4]):
             if (

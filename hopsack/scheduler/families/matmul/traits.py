@@ -167,9 +167,14 @@ class Traits:
         return (self.results and self.results[0].contiguous) or "n"
 
     @property
-    def has_arithmetic(self) -> bool:
-        """Whether the warpgroups compute between their wgmmas: they unpack an operand, or promote sums."""
-        return self.promotes or any(operand.in_registers for operand in self.operands)
+    def has_prologue(self) -> bool:
+        """Whether an operand is computed in registers."""
+        return any(operand.in_registers for operand in self.operands)
+
+    @property
+    def computes_between_wgmmas(self) -> bool:
+        """Whether the warpgroups unpack an operand or promote sums in each step."""
+        return self.promotes or self.has_prologue
 
     def operand(self, side: Side) -> OperandTraits:
         return self.operands[SIDES.index(side)]
