@@ -14,10 +14,10 @@ from __future__ import annotations
 import operator
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce, wraps
-from math import gcd, prod
+from math import gcd
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -32,8 +32,6 @@ ARRAY_MARK = "&"
 """The name of a symbol that stands for an array starts with this."""
 ELEMENTS = ("element", "sorted")
 """The operations of atoms that read an array. With the second, it never falls along its last axis."""
-_MOST_POINTS = 2**20
-"""How many points `every_point` lists by default. Their values then take a few megabytes."""
 
 remembered = lru_cache(maxsize=2048)
 """Marks a pure function of indices, whose latest results are then kept. Equal layers ask the same of it."""
@@ -441,26 +439,6 @@ def undecided(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
 
 def symbols_in(values: Iterable[Index | Condition]) -> set[str]:
     return {name for value in values for name in value.symbols}
-
-
-def every_point(indices: Iterable[Index], limit: int = _MOST_POINTS) -> dict[str, Any] | None:
-    """Arrays for `evaluate` that broadcast to every value of the symbols, or None if over `limit` points.
-
-    It is None too if an index holds an element of an array.
-    """
-    leaves = {name: leaf for value in indices for name, leaf in value.leaves().items()}
-    if prod(x.hi - x.lo + 1 for x in leaves.values()) > limit or any(x[0] == ARRAY_MARK for x in leaves):
-        return None
-    return dict(zip(leaves, np.ix_(*(np.arange(x.lo, x.hi + 1) for x in leaves.values())), strict=True))
-
-
-def values_taken(value: Index, guards: Collection[Condition]) -> list[int] | None:
-    """Every value of an index where `guards` hold, in order; None if there are too many to try."""
-    points = every_point([value, *(guard.index for guard in guards)])
-    if points is None:
-        return None
-    found, *masks = np.broadcast_arrays(value.evaluate(points), True, *(g.evaluate(points) for g in guards))
-    return [int(x) for x in np.unique(found[np.all(masks, axis=0)])]
 
 
 def to_data(value: Index) -> Any:

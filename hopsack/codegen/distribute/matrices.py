@@ -14,9 +14,10 @@ import numpy as np
 
 from hopsack.codegen.distribute.points import Points, at_points
 from hopsack.ir.dtypes import int32
-from hopsack.ir.index import Condition, Index, every_point
+from hopsack.ir.index import Condition, Index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import Value, join
+from hopsack.ir.points import every_point
 from hopsack.ir.target import WARP
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.expressions import Read

@@ -29,9 +29,10 @@ from hopsack.codegen.distribute.registers import read_registers
 from hopsack.codegen.distribute.scope import Scope
 from hopsack.codegen.fragments import operand_layout
 from hopsack.ir.dtypes import bool_, int32, uint32, uint64
-from hopsack.ir.index import Index, every_point
+from hopsack.ir.index import Index
 from hopsack.ir.kernel import statements as st
 from hopsack.ir.kernel.values import BLOCK, BLOCKS, SharedAddress, Value, constant, pick
+from hopsack.ir.points import every_point
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import VECTOR_BYTES, WGMMA_K_BYTES, WGMMA_M
 from hopsack.ir.tile import statements as t

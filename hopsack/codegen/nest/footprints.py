@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from hopsack.ir.index import ZERO, Condition, Index, total, values_taken
+from hopsack.ir.index import ZERO, Condition, Index, total
+from hopsack.ir.points import values_taken
 from hopsack.ir.target import VECTOR_BYTES
 
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from hopsack.codegen.nest.footprints import Box, Use
 from hopsack.codegen.nest.nests import Nest
 from hopsack.codegen.nest.tree import Tree
-from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided, values_taken
+from hopsack.ir.index import ZERO, Condition, Index, symbols_in, undecided
+from hopsack.ir.points import values_taken
 from hopsack.ir.tile.expressions import Read
 from hopsack.ir.tile.layouts import flatten
 from hopsack.scheduler.primitives.axes import reversed_axes

@@ -22,7 +22,8 @@ import numpy as np
 
 from hopsack.codegen.fragments import accumulator_layout, operand_layout, thread_digit
 from hopsack.ir.errors import ScheduleError
-from hopsack.ir.index import Condition, Index, every_point, symbols_in, undecided
+from hopsack.ir.index import Condition, Index, symbols_in, undecided
+from hopsack.ir.points import every_point
 from hopsack.ir.target import BANK_BYTES, VECTOR_BYTES
 from hopsack.ir.tile import statements as t
 from hopsack.ir.tile.layouts import Digit, Layout, RegisterLayout, flatten

@@ -15,7 +15,8 @@ from functools import cache, partial
 from math import gcd, prod
 
 from hopsack.ir.graph.nodes import position
-from hopsack.ir.index import ONE, ZERO, Index, product, symbols_in, values_taken
+from hopsack.ir.index import ONE, ZERO, Index, product, symbols_in
+from hopsack.ir.points import values_taken
 from hopsack.ir.symbols import SymbolKind
 from hopsack.ir.target import WARP
 from hopsack.ir.tile.expressions import Read, reads
